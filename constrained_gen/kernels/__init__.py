@@ -1,0 +1,1 @@
+"""Fused kernels: make other libraries' patches safe, or patch in ours."""

@@ -1,0 +1,275 @@
+"""Two simulated devices, `sim:0` and `sim:1`, that hold real values and refuse to be mixed.
+
+    from tests.simulated_devices import SIM0, SIM1, with_simulated_devices
+
+    @with_simulated_devices
+    def test_something():
+        model = tiny_model().to(SIM1)
+        model.generate(torch.tensor([[1, 2]], device=SIM1), max_new_tokens=3).tolist()
+
+A backend cannot be unregistered and becomes torch's accelerator, so the decorator runs the test
+in a process of its own. Its arguments (parameters, fixtures) must pickle. `in_own_process` does
+the same without the devices. The first such test pays for importing torch and transformers once
+more; later ones start in a fraction of a second.
+
+As on CUDA, operands must share a device, except for CPU scalars, CPU indices and `copy_`, and
+`.numpy()` is refused. `torch.sim` has `current_device()`, `set_device()` and `device()`. There are
+no streams, events or pinned memory, and no backward pass.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import inspect
+import multiprocessing
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map
+
+SIM0, SIM1 = "sim:0", "sim:1"
+
+_aten = torch.ops.aten
+_CPU = torch.device("cpu")
+_TAKE_CPU_INDICES = {_aten.index, _aten.index_put, _aten.index_put_, _aten._index_put_impl_}
+_PRELOADED = [__name__, "transformers.modeling_utils", "transformers.generation.utils"]
+_kept_alive = []
+
+
+class SimulatedTensor(torch.Tensor):
+    """Claims to be on a simulated device and keeps its values in a CPU tensor."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, host, device=None, requires_grad=False):
+        if device is None:  # accelerate rebuilds a parameter by calling its type.
+            return torch.nn.Parameter(host, requires_grad)
+        # A view of a normal tensor must be a normal tensor, also under inference mode.
+        with torch.inference_mode(host.is_inference()):
+            tensor = torch.Tensor._make_wrapper_subclass(
+                cls,
+                host.shape,
+                strides=host.stride(),
+                storage_offset=host.storage_offset(),
+                dtype=host.dtype,
+                device=device,
+            )
+        tensor.host = host
+        return tensor
+
+    def __repr__(self):
+        return f"{self.host!r} on {self.device}"
+
+    def tolist(self):
+        return self.host.tolist()
+
+    def data_ptr(self):
+        return self.host.data_ptr()
+
+    def numpy(self, *, force=False):
+        if not force:
+            raise TypeError(f"can't convert {self.device} device type tensor to numpy")
+        return self.host.numpy()
+
+    # These two make `Module.to` swap whole tensors; assigning `.data` would leave `host` behind.
+    def __tensor_flatten__(self):
+        return ["host"], self.device
+
+    @staticmethod
+    def __tensor_unflatten__(inner, device, size, stride):
+        return SimulatedTensor(inner["host"], device)
+
+    @classmethod
+    def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
+        # Inference mode hands this one over whole, with the device among its positional arguments.
+        if op.overloadpacket is _aten.to:
+            return op.decompose(*args, **(kwargs or {}))
+        return _run(op, *args, **(kwargs or {}))
+
+
+def _indexed(device):
+    if device.type == "sim" and device.index is None:
+        return torch.device("sim", torch.sim.current_device())
+    return device
+
+
+def _common_device(op, args, tensors):
+    if op.overloadpacket is _aten.copy_:
+        return args[0].device
+    if op.overloadpacket in _TAKE_CPU_INDICES:
+        on_host = {id(index) for index in args[1] if index is not None and index.device == _CPU}
+        tensors = [tensor for tensor in tensors if id(tensor) not in on_host]
+    devices = {t.device for t in tensors if t.ndim or t.device != _CPU}
+    if len(devices) > 1:
+        found = " and ".join(sorted(map(str, devices)))
+        raise RuntimeError(f"Expected all tensors to be on the same device, but {op} got {found}")
+    return devices.pop() if devices else _CPU
+
+
+def _run(op, *args, **kwargs):
+    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    device = _indexed(kwargs.get("device") or _common_device(op, args, tensors))
+    if kwargs.get("device") is not None and device.type == "sim":
+        kwargs = {**kwargs, "device": _CPU}
+    given = {id(getattr(tensor, "host", tensor)): tensor for tensor in tensors}
+
+    def unwrap(leaf):
+        return leaf.host if isinstance(leaf, SimulatedTensor) else leaf
+
+    def wrap(leaf):
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        if op._schema.is_mutable and id(leaf) in given:
+            return _reshaped_like(given[id(leaf)], leaf)
+        return SimulatedTensor(leaf, device) if device.type == "sim" else leaf
+
+    return tree_map(wrap, op(*tree_map(unwrap, args), **tree_map(unwrap, kwargs)))
+
+
+def _reshaped_like(tensor, host):
+    """Follows operations such as `unsqueeze_` and `out=`, which change a shape in place."""
+    if (tensor.shape, tensor.stride()) != (host.shape, host.stride()):
+        tensor.data = SimulatedTensor(host, tensor.device)
+    return tensor
+
+
+class _FromData(TorchFunctionMode):
+    """`torch.tensor` and its kin copy to the device with Python dispatch switched off."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if func in (torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor):
+            device = kwargs.get("device")
+            if device is None and func is torch.Tensor.new_tensor:
+                device = args[0].device
+            if device is not None and torch.device(device).type == "sim":
+                return func(*args, **{**kwargs, "device": _CPU}).to(device)
+        if func in (torch.Tensor.__getitem__, torch.Tensor.__setitem__) and args[0].is_sim:
+            index = args[1] if isinstance(args[1], tuple) else (args[1],)
+            index = tuple(_list_as_index(part) for part in index)
+            values = [torch.as_tensor(v, dtype=args[0].dtype) for v in args[2:]]
+            args = (args[0], index, *values)
+        return func(*args, **kwargs)
+
+
+def _list_as_index(part):
+    if not isinstance(part, list | range):
+        return part
+    return torch.tensor(part) if part else torch.zeros(0, dtype=torch.long)
+
+
+class _Backend:
+    """What `torch.sim` offers."""
+
+    current = 0
+
+    def is_available(self):
+        return True
+
+    def is_initialized(self):
+        return True
+
+    def _is_in_bad_fork(self):
+        return False
+
+    def manual_seed_all(self, seed):
+        """Random values come from the CPU's generator."""
+
+    def device_count(self):
+        return 2
+
+    def current_device(self):
+        return self.current
+
+    def set_device(self, device):
+        self.current = device if isinstance(device, int) else torch.device(device).index
+
+    def synchronize(self, device=None):
+        """Nothing runs behind the host's back."""
+
+    def get_amp_supported_dtype(self):
+        return [torch.float16, torch.bfloat16]
+
+    @contextlib.contextmanager
+    def device(self, device):
+        previous = self.current
+        self.set_device(device)
+        try:
+            yield
+        finally:
+            self.current = previous
+
+
+def install() -> None:
+    """Registers the devices for the rest of this process's life."""
+    if hasattr(torch, "sim"):
+        return
+    torch.utils.backend_registration._setup_privateuseone_for_python_backend("sim", _Backend())
+    library = torch.library.Library("aten", "IMPL")
+    # Every other factory function allocates through these and then fills the result.
+    for op in (
+        _aten.empty.memory_format,
+        _aten.empty_strided.default,
+        _aten.arange.default,
+        _aten.arange.start,
+        _aten.arange.start_step,
+    ):
+        library.impl(op, functools.partial(_run, op), "PrivateUse1")
+    # accelerate calls this, and it asserts on a backend that has no allocator.
+    torch.accelerator.empty_cache = lambda: None
+    _kept_alive.extend([library, _FromData().__enter__()])
+
+
+def _child(pipe: Connection, module: str, name: str, kwargs: dict, simulate: bool) -> None:
+    try:
+        torch.set_num_threads(1)
+        test = inspect.unwrap(getattr(importlib.import_module(module), name))
+        if simulate:
+            install()
+        test(**kwargs)
+        pipe.send(("passed", ""))
+    except pytest.skip.Exception as skipped:
+        pipe.send(("skipped", str(skipped)))
+    except BaseException:
+        pipe.send(("failed", traceback.format_exc()))
+
+
+def in_own_process(test: Callable, *, simulate: bool = False) -> Callable:
+    """Makes a module-level test run in a fresh process."""
+
+    @functools.wraps(test)
+    def launch(**kwargs):
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(_PRELOADED)
+        receiver, sender = context.Pipe(duplex=False)
+        arguments = (sender, test.__module__, test.__name__, kwargs, simulate)
+        process = context.Process(target=_child, args=arguments)
+        process.start()
+        sender.close()
+        try:
+            outcome, detail = receiver.recv()
+        except EOFError:
+            process.join()
+            outcome, detail = "failed", f"The process died with exit code {process.exitcode}."
+        finally:
+            process.kill()
+            process.join()
+        if outcome == "skipped":
+            pytest.skip(detail)
+        if outcome == "failed":
+            pytest.fail(detail, pytrace=False)
+
+    return launch
+
+
+def with_simulated_devices(test: Callable) -> Callable:
+    """Makes a module-level test run in a fresh process that has `sim:0` and `sim:1`."""
+    if not hasattr(torch.utils.backend_registration, "_setup_privateuseone_for_python_backend"):
+        return pytest.mark.skip(reason="this torch has no Python backends")(test)
+    return in_own_process(test, simulate=True)
