@@ -1,0 +1,1 @@
+"""Bitmasks of legal tokens and additive biases, and how they reach the scores on any device."""

@@ -1,0 +1,40 @@
+"""The layout of a mask row: token t is bit t % 32 of int32 word t // 32."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+
+def words(width: int) -> int:
+    """How many words hold `width` tokens."""
+    return (width + 31) // 32
+
+
+def pack(ids: ArrayLike, width: int) -> NDArray[np.int32]:
+    """The row that allows exactly `ids`, which must lie in `[0, width)`."""
+    ids = np.asarray(ids)
+    flags = np.zeros(words(width) * 32, dtype=np.bool_)
+    if ids.size:
+        if ids.dtype.kind not in "iu":
+            raise TypeError(f"Token ids must be integers, not {ids.dtype}.")
+        # NumPy would wrap a negative id around onto another token.
+        if ids.min() < 0 or ids.max() >= width:
+            raise ValueError(f"Token ids {ids.min()} to {ids.max()} do not fit in [0, {width}).")
+        flags[ids] = True
+    return np.packbits(flags, bitorder="little").view("<i4").astype(np.int32, copy=False)
+
+
+def unpack(row: NDArray[np.int32]) -> NDArray[np.intp]:
+    """The ids that a row allows, in rising order."""
+    used = np.flatnonzero(row != 0)
+    if 2 * len(used) > len(row):
+        return np.flatnonzero(to_flags(row))
+    within = np.flatnonzero(to_flags(row[used]))
+    return (used[within >> 5] << 5) | (within & 31)
+
+
+def to_flags(row: NDArray[np.int32]) -> NDArray[np.bool_]:
+    """One bool for each bit of a row."""
+    octets = np.ascontiguousarray(row, dtype="<i4").view(np.uint8)
+    return np.unpackbits(octets, bitorder="little").view(np.bool_)
