@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import torch
 
-from .cpu import mask_on_cpu
-from .portable import mask_portably
-
-_FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+from constrained_gen.masks.cpu import mask_on_cpu
+from constrained_gen.masks.cuda import mask_on_cuda
+from constrained_gen.masks.portable import mask_portably
+from constrained_gen.masks.scores import check_scores
 
 
 def host_mask(rows: int, words: int, device: torch.device) -> torch.Tensor:
@@ -26,24 +26,19 @@ def apply_mask(scores: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
     Bits past the scores' width are ignored and tokens past the mask's end are banned. If all legal
     tokens of a row are at `-inf` already, they get 0. The host never waits for the device.
     """
-    _check(scores, mask)
-    if not mask.numel():
-        return torch.full_like(scores, -torch.inf)
-    differentiable = scores.requires_grad and torch.is_grad_enabled()
-    if scores.is_cpu and not differentiable:
-        return mask_on_cpu(scores, mask)
-    # Only CUDA's allocator is known to keep the source alive until the copy has read it.
-    return mask_portably(scores, mask.to(scores.device, non_blocking=scores.is_cuda))
-
-
-def _check(scores: torch.Tensor, mask: torch.Tensor) -> None:
-    if scores.ndim != 2 or scores.dtype not in _FLOATS:
-        raise ValueError(
-            "Scores must be a floating-point tensor of shape (rows, tokens), "
-            f"not {scores.dtype} of shape {tuple(scores.shape)}."
-        )
+    check_scores(scores)
     if mask.ndim != 2 or mask.dtype != torch.int32 or mask.shape[0] != scores.shape[0]:
         raise ValueError(
             f"The mask must be an int32 tensor of shape ({len(scores)}, words), "
             f"not {mask.dtype} of shape {tuple(mask.shape)}."
         )
+    if not mask.numel() or not scores.numel():
+        return torch.full_like(scores, -torch.inf)
+    # Only CUDA's allocator is known to keep the source alive until the copy has read it.
+    mask = mask.to(scores.device, non_blocking=scores.is_cuda)
+    if not (scores.requires_grad and torch.is_grad_enabled()):
+        if scores.is_cuda:
+            return mask_on_cuda(scores, mask)
+        if scores.is_cpu:
+            return mask_on_cpu(scores, mask)
+    return mask_portably(scores, mask)

@@ -31,7 +31,8 @@ def unpack(row: NDArray[np.int32]) -> NDArray[np.intp]:
     if 2 * len(used) > len(row):
         return np.flatnonzero(to_flags(row))
     within = np.flatnonzero(to_flags(row[used]))
-    return (used[within >> 5] << 5) | (within & 31)
+    ids: NDArray[np.intp] = (used[within >> 5] << 5) | (within & 31)
+    return ids
 
 
 def to_flags(row: NDArray[np.int32]) -> NDArray[np.bool_]:

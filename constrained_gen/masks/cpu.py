@@ -1,56 +1,69 @@
-"""Masking on the CPU, a row at a time, touching as few scores as the row's mask permits."""
+"""Masking on the CPU, a row at a time so that each row stays in the cache between passes."""
 
 from __future__ import annotations
 
-import math
+import functools
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from . import bits
-
-# NumPy has no bfloat16, and integers of the same size carry every bit over unchanged.
-_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+from constrained_gen.masks import bits
+from constrained_gen.masks.scores import ENCODINGS
 
 
 def mask_on_cpu(scores: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
     """`apply_mask` for CPU scores that need no gradient."""
-    integers = _INTEGERS[scores.element_size()]
     masked = torch.empty(scores.shape, dtype=scores.dtype, device=scores.device)
-    banned = scores.new_full((1,), -math.inf).view(integers).numpy()[0]
-    sources, targets = scores.detach().view(integers).numpy(), masked.view(integers).numpy()
-    for source, row, target in zip(sources, mask.numpy(), targets, strict=True):
-        _mask_row(source, row[: bits.words(len(source))], target, banned)
+    table = _table(scores.dtype)
+    rows = np.ascontiguousarray(mask.numpy()[:, : bits.words(scores.shape[1])], dtype="<i4")
+    for source, row, out in zip(_unsigned(scores), rows, _unsigned(masked), strict=True):
+        sparse = 16 * np.count_nonzero(row) <= len(row)
+        if sparse or not _mask_by_table(source, row, out, table):
+            _mask_by_ids(source, row, out, banned=table[0, 0])
     return masked
 
 
-def _mask_row(source: NDArray[Any], row: NDArray[np.int32], out: NDArray[Any], banned: Any) -> None:
-    covered = min(len(source), 32 * len(row))
-    few = len(row) // 8
-    if np.count_nonzero(row) <= few:
-        out.fill(banned)
-        legal = _ids_below(row, covered)
-        kept = source[legal]
-        out[legal] = kept if (kept != banned).any() else 0
-        return
-    out[covered:] = banned
-    source, out = source[:covered], out[:covered]
-    if np.count_nonzero(~row) <= few:
-        out[:] = source
-        out[_ids_below(~row, covered)] = banned
-    else:
-        # Branch-free, which beats np.where on a mask without long runs.
-        np.bitwise_xor(source, banned, out=out)
-        out *= bits.to_flags(row)[:covered]
-        out ^= banned
+def _mask_by_ids(
+    source: NDArray[Any], row: NDArray[np.int32], out: NDArray[Any], banned: Any
+) -> None:
+    """Right for every row, and the faster way when few tokens are legal."""
+    legal = bits.unpack(row)
+    legal = legal[: legal.searchsorted(len(source))]
+    kept = source[legal]
+    out.fill(banned)
+    out[legal] = kept if (kept != banned).any() else 0
+
+
+def _mask_by_table(
+    source: NDArray[Any], row: NDArray[np.int32], out: NDArray[Any], table: NDArray[Any]
+) -> bool:
+    """Branch-free at any density. False for the rare rows that it cannot settle.
+
+    Read as an unsigned integer, `-inf` is above every float but a NaN with its sign bit set. So the
+    maximum of a score and 0 keeps it, and the maximum of a score and `-inf` bans it.
+    """
+    banned = table[0, 0]
+    octets = row.view(np.uint8)
+    whole = min(len(source) // 8, len(octets))
+    # "clip" only spares NumPy a buffer for errors: a byte cannot be out of the table's range.
+    table.take(octets[:whole], axis=0, out=out[: 8 * whole].reshape(whole, 8), mode="clip")
+    out[8 * whole :] = table[octets[whole], : len(out) % 8] if whole < len(octets) else banned
+    np.maximum(out, source, out=out)
     # A short look nearly always finds a live token and saves a pass over the row.
-    start = 32 * int((row != 0).argmax())
-    if (out[start : start + 1024] == banned).all() and (out == banned).all():
-        out[_ids_below(row, covered)] = 0
+    alive = out[:1024].min() < banned or out.min() < banned
+    return bool(alive and out.max() <= banned)
 
 
-def _ids_below(row: NDArray[np.int32], limit: int) -> NDArray[np.intp]:
-    ids = bits.unpack(row)
-    return ids[: ids.searchsorted(limit)]
+@functools.cache
+def _table(dtype: torch.dtype) -> NDArray[Any]:
+    """For each byte of a mask, its eight tokens: 0 where legal and `-inf` where banned."""
+    integers, minus_infinity = ENCODINGS[dtype]
+    legal = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
+    return np.where(legal, 0, np.array([minus_infinity])).astype(f"u{integers.itemsize}")
+
+
+def _unsigned(scores: torch.Tensor) -> NDArray[Any]:
+    integers, _ = ENCODINGS[scores.dtype]
+    return scores.detach().view(integers).numpy().view(f"u{integers.itemsize}")

@@ -1,0 +1,132 @@
+"""Biases on tokens, sequences and strings as a transformers logits processor."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import LogitsProcessor
+
+from constrained_gen.errors import DeadEnd
+from constrained_gen.masks.bias_keys import read_biases
+from constrained_gen.masks.bias_table import BiasTable
+from constrained_gen.masks.biasing import Biases, add_biases, stage
+from constrained_gen.masks.ids import name_ids
+from constrained_gen.masks.scores import check_step
+from constrained_gen.vocabulary import text_tokenizer
+
+
+class LogitsBias(LogitsProcessor):
+    """Adds a number to the scores of chosen tokens; `-inf` bans them.
+
+    A key is a token id, a tuple of ids or, with `tokenizer`, a string. A key of several tokens
+    biases the last where the row ends with the others. A list holds one dict, or None, per prompt.
+    Ids that the scores do not have are dropped, with one warning.
+    """
+
+    supports_continuous_batching = False
+
+    def __init__(
+        self,
+        biases: Mapping[Any, float] | Sequence[Mapping[Any, float] | None],
+        tokenizer: Any = None,
+    ):
+        spell = partial(_spellings, None if tokenizer is None else text_tokenizer(tokenizer))
+        self._tables = [BiasTable(read_biases(group, spell)) for group in _groups(biases)]
+        self._depth = max(table.depth for table in self._tables)
+        self._staged: dict[tuple[int, torch.device, torch.dtype], Biases | None] = {}
+        self._warned = False
+
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        check_step(input_ids, scores)
+        # Beams and return sequences repeat each prompt in place.
+        repeats, extra = divmod(len(scores), len(self._tables))
+        if extra:
+            raise ValueError(
+                f"There are {len(self._tables)} dicts of biases for {len(scores)} rows. "
+                "Give one per prompt, with None for no bias, or a single dict for all."
+            )
+        layers = [self._always(scores)]
+        if self._depth:
+            tails = input_ids[:, -self._depth :].tolist()
+            found = [self._tables[row // repeats].after(tail) for row, tail in enumerate(tails)]
+            layers.append(stage(found, scores))
+        return add_biases(scores, [layer for layer in layers if layer is not None])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_staged": {}}  # the receiver may not have these devices
+
+    def _always(self, scores: torch.Tensor) -> Biases | None:
+        key = (scores.shape[1], scores.device, scores.dtype)
+        if key not in self._staged:
+            self._check_width(scores.shape[1])
+            self._staged[key] = stage([table.always for table in self._tables], scores)
+        return self._staged[key]
+
+    def _check_width(self, width: int) -> None:
+        for index, table in enumerate(self._tables):
+            if all(table.always.get(token) == -math.inf for token in range(width)):
+                raise DeadEnd(
+                    f"The biases for prompt {index} ban all ids from 0 to {width - 1}. "
+                    "Leave at least one token unbanned."
+                )
+        dropped = [t for table in self._tables for t in table.targets if not 0 <= t < width]
+        if dropped and not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"Dropped the biases on token ids {name_ids(np.array(dropped))}: the model has "
+                f"logits for ids 0 to {width - 1} only, so it cannot emit them.",
+                stacklevel=4,
+            )
+
+
+def _groups(biases: Any) -> list[Mapping[Any, float]]:
+    groups = [biases] if isinstance(biases, Mapping) else biases
+    listed = isinstance(groups, Sequence) and len(groups) > 0
+    if not listed or not all(group is None or isinstance(group, Mapping) for group in groups):
+        raise TypeError(
+            "Biases must be a dict such as {1234: -5.0, (17, 42): 2.0}, or a list with one such "
+            "dict or None per prompt."
+        )
+    return [group or {} for group in groups]
+
+
+def _spellings(tokenizer: Any, text: str) -> list[list[int]]:
+    """The tokens of `text` inside an output and, where they differ, at its start.
+
+    SentencePiece puts a space before whatever it encodes, so its own encoding of "," is a token
+    that hardly ever occurs, and that of " Paris" may hold two spaces.
+    """
+    if tokenizer is None:
+        raise ValueError(f"The bias key {text!r} is a string, so pass tokenizer= as well.")
+    encode = partial(tokenizer.encode, add_special_tokens=False)
+    decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+    opening: list[int] = encode(text)
+    if len(opening) == 1 and tokenizer.convert_ids_to_tokens(opening) == [text]:
+        return [opening]
+
+    def candidates() -> Iterator[list[int]]:
+        yield opening
+        yield encode(text.removeprefix(" "))
+        for before in ("\n", "0", "=", "a"):  # one of them does not merge with the text
+            yield encode(before + text)[len(encode(before)) :]
+
+    anchor = encode("a")
+    wanted = decode(anchor) + text
+    inside = next((ids for ids in candidates() if decode(anchor + ids) == wanted), None)
+    found = [] if inside is None else [inside]
+    # Where one spelling ends with the other, the shorter covers both.
+    covered = inside and opening[-len(inside) :] == inside
+    if not covered and not text.startswith(" ") and decode(opening) == text:
+        found.append(opening)
+    if not found:
+        raise ValueError(
+            f"The tokenizer cannot spell the bias key {text!r}: its tokens read as "
+            f"{decode(opening)!r}. Write it that way, or give token ids."
+        )
+    return found
