@@ -1,0 +1,72 @@
+"""Safe, valid and fast constrained generation for Hugging Face transformers."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from constrained_gen.errors import (
+    BudgetTooSmall,
+    ConstraintError,
+    DeadEnd,
+    Incomplete,
+    UnsupportedSchema,
+)
+
+if TYPE_CHECKING:
+    from constrained_gen import kernels
+    from constrained_gen.api.builders import choice, json_schema, lark, regex
+    from constrained_gen.api.constraint import Constraint, logits_processor
+    from constrained_gen.api.generation import generate
+    from constrained_gen.api.result import Result
+    from constrained_gen.diagnosis import doctor
+    from constrained_gen.integrations.allowed_tokens import AllowedTokens, clamp
+    from constrained_gen.integrations.logits_bias import LogitsBias
+
+__all__ = [
+    "AllowedTokens",
+    "BudgetTooSmall",
+    "Constraint",
+    "ConstraintError",
+    "DeadEnd",
+    "Incomplete",
+    "LogitsBias",
+    "Result",
+    "UnsupportedSchema",
+    "choice",
+    "clamp",
+    "doctor",
+    "generate",
+    "json_schema",
+    "kernels",
+    "lark",
+    "logits_processor",
+    "regex",
+]
+
+# Loaded on first use: torch takes seconds to import, and some commands never need it.
+_HOMES = {
+    "AllowedTokens": "integrations.allowed_tokens",
+    "Constraint": "api.constraint",
+    "LogitsBias": "integrations.logits_bias",
+    "Result": "api.result",
+    "choice": "api.builders",
+    "clamp": "integrations.allowed_tokens",
+    "doctor": "diagnosis",
+    "generate": "api.generation",
+    "json_schema": "api.builders",
+    "lark": "api.builders",
+    "logits_processor": "api.constraint",
+    "regex": "api.builders",
+}
+
+if not TYPE_CHECKING:  # so that type checkers still catch misspelt names
+
+    def __getattr__(name: str) -> Any:
+        if name == "kernels":
+            return import_module(f"{__name__}.kernels")
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

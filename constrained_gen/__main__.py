@@ -1,0 +1,3 @@
+from constrained_gen.cli.main import main
+
+raise SystemExit(main())

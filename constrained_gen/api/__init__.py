@@ -1,0 +1,1 @@
+"""The public names; import them from `constrained_gen`."""

@@ -1,0 +1,85 @@
+"""The keywords of one `generate` call, read against the model's defaults."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+from constrained_gen.errors import BudgetTooSmall
+
+DEFAULT_MAX_NEW_TOKENS = 512
+
+_EXTRA_OUTPUTS = (
+    "return_dict_in_generate",
+    "output_scores",
+    "output_logits",
+    "output_attentions",
+    "output_hidden_states",
+)
+
+
+class Settings:
+    def __init__(self, model: Any, kwargs: dict[str, Any]):
+        if not hasattr(model, "generate"):
+            raise TypeError(
+                f"Expected a transformers model that can generate, got {type(model).__name__}. "
+                "Load one with AutoModelForCausalLM.from_pretrained(name)."
+            )
+        self._model = model
+        self._kwargs = kwargs
+        self.encoder_decoder = bool(getattr(model.config, "is_encoder_decoder", False))
+        for name in _EXTRA_OUTPUTS:
+            if kwargs.get(name):
+                raise TypeError(
+                    f"A Result has no place for {name}. Call model.generate with "
+                    "constraint.generate_kwargs(...) instead."
+                )
+
+    def given(self, name: str) -> Any:
+        """The caller's value, as a keyword or in `generation_config`; None if there is none."""
+        value = self._kwargs.get(name)
+        return getattr(self._kwargs.get("generation_config"), name, None) if value is None else value
+
+    def pad_token_id(self, tokenizer: Any, eos: int) -> int:
+        """A pad id that the model can embed; tokenizers often gain one that it cannot."""
+        rows = getattr(self._model.get_input_embeddings(), "num_embeddings", float("inf"))
+        candidates = (
+            self.given("pad_token_id"),
+            self._model.generation_config.pad_token_id,
+            tokenizer.pad_token_id,
+            eos,
+        )
+        return next((int(pad) for pad in candidates if pad is not None and 0 <= pad < rows), 0)
+
+    def max_new_tokens(self, prompt_length: int, least: int) -> int:
+        """The budget. Without one from the caller or the model, it is at least `least`."""
+        used = 1 if self.encoder_decoder else prompt_length
+        if (budget := self.given("max_new_tokens")) is not None:
+            return budget  # type: ignore[no-any-return]
+        # transformers 4 fills in a max_length of 20, which nobody asked for.
+        total = self.given("max_length")
+        if total is not None and (total != 20 or "max_length" in self._kwargs):
+            if total <= used:
+                raise BudgetTooSmall(
+                    f"max_length={total} leaves no room after a prompt of {used} tokens. "
+                    "Pass max_new_tokens instead."
+                )
+            return int(total - used)
+        default = self._model.generation_config.max_new_tokens or DEFAULT_MAX_NEW_TOKENS
+        config = self._model.config.get_text_config()
+        context = getattr(config, "max_position_embeddings", None)
+        return max(least, min(default, context - used) if context else default)
+
+    def for_generate(self, logits_processor: Any, **ours: Any) -> dict[str, Any]:
+        """The caller's keywords with ours on top."""
+        kwargs = {**self._kwargs, "logits_processor": logits_processor}
+        kwargs.pop("max_length", None)
+        ours["return_dict_in_generate"] = False
+        if kwargs.get("generation_config") is None:
+            return kwargs | ours
+        # transformers warns about keywords beside a config.
+        kwargs["generation_config"] = copy.deepcopy(kwargs["generation_config"])
+        for name, value in ours.items():
+            kwargs.pop(name, None)
+            setattr(kwargs["generation_config"], name, value)
+        return kwargs

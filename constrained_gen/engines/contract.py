@@ -1,0 +1,59 @@
+"""What every engine offers. Engines know nothing of torch, EOS or padding."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+Row = NDArray[np.int32]
+
+
+class Matcher(ABC):
+    """One position in a grammar. Ids index `Vocabulary.table`; callers keep them in range.
+
+    A failure inside the engine raises `ConstraintError`; it never shows as a refusal or a mask.
+    A matcher belongs to one thread at a time.
+    """
+
+    @abstractmethod
+    def advance(self, token: int) -> bool:
+        """Take the token, or return False and stay unchanged."""
+
+    @abstractmethod
+    def rollback(self, count: int) -> None:
+        """Undo the last `count` tokens taken."""
+
+    @abstractmethod
+    def fork(self) -> Matcher:
+        """An independent copy, which can roll back as far as this one."""
+
+    @abstractmethod
+    def fill(self, row: Row) -> None:
+        """Overwrite `Vocabulary.words` words with a bit per id that `advance` would take.
+
+        Bits of ids without bytes are undefined.
+        """
+
+    @property
+    @abstractmethod
+    def accepting(self) -> bool:
+        """Whether the text so far is complete."""
+
+    def advance_all(self, tokens: Sequence[int]) -> bool:
+        """Take all the tokens, or return False and stay unchanged."""
+        for taken, token in enumerate(tokens):
+            if not self.advance(token):
+                self.rollback(taken)
+                return False
+        return True
+
+
+class Grammar(ABC):
+    """A compiled constraint, shared between threads."""
+
+    @abstractmethod
+    def matcher(self) -> Matcher:
+        """A matcher at the start of the text."""

@@ -1,0 +1,152 @@
+"""The default engine."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import re
+from collections.abc import Sequence
+from types import SimpleNamespace
+from weakref import WeakKeyDictionary
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, regex_to_lark
+
+from constrained_gen.engines.contract import Grammar, Matcher, Row
+from constrained_gen.errors import ConstraintError
+from constrained_gen.schema.specs import ChoiceSpec, JsonSpec, RegexSpec, Spec
+from constrained_gen.vocabulary import Vocabulary
+
+# Forcing would narrow a mask to one tokenisation of the text that must come next.
+_OPTIONS = '\n%llguidance {"no_forcing": true}\n'
+_LIMITS = LLParserLimits(
+    max_items_in_row=50_000,
+    initial_lexer_fuel=20_000_000,
+    step_lexer_fuel=20_000_000,
+    step_max_items=2_000_000,
+    max_lexer_states=1_000_000,
+    max_grammar_size=2_000_000,
+    verbose_errors=False,
+)
+# llguidance cannot roll these back.
+_IRREVERSIBLE = re.compile(r"[\[,]\s*(stop|max_tokens)\s*=")
+# Copies of a matcher share one lexer, which only grows, so it is replaced now and then.
+_COPIES_PER_LEXER = 4096
+
+_tokenizers: WeakKeyDictionary[Vocabulary, LLTokenizer] = WeakKeyDictionary()
+
+
+def compile_grammar(spec: Spec, vocabulary: Vocabulary) -> Grammar:
+    if isinstance(spec, JsonSpec):
+        text = f"start: %json {spec.schema}"
+    elif isinstance(spec, RegexSpec):
+        text = f"start: /{regex_to_lark(spec.pattern, 'dw')}/"
+    elif isinstance(spec, ChoiceSpec):
+        text = "start: A\nA: " + " | ".join(map(json.dumps, spec.options))
+    else:
+        text = spec.grammar
+    return LarkGrammar(text, vocabulary)
+
+
+class LarkGrammar(Grammar):
+    def __init__(self, text: str, vocabulary: Vocabulary):
+        self.reversible = not _IRREVERSIBLE.search(text)
+        self._text = text + _OPTIONS
+        self._tokenizer = _tokenizer(vocabulary)
+        self._copies = itertools.count(1)
+        self._start = self._compile()
+
+    def matcher(self) -> Matcher:
+        if next(self._copies) % _COPIES_PER_LEXER == 0:
+            self.renew()
+        return LarkMatcher(self, self.start(), [])
+
+    def start(self) -> LLMatcher:
+        return self._start.deep_copy()
+
+    def renew(self) -> None:
+        self._start = self._compile()
+
+    def _compile(self) -> LLMatcher:
+        inner = LLMatcher(self._tokenizer, self._text, log_level=0, limits=_LIMITS)
+        if inner.is_error():
+            raise ConstraintError(f"The grammar does not compile: {_message(inner)}")
+        if warnings := inner.get_grammar_warnings():
+            raise ConstraintError(f"Part of the grammar would be ignored: {'; '.join(warnings)}")
+        return inner
+
+
+class LarkMatcher(Matcher):
+    def __init__(self, grammar: LarkGrammar, inner: LLMatcher, taken: list[int]):
+        self._grammar = grammar
+        self._inner = inner
+        self._taken = taken
+
+    def advance(self, token: int) -> bool:
+        if self._inner.try_consume_tokens([token]):
+            self._taken.append(token)
+            return True
+        self._check()
+        return False
+
+    def advance_all(self, tokens: Sequence[int]) -> bool:
+        count = self._inner.try_consume_tokens(list(tokens))
+        self._check()
+        self._taken += tokens[:count]
+        if count < len(tokens):
+            self.rollback(count)
+        return count == len(tokens)
+
+    def rollback(self, count: int) -> None:
+        if not count:
+            return
+        del self._taken[-count:]
+        if self._grammar.reversible:
+            self._inner.rollback(count)
+        else:
+            self._inner = self._grammar.start()
+            self._inner.try_consume_tokens(self._taken)
+        self._check()
+
+    def fork(self) -> Matcher:
+        return LarkMatcher(self._grammar, self._inner.deep_copy(), self._taken.copy())
+
+    def fill(self, row: Row) -> None:
+        self._inner.unsafe_compute_mask_ptr(row.ctypes.data, row.nbytes)
+        self._check()
+
+    @property
+    def accepting(self) -> bool:
+        return self._inner.is_accepting()
+
+    def _check(self) -> None:
+        # llguidance never raises: a failed matcher just allows EOS from then on.
+        if self._inner.is_error():
+            self._grammar.renew()  # the shared lexer may be what failed
+            raise ConstraintError(
+                f"llguidance failed after {len(self._taken)} tokens: {_message(self._inner)}. "
+                "Simplify the grammar, or make it less ambiguous."
+            )
+
+
+def _message(inner: LLMatcher) -> str:
+    return inner.get_error().removesuffix("<non-verbose/>").strip()
+
+
+def _tokenizer(vocabulary: Vocabulary) -> LLTokenizer:
+    if vocabulary not in _tokenizers:
+        # A leading 0xFF, which UTF-8 never holds, would mark the token as special.
+        table = [b"" if b"\xff" in data else data for data in vocabulary.table]
+        source = _Source(
+            tokens=[*table, b"<eos>"],
+            eos_token_id=len(table),
+            bos_token_id=None,
+            special_token_ids=[len(table)],
+            first_byte=len(vocabulary),
+        )
+        _tokenizers[vocabulary] = LLTokenizer(TokenizerWrapper(source))
+    return _tokenizers[vocabulary]
+
+
+class _Source(SimpleNamespace):
+    def __call__(self, data: bytes) -> list[int]:
+        return [self.first_byte + byte for byte in data]

@@ -1,0 +1,34 @@
+"""A constraint as a transformers `prefix_allowed_tokens_fn`."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+
+from constrained_gen.integrations.call import Call
+from constrained_gen.masks.bits import unpack
+from constrained_gen.tracking.rules import Rules
+
+
+class PrefixFunction:
+    """Returns the allowed ids as a tensor, which transformers indexes far faster than a list."""
+
+    def __init__(self, rules: Rules):
+        self._rules = rules
+        self._calls: dict[int, Call] = {}
+
+    def reset(self) -> None:
+        """Take the next `input_ids` as a new prompt, whatever they hold."""
+        self._calls.clear()
+
+    def __call__(self, batch_id: int, input_ids: torch.Tensor) -> torch.Tensor:
+        ids = torch.as_tensor(input_ids)[None]
+        # The beams of a prompt share a batch id, so its one cursor moves between them.
+        call = self._calls.get(batch_id)
+        if call is None or not call.follow(ids):
+            call = self._calls[batch_id] = Call(ids, [self._rules])
+        row = np.empty(self._rules.ids.words, np.int32)
+        cursor = call.tracker.cursors[0]
+        assert cursor is not None
+        cursor.fill(row, batch_id)
+        return torch.from_numpy(unpack(row))

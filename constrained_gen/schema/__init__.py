@@ -1,0 +1,1 @@
+"""What a constraint means, with no knowledge of tokens or torch."""

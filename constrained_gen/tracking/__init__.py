@@ -1,0 +1,1 @@
+"""From token histories to matchers to masks."""

@@ -1,0 +1,74 @@
+"""One row's position: its matcher, and what engines leave out (EOS, dead rows, first token)."""
+
+from __future__ import annotations
+
+import copy
+
+from constrained_gen.engines.contract import Row
+from constrained_gen.errors import DeadEnd
+from constrained_gen.tracking.rules import Rules
+
+
+class Cursor:
+    """Follows any tokens. The text ends at the first that the grammar does not take.
+
+    That is EOS, or a forbidden token: dead beams and rejected drafts hold those. Past the end
+    only EOS is allowed, because a row with nothing allowed turns into NaN.
+    """
+
+    def __init__(self, rules: Rules):
+        self.rules = rules
+        self.matcher = rules.grammar.matcher()
+        self.tokens: list[int] = []
+        self.length = 0  # how many of the tokens are text
+        self._opening = 0  # how many matcher steps the first token took
+
+    @property
+    def ended(self) -> bool:
+        return self.length < len(self.tokens)
+
+    def push(self, token: int) -> None:
+        is_text = self.rules.ids.is_text
+        if not self.ended and 0 <= token < len(is_text) and is_text[token]:
+            self.length += self.matcher.advance(token) if self.tokens else self._open(token)
+        self.tokens.append(token)
+
+    def _open(self, token: int) -> bool:
+        vocabulary = self.rules.ids.vocabulary
+        data = vocabulary.openings.get(token)
+        steps = [token] if data is None else vocabulary.byte_ids(data)
+        self._opening = len(steps)
+        return self.matcher.advance_all(steps)
+
+    def truncate(self, count: int) -> None:
+        """Keep the first `count` tokens."""
+        del self.tokens[count:]
+        if count < self.length:
+            self.matcher.rollback(self.length - count if count else self.length - 1 + self._opening)
+            self.length = count
+
+    def fork(self) -> Cursor:
+        other = copy.copy(self)
+        other.matcher = self.matcher.fork()
+        other.tokens = self.tokens.copy()
+        return other
+
+    def fill(self, row: Row, name: int) -> None:
+        """Write the allowed ids to `row`, which is `ids.words` long."""
+        ids = self.rules.ids
+        if self.ended:
+            row[:] = ids.halting_bits
+            return
+        if self.tokens:
+            self.matcher.fill(row[: ids.vocabulary.words])
+            row &= ids.text_bits
+        else:
+            row[:] = self.rules.first_mask
+        if self.matcher.accepting:
+            row |= ids.eos_bits
+        elif not row.any():
+            text = ids.vocabulary.decode(self.tokens).decode(errors="replace")
+            raise DeadEnd(
+                f"Row {name}: none of the model's {ids.width} tokens can continue {text[-80:]!r}. "
+                "The tokenizer cannot spell what the constraint needs next, or nothing can follow."
+            )

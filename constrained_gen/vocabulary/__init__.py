@@ -1,0 +1,7 @@
+"""The only reader of tokenizers: bytes per id, special ids, EOS ids and the head's width."""
+
+from constrained_gen.vocabulary.model import Stops, eos_ids, head_width, stops
+from constrained_gen.vocabulary.table import Vocabulary
+from constrained_gen.vocabulary.tokenizer import text_tokenizer
+
+__all__ = ["Stops", "Vocabulary", "eos_ids", "head_width", "stops", "text_tokenizer"]

@@ -1,0 +1,73 @@
+"""The id-to-bytes table of one tokenizer."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from constrained_gen.vocabulary.reading import read_openings, read_tokens
+from constrained_gen.vocabulary.tokenizer import added_tokens, special_ids, text_tokenizer
+
+_built: WeakKeyDictionary[Any, tuple[object, Vocabulary]] = WeakKeyDictionary()
+_building = threading.Lock()
+
+
+class Vocabulary:
+    """What each id adds to the text. Special and unused ids add nothing.
+
+    Engines see `table`: these tokens, then 256 private ones, a byte each. Those let any text be
+    fed to a matcher, whatever the tokenizer can spell. They never reach a model.
+    """
+
+    def __init__(
+        self,
+        tokens: Sequence[bytes],
+        openings: dict[int, bytes] | None = None,
+        base_size: int | None = None,
+    ):
+        self.tokens = list(tokens)
+        self.openings = openings or {}  # ids that decode differently as the first token
+        self.base_size = len(tokens) if base_size is None else base_size  # without added tokens
+
+    @staticmethod
+    def of(tokenizer: Any) -> Vocabulary:
+        """Built once per tokenizer, and again after tokens are added to it."""
+        tokenizer = text_tokenizer(tokenizer)
+        version = (frozenset(added_tokens(tokenizer)), special_ids(tokenizer))
+        with _building:
+            if tokenizer not in _built or _built[tokenizer][0] != version:
+                tokens = read_tokens(tokenizer)
+                openings = read_openings(tokenizer, tokens)
+                _built[tokenizer] = version, Vocabulary(tokens, openings, tokenizer.vocab_size)
+            return _built[tokenizer][1]
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Vocabulary, (self.tokens, self.openings, self.base_size)
+
+    @cached_property
+    def table(self) -> list[bytes]:
+        return self.tokens + [bytes([byte]) for byte in range(256)]
+
+    @cached_property
+    def words(self) -> int:
+        """The 32-bit words in an engine's mask: `table`, and a spare id for the engine's own use."""
+        return len(self.table) // 32 + 1
+
+    def byte_ids(self, data: bytes) -> list[int]:
+        """`data` as private one-byte tokens."""
+        first = len(self.tokens)
+        return [first + byte for byte in data]
+
+    def spelling(self, token: int, first: bool) -> bytes:
+        data = self.table[token]
+        return self.openings.get(token, data) if first else data
+
+    def decode(self, ids: Iterable[int]) -> bytes:
+        """The bytes of a whole text."""
+        return b"".join(self.spelling(token, not index) for index, token in enumerate(ids))
