@@ -75,4 +75,5 @@ def launch(scores: torch.Tensor, mask: torch.Tensor, out: torch.Tensor) -> None:
         BANNED=banned,
         WORDS=_WORDS_PER_BLOCK,
         num_warps=_WARPS,
+        enable_fp_fusion=False,  # Nothing here multiplies, but Triton 3.9 warns unless told.
     )

@@ -1,0 +1,102 @@
+"""What the rows write: endless streams of documents, each a schema and a valid text."""
+
+import json
+import lzma
+import random
+from typing import NamedTuple
+
+
+class Document(NamedTuple):
+    schema: str
+    text: str
+
+
+def _record(**properties):
+    return {
+        "type": "object",
+        "properties": properties,
+        "required": list(properties),
+        "additionalProperties": False,
+    }
+
+
+_TEXT = {"type": "string"}
+_CURRENCIES = ["EUR", "USD", "GBP", "JPY"]
+_INVOICE = _record(
+    number={"type": "integer"},
+    customer=_record(name=_TEXT, city=_TEXT),
+    currency={"type": "string", "enum": _CURRENCIES},
+    items={
+        "type": "array",
+        "items": _record(description=_TEXT, quantity={"type": "integer"}, price={"type": "number"}),
+    },
+    paid={"type": "boolean"},
+    note=_TEXT,
+)
+_NAMES = """Ada Amara Björn Chen Dmitri Elena Farid Grace Hiro Inès Jamal Keiko Luca Mateo Noor
+    Okafor Priya Quinn Rossi Silva Tanaka Umar Varga Weber Ximena Yusuf Zoë"""
+_CITIES = """Accra Bogotá Cairo Denver Edinburgh Fukuoka Gdańsk Hanoi Izmir Jakarta Kraków Lisbon
+    Montréal Nairobi Oslo Perth Quito Riga Seoul Turin Utrecht Valencia Zürich"""
+_ADJECTIVES = """annual blue brass chilled compact damaged double express folding galvanised heavy
+    insulated large modular narrow oak portable quiet recycled spare steel urgent wireless"""
+_NOUNS = """adapter bracket cable cabinet carton container courier crate delivery drill filter hinge
+    inspection ladder lamp licence monitor order pallet printer pump receipt router sensor shelf
+    shipment subscription toolkit valve voucher warehouse warranty"""
+_VERBS = """accompanies covers delays excludes follows includes matches needs precedes protects
+    replaces requires supersedes supports"""
+
+
+def invoices(seed, sentences):
+    """Invoices under one schema, each with a note of that many sentences."""
+    schema, rng = json.dumps(_INVOICE), random.Random(seed)
+
+    def pick(*pools):
+        return " ".join(rng.choice(pool.split()) for pool in pools)
+
+    while True:
+        items = [
+            {
+                "description": pick(_ADJECTIVES, _NOUNS),
+                "quantity": rng.randint(1, 400),
+                "price": rng.randint(50, 99_999) / 100,
+            }
+            for _ in range(2)
+        ]
+        sentence = ("The Each Our Their", _ADJECTIVES, _NOUNS, _VERBS, "the one your", _NOUNS)
+        invoice = {
+            "number": rng.randint(1000, 999_999),
+            "customer": {"name": pick(_NAMES, _NAMES), "city": pick(_CITIES)},
+            "currency": rng.choice(_CURRENCIES),
+            "items": items,
+            "paid": rng.random() < 0.5,
+            "note": " ".join(f"{pick(*sentence)}." for _ in range(sentences)),
+        }
+        yield Document(schema, json.dumps(invoice, ensure_ascii=False))
+
+
+def from_file(path, prefixes, seed):
+    """One valid instance per schema of a file in MaskBench's layout, shuffled.
+
+    Each line holds `name`, `schema` and `tests`, a list of `{"valid": ..., "data": ...}`.
+    """
+    documents = []
+    with (lzma.open if path.suffix == ".xz" else open)(path, "rt", encoding="utf-8") as lines:
+        for entry in map(json.loads, lines):
+            valid = [test["data"] for test in entry["tests"] if test["valid"]]
+            if valid and entry["name"].startswith(tuple(prefixes or [""])):
+                text = json.dumps(valid[0], ensure_ascii=False)
+                documents.append(Document(json.dumps(entry["schema"]), text))
+    random.Random(seed).shuffle(documents)
+    return iter(documents)
+
+
+def take(documents, count, seen):
+    """The next `count` documents whose texts are not in `seen`, to which they are added."""
+    taken = []
+    for document in documents:
+        if document.text not in seen:
+            seen.add(document.text)
+            taken.append(document)
+            if len(taken) == count:
+                return taken
+    raise SystemExit("The documents ran out. Lower --batch or --rounds, or name more --sets.")
