@@ -38,7 +38,8 @@ SIM0, SIM1 = "sim:0", "sim:1"
 _aten = torch.ops.aten
 _CPU = torch.device("cpu")
 _TAKE_CPU_INDICES = {_aten.index, _aten.index_put, _aten.index_put_, _aten._index_put_impl_}
-_PRELOADED = [__name__, "transformers.modeling_utils", "transformers.generation.utils"]
+#: Imported once for all test processes; a test module may add what is slow to import.
+PRELOADED = [__name__, "transformers.modeling_utils", "transformers.generation.utils"]
 _kept_alive = []
 
 
@@ -245,8 +246,10 @@ def in_own_process(test: Callable, *, simulate: bool = False) -> Callable:
 
     @functools.wraps(test)
     def launch(**kwargs):
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(_PRELOADED)
+        has_gpu = torch.cuda.is_available()
+        # CUDA does not survive a fork, and an import may have started it.
+        context = multiprocessing.get_context("spawn" if has_gpu else "forkserver")
+        context.set_forkserver_preload(PRELOADED)
         receiver, sender = context.Pipe(duplex=False)
         arguments = (sender, test.__module__, test.__name__, kwargs, simulate)
         process = context.Process(target=_child, args=arguments)

@@ -61,7 +61,7 @@ def hook_device(module: nn.Module) -> torch.device | None:
 
 def hooks(module: nn.Module) -> Iterator[Any]:
     """The accelerate hooks on a module, with chains of hooks taken apart."""
-    pending = [vars(module).get("_hf_hook")]
+    pending: list[Any] = [vars(module).get("_hf_hook")]
     while pending:
         hook = pending.pop(0)
         if hasattr(hook, "hooks"):

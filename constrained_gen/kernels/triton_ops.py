@@ -1,0 +1,182 @@
+"""Our Triton kernels, one for each of `formulas`. Importing this file needs Triton.
+
+They round where transformers rounds, write no input in place and have no backward pass. The
+caller checks shapes and makes the tensors' device current.
+"""
+
+from __future__ import annotations
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+_ELEMENTS_PER_PROGRAM = 1024
+
+
+@triton.jit(do_not_specialize=["rows"])  # type: ignore[untyped-decorator]
+def _rms_norm(  # type: ignore[no-untyped-def]
+    x_ptr,
+    weight_ptr,
+    out_ptr,
+    rows,
+    EPS: tl.constexpr,
+    OFFSET: tl.constexpr,
+    SCALE_IN_FP32: tl.constexpr,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    ROWS: tl.constexpr,
+):
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.arange(0, COLUMNS)[None, :]
+    inside = (row < rows) & (column < WIDTH)
+    x = tl.load(x_ptr + row * WIDTH + column, mask=inside, other=0.0).to(tl.float32)
+    weight = tl.load(weight_ptr + column, mask=column < WIDTH, other=0.0).to(tl.float32)
+    normed = x * tl.rsqrt(tl.sum(x * x, axis=1)[:, None] / WIDTH + EPS)
+    if not SCALE_IN_FP32:
+        normed = normed.to(x_ptr.dtype.element_ty).to(tl.float32)
+    tl.store(out_ptr + row * WIDTH + column, normed * (weight + OFFSET), mask=inside)
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float, scale_in_fp32: bool) -> Tensor:
+    x = x.contiguous()
+    dtype = x.dtype
+    if not scale_in_fp32 and weight.dtype != dtype:
+        dtype = torch.promote_types(dtype, weight.dtype)
+    out = torch.empty_like(x, dtype=dtype)
+    width = x.shape[-1]
+    rows = x.numel() // width
+    columns = _power_of_two(width)
+    together = max(_ELEMENTS_PER_PROGRAM // columns, 1)
+    warps = min(max(columns // 512, 4), 16)
+    _rms_norm[(-(-rows // together),)](
+        x,
+        weight.contiguous(),
+        out,
+        rows,
+        eps,
+        offset,
+        scale_in_fp32,
+        width,
+        columns,
+        together,
+        num_warps=warps,
+    )
+    return out
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _gated(  # type: ignore[no-untyped-def]
+    gate_ptr, up_ptr, out_ptr, count, ACTIVATION: tl.constexpr, BLOCK: tl.constexpr
+):
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    gate = tl.load(gate_ptr + at, mask=at < count, other=0.0).to(tl.float32)
+    up = tl.load(up_ptr + at, mask=at < count, other=0.0).to(tl.float32)
+    if ACTIVATION == "silu":
+        active = gate / (1.0 + tl.exp(-gate))
+    elif ACTIVATION == "gelu_tanh":
+        # (1 + tanh(z)) / 2 is sigmoid(2z), and the constant is 2 * sqrt(2 / pi).
+        active = gate * tl.sigmoid(1.5957691216057308 * (gate + 0.044715 * gate * gate * gate))
+    else:
+        active = 0.5 * gate * (1.0 + tl.erf(gate * 0.7071067811865476))
+    active = active.to(out_ptr.dtype.element_ty).to(tl.float32)
+    tl.store(out_ptr + at, active * up, mask=at < count)
+
+
+def gated(gate: Tensor, up: Tensor, activation: str) -> Tensor:
+    gate = gate.contiguous()
+    out = torch.empty_like(gate)
+    count = gate.numel()
+    block = _ELEMENTS_PER_PROGRAM
+    _gated[(-(-count // block),)](gate, up.contiguous(), out, count, activation, block)
+    return out
+
+
+@triton.jit(do_not_specialize=["positions"])  # type: ignore[untyped-decorator]
+def _rope(  # type: ignore[no-untyped-def]
+    q_ptr,
+    k_ptr,
+    cos_ptr,
+    sin_ptr,
+    q_out_ptr,
+    k_out_ptr,
+    positions,
+    Q_HEADS: tl.constexpr,
+    K_HEADS: tl.constexpr,
+    HALF: tl.constexpr,
+    HEADS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    token = tl.program_id(0).to(tl.int64)
+    column = tl.arange(0, COLUMNS)[None, :]
+    # One row of angles serves the whole batch when all sequences have the same positions.
+    angle = (tl.program_id(0) % positions).to(tl.int64) * (2 * HALF) + column
+    cos_low = tl.load(cos_ptr + angle, mask=column < HALF).to(tl.float32)
+    cos_high = tl.load(cos_ptr + angle + HALF, mask=column < HALF).to(tl.float32)
+    sin_low = tl.load(sin_ptr + angle, mask=column < HALF).to(tl.float32)
+    sin_high = tl.load(sin_ptr + angle + HALF, mask=column < HALF).to(tl.float32)
+
+    # The first programs of a token turn its query heads, the others its key heads.
+    q_programs: tl.constexpr = (Q_HEADS + HEADS - 1) // HEADS
+    if tl.program_id(1) < q_programs:
+        source = q_ptr + token * (Q_HEADS * 2 * HALF)
+        target = q_out_ptr + token * (Q_HEADS * 2 * HALF)
+        first = tl.program_id(1) * HEADS
+        left = Q_HEADS - first
+    else:
+        source = k_ptr + token * (K_HEADS * 2 * HALF)
+        target = k_out_ptr + token * (K_HEADS * 2 * HALF)
+        first = (tl.program_id(1) - q_programs) * HEADS
+        left = K_HEADS - first
+    head = tl.arange(0, HEADS)[:, None]
+    at = (first + head) * (2 * HALF) + column
+    inside = (head < left) & (column < HALF)
+    low = tl.load(source + at, mask=inside, other=0.0).to(tl.float32)
+    high = tl.load(source + at + HALF, mask=inside, other=0.0).to(tl.float32)
+    dtype: tl.constexpr = q_out_ptr.dtype.element_ty
+    new_low = (low * cos_low).to(dtype).to(tl.float32) - (high * sin_low).to(dtype)
+    new_high = (high * cos_high).to(dtype).to(tl.float32) + (low * sin_high).to(dtype)
+    tl.store(target + at, new_low, mask=inside)
+    tl.store(target + at + HALF, new_high, mask=inside)
+
+
+def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    q, k = _token_major(q), _token_major(k)
+    dtype = q.dtype if q.dtype == cos.dtype else torch.promote_types(q.dtype, cos.dtype)
+    q_out, k_out = torch.empty_like(q, dtype=dtype), torch.empty_like(k, dtype=dtype)
+    batch, q_heads, tokens, width = q.shape
+    k_heads = k.shape[1]
+    columns = _power_of_two(width // 2)
+    heads = max(_ELEMENTS_PER_PROGRAM // columns, 1)
+    _rope[(batch * tokens, -(-q_heads // heads) - (-k_heads // heads))](
+        q,
+        k,
+        cos.contiguous(),
+        sin.contiguous(),
+        q_out,
+        k_out,
+        cos.shape[0] * tokens,
+        q_heads,
+        k_heads,
+        width // 2,
+        heads,
+        columns,
+        # A fused multiply-add would skip the rounding of one of the two products.
+        enable_fp_fusion=False,
+    )
+    return q_out, k_out
+
+
+def _token_major(x: Tensor) -> Tensor:
+    """`x` laid out as attention's projections leave it: all heads of a token together."""
+    _, heads, tokens, width = x.shape
+    if x.stride() == (tokens * heads * width, width, heads * width, 1):
+        return x
+    if tokens == 1:
+        return x.contiguous()
+    return x.transpose(1, 2).contiguous().transpose(1, 2)
+
+
+def _power_of_two(least: int) -> int:
+    # triton.next_power_of_2 takes microseconds, which count in eager decoding.
+    return 1 << (least - 1).bit_length()
