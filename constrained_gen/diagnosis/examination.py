@@ -1,0 +1,44 @@
+"""The order of the checks."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import nn
+
+from constrained_gen.diagnosis.layout import Layout
+from constrained_gen.diagnosis.patches import Inventory
+from constrained_gen.diagnosis.report import Report
+from constrained_gen.diagnosis.tokens import check_eos, check_width
+from constrained_gen.diagnosis.trial import check_agreement
+from constrained_gen.diagnosis.weights import check_weights
+from constrained_gen.kernels.guarding import modules_of
+from constrained_gen.kernels.inputs import transformers_model
+from constrained_gen.vocabulary import text_tokenizer
+
+
+def doctor(model: nn.Module, tokenizer: Any) -> Report:
+    """Checks vocabulary sizes, EOS ids, placement and fused kernels. Print the result.
+
+    `report.ok` is false if anything would crash or corrupt generation. The model is not changed,
+    and no kernel is launched where it could fail.
+    """
+    modules_of(model)
+    tokenizer = text_tokenizer(tokenizer)
+    core = transformers_model(model)
+    if core is None:
+        raise TypeError(f"Expected a transformers model, got {type(model).__name__}.")
+    layout = Layout(core)
+    inventory = Inventory(core)
+    placement = list(layout.findings())
+    can_run = all(finding.level != "error" for finding in placement)
+    return Report(
+        (
+            *check_width(core, tokenizer),
+            *check_eos(core, tokenizer),
+            *placement,
+            *inventory.findings(layout),
+            *check_agreement(core, inventory, layout, can_run),
+            *check_weights(core, inventory),
+        )
+    )
