@@ -9,17 +9,19 @@ import triton.language as tl
 
 from constrained_gen.masks.scores import ENCODINGS
 
-_WORDS_PER_BLOCK = 32
-_WARPS = 4
+# Smaller blocks are up to 4% faster on an H100, but several times slower on a row that is all -inf.
+_WORDS_PER_BLOCK = 128
+_WARPS = 8
 
 
 @triton.jit
 def _load_block(scores, mask, block, width, words, stride, BANNED, WORDS: tl.constexpr):
     """A block's tokens, which of them are legal, and their masked scores."""
-    word = block * WORDS + tl.arange(0, WORDS)[:, None]
+    word = block * WORDS + tl.arange(0, WORDS)
     bit = tl.arange(0, 32)[None, :]
-    token = word * 32 + bit
-    packed = tl.load(mask + word, mask=word < words, other=0)
+    token = word[:, None] * 32 + bit
+    # Loaded flat: as a column, Triton 3.6 loads each word again for every token.
+    packed = tl.load(mask + word, mask=word < words, other=0)[:, None]
     inside = token < width
     legal = (((packed >> bit) & 1) != 0) & inside
     # Skipping by the word and not by the token keeps the loads 16 bytes wide.
