@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 from constrained_gen.api.constraint import Constraint
 from constrained_gen.schema import sources
-from constrained_gen.schema.specs import ChoiceSpec, JsonSpec, LarkSpec, RegexSpec, Spec
+from constrained_gen.schema.specs import ChoiceSpec, LarkSpec, RegexSpec, Spec
 from constrained_gen.vocabulary import Vocabulary, head_width, stops
 
 EosIds = int | Sequence[int] | None
@@ -24,10 +23,13 @@ def json_schema(
     engine: str = "llguidance",
     whitespace: Literal["flexible", "single_line", "compact"] = "flexible",
     key_order: Literal["declared", "any"] = "declared",
+    documents: Mapping[str, Any] | None = None,
 ) -> Constraint:
-    """JSON that fits `schema`: a dict, JSON text, a path, or any type that pydantic adapts."""
-    document, python_type = sources.load(schema)
-    spec = JsonSpec(json.dumps(document), whitespace, key_order, python_type)
+    """JSON that fits `schema`: a dict, JSON text, a path, or any type that pydantic adapts.
+
+    `documents` holds, by URI, the other schemas that it refers to. Nothing is ever fetched.
+    """
+    spec = sources.json_spec(schema, whitespace, key_order, documents)
     return build(spec, tokenizer, model, eos_token_id, engine)
 
 

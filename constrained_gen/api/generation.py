@@ -14,10 +14,11 @@ from constrained_gen.api.prompts import Prompt
 from constrained_gen.api.result import Result
 from constrained_gen.api.settings import Settings
 from constrained_gen.errors import ConstraintError, Incomplete
+from constrained_gen.kernels import guard
 from constrained_gen.kernels.placement import input_device
 from constrained_gen.vocabulary import Stops, Vocabulary, head_width, stops, text_tokenizer
 
-_SCHEMA_KEYWORDS = ("engine", "whitespace", "key_order")
+_SCHEMA_KEYWORDS = ("engine", "whitespace", "key_order", "documents")
 
 
 def generate(
@@ -25,6 +26,8 @@ def generate(
     tokenizer: Any,
     prompts: Prompt | Sequence[Prompt],
     constraint: Any,
+    *,
+    guard_kernels: bool = True,
     **kwargs: Any,
 ) -> Any:
     """Generate under a constraint, and return a `Result`, or a list of them for a list of prompts.
@@ -32,6 +35,7 @@ def generate(
     `constraint` is a `Constraint`, anything that `json_schema` takes, or a list with one of these
     or None per prompt. With `num_return_sequences` above 1, each prompt gets a list of Results.
     Keywords of `json_schema` apply to schemas; the others go to `model.generate`.
+    `guard_kernels=False` skips `kernels.guard(model)`.
     """
     listed, single = prompting.split(prompts)
     options = {name: kwargs.pop(name) for name in _SCHEMA_KEYWORDS if name in kwargs}
@@ -51,6 +55,8 @@ def generate(
     # Ours comes last, so that it wins over the caller's bans.
     processor = logits_processor(constraints)
     processors = LogitsProcessorList([*(kwargs.get("logits_processor") or ()), processor])
+    if guard_kernels:
+        guard(model)
     device = input_device(model)
     sequences = model.generate(
         **{name: tensor.to(device) for name, tensor in inputs.items()},

@@ -38,7 +38,9 @@ class Settings:
     def given(self, name: str) -> Any:
         """The caller's value, as a keyword or in `generation_config`; None if there is none."""
         value = self._kwargs.get(name)
-        return getattr(self._kwargs.get("generation_config"), name, None) if value is None else value
+        return (
+            getattr(self._kwargs.get("generation_config"), name, None) if value is None else value
+        )
 
     def pad_token_id(self, tokenizer: Any, eos: int) -> int:
         """A pad id that the model can embed; tokenizers often gain one that it cannot."""

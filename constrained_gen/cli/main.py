@@ -7,9 +7,9 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from constrained_gen.cli import generate
+from constrained_gen.cli import doctor, generate
 
-_COMMANDS = (generate,)
+_COMMANDS = (generate, doctor)
 
 
 class _Parser(argparse.ArgumentParser):

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from constrained_gen.schema.language.language import Language
+
 Row = NDArray[np.int32]
 
 
@@ -53,6 +55,9 @@ class Matcher(ABC):
 
 class Grammar(ABC):
     """A compiled constraint, shared between threads."""
+
+    language: Language | None = None
+    """The same texts, where they are known. Budgets and guards get their endings from it."""
 
     @abstractmethod
     def matcher(self) -> Matcher:

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import itertools
-import json
 import re
 from collections.abc import Sequence
 from types import SimpleNamespace
 from weakref import WeakKeyDictionary
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, regex_to_lark
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from constrained_gen.engines.contract import Grammar, Matcher, Row
+from constrained_gen.engines.guards import guard
+from constrained_gen.engines.languages import language_of
+from constrained_gen.engines.lark_writer import write
 from constrained_gen.errors import ConstraintError
-from constrained_gen.schema.specs import ChoiceSpec, JsonSpec, RegexSpec, Spec
+from constrained_gen.schema.language.language import Language
+from constrained_gen.schema.specs import LarkSpec, Spec
 from constrained_gen.vocabulary import Vocabulary
 
 # Forcing would narrow a mask to one tokenisation of the text that must come next.
@@ -36,20 +39,16 @@ _tokenizers: WeakKeyDictionary[Vocabulary, LLTokenizer] = WeakKeyDictionary()
 
 
 def compile_grammar(spec: Spec, vocabulary: Vocabulary) -> Grammar:
-    if isinstance(spec, JsonSpec):
-        text = f"start: %json {spec.schema}"
-    elif isinstance(spec, RegexSpec):
-        text = f"start: /{regex_to_lark(spec.pattern, 'dw')}/"
-    elif isinstance(spec, ChoiceSpec):
-        text = "start: A\nA: " + " | ".join(map(json.dumps, spec.options))
-    else:
-        text = spec.grammar
-    return LarkGrammar(text, vocabulary)
+    if isinstance(spec, LarkSpec):
+        return LarkGrammar(spec.grammar, vocabulary)
+    language = language_of(spec, vocabulary)
+    return guard(LarkGrammar(write(language), vocabulary, language), language, vocabulary)
 
 
 class LarkGrammar(Grammar):
-    def __init__(self, text: str, vocabulary: Vocabulary):
-        self.reversible = not _IRREVERSIBLE.search(text)
+    def __init__(self, text: str, vocabulary: Vocabulary, language: Language | None = None):
+        self.language = language
+        self.reversible = language is not None or not _IRREVERSIBLE.search(text)
         self._text = text + _OPTIONS
         self._tokenizer = _tokenizer(vocabulary)
         self._copies = itertools.count(1)

@@ -1,4 +1,4 @@
-"""From what users pass as a schema to a JSON schema."""
+"""From whatever users pass as a schema to a `JsonSpec`."""
 
 from __future__ import annotations
 
@@ -8,14 +8,90 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from pydantic import TypeAdapter
+from constrained_gen.errors import UnsupportedSchema
+from constrained_gen.schema import files, limits, python_types
+from constrained_gen.schema.specs import JsonSpec
+
+_WHITESPACE = ("flexible", "single_line", "compact")
+_KEY_ORDERS = ("declared", "any")
 
 
-def load(source: Any) -> tuple[Any, Any]:
-    if isinstance(source, Mapping | bool):
-        return source, None
-    if isinstance(source, str) and source.lstrip().startswith("{"):
-        return json.loads(source), None
-    if isinstance(source, str | os.PathLike):
-        return json.loads(Path(source).read_bytes()), None
-    return TypeAdapter(source).json_schema(), source
+def json_spec(
+    source: Any,
+    whitespace: str = "flexible",
+    key_order: str = "declared",
+    documents: Mapping[str, Any] | None = None,
+) -> JsonSpec:
+    for name, value, choices in (
+        ("whitespace", whitespace, _WHITESPACE),
+        ("key_order", key_order, _KEY_ORDERS),
+    ):
+        if value not in choices:
+            raise ValueError(f"{name} must be one of {', '.join(choices)}; got {value!r}.")
+    schema, python_type = _load(source)
+    others = {uri: _load(document)[0] for uri, document in (documents or {}).items()}
+    return JsonSpec(_dump(schema), whitespace, key_order, _dump(others), python_type)
+
+
+def _load(source: Any) -> tuple[Any, Any]:
+    """The schema, and the Python type that it came from, if any."""
+    if isinstance(source, str) and source.lstrip("\ufeff \t\r\n").startswith(("{", "[")):
+        source = files.parse_json(source.lstrip("\ufeff"), "The schema")
+    elif isinstance(source, str | os.PathLike):
+        source = files.read(Path(source))
+    elif source is None or isinstance(source, list | tuple | set | bytes | int | float):
+        pass
+    elif not isinstance(source, Mapping):
+        return python_types.schema_of(source), source
+    if not isinstance(source, Mapping | bool):
+        raise TypeError(
+            f"A schema is a dict, JSON text, a path or a type, not {type(source).__name__}. "
+            "For one of several strings, use choice()."
+        )
+    return _unwrap(source), None
+
+
+def _unwrap(schema: Any) -> Any:
+    """The schema inside an OpenAI `response_format`, whose keys would be mere annotations."""
+    if not isinstance(schema, Mapping):
+        return schema
+    for key in ("response_format", "json_schema"):
+        if isinstance(schema.get(key), Mapping) and "properties" not in schema:
+            return _unwrap(schema[key])
+    if schema.get("type") == "json_object":
+        return {"type": "object"}
+    if "schema" in schema and schema.keys() <= {"type", "name", "description", "strict", "schema"}:
+        if schema.get("type", "json_schema") == "json_schema":
+            return schema["schema"]
+    return schema
+
+
+def _dump(schema: Any) -> str:
+    level, count = [schema], 0
+    for _ in range(limits.SCHEMA_DEPTH + 1):
+        level = [value for value in level if isinstance(value, Mapping | list | tuple)]
+        count += sum(map(len, level))
+        if not level or count > limits.SCHEMA_BYTES // 10:
+            break
+        level = [v for one in level for v in (one.values() if isinstance(one, Mapping) else one)]
+    else:
+        raise UnsupportedSchema(
+            f"The schema is nested more than {limits.SCHEMA_DEPTH} levels deep, or holds itself. "
+            "Move parts of it to $defs and refer to them with $ref."
+        )
+    try:
+        text = "" if level else json.dumps(schema, allow_nan=False, default=_as_dict)
+    except (TypeError, ValueError) as error:
+        raise UnsupportedSchema(f"The schema holds a value that JSON lacks: {error}.") from None
+    if level or len(text) > limits.SCHEMA_BYTES:
+        raise UnsupportedSchema(
+            f"The schema is over the limit of {limits.SCHEMA_BYTES:,} bytes or "
+            f"{limits.SCHEMA_BYTES // 10:,} values. Split it up."
+        )
+    return text
+
+
+def _as_dict(value: Any) -> dict[Any, Any]:
+    if not isinstance(value, Mapping):
+        raise TypeError(f"{value!r:.60}")
+    return dict(value)

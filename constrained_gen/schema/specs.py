@@ -37,6 +37,7 @@ class JsonSpec:
     schema: str  # JSON text, so that equal schemas hash alike and nobody can change it
     whitespace: str = "flexible"
     key_order: str = "declared"
+    documents: str = "{}"  # the JSON of other documents that it refers to, by URI
     python_type: Any = field(default=None, compare=False)
 
     def value(self, text: str) -> Any:

@@ -1,0 +1,159 @@
+"""Refusing what no grammar can: repeated keys and items, counts, multiples, and deep nesting."""
+
+from __future__ import annotations
+
+import copy
+import re
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+
+from constrained_gen.engines.contract import Grammar, Matcher, Row
+from constrained_gen.engines.lookahead import Outlook, look_ahead, near_depth_limit
+from constrained_gen.engines.token_groups import spellings
+from constrained_gen.schema.language.language import Language
+from constrained_gen.schema.language.position import Position
+from constrained_gen.schema.language.scanner import Scan
+from constrained_gen.vocabulary import Vocabulary
+
+_TWO_KEYS = re.compile(rb'".*:.*,.*".*"', re.S)
+
+
+def guard(grammar: Grammar, language: Language, vocabulary: Vocabulary) -> Grammar:
+    """The grammar itself where it is exact, so that such schemas pay nothing."""
+    if language.guarded or language.free_keys or language.nests_freely:
+        return GuardedGrammar(grammar, language, vocabulary)
+    return grammar
+
+
+class GuardedGrammar(Grammar):
+    def __init__(self, inner: Grammar, language: Language, vocabulary: Vocabulary):
+        self.language = language
+        self._inner, self._vocabulary = inner, vocabulary
+
+    def matcher(self) -> Matcher:
+        assert self.language is not None
+        return GuardedMatcher(self._inner.matcher(), self.language, self._vocabulary)
+
+
+class GuardedMatcher(Matcher):
+    """Most schemas need only a scan for keys and depth. The rest look ahead on every step."""
+
+    def __init__(self, inner: Matcher, language: Language, vocabulary: Vocabulary):
+        self._inner, self._language = inner, language
+        self._spellings = spellings(vocabulary)
+        self._key_tokens = _key_tokens(vocabulary)
+        self._tokens: list[int] = []
+        self._scans = [Scan(items=False)]
+        self._positions = [language.start()]  # caught up only when needed
+        self.outlook: Outlook | None = None  # that of the last `fill`, if it made one
+
+    @property
+    def depth(self) -> int:
+        return self._scans[-1].depth
+
+    def advance(self, token: int) -> bool:
+        return self.advance_all((token,))
+
+    def advance_all(self, tokens: Sequence[int]) -> bool:
+        if not self._inner.advance_all(tokens):
+            return False
+        before = len(self._tokens)
+        exact = self._is_exact()
+        for token in tokens:
+            scan, _ = self._scans[-1].feed(self._spellings.data[token])
+            if scan is None or scan.depth > self._language.depth_limit:
+                break
+            self._tokens.append(token)
+            self._scans.append(scan)
+        else:
+            if not exact or (
+                (here := self._position()) and here.finish(self._is_deep()) is not None
+            ):
+                return True
+        self._inner.rollback(len(tokens))
+        self._truncate(before)
+        return False
+
+    def rollback(self, count: int) -> None:
+        self._inner.rollback(count)
+        self._truncate(len(self._tokens) - count)
+
+    def fork(self) -> Matcher:
+        other = copy.copy(self)
+        other._inner = self._inner.fork()
+        other._tokens, other._scans = self._tokens.copy(), self._scans.copy()
+        other._positions = self._positions.copy()
+        return other
+
+    def fill(self, row: Row) -> None:
+        self._inner.fill(row)
+        self.outlook = None
+        if self._is_exact():
+            here = self._position()
+            assert here is not None
+            self.outlook = look_ahead(self._language, here, self._spellings, row)
+            self.outlook.restrict(row, lambda ending: ending is not None)
+        elif self._language.free_keys:
+            scan, words = self._scans[-1], row.view("u4")
+            for token in self._key_tokens.suspects(scan):
+                if scan.feed(self._spellings.data[token])[0] is None:
+                    words[token >> 5] &= 0xFFFFFFFF ^ 1 << (token & 31)
+
+    @property
+    def accepting(self) -> bool:
+        if not self._inner.accepting:
+            return False
+        here = self._position() if self._language.guarded else None
+        return here is None or here.state.completion == b""
+
+    def _is_deep(self) -> bool:
+        return near_depth_limit(self._language, self.depth, self._spellings)
+
+    def _is_exact(self) -> bool:
+        return self._language.guarded or self._is_deep()
+
+    def _position(self) -> Position | None:
+        for token in self._tokens[len(self._positions) - 1 :]:
+            following = self._positions[-1].feed(self._spellings.data[token])
+            if following is None:
+                return None
+            self._positions.append(following)
+        return self._positions[-1]
+
+    def _truncate(self, count: int) -> None:
+        del self._tokens[count:], self._scans[count + 1 :], self._positions[count + 1 :]
+
+
+class KeyTokens:
+    """Finds the few tokens that could repeat a key."""
+
+    def __init__(self, vocabulary: Vocabulary):
+        self._ending: dict[bytes, list[int]] = {}  # by their text up to a quote
+        self._holding: dict[bytes, list[int]] = {}  # by their text between two quotes
+        self._two_keys: list[int] = []
+        for token, data in enumerate(vocabulary.table):
+            if b'"' not in data:
+                continue
+            quotes = [index for index, byte in enumerate(data) if byte == ord('"')]
+            for count, end in enumerate(quotes):
+                self._ending.setdefault(data[:end], []).append(token)
+                for start in quotes[:count]:
+                    self._holding.setdefault(data[start + 1 : end], []).append(token)
+            if _TWO_KEYS.search(data):
+                self._two_keys.append(token)
+
+    def suspects(self, scan: Scan) -> Iterator[int]:
+        yield from self._two_keys
+        inside = scan.inside
+        if inside and scan.in_key:
+            written = scan.text[scan.string + 1 :]
+            for key in inside.seen:
+                if isinstance(key, bytes) and key.startswith(written):
+                    yield from self._ending.get(key[len(written) :], ())
+        while inside:
+            for key in self._holding.keys() & inside.seen:
+                yield from self._holding[key]
+            inside = inside.outer
+
+
+_key_tokens = lru_cache(maxsize=4)(KeyTokens)

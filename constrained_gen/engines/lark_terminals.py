@@ -1,0 +1,105 @@
+"""Terms as terminals of llguidance's Lark dialect. Every literal is escaped, so text stays text."""
+
+from __future__ import annotations
+
+import json
+import re
+
+from constrained_gen.schema.regular.multiples import Multiple
+from constrained_gen.schema.regular.terms import (
+    Alt,
+    Both,
+    Cat,
+    Chars,
+    Not,
+    Repeat,
+    Term,
+    Words,
+)
+
+_NOT_PLAIN = re.compile(r"[^a-zA-Z0-9_]")
+# The regex parser limits nesting, and a shared part would be spelt out once per use.
+_INLINE_LENGTH = 2000
+_INLINE_GROUPS = 60
+_TRIE_FROM = 200
+
+
+class Terminals:
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self._names: dict[Term, str] = {}
+
+    def name(self, term: Term) -> str:
+        if isinstance(term, Multiple):
+            return self.name(term.spelling)  # the guard does the rest
+        if term not in self._names:
+            self._names[term] = self._define(self._body(term))
+        return self._names[term]
+
+    def _define(self, body: str) -> str:
+        name = f"T{len(self.lines)}"
+        self.lines.append(f"{name}: {body}")
+        return name
+
+    def _body(self, term: Term) -> str:
+        if isinstance(term, Words):
+            return self._words(sorted(text.decode() for text in term.texts))
+        if (inline := _regex(term)) is not None:
+            return f"/{inline}/"
+        names = [self.name(part) for part in term.parts]
+        if isinstance(term, Repeat):
+            return names[0] + _times(term)
+        if isinstance(term, Not):
+            return "~" + names[0]
+        return {Cat: " ", Alt: " | ", Both: " & "}[type(term)].join(names)
+
+    def _words(self, texts: list[str], depth: int = 0) -> str:
+        """A long list is split by first character, so that a step looks only at what still fits."""
+        if len(texts) < _TRIE_FROM or depth > 40:
+            return " | ".join(map(quote, texts))
+        tails: dict[str, list[str]] = {}
+        for text in texts:
+            tails.setdefault(text[:1], []).append(text[1:])
+        return " | ".join(
+            f"{quote(head)} {self._define(self._words(rest, depth + 1))}"
+            for head, rest in tails.items()
+        )
+
+
+def quote(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def _regex(term: Term) -> str | None:
+    if "regex" not in term.notes:
+        text = _spell(term) if term.simple else None
+        if text and not isinstance(term, Chars):
+            text = text if len(text) < _INLINE_LENGTH and text.count("(") < _INLINE_GROUPS else None
+        term.notes["regex"] = text
+    found: str | None = term.notes["regex"]
+    return found
+
+
+def _spell(term: Term) -> str | None:
+    if isinstance(term, Chars):
+        spans = (
+            _escape(chr(a)) + ("" if a == b else "-" + _escape(chr(b))) for a, b in term.ranges
+        )
+        return f"[{''.join(spans)}]"
+    if isinstance(term, Words):
+        return "(" + "|".join(_escape(text.decode()) for text in sorted(term.texts)) + ")"
+    parts = [text for text in map(_regex, term.parts) if text is not None]
+    if len(parts) < len(term.parts):
+        return None
+    if isinstance(term, Repeat):
+        (part,) = parts
+        return (f"({part})" if isinstance(term.parts[0], Cat | Repeat) else part) + _times(term)
+    return "".join(parts) if isinstance(term, Cat) else "(" + "|".join(parts) + ")"
+
+
+def _times(term: Repeat) -> str:
+    return f"{{{term.low},{'' if term.high is None else term.high}}}"
+
+
+def _escape(text: str) -> str:
+    return _NOT_PLAIN.sub(lambda match: f"\\x{{{ord(match[0]):x}}}", text)

@@ -1,0 +1,167 @@
+"""A schema document: its draft, its references, and where each subschema stands."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import jsonschema
+from referencing import Registry, Specification
+from referencing.exceptions import NoSuchResource, Unresolvable
+from referencing.jsonschema import DRAFT4, DRAFT6, DRAFT7, DRAFT201909, DRAFT202012
+
+from constrained_gen.errors import UnsupportedSchema
+
+_DRAFTS: dict[str, tuple[int, Specification[Any], Any]] = {
+    "draft-04": (4, DRAFT4, jsonschema.Draft4Validator),
+    "draft-06": (6, DRAFT6, jsonschema.Draft6Validator),
+    "draft-07": (7, DRAFT7, jsonschema.Draft7Validator),
+    "2019-09": (2019, DRAFT201909, jsonschema.Draft201909Validator),
+    "2020-12": (2020, DRAFT202012, jsonschema.Draft202012Validator),
+}
+# Validators read these while handling another keyword.
+_DEPENDENT = {"then": "if", "else": "if", "minContains": "unevaluatedItems"}
+_DEPENDENT["maxContains"] = _DEPENDENT["minContains"]
+
+
+@dataclass(frozen=True)
+class Note:
+    """A keyword that is not enforced to the letter."""
+
+    kind: Literal["narrowed", "annotation"]
+    pointer: str
+    text: str
+
+
+@dataclass(eq=False)
+class Site:
+    """One subschema. Sites are compared by identity."""
+
+    contents: Any
+    resolver: Any = None  # None if we made it up ourselves
+    origin: Site | None = None  # then, the site that it was made for
+
+
+TRUE, FALSE = Site(True), Site(False)
+
+
+class Document:
+    def __init__(self, root: Any, documents: Mapping[str, Any]):
+        self._roots = {"": root, **documents}
+        self._sites: dict[int, Site] = {}
+        self._notes: dict[tuple[Any, ...], None] = {}
+        uri = root.get("$schema", "") if isinstance(root, dict) else ""
+        self.declares_draft = bool(uri)
+        if not isinstance(uri, str) or "draft-03" in uri:
+            raise UnsupportedSchema(
+                f"Cannot enforce '$schema' at /$schema: {uri!r} is not a draft from 4 to 2020-12.",
+                "$schema",
+                "/$schema",
+            )
+        name = next((name for name in _DRAFTS if name in uri), "2020-12")
+        self.draft, self._specification, validator = _DRAFTS[name]
+        self._asserted = validator.VALIDATORS
+        # The registry has no `retrieve`, so nothing is ever fetched.
+        registry: Registry[Any] = Registry().with_resources(
+            (uri, self._specification.create_resource(contents))
+            for uri, contents in self._roots.items()
+        )
+        self.root = self._site(root, registry.resolver(), TRUE, "$schema")
+        if self.root.resolver is not None:
+            # A root with an id answers to it, without a crawl of the whole document.
+            resource = self._specification.create_resource(root)
+            base = self._id(root).partition("#")[0]
+            self.root.resolver = registry.with_resource(base, resource).resolver(base)
+
+    def asserts(self, site: Site, keyword: str) -> bool:
+        """Whether validators of this draft check the keyword. We enforce it even if not."""
+        if self.draft == 4 and keyword.startswith("exclusive"):
+            return False
+        return site.resolver is None or _DEPENDENT.get(keyword, keyword) in self._asserted
+
+    def child(self, site: Site, keyword: str, key: str | int | None = None) -> Site:
+        contents = site.contents[keyword] if key is None else site.contents[keyword][key]
+        if site.resolver is None:
+            return self.invent(contents, site)
+        resolver = site.resolver
+        if isinstance(contents, dict) and id(contents) not in self._sites and self._id(contents):
+            resolver = resolver.in_subresource(self._specification.create_resource(contents))
+        return self._site(contents, resolver, site, keyword)
+
+    def invent(self, contents: Any, origin: Site) -> Site:
+        if isinstance(contents, bool):
+            return TRUE if contents else FALSE
+        return Site(contents, None, origin.origin or origin)
+
+    def follow(self, site: Site, keyword: str) -> Site:
+        reference = site.contents[keyword]
+        if keyword != "$ref" and self._anchors(reference.partition("#")[2]) > 1:
+            raise self.refuse(site, keyword, "its target depends on the path taken; use $ref")
+        try:
+            found = site.resolver.lookup(reference)
+        except (Unresolvable, NoSuchResource, AttributeError, TypeError, ValueError):
+            remedy = "Correct the reference"
+            if not reference.startswith("#"):
+                remedy = "Nothing is fetched: pass that document in documents={uri: schema}"
+            reason = f"{reference!r} points to nothing in the schema. {remedy}"
+            raise self.refuse(site, keyword, reason) from None
+        return self._site(found.contents, found.resolver, site, keyword)
+
+    def refuse(self, site: Site, keyword: str, reason: str) -> UnsupportedSchema:
+        pointer = self.pointer(site, keyword)
+        return UnsupportedSchema(
+            f"Cannot enforce {keyword!r} at {pointer}: {reason}.", keyword, pointer
+        )
+
+    def note(self, kind: str, site: Site, keyword: str, text: str) -> None:
+        self._notes[kind, site.origin or site, keyword, text] = None
+
+    @property
+    def notes(self) -> list[Note]:
+        return [Note(kind, self.pointer(site, key), text) for kind, site, key, text in self._notes]
+
+    def pointer(self, site: Site, keyword: str | None = None) -> str:
+        base = self._pointers.get(id((site.origin or site).contents), "")
+        return base if keyword is None else f"{base}/{_escape(keyword)}"
+
+    @cached_property
+    def uses_unevaluated(self) -> bool:
+        return "'unevaluated" in repr(self._roots)
+
+    def _site(self, contents: Any, resolver: Any, parent: Site, keyword: str) -> Site:
+        if isinstance(contents, bool):
+            return TRUE if contents else FALSE
+        if not isinstance(contents, dict):
+            raise self.refuse(parent, keyword, f"{contents!r:.60} is not a schema; use an object")
+        if id(contents) not in self._sites:
+            self._sites[id(contents)] = Site(contents, resolver)
+        return self._sites[id(contents)]
+
+    def _id(self, contents: dict[str, Any]) -> str:
+        if not isinstance(contents.get("id" if self.draft == 4 else "$id"), str):
+            return ""
+        return self._specification.id_of(contents) or ""
+
+    def _anchors(self, name: str) -> int:
+        wanted = ("$dynamicAnchor", name) if name else ("$recursiveAnchor", True)
+        return sum(node.get(wanted[0]) == wanted[1] for _, node in self._objects())
+
+    @cached_property
+    def _pointers(self) -> dict[int, str]:
+        return {id(node): pointer for pointer, node in self._objects()}
+
+    def _objects(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        pending = [(f"{uri}#" if uri else "", root) for uri, root in self._roots.items()]
+        while pending:
+            pointer, node = pending.pop()
+            if isinstance(node, dict):
+                yield pointer, node
+                pending += ((f"{pointer}/{_escape(key)}", value) for key, value in node.items())
+            elif isinstance(node, list):
+                pending += ((f"{pointer}/{index}", value) for index, value in enumerate(node))
+
+
+def _escape(key: str) -> str:
+    return key.replace("~", "~0").replace("/", "~1")

@@ -1,0 +1,215 @@
+"""For each keyword, the values that satisfy it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from constrained_gen.schema.algebra.reader import Reader
+from constrained_gen.schema.algebra.shapes import (
+    EVERYTHING,
+    Array,
+    Count,
+    Keys,
+    Mode,
+    Number,
+    Object,
+    Shape,
+    String,
+    deferred,
+    demand,
+    join,
+    meet,
+    only,
+)
+
+Shapes = list[Shape]
+
+
+def matching(reader: Reader) -> Iterator[tuple[str, Shapes]]:
+    """Each keyword's values, in the schema's order, which becomes the order of keys."""
+    done = set()
+    for name in reader.keywords:
+        rule = _RULES.get(name)
+        if rule is not None and (rule not in done or rule in _EACH):
+            done.add(rule)
+            yield name, rule(reader, name)
+
+
+def with_unevaluated(reader: Reader, shapes: Shapes) -> Shapes:
+    """Apply `unevaluated*`, which sees what every other keyword of the subschema covered."""
+
+    def apply(shape: Shape) -> Shape:
+        if isinstance(shape, Array) and "unevaluatedItems" in reader.keywords:
+            if shape.evaluated == math.inf:
+                return shape
+            wanted = reader.demand("unevaluatedItems")
+            prefix = tuple(
+                shape.item(index) if index < shape.evaluated else join(shape.item(index), wanted)
+                for index in range(max(int(shape.evaluated), len(shape.prefix)))
+            )
+            return replace(shape, prefix=prefix, rest=join(shape.rest, wanted), evaluated=math.inf)
+        if isinstance(shape, Object) and "unevaluatedProperties" in reader.keywords:
+            if shape.unevaluated is None:
+                return shape
+            blanket = shape.unevaluated, reader.demand("unevaluatedProperties")
+            return replace(shape, blankets=(*shape.blankets, blanket), unevaluated=None)
+        return shape
+
+    return shapes if reader.mode is Mode.MAYBE else list(map(apply, shapes))
+
+
+def _type(reader: Reader, _: str) -> Shapes:
+    names = reader.types()
+    shapes = [shape for shape in EVERYTHING if shape.kind in names]
+    return [*shapes, _INTEGER] if "integer" in names and "number" not in names else shapes
+
+
+_INTEGER = Number(whole=True)
+
+
+def _values(reader: Reader, name: str) -> Shapes:
+    values = reader.values(name)
+    atoms = {_ATOMS[value] for value in values if value is None or isinstance(value, bool)}
+    shapes = [shape for shape in EVERYTHING if shape.kind in atoms]
+    if numbers := [value for value in values if type(value) in (int, float)]:
+        shapes.append(Number(values=tuple(numbers)))
+    if strings := [value for value in values if isinstance(value, str)]:
+        shapes.append(String(values=tuple(strings)))
+    for value in values:
+        if isinstance(value, list | dict):
+            shapes += reader.expand(reader.exactly(value), reader.mode)
+    return shapes
+
+
+_ATOMS = {None: "null", True: "true", False: "false"}
+
+
+def _number(reader: Reader, _: str) -> Shapes:
+    span = Number().span
+    for part in reader.bounds():
+        span = span.meet(part)
+    step = reader.keywords.get("multipleOf")
+    steps = () if step is None or reader.mode is Mode.MAYBE else (step,)
+    return only(Number(span=span, steps=steps))
+
+
+def _string(reader: Reader, _: str) -> Shapes:
+    terms = tuple(reader.string_terms(wide=reader.mode is Mode.MAYBE))
+    return only(String(terms=terms, **reader.size("Length")))
+
+
+def _array(reader: Reader, _: str) -> Shapes:
+    prefix, rest = reader.items()
+    counts = []
+    if "contains" in reader.keywords:
+        low = int(reader.keywords.get("minContains", 1))
+        high = reader.keywords.get("maxContains", math.inf)
+        site = reader.child("contains")
+        miss = () if high == math.inf else demand(site, Mode.MISS)
+        if low or high < math.inf:
+            counts.append(Count(demand(site, reader.mode), miss, low, high))
+    shape = Array(
+        prefix=tuple(demand(site, reader.mode) for site in prefix),
+        rest=() if rest is None else demand(rest, reader.mode),
+        unique=reader.keywords.get("uniqueItems", False),
+        counts=tuple(counts),
+        evaluated=len(prefix) if rest is None else math.inf,
+        **reader.size("Items"),
+    )
+    return only(shape)
+
+
+def _object(reader: Reader, _: str) -> Shapes:
+    names = reader.keywords.get("properties", {})
+    blankets = ((keys, demand(site, reader.mode)) for keys, site in reader.blankets())
+    unevaluated = Keys(None, frozenset(names), tuple(reader.keywords.get("patternProperties", ())))
+    shape = Object(
+        properties={name: reader.demand("properties", name) for name in names},
+        required=join(reader.keywords.get("required", ())),
+        blankets=tuple((keys, wanted) for keys, wanted in blankets if wanted or keys.pattern),
+        names=reader.demand("propertyNames") if "propertyNames" in reader.keywords else (),
+        unevaluated=None if "additionalProperties" in reader.keywords else unevaluated,
+        **reader.size("Properties"),
+    )
+    return only(shape)
+
+
+def _reference(reader: Reader, name: str) -> Shapes:
+    return reader.expand(reader.document.follow(reader.site, name), reader.mode)
+
+
+def _all_of(reader: Reader, name: str) -> Shapes:
+    shapes = list(EVERYTHING)
+    for site in reader.children(name):
+        shapes = reader.meet(shapes, reader.expand(site, reader.mode), name)
+    return shapes
+
+
+def _any_of(reader: Reader, name: str) -> Shapes:
+    sites = reader.children(name)
+    return list(join(*(reader.expand(site, reader.mode) for site in sites)))
+
+
+def _one_of(reader: Reader, name: str) -> Shapes:
+    if reader.mode is Mode.MAYBE:
+        return _any_of(reader, name)
+    sites = reader.children(name)
+    misses = [(demand(site, Mode.MISS),) for site in sites]
+    return [
+        shape
+        for index, site in enumerate(sites)
+        for shape in deferred(
+            reader.expand(site, Mode.MATCH), *misses[:index], *misses[index + 1 :]
+        )
+    ]
+
+
+def _not(reader: Reader, name: str) -> Shapes:
+    if reader.mode is Mode.MAYBE:
+        return list(EVERYTHING)
+    return deferred(EVERYTHING, (demand(reader.child(name), Mode.MISS),))
+
+
+def _conditional(reader: Reader, _: str) -> Shapes:
+    then, otherwise = (reader.demand(n) if n in reader.keywords else () for n in ("then", "else"))
+    if not (then or otherwise or reader.document.uses_unevaluated):
+        return list(EVERYTHING)
+    test = reader.child("if")
+    return reader.choose(
+        join(demand(test, Mode.MATCH), then), join(demand(test, Mode.MISS), otherwise)
+    )
+
+
+def _dependencies(reader: Reader, name: str) -> Shapes:
+    objects = [shape for shape in EVERYTHING if isinstance(shape, Object)]
+    shapes: Shapes = list(objects)
+    for absent, present, needed in reader.dependencies(name):
+        either = reader.choose(absent, join(present, demand(needed, Mode.MATCH)))
+        shapes = reader.meet(shapes, meet(objects, either), name)
+    return [*shapes, *(shape for shape in EVERYTHING if shape not in objects)]
+
+
+_GROUPS: dict[Callable[[Reader, str], Shapes], str] = {
+    _type: "type",
+    _values: "enum const",
+    _number: "minimum maximum exclusiveMinimum exclusiveMaximum multipleOf",
+    _string: "minLength maxLength pattern format",
+    _array: "items prefixItems minItems maxItems uniqueItems contains",
+    _object: "properties patternProperties additionalProperties required propertyNames "
+    "minProperties maxProperties",
+    _reference: "$ref $dynamicRef $recursiveRef",
+    _all_of: "allOf",
+    _any_of: "anyOf",
+    _one_of: "oneOf",
+    _not: "not",
+    _conditional: "if",
+    _dependencies: "dependencies dependentRequired dependentSchemas",
+}
+_RULES: dict[str, Callable[[Reader, str], Any]] = {
+    name: rule for rule, names in _GROUPS.items() for name in names.split()
+}
+# The other rules read all their keywords in one go.
+_EACH = (_values, _reference, _dependencies)

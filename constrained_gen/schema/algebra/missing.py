@@ -1,0 +1,146 @@
+"""For each keyword, values that certainly fail it. A value misses a schema by failing any one.
+
+Leaving a way of failing out only narrows the output, so those that no shape can say are left out.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+
+from constrained_gen.schema.algebra.reader import Reader
+from constrained_gen.schema.algebra.shapes import (
+    EVERYTHING,
+    NEVER,
+    Array,
+    Count,
+    Demand,
+    Mode,
+    Number,
+    Object,
+    Shape,
+    Sized,
+    String,
+    deferred,
+    demand,
+    join,
+)
+from constrained_gen.schema.regular.numbers import Range
+from constrained_gen.schema.regular.terms import negate, words
+
+_LEFT_OUT = ("uniqueItems", "propertyNames", "unevaluatedItems", "unevaluatedProperties")
+
+
+def missing(reader: Reader) -> list[Shape]:
+    for name in _LEFT_OUT:
+        if name in reader.keywords:
+            reader.narrowed(name, "values that fail only this keyword are not generated")
+    parts = (_types, _values, _scalars, _arrays, _objects, _logic)
+    return [shape for part in parts for shape in part(reader)]
+
+
+def _all(*wanted: Demand) -> list[Shape]:
+    return deferred(EVERYTHING, *((((entry,),)) for entry in join(*wanted)))
+
+
+def _types(reader: Reader) -> Iterator[Shape]:
+    if "type" in reader.keywords:
+        names = reader.types()
+        for shape in EVERYTHING:
+            if shape.kind not in names:
+                yield (
+                    Number(whole=False) if shape.kind == "number" and "integer" in names else shape
+                )
+
+
+def _values(reader: Reader) -> Iterator[Shape]:
+    for name in ("enum", "const"):
+        if name not in reader.keywords:
+            continue
+        values = reader.values(name)
+        for shape, atom in zip(EVERYTHING, (None, True, False), strict=False):
+            if not any(value is atom for value in values):
+                yield shape
+        numbers = sorted({value for value in values if type(value) in (int, float)})
+        for low, high in itertools.pairwise([-math.inf, *numbers, math.inf]):
+            yield Number(span=Range(low, high, True, True))
+        texts = (value.encode(errors="ignore") for value in values if isinstance(value, str))
+        yield String(terms=(negate(words(texts)),))
+        for kind, free in ((list, Array()), (dict, Object())):
+            sites = (reader.exactly(value) for value in values if isinstance(value, kind))
+            yield from deferred([free], *((demand(site, Mode.MISS),) for site in sites))
+
+
+def _sizes(reader: Reader, suffix: str, kind: type[Sized]) -> Iterator[Shape]:
+    size = reader.size(suffix)
+    if size["low"]:
+        yield kind(high=size["low"] - 1)
+    if size["high"] < math.inf:
+        yield kind(low=size["high"] + 1)
+
+
+def _scalars(reader: Reader) -> Iterator[Shape]:
+    for span in reader.bounds():
+        if span.low > -math.inf:
+            yield Number(span=Range(high=span.low, high_open=not span.low_open))
+        else:
+            yield Number(span=Range(low=span.high, low_open=not span.high_open))
+    if "multipleOf" in reader.keywords:
+        yield Number(misses=(reader.keywords["multipleOf"],))
+    yield from _sizes(reader, "Length", String)
+    for term in reader.string_terms(wide=True):
+        yield String(terms=(negate(term),))
+
+
+def _arrays(reader: Reader) -> Iterator[Shape]:
+    yield from _sizes(reader, "Items", Array)
+    prefix, rest = reader.items()
+    for index, site in enumerate(prefix):
+        yield Array(low=index + 1, prefix=((),) * index + (demand(site, Mode.MISS),))
+    if rest is not None:
+        yield Array(counts=(Count(demand(rest, Mode.MISS), (), start=len(prefix)),))
+    if "contains" in reader.keywords:
+        site = reader.child("contains")
+        miss = demand(site, Mode.MISS)
+        low = int(reader.keywords.get("minContains", 1))
+        if low == 1:
+            yield Array(rest=miss)
+        elif low:
+            yield Array(counts=(Count((), miss, 0, low - 1),))
+        if "maxContains" in reader.keywords:
+            more = int(reader.keywords["maxContains"]) + 1
+            yield Array(counts=(Count(demand(site, Mode.MATCH), (), more),))
+
+
+def _objects(reader: Reader) -> Iterator[Shape]:
+    for name in reader.keywords.get("required", ()):
+        yield Object(properties={name: NEVER})
+    for name in reader.keywords.get("properties", ()):
+        yield Object(properties={name: reader.demand("properties", name)}, required=(name,))
+    for keys, site in reader.blankets():
+        if (wanted := demand(site, Mode.MISS)) != NEVER:
+            yield Object(witnesses=((keys, wanted),))
+    yield from _sizes(reader, "Properties", Object)
+    for name in ("dependencies", "dependentRequired", "dependentSchemas"):
+        for _, present, needed in reader.dependencies(name):
+            yield from deferred([Object()], (present,), (demand(needed, Mode.MISS),))
+
+
+def _logic(reader: Reader) -> Iterator[Shape]:
+    present = reader.keywords
+    for name in ("$ref", "$dynamicRef", "$recursiveRef"):
+        if name in present:
+            yield from reader.expand(reader.document.follow(reader.site, name), Mode.MISS)
+    for site in reader.children("allOf"):
+        yield from reader.expand(site, Mode.MISS)
+    for name in ("anyOf", "oneOf"):
+        if name in present:
+            yield from _all(*(demand(site, Mode.MISS) for site in reader.children(name)))
+    for pair in itertools.islice(itertools.combinations(reader.children("oneOf"), 2), 45):
+        yield from _all(*(demand(site, Mode.MATCH) for site in pair))
+    if "not" in present:
+        yield from reader.expand(reader.child("not"), Mode.MATCH)
+    for name, mode in (("then", Mode.MATCH), ("else", Mode.MISS)):
+        if "if" in present and name in present:
+            yield from _all(demand(reader.child("if"), mode), reader.demand(name))

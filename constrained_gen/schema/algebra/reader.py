@@ -1,0 +1,171 @@
+"""One subschema's keywords, read the same way whichever draft spelt them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from constrained_gen.schema import limits
+from constrained_gen.schema.algebra import shapes, syntax
+from constrained_gen.schema.algebra.document import Document, Site
+from constrained_gen.schema.algebra.shapes import EVERYTHING, Demand, Keys, Mode, Shape
+from constrained_gen.schema.regular import formats
+from constrained_gen.schema.regular.numbers import Range
+from constrained_gen.schema.regular.patterns import PatternError, parse
+from constrained_gen.schema.regular.terms import Term
+
+
+class Reader:
+    def __init__(
+        self,
+        document: Document,
+        site: Site,
+        mode: Mode,
+        expand: Callable[[Site, Mode], list[Shape]],
+    ):
+        self.document, self.site, self.mode, self.expand = document, site, mode, expand
+        self.keywords = syntax.keywords(document, site)
+        if mode is not Mode.MATCH:
+            # A keyword from another draft is enforced, but nothing may count on its failing.
+            self.keywords = {
+                name: value
+                for name, value in self.keywords.items()
+                if document.asserts(site, name)
+                or name == "nullable"
+                or isinstance(value, bool)
+                and name.startswith("exclusive")
+            }
+
+    def child(self, name: str, key: str | int | None = None) -> Site:
+        return self.document.child(self.site, name, key)
+
+    def children(self, name: str) -> list[Site]:
+        return [self.child(name, index) for index in range(len(self.keywords.get(name, ())))]
+
+    def demand(self, name: str, key: str | None = None) -> Demand:
+        return shapes.demand(self.child(name, key), self.mode)
+
+    def narrowed(self, name: str, text: str) -> None:
+        self.document.note("narrowed", self.site, name, text)
+
+    def meet(self, first: list[Shape], second: list[Shape], name: str) -> list[Shape]:
+        # Far past the limit, even building the product would take too long.
+        too_many = len(first) * len(second) > 20 * limits.ALTERNATIVES
+        met = [] if too_many else shapes.meet(first, second)
+        if too_many or len(met) > limits.ALTERNATIVES:
+            reason = f"it multiplies out to more than {limits.ALTERNATIVES:,} alternatives"
+            raise self.document.refuse(self.site, name, reason)
+        return met
+
+    def choose(self, *ways: Demand) -> list[Shape]:
+        """The values that meet one of the demands."""
+        if self.mode is Mode.MAYBE:
+            return list(EVERYTHING)
+        if not self.document.uses_unevaluated:
+            return shapes.deferred(EVERYTHING, ways)
+        # `unevaluated*` must see each way's keys before this subschema is finished.
+        found = []
+        for way in ways:
+            met = list(EVERYTHING)
+            for site, mode in way:
+                later = shapes.deferred(EVERYTHING, (((site, mode),),))
+                met = shapes.meet(met, later if mode is Mode.MISS else self.expand(site, mode))
+            found += met
+        return found
+
+    def types(self) -> set[str]:
+        """Kinds of shape, and "integer"."""
+        value = self.keywords["type"]
+        names = set(value) if isinstance(value, list) else {value}
+        if "boolean" in names:
+            names |= {"true", "false"}
+        return names | {"null"} if self.keywords.get("nullable") else names
+
+    def values(self, name: str) -> list[Any]:
+        return list(self.keywords[name]) if name == "enum" else [self.keywords[name]]
+
+    def exactly(self, value: list[Any] | dict[str, Any]) -> Site:
+        """A subschema for just this array or object."""
+        schema: dict[str, Any]
+        if isinstance(value, list):
+            schema = {"type": "array", "minItems": len(value), "maxItems": len(value)}
+            schema["prefixItems"] = [{"const": item} for item in value]
+        else:
+            schema = {"type": "object", "required": list(value), "maxProperties": len(value)}
+            schema["properties"] = {name: {"const": item} for name, item in value.items()}
+        return self.document.invent(schema, self.site)
+
+    def size(self, suffix: str) -> dict[str, Any]:
+        low = int(self.keywords.get(f"min{suffix}", 0))
+        if low > limits.SHORTEST_OUTPUT:
+            reason = f"the limit on the shortest output is {limits.SHORTEST_OUTPUT:,} bytes"
+            raise self.document.refuse(self.site, f"min{suffix}", reason)
+        high = self.keywords.get(f"max{suffix}")
+        return {"low": low, "high": math.inf if high is None else int(high)}
+
+    def bounds(self) -> Iterator[Range]:
+        """One half-open range per keyword. In draft 4, `exclusive*` is a flag on the bound."""
+        for name, flip in (("Minimum", False), ("Maximum", True)):
+            plain, strict = self.keywords.get(name.lower()), self.keywords.get(f"exclusive{name}")
+            # Later drafts read the flag as the number 1, so there nothing may count on it.
+            flag = strict is True and (self.mode is Mode.MATCH or self.document.draft == 4)
+            for value, is_open in ((plain, flag), (strict, True)):
+                if value is not None and not isinstance(value, bool):
+                    yield (
+                        Range(high=value, high_open=is_open)
+                        if flip
+                        else Range(value, low_open=is_open)
+                    )
+
+    def string_terms(self, wide: bool) -> Iterator[Term]:
+        if "pattern" in self.keywords:
+            yield self._pattern("pattern", self.keywords["pattern"], wide)
+        name = self.keywords.get("format")
+        if name in formats.KNOWN:
+            yield formats.format_term(name, wide)
+        elif name is not None:
+            self.document.note("annotation", self.site, "format", f"{name!r} is not a known format")
+
+    def items(self) -> tuple[list[Site], Site | None]:
+        """The subschemas of the first items, and that of the others."""
+        tuple_form = isinstance(self.keywords.get("items"), list)
+        first, others = ("items", "additionalItems") if tuple_form else ("prefixItems", "items")
+        if tuple_form and "prefixItems" in self.keywords:
+            raise self.document.refuse(self.site, "items", "beside prefixItems it is one schema")
+        prefix = self.children(first)
+        rest = self.child(others) if others in self.keywords else None
+        if prefix and rest is not None and not self.document.asserts(self.site, first):
+            raise self.document.refuse(
+                self.site, first, "in this draft, use a list in items, and additionalItems"
+            )
+        return prefix, rest
+
+    def blankets(self) -> Iterator[tuple[Keys, Site]]:
+        patterns = tuple(self.keywords.get("patternProperties", ()))
+        for pattern in patterns:
+            for wide in (False, True):
+                self._pattern("patternProperties", pattern, wide)
+            yield Keys(pattern), self.child("patternProperties", pattern)
+        if "additionalProperties" in self.keywords:
+            declared = frozenset(self.keywords.get("properties", ()))
+            yield Keys(None, declared, patterns), self.child("additionalProperties")
+
+    def dependencies(self, name: str) -> Iterator[tuple[Demand, Demand, Site]]:
+        """Per key: that it is absent, that it is present, and what its presence needs."""
+
+        def invent(schema: Any) -> Site:
+            return self.document.invent(schema, self.site)
+
+        for key, value in self.keywords.get(name, {}).items():
+            yield (
+                shapes.demand(invent({"properties": {key: False}}), Mode.MATCH),
+                shapes.demand(invent({"required": [key]}), Mode.MATCH),
+                invent({"required": value}) if isinstance(value, list) else self.child(name, key),
+            )
+
+    def _pattern(self, name: str, pattern: str, wide: bool) -> Term:
+        try:
+            return parse(pattern, search=True, wide=wide)
+        except PatternError as error:
+            raise self.document.refuse(self.site, name, f"in {pattern!r:.80}, {error}") from None

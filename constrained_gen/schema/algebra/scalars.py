@@ -1,0 +1,104 @@
+"""Number and string shapes as terms."""
+
+from __future__ import annotations
+
+import json
+import math
+
+from constrained_gen.schema import limits
+from constrained_gen.schema.algebra.shapes import Number, String
+from constrained_gen.schema.regular import numbers, shortest, strings
+from constrained_gen.schema.regular.multiples import Divisors, Multiple
+from constrained_gen.schema.regular.terms import (
+    ANY_CHAR,
+    ANY_TEXT,
+    NOTHING,
+    Not,
+    Term,
+    alt,
+    both,
+    repeat,
+    words,
+)
+
+
+def is_empty(shape: Number | String) -> bool:
+    """True only if it is proven, for values however they are spelt."""
+    if isinstance(shape, Number):
+        if shape.values is not None:
+            return not _numbers(shape)
+        span = shape.span
+        near = [math.ceil(span.low), math.ceil(span.low) + 1] if abs(span.low) != math.inf else []
+        return span.empty or bool(shape.whole and near and not any(map(span.holds, near)))
+    if shape.values is not None:
+        return not _strings(shape)
+    return shape.low > shape.high or (bool(shape.terms) and shortest.is_empty(text(shape)))
+
+
+def number(shape: Number) -> Term:
+    if shape.values is not None:
+        return words(spelt for value in _numbers(shape) for spelt in _spellings(value, shape))
+    steps = tuple(step for step in shape.steps if step != 1)
+    whole = shape.whole or (shape.whole is None and 1 in shape.steps)
+    divided = bool(steps or shape.misses)
+    if shape.whole is False:
+        term = both(numbers.decimals(shape.span, exponent=False), numbers.fractional())
+        term = NOTHING if 1 in shape.steps else term
+    elif whole:
+        term = numbers.integers(shape.span)
+    else:
+        term = alt(numbers.integers(shape.span), numbers.decimals(shape.span, not divided))
+    if not divided or term is NOTHING:
+        return term
+    return Multiple(term, Divisors(shape.span, (*steps, 1) if whole else steps, shape.misses))
+
+
+def text(shape: String) -> Term:
+    """The string's characters, before JSON escapes them."""
+    if shape.values is not None:
+        return words(value.encode() for value in _strings(shape))
+    terms = [term for term in shape.terms if term is not ANY_TEXT]
+    if shape.low or shape.high < math.inf or all(isinstance(term, Not) for term in terms):
+        terms.insert(0, repeat(ANY_CHAR, shape.low, _high(shape)))
+    return both(*terms)
+
+
+def string(shape: String, one_spelling: bool) -> Term:
+    if shape.values is not None:
+        return strings.one_of(_strings(shape))
+    if shape.terms or one_spelling:
+        return strings.quoted(text(shape))
+    return strings.any_spelling(shape.low, _high(shape))
+
+
+def _high(shape: String) -> int | None:
+    return None if shape.high == math.inf else int(min(shape.high, limits.REPEAT))
+
+
+def _strings(shape: String) -> list[str]:
+    def fits(value: str) -> bool:
+        data = value.encode(errors="ignore")
+        # A lone surrogate has no UTF-8 form.
+        if data.decode() != value or not shape.low <= len(value) <= shape.high:
+            return False
+        return all(term.matches(data) for term in shape.terms)
+
+    return list(filter(fits, shape.values or ()))
+
+
+def _numbers(shape: Number) -> list[float]:
+    divisors = Divisors(shape.span, shape.steps, shape.misses)
+    return [
+        value
+        for value in shape.values or ()
+        if shape.span.holds(value)
+        and shape.whole in (None, value == int(value))
+        and divisors.holds(value)
+    ]
+
+
+def _spellings(value: float, shape: Number) -> list[bytes]:
+    forms: list[float] = [int(value)] if value == int(value) else [value]
+    if value == int(value) and not shape.whole and abs(value) < 1e308 and float(value) == value:
+        forms.append(float(value))
+    return [json.dumps(form).encode() for form in forms]

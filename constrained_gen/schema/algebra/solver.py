@@ -1,0 +1,149 @@
+"""From a demand to shapes with nothing pending."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from constrained_gen.schema import limits
+from constrained_gen.schema.algebra import scalars
+from constrained_gen.schema.algebra.document import FALSE, TRUE, Document, Site
+from constrained_gen.schema.algebra.matching import matching, with_unevaluated
+from constrained_gen.schema.algebra.missing import missing
+from constrained_gen.schema.algebra.reader import Reader
+from constrained_gen.schema.algebra.shapes import (
+    EVERYTHING,
+    Array,
+    Demand,
+    Mode,
+    Number,
+    Object,
+    Shape,
+    String,
+    meet,
+)
+
+_WAYS = 64  # shapes kept for one value while choices are settled; more would slow every mask
+_ROUNDS = 2000
+_PROOF_DEPTH = 4
+
+
+class Solver:
+    def __init__(self, document: Document):
+        self.document = document
+        self._expanded: dict[tuple[Site, Mode], list[Shape]] = {}
+        self._empty: dict[tuple[Demand, int], bool] = {}
+        self._work = 0
+
+    def solve(self, wanted: Demand) -> list[Shape]:
+        start = [shape for shape in self._shapes(wanted) if not self._is_empty(shape, 0)]
+        ways = max(8, _WAYS // max(1, sum(isinstance(shape, Object) for shape in start)))
+        return [done for shape in start for done in self._settle(shape, ways, wanted)]
+
+    def expand(self, site: Site, mode: Mode) -> list[Shape]:
+        if site is TRUE or site is FALSE:
+            return list(EVERYTHING) if (site is TRUE) != (mode is Mode.MISS) else []
+        if (site, mode) not in self._expanded:
+            # A reference that loops without entering a value adds nothing.
+            self._expanded[site, mode] = list(EVERYTHING) if mode is Mode.MAYBE else []
+            reader = Reader(self.document, site, mode, self.expand)
+            if mode is Mode.MISS:
+                shapes = missing(reader)
+            else:
+                shapes = list(EVERYTHING)
+                for name, values in matching(reader):
+                    shapes = reader.meet(shapes, values, name)
+                shapes = with_unevaluated(reader, shapes)
+            self._expanded[site, mode] = shapes
+        return self._expanded[site, mode]
+
+    def _shapes(
+        self, wanted: Demand, start: Shape | None = None, proof: bool = False
+    ) -> list[Shape]:
+        shapes = list(EVERYTHING) if start is None else [start]
+        for site, mode in wanted:
+            if mode is not Mode.MISS:
+                shapes = self._meet(shapes, site, mode)
+        for site, mode in wanted:
+            if mode is Mode.MISS:
+                if (site, Mode.MATCH) in wanted or (site, Mode.MAYBE) in wanted:
+                    return []
+                shapes = [part for shape in shapes for part in self._without(shape, site, proof)]
+        return shapes
+
+    def _meet(self, shapes: list[Shape], site: Site, mode: Mode) -> list[Shape]:
+        others = self.expand(site, mode)
+        self._work += len(shapes) * len(others)
+        if self._work > limits.SOLVER_STEPS:
+            name = (
+                next(iter(site.contents), "allOf") if isinstance(site.contents, dict) else "allOf"
+            )
+            reason = "the schema combines too many alternatives; simplify its allOf, oneOf and not"
+            raise self.document.refuse(site, name, reason)
+        return meet(shapes, others)
+
+    def _without(self, shape: Shape, site: Site, proof: bool) -> list[Shape]:
+        """The part of `shape` that fails `site`. Most often that is all of it: then no split."""
+        if proof and isinstance(shape, Array | Object):
+            return [shape]  # a proof may only widen, and these splits can narrow
+        overlap = self._meet([replace(shape, pending=())], site, Mode.MAYBE)
+        if all(self._is_empty(part, _PROOF_DEPTH) for part in overlap):
+            return [shape]
+        return self._meet([shape], site, Mode.MISS)
+
+    def _settle(self, start: Shape, ways: int, wanted: Demand) -> list[Shape]:
+        done: list[Shape] = []
+        live = [start]
+        for _ in range(_ROUNDS):
+            settled = [shape for shape in live if not _unsettled(shape)]
+            done += settled
+            live = [part for shape in live if shape not in settled for part in self._split(shape)]
+            if not live:
+                return done
+            if len(done) + len(live) > ways:
+                # Those with the least left to settle are the likeliest to survive.
+                live.sort(key=lambda shape: len(shape.pending))
+                live = live[: max(0, ways - len(done))]
+                site = wanted[0][0]
+                name = next((k for k in ("oneOf", "not", "allOf") if k in site.contents), "")
+                self.document.note("narrowed", site, name, f"only {ways} combinations are kept")
+        return done
+
+    def _split(self, shape: Shape) -> list[Shape]:
+        if shape.pending:
+            rest = replace(shape, pending=shape.pending[1:])
+            parts = [part for way in shape.pending[0] for part in self._shapes(way, rest)]
+            return [part for part in parts if part is rest or not self._is_empty(part, 2)]
+        # "Some key fails": it is looked for among the keys that the shape names.
+        assert isinstance(shape, Object)
+        (keys, wanted), rest = shape.witnesses[0], replace(shape, witnesses=shape.witnesses[1:])
+        names = [*shape.required, *(n for n in shape.properties if n not in shape.required)]
+        names = [name for name in names if keys.holds(name, wide=False)]
+        parts = meet([rest], [Object(properties={n: wanted}, required=(n,)) for n in names])
+        # A key that is there anyway and may hold anything covers every other case.
+        if names and names[0] in shape.required and not wanted:
+            return parts[:1]
+        return [part for part in parts if not self._is_empty(part, 2)]
+
+    def _is_empty(self, shape: Shape, depth: int) -> bool:
+        """Whether the shape provably has no value, looking `depth` levels down."""
+        if isinstance(shape, Number | String):
+            return scalars.is_empty(shape)
+        inner: list[Demand] = []
+        if isinstance(shape, Array):
+            inner = [shape.item(index) for index in range(min(shape.low, len(shape.prefix) + 1))]
+        elif isinstance(shape, Object):
+            if len(shape.required) > shape.high:
+                return True
+            inner = [shape.value(name, certain=True) for name in shape.required] if depth else []
+        return depth > 0 and any(self._has_none(wanted, depth - 1) for wanted in inner)
+
+    def _has_none(self, wanted: Demand, depth: int) -> bool:
+        if (wanted, depth) not in self._empty:
+            self._empty[wanted, depth] = False
+            shapes = self._shapes(wanted, proof=True)
+            self._empty[wanted, depth] = all(self._is_empty(shape, depth) for shape in shapes)
+        return self._empty[wanted, depth]
+
+
+def _unsettled(shape: Shape) -> bool:
+    return bool(shape.pending or (isinstance(shape, Object) and shape.witnesses))

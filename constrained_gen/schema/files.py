@@ -1,0 +1,95 @@
+"""Reading schema files as people save them."""
+
+from __future__ import annotations
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from constrained_gen.errors import UnsupportedSchema
+from constrained_gen.schema import limits
+
+
+class _JsonLikeLoader(yaml.SafeLoader):  # type: ignore[misc]
+    """YAML 1.2's core types. In 1.1, `no` is false, `1e3` is text and dates are not strings."""
+
+    yaml_implicit_resolvers: dict[str | None, list[Any]] = {}  # noqa: RUF012
+
+
+for _tag, _pattern in (
+    ("null", "~|null|Null|NULL|"),
+    ("bool", "true|True|TRUE|false|False|FALSE"),
+    ("int", "[-+]?(0|[1-9][0-9]*)"),
+    ("float", r"[-+]?(\.[0-9]+|(0|[1-9][0-9]*)(\.[0-9]*)?)([eE][-+]?[0-9]+)?"),
+    ("merge", "<<"),
+):
+    _JsonLikeLoader.add_implicit_resolver(
+        f"tag:yaml.org,2002:{_tag}", re.compile(f"^({_pattern})$"), None
+    )
+
+
+def read(path: Path) -> Any:
+    try:
+        with path.open("rb") as file:
+            data = file.read(4 * limits.SCHEMA_BYTES + 1)
+    except OSError as error:
+        raise UnsupportedSchema(
+            f"Cannot read the schema file {str(path)!r:.200}: {error.strerror}. Give a path, JSON "
+            "text, a dict or a type; for a pattern, use regex()."
+        ) from None
+    if len(data) > 4 * limits.SCHEMA_BYTES:
+        raise UnsupportedSchema(f"{path} is over the limit of {limits.SCHEMA_BYTES:,} bytes.")
+    text = _decode(data)
+    is_yaml = path.suffix.lower() in (".yaml", ".yml")
+    if not is_yaml and (path.suffix.lower() == ".json" or text.lstrip().startswith(("{", "["))):
+        schema = parse_json(text, str(path))
+    else:
+        schema = _parse_yaml(text, str(path))
+    if not isinstance(schema, dict | bool):
+        raise UnsupportedSchema(f"{path} holds no schema: its top level must be an object.")
+    return schema
+
+
+def parse_json(text: str, name: str) -> Any:
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for key, value in pairs:
+            if found.setdefault(key, value) != value:
+                raise UnsupportedSchema(f"{name} gives the key {key!r} twice. Keep one of them.")
+        return found
+
+    try:
+        return json.loads(text, object_pairs_hook=unique)
+    except json.JSONDecodeError as error:
+        raise UnsupportedSchema(
+            f"{name} is not valid JSON: line {error.lineno}, column {error.colno}: {error.msg}."
+        ) from None
+    except RecursionError:
+        raise _too_deep(name) from None
+
+
+def _parse_yaml(text: str, name: str) -> Any:
+    try:
+        return yaml.load(text, _JsonLikeLoader)
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f"line {mark.line + 1}, column {mark.column + 1}: " if mark else ""
+        problem = getattr(error, "problem", error)
+        raise UnsupportedSchema(f"{name} is not valid YAML: {where}{problem}.") from None
+    except RecursionError:
+        raise _too_deep(name) from None
+
+
+def _too_deep(name: str) -> UnsupportedSchema:
+    return UnsupportedSchema(f"{name} is nested more than {limits.SCHEMA_DEPTH} levels deep.")
+
+
+def _decode(data: bytes) -> str:
+    try:
+        return data.decode(json.detect_encoding(data)).lstrip("\ufeff")
+    except UnicodeDecodeError:
+        # What Windows editors write when they are not told otherwise.
+        return data.decode("cp1252", errors="replace")

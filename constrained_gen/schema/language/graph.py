@@ -1,0 +1,196 @@
+"""A compiled JSON schema: a graph of values, each with the ways in which it may be written.
+
+Arrays and objects are small automata over their members, with a common interface: `start`,
+`moves(state)`, `final(state)`, and `rest(state)`, the texts of the fewest members that finish it.
+"""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from constrained_gen.schema.regular.shortest import shortest
+from constrained_gen.schema.regular.terms import Term, words
+
+
+class Layout(NamedTuple):
+    """The shortest separators that a whitespace style allows."""
+
+    comma: bytes = b","
+    colon: bytes = b":"
+
+
+@dataclass(eq=False, repr=False)
+class Node:
+    options: list[Term | ArrayRule | ObjectRule] = field(default_factory=list)
+    text: bytes | None = None  # its shortest value; None if it has none
+
+
+class Move(NamedTuple):
+    key: Term | None
+    node: Node
+    state: Any
+    free_key: bool = False  # whether the model names the key, and so might repeat one
+
+
+class Item(NamedTuple):
+    node: Node
+    hits: tuple[int, ...] = ()  # what it adds to each tally of `contains`
+
+
+@dataclass(eq=False, repr=False)
+class ArrayRule:
+    items: list[list[Item]]  # the choices at each index; the last entry repeats
+    low: int
+    high: float
+    unique: bool
+    tallies: tuple[tuple[int, float], ...]
+
+    opener, closer = b"[", b"]"
+
+    @property
+    def start(self) -> Any:
+        return 0, (0,) * len(self.tallies)
+
+    @property
+    def guarded(self) -> bool:
+        """Whether the grammar admits more than the rule does."""
+        return self.unique or bool(self.tallies)
+
+    def children(self) -> Iterator[Node]:
+        return (item.node for choices in self.items for item in choices)
+
+    def moves(self, state: Any) -> Iterator[Move]:
+        index, counts = state
+        if index >= self.high:
+            return
+        # Counting stops where it no longer matters, so that states repeat.
+        last = len(self.items) - 1
+        after = index + 1 if self.high < math.inf else min(index + 1, max(self.low, last))
+        for node, hits in self.items[min(index, last)]:
+            tallied = list(zip(counts, hits, self.tallies, strict=True))
+            if node.text is not None and all(n + hit <= high for n, hit, (_, high) in tallied):
+                kept = (
+                    n + hit if high < math.inf else min(n + hit, low)
+                    for n, hit, (low, high) in tallied
+                )
+                yield Move(None, node, (after, tuple(kept)))
+
+    def final(self, state: Any) -> bool:
+        index, counts = state
+        enough = (count >= low for count, (low, _) in zip(counts, self.tallies, strict=True))
+        return index >= self.low and all(enough)
+
+    def rest(self, state: Any, layout: Layout) -> list[bytes] | None:
+        if not self.tallies:
+            last = len(self.items) - 1
+            choices = (self.items[min(index, last)] for index in range(state[0], self.low))
+            texts = [entry[0].node.text if entry else None for entry in choices]
+            return None if None in texts else texts  # type: ignore[return-value]
+        queue: list[tuple[int, Any, list[bytes]]] = [(0, state, [])]
+        seen = set()
+        while queue and len(seen) < 20_000:
+            cost, state, found = heapq.heappop(queue)
+            if self.final(state):
+                return found
+            if state not in seen:
+                seen.add(state)
+                for move in self.moves(state):
+                    text = move.node.text or b""
+                    heapq.heappush(queue, (cost + len(text) + 1, move.state, [*found, text]))
+        return None
+
+
+class Member(NamedTuple):
+    key: bytes  # as JSON, with its quotes
+    node: Node
+    required: bool
+
+
+@dataclass(eq=False, repr=False)
+class ObjectRule:
+    """A state is the set of members that can no longer come, as bits, and a count of keys."""
+
+    members: list[Member]
+    extras: list[tuple[Term, Node]]  # keys that the model names; in order, they come last
+    low: int
+    high: float
+    ordered: bool
+    few_keys: bool = False  # whether an extra key can run out of unused endings
+
+    opener, closer = b"{", b"}"
+    start = (0, 0)
+    ANY_ORDER_BITS = 64  # what a grammar can track
+
+    @property
+    def guarded(self) -> bool:
+        """Whether the grammar admits more than the rule does, repeated extra keys aside."""
+        wide = not self.ordered and len(self.members) > self.ANY_ORDER_BITS
+        return wide or self.low > 1 or self.high < math.inf or self.few_keys
+
+    def children(self) -> Iterator[Node]:
+        yield from (member.node for member in self.members)
+        yield from (node for _, node in self.extras)
+
+    def moves(self, state: Any) -> Iterator[Move]:
+        used, count = state
+        if count >= self.high:
+            return
+        count = count + 1 if self.high < math.inf else min(count + 1, self.low)
+        for index, member in self._unused(used):
+            taken = (2 << index) - 1 if self.ordered else used | 1 << index
+            if member.node.text is not None:
+                yield Move(words([member.key]), member.node, (taken, count))
+            if member.required and self.ordered:
+                return
+        taken = (1 << len(self.members)) - 1 if self.ordered else used
+        for key, node in self.extras:
+            if node.text is not None:
+                yield Move(key, node, (taken, count), free_key=True)
+
+    def final(self, state: Any) -> bool:
+        used, count = state
+        return count >= self.low and not any(member.required for _, member in self._unused(used))
+
+    def rest(self, state: Any, layout: Layout) -> list[bytes] | None:
+        used, count = state
+        chosen = [entry for entry in self._unused(used) if entry[1].required]
+        if count + len(chosen) > self.high or any(m.node.text is None for _, m in chosen):
+            return None
+        short = self.low - count - len(chosen)
+        padding: list[bytes] = []
+        if short > 0:
+            spare = [(i, m) for i, m in self._unused(used) if not m.required and m.node.text]
+            spare.sort(key=lambda entry: len(entry[1].key) + len(entry[1].node.text or b""))
+            chosen = sorted(chosen + spare[:short])
+            if short > len(spare):
+                free = [member_text(key, node, layout) for key, node in self.extras if node.text]
+                if not free:
+                    return None
+                padding = [min(free, key=len)] * (short - len(spare))
+        return [m.key + layout.colon + (m.node.text or b"") for _, m in chosen] + padding
+
+    def _unused(self, used: int) -> Iterator[tuple[int, Member]]:
+        return (entry for entry in enumerate(self.members) if not used >> entry[0] & 1)
+
+
+Rule = ArrayRule | ObjectRule
+
+
+def member_text(key: Term | None, node: Node, layout: Layout) -> bytes:
+    """The shortest member with such a key, or the shortest item."""
+    return (b"" if key is None else (shortest(key) or b"") + layout.colon) + (node.text or b"")
+
+
+def reachable(root: Node) -> list[Node]:
+    nodes, seen = [root], {root}
+    for node in nodes:
+        for option in node.options:
+            for child in () if isinstance(option, Term) else option.children():
+                if child not in seen:
+                    seen.add(child)
+                    nodes.append(child)
+    return nodes

@@ -1,0 +1,126 @@
+"""The texts of one constraint."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Sequence
+from functools import cached_property
+
+from constrained_gen.errors import UnsupportedSchema
+from constrained_gen.schema import limits
+from constrained_gen.schema.algebra.document import Document, Note
+from constrained_gen.schema.language.bounds import Bounds
+from constrained_gen.schema.language.graph import ArrayRule, Layout, Node, ObjectRule, reachable
+from constrained_gen.schema.language.lowering import Lowering
+from constrained_gen.schema.language.machine import LEXEME, Machine
+from constrained_gen.schema.language.position import Position
+from constrained_gen.schema.language.scanner import Scan
+from constrained_gen.schema.language.settling import settle
+from constrained_gen.schema.regular.multiples import Multiple
+from constrained_gen.schema.regular.shortest import shortest
+from constrained_gen.schema.regular.terms import Term
+from constrained_gen.schema.specs import JsonSpec
+
+_STATES = 5000  # past this many, new texts start on a fresh machine
+
+
+class Language:
+    def __init__(self, root: Node, whitespace: str | None, document: Document | None = None):
+        """`whitespace` is None for plain text; then `root` has one term."""
+        self.root = root
+        self.whitespace = whitespace
+        self.nodes = reachable(root)
+        self._document = document
+        self._layout = _layout(whitespace)
+        self._machine = Machine(root, self._layout)
+
+        options = [option for node in self.nodes for option in node.options]
+        rules = [option for option in options if not isinstance(option, Term)]
+        # Whether a grammar admits more than this language, repeated keys and depth aside.
+        self.guarded = any(r.guarded for r in rules) or any(
+            isinstance(o, Multiple) for o in options
+        )
+        self.free_keys = any(isinstance(rule, ObjectRule) and rule.extras for rule in rules)
+        self._unique = any(isinstance(rule, ArrayRule) and rule.unique for rule in rules)
+        self.nests_freely = _height(self.nodes) > limits.OUTPUT_DEPTH
+
+    @staticmethod
+    def of_text(term: Term) -> Language:
+        return Language(Node([term], shortest(term)), None)
+
+    @staticmethod
+    def of_json(spec: JsonSpec) -> Language:
+        try:
+            document = Document(json.loads(spec.schema), json.loads(spec.documents))
+            lowering = Lowering(document, ordered=spec.key_order == "declared")
+            root = lowering.run()
+            settle(root, _layout(spec.whitespace))
+        except RecursionError:
+            raise UnsupportedSchema(
+                "The schema chains too many references or combinators. Flatten it."
+            ) from None
+        if root.text is None:
+            raise lowering.unsatisfiable(root)
+        if _depth(root.text) > limits.REQUIRED_DEPTH:
+            raise UnsupportedSchema(
+                f"The schema requires more than {limits.REQUIRED_DEPTH} levels of nesting. Flatten it."
+            )
+        return Language(root, spec.whitespace, document)
+
+    @property
+    def notes(self) -> Sequence[Note]:
+        return self._document.notes if self._document else ()
+
+    def start(self) -> Position:
+        if len(self._machine.states) > _STATES:
+            self._machine = Machine(self.root, self._layout)
+        machine = self._machine
+        if self.whitespace is None:
+            place = LEXEME, self.root.options[0], False
+            return Position(machine.state([(place, machine.end)]), None, math.inf)
+        return Position(machine.start, Scan(self._unique), self.depth_limit)
+
+    def worst_ending(self, depth: int) -> float:
+        """No point within `depth` levels of nesting needs more bytes than this to finish."""
+        return math.inf if self.guarded else self._bounds.worst(depth)
+
+    @cached_property
+    def depth_limit(self) -> float:
+        """Parsers and validators recurse, and fail on documents that are nested too deeply."""
+        return limits.OUTPUT_DEPTH + self.headroom if self.nests_freely else math.inf
+
+    @cached_property
+    def headroom(self) -> int:
+        """The most levels that finishing a document can add."""
+        return max(_depth(node.text or b"") for node in self.nodes) + 1
+
+    @cached_property
+    def _bounds(self) -> Bounds:
+        return Bounds(self.nodes, self._layout)
+
+
+def _layout(whitespace: str | None) -> Layout:
+    return Layout(b", ", b": ") if whitespace == "single_line" else Layout()
+
+
+def _depth(text: bytes) -> int:
+    if text[:1] not in (b"[", b"{"):
+        return 0
+    level, depth = [json.loads(text)], 0
+    while level := [value for value in level if isinstance(value, list | dict)]:
+        level = [v for one in level for v in (one.values() if isinstance(one, dict) else one)]
+        depth += 1
+    return depth
+
+
+def _height(nodes: list[Node]) -> int:
+    """The deepest nesting, counted no further than just past the limit."""
+    level, height = {nodes[0]}, -1
+    while level and height <= limits.OUTPUT_DEPTH:
+        rules = (o for node in level for o in node.options if not isinstance(o, Term))
+        deeper = {child for rule in rules for child in rule.children()}
+        if deeper == level:
+            return limits.OUTPUT_DEPTH + 1
+        level, height = deeper, height + 1
+    return height

@@ -1,0 +1,236 @@
+"""From solved shapes to the graph."""
+
+from __future__ import annotations
+
+import itertools
+import math
+
+from constrained_gen.errors import UnsupportedSchema
+from constrained_gen.schema import limits
+from constrained_gen.schema.algebra import scalars
+from constrained_gen.schema.algebra.document import FALSE, Document
+from constrained_gen.schema.algebra.shapes import (
+    NEVER,
+    Array,
+    Atom,
+    Demand,
+    Keys,
+    Mode,
+    Number,
+    Object,
+    Shape,
+    String,
+    demand,
+    join,
+)
+from constrained_gen.schema.algebra.solver import Solver
+from constrained_gen.schema.language.graph import ArrayRule, Item, Member, Node, ObjectRule, Rule
+from constrained_gen.schema.regular import strings
+from constrained_gen.schema.regular.patterns import parse
+from constrained_gen.schema.regular.shortest import is_empty, shortest
+from constrained_gen.schema.regular.terms import (
+    ANY_TEXT,
+    Alt,
+    Both,
+    Cat,
+    Not,
+    Repeat,
+    Term,
+    Words,
+    alt,
+    both,
+    literal,
+    negate,
+    words,
+)
+
+_KEY_CLASSES = 24  # combinations of overlapping `patternProperties` that extra keys may have
+_TALLIES = 4
+
+
+class Lowering:
+    def __init__(self, document: Document, ordered: bool):
+        self._document = document
+        self._solver = Solver(document)
+        self._ordered = ordered
+        self._nodes: dict[tuple[Demand, bool], Node] = {}
+        self._written: dict[Node, list[Term | Rule]] = {}  # before empty options are dropped
+        self._queue: list[tuple[Demand, bool]] = []
+
+    def run(self) -> Node:
+        root = self._node(demand(self._document.root, Mode.MATCH), False)
+        for wanted, compared in self._queue:
+            shapes = self._solver.solve(wanted)
+            options = (self._option(shape, wanted, compared) for shape in shapes)
+            node = self._nodes[wanted, compared]
+            node.options = self._written[node] = _merged([o for o in options if o is not None])
+        return root
+
+    def unsatisfiable(self, root: Node) -> UnsupportedSchema:
+        """The error for a root without a value. It blames the deepest required value with none."""
+        sites = {node: wanted[0][0] for (wanted, _), node in self._nodes.items() if wanted}
+        trail = [root]
+        cause = "its keywords contradict each other"
+        while len(options := self._written[trail[-1]]) == 1 and not isinstance(options[0], Term):
+            rule = options[0]
+            needed = list(rule.children()) if rule.low else []
+            if isinstance(rule, ObjectRule):
+                needed = [member.node for member in rule.members if member.required]
+            child = next((node for node in needed if node.text is None), None)
+            if child in trail:
+                cause = "it requires itself without end; make the recursive part optional"
+            elif child is not None and sites[child] is FALSE:
+                cause = "it requires a property or item that it also forbids"
+            elif child is not None:
+                trail.append(child)
+                continue
+            break
+        pointer = self._document.pointer(sites[trail[-1]])
+        return UnsupportedSchema(
+            f"The schema is unsatisfiable: no value fits {pointer or 'its root'}, because {cause}.",
+            pointer=pointer,
+        )
+
+    def _node(self, wanted: Demand, compared: bool) -> Node:
+        """`compared`: inside an array of unique items, where each string gets one spelling."""
+        key = (NEVER if NEVER[0] in wanted else wanted), compared
+        if key not in self._nodes:
+            if len(self._nodes) >= limits.SUBSCHEMAS:
+                raise UnsupportedSchema(
+                    f"The schema has more than {limits.SUBSCHEMAS:,} distinct values. Split it up."
+                )
+            self._nodes[key] = Node()
+            self._queue.append(key)
+        return self._nodes[key]
+
+    def _option(self, shape: Shape, wanted: Demand, compared: bool) -> Term | Rule | None:
+        if isinstance(shape, Array):
+            return self._array(shape, wanted, compared)
+        if isinstance(shape, Object):
+            return self._object(shape, wanted, compared)
+        if isinstance(shape, Atom):
+            return literal(shape.text)
+        if isinstance(shape, Number):
+            term = scalars.number(shape)
+        else:
+            assert isinstance(shape, String)
+            term = scalars.string(shape, compared)
+            if not term.simple and shortest(term) is None and not is_empty(term):
+                reason = "no string that fits was found; simplify its patterns and lengths"
+                raise self._document.refuse(wanted[0][0], "pattern", reason)
+        return term if shortest(term) is not None else None
+
+    def _array(self, shape: Array, wanted: Demand, compared: bool) -> Rule:
+        counts = shape.counts
+        if len(counts) > _TALLIES:
+            reason = f"one array has more than {_TALLIES} such conditions"
+            raise self._document.refuse(wanted[0][0], "contains", reason)
+        unique = shape.unique and shape.high > 1
+        items = []
+        for index in range(max([len(shape.prefix), *(count.start for count in counts)]) + 1):
+            ways = [
+                [(1, count.hit), (0, count.miss)] if index >= count.start else [(0, ())]
+                for count in counts
+            ]
+            choices = []
+            for way in itertools.product(*ways):
+                needs = join(shape.item(index), *(needs for _, needs in way))
+                hits = tuple(hit for hit, _ in way)
+                choices.append(Item(self._node(needs, compared or unique), hits))
+            items.append(choices)
+        high = shape.high if shape.high == math.inf else min(shape.high, limits.REPEAT)
+        return ArrayRule(items, shape.low, high, unique, tuple((c.low, c.high) for c in counts))
+
+    def _object(self, shape: Object, wanted: Demand, compared: bool) -> Rule | None:
+        allowed = ANY_TEXT
+        if shape.names:
+            solved = self._solver.solve(shape.names)
+            allowed = alt(*(scalars.text(one) for one in solved if isinstance(one, String)))
+        names, ordered = join(shape.properties, shape.required), self._ordered
+        if isinstance(allowed, Words):
+            # A dict keyed by an enum declares no order.
+            ordered = ordered and bool(names)
+            names = join(names, sorted(text.decode() for text in allowed.texts))
+        required = set(shape.required)
+        full = len(required) >= shape.high
+        members = []
+        for name in names:
+            data = name.encode(errors="ignore")
+            if data.decode() == name and (allowed is ANY_TEXT or allowed.matches(data)):
+                if name in required or not full:
+                    node = self._node(shape.value(name), compared)
+                    members.append(Member(strings.spell(name), node, name in required))
+            elif name in required:
+                return None
+
+        classes, total = ([], True) if full else self._extra_keys(shape, names, allowed, wanted)
+        extras = [(strings.quoted(keys), self._node(needs, compared)) for keys, needs in classes]
+        few_keys = not total and not all(_endless(keys) for keys, _ in classes)
+        low = shape.low if shape.low > len(required) else 0
+        high = shape.high if extras or shape.high < len(members) else math.inf
+        return ObjectRule(members, extras, low, high, ordered, few_keys)
+
+    def _extra_keys(
+        self, shape: Object, names: tuple[str, ...], allowed: Term, wanted: Demand
+    ) -> tuple[list[tuple[Term, Demand]], bool]:
+        """Undeclared keys, sorted by the patterns that they match; and whether any key will do."""
+        patterns = join(*((*_own(keys), *keys.exempt_patterns) for keys, _ in shape.blankets))
+
+        def needs(matched: tuple[str, ...]) -> Demand:
+            return join(
+                *(
+                    value
+                    for keys, value in shape.blankets
+                    if set(_own(keys)) <= set(matched)
+                    and set(keys.exempt_patterns).isdisjoint(matched)
+                )
+            )
+
+        if isinstance(allowed, Words):
+            return [], True
+        undeclared = negate(words(name.encode(errors="ignore") for name in names))
+        classes: list[tuple[tuple[str, ...], Term]] = [((), allowed)]
+        for pattern in patterns:
+            narrow, wide = (parse(pattern, search=True, wide=wide) for wide in (False, True))
+            split = [(matched, both(keys, negate(wide))) for matched, keys in classes]
+            split += [
+                ((*matched, pattern), narrow if keys is ANY_TEXT else both(keys, narrow))
+                for matched, keys in classes
+            ]
+            classes = [entry for entry in split if shortest(entry[1]) is not None]
+            if len(classes) > max(_KEY_CLASSES, len(patterns) + 1):
+                classes.sort(key=lambda entry: len(entry[0]))
+                del classes[max(_KEY_CLASSES, len(patterns) + 1) :]
+                text = "keys that match many patterns at once are not generated"
+                self._document.note("narrowed", wanted[0][0], "patternProperties", text)
+        found = [(both(keys, undeclared), needs(matched)) for matched, keys in classes]
+        kept = [
+            (keys, value)
+            for keys, value in found
+            if NEVER[0] not in value and shortest(keys) is not None
+        ]
+        certain = not patterns or all(self._solver.solve(value) for _, value in kept)
+        return kept, allowed is ANY_TEXT and len(kept) == len(found) and certain
+
+
+def _own(keys: Keys) -> tuple[str, ...]:
+    return () if keys.pattern is None else (keys.pattern,)
+
+
+def _merged(options: list[Term | Rule]) -> list[Term | Rule]:
+    """All literals as one term, so that a long `anyOf` of constants is one step to check."""
+    literals = [option for option in options if isinstance(option, Words)]
+    others = dict.fromkeys(option for option in options if not isinstance(option, Words))
+    return [alt(*literals), *others] if literals else list(others)
+
+
+def _endless(term: Term) -> bool:
+    """Whether every start of a match has endless ways to go on, as far as its form shows."""
+    if isinstance(term, Repeat):
+        return term.high is None
+    if isinstance(term, Cat):
+        return _endless(term.parts[-1])
+    if isinstance(term, Both):
+        kept = [p for p in term.parts if not (isinstance(p, Not) and isinstance(p.parts[0], Words))]
+        return len(kept) == 1 and _endless(kept[0])
+    return isinstance(term, Alt) and all(map(_endless, term.parts))

@@ -1,0 +1,114 @@
+"""A point in a text, with everything that decides what may follow."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from constrained_gen.schema.language.machine import State
+from constrained_gen.schema.language.scanner import Scan
+from constrained_gen.schema.regular.shortest import PREFERENCE, byte_classes
+
+_SEARCH_STEPS = 600
+_STRUCTURE = b'"0123456789-.tfn,:[]{}'
+
+
+class Position(NamedTuple):
+    state: State
+    scan: Scan | None  # None outside JSON
+    depth_limit: float
+
+    def feed(self, data: bytes) -> Position | None:
+        """The position after `data`, or None if it is not allowed."""
+        state, scan = self.state, self.scan
+        repeats: tuple[int, ...] = ()
+        if scan is not None:
+            scan, repeats = scan.feed(data)
+            if scan is None or scan.depth > self.depth_limit:
+                return None
+        for index, byte in enumerate(data):
+            following = state.after(byte, index in repeats)
+            if following is None:
+                return None
+            state = following
+        return Position(state, scan, self.depth_limit)
+
+    def finish(self, careful: bool = False) -> bytes | None:
+        """A short text that completes the document; None if none is found.
+
+        `careful` checks it even where no key or item can repeat: the depth limit is near.
+        """
+        if not (careful or self.state.sensitive):
+            return self.state.completion
+        done, here = b"", self
+        while (ending := here.state.completion) is not None:
+            if not careful and (whole := here.feed(ending)) and whole.state.completion == b"":
+                return done + ending
+            trail = [here]
+            for index in range(len(ending)):
+                if (following := trail[-1].feed(ending[index : index + 1])) is None:
+                    break
+                trail.append(following)
+            else:
+                if trail[-1].state.completion == b"":
+                    return done + ending
+            # Go back to where the repeated key or item began, and write another.
+            back = _member_start(trail)
+            found = trail[back]._other_member(trail[-1])
+            if found is None:
+                return None
+            done, here = done + ending[:back] + found[0], found[1]
+        return None
+
+    def _other_member(self, failed: Position) -> tuple[bytes, Position] | None:
+        """A* for text that adds a key or item to the container in which `failed` could not."""
+        assert failed.scan is not None
+        if failed.scan.inside is None:
+            return None
+        depth, size = failed.scan.depth, len(failed.scan.inside.seen)
+        order = itertools.count()
+        queue = [(0, 0, next(order), b"", self)]
+        for _ in range(_SEARCH_STEPS + 8 * size):
+            if not queue:
+                break
+            *_, text, here = heapq.heappop(queue)
+            scan = here.scan
+            assert scan is not None
+            if scan.depth < depth or (
+                scan.inside and scan.depth == depth and len(scan.inside.seen) > size
+            ):
+                return text, here
+            for data in here._next_bytes(size + 1):
+                following = here.feed(data)
+                if following and (ending := following.state.completion) is not None:
+                    longer = text + data
+                    entry = len(longer) + len(ending), -len(longer), next(order), longer, following
+                    heapq.heappush(queue, entry)
+        return None
+
+    def _next_bytes(self, most: int) -> Iterator[bytes]:
+        """Bytes worth trying: of those that act alike, `most` are enough to find an unused one."""
+        heads = frozenset().union(*(term.heads for term in self.state.terms))
+        found = {byte for group in byte_classes(heads) for byte in group[:most]}
+        if self.scan is not None and self.scan.string < 0:
+            found.update(_STRUCTURE)
+        return (bytes([byte]) for byte in sorted(found, key=PREFERENCE.index))
+
+
+def _member_start(trail: list[Position]) -> int:
+    """The first index from which the last position's innermost member is being written."""
+    scans = [position.scan for position in trail if position.scan]
+    last = scans[-1]
+    for index in range(len(scans) - 1, 0, -1):
+        before = scans[index - 1]
+        if before.depth < last.depth:
+            return index
+        if before.depth == last.depth and before.inside and last.inside:
+            if (before.inside.wants_key, len(before.inside.seen)) != (
+                last.inside.wants_key,
+                len(last.inside.seen),
+            ):
+                return index
+    return 0

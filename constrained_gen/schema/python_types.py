@@ -1,0 +1,5 @@
+from pydantic import TypeAdapter
+
+
+def schema_of(t):
+    return TypeAdapter(t).json_schema()

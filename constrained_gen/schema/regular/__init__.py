@@ -1,0 +1,1 @@
+"""Regular languages: patterns, formats, JSON strings and JSON numbers as terms."""

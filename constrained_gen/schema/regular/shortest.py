@@ -1,0 +1,115 @@
+"""The shortest text that a term matches."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+import string
+from collections.abc import Iterable
+from functools import lru_cache
+
+from constrained_gen.schema.regular.terms import (
+    NOTHING,
+    Alt,
+    Byte,
+    Cat,
+    Chars,
+    Repeat,
+    Term,
+    Words,
+)
+
+# Filler should look harmless, and be something that every tokenizer can spell.
+_LIKED = (string.ascii_lowercase + string.digits + string.ascii_uppercase + "_-. ").encode()
+PREFERENCE = bytes(dict.fromkeys([*_LIKED, *range(0x21, 0x7F), *b"\n\t", *range(256)]))
+
+_SEARCH_STEPS = 3000
+
+
+def shortest(term: Term) -> bytes | None:
+    """None if the term matches nothing, or if a bounded search finds no match."""
+    if "shortest" not in term.notes:
+        term.notes["shortest"] = _find(term)
+    found: bytes | None = term.notes["shortest"]
+    return found
+
+
+def is_empty(term: Term) -> bool:
+    """Whether the term is proven to match nothing."""
+    if term.simple:
+        return term is NOTHING
+    if isinstance(term, Cat):
+        return any(map(is_empty, term.parts))
+    if isinstance(term, Alt):
+        return all(map(is_empty, term.parts))
+    return shortest(term) is None and "exhausted" in term.notes
+
+
+@lru_cache(maxsize=4096)
+def byte_classes(heads: frozenset[int]) -> tuple[bytes, ...]:
+    """The bytes in `heads`, grouped by the sets that they are in, the most liked first."""
+    groups: dict[tuple[int, ...], bytearray] = {}
+    for byte in PREFERENCE:
+        if key := tuple(mask for mask in heads if mask >> byte & 1):
+            groups.setdefault(key, bytearray()).append(byte)
+    return tuple(map(bytes, groups.values()))
+
+
+def _find(term: Term) -> bytes | None:
+    if term.nullable:
+        return b""
+    if term is NOTHING:
+        return None
+    if isinstance(term, Words):
+        return _best(term.texts)
+    if isinstance(term, Byte):
+        return byte_classes(term.heads)[0][:1]
+    if isinstance(term, Chars):
+        return shortest(term.encoded)
+    if isinstance(term, Alt):
+        parts = (p for p in term.parts if not term.simple or p.least == term.least)
+        return _best(map(shortest, parts))
+    if isinstance(term, Cat | Repeat):
+        texts = [text for text in map(shortest, term.parts) if text is not None]
+        times = term.low if isinstance(term, Repeat) else 1
+        return b"".join(texts) * times if len(texts) == len(term.parts) else None
+    return term.find() if hasattr(term, "find") else _search(term)
+
+
+_RANK = bytes(PREFERENCE.index(byte) for byte in range(256))
+
+
+def _best(texts: Iterable[bytes | None]) -> bytes | None:
+    found = (text for text in texts if text is not None)
+    return min(found, key=lambda text: (len(text), text.translate(_RANK)), default=None)
+
+
+def _search(start: Term) -> bytes | None:
+    """A* over derivatives. It leaves its answer on the path, so later steps need no search."""
+    order = itertools.count()
+    queue = [(start.least, 0, next(order), start)]
+    came_from: dict[Term, tuple[Term, int] | None] = {start: None}
+    for _ in range(_SEARCH_STEPS + 4 * start.least):
+        if not queue:
+            for term in came_from:
+                term.notes.update(shortest=None, exhausted=True)
+            return None
+        _, depth, _, term = heapq.heappop(queue)
+        text = b"" if term.nullable else term.notes.get("shortest")
+        if text is not None:
+            while (step := came_from[term]) is not None:
+                term, byte = step
+                text = bytes([byte]) + text
+                # On long paths, keeping every suffix would take quadratic memory.
+                if len(text) < 512 or len(text) % 64 == 0:
+                    term.notes["shortest"] = text
+            return text
+        for group in byte_classes(term.heads):
+            after = term.after(group[0])
+            if after is not NOTHING and after not in came_from and "exhausted" not in after.notes:
+                came_from[after] = term, group[0]
+                known = after.notes.get("shortest")
+                ahead = after.least if known is None else len(known)
+                # Among equals the deepest goes first, hence the negative depth.
+                heapq.heappush(queue, (1 - depth + ahead, depth - 1, next(order), after))
+    return None

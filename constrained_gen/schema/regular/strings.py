@@ -1,0 +1,72 @@
+"""How JSON spells the text of a string."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from functools import lru_cache
+
+from constrained_gen.schema.regular import charsets
+from constrained_gen.schema.regular.patterns import parse
+from constrained_gen.schema.regular.terms import (
+    ANY_CHAR,
+    Chars,
+    Term,
+    Words,
+    alt,
+    cat,
+    chars,
+    literal,
+    rebuild,
+    repeat,
+    words,
+)
+
+_ESCAPED = charsets.union([(0, 0x1F), *charsets.of('"\\')])
+_QUOTE = literal('"')
+
+
+def spell(text: str) -> bytes:
+    """With quotes. Raises UnicodeEncodeError for a lone surrogate."""
+    return json.dumps(text, ensure_ascii=False).encode()
+
+
+def one_of(texts: Iterable[str]) -> Term:
+    return words(map(spell, texts))
+
+
+def quoted(text: Term) -> Term:
+    """Each text has one spelling here, so intersections and complements keep their meaning."""
+    if "quoted" not in text.notes:
+        text.notes["quoted"] = cat(_QUOTE, rebuild(text, _escape), _QUOTE)
+    found: Term = text.notes["quoted"]
+    return found
+
+
+def any_spelling(low: int, high: int | None) -> Term:
+    r"""Any string of such a length, with `\/` and `\uXXXX` too, but no half of a surrogate pair."""
+    return cat(_QUOTE, repeat(_any_char(), low, high), _QUOTE)
+
+
+@lru_cache(maxsize=1)
+def _any_char() -> Term:
+    escape = parse(
+        r'\\(["\\/bfnrt]|u(?ai:[0-9a-ce-f][0-9a-f]{3}|d[0-7][0-9a-f]{2}|d[89ab][0-9a-f]{2}'
+        r"(?-i:\\u)d[c-f][0-9a-f]{2}))"
+    )
+    return alt(chars(charsets.minus(charsets.EVERY, _ESCAPED)), escape)
+
+
+def _escape(leaf: Term) -> Term:
+    if isinstance(leaf, Words):
+        return words(spell(text.decode())[1:-1] for text in leaf.texts)
+    assert isinstance(leaf, Chars)
+    if "escaped" not in leaf.notes:
+        spans = charsets.common(leaf.ranges, _ESCAPED)
+        escapes = (spell(chr(c))[1:-1] for low, high in spans for c in range(low, high + 1))
+        leaf.notes["escaped"] = alt(chars(charsets.minus(leaf.ranges, _ESCAPED)), words(escapes))
+    found: Term = leaf.notes["escaped"]
+    return found
+
+
+KEY_TEXT = repeat(_escape(ANY_CHAR))
