@@ -21,6 +21,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import importlib
 import inspect
 import multiprocessing
@@ -228,6 +229,7 @@ def install() -> None:
 
 
 def _child(pipe: Connection, module: str, name: str, kwargs: dict, simulate: bool) -> None:
+    gc.freeze()  # A full collection would copy every page that the fork shares.
     try:
         torch.set_num_threads(1)
         test = inspect.unwrap(getattr(importlib.import_module(module), name))

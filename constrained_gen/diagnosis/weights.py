@@ -27,23 +27,24 @@ def check_weights(model: nn.Module, inventory: Inventory) -> Iterator[Finding]:
     lost, compared = [], 0
     for name, module in patched.items():
         replaced = library_of(type(module)) is not None
-        for part_name, part in module.named_modules(prefix=name):
+        kept = set()
+        for part_name, part in _own_parts(name, module):
             for short, weight in part.named_parameters(recurse=False):
+                key = f"{part_name}.{short}"
+                kept.add(key)
                 rows = _first_rows(part, short, weight)
                 if rows is None:
                     continue
-                saved = checkpoint.first_rows(f"{part_name}.{short}", tuple(weight.shape), _ROWS)
-                compared += saved is not None
+                saved = checkpoint.first_rows(key, tuple(weight.shape), _ROWS)
+                if saved is not None:
+                    compared += 1
+                    if _is_unrelated(rows, saved.float()):
+                        lost.append(name)
                 # Without a checkpoint, only a module that came in after loading is a suspect.
-                if (
-                    replaced and _is_late(part, model) and _is_untouched(part, rows)
-                    if saved is None
-                    else _is_unrelated(rows, saved.float())
-                ):
+                elif replaced and _is_late(part, model) and _is_untouched(part, rows):
                     lost.append(name)
-        if replaced:
-            kept = dict(module.named_parameters(prefix=name))
-            lost += [name for key in checkpoint.biases_under(name) if key not in kept]
+        if replaced and set(checkpoint.biases_under(name)) - kept:
+            lost.append(name)
     if lost:
         yield Finding(
             "error",
@@ -56,6 +57,13 @@ def check_weights(model: nn.Module, inventory: Inventory) -> Iterator[Finding]:
     else:
         message = "No patched weight looks newly made; there is no checkpoint to compare with."
         yield Finding("ok", "weights", message)
+
+
+def _own_parts(name: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """The module and its projections, without the adapters that PEFT has added to them."""
+    yield name, module
+    for child_name, child in module.named_children():
+        yield f"{name}.{child_name}", getattr(child, "base_layer", child)
 
 
 def _came_from(checkpoint: Checkpoint, model: Any) -> bool:

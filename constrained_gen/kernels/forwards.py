@@ -41,10 +41,14 @@ def swap_of(function: Any) -> Swap | None:
     return swap if isinstance(swap, Swap) else None
 
 
+def mark(function: Function, swap: Swap) -> None:
+    vars(function)["_constrained_gen_swap"] = swap
+
+
 def swap_in(module: nn.Module, function: Function, swap: Swap, name: str = "forward") -> None:
     # Pickle saves a bound method by its name, so a pickled module loads with its class's method.
     function.__name__ = name
-    vars(function)["_constrained_gen_swap"] = swap
+    mark(function, swap)
     vars(module)[_slot(module, name)] = MethodType(function, module)
 
 

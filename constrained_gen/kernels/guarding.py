@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from typing import TypeVar
 
 from torch import nn
@@ -12,6 +13,8 @@ from constrained_gen.kernels.routing import safe_call
 from constrained_gen.kernels.sites import Rerouter
 
 Model = TypeVar("Model", bound=nn.Module)
+# `generate` guards on every call, and two threads restoring one hook would make it call itself.
+_guarding = threading.Lock()
 
 
 def guard(model: Model) -> Model:
@@ -24,12 +27,13 @@ def guard(model: Model) -> Model:
     """
     rerouter = Rerouter(safe_call)
     found = False
-    for module in modules_of(model).values():
-        if hook_is_lost(module):
-            restore_hook(module)
-        found |= rerouter.reroute(module)
-    if found:
-        accept_inputs_from_anywhere(model)
+    with _guarding:
+        for module in modules_of(model).values():
+            if hook_is_lost(module):
+                restore_hook(module)
+            found |= rerouter.reroute(module)
+        if found:
+            accept_inputs_from_anywhere(model)
     return model
 
 

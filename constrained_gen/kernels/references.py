@@ -48,7 +48,9 @@ def _gated_rms_norm(
 ) -> Tensor | tuple[Tensor, Tensor]:
     total = x if residual is None else x.float() + residual
     gate = g.float().sigmoid() if self.activation == "sigmoid" else functional.silu(g.float())
-    out = (formulas.rms_norm(total, self.weight, self.eps) * gate).to(x.dtype)
+    # transformers 4.57 builds this module on the GPU, wherever the rest of the model is.
+    weight = None if self.weight is None else self.weight.to(x.device)
+    out = (formulas.rms_norm(total, weight, self.eps) * gate).to(x.dtype)
     if not prenorm:
         return out
     if residual is not None:

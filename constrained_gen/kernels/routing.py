@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.compiler import is_compiling
+from torch.nn import Module
 
 from constrained_gen.kernels.forwards import Function
 from constrained_gen.kernels.libraries import device_type_for
@@ -21,8 +23,15 @@ def safe_call(site: Site) -> Function:
     eager_only = not site.library.compiles and reference is not None
     needs = f"{name} ({site.library.name}) needs its inputs and weights together on one GPU"
 
+    current_index, is_of_type = _current_index_getter(device_type), f"is_{device_type}"
+
     def guarded(*args: Any, **kwargs: Any) -> Any:
-        if not (eager_only and torch.compiler.is_compiling()):
+        compiling = is_compiling()
+        # The usual call, with all on the current device, is what decoding pays for at each step.
+        usual = args and not kwargs and not compiling and getattr(args[-1], is_of_type, False)
+        if usual and current_index is not None and _all_at(current_index(), args):
+            return fused(*args)
+        if not (eager_only and compiling):
             device = launch_device(device_type, args, kwargs)
             if device is not None:
                 return call_on(device, fused, args, kwargs)
@@ -49,8 +58,8 @@ def launch_device(
         args += tuple(v for v in given if not isinstance(v, Tensor) or v.is_floating_point())
     for value in args:
         if isinstance(value, Tensor):
-            device = value.device
-            return device if device.type == device_type and _all_on(device, args) else None
+            fits = value.device.type == device_type and _all_at(value.get_device(), args)
+            return value.device if fits else None
     return None
 
 
@@ -65,28 +74,37 @@ def call_on(
         return function(*args, **kwargs)
 
 
-def _all_on(device: torch.device, values: Iterable[Any]) -> bool:
+def _current_index_getter(device_type: str | None) -> Callable[[], int] | None:
+    backend = None if device_type is None else getattr(torch, device_type)
+    public = getattr(backend, "current_device", None)
+    # The public function first checks that CUDA has started, which a tensor on it proves.
+    return getattr(torch._C, "_cuda_getDevice", public) if device_type == "cuda" else public
+
+
+def _all_at(index: int, values: Iterable[Any]) -> bool:
+    """Whether all tensors and weights are on that accelerator; the CPU and `meta` have index -1."""
     for value in values:
-        if isinstance(value, Tensor):
-            if value.device != device:
+        if isinstance(value, Module):
+            if not _module_at(index, value):
                 return False
-        elif isinstance(value, nn.Module):
-            if not _module_on(device, value):
+        elif isinstance(value, Tensor):
+            if value.get_device() != index:
                 return False
-        elif isinstance(value, (tuple, list)) and not _all_on(device, value):
+        elif isinstance(value, (tuple, list)) and not _all_at(index, value):
             return False
     return True
 
 
-def _module_on(device: torch.device, module: nn.Module) -> bool:
+def _module_at(index: int, module: Module) -> bool:
     # This runs before every launch, and `module.parameters()` takes several times as long.
-    for weight in module._parameters.values():
-        if weight is not None and weight.device != device:
+    state = module.__dict__
+    for weight in state["_parameters"].values():
+        if weight is not None and weight.get_device() != index:
             return False
-    for buffer in module._buffers.values():
-        if buffer is not None and buffer.device != device:
-            return False
-    for child in module._modules.values():
-        if child is not None and not _module_on(device, child):
-            return False
+    if state["_buffers"] and not _all_at(index, state["_buffers"].values()):
+        return False
+    if state["_modules"]:
+        for child in state["_modules"].values():
+            if child is not None and not _module_at(index, child):
+                return False
     return True

@@ -7,7 +7,7 @@ methods calls, or as a function that the module keeps in an attribute.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from types import FunctionType
 from typing import Any
@@ -15,7 +15,15 @@ from typing import Any
 from torch import nn
 
 from constrained_gen.kernels import rebinding, references
-from constrained_gen.kernels.forwards import Function, Swap, method_of, swap_in, swap_of, swap_out
+from constrained_gen.kernels.forwards import (
+    Function,
+    Swap,
+    mark,
+    method_of,
+    swap_in,
+    swap_of,
+    swap_out,
+)
 from constrained_gen.kernels.libraries import HUB, Library, library_of, library_of_forward
 
 _OURS = "constrained_gen."
@@ -40,19 +48,36 @@ class Rerouter:
         self._route = route
         # Layers share their functions; so should the copies, or each is compiled on its own.
         self._rerouted: dict[tuple[Any, ...], Function | None] = {}
-        self._helper_methods: dict[type, list[str]] = {}
+        self._callees: dict[type, tuple[list[str], dict[str, Function]]] = {}
+        self._without_kernels: set[type] = set()
 
     def reroute(self, module: nn.Module) -> bool:
         """Returns whether there was anything to reroute."""
-        found = self._reroute_attributes(module)
-        for name in ("forward", *self._helpers_of(type(module))):
+        kind, from_hub = type(module), _hub_functions(module)
+        # `generate` makes this pass on every call, and most modules are just what their class is.
+        typical = not from_hub and method_of(module) is getattr(kind, "forward", None)
+        if typical and kind in self._without_kernels:
+            return False
+        if kind not in self._callees:
+            self._callees[kind] = _helper_methods(kind), _attribute_references(kind)
+        helpers, attributes = self._callees[kind]
+        found = self._reroute_attributes(module, attributes)
+        found |= self._reroute_methods(module, ["forward", *helpers], from_hub)
+        if typical and not (found or helpers or attributes):
+            self._without_kernels.add(kind)
+        return found
+
+    def _reroute_methods(
+        self, module: nn.Module, names: list[str], from_hub: frozenset[type]
+    ) -> bool:
+        found = False
+        for name in names:
             method = method_of(module, name)
             if method is None or str(getattr(method, "__module__", "")).startswith(_OURS):
                 continue
             # A copy that we made may have gained kernels among its globals, but is none itself.
             is_candidate = name == "forward" and swap_of(method) is None
             library = library_of_forward(module, method) if is_candidate else None
-            from_hub = _hub_functions(module)
             key = (type(module), method, library, from_hub)
             if key not in self._rerouted:
                 self._rerouted[key] = (
@@ -95,17 +120,15 @@ class Rerouter:
                 namespace[name] = self._route(replace(found, reference=reference))
         return rebinding.rebound(method, namespace)
 
-    def _reroute_attributes(self, module: nn.Module) -> bool:
-        sites = list(_attribute_sites(module))
-        for site in sites:
-            routed = vars(module)[site.name] = self._route(site)
-            vars(routed)["_constrained_gen_swap"] = Swap("guard", site.fused)
-        return bool(sites)
-
-    def _helpers_of(self, kind: type[nn.Module]) -> list[str]:
-        if kind not in self._helper_methods:
-            self._helper_methods[kind] = _helper_methods(kind)
-        return self._helper_methods[kind]
+    def _reroute_attributes(self, module: nn.Module, attributes: dict[str, Function]) -> bool:
+        found = False
+        for name, reference in attributes.items():
+            fused = vars(module).get(name)
+            if fused is not None and (library := library_of(fused)) is not None:
+                routed = vars(module)[name] = self._route(Site(library, name, fused, reference))
+                mark(routed, Swap("guard", fused))
+                found = True
+        return found
 
 
 def undo_rerouting(module: nn.Module) -> None:
@@ -171,18 +194,18 @@ def _global_site(name: str, user: FunctionType, from_hub: frozenset[type]) -> Si
     return Site(library, name, value, torch_version(name, user), avoids_cpu)
 
 
-def _attribute_sites(module: nn.Module) -> Iterator[Site]:
-    for name, value in vars(module).items():
-        if callable(value) and not inspect.ismethod(value) and "forward" not in name:
-            library = library_of(value)
-            if library is None:
-                continue
-            written = getattr(inspect.unwrap(type(module).forward), "__globals__", {})
-            reference = written.get(f"torch_{name}")
-            if reference is None and name == "causal_conv1d_fn":
-                reference = references.causal_conv1d_fn
-            if reference is not None:
-                yield Site(library, name, value, reference)
+def _attribute_references(kind: type[nn.Module]) -> dict[str, Function]:
+    """Older transformers calls `self.x`, which is a package's `x` or else its own `torch_x`."""
+    forward = getattr(kind, "forward", None)
+    if not isinstance(forward, FunctionType):
+        return {}
+    body = rebinding.body_of(forward)
+    spare = {"causal_conv1d_fn": references.causal_conv1d_fn}
+    found = {
+        name: body.__globals__.get(f"torch_{name}", spare.get(name))
+        for name in body.__code__.co_names
+    }
+    return {name: reference for name, reference in found.items() if callable(reference)}
 
 
 def _helper_methods(kind: type[nn.Module]) -> list[str]:
@@ -199,8 +222,10 @@ def _helper_methods(kind: type[nn.Module]) -> list[str]:
 
 
 def _hub_functions(module: nn.Module) -> frozenset[type]:
-    functions = vars(module).get("_kernel_funcs", {}).values()
-    return frozenset(type(function) for function in functions if _is_from_hub(function))
+    functions = vars(module).get("_kernel_funcs")
+    if not functions:
+        return frozenset()
+    return frozenset(type(function) for function in functions.values() if _is_from_hub(function))
 
 
 def _is_from_hub(function: Any) -> bool:
