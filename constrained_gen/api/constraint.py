@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from transformers import LogitsProcessorList
+
 from constrained_gen.engines import compile_grammar
 from constrained_gen.errors import ConstraintError, Incomplete
 from constrained_gen.integrations.prefix_function import PrefixFunction
 from constrained_gen.integrations.processor import ConstraintProcessor
-from constrained_gen.schema.specs import Spec
-from constrained_gen.tracking.rules import Rules, emittable
+from constrained_gen.schema.specs import ChoiceSpec, Spec
+from constrained_gen.tracking.plan import Plan, shared_plan
+from constrained_gen.tracking.rules import emittable
 from constrained_gen.vocabulary import Stops, Vocabulary
 
 
@@ -31,8 +34,8 @@ class Constraint:
         self._stops = stops
         self._width = width
         self._grammar = compile_grammar(spec, vocabulary, engine)
-        self._bound: dict[int, Rules] = {}
-        self._rules()
+        self._bound: dict[int, Plan] = {}
+        self._plan().check_spelling(spec.options if isinstance(spec, ChoiceSpec) else ())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Constraint, (self._spec, self._vocabulary, self._engine, self._stops, self._width)
@@ -41,15 +44,34 @@ class Constraint:
         kind = type(self._spec).__name__.removesuffix("Spec").lower()
         return f"<Constraint {kind}, {self._engine}, {len(self._vocabulary)} tokens>"
 
-    def logits_processor(self) -> ConstraintProcessor:
-        """A processor for `model.generate(logits_processor=[...])`."""
-        return logits_processor([self])
+    @property
+    def min_tokens(self) -> int:
+        """A budget of this many new tokens is enough, EOS included."""
+        return self._plan().min_tokens()
+
+    def logits_processor(self, max_new_tokens: int | None = None) -> ConstraintProcessor:
+        """A processor for `model.generate(logits_processor=[...])`.
+
+        Given the same `max_new_tokens` as `generate`, it completes the output within them.
+        """
+        return logits_processor([self], max_new_tokens)
+
+    def generate_kwargs(self, max_new_tokens: int) -> dict[str, Any]:
+        """Keywords for `model.generate` that wire in the constraint and its budget."""
+        processor = self.logits_processor(max_new_tokens)
+        kwargs = {
+            "logits_processor": LogitsProcessorList([processor]),
+            "max_new_tokens": max_new_tokens,
+        }
+        return kwargs | {"eos_token_id": list(self._stops.eos)}
 
     def prefix_allowed_tokens_fn(self) -> PrefixFunction:
         """A function for `model.generate(prefix_allowed_tokens_fn=...)`."""
         # It never sees the scores. Without the model, added tokens may lie past its head.
         eos = (token + 1 for token in self._stops.eos)
-        return PrefixFunction(self._rules(self._width or max(self._vocabulary.base_size, *eos)))
+        return PrefixFunction(
+            self._plan(self._width or max(self._vocabulary.base_size, *eos)).rules
+        )
 
     def accepts(self, text: str) -> bool:
         """Whether `text` is a complete output."""
@@ -103,17 +125,19 @@ class Constraint:
                 )
         return self._vocabulary.decode(ids)
 
-    def _rules(self, width: int | None = None) -> Rules:
+    def _plan(self, width: int | None = None) -> Plan:
         if width is None:
             width = self._width or max(len(self._vocabulary), max(self._stops.eos) + 1)
         if width not in self._bound:
-            self._bound[width] = Rules(
+            self._bound[width] = shared_plan(
                 self._grammar, emittable(self._vocabulary, self._stops, width)
             )
         return self._bound[width]
 
 
-def logits_processor(constraints: Sequence[Constraint | None]) -> ConstraintProcessor:
+def logits_processor(
+    constraints: Sequence[Constraint | None], max_new_tokens: int | None = None
+) -> ConstraintProcessor:
     """A processor with one constraint per prompt; None leaves that prompt free."""
     entries = [constraints] if isinstance(constraints, Constraint) else list(constraints)
     if not entries or not all(entry is None or isinstance(entry, Constraint) for entry in entries):
@@ -121,4 +145,11 @@ def logits_processor(constraints: Sequence[Constraint | None]) -> ConstraintProc
             "logits_processor() takes a list with a Constraint or None for each prompt. "
             "Build one with json_schema(), regex(), choice() or lark()."
         )
-    return ConstraintProcessor([entry._rules if entry else None for entry in entries])
+    if max_new_tokens is not None:
+        if isinstance(max_new_tokens, bool) or not hasattr(max_new_tokens, "__index__"):
+            raise TypeError(f"max_new_tokens must be a whole number, got {max_new_tokens!r}.")
+        for plan in {entry._plan() for entry in entries if entry}:
+            plan.check_budget(max_new_tokens)
+    return ConstraintProcessor(
+        [entry._plan if entry else None for entry in entries], max_new_tokens
+    )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from transformers import LogitsProcessorList
@@ -50,10 +51,12 @@ def generate(
     side = "right" if settings.encoder_decoder else "left"
     inputs = prompting.encode(listed, tokenizer, pad, side)
     length = inputs["input_ids"].shape[1]
-    budget = settings.max_new_tokens(length, 1)
+    budget = settings.max_new_tokens(
+        length, lambda: max(c._plan().enough() if c else 1 for c in constraints)
+    )
 
     # Ours comes last, so that it wins over the caller's bans.
-    processor = logits_processor(constraints)
+    processor = logits_processor(constraints, budget)
     processors = LogitsProcessorList([*(kwargs.get("logits_processor") or ()), processor])
     if guard_kernels:
         guard(model)
@@ -74,6 +77,12 @@ def generate(
         _result(row, constraints[index // copies], tokenizer, ends)
         for index, row in enumerate(rows)
     ]
+    for index, result in enumerate(results):
+        if result.finish == "complete" and constraints[index // copies]:
+            # With no single favourite per step, an output that just fits was likely led there.
+            just_fits = len(result.token_ids) == budget and not settings.greedy
+            if just_fits or processor._shaped(index // copies, result.token_ids):
+                results[index] = replace(result, finish="closed")
     grouped: list[Any] = results
     if copies > 1:
         grouped = [results[start : start + copies] for start in range(0, len(rows), copies)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 from constrained_gen.errors import BudgetTooSmall
@@ -42,6 +43,14 @@ class Settings:
             getattr(self._kwargs.get("generation_config"), name, None) if value is None else value
         )
 
+    @property
+    def greedy(self) -> bool:
+        def value(name: str) -> Any:
+            given = self.given(name)
+            return getattr(self._model.generation_config, name) if given is None else given
+
+        return not value("do_sample") and (value("num_beams") or 1) == 1
+
     def pad_token_id(self, tokenizer: Any, eos: int) -> int:
         """A pad id that the model can embed; tokenizers often gain one that it cannot."""
         rows = getattr(self._model.get_input_embeddings(), "num_embeddings", float("inf"))
@@ -53,8 +62,8 @@ class Settings:
         )
         return next((int(pad) for pad in candidates if pad is not None and 0 <= pad < rows), 0)
 
-    def max_new_tokens(self, prompt_length: int, least: int) -> int:
-        """The budget. Without one from the caller or the model, it is at least `least`."""
+    def max_new_tokens(self, prompt_length: int, least: Callable[[], int]) -> int:
+        """The budget. Without one from the caller or the model, it is at least `least()`."""
         used = 1 if self.encoder_decoder else prompt_length
         if (budget := self.given("max_new_tokens")) is not None:
             return budget  # type: ignore[no-any-return]
@@ -70,7 +79,7 @@ class Settings:
         default = self._model.generation_config.max_new_tokens or DEFAULT_MAX_NEW_TOKENS
         config = self._model.config.get_text_config()
         context = getattr(config, "max_position_embeddings", None)
-        return max(least, min(default, context - used) if context else default)
+        return max(least(), min(default, context - used) if context else default)
 
     def for_generate(self, logits_processor: Any, **ours: Any) -> dict[str, Any]:
         """The caller's keywords with ours on top."""

@@ -29,7 +29,18 @@ class Outlook:
     def ending(self, token: int) -> bytes | None:
         if token in self.single or self.inside is None:
             return self.single.get(token)
-        return self.by_label[self._spellings.groups(*self.inside).labels[token]]
+        return self.by_label[int(self._spellings.groups(*self.inside).labels[token])]
+
+    def endings_in(self, row: Row) -> set[bytes | None]:
+        """The endings of the tokens that `row` allows."""
+        allowed = np.unpackbits(row.view(np.uint8), bitorder="little").view(bool)
+        found = {ending for token, ending in self.single.items() if allowed[token]}
+        if self.inside is not None:
+            labels = self._spellings.groups(*self.inside).labels
+            found.update(
+                self.by_label[label] for label in np.unique(labels[allowed[: len(labels)]])
+            )
+        return found
 
     def restrict(self, row: Row, keep: Callable[[bytes | None], bool]) -> bool:
         """Clear the bits of tokens whose ending `keep` refuses; return whether there were any."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property, lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +17,7 @@ Terms = tuple[Term, ...]
 
 
 class Groups(NamedTuple):
-    labels: NDArray[np.uint16 | np.uint32]  # per id; 0 for those that do not stay inside
+    labels: NDArray[Any]  # per id; 0 for those that do not stay inside
     examples: list[int]  # an id for each label from 1 up
 
 

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import numpy as np
 import torch
 
-from constrained_gen.tracking.rules import Rules
 from constrained_gen.tracking.tracker import Tracker
 
 # On an ordinary step only this much of the prompt is compared, so long prompts cost nothing.
@@ -17,8 +14,8 @@ _WINDOW = 64
 class Call:
     """One call of `generate`, whose prompt is the first `input_ids` seen."""
 
-    def __init__(self, prompt: torch.Tensor, rules: Sequence[Rules | None]):
-        self.tracker = Tracker(rules)
+    def __init__(self, prompt: torch.Tensor, tracker: Tracker):
+        self.tracker = tracker
         self._prompt = _to_host(prompt)
         self._generated = 0
 

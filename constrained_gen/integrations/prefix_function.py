@@ -8,6 +8,7 @@ import torch
 from constrained_gen.integrations.call import Call
 from constrained_gen.masks.bits import unpack
 from constrained_gen.tracking.rules import Rules
+from constrained_gen.tracking.tracker import Tracker
 
 
 class PrefixFunction:
@@ -26,9 +27,7 @@ class PrefixFunction:
         # The beams of a prompt share a batch id, so its one cursor moves between them.
         call = self._calls.get(batch_id)
         if call is None or not call.follow(ids):
-            call = self._calls[batch_id] = Call(ids, [self._rules])
-        row = np.empty(self._rules.ids.words, np.int32)
-        cursor = call.tracker.cursors[0]
-        assert cursor is not None
-        cursor.fill(row, batch_id)
-        return torch.from_numpy(unpack(row))
+            call = self._calls[batch_id] = Call(ids, Tracker([self._rules], first_row=batch_id))
+        mask = np.empty((1, self._rules.ids.words), np.int32)
+        call.tracker.fill(mask)
+        return torch.from_numpy(unpack(mask[0]))

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
+import numpy as np
 import torch
 from transformers import LogitsProcessor
 
+from constrained_gen.engines.contract import Row
 from constrained_gen.errors import ConstraintError
 from constrained_gen.integrations.call import Call
 from constrained_gen.masks.apply import apply_mask, host_mask
-from constrained_gen.masks.bits import words
-from constrained_gen.tracking.rules import Rules
+from constrained_gen.masks.bits import unpack, words
+from constrained_gen.tracking.plan import Plan
+from constrained_gen.tracking.tracker import Tracker
 
-RulesForWidth = Callable[[int], Rules]
+PlanForWidth = Callable[[int], Plan]
 
 
 class ConstraintProcessor(LogitsProcessor):
@@ -21,8 +25,9 @@ class ConstraintProcessor(LogitsProcessor):
 
     supports_continuous_batching = False
 
-    def __init__(self, constraints: Sequence[RulesForWidth | None]):
+    def __init__(self, constraints: Sequence[PlanForWidth | None], max_new_tokens: int | None):
         self._constraints = list(constraints)
+        self._max_new_tokens = max_new_tokens
         self.reset()
 
     def reset(self) -> None:
@@ -31,7 +36,7 @@ class ConstraintProcessor(LogitsProcessor):
         self._width = 0
         self._words = 0
 
-    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         if input_ids.ndim != 2 or scores.ndim != 2 or len(input_ids) != len(scores):
             raise ValueError(
                 "Expected input_ids of shape (rows, length) and scores of shape (rows, width), "
@@ -41,7 +46,7 @@ class ConstraintProcessor(LogitsProcessor):
         if self._call is None or width != self._width or not self._call.follow(input_ids):
             self._call = self._begin(input_ids, width)
         mask = host_mask(rows, self._words, scores.device)
-        self._call.tracker.fill(mask.numpy())
+        self._call.tracker.fill(mask.numpy(), partial(_best, scores))
         return apply_mask(scores, mask)
 
     def _begin(self, prompt: torch.Tensor, width: int) -> Call:
@@ -52,9 +57,27 @@ class ConstraintProcessor(LogitsProcessor):
                 f"There are {len(self._constraints)} constraints for {len(prompt)} rows. "
                 "Give one per prompt, with None for a free one."
             )
-        rules = [bind(width) if bind else None for bind in self._constraints]
+        plans = [bind(width) if bind else None for bind in self._constraints]
+        budgets = [plan.budget(self._max_new_tokens) if plan else None for plan in plans]
+        rules = [plan.rules if plan else None for plan in plans for _ in range(repeats)]
         sizes = {entry.ids.words for entry in rules if entry}
         if len({entry.ids.vocabulary.words for entry in rules if entry}) > 1:
             raise ConstraintError("Build the constraints of one batch from the same tokenizer.")
         self._width, self._words = width, max(sizes, default=words(width))
-        return Call(prompt, [entry for entry in rules for _ in range(repeats)])
+        return Call(prompt, Tracker(rules, [budget for budget in budgets for _ in range(repeats)]))
+
+    def _shaped(self, prompt: int, tokens: Sequence[int]) -> bool:
+        """Whether the budget shaped `tokens`, an output of the last call for that prompt."""
+        budgets = self._call.tracker.budgets if self._call else [None]
+        budget = budgets[prompt * len(budgets) // len(self._constraints)]
+        return budget is not None and budget.shaped(tokens)
+
+
+def _best(scores: torch.Tensor, row: int, mask: Row, count: int) -> list[int]:
+    ids = unpack(mask)
+    values = scores[row].detach().float().cpu().numpy()[ids]
+    if count == 1:
+        return [int(ids[values.argmax()])]
+    top = np.argpartition(-values, min(count, len(ids)) - 1)[:count]
+    best: list[int] = ids[top[np.argsort(-values[top], kind="stable")]].tolist()
+    return best

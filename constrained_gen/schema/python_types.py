@@ -1,5 +1,225 @@
-from pydantic import TypeAdapter
+"""A JSON schema for a Python type, such that pydantic accepts every value in it.
+
+pydantic's own schema describes a type for readers and admits much that its validator refuses:
+any string for a Decimal, any key for `dict[int, ...]`. This one narrows those.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic import PydanticUserError, TypeAdapter
+from pydantic.json_schema import GenerateJsonSchema
+
+from constrained_gen.errors import UnsupportedSchema
+from constrained_gen.schema import python_patterns as patterns
+
+Schema = dict[str, Any]
+
+_BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
+_KEYS = "x-keys"  # a key type's schema, until the definitions that it may name are known
 
 
-def schema_of(t):
-    return TypeAdapter(t).json_schema()
+def schema_of(python_type: Any) -> Schema:
+    try:
+        schema = TypeAdapter(python_type).json_schema(schema_generator=_Narrowing)
+    except (PydanticUserError, TypeError) as error:
+        cause = str(error).partition("\n")[0]
+        raise UnsupportedSchema(f"{python_type!r:.80} has no JSON schema: {cause}") from error
+    for node in list(_subschemas(schema)):
+        # pydantic drops undeclared keys, so the model would spend its budget on nothing.
+        if node.get("type") == "object" and "properties" in node:
+            node.setdefault("additionalProperties", False)
+        if (pattern := patterns.for_format(node.get("format"))) is not None:
+            del node["format"]
+            node.update(_with_pattern(node, pattern))
+        if _KEYS in node:
+            node["propertyNames"] = _as_key(node.pop(_KEYS), schema.get("$defs", {}))
+    return schema
+
+
+class _Narrowing(GenerateJsonSchema):
+    def str_schema(self, schema: Any) -> Schema:
+        found = super().str_schema(schema)
+        stripped = schema.get("strip_whitespace") or self._config.str_strip_whitespace
+        if stripped and found.keys() & {"minLength", "pattern"}:
+            return _with_pattern(found, r"(\S([\s\S]*\S)?)?")
+        return found
+
+    def bytes_schema(self, schema: Any) -> Schema:
+        found = super().bytes_schema(schema)
+        del found["format"]
+        encoding = getattr(self._config, "val_json_bytes", "utf8")
+        if encoding != "utf8":
+            low, high = found.pop("minLength", 0), found.pop("maxLength", None)
+            return _with_pattern(found, patterns.encoded(encoding, low, high))
+        # The limit counts bytes, and the schema's counts characters.
+        return _with_pattern(found, r"[\x00-\x7f]*") if "maxLength" in found else found
+
+    def decimal_schema(self, schema: Any) -> Schema:
+        number = _number(schema)
+        digits, places = schema.get("max_digits"), schema.get("decimal_places")
+        # A JSON number reaches pydantic as a float, which keeps 15 digits.
+        number["x-spelling"] = patterns.decimal(min(digits or 15, 15), places, digits is not None)
+        if "multipleOf" in number:
+            return number
+        text = {**number, "x-spelling": patterns.decimal(digits or 28, places, digits is not None)}
+        return {"anyOf": [number, _spelt(number if number.keys() & _BOUNDS.values() else text)]}
+
+    def fraction_schema(self, schema: Any) -> Schema:
+        number = _number(schema) | {"x-spelling": patterns.decimal(15, None, False)}
+        if number.keys() & _BOUNDS.values():
+            return number
+        return {"anyOf": [number, {"type": "string", "format": "fraction"}]}
+
+    def complex_schema(self, schema: Any) -> Schema:
+        return _string(patterns.COMPLEX)
+
+    def date_schema(self, schema: Any) -> Schema:
+        return _dated({"type": "string", "format": "date"}, schema, margin=0)
+
+    def datetime_schema(self, schema: Any) -> Schema:
+        # Two days cover any difference between time zones.
+        return _dated(_zoned(schema, "date-time"), schema, margin=2)
+
+    def time_schema(self, schema: Any) -> Schema:
+        _refuse_bounds(schema, "time")
+        return _zoned(schema, "time")
+
+    def timedelta_schema(self, schema: Any) -> Schema:
+        _refuse_bounds(schema, "timedelta")
+        return {"type": "string", "format": "duration"}
+
+    def url_schema(self, schema: Any) -> Schema:
+        found = _string(patterns.url(schema.get("allowed_schemes")))
+        if (longest := schema.get("max_length") or patterns.URL_LENGTH) < patterns.URL_LENGTH:
+            found["maxLength"] = longest - 1  # pydantic adds a slash to a bare host
+        return found
+
+    def multi_host_url_schema(self, schema: Any) -> Schema:
+        return self.url_schema(schema)
+
+    def uuid_schema(self, schema: Any) -> Schema:
+        if schema.get("version") is None:
+            return super().uuid_schema(schema)
+        return _string(patterns.uuid(schema["version"]))
+
+    def json_schema(self, schema: Any) -> Schema:
+        raise UnsupportedSchema(
+            "Cannot enforce pydantic's Json type. Use the type inside it.", "Json"
+        )
+
+    def set_schema(self, schema: Any) -> Schema:
+        return _hashable(super().set_schema(schema))
+
+    def frozenset_schema(self, schema: Any) -> Schema:
+        return _hashable(super().frozenset_schema(schema))
+
+    def dict_schema(self, schema: Any) -> Schema:
+        values = self.generate_inner(schema["values_schema"]) if "values_schema" in schema else {}
+        found = {"type": "object", "additionalProperties": values}
+        if "keys_schema" in schema:
+            found[_KEYS] = self.generate_inner(schema["keys_schema"])
+        self.update_with_validations(found, schema, self.ValidationsMapping.object)
+        return found
+
+    def tagged_union_schema(self, schema: Any) -> Schema:
+        found = super().tagged_union_schema(schema)
+        # The tag picks the branch, so it is needed even if it has a default.
+        tag = found.get("discriminator", {}).get("propertyName")
+        return {"anyOf": found["oneOf"], "required": [tag] if tag else []}
+
+    def model_field_schema(self, schema: Any) -> Schema:
+        alias = schema.get("validation_alias")
+        if isinstance(alias, list):
+            paths = alias if isinstance(alias[0], list) else [alias]
+            by_name = self._config.populate_by_name or getattr(
+                self._config, "validate_by_name", None
+            )
+            if not by_name and all(len(path) > 1 for path in paths):
+                raise UnsupportedSchema(
+                    f"Cannot enforce the AliasPath {paths[0]}. Use a nested model.", "AliasPath"
+                )
+        return super().model_field_schema(schema)
+
+
+def _string(pattern: str) -> Schema:
+    return _with_pattern({"type": "string"}, pattern)
+
+
+def _with_pattern(schema: Schema, pattern: str) -> Schema:
+    whole = {"pattern": f"^(?:{pattern})$"}
+    if "pattern" in schema:
+        return {**schema, "allOf": [*schema.get("allOf", ()), whole]}
+    return schema | whole
+
+
+def _number(schema: Any) -> Schema:
+    names = {**_BOUNDS, "multiple_of": "multipleOf"}
+    limits = {
+        name: float(schema[key]) for key, name in names.items() if schema.get(key) is not None
+    }
+    return {"type": "number", **limits}
+
+
+def _spelt(number: Schema) -> Schema:
+    return {"type": "string", "x-number": number}
+
+
+def _zoned(schema: Any, name: str) -> Schema:
+    zone = schema.get("tz_constraint")
+    if zone in (None, "aware"):
+        return {"type": "string", "format": name}
+    return _string(patterns.local(name, None if zone == "naive" else zone))
+
+
+def _dated(found: Schema, schema: Any, margin: int) -> Schema:
+    pattern = patterns.days(schema, margin)
+    return found if pattern is None else _with_pattern(found, pattern + ".*")
+
+
+def _refuse_bounds(schema: Any, name: str) -> None:
+    for key in _BOUNDS:
+        if schema.get(key) is not None:
+            raise UnsupportedSchema(
+                f"Cannot enforce {key!r} on a {name}. Check it in a validator instead.", key
+            )
+
+
+def _hashable(found: Schema) -> Schema:
+    scalars = {"type": ["string", "number", "boolean", "null"]}
+    return found if found.get("items") else found | {"items": scalars}
+
+
+def _as_key(schema: Schema, definitions: Schema) -> Schema:
+    """The strings from which pydantic reads a key of this type."""
+    if "$ref" in schema:
+        return _as_key(definitions[schema["$ref"].rpartition("/")[2]], definitions)
+    if "anyOf" in schema:
+        return {"anyOf": [_as_key(branch, definitions) for branch in schema["anyOf"]]}
+    if "enum" in schema or "const" in schema:
+        values = schema.get("enum", [schema.get("const")])
+        return {
+            "enum": [v if isinstance(v, str) else json.dumps(v) for v in values if v is not None]
+        }
+    if schema.get("type") == "boolean":
+        return {"enum": ["true", "false"]}
+    if schema.get("type") in ("integer", "number"):
+        return _spelt(schema)
+    pattern = patterns.for_format(schema.get("format"))
+    return schema if pattern is None else _with_pattern(schema, pattern)
+
+
+def _subschemas(schema: Any) -> Iterator[Schema]:
+    if isinstance(schema, dict):
+        yield schema
+        for name in ("$defs", "properties", "patternProperties"):
+            for child in schema.get(name, {}).values():
+                yield from _subschemas(child)
+        for name in ("anyOf", "oneOf", "allOf", "prefixItems"):
+            for child in schema.get(name, ()):
+                yield from _subschemas(child)
+        for name in ("items", "additionalProperties"):
+            yield from _subschemas(schema.get(name))

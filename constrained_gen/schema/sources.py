@@ -60,9 +60,9 @@ def _unwrap(schema: Any) -> Any:
             return _unwrap(schema[key])
     if schema.get("type") == "json_object":
         return {"type": "object"}
-    if "schema" in schema and schema.keys() <= {"type", "name", "description", "strict", "schema"}:
-        if schema.get("type", "json_schema") == "json_schema":
-            return schema["schema"]
+    wrapper = schema.keys() <= {"type", "name", "description", "strict", "schema"}
+    if wrapper and schema.get("type", "json_schema") == "json_schema":
+        return schema.get("schema", schema)
     return schema
 
 

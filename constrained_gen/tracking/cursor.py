@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import copy
 
-from constrained_gen.engines.contract import Row
-from constrained_gen.errors import DeadEnd
 from constrained_gen.tracking.rules import Rules
 
 
@@ -52,23 +50,3 @@ class Cursor:
         other.matcher = self.matcher.fork()
         other.tokens = self.tokens.copy()
         return other
-
-    def fill(self, row: Row, name: int) -> None:
-        """Write the allowed ids to `row`, which is `ids.words` long."""
-        ids = self.rules.ids
-        if self.ended:
-            row[:] = ids.halting_bits
-            return
-        if self.tokens:
-            self.matcher.fill(row[: ids.vocabulary.words])
-            row &= ids.text_bits
-        else:
-            row[:] = self.rules.first_mask
-        if self.matcher.accepting:
-            row |= ids.eos_bits
-        elif not row.any():
-            text = ids.vocabulary.decode(self.tokens).decode(errors="replace")
-            raise DeadEnd(
-                f"Row {name}: none of the model's {ids.width} tokens can continue {text[-80:]!r}. "
-                "The tokenizer cannot spell what the constraint needs next, or nothing can follow."
-            )

@@ -10,6 +10,7 @@ import numpy as np
 from constrained_gen.engines.contract import Grammar, Row
 from constrained_gen.errors import ConstraintError
 from constrained_gen.masks.bits import pack, words
+from constrained_gen.tracking.spelling import Speller
 from constrained_gen.vocabulary import Stops, Vocabulary
 
 
@@ -31,11 +32,17 @@ class Emittable:
             if token < len(self.is_text):
                 self.is_text[token] = False
         self.text_bits = self.bits(np.flatnonzero(self.is_text))
+        self.mixed_words = np.flatnonzero(self.text_bits != -1)  # those with an id that is no text
         self.eos_bits = self.bits(sorted(self.eos))
         self.halting_bits = self.bits(sorted(self.eos.intersection(stops.halting) or self.eos))
 
     def bits(self, ids: list[int] | np.ndarray) -> Row:
         return pack(np.asarray(ids, dtype=np.int64), self.words * 32)
+
+    @cached_property
+    def speller(self) -> Speller:
+        tokens = self.vocabulary.tokens
+        return Speller({tokens[token]: token for token, text in enumerate(self.is_text) if text})
 
     @cached_property
     def openings(self) -> dict[bytes, list[int]]:

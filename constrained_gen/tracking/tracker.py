@@ -2,23 +2,40 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
+from constrained_gen.engines.contract import Row
+from constrained_gen.errors import DeadEnd
+from constrained_gen.tracking.budget import Budget
 from constrained_gen.tracking.cursor import Cursor
-from constrained_gen.tracking.rules import Rules
+from constrained_gen.tracking.rules import Emittable, Rules
 
 Tokens = NDArray[np.int64]
+RowRanking = Callable[[int, Row, int], list[int]]  # a row's index, then as `budget.Ranking`
 
 
 class Tracker:
     """Follows one call of `generate`. `rules` has an entry per row; None leaves a row free."""
 
-    def __init__(self, rules: Sequence[Rules | None]):
+    def __init__(
+        self,
+        rules: Sequence[Rules | None],
+        budgets: Sequence[Budget | None] = (),
+        first_row: int = 0,
+    ):
         self._rules = list(rules)
+        self.budgets = list(budgets) or [None] * len(rules)
         self.cursors = [Cursor(entry) if entry else None for entry in rules]
+        self._first_row = first_row  # for messages
+        self._free = [index for index, entry in enumerate(rules) if entry is None]
+        self._groups: dict[Emittable, list[int]] = {}
+        for index, entry in enumerate(rules):
+            if entry:
+                self._groups.setdefault(entry.ids, []).append(index)
         self._tokens: Tokens = np.zeros((len(rules), 0), np.int64)
         # A hash per history, to know each one that was ever given a mask.
         self._keys = [0] * len(rules)
@@ -77,12 +94,50 @@ class Tracker:
             self._extend(tokens[:, -1].tolist())
         return True
 
-    def fill(self, mask: NDArray[np.int32]) -> None:
-        for index, (cursor, row) in enumerate(zip(self.cursors, mask, strict=True)):
-            if cursor is None:
-                row[:] = -1
+    def fill(self, mask: NDArray[np.int32], ranking: RowRanking | None = None) -> None:
+        """Write each row's allowed ids. Budgets need `ranking`."""
+        for ids, rows in self._groups.items():
+            self._fill(mask, ids, rows)
+        if self._free:
+            mask[self._free] = -1
+        for index in np.flatnonzero(np.bitwise_or.reduce(mask, axis=1) == 0):
+            raise self._dead_end(index)
+        for index, (cursor, budget) in enumerate(zip(self.cursors, self.budgets, strict=True)):
+            if cursor and budget and ranking and budget.is_near(cursor):
+                budget.restrict(cursor, mask[index], partial(ranking, index))
+
+    def _fill(self, mask: NDArray[np.int32], ids: Emittable, rows: list[int]) -> None:
+        # NumPy's overhead per call rivals the engine's work, so rows share the calls.
+        engine_rows = mask[:, : ids.vocabulary.words]
+        accepting, ended = [], []
+        for index in rows:
+            cursor = self.cursors[index]
+            assert cursor is not None
+            if cursor.ended:
+                ended.append(index)
+                continue
+            if cursor.tokens:
+                cursor.matcher.fill(engine_rows[index])
             else:
-                cursor.fill(row[: cursor.rules.ids.words], index)
+                mask[index] = cursor.rules.first_mask
+            if cursor.matcher.accepting:
+                accepting.append(index)
+        mask[np.ix_(rows, ids.mixed_words)] &= ids.text_bits[ids.mixed_words]
+        if accepting:
+            mask[accepting] |= ids.eos_bits
+        if ended:
+            mask[ended] = ids.halting_bits
+
+    def _dead_end(self, index: int) -> DeadEnd:
+        cursor = self.cursors[index]
+        assert cursor is not None
+        ids = cursor.rules.ids
+        text = ids.vocabulary.decode(cursor.tokens).decode(errors="replace")
+        return DeadEnd(
+            f"Row {self._first_row + index}: none of the model's {ids.width} tokens can continue "
+            f"{text[-80:]!r}. The tokenizer cannot spell what the constraint needs next, or "
+            "nothing can follow."
+        )
 
 
 def history_key(tokens: Sequence[int]) -> int:

@@ -132,7 +132,7 @@ def _piece(tokenizer: Any, token: int) -> str | None:
         piece = tokenizer.convert_ids_to_tokens(token)
     except (IndexError, KeyError, ValueError):
         return None
-    return piece.decode("latin-1") if isinstance(piece, bytes) else piece  # type: ignore[no-any-return]
+    return piece.decode("latin-1") if isinstance(piece, bytes) else piece
 
 
 def _sample(ordinary: list[int], pieces: list[str]) -> list[int]:

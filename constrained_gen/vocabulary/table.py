@@ -56,7 +56,7 @@ class Vocabulary:
 
     @cached_property
     def words(self) -> int:
-        """The 32-bit words in an engine's mask: `table`, and a spare id for the engine's own use."""
+        """The 32-bit words in an engine's mask: `table`, and a spare id for its own use."""
         return len(self.table) // 32 + 1
 
     def byte_ids(self, data: bytes) -> list[int]:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
+from constrained_gen.schema.algebra import scalars
 from constrained_gen.schema.algebra.reader import Reader
 from constrained_gen.schema.algebra.shapes import (
     EVERYTHING,
@@ -24,6 +25,7 @@ from constrained_gen.schema.algebra.shapes import (
     meet,
     only,
 )
+from constrained_gen.schema.regular.terms import alt
 
 Shapes = list[Shape]
 
@@ -93,11 +95,17 @@ def _number(reader: Reader, _: str) -> Shapes:
         span = span.meet(part)
     step = reader.keywords.get("multipleOf")
     steps = () if step is None or reader.mode is Mode.MAYBE else (step,)
-    return only(Number(span=span, steps=steps))
+    return only(Number(span=span, steps=steps, spellings=reader.spellings()))
 
 
 def _string(reader: Reader, _: str) -> Shapes:
     terms = tuple(reader.string_terms(wide=reader.mode is Mode.MAYBE))
+    if "x-number" in reader.keywords:
+        shapes = reader.expand(reader.child("x-number"), Mode.MATCH)
+        numbers = [shape for shape in shapes if isinstance(shape, Number)]
+        if any(shape.steps or shape.pending for shape in numbers):
+            raise reader.document.refuse(reader.site, "x-number", "only a range can hold in a key")
+        terms += (alt(*map(scalars.number, numbers)),)
     return only(String(terms=terms, **reader.size("Length")))
 
 
@@ -195,8 +203,8 @@ def _dependencies(reader: Reader, name: str) -> Shapes:
 _GROUPS: dict[Callable[[Reader, str], Shapes], str] = {
     _type: "type",
     _values: "enum const",
-    _number: "minimum maximum exclusiveMinimum exclusiveMaximum multipleOf",
-    _string: "minLength maxLength pattern format",
+    _number: "minimum maximum exclusiveMinimum exclusiveMaximum multipleOf x-spelling",
+    _string: "minLength maxLength pattern format x-number",
     _array: "items prefixItems minItems maxItems uniqueItems contains",
     _object: "properties patternProperties additionalProperties required propertyNames "
     "minProperties maxProperties",

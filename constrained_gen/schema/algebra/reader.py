@@ -33,8 +33,7 @@ class Reader:
                 for name, value in self.keywords.items()
                 if document.asserts(site, name)
                 or name == "nullable"
-                or isinstance(value, bool)
-                and name.startswith("exclusive")
+                or (isinstance(value, bool) and name.startswith("exclusive"))
             }
 
     def child(self, name: str, key: str | int | None = None) -> Site:
@@ -117,6 +116,10 @@ class Reader:
                         if flip
                         else Range(value, low_open=is_open)
                     )
+
+    def spellings(self) -> tuple[Term, ...]:
+        pattern = self.keywords.get("x-spelling")
+        return () if pattern is None else (self._pattern("x-spelling", f"^(?:{pattern})$", False),)
 
     def string_terms(self, wide: bool) -> Iterator[Term]:
         if "pattern" in self.keywords:

@@ -48,6 +48,7 @@ def number(shape: Number) -> Term:
         term = numbers.integers(shape.span)
     else:
         term = alt(numbers.integers(shape.span), numbers.decimals(shape.span, not divided))
+    term = both(term, *shape.spellings)
     if not divided or term is NOTHING:
         return term
     return Multiple(term, Divisors(shape.span, (*steps, 1) if whole else steps, shape.misses))
@@ -98,7 +99,7 @@ def _numbers(shape: Number) -> list[float]:
 
 
 def _spellings(value: float, shape: Number) -> list[bytes]:
-    forms: list[float] = [int(value)] if value == int(value) else [value]
-    if value == int(value) and not shape.whole and abs(value) < 1e308 and float(value) == value:
-        forms.append(float(value))
-    return [json.dumps(form).encode() for form in forms]
+    """As the schema has it, and without the ".0" of a whole float."""
+    if isinstance(value, int) or not value.is_integer():
+        return [json.dumps(value).encode()]
+    return [b"%d" % value] if shape.whole else [b"%d" % value, json.dumps(value).encode()]

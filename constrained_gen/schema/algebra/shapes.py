@@ -83,6 +83,7 @@ class Number(Shape):
     steps: tuple[float, ...] = ()
     misses: tuple[float, ...] = ()
     values: tuple[float, ...] | None = None
+    spellings: tuple[Term, ...] = ()
 
     def meet(self, other: Number) -> Shape | None:
         span, values = self.span.meet(other.span), _shared(self.values, other.values)
@@ -95,6 +96,7 @@ class Number(Shape):
             join(self.steps, other.steps),
             join(self.misses, other.misses),
             values,
+            join(self.spellings, other.spellings),
         )
 
 

@@ -41,7 +41,11 @@ _FORMS: tuple[tuple[str, str, Callable[[Any], bool]], ...] = (
         "a whole number from 0 up",
         lambda value: _number(value) and value >= 0 and value == int(value),
     ),
-    ("pattern format $ref $dynamicRef $recursiveRef", "a string", lambda v: isinstance(v, str)),
+    (
+        "x-spelling pattern format $ref $dynamicRef $recursiveRef",
+        "a string",
+        lambda v: isinstance(v, str),
+    ),
     ("uniqueItems", "true or false", lambda value: isinstance(value, bool)),
     ("required", "a list of property names, on the object that has them", _names),
     ("properties patternProperties", "an object", lambda value: isinstance(value, dict)),
@@ -53,7 +57,7 @@ _FORMS: tuple[tuple[str, str, Callable[[Any], bool]], ...] = (
     ("items", "a schema", lambda value: isinstance(value, dict | bool | list)),
     (
         "not if then else contains additionalItems unevaluatedItems additionalProperties "
-        "unevaluatedProperties propertyNames",
+        "unevaluatedProperties propertyNames x-number",
         "a schema",
         lambda value: isinstance(value, dict | bool),
     ),

@@ -91,7 +91,7 @@ class ArrayRule:
             texts = [entry[0].node.text if entry else None for entry in choices]
             return None if None in texts else texts  # type: ignore[return-value]
         queue: list[tuple[int, Any, list[bytes]]] = [(0, state, [])]
-        seen = set()
+        seen: set[Any] = set()
         while queue and len(seen) < 20_000:
             cost, state, found = heapq.heappop(queue)
             if self.final(state):

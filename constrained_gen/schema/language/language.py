@@ -43,7 +43,8 @@ class Language:
         )
         self.free_keys = any(isinstance(rule, ObjectRule) and rule.extras for rule in rules)
         self._unique = any(isinstance(rule, ArrayRule) and rule.unique for rule in rules)
-        self.nests_freely = _height(self.nodes) > limits.OUTPUT_DEPTH
+        self.height = _height(self.nodes)
+        self.nests_freely = self.height > limits.OUTPUT_DEPTH
 
     @staticmethod
     def of_text(term: Term) -> Language:
@@ -64,7 +65,7 @@ class Language:
             raise lowering.unsatisfiable(root)
         if _depth(root.text) > limits.REQUIRED_DEPTH:
             raise UnsupportedSchema(
-                f"The schema requires more than {limits.REQUIRED_DEPTH} levels of nesting. Flatten it."
+                f"The schema requires over {limits.REQUIRED_DEPTH} levels of nesting. Flatten it."
             )
         return Language(root, spec.whitespace, document)
 

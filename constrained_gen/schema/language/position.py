@@ -105,10 +105,10 @@ def _member_start(trail: list[Position]) -> int:
         before = scans[index - 1]
         if before.depth < last.depth:
             return index
-        if before.depth == last.depth and before.inside and last.inside:
-            if (before.inside.wants_key, len(before.inside.seen)) != (
-                last.inside.wants_key,
-                len(last.inside.seen),
-            ):
-                return index
+        if before.depth == last.depth and _progress(before) != _progress(last):
+            return index
     return 0
+
+
+def _progress(scan: Scan) -> tuple[bool, int] | None:
+    return (scan.inside.wants_key, len(scan.inside.seen)) if scan.inside else None

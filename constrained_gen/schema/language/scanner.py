@@ -97,4 +97,4 @@ def _frozen(value: Any) -> Hashable:
         return ("array", *map(_frozen, value))
     if isinstance(value, dict):
         return frozenset((key, _frozen(item)) for key, item in value.items())
-    return ("boolean", value) if isinstance(value, bool) else value  # type: ignore[no-any-return]
+    return ("boolean", value) if isinstance(value, bool) else value

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import json
 import math
 from collections.abc import Iterator
@@ -90,8 +89,8 @@ class Multiple(Term):
                     continue
                 start = max(low, Fraction(repr(span.low))) if low < span.low else low
                 for unit in [self.divisors.unit] if self.divisors.unit else units:
-                    values = itertools.count(math.ceil(start / unit) * unit, unit)
-                    for value in itertools.islice(values, _TRIES):
+                    first = math.ceil(start / unit)
+                    for value in (unit * times for times in range(first, first + _TRIES)):
                         if value >= high:
                             break
                         yield sign + _decimal(value, max(places, "." in self.text))

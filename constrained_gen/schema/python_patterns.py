@@ -1,0 +1,171 @@
+"""Patterns for the strings that pydantic's types accept."""
+
+from __future__ import annotations
+
+import datetime as dt
+import re
+import string
+import zoneinfo
+from typing import Any
+
+from constrained_gen.errors import UnsupportedSchema
+from constrained_gen.schema.regular.formats import (
+    CLOCK,
+    DATE,
+    GROUP,
+    IPV4,
+    IPV6,
+    LABEL,
+    OCTET,
+    PERCENT,
+)
+
+URL_LENGTH = 1800  # no URL that `url` matches is longer
+
+_WHOLE = "(0|[1-9][0-9]{0,14})"
+_REAL = rf"{_WHOLE}(\.[0-9]{{1,15}})?"
+COMPLEX = f"-?{_REAL}(j|[+-]{_REAL}j)?"
+
+# email-validator refuses reserved top-level domains.
+_EMAIL = (
+    rf"[a-zA-Z0-9_+%-](\.?[a-zA-Z0-9_+%-]){{0,31}}@({LABEL}\.){{1,3}}"
+    "(?!(arpa|invalid|local|localhost|onion|test)(>|$))[a-z]{2,24}"
+)
+_V4_PREFIX = "(/(3[0-2]|[12]?[0-9]))?"
+_V6_PREFIX = "(/(12[0-8]|1[01][0-9]|[1-9]?[0-9]))?"
+# A network has no host bits, so its prefix covers every part that is not zero.
+_V4_NETWORK = "|".join(
+    r"\.".join([OCTET] * parts + ["0"] * (4 - parts))
+    + f"/({'|'.join(map(str, range(8 * parts, 33)))})"
+    for parts in range(5)
+)
+_V6_NETWORK = "|".join(
+    [f"{IPV6}/128", "::/0"]
+    + [f"({GROUP}:){{{n}}}:/({'|'.join(map(str, range(16 * n, 129, 4)))})" for n in range(1, 8)]
+)
+
+
+def _base64(extra: str) -> str:
+    """Of ASCII text, which suits the types that decode to bytes and those that decode to str."""
+    digits = string.ascii_uppercase + string.ascii_lowercase + string.digits + extra
+
+    def without(bits: int) -> str:
+        return (
+            "[" + re.escape("".join(d for value, d in enumerate(digits) if not value & bits)) + "]"
+        )
+
+    first, second = without(32), without(8)
+    tail = f"{first}({without(15)}==|{second}{without(3)}=)"
+    return f"({first}{second}{without(2)}{without(0)})*({tail})?"
+
+
+_FORMATS = {
+    "email": _EMAIL,
+    "name-email": f"{_EMAIL}|[a-zA-Z]{{1,30}}( [a-zA-Z]{{1,30}}){{0,3}} <{_EMAIL}>",
+    "ipvanyaddress": f"{IPV4}|{IPV6}",
+    "ipv4interface": IPV4 + _V4_PREFIX,
+    "ipv6interface": IPV6 + _V6_PREFIX,
+    "ipvanyinterface": f"{IPV4}{_V4_PREFIX}|{IPV6}{_V6_PREFIX}",
+    "ipv4network": _V4_NETWORK,
+    "ipv6network": _V6_NETWORK,
+    "ipvanynetwork": f"{_V4_NETWORK}|{_V6_NETWORK}",
+    "fraction": f"-?({_REAL}|{_WHOLE}/[1-9][0-9]{{0,14}})",
+    "color": "#[0-9a-fA-F]{6}",
+    "base64": _base64("+/"),
+    "base64url": _base64("-_"),
+}
+
+
+def for_format(name: Any) -> str | None:
+    if name == "zoneinfo":
+        return "|".join(map(re.escape, sorted(zoneinfo.available_timezones()))) or "UTC"
+    return _FORMATS.get(name) if isinstance(name, str) else None
+
+
+def encoded(encoding: str, low: int, high: int | None) -> str:
+    """`low` to `high` bytes in hex or in base64."""
+    if encoding == "hex":
+        return f"([0-9a-fA-F]{{2}}){{{low},{'' if high is None else high}}}"
+    if not low and high is None:
+        return _FORMATS["base64url"]
+    return f"([a-zA-Z0-9_-]{{4}}){{{-(-low // 3)},{'' if high is None else high // 3}}}"
+
+
+def decimal(digits: int, places: int | None, fixed: bool) -> str:
+    """At most `digits` digits in all. With `fixed`, the places are set aside even if unused."""
+    most = digits - (places or 0) if fixed else digits
+    ways = []
+    for whole in range(max(0, most) + 1):
+        room = min(digits - whole, digits if places is None else places)
+        head = f"[1-9][0-9]{{{whole - 1}}}" if whole else "0"
+        if whole == 0 and most <= 0:  # pydantic counts a bare zero as one whole digit
+            ways.append(rf"0\.[0-9]{{0,{room - 1}}}[1-9]")
+        else:
+            ways.append(head + (rf"(\.[0-9]{{1,{room}}})?" if room else ""))
+    return f"-?({'|'.join(ways)})"
+
+
+def uuid(version: int) -> str:
+    return "H{8}-H{4}-VH{3}-[89abAB]H{3}-H{12}".replace("H", "[0-9a-fA-F]").replace(
+        "V", str(version)
+    )
+
+
+def url(schemes: list[str] | None) -> str:
+    # A last label that starts with a digit would be read as part of an IP address.
+    host = rf"(({LABEL}\.){{0,3}}[a-zA-Z](-?[a-zA-Z0-9]){{0,23}}|{IPV4})"
+    user = "([a-zA-Z0-9._-]{1,32}(:[a-zA-Z0-9._-]{1,32})?@)?"
+    port = "(:([1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}))?"
+    path = f"[/?#]([a-zA-Z0-9._~!$&()*+,;=:@/?#-]|{PERCENT}){{0,480}}"
+    listed = schemes or ["http", "https", "ftp", "ws", "wss", "file"]
+    ways = [f"file://(?=/){path}"] if "file" in listed else []
+    if networked := "|".join(re.escape(scheme) for scheme in listed if scheme != "file"):
+        ways.append(f"({networked})://{user}{host}{port}({path})?")
+    if not schemes:
+        ways.append(f"[a-z][a-z0-9+.-]{{0,30}}://{host}({path})?")
+    return "|".join(ways).replace("(?=/)[/?#]", "/")
+
+
+def local(name: str, offset: int | None) -> str:
+    """A time or a date-time with no offset, or with exactly this one, in seconds."""
+    pattern = CLOCK if name == "time" else f"{DATE}T{CLOCK}"
+    if offset is None:
+        return pattern
+    hours, minutes = divmod(abs(offset) // 60, 60)
+    return f"{pattern}[{'-' if offset < 0 else '+'}]{hours:02}:{minutes:02}"
+
+
+def days(schema: Any, margin: int) -> str | None:
+    """Dates within a core schema's bounds by `margin` days; None if it has none."""
+    bounds = {key: schema[key] for key in ("ge", "gt", "le", "lt") if schema.get(key) is not None}
+    today = dt.date.today().toordinal()
+    first = [_day(bounds[key]) + max(margin, key == "gt") for key in ("ge", "gt") if key in bounds]
+    last = [_day(bounds[key]) - max(margin, key == "lt") for key in ("le", "lt") if key in bounds]
+    # A day's leeway, since validation may run after midnight.
+    first += [today + 2] if schema.get("now_op") == "future" else []
+    last += [today - max(margin, 1)] if schema.get("now_op") == "past" else []
+    if not first and not last:
+        return None
+    low, high = max([1, *first]), min([dt.date.max.toordinal(), *last])
+    if low > high:
+        raise UnsupportedSchema(f"Cannot enforce the bounds {bounds}: they leave no whole day.")
+    return _between(*(dt.date.fromordinal(day).isoformat() for day in (low, high)))
+
+
+def _day(value: dt.date | str) -> int:
+    return (dt.date.fromisoformat(value[:10]) if isinstance(value, str) else value).toordinal()
+
+
+def _between(low: str, high: str) -> str:
+    """Strings of this length from `low` to `high`, where both have digits in the same places."""
+    bottom, top = re.sub(r"\d", "0", low[1:]), re.sub(r"\d", "9", low[1:])
+    if low == high:
+        return low
+    if low[0] == high[0]:
+        return low[0] + _between(low[1:], high[1:])
+    if (low[1:], high[1:]) == (bottom, top):
+        return f"[{low[0]}-{high[0]}].{{{len(top)}}}"
+    ways = [low[0] + _between(low[1:], top), high[0] + _between(bottom, high[1:])]
+    if int(high[0]) - int(low[0]) > 1:
+        ways.append(_between(f"{int(low[0]) + 1}{bottom}", f"{int(high[0]) - 1}{top}"))
+    return f"({'|'.join(ways)})"

@@ -1,0 +1,68 @@
+"""The budget of a schema, a regex or a choice."""
+
+from __future__ import annotations
+
+import math
+
+from constrained_gen.engines.contract import Row
+from constrained_gen.engines.guards import GuardedMatcher
+from constrained_gen.engines.lookahead import look_ahead
+from constrained_gen.engines.token_groups import spellings
+from constrained_gen.schema.language.language import Language
+from constrained_gen.schema.language.position import Position
+from constrained_gen.tracking.budget import Budget, Endings, Ranking
+from constrained_gen.tracking.cursor import Cursor
+from constrained_gen.tracking.rules import Rules
+
+
+class KnownBudget(Budget):
+    """Every token is judged, and scores play no part."""
+
+    def __init__(self, rules: Rules, limit: float, language: Language):
+        super().__init__(rules, limit)
+        self._language = language
+        self._positions: dict[int, Position | None] = {}
+        self._spellings = spellings(rules.ids.vocabulary)
+        self._worst = math.inf
+        if self._speller.complete and not language.nests_freely:
+            self._worst = language.worst_ending(language.height)
+
+    def _is_far(self, cursor: Cursor, room: float) -> bool:
+        if room >= self._worst:
+            return True
+        if not (self._speller.complete and isinstance(cursor.matcher, GuardedMatcher)):
+            return False
+        return room >= self._language.worst_ending(
+            cursor.matcher.depth + self._spellings.most_brackets
+        )
+
+    def _keep_fitting(self, cursor: Cursor, row: Row, room: float, ranking: Ranking) -> Endings:
+        matcher, tokens = cursor.matcher, cursor.tokens
+        outlook = matcher.outlook if tokens and isinstance(matcher, GuardedMatcher) else None
+        if outlook is None:
+            position = self._position(tokens)
+            if position is None:
+                return lambda token: None
+            spelt = spellings(self._rules.ids.vocabulary, first=not tokens)
+            outlook = look_ahead(self._language, position, spelt, row)
+        outlook.restrict(row, lambda ending: self._fits(ending, room))
+        return outlook.ending
+
+    def _position(self, tokens: list[int]) -> Position | None:
+        vocabulary = self._rules.ids.vocabulary
+        parent = self._positions.get(hash(tuple(tokens[:-1]))) if tokens else None
+        if parent is None:
+            position = self._language.start().feed(vocabulary.decode(tokens))
+        else:
+            position = parent.feed(vocabulary.spelling(tokens[-1], first=len(tokens) == 1))
+        self._positions[hash(tuple(tokens))] = position
+        return position
+
+    def least(self) -> float:
+        start = self._language.start()
+        if start.state.completion == b"":
+            return 1
+        spelt = spellings(self._rules.ids.vocabulary, first=True)
+        outlook = look_ahead(self._language, start, spelt, self._rules.first_mask)
+        allowed = self._rules.first_mask
+        return 2 + min(map(self._cost, outlook.endings_in(allowed)), default=math.inf)

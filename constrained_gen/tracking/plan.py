@@ -1,0 +1,90 @@
+"""What is worked out once per constraint and model, before any row is generated."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Sequence
+from functools import cached_property, lru_cache
+
+from constrained_gen.engines.contract import Grammar
+from constrained_gen.errors import BudgetTooSmall, ConstraintError
+from constrained_gen.tracking.budget import Budget
+from constrained_gen.tracking.ending_search import search_ending
+from constrained_gen.tracking.known_budget import KnownBudget
+from constrained_gen.tracking.rules import Emittable, Rules
+from constrained_gen.tracking.searched_budget import SearchedBudget
+
+_NO_OUTPUT = "No complete output was found for this grammar"
+
+
+class Plan:
+    def __init__(self, grammar: Grammar, ids: Emittable):
+        self.rules = Rules(grammar, ids)
+        self._language, self._speller = grammar.language, ids.speller
+
+    def budget(self, limit: float | None) -> Budget | None:
+        return None if limit is None else self._budget(limit)
+
+    def check_spelling(self, options: Sequence[str]) -> None:
+        """Refuse a constraint that the tokenizer has no tokens for."""
+        for option in options:
+            if not self._spells(option.encode()):
+                raise self._unspellable(option.encode(), f"the option {option!r}")
+        if (text := self._output) is not None and not self._spells(text):
+            example = text.decode(errors="replace")
+            raise self._unspellable(text, f"any output, such as {example!r:.60}")
+
+    def check_budget(self, limit: int) -> None:
+        if self._output is None:
+            warnings.warn(f"{_NO_OUTPUT}, so max_new_tokens may cut its output off.", stacklevel=4)
+        elif limit < self.enough() and limit < self.min_tokens():
+            raise BudgetTooSmall(
+                f"max_new_tokens={limit} is too few for a complete output. "
+                f"{self.min_tokens()} is enough."
+            )
+
+    def enough(self) -> int:
+        """A budget that is enough, found without counting tokens where that can be done."""
+        if self._output is None:
+            return 1
+        return len(self._output) + 2 if self._speller.has_bytes(self._output) else self.min_tokens()
+
+    def min_tokens(self) -> int:
+        if self._least == math.inf:
+            raise ConstraintError(f"{_NO_OUTPUT}, so its min_tokens is unknown.")
+        return int(self._least)
+
+    def _budget(self, limit: float) -> Budget:
+        if self._language is not None and self._output is self._language.root.text:
+            return KnownBudget(self.rules, limit, self._language)
+        return SearchedBudget(self.rules, limit, self._output)
+
+    @cached_property
+    def _least(self) -> float:
+        return self._budget(math.inf).least()
+
+    @cached_property
+    def _output(self) -> bytes | None:
+        """A short whole output; one that the tokenizer can spell, if such a one is found."""
+        known = self._language.root.text if self._language else None
+        if known is not None and self._spells(known):
+            return known
+        found = search_ending(self.rules.grammar.matcher(), self.rules.ids)
+        return found if found is not None and (known is None or self._spells(found)) else known
+
+    def _spells(self, text: bytes) -> bool:
+        if self._speller.has_bytes(text) or self._speller.count(text) < math.inf:
+            return True
+        return bool(self.rules.ids.openings) and self._speller.count(b" " + text) < math.inf
+
+    def _unspellable(self, text: bytes, what: str) -> ConstraintError:
+        chars = text.decode(errors="ignore")
+        missing = next((char for char in chars if not self._spells(char.encode())), chars)
+        return ConstraintError(
+            f"The tokenizer cannot spell {what}: apart from EOS and special tokens, it has none "
+            f"for {missing!r}. Use another model, or a constraint that does without it."
+        )
+
+
+shared_plan = lru_cache(maxsize=64)(Plan)

@@ -1,0 +1,76 @@
+"""The budget of a grammar whose language is not known, such as a Lark grammar."""
+
+from __future__ import annotations
+
+from constrained_gen.engines.contract import Row
+from constrained_gen.tracking.budget import Budget, Endings, Ranking
+from constrained_gen.tracking.cursor import Cursor
+from constrained_gen.tracking.ending_search import search_ending
+from constrained_gen.tracking.rules import Rules
+
+
+class SearchedBudget(Budget):
+    """Endings are searched for, and only after the best-scoring tokens.
+
+    The favourite is checked on every step. The others go unchecked while `_MARGIN` is left.
+    """
+
+    _MARGIN = 48
+    _ENOUGH, _TRIED = 24, 64
+
+    def __init__(self, rules: Rules, limit: float, output: bytes | None):
+        super().__init__(rules, limit)
+        self._output = output  # a whole text, if one was found
+
+    def _is_far(self, cursor: Cursor, room: float) -> bool:
+        return False
+
+    def _keep_fitting(self, cursor: Cursor, row: Row, room: float, ranking: Ranking) -> Endings:
+        held = self._held(cursor.tokens) if cursor.tokens else self._output
+        if held is None:
+            held = search_ending(cursor.matcher, self._rules.ids)
+        favourite = ranking(row, 1)[0]
+        found = {favourite: self._ending_after(cursor, favourite, held, room)}
+        safe = found[favourite] is not None or favourite in self._rules.ids.eos
+        if held is None or (safe and self._fits(held, room - self._MARGIN - len(held))):
+            return found.get
+        tried = ranking(row, self._TRIED)
+        if held and self._speller.count(held) <= room + 1:
+            token, rest = self._speller.first(held)
+            if cursor.tokens or token not in self._rules.ids.vocabulary.openings:
+                found[token] = rest
+        for token in tried:
+            if sum(ending is not None for ending in found.values()) < self._ENOUGH:
+                found[token] = found.get(token) or self._ending_after(cursor, token, held, room)
+        row &= self._rules.ids.bits(
+            [token for token, ending in found.items() if ending is not None]
+        )
+        return found.get
+
+    def _ending_after(
+        self, cursor: Cursor, token: int, held: bytes | None, room: float
+    ) -> bytes | None:
+        vocabulary, count = self._rules.ids.vocabulary, len(cursor.tokens)
+        cursor.push(token)
+        try:
+            if cursor.ended or room < 0:
+                return None
+            data = vocabulary.spelling(token, first=not count)
+            for guess in () if held is None else (b"", held.removeprefix(data), held):
+                if self._fits(guess, room) and cursor.matcher.advance_all(
+                    vocabulary.byte_ids(guess)
+                ):
+                    accepting = cursor.matcher.accepting
+                    cursor.matcher.rollback(len(guess))
+                    if accepting:
+                        return guess
+            longest = int(min(2000, 4 * room + len(held or b"")))
+            ending = search_ending(cursor.matcher, self._rules.ids, longest)
+            return ending if self._fits(ending, room) else None
+        finally:
+            cursor.truncate(count)
+
+    def least(self) -> float:
+        text = self._output
+        # SentencePiece drops a first space, so such a text needs one more.
+        return 1 + self._cost(text) + bool(text and text[:1] == b" " and self._rules.ids.openings)
