@@ -22,8 +22,9 @@ from constrained_gen.kernels.launchers import Launcher
 from constrained_gen.kernels.libraries import device_type_for
 from constrained_gen.kernels.placement import input_device
 from constrained_gen.kernels.references import reference_for
+from constrained_gen.kernels.rerouting import Rerouter, undo_rerouting
 from constrained_gen.kernels.routing import call_on, launch_device, safe_call
-from constrained_gen.kernels.sites import Rerouter, Site, undo_rerouting
+from constrained_gen.kernels.sites import Site
 
 # Loose enough for kernels that sum in another order, in bfloat16 or on tensor cores.
 _TOLERANCE = 0.05

@@ -9,8 +9,8 @@ from torch import nn
 
 from constrained_gen.kernels.forwards import hook_is_lost, restore_hook
 from constrained_gen.kernels.inputs import accept_inputs_from_anywhere
+from constrained_gen.kernels.rerouting import Rerouter
 from constrained_gen.kernels.routing import safe_call
-from constrained_gen.kernels.sites import Rerouter
 
 Model = TypeVar("Model", bound=nn.Module)
 # `generate` guards on every call, and two threads restoring one hook would make it call itself.

@@ -32,6 +32,15 @@ def causal_conv1d_fn(
     return (out if activation is None else functional.silu(out)).to(x.dtype)
 
 
+def liger_rotary_pos_emb(
+    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, position_ids: Any = None, unsqueeze_dim: int = 1
+) -> tuple[Tensor, Tensor]:
+    """For custom models that imported the function after Liger had replaced it."""
+    if unsqueeze_dim != 1 or cos.ndim != 3 or cos.shape[-1] != q.shape[-1]:
+        raise RuntimeError("This use of Liger's RoPE has no torch version. Run it on a GPU.")
+    return formulas.rope(q, k, cos, sin)
+
+
 def _rms_norm(self: Any, hidden_states: Tensor) -> Tensor:
     offset = getattr(self, "offset", 0.0)
     in_fp32 = getattr(self, "casting_mode", "llama") == "gemma"

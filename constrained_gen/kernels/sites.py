@@ -1,4 +1,4 @@
-"""Finds the places where a module calls another library's kernel, and reroutes those calls.
+"""The places where a module calls another library's kernel.
 
 A kernel gets in by one of three doors: as the module's `forward`, as a global that one of its
 methods calls, or as a function that the module keeps in an attribute.
@@ -7,8 +7,7 @@ methods calls, or as a function that the module keeps in an attribute.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
 
@@ -17,16 +16,8 @@ from torch import nn
 from constrained_gen.kernels import rebinding, references
 from constrained_gen.kernels.forwards import (
     Function,
-    Swap,
-    mark,
-    method_of,
-    swap_in,
-    swap_of,
-    swap_out,
 )
-from constrained_gen.kernels.libraries import HUB, Library, library_of, library_of_forward
-
-_OURS = "constrained_gen."
+from constrained_gen.kernels.libraries import HUB, Library, library_of
 
 
 @dataclass(frozen=True)
@@ -41,116 +32,20 @@ class Site:
     avoids_cpu: bool = False
 
 
-class Rerouter:
-    """Sends each kernel call through `route(site)`. One serves one pass over one model."""
-
-    def __init__(self, route: Callable[[Site], Function]):
-        self._route = route
-        # Layers share their functions; so should the copies, or each is compiled on its own.
-        self._rerouted: dict[tuple[Any, ...], Function | None] = {}
-        self._callees: dict[type, tuple[list[str], dict[str, Function]]] = {}
-        self._without_kernels: set[type] = set()
-
-    def reroute(self, module: nn.Module) -> bool:
-        """Returns whether there was anything to reroute."""
-        kind, from_hub = type(module), _hub_functions(module)
-        # `generate` makes this pass on every call, and most modules are just what their class is.
-        typical = not from_hub and method_of(module) is getattr(kind, "forward", None)
-        if typical and kind in self._without_kernels:
-            return False
-        if kind not in self._callees:
-            self._callees[kind] = _helper_methods(kind), _attribute_references(kind)
-        helpers, attributes = self._callees[kind]
-        found = self._reroute_attributes(module, attributes)
-        found |= self._reroute_methods(module, ["forward", *helpers], from_hub)
-        if typical and not (found or helpers or attributes):
-            self._without_kernels.add(kind)
-        return found
-
-    def _reroute_methods(
-        self, module: nn.Module, names: list[str], from_hub: frozenset[type]
-    ) -> bool:
-        found = False
-        for name in names:
-            method = method_of(module, name)
-            if method is None or str(getattr(method, "__module__", "")).startswith(_OURS):
-                continue
-            # A copy that we made may have gained kernels among its globals, but is none itself.
-            is_candidate = name == "forward" and swap_of(method) is None
-            library = library_of_forward(module, method) if is_candidate else None
-            key = (type(module), method, library, from_hub)
-            if key not in self._rerouted:
-                self._rerouted[key] = (
-                    self._over_routed_globals(method, from_hub)
-                    if library is None
-                    else self._routed_forward(module, method, library)
-                )
-            if (rerouted := self._rerouted[key]) is not None:
-                swap_in(module, rerouted, Swap("guard", method), name)
-                found = True
-        return found
-
-    def _routed_forward(
-        self, module: nn.Module, forward: Function, library: Library
-    ) -> Function | None:
-        own = type(module).forward
-        reference: Function | None
-        if library_of(own) is None and own.__module__ != forward.__module__:
-            reference = self._over_routed_globals(own, _hub_functions(module)) or own
-        else:
-            reference = references.reference_for(forward)
-        if reference is None and next(module.children(), None) is not None:
-            return None  # It may be a whole model that rightly spans several devices.
-        name = getattr(forward, "__qualname__", "forward").removesuffix(".forward")
-        return self._route(Site(library, name, forward, reference))
-
-    def _over_routed_globals(self, method: Function, from_hub: frozenset[type]) -> Function | None:
-        if not isinstance(method, FunctionType):
-            return None
-        body = rebinding.body_of(method)
-        reached = {} if library_of(body) else _kernels_reached(body, body, from_hub, {})
-        if not reached:
-            return None
-        namespace = rebinding.private_globals(body)
-        for name, found in reached.items():
-            if not isinstance(found, Site):
-                namespace[name] = rebinding.rebound(found, namespace)
-            elif isinstance(found.reference, FunctionType):
-                reference = rebinding.rebound(found.reference, namespace)
-                namespace[name] = self._route(replace(found, reference=reference))
-        return rebinding.rebound(method, namespace)
-
-    def _reroute_attributes(self, module: nn.Module, attributes: dict[str, Function]) -> bool:
-        found = False
-        for name, reference in attributes.items():
-            fused = vars(module).get(name)
-            if fused is not None and (library := library_of(fused)) is not None:
-                routed = vars(module)[name] = self._route(Site(library, name, fused, reference))
-                mark(routed, Swap("guard", fused))
-                found = True
-        return found
-
-
-def undo_rerouting(module: nn.Module) -> None:
-    for name in ("forward", *_helper_methods(type(module))):
-        swap_out(module, "guard", name)
-    for name, value in list(vars(module).items()):
-        if isinstance(value, FunctionType) and (swap := swap_of(value)) is not None:
-            vars(module)[name] = swap.previous
-
-
 def torch_version(name: str, user: FunctionType) -> FunctionType | None:
     """The torch function for which the global `name` of `user` stands."""
     value = user.__globals__.get(name)
     if library_of(value) is not None:
-        return rebinding.as_written(name, user)
+        is_rope = getattr(value, "__name__", "") == "liger_rotary_pos_emb"
+        spare = rebinding.plain_function(references.liger_rotary_pos_emb) if is_rope else None
+        return rebinding.as_written(name, user) or spare
     function = rebinding.plain_function(value)
     if library_of(rebinding.captured(function).get("implementation")) is not None:
         return rebinding.plain_function(getattr(function, "__wrapped__", None))
     return function
 
 
-def _kernels_reached(
+def kernels_reached(
     function: FunctionType,
     root: FunctionType,
     from_hub: frozenset[type],
@@ -166,9 +61,8 @@ def _kernels_reached(
         helper = rebinding.plain_function(value if site is None else site.reference)
         if helper is not None and name not in seen:
             seen[name] = False
-            body = rebinding.body_of(helper)
-            if body.__code__.co_filename == root.__code__.co_filename:
-                deeper = _kernels_reached(body, root, from_hub, seen)
+            if same_file(helper, root):
+                deeper = kernels_reached(rebinding.body_of(helper), root, from_hub, seen)
                 seen[name] = bool(deeper)
                 reached.update(deeper)
         if site is not None and site.reference is not None:
@@ -176,6 +70,10 @@ def _kernels_reached(
         elif helper is not None and seen[name]:
             reached[name] = helper
     return reached
+
+
+def same_file(function: FunctionType, body: FunctionType) -> bool:
+    return rebinding.body_of(function).__code__.co_filename == body.__code__.co_filename
 
 
 def _global_site(name: str, user: FunctionType, from_hub: frozenset[type]) -> Site | None:
@@ -194,7 +92,7 @@ def _global_site(name: str, user: FunctionType, from_hub: frozenset[type]) -> Si
     return Site(library, name, value, torch_version(name, user), avoids_cpu)
 
 
-def _attribute_references(kind: type[nn.Module]) -> dict[str, Function]:
+def attribute_references(kind: type[nn.Module]) -> dict[str, Function]:
     """Older transformers calls `self.x`, which is a package's `x` or else its own `torch_x`."""
     forward = getattr(kind, "forward", None)
     if not isinstance(forward, FunctionType):
@@ -208,7 +106,7 @@ def _attribute_references(kind: type[nn.Module]) -> dict[str, Function]:
     return {name: reference for name, reference in found.items() if callable(reference)}
 
 
-def _helper_methods(kind: type[nn.Module]) -> list[str]:
+def helper_methods(kind: type[nn.Module]) -> list[str]:
     """The methods of its own that a class's `forward` calls."""
     forward = getattr(kind, "forward", None)
     if not isinstance(forward, FunctionType):
@@ -221,7 +119,7 @@ def _helper_methods(kind: type[nn.Module]) -> list[str]:
     ]
 
 
-def _hub_functions(module: nn.Module) -> frozenset[type]:
+def hub_functions(module: nn.Module) -> frozenset[type]:
     functions = vars(module).get("_kernel_funcs")
     if not functions:
         return frozenset()

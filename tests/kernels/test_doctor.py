@@ -99,7 +99,7 @@ def test_placement():
 
 @in_own_process
 def test_it_names_liger_without_launching_or_changing_anything():
-    model, wrapped, geglu = healthy(), healthy(), healthy()
+    model, wrapped, subclassed, geglu = (healthy() for _ in range(4))
     foreign.apply_liger(model)
     launches, before = simulated_triton.record_launches(), forwards(model)
     text = str(cg.doctor(model, tokenizer()))
@@ -115,6 +115,13 @@ def test_it_names_liger_without_launching_or_changing_anything():
     fused = foreign.apply_liger(wrapped).model.norm.forward
     wrapped.model.norm.forward = functools.wraps(fused)(lambda x: fused(x))
     assert "cannot get at the kernels of model.norm" in problems(wrapped, "kernels")
+
+    class Subclassed(type(subclassed.model.layers[0].self_attn)):
+        def forward(self, *args, **kwargs):
+            return super().forward(*args, **kwargs)
+
+    subclassed.model.layers[0].self_attn.__class__ = Subclassed
+    assert "get at the kernels of model.layers.0.self_attn," in problems(subclassed, "kernels")
 
     mlp = geglu.model.layers[0].mlp
     mlp.forward = foreign.liger().LigerGEGLUMLP.forward.__get__(mlp)

@@ -178,6 +178,21 @@ def test_a_kernel_kept_in_an_attribute():
     assert_same_forwards(guard(layer), once)
 
 
+class ImportsItsRope(torch.nn.Module):
+    def forward(self, *tensors):
+        return imported_rope(*tensors)  # noqa: F821
+
+
+@in_own_process
+def test_a_custom_module_that_imported_ligers_rope():
+    globals()["imported_rope"] = foreign.liger().liger_rotary_pos_emb
+    own = sys.modules[type(tiny()).__module__].apply_rotary_pos_emb
+    tensors = (*torch.randn(2, 1, 2, 3, 8), *torch.randn(2, 1, 3, 8))
+    with pytest.raises(Exception, match=CPU_ERRORS):
+        ImportsItsRope()(*tensors)
+    assert all(map(torch.equal, guard(ImportsItsRope())(*tensors), own(*tensors)))
+
+
 @in_own_process
 def test_hub_kernels_on_the_cpu(tmp_path):
     expected = decoded_logits(tiny())
