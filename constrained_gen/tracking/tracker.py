@@ -100,8 +100,9 @@ class Tracker:
             self._fill(mask, ids, rows)
         if self._free:
             mask[self._free] = -1
-        for index in np.flatnonzero(np.bitwise_or.reduce(mask, axis=1) == 0):
-            raise self._dead_end(index)
+        allowed = np.bitwise_or.reduce(mask, axis=1)
+        if not allowed.all():
+            raise self._dead_end(allowed.tolist().index(0))
         for index, (cursor, budget) in enumerate(zip(self.cursors, self.budgets, strict=True)):
             if cursor and budget and ranking and budget.is_near(cursor):
                 budget.restrict(cursor, mask[index], partial(ranking, index))
@@ -122,7 +123,7 @@ class Tracker:
                 mask[index] = cursor.rules.first_mask
             if cursor.matcher.accepting:
                 accepting.append(index)
-        mask[np.ix_(rows, ids.mixed_words)] &= ids.text_bits[ids.mixed_words]
+        mask[np.array(rows)[:, None], ids.mixed_words] &= ids.text_bits[ids.mixed_words]
         if accepting:
             mask[accepting] |= ids.eos_bits
         if ended:

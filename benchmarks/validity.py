@@ -1,0 +1,86 @@
+"""Is every output valid and complete? Hostile walks through real masks, at tight budgets.
+
+python -m benchmarks.validity maskbench.jsonl.xz
+"""
+
+import argparse
+import collections
+import re
+import warnings
+
+import torch
+from transformers import AutoTokenizer
+
+import constrained_gen as cg
+from benchmarks.harness.judge import fault, read_cases
+from benchmarks.harness.walks import TASTES, Walker
+
+SLACK = (0, 3, 12, 40)  # tokens above min_tokens; each schema gets one walk of each
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("cases", help="JSON Lines with `name` and `schema`")
+    parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--stride", type=int, default=1, help="take every nth schema")
+    parser.add_argument("--offset", type=int, default=0)
+    parser.add_argument("--only", default="", help="a regex for the names to take")
+    args = parser.parse_args()
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    tokenizer = AutoTokenizer.from_pretrained(args.tokenizer)
+    walker = Walker(tokenizer, seed=args.offset)
+    counts = collections.Counter()
+    for case in read_cases(args.cases)[args.offset :: args.stride]:
+        if re.search(args.only, case["name"]):
+            for verdict, detail in try_schema(case["schema"], tokenizer, walker):
+                counts[verdict] += 1
+                if detail:
+                    print(f"{verdict}: {case['name']}: {detail}", flush=True)
+    print("| Outcome | Count |\n|---|---|")
+    for verdict in ("compiled", "refused", "no completion", "valid", "unjudged", *FAILURES):
+        print(f"| {verdict} | {counts[verdict]:,} |")
+    return any(counts[verdict] for verdict in FAILURES)
+
+
+FAILURES = ("invalid", "truncated", "raised")
+
+
+def try_schema(schema, tokenizer, walker):
+    pick = walker.random.choice
+    options = {
+        "whitespace": str(pick(["flexible", "flexible", "single_line", "compact"])),
+        "key_order": str(pick(["declared", "any"])),
+    }
+    try:
+        constraint = cg.json_schema(schema, tokenizer, **options)
+    except cg.ConstraintError:
+        yield "refused", None
+        return
+    yield "compiled", None
+    try:
+        least = constraint.min_tokens
+    except cg.ConstraintError as error:
+        yield "no completion", str(error)
+        return
+    for slack in SLACK:
+        taste, budget = str(pick(list(TASTES))), least + slack
+        try:
+            ids = walker.walk(constraint.logits_processor(max_new_tokens=budget), taste, budget)
+        except cg.ConstraintError as error:
+            yield "raised", f"{options} {error}"
+            continue
+        text = tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        if ids[-1] != walker.eos:
+            yield "truncated", f"{options} {text[-200:]!r}"
+            continue
+        try:
+            problem = fault(schema, text)
+        except Exception as error:  # jsonschema cannot read every schema
+            yield "unjudged", repr(error)[:200]
+            continue
+        yield ("invalid", f"{problem} {text[:300]!r}") if problem else ("valid", None)
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
