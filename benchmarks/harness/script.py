@@ -26,7 +26,9 @@ class Script(LogitsProcessor):
         self._bias = torch.full((len(rows), 1), 1000.0, device=device)
         generator = torch.Generator().manual_seed(int(self.tokens.sum()))
         shape = (len(rows), PROMPT_TOKENS)
-        self.prompts = torch.randint(300, 10_000, shape, generator=generator).to(device)
+        # From the middle of the vocabulary, since special ids sit at its ends.
+        ordinary = torch.randint(tokenizer.vocab_size // 2, shape, generator=generator)
+        self.prompts = (ordinary + tokenizer.vocab_size // 4).to(device)
 
     def __call__(self, input_ids, scores):
         step = min(input_ids.shape[1] - PROMPT_TOKENS, self.steps - 1)
