@@ -159,7 +159,7 @@ def compare_models(variants: dict[str, Variant], rounds: int) -> bool:
         prompt = tokens(batch, PROMPT)
         with without_cudnn_attention():
             steps = {name: eager_step(variant, prompt) for name, variant in variants.items()}
-            met.append(report(f"Eager decoding, batch {batch}", in_turns(steps, 6 * rounds), 1.0))
+            met.append(report(f"Eager decoding, batch {batch}", in_turns(steps, 10 * rounds), 1.0))
     for batch in (1, 32):
         prompt = tokens(batch, PROMPT)
         steps = {name: graph_step(variant, prompt) for name, variant in variants.items()}

@@ -37,12 +37,14 @@ def _move_inputs(
     tokens = args[0] if args else kwargs.get("input_ids")
     if tokens is None:
         tokens = kwargs.get("inputs_embeds")
-    embeddings = model.get_input_embeddings()
-    if not isinstance(tokens, Tensor) or hasattr(embeddings, "_hf_hook"):
-        return None  # Accelerate's hooks move inputs themselves.
-    source, target = tokens.device, embeddings.weight.device
-    if source == target or target.type == "meta" or hasattr(model, "_hf_hook"):
+    if not isinstance(tokens, Tensor):
         return None
+    embeddings = model.get_input_embeddings()
+    source, target = tokens.device, embeddings.weight.device
+    if source == target or target.type == "meta":
+        return None
+    if hasattr(model, "_hf_hook") or hasattr(embeddings, "_hf_hook"):
+        return None  # Accelerate's hooks move inputs themselves.
     return _moved(args, source, target), _moved(kwargs, source, target)
 
 

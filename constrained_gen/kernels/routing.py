@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
 from constrained_gen.kernels.forwards import Function
@@ -23,15 +23,22 @@ def safe_call(site: Site) -> Function:
     eager_only = not site.library.compiles and reference is not None
     needs = f"{name} ({site.library.name}) needs its inputs and weights together on one GPU"
 
-    current_index, is_of_type = _current_index_getter(device_type), f"is_{device_type}"
+    current_index = _current_index_getter(device_type)
+    is_of_type = f"is_{device_type}"
 
     def guarded(*args: Any, **kwargs: Any) -> Any:
-        compiling = is_compiling()
-        # The usual call, with all on the current device, is what decoding pays for at each step.
-        usual = args and not kwargs and not compiling and getattr(args[-1], is_of_type, False)
-        if usual and current_index is not None and _all_at(current_index(), args):
-            return fused(*args)
-        if not (eager_only and compiling):
+        # Decoding pays for this at every step, so the usual call, with everything on the current
+        # device, is settled first and in few operations.
+        usual = args and not kwargs and not is_dynamo_compiling()
+        if usual and current_index is not None and getattr(args[-1], is_of_type, False):
+            if len(args) == 2 and isinstance(args[0], Module):
+                module, x = args
+                index = x.get_device()
+                if index == current_index() and _module_at(index, module):
+                    return fused(module, x)
+            elif _all_at(current_index(), args):
+                return fused(*args)
+        if not (eager_only and torch.compiler.is_compiling()):
             device = launch_device(device_type, args, kwargs)
             if device is not None:
                 return call_on(device, fused, args, kwargs)
@@ -84,11 +91,11 @@ def _current_index_getter(device_type: str | None) -> Callable[[], int] | None:
 def _all_at(index: int, values: Iterable[Any]) -> bool:
     """Whether all tensors and weights are on that accelerator; the CPU and `meta` have index -1."""
     for value in values:
-        if isinstance(value, Module):
-            if not _module_at(index, value):
-                return False
-        elif isinstance(value, Tensor):
+        if isinstance(value, Tensor):
             if value.get_device() != index:
+                return False
+        elif isinstance(value, Module):
+            if not _module_at(index, value):
                 return False
         elif isinstance(value, (tuple, list)) and not _all_at(index, value):
             return False
@@ -97,14 +104,13 @@ def _all_at(index: int, values: Iterable[Any]) -> bool:
 
 def _module_at(index: int, module: Module) -> bool:
     # This runs before every launch, and `module.parameters()` takes several times as long.
-    state = module.__dict__
-    for weight in state["_parameters"].values():
+    for weight in module._parameters.values():
         if weight is not None and weight.get_device() != index:
             return False
-    if state["_buffers"] and not _all_at(index, state["_buffers"].values()):
+    if module._buffers and not _all_at(index, module._buffers.values()):
         return False
-    if state["_modules"]:
-        for child in state["_modules"].values():
+    if module._modules:
+        for child in module._modules.values():
             if child is not None and not _module_at(index, child):
                 return False
     return True
