@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import numpy as np
 
 from constrained_gen.engines.contract import Row
 from constrained_gen.engines.token_groups import Spellings, Terms
+from constrained_gen.engines.trial import Trial
 from constrained_gen.schema.language.language import Language
-from constrained_gen.schema.language.machine import State
 from constrained_gen.schema.language.position import Position
-
-_STRING = re.compile(rb'"((?:[^"\\]|\\.)*)"')
 
 
 class Outlook:
@@ -69,90 +66,31 @@ def look_ahead(language: Language, position: Position, spellings: Spellings, row
         cached: Outlook = state.notes[key]
         return cached
 
-    outlook = Outlook(spellings)
-    reusable = not (deep or state.sensitive)
-    checked: dict[bytes, bytes | None] = {}
-
-    def ending(token: int) -> bytes | None:
-        nonlocal reusable
-        data = spellings.data[token]
-        after, sensitive = _walk(state, data)
-        if after is None:
-            return None
-        if not (sensitive or deep):
-            return after.completion
-        reusable = False
-        # Between tokens of JSON, whitespace changes nothing.
-        same = data if b'"' in data or in_string else b"".join(data.split()) + data[-1:]
-        if same not in checked:
-            following = position.feed(data)
-            checked[same] = following.finish(careful=deep) if following else None
-        return checked[same]
-
+    outlook, trial = Outlook(spellings), Trial(position, spellings, deep)
     allowed = np.unpackbits(row.view(np.uint8), bitorder="little").view(bool)
-    in_string = scan is None or scan.string >= 0
-    if in_string:
+    if scan is None or scan.string >= 0:
         outlook.inside = state.terms, scan is not None
-        groups = spellings.groups(*outlook.inside)
-        examples = groups.examples
-        loners = np.flatnonzero(allowed & spellings.quoted).tolist() if scan else []
-        outlook.by_label = [None, *map(ending, examples)]
+        labels, examples = spellings.groups(*outlook.inside)
+        outlook.by_label = [None, *map(trial.ending, examples)]
+        alone = allowed & (spellings.blank if scan is None else spellings.quoted)
         if scan is not None and state.sensitive:
-            alike = set(_lookalikes(position, spellings, outlook.by_label))
+            # A group's example must make the string new, as the rest of the group does.
+            alike = trial.lookalikes(outlook.by_label)
             for label, example in enumerate(examples, 1):
                 if example in alike:
-                    others = (t for t in np.flatnonzero(groups.labels == label) if t not in alike)
-                    outlook.by_label[label] = ending(int(next(others, example)))
-            alike.update(_lookalikes(position, spellings, outlook.by_label))
-            loners += sorted(alike)
+                    others = (t for t in np.flatnonzero(labels == label).tolist() if t not in alike)
+                    outlook.by_label[label] = trial.ending(next(others, example))
+            alone[list(alike | trial.lookalikes(outlook.by_label))] = True
         if language.guarded:  # then the grammar also allows tokens that no term does
-            strays = allowed & spellings.real & ~spellings.quoted & (groups.labels == 0)
-            outlook.single = dict.fromkeys(np.flatnonzero(strays).tolist())
+            alone |= allowed & spellings.real & (labels == 0)
     else:
-        loners = np.flatnonzero(allowed & spellings.real).tolist()
-    # A lone space that SentencePiece drops spells nothing.
-    if scan is None or not (scan.depth or in_string):
-        blank = np.flatnonzero(
-            allowed[: len(spellings.data)] & ~spellings.real[: len(spellings.data)]
-        )
-        loners += blank.tolist()
-    outlook.single.update((token, ending(token)) for token in loners)
+        alone = allowed & (spellings.real | spellings.blank)
+    outlook.single = {token: trial.ending(token) for token in np.flatnonzero(alone).tolist()}
     outlook.endings = frozenset([*outlook.single.values(), *outlook.by_label[1:]])
-    if reusable:
+    if not trial.used_text:
         state.notes[key] = outlook
     return outlook
 
 
 def near_depth_limit(language: Language, depth: int, spellings: Spellings) -> bool:
     return depth + spellings.most_brackets + language.headroom > language.depth_limit
-
-
-def _walk(state: State, data: bytes) -> tuple[State | None, bool]:
-    sensitive = state.sensitive
-    for byte in data:
-        following = state.after(byte)
-        if following is None:
-            return None, False
-        state, sensitive = following, sensitive or following.sensitive
-    return state, sensitive
-
-
-def _lookalikes(
-    position: Position, spellings: Spellings, endings: list[bytes | None]
-) -> Iterator[int]:
-    """Tokens after which the open string could still equal another in the document.
-
-    Any other token makes the string new, and so does as well as the example of its group.
-    """
-    scan = position.scan
-    assert scan is not None
-    written = scan.text[scan.string + 1 :]
-    others: set[bytes] = set(_STRING.findall(scan.text[: scan.string]))
-    if scan.in_key and scan.inside:
-        others.update(key for key in scan.inside.seen if isinstance(key, bytes))
-    for ending in set(endings):
-        if ending and ending.count(b'"') > 1:
-            others.update(ending.split(b'"'))
-    for other in others:
-        if other.startswith(written):
-            yield from spellings.prefixes_of(other[len(written) :])

@@ -25,6 +25,7 @@ class Spellings:
     """The bytes of every id of `Vocabulary.table`, as the first token or as a later one."""
 
     def __init__(self, vocabulary: Vocabulary, first: bool):
+        self._table = vocabulary.table
         self.data = list(vocabulary.table)
         for token, data in vocabulary.openings.items() if first else ():
             self.data[token] = data
@@ -37,60 +38,55 @@ class Spellings:
         return self._flags([bool(data) for data in self.data])
 
     @cached_property
+    def blank(self) -> NDArray[np.bool_]:
+        """Text ids that spell nothing: a lone space, which SentencePiece drops at the start."""
+        return self._flags([bool(a) and not b for a, b in zip(self._table, self.data, strict=True)])
+
+    @cached_property
     def quoted(self) -> NDArray[np.bool_]:
         """The ids that could end a JSON string."""
         return self._flags([b'"' in data for data in self.data])
 
     def prefixes_of(self, text: bytes) -> Iterator[int]:
-        for end in range(1, min(len(text), self._longest) + 1):
+        for end in range(1, min(len(text), len(self._columns[1])) + 1):
             yield from self._by_data.get(text[:end], ())
 
     def _groups(self, terms: Terms, in_json: bool) -> Groups:
         """Step all tokens at once, a byte at a time, through the terms' automaton."""
-        flat, starts, lengths = self._bytes
-        states: dict[Terms, int] = {(): 0, terms: 1}
-        known = [(), terms]
-        table = np.zeros((64, 256), np.int32)
-        filled = np.zeros(len(table), bool)
-        ends = np.zeros(self.width, np.int32)
-        ids = np.flatnonzero(self.real & ~self.quoted if in_json else self.real)
-        current = np.ones(len(ids), np.int32)
-        for offset in range(self._longest):
-            for state in np.flatnonzero(np.bincount(current, minlength=len(filled)) * ~filled):
-                for group, after in _steps(known[state]):
-                    if after not in states:
-                        states[after] = len(known)
-                        known.append(after)
-                    table[state, group] = states[after]
-                filled[state] = True
-            if len(known) > len(table):
-                table = np.pad(table, ((0, len(known)), (0, 0)))
-                filled = np.pad(filled, (0, len(known)))
-            current = table[current, flat[starts[ids] + offset]]
-            done = lengths[ids] == offset + 1
-            ends[ids[done]] = current[done]
-            going = ~done & (current != 0)
-            ids, current = ids[going], current[going]
-            if not len(ids):
+        automaton = _Automaton(terms)
+        by_length, columns = self._columns
+        current = automaton.step(np.ones(len(columns[0]), np.int32), columns[0])
+        if in_json:
+            current[self.quoted[by_length]] = 0
+        ranks = np.flatnonzero(current)
+        current = current[ranks]
+        for column in columns[1:]:
+            # The longest come first, so those that still have bytes are a leading slice.
+            count = np.searchsorted(ranks, len(column))
+            if not current[:count].any():
                 break
-        example = np.zeros(len(known), np.int64) - 1
-        example[ends[::-1]] = np.arange(self.width)[::-1]
+            current[:count] = automaton.step(current[:count], column[ranks[:count]])
+        ids = by_length[ranks]
+        example = np.full(len(automaton.states), -1)
+        example[current] = ids
         reached = np.flatnonzero(example[1:] >= 0) + 1
-        label = np.zeros(len(known), np.uint16 if len(reached) < 2**16 else np.uint32)
+        label = np.zeros(len(example), np.uint16 if len(reached) < 2**16 else np.uint32)
         label[reached] = np.arange(1, len(reached) + 1)
-        return Groups(label[ends], example[reached].tolist())
+        labels = np.zeros(self.width, label.dtype)
+        labels[ids] = label[current]
+        return Groups(labels, example[reached].tolist())
 
     def _flags(self, values: Sequence[bool]) -> NDArray[np.bool_]:
         return np.pad(np.array(values), (0, self.width - len(values)))
 
     @cached_property
-    def _bytes(self) -> tuple[NDArray[np.uint8], NDArray[np.int64], NDArray[np.int64]]:
+    def _columns(self) -> tuple[NDArray[np.intp], list[NDArray[np.uint8]]]:
+        """The ids with bytes, longest first; and their first bytes, their second, and so on."""
         lengths = np.fromiter(map(len, self.data), np.int64)
-        return np.frombuffer(b"".join(self.data), np.uint8), lengths.cumsum() - lengths, lengths
-
-    @cached_property
-    def _longest(self) -> int:
-        return max(map(len, self.data))
+        flat, starts = np.frombuffer(b"".join(self.data), np.uint8), lengths.cumsum() - lengths
+        ids = np.argsort(-lengths, kind="stable")[: np.count_nonzero(lengths)]
+        counts = np.searchsorted(-lengths[ids], -np.arange(lengths.max()))
+        return ids, [flat[starts[ids[:count]] + offset] for offset, count in enumerate(counts)]
 
     @cached_property
     def _by_data(self) -> dict[bytes, list[int]]:
@@ -98,6 +94,35 @@ class Spellings:
         for token, data in enumerate(self.data):
             found.setdefault(data, []).append(token)
         return found
+
+
+class _Automaton:
+    """A table of transitions that fills in as it is used. State 0 is dead, and 1 is the start."""
+
+    def __init__(self, start: Terms):
+        self.states = [(), start]
+        self._numbers = {(): 0, start: 1}
+        self._table = np.full((64, 256), -1, np.int32)
+        self._table[0] = 0
+
+    def step(self, current: NDArray[np.int32], data: NDArray[np.uint8]) -> NDArray[np.int32]:
+        cells = (current << 8) | data
+        following = self._table.take(cells)
+        if following.min() < 0:
+            for state in np.flatnonzero(np.bincount(current[following < 0])).tolist():
+                self._fill(state)
+            following = self._table.take(cells)
+        return following
+
+    def _fill(self, state: int) -> None:
+        self._table[state] = 0
+        for group, after in _steps(self.states[state]):
+            if after not in self._numbers:
+                self._numbers[after] = len(self.states)
+                self.states.append(after)
+            self._table[state, group] = self._numbers[after]
+        if len(self.states) > len(self._table):
+            self._table = np.pad(self._table, ((0, len(self.states)), (0, 0)), constant_values=-1)
 
 
 @lru_cache(maxsize=4096)

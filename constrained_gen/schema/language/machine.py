@@ -171,6 +171,16 @@ class State:
         return min(endings, key=len, default=None)
 
     @cached_property
+    def doubtful(self) -> int:
+        """How many bytes of `completion` could repeat something. The rest is always right."""
+        state: State | None = self
+        for count, byte in enumerate(self.completion or b""):
+            if state is None or not state.sensitive:
+                return count
+            state = state.after(byte)
+        return len(self.completion or b"")
+
+    @cached_property
     def terms(self) -> tuple[Term, ...]:
         """The scalars and keys that are being written."""
         return tuple(place[1] for place, _ in self.threads if place[0] == LEXEME)

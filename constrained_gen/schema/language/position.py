@@ -44,8 +44,10 @@ class Position(NamedTuple):
             return self.state.completion
         done, here = b"", self
         while (ending := here.state.completion) is not None:
-            if not careful and (whole := here.feed(ending)) and whole.state.completion == b"":
-                return done + ending
+            if not careful and (past := here.feed(ending[: here.state.doubtful])):
+                rest = past.state.completion
+                if rest is not None and not past.state.sensitive:
+                    return done + ending[: here.state.doubtful] + rest
             trail = [here]
             for index in range(len(ending)):
                 if (following := trail[-1].feed(ending[index : index + 1])) is None:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import json
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from decimal import Decimal
 from fractions import Fraction
 from functools import cached_property
 
@@ -37,10 +38,17 @@ class Divisors:
         top = math.lcm(*(step.numerator for step in steps))
         return Fraction(top, math.gcd(*(step.denominator for step in steps)))
 
+    @cached_property
+    def places(self) -> int:
+        """Decimal places enough to write the unit; without one, to step between the misses."""
+        unit = self.unit or Fraction(1, 10**6)
+        return next(count for count in itertools.count(1) if 10**count % unit.denominator == 0)
+
 
 def _verdicts(value: float, step: float) -> tuple[bool, bool]:
     """Validators divide in decimal or in floats, and disagree: 0.07 / 0.01 is not a whole float."""
-    exact = Fraction(repr(value)) % Fraction(repr(step)) == 0
+    (a, b), (c, d) = (Decimal(repr(number)).as_integer_ratio() for number in (value, step))
+    exact = a * d % (b * c) == 0
     if isinstance(step, int):
         return exact, value % step == 0
     try:
@@ -58,7 +66,10 @@ class Multiple(Term):
     def __init__(self, spelling: Term, divisors: Divisors, text: str = ""):
         super().__init__()
         self.spelling, self.divisors, self.text = spelling, divisors, text
-        self.nullable = spelling.nullable and divisors.holds(json.loads(text))
+
+    @cached_property
+    def nullable(self) -> bool:  # type: ignore[override]
+        return self.spelling.nullable and self.divisors.holds(_parse(self.text))
 
     def after(self, byte: int) -> Term:
         # Not remembered: every number would stay in memory.
@@ -72,43 +83,33 @@ class Multiple(Term):
         for text in self._candidates():
             ending = text[len(self.text) :].encode()
             fits = text.startswith(self.text) and self.spelling.matches(ending)
-            if fits and self.divisors.holds(json.loads(text)):
+            if fits and self.divisors.holds(_parse(text)):
                 return ending
         return None
 
     def _candidates(self) -> Iterator[str]:
+        """Multiples whose spelling may start with the text. Arithmetic is scaled to integers."""
         signs = ("-",) if self.text.startswith("-") else ("",) if self.text else ("", "-")
-        places = len(self.text.partition(".")[2])
-        units = [Fraction(1), Fraction(1, 10 ** (places + 1)), Fraction(1, 10 ** (places + 6))]
+        whole, point, fraction = self.text.lstrip("-").partition(".")
+        places = len(fraction) + self.divisors.places
+        scale, unit = 10**places, self.divisors.unit
+        units = [unit.numerator * scale // unit.denominator] if unit else [scale, 10**5, 1]
+        width = scale // 10 ** len(fraction)
         for sign in signs:
             span = self.divisors.span.mirrored() if sign else self.divisors.span
-            for low, high in _intervals(self.text.lstrip("-")):
-                if low > span.high:
+            floor = math.ceil(Fraction(repr(span.low)) * scale) if span.low > 0 else 0
+            for more in range(1 if point or whole in ("0", "") else DIGITS - len(whole) + 1):
+                low = int(whole + fraction or 0) * width * 10**more
+                high = low + width * 10**more if whole else math.inf
+                if low // scale > span.high:
                     break
-                if high <= span.low:
-                    continue
-                start = max(low, Fraction(repr(span.low))) if low < span.low else low
-                for unit in [self.divisors.unit] if self.divisors.unit else units:
-                    first = math.ceil(start / unit)
-                    for value in (unit * times for times in range(first, first + _TRIES)):
-                        if value >= high:
-                            break
-                        yield sign + _decimal(value, max(places, "." in self.text))
+                for step in units:
+                    first = -(-max(low, floor) // step) * step
+                    for value in range(first, int(min(high, first + _TRIES * step)), step):
+                        digits = f"{value % scale:0{places}}".rstrip("0")
+                        digits = digits.ljust(max(len(fraction), bool(point)), "0")
+                        yield f"{sign}{value // scale}{'.' * bool(digits)}{digits}"
 
 
-def _intervals(digits: str) -> Iterator[tuple[Fraction, Fraction | float]]:
-    """The ranges of the numbers whose spelling starts with `digits`, shortest first."""
-    if not digits:
-        yield Fraction(0), math.inf
-        return
-    whole, point, places = digits.partition(".")
-    low, width = Fraction(int(whole + places), 10 ** len(places)), Fraction(1, 10 ** len(places))
-    for more in range(1 if point or whole == "0" else DIGITS - len(whole) + 1):
-        yield low * 10**more, (low + width) * 10**more
-
-
-def _decimal(value: Fraction, places: int) -> str:
-    while (value * 10**places).denominator != 1:
-        places += 1
-    digits = str(int(value * 10**places)).rjust(places + 1, "0")
-    return f"{digits[:-places]}.{digits[-places:]}" if places else digits
+def _parse(text: str) -> float:
+    return float(text) if "." in text else int(text)
