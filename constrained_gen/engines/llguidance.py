@@ -14,6 +14,7 @@ from constrained_gen.engines.contract import Grammar, Matcher, Row
 from constrained_gen.engines.guards import guard
 from constrained_gen.engines.languages import language_of
 from constrained_gen.engines.lark_writer import write
+from constrained_gen.engines.mask_cache import CachingGrammar
 from constrained_gen.errors import ConstraintError
 from constrained_gen.schema.language.language import Language
 from constrained_gen.schema.specs import LarkSpec, Spec
@@ -42,7 +43,10 @@ def compile_grammar(spec: Spec, vocabulary: Vocabulary) -> Grammar:
     if isinstance(spec, LarkSpec):
         return LarkGrammar(spec.grammar, vocabulary)
     language = language_of(spec, vocabulary)
-    return guard(LarkGrammar(write(language), vocabulary, language), language, vocabulary)
+    grammar: Grammar = LarkGrammar(write(language), vocabulary, language)
+    if not language.guarded:
+        grammar = CachingGrammar(grammar, language, vocabulary)
+    return guard(grammar, language, vocabulary)
 
 
 class LarkGrammar(Grammar):

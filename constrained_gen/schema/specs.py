@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
-
-from constrained_gen.errors import ConstraintError
+from constrained_gen.schema import validation
 
 
 @dataclass(frozen=True)
@@ -42,11 +39,8 @@ class JsonSpec:
 
     def value(self, text: str) -> Any:
         if self.python_type is None:
-            return json.loads(text)
-        try:
-            return TypeAdapter(self.python_type).validate_json(text)
-        except ValidationError as error:
-            raise ConstraintError(f"The output fails pydantic's validation: {error}") from error
+            return validation.checked_json(text, self.schema, self.documents)
+        return validation.python_value(text, self.python_type)
 
 
 Spec = JsonSpec | RegexSpec | ChoiceSpec | LarkSpec

@@ -7,23 +7,35 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
-import jsonschema
 from referencing import Registry, Specification
 from referencing.exceptions import NoSuchResource, Unresolvable
 from referencing.jsonschema import DRAFT4, DRAFT6, DRAFT7, DRAFT201909, DRAFT202012
 
 from constrained_gen.errors import UnsupportedSchema
 
-_DRAFTS: dict[str, tuple[int, Specification[Any], Any]] = {
-    "draft-04": (4, DRAFT4, jsonschema.Draft4Validator),
-    "draft-06": (6, DRAFT6, jsonschema.Draft6Validator),
-    "draft-07": (7, DRAFT7, jsonschema.Draft7Validator),
-    "2019-09": (2019, DRAFT201909, jsonschema.Draft201909Validator),
-    "2020-12": (2020, DRAFT202012, jsonschema.Draft202012Validator),
+_DRAFTS: dict[str, tuple[int, Specification[Any]]] = {
+    "draft-04": (4, DRAFT4),
+    "draft-06": (6, DRAFT6),
+    "draft-07": (7, DRAFT7),
+    "2019-09": (2019, DRAFT201909),
+    "2020-12": (2020, DRAFT202012),
 }
-# Validators read these while handling another keyword.
-_DEPENDENT = {"then": "if", "else": "if", "minContains": "unevaluatedItems"}
-_DEPENDENT["maxContains"] = _DEPENDENT["minContains"]
+# The first and last draft of each keyword that is not in all of them.
+_LIFETIMES = {
+    keyword: drafts
+    for drafts, keywords in {
+        (6, 2020): "const contains propertyNames exclusiveMinimum exclusiveMaximum",
+        (7, 2020): "if then else",
+        (2019, 2020): "dependentRequired dependentSchemas minContains maxContains "
+        "unevaluatedItems unevaluatedProperties",
+        (2020, 2020): "prefixItems $dynamicRef",
+        (2019, 2019): "$recursiveRef",
+        (4, 7): "dependencies",
+        (4, 2019): "additionalItems",
+        (0, 0): "x-number x-spelling",
+    }.items()
+    for keyword in keywords.split()
+}
 
 
 @dataclass(frozen=True)
@@ -61,8 +73,7 @@ class Document:
                 "/$schema",
             )
         name = next((name for name in _DRAFTS if name in uri), "2020-12")
-        self.draft, self._specification, validator = _DRAFTS[name]
-        self._asserted = validator.VALIDATORS
+        self.draft, self._specification = _DRAFTS[name]
         # The registry has no `retrieve`, so nothing is ever fetched.
         registry: Registry[Any] = Registry().with_resources(
             (uri, self._specification.create_resource(contents))
@@ -77,9 +88,8 @@ class Document:
 
     def asserts(self, site: Site, keyword: str) -> bool:
         """Whether validators of this draft check the keyword. We enforce it even if not."""
-        if self.draft == 4 and keyword.startswith("exclusive"):
-            return False
-        return site.resolver is None or _DEPENDENT.get(keyword, keyword) in self._asserted
+        first, last = _LIFETIMES.get(keyword, (4, 2020))
+        return site.resolver is None or first <= self.draft <= last
 
     def child(self, site: Site, keyword: str, key: str | int | None = None) -> Site:
         contents = site.contents[keyword] if key is None else site.contents[keyword][key]

@@ -31,9 +31,7 @@ class Reader:
             self.keywords = {
                 name: value
                 for name, value in self.keywords.items()
-                if document.asserts(site, name)
-                or name == "nullable"
-                or (isinstance(value, bool) and name.startswith("exclusive"))
+                if document.asserts(site, name) or (name.startswith("exclusive") and value is True)
             }
 
     def child(self, name: str, key: str | int | None = None) -> Site:

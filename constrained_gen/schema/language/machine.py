@@ -40,6 +40,7 @@ class Machine:
     def __init__(self, root: Node, layout: Layout):
         self.layout = layout
         self.states: dict[tuple[Thread, ...], State] = {}
+        self.notes: dict[Any, Any] = {}  # results of other modules, kept as long as the machine
         self.end = self.state([((END,), None)])
         self.start = self.state([((VALUE, root), self.end)])
 
