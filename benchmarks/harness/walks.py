@@ -20,12 +20,15 @@ class Walker:
     def __init__(self, tokenizer, seed=0):
         texts = tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
         self.eos = tokenizer.eos_token_id
-        self.random = np.random.default_rng(seed)
+        self.seed(seed)
         self._noise = self.random.gumbel(size=4 * len(texts)).astype(np.float32)
         self._scores = {}
         for taste, patterns in TASTES.items():
             liked, avoided = ([bool(re.search(p, text)) for text in texts] for p in patterns)
             self._scores[taste] = 12 * np.float32(liked) - 6 * np.float32(avoided)
+
+    def seed(self, seed):
+        self.random = np.random.default_rng(seed)
 
     def walk(self, processor, taste, budget):
         """The ids of one sampled output, with EOS if it came in time."""

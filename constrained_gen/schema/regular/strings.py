@@ -50,10 +50,8 @@ def any_spelling(low: int, high: int | None) -> Term:
 
 @lru_cache(maxsize=1)
 def _any_char() -> Term:
-    escape = parse(
-        r'\\(["\\/bfnrt]|u(?ai:[0-9a-ce-f][0-9a-f]{3}|d[0-7][0-9a-f]{2}|d[89ab][0-9a-f]{2}'
-        r"(?-i:\\u)d[c-f][0-9a-f]{2}))"
-    )
+    unit = "[0-9a-cA-Ce-fE-F]H{3}|[dD][0-7]H{2}|[dD][89abAB]H{2}\\\\u[dD][c-fC-F]H{2}"
+    escape = parse(rf'\\(["\\/bfnrt]|u({unit}))'.replace("H", "[0-9a-fA-F]"))
     return alt(chars(charsets.minus(charsets.EVERY, _ESCAPED)), escape)
 
 
