@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 from tests.kernels.models import decoded_logits, tiny_qwen3_next
 from tests.simulated_devices import PRELOADED
 
-PRELOADED.extend(["fla.layers", "liger_kernel.transformers"])
+PRELOADED.extend(["fla.modules", "fla.ops.gated_delta_rule", "liger_kernel.transformers"])
 
 LIGER_ROUTES = ["class", "instance", "auto"]
 
