@@ -13,9 +13,10 @@ from constrained_gen.schema.language.language import Language
 from constrained_gen.schema.regular.terms import Term
 
 # Whitespace is part of the punctuation, so that two runs never meet and each one is bounded.
-_GAP = r"( |\r?\n[ \t]{0,64})?"
+# Every gap takes the same runs, so that no whitespace rules out an ending.
+_GAP = r"( |(\n|\r\n?)[ \t]{0,64})?"
 _PUNCTUATION = {
-    "flexible": (_GAP, " ?," + _GAP, " ?:" + _GAP),
+    "flexible": (_GAP, f"{_GAP},{_GAP}", f"{_GAP}:{_GAP}"),
     "single_line": ("", ", ", ": "),
     "compact": ("", ",", ":"),
 }
@@ -29,8 +30,16 @@ class _Writer:
     def __init__(self, language: Language):
         self._language = language
         self._terminals = Terminals()
-        self._names = {node: f"v{index}" for index, node in enumerate(language.nodes)}
-        self._lines = ["start: v0"]
+        self._names = {node: self._name(node, i) for i, node in enumerate(language.nodes)}
+        self._lines = [f"start: {self._names[language.root]}"]
+        self._rules: dict[str, str] = {}
+
+    def _name(self, node: Node, index: int) -> str:
+        """llguidance takes 65,000 symbols, so a value that is one terminal gets no rule."""
+        first, *others = node.options
+        return (
+            self._terminals.name(first) if isinstance(first, Term) and not others else f"v{index}"
+        )
 
     def text(self) -> str:
         if self._language.whitespace is not None:
@@ -39,7 +48,8 @@ class _Writer:
             for name, (opener, closer) in (("ARRAY", "[]"), ("OBJECT", "{}")):
                 self._lines += [f"{name}: /\\{opener}{gap}/", f"END_{name}: /{gap}\\{closer}/"]
         for node, name in self._names.items():
-            self._lines.append(f"{name}: " + " | ".join(map(self._option, node.options)))
+            if name.islower():
+                self._lines.append(f"{name}: " + " | ".join(map(self._option, node.options)))
         return "\n".join(self._lines + self._terminals.lines)
 
     def _option(self, option: Term | ArrayRule | ObjectRule) -> str:
@@ -55,9 +65,10 @@ class _Writer:
         return " | ".join(ways)
 
     def _rule(self, body: str) -> str:
-        name = f"r{len(self._lines)}"
-        self._lines.append(f"{name}: {body}")
-        return name
+        if body not in self._rules:
+            self._rules[body] = f"r{len(self._rules)}"
+            self._lines.append(f"{self._rules[body]}: {body}")
+        return self._rules[body]
 
     def _items(self, rule: ArrayRule) -> str:
         """One or more items; empty if there can be none."""
@@ -83,14 +94,14 @@ class _Writer:
         extra = self._rule(extra) if extra else ""
         if not rule.ordered and len(rule.members) + bool(extra) > 1 and rule.members:
             return self._any_order(rule, extra)
-        body = f"{extra} (COMMA {extra})*" if extra else ""
+        body = self._rule(f"{extra} (COMMA {extra})*") if extra else ""
         may_end = True
         for key, node, required in reversed(rule.members):
-            way = self._pair(quote(key.decode()), node)
+            pair = self._pair(quote(key.decode()), node)
+            ways = [pair] if may_end else []
             if body:
-                way += f" (COMMA {body}){'?' if may_end else ''}"
-                way += "" if required else f" | {body}"
-            body, may_end = self._rule(way), may_end and not required
+                ways += [f"{pair} COMMA {body}"] + ([] if required else [body])
+            body, may_end = self._rule(" | ".join(ways)), may_end and not required
         return body
 
     def _any_order(self, rule: ObjectRule, extra: str) -> str:

@@ -53,6 +53,7 @@ class LarkGrammar(Grammar):
     def __init__(self, text: str, vocabulary: Vocabulary, language: Language | None = None):
         self.language = language
         self.reversible = language is not None or not _IRREVERSIBLE.search(text)
+        self.literals = () if language else _literals(text)
         self._text = text + _OPTIONS
         self._tokenizer = _tokenizer(vocabulary)
         self._copies = itertools.count(1)
@@ -131,8 +132,18 @@ class LarkMatcher(Matcher):
             )
 
 
+def _literals(text: str) -> list[bytes]:
+    """Quoted strings, and the plain runs of regexes."""
+    found = re.findall(r'"((?:[^"\\\n]|\\.)+)"|/((?:[^/\\\n]|\\.)+)/', text)
+    runs = (run for a, b in found for run in [a, *re.split(r"(?<!\\)[.*+?()|\[\]{}]", b)])
+    plain = (
+        re.sub(r"\\(.)", lambda m: {"n": "\n", "t": "\t"}.get(m[1], m[1]), run) for run in runs
+    )
+    return [run.encode() for run in dict.fromkeys(plain) if len(run) > 1][:200]
+
+
 def _message(inner: LLMatcher) -> str:
-    return inner.get_error().removesuffix("<non-verbose/>").strip()
+    return inner.get_error().partition("<backtrace>")[0].removesuffix("<non-verbose/>").strip()
 
 
 def _tokenizer(vocabulary: Vocabulary) -> LLTokenizer:

@@ -196,14 +196,14 @@ def _hashable(found: Schema) -> Schema:
 def _as_key(schema: Schema, definitions: Schema) -> Schema:
     """The strings from which pydantic reads a key of this type."""
     if "$ref" in schema:
-        return _as_key(definitions[schema["$ref"].rpartition("/")[2]], definitions)
+        target = definitions[schema["$ref"].rpartition("/")[2]]
+        if target.get("type") in ("integer", "number") and "enum" in target:  # an Enum
+            return {"enum": [json.dumps(value) for value in target["enum"]]}
+        return _as_key(target, definitions)
     if "anyOf" in schema:
         return {"anyOf": [_as_key(branch, definitions) for branch in schema["anyOf"]]}
     if "enum" in schema or "const" in schema:
-        values = schema.get("enum", [schema.get("const")])
-        return {
-            "enum": [v if isinstance(v, str) else json.dumps(v) for v in values if v is not None]
-        }
+        return schema  # pydantic reads no key as a Literal of another type
     if schema.get("type") == "boolean":
         return {"enum": ["true", "false"]}
     if schema.get("type") in ("integer", "number"):

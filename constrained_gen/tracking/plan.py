@@ -70,7 +70,7 @@ class Plan:
         known = self._language.root.text if self._language else None
         if known is not None and self._spells(known):
             return known
-        found = search_ending(self.rules.grammar.matcher(), self.rules.ids)
+        found = search_ending(self.rules.grammar.matcher(), self.rules)
         return found if found is not None and (known is None or self._spells(found)) else known
 
     def _spells(self, text: bytes) -> bool:

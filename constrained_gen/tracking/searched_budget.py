@@ -5,7 +5,7 @@ from __future__ import annotations
 from constrained_gen.engines.contract import Row
 from constrained_gen.tracking.budget import Budget, Endings, Ranking
 from constrained_gen.tracking.cursor import Cursor
-from constrained_gen.tracking.ending_search import search_ending
+from constrained_gen.tracking.ending_search import LONGEST, completes, search_ending
 from constrained_gen.tracking.rules import Rules
 
 
@@ -28,7 +28,7 @@ class SearchedBudget(Budget):
     def _keep_fitting(self, cursor: Cursor, row: Row, room: float, ranking: Ranking) -> Endings:
         held = self._held(cursor.tokens) if cursor.tokens else self._output
         if held is None:
-            held = search_ending(cursor.matcher, self._rules.ids)
+            held = search_ending(cursor.matcher, self._rules)
         favourite = ranking(row, 1)[0]
         found = {favourite: self._ending_after(cursor, favourite, held, room)}
         safe = found[favourite] is not None or favourite in self._rules.ids.eos
@@ -57,15 +57,11 @@ class SearchedBudget(Budget):
                 return None
             data = vocabulary.spelling(token, first=not count)
             for guess in () if held is None else (b"", held.removeprefix(data), held):
-                if self._fits(guess, room) and cursor.matcher.advance_all(
-                    vocabulary.byte_ids(guess)
-                ):
-                    accepting = cursor.matcher.accepting
-                    cursor.matcher.rollback(len(guess))
-                    if accepting:
-                        return guess
-            longest = int(min(2000, 4 * room + len(held or b"")))
-            ending = search_ending(cursor.matcher, self._rules.ids, longest)
+                if self._fits(guess, room) and completes(cursor.matcher, self._rules, guess):
+                    return guess
+            # The walk may loop for a while before its result is cut short.
+            longest = int(min(LONGEST, 8 * room + 2 * len(held or b"") + 32))
+            ending = search_ending(cursor.matcher, self._rules, longest)
             return ending if self._fits(ending, room) else None
         finally:
             cursor.truncate(count)

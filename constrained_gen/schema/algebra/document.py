@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
 from referencing import Registry, Specification
 from referencing.exceptions import NoSuchResource, Unresolvable
@@ -20,6 +20,11 @@ _DRAFTS: dict[str, tuple[int, Specification[Any]]] = {
     "2019-09": (2019, DRAFT201909),
     "2020-12": (2020, DRAFT202012),
 }
+METADATA = frozenset(
+    {"$schema", "$id", "id", "$anchor", "$dynamicAnchor", "$recursiveAnchor", "$vocabulary"}
+    | {"$comment", "$defs", "definitions", "title", "description", "default", "examples"}
+    | {"example", "deprecated", "readOnly", "writeOnly", "discriminator"}
+)
 # The first and last draft of each keyword that is not in all of them.
 _LIFETIMES = {
     keyword: drafts
@@ -42,7 +47,7 @@ _LIFETIMES = {
 class Note:
     """A keyword that is not enforced to the letter."""
 
-    kind: Literal["narrowed", "annotation"]
+    kind: str  # "narrowed", "annotation" or "refused"
     pointer: str
     text: str
 
@@ -63,6 +68,11 @@ class Document:
     def __init__(self, root: Any, documents: Mapping[str, Any]):
         self._roots = {"": root, **documents}
         self._sites: dict[int, Site] = {}
+        self.dropped: tuple[Site, str, str] | None = (
+            None  # the first keyword to lose values wholesale
+        )
+        self.misspelt: dict[tuple[Site, str], str] = {}  # unknown keywords, and what was meant
+        self._typed: dict[str, Site] = {}
         self._notes: dict[tuple[Any, ...], None] = {}
         uri = root.get("$schema", "") if isinstance(root, dict) else ""
         self.declares_draft = bool(uri)
@@ -98,7 +108,19 @@ class Document:
         resolver = site.resolver
         if isinstance(contents, dict) and id(contents) not in self._sites and self._id(contents):
             resolver = resolver.in_subresource(self._specification.create_resource(contents))
-        return self._site(contents, resolver, site, keyword)
+        return self._shared(self._site(contents, resolver, site, keyword))
+
+    def _shared(self, site: Site) -> Site:
+        """One site for all that only name a type or the same target, so each compiles once."""
+        for _ in range(8):
+            names = site.contents.keys() - METADATA if site.resolver else set()
+            value = site.contents[next(iter(names))] if len(names) == 1 else None
+            if not isinstance(value, str) or not names <= {"type", "$ref"}:
+                break
+            if "type" in names:
+                return self._typed.setdefault(value, site)
+            site = self.follow(site, "$ref")
+        return site
 
     def invent(self, contents: Any, origin: Site) -> Site:
         if isinstance(contents, bool):

@@ -94,6 +94,8 @@ def _number(reader: Reader, _: str) -> Shapes:
     for part in reader.bounds():
         span = span.meet(part)
     step = reader.keywords.get("multipleOf")
+    if isinstance(step, float) and step.as_integer_ratio()[1] > 2**20:
+        reader.narrowed("multipleOf", "only multiples that also divide evenly in floating point")
     steps = () if step is None or reader.mode is Mode.MAYBE else (step,)
     return only(Number(span=span, steps=steps, spellings=reader.spellings()))
 

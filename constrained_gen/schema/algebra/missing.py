@@ -35,7 +35,7 @@ _LEFT_OUT = ("uniqueItems", "propertyNames", "unevaluatedItems", "unevaluatedPro
 def missing(reader: Reader) -> list[Shape]:
     for name in _LEFT_OUT:
         if name in reader.keywords:
-            reader.narrowed(name, "values that fail only this keyword are not generated")
+            reader.dropped(name, "values that fail only this keyword are not generated")
     parts = (_types, _values, _scalars, _arrays, _objects, _logic)
     return [shape for part in parts for shape in part(reader)]
 
@@ -120,6 +120,8 @@ def _objects(reader: Reader) -> Iterator[Shape]:
         yield Object(properties={name: reader.demand("properties", name)}, required=(name,))
     for keys, site in reader.blankets():
         if (wanted := demand(site, Mode.MISS)) != NEVER:
+            name = "patternProperties" if keys.pattern else "additionalProperties"
+            reader.dropped(name, "to fail it, only keys that the schema names are tried")
             yield Object(witnesses=((keys, wanted),))
     yield from _sizes(reader, "Properties", Object)
     for name in ("dependencies", "dependentRequired", "dependentSchemas"):

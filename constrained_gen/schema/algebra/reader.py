@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -44,7 +45,13 @@ class Reader:
         return shapes.demand(self.child(name, key), self.mode)
 
     def narrowed(self, name: str, text: str) -> None:
-        self.document.note("narrowed", self.site, name, text)
+        if self.mode is not Mode.MAYBE:
+            self.document.note("narrowed", self.site, name, text)
+
+    def dropped(self, name: str, text: str) -> None:
+        """Narrowed so far that a schema with values may be left with none."""
+        self.narrowed(name, text)
+        self.document.dropped = self.document.dropped or (self.site, name, text)
 
     def meet(self, first: list[Shape], second: list[Shape], name: str) -> list[Shape]:
         # Far past the limit, even building the product would take too long.
@@ -124,6 +131,8 @@ class Reader:
             yield self._pattern("pattern", self.keywords["pattern"], wide)
         name = self.keywords.get("format")
         if name in formats.KNOWN:
+            if name in formats.NARROWED:
+                self.narrowed("format", formats.NARROWED[name])
             yield formats.format_term(name, wide)
         elif name is not None:
             self.document.note("annotation", self.site, "format", f"{name!r} is not a known format")
@@ -166,6 +175,8 @@ class Reader:
             )
 
     def _pattern(self, name: str, pattern: str, wide: bool) -> Term:
+        if re.search(r"(?<!\\)(\\\\)*\\[dDwW]", pattern):
+            self.narrowed(name, r"\d and \w are ASCII; \D and \W exclude other letters and digits")
         try:
             return parse(pattern, search=True, wide=wide)
         except PatternError as error:

@@ -11,7 +11,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import lru_cache
-from typing import Any, NamedTuple, TypeVar
+from itertools import chain
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from constrained_gen.schema.algebra.document import FALSE, TRUE, Site
 from constrained_gen.schema.regular.numbers import Range
@@ -41,7 +42,7 @@ def demand(site: Site, mode: Mode) -> Demand:
 
 
 def join(*groups: Iterable[T]) -> tuple[T, ...]:
-    return tuple(dict.fromkeys(item for group in groups for item in group))
+    return tuple(dict.fromkeys(chain(*groups)))
 
 
 def _shared(first: tuple[T, ...] | None, second: tuple[T, ...] | None) -> tuple[T, ...] | None:
@@ -55,9 +56,7 @@ def _shared(first: tuple[T, ...] | None, second: tuple[T, ...] | None) -> tuple[
 class Shape:
     pending: tuple[Choice, ...] = ()
 
-    @property
-    def kind(self) -> str:
-        return type(self).__name__.lower()
+    kind: ClassVar[str]
 
     def meet(self, other: Any) -> Shape | None:
         """The values in both, which are of one kind; None if there are plainly none."""
@@ -69,7 +68,7 @@ class Atom(Shape):
     text: str = "null"  # or "true", or "false"
 
     @property
-    def kind(self) -> str:
+    def kind(self) -> str:  # type: ignore[override]
         return self.text
 
     def meet(self, other: Atom) -> Shape:
@@ -78,6 +77,8 @@ class Atom(Shape):
 
 @dataclass(frozen=True, eq=False)
 class Number(Shape):
+    kind = "number"
+
     span: Range = field(default_factory=Range)
     whole: bool | None = None  # False: must not be an integer
     steps: tuple[float, ...] = ()
@@ -114,6 +115,8 @@ class Sized(Shape):
 
 @dataclass(frozen=True, eq=False)
 class String(Sized):
+    kind = "string"
+
     terms: tuple[Term, ...] = ()
     values: tuple[str, ...] | None = None
 
@@ -136,6 +139,8 @@ class Count(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Array(Sized):
+    kind = "array"
+
     prefix: tuple[Demand, ...] = ()
     rest: Demand = ()
     unique: bool = False
@@ -180,6 +185,8 @@ def _finds(pattern: str, name: str, wide: bool) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class Object(Sized):
+    kind = "object"
+
     properties: Mapping[str, Demand] = field(default_factory=dict)
     required: tuple[str, ...] = ()
     blankets: tuple[tuple[Keys, Demand], ...] = ()  # hold for every such key
@@ -189,6 +196,8 @@ class Object(Sized):
 
     def value(self, name: str, certain: bool = False) -> Demand:
         """What a key's value must meet; with `certain`, in every regex dialect."""
+        if not self.blankets:
+            return self.properties.get(name, ())
         covering = (wanted for keys, wanted in self.blankets if keys.holds(name, not certain))
         return join(self.properties.get(name, ()), *covering)
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import replace
+from functools import partial
 
 from constrained_gen.schema import limits
 from constrained_gen.schema.algebra import scalars
@@ -13,16 +15,19 @@ from constrained_gen.schema.algebra.reader import Reader
 from constrained_gen.schema.algebra.shapes import (
     EVERYTHING,
     Array,
+    Choice,
     Demand,
     Mode,
     Number,
     Object,
     Shape,
     String,
+    join,
     meet,
 )
 
 _WAYS = 64  # shapes kept for one value while choices are settled; more would slow every mask
+_CHOOSING = ("oneOf", "not", "if", "dependencies", "dependentRequired", "dependentSchemas", "$ref")
 _ROUNDS = 2000
 _PROOF_DEPTH = 4
 
@@ -72,23 +77,49 @@ class Solver:
 
     def _meet(self, shapes: list[Shape], site: Site, mode: Mode) -> list[Shape]:
         others = self.expand(site, mode)
-        self._work += len(shapes) * len(others)
+        # Merging objects takes time in step with their keys.
+        self._spend(len(shapes) * sum(1 + _size(other) // 4 for other in others), site)
+        self._spend(len(others) * sum(_size(shape) // 8 for shape in shapes), site)
+        return meet(shapes, others)
+
+    def _spend(self, steps: int, site: Site) -> None:
+        self._work += steps
         if self._work > limits.SOLVER_STEPS:
             name = (
                 next(iter(site.contents), "allOf") if isinstance(site.contents, dict) else "allOf"
             )
             reason = "the schema combines too many alternatives; simplify its allOf, oneOf and not"
             raise self.document.refuse(site, name, reason)
-        return meet(shapes, others)
 
     def _without(self, shape: Shape, site: Site, proof: bool) -> list[Shape]:
         """The part of `shape` that fails `site`. Most often that is all of it: then no split."""
         if proof and isinstance(shape, Array | Object):
             return [shape]  # a proof may only widen, and these splits can narrow
-        overlap = self._meet([replace(shape, pending=())], site, Mode.MAYBE)
-        if all(self._is_empty(part, _PROOF_DEPTH) for part in overlap):
-            return [shape]
-        return self._meet([shape], site, Mode.MISS)
+        return [shape] if self._avoids(shape, site) else self._meet([shape], site, Mode.MISS)
+
+    def _avoids(self, shape: Shape, site: Site) -> bool:
+        """Whether no value of the shape can match `site`."""
+        kind = shape.kind
+        for other in self.expand(site, Mode.MAYBE):
+            if other.kind != kind:
+                continue
+            self._spend(1, site)
+            if isinstance(shape, Object) and isinstance(other, Object):
+                # Only required keys can tell, so the many optional ones are never merged.
+                needed = join(shape.required, other.required)
+                values = (join(shape.value(n, True), other.value(n, True)) for n in needed)
+                if max(len(needed), shape.low, other.low) > min(shape.high, other.high):
+                    continue
+                if not any(self._has_none(wanted, _PROOF_DEPTH - 1) for wanted in values):
+                    return False
+            elif (both := shape.meet(other)) and not self._is_empty(both, _PROOF_DEPTH):
+                return False
+        return True
+
+    def _is_met(self, shape: Shape, choice: Choice) -> bool:
+        """Whether the choice only asks to fail something that the shape never matches."""
+        misses = (way[0][0] for way in choice if len(way) == 1 and way[0][1] is Mode.MISS)
+        return any(self._avoids(shape, site) for site in misses)
 
     def _settle(self, start: Shape, ways: int, wanted: Demand) -> list[Shape]:
         done: list[Shape] = []
@@ -104,14 +135,19 @@ class Solver:
                 live.sort(key=lambda shape: len(shape.pending))
                 live = live[: max(0, ways - len(done))]
                 site = wanted[0][0]
-                name = next((k for k in ("oneOf", "not", "allOf") if k in site.contents), "")
-                self.document.note("narrowed", site, name, f"only {ways} combinations are kept")
+                name = next((name for name in _CHOOSING if name in site.contents), "allOf")
+                text = f"only {ways} combinations of its alternatives are kept"
+                self.document.note("narrowed", site, name, text)
+                self.document.dropped = self.document.dropped or (site, name, text)
         return done
 
     def _split(self, shape: Shape) -> list[Shape]:
         if shape.pending:
-            rest = replace(shape, pending=shape.pending[1:])
-            parts = [part for way in shape.pending[0] for part in self._shapes(way, rest)]
+            pending = list(itertools.dropwhile(partial(self._is_met, shape), shape.pending))
+            rest = replace(shape, pending=tuple(pending[1:]))
+            if not pending:
+                return [rest]
+            parts = [part for way in pending[0] for part in self._shapes(way, rest)]
             return [part for part in parts if part is rest or not self._is_empty(part, 2)]
         # "Some key fails": it is looked for among the keys that the shape names.
         assert isinstance(shape, Object)
@@ -128,6 +164,8 @@ class Solver:
         """Whether the shape provably has no value, looking `depth` levels down."""
         if isinstance(shape, Number | String):
             return scalars.is_empty(shape)
+        if isinstance(shape, Array | Object) and shape.low > shape.high:
+            return True
         inner: list[Demand] = []
         if isinstance(shape, Array):
             inner = [shape.item(index) for index in range(min(shape.low, len(shape.prefix) + 1))]
@@ -147,3 +185,7 @@ class Solver:
 
 def _unsettled(shape: Shape) -> bool:
     return bool(shape.pending or (isinstance(shape, Object) and shape.witnesses))
+
+
+def _size(shape: Shape) -> int:
+    return len(shape.properties) if isinstance(shape, Object) else 0

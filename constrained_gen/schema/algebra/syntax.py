@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
-from constrained_gen.schema.algebra.document import Document, Site
+from constrained_gen.schema.algebra.document import METADATA, Document, Site
 
 TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
 
@@ -64,10 +65,6 @@ _FORMS: tuple[tuple[str, str, Callable[[Any], bool]], ...] = (
 )
 KEYWORDS = {name: (form, fits) for names, form, fits in _FORMS for name in names.split()}
 
-_METADATA = frozenset(
-    "$schema $id id $anchor $dynamicAnchor $recursiveAnchor $vocabulary $comment $defs definitions "  # noqa: SIM905
-    "title description default examples example deprecated readOnly writeOnly discriminator".split()
-)
 # Draft 3 and common extensions meant these as constraints, so skipping them would mislead.
 _REFUSED = {
     "divisibleBy": "use multipleOf",
@@ -86,7 +83,7 @@ def keywords(document: Document, site: Site) -> dict[str, Any]:
     replaced = "$ref" in contents and document.draft < 2019
     found = {}
     for name, value in contents.items():
-        if name in _METADATA:
+        if name in METADATA:
             continue
         if replaced and name != "$ref":
             document.note("annotation", site, name, f"draft {document.draft} skips it beside $ref")
@@ -99,13 +96,22 @@ def keywords(document: Document, site: Site) -> dict[str, Any]:
             raise document.refuse(site, name, f"it is not in drafts 4 to 2020-12; {_REFUSED[name]}")
         elif name == "nullable" and not document.declares_draft:
             found[name] = value is True
+        elif right := _meant(name, value):
+            document.note("annotation", site, name, f"it is no keyword; did you mean {right!r}?")
+            document.misspelt.setdefault((site, name), right)
         else:
             document.note("annotation", site, name, "it is not a keyword that constrains values")
     return found
 
 
-def meant(name: str) -> str | None:
+def _meant(name: str, value: Any) -> str | None:
     """The keyword of which an unknown one looks like a misspelling."""
-    plain = {keyword.lower(): keyword for keyword in KEYWORDS}
-    close = difflib.get_close_matches(name.lower().replace("_", ""), plain, n=1, cutoff=0.85)
-    return plain[close[0]] if close and name not in KEYWORDS else None
+    close = _closest(name)
+    return close if close and KEYWORDS[close][1](value) else None
+
+
+@lru_cache(maxsize=1024)
+def _closest(name: str) -> str | None:
+    plain = {keyword.lower(): keyword for keyword in KEYWORDS if keyword.isalpha()}
+    close = difflib.get_close_matches(name.lower().replace("_", ""), plain, n=1, cutoff=0.87)
+    return plain[close[0]] if close and not name.startswith(("x-", "$", "_")) else None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import warnings
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -66,6 +67,12 @@ class Language:
         if _depth(root.text) > limits.REQUIRED_DEPTH:
             raise UnsupportedSchema(
                 f"The schema requires over {limits.REQUIRED_DEPTH} levels of nesting. Flatten it."
+            )
+        for (site, name), right in document.misspelt.items():
+            warnings.warn(
+                f"{name!r} at {document.pointer(site, name)} is no JSON Schema keyword, so it is "
+                f"not enforced. Did you mean {right!r}?",
+                stacklevel=2,
             )
         return Language(root, spec.whitespace, document)
 

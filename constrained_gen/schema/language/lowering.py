@@ -68,6 +68,9 @@ class Lowering:
 
     def unsatisfiable(self, root: Node) -> UnsupportedSchema:
         """The error for a root without a value. It blames the deepest required value with none."""
+        if self._document.dropped:
+            site, keyword, text = self._document.dropped
+            return self._document.refuse(site, keyword, f"{text}, and no value is left")
         sites = {node: wanted[0][0] for (wanted, _), node in self._nodes.items() if wanted}
         trail = [root]
         cause = "its keywords contradict each other"
@@ -186,7 +189,7 @@ class Lowering:
                 )
             )
 
-        if isinstance(allowed, Words):
+        if isinstance(allowed, Words) or (not patterns and NEVER[0] in needs(())):
             return [], True
         undeclared = negate(words(name.encode(errors="ignore") for name in names))
         classes: list[tuple[tuple[str, ...], Term]] = [((), allowed)]

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import heapq
 import itertools
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from constrained_gen.schema.language.machine import State
 from constrained_gen.schema.language.scanner import Scan
-from constrained_gen.schema.regular.shortest import PREFERENCE, byte_classes
+from constrained_gen.schema.regular.shortest import byte_classes
 
-_SEARCH_STEPS = 600
+_SEARCH_STEPS = 1000
 _STRUCTURE = b'"0123456789-.tfn,:[]{}'
 
 
@@ -72,31 +71,33 @@ class Position(NamedTuple):
         depth, size = failed.scan.depth, len(failed.scan.inside.seen)
         order = itertools.count()
         queue = [(0, 0, next(order), b"", self)]
-        for _ in range(_SEARCH_STEPS + 8 * size):
+        for _ in range(_SEARCH_STEPS + 16 * size):
             if not queue:
                 break
-            *_, text, here = heapq.heappop(queue)
-            scan = here.scan
-            assert scan is not None
-            if scan.depth < depth or (
-                scan.inside and scan.depth == depth and len(scan.inside.seen) > size
-            ):
+            # Only the cheap step, that of the state, is taken for bytes that stay in the queue.
+            *_, text, before = heapq.heappop(queue)
+            here = before.feed(text[-1:])
+            if here is None or here.scan is None:
+                continue
+            inside = here.scan.inside
+            if inside is None or (inside.depth, -len(inside.seen)) < (depth, -size):
                 return text, here
-            for data in here._next_bytes(size + 1):
-                following = here.feed(data)
-                if following and (ending := following.state.completion) is not None:
-                    longer = text + data
-                    entry = len(longer) + len(ending), -len(longer), next(order), longer, following
-                    heapq.heappush(queue, entry)
+            for byte in here._next_bytes(size + 1):
+                state = here.state.after(byte)
+                if state and (ending := state.completion) is not None:
+                    cost = len(text) + len(ending)
+                    heapq.heappush(
+                        queue, (cost, -len(text), next(order), text + bytes([byte]), here)
+                    )
         return None
 
-    def _next_bytes(self, most: int) -> Iterator[bytes]:
+    def _next_bytes(self, most: int) -> bytes:
         """Bytes worth trying: of those that act alike, `most` are enough to find an unused one."""
         heads = frozenset().union(*(term.heads for term in self.state.terms))
-        found = {byte for group in byte_classes(heads) for byte in group[:most]}
+        found = b"".join(group[:most] for group in byte_classes(heads))
         if self.scan is not None and self.scan.string < 0:
-            found.update(_STRUCTURE)
-        return (bytes([byte]) for byte in sorted(found, key=PREFERENCE.index))
+            found += _STRUCTURE.translate(None, found)
+        return found
 
 
 def _member_start(trail: list[Position]) -> int:

@@ -7,6 +7,7 @@ them accepts. Text must match narrowly, and where it must not match, it must not
 from __future__ import annotations
 
 import re
+import unicodedata
 from functools import cache
 
 import regex
@@ -61,6 +62,12 @@ def fold_case(ranges: Ranges, wide: bool, ascii_only: bool) -> Ranges:
 def unicode_property(escape: str) -> Ranges:
     r"""The characters of an escape such as `\p{L}`, which Python's `re` lacks."""
     return _scan(escape, 0x110000)
+
+
+@cache
+def assigned() -> Ranges:
+    points = (c for c in range(0x20000) if unicodedata.category(chr(c)) != "Cn")
+    return charsets.union((point, point) for point in points)
 
 
 def class_body(ranges: Ranges) -> str:

@@ -121,6 +121,17 @@ _WIDE_PATTERNS = {
 }
 
 KNOWN = frozenset(_PATTERNS)
+NARROWED = {
+    name: text
+    for names, text in {
+        "time date-time": "no leap second, and at most nine decimal places",
+        "duration": "at most six digits per unit",
+        "hostname idn-hostname email idn-email": "at most five ASCII labels, with no '--'",
+        "iri iri-reference": "no characters beyond U+D7FF",
+        "uri-template relative-json-pointer regex": "only the common forms",
+    }.items()
+    for name in names.split()
+}
 
 
 @cache

@@ -22,6 +22,7 @@ from constrained_gen.schema.regular.terms import (
     NOTHING,
     Alt,
     Cat,
+    Chars,
     Term,
     alt,
     both,
@@ -29,6 +30,7 @@ from constrained_gen.schema.regular.terms import (
     chars,
     literal,
     negate,
+    rebuild,
     repeat,
 )
 
@@ -81,9 +83,18 @@ def parse(pattern: str, *, search: bool = False, wide: bool = False) -> Term:
         term = ANY_TEXT if term.nullable and open_ended else cat(ANY_TEXT, term)
     elif search:
         term = alt(term, cat(repeat(ANY_CHAR, 1), start.later))
+    if not wide and re.search(r"\\[pP]\{", pattern):
+        term = rebuild(term, _assigned)
     if term.least > limits.SHORTEST_OUTPUT:
         raise PatternError(f"its shortest match is over {limits.SHORTEST_OUTPUT:,} bytes long")
     return term
+
+
+def _assigned(leaf: Term) -> Term:
+    """Dialects know different Unicode releases, so a property holds only for older characters."""
+    if isinstance(leaf, Chars) and len(leaf.ranges) > 8:
+        return chars(charsets.common(leaf.ranges, dialects.assigned()))
+    return leaf
 
 
 def _to_python(pattern: str) -> str:

@@ -1,4 +1,4 @@
-"""The shortest text that a term matches."""
+"""The shortest text that a term matches; for intersections, a short one."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from functools import lru_cache
 from constrained_gen.schema.regular.terms import (
     NOTHING,
     Alt,
+    Both,
     Byte,
     Cat,
     Chars,
@@ -23,7 +24,7 @@ from constrained_gen.schema.regular.terms import (
 _LIKED = (string.ascii_lowercase + string.digits + string.ascii_uppercase + "_-. ").encode()
 PREFERENCE = bytes(dict.fromkeys([*_LIKED, *range(0x21, 0x7F), *b"\n\t", *range(256)]))
 
-_SEARCH_STEPS = 3000
+_SEARCH_STEPS = 1500
 
 
 def shortest(term: Term) -> bytes | None:
@@ -85,16 +86,16 @@ def _best(texts: Iterable[bytes | None]) -> bytes | None:
 
 
 def _search(start: Term) -> bytes | None:
-    """A* over derivatives. It leaves its answer on the path, so later steps need no search."""
+    """Best-first over derivatives. It leaves its answer on the path, for the steps to come."""
     order = itertools.count()
-    queue = [(start.least, 0, next(order), start)]
+    queue = [(0, 0, next(order), start, False)]
     came_from: dict[Term, tuple[Term, int] | None] = {start: None}
     for _ in range(_SEARCH_STEPS + 4 * start.least):
         if not queue:
             for term in came_from:
                 term.notes.update(shortest=None, exhausted=True)
             return None
-        _, depth, _, term = heapq.heappop(queue)
+        cost, depth, _, term, beyond_ascii = heapq.heappop(queue)
         text = b"" if term.nullable else term.notes.get("shortest")
         if text is not None:
             while (step := came_from[term]) is not None:
@@ -104,12 +105,25 @@ def _search(start: Term) -> bytes | None:
                 if len(text) < 512 or len(text) % 64 == 0:
                     term.notes["shortest"] = text
             return text
-        for group in byte_classes(term.heads):
-            after = term.after(group[0])
+        groups = byte_classes(term.heads)
+        plain = [group[0] for group in groups if group[0] < 0x80]
+        others = [group[0] for group in groups if group[0] >= 0x80]
+        # Other characters are rarely needed and costly to step through, so they wait.
+        if plain and others and not beyond_ascii:
+            heapq.heappush(queue, (cost + 12, depth, next(order), term, True))
+        for byte in others if beyond_ascii or not plain else plain:
+            after = term.after(byte)
             if after is not NOTHING and after not in came_from and "exhausted" not in after.notes:
-                came_from[after] = term, group[0]
-                known = after.notes.get("shortest")
-                ahead = after.least if known is None else len(known)
+                came_from[after] = term, byte
                 # Among equals the deepest goes first, hence the negative depth.
-                heapq.heappush(queue, (1 - depth + ahead, depth - 1, next(order), after))
+                entry = 1 - depth + _ahead(after), depth - 1, next(order), after, False
+                heapq.heappush(queue, entry)
     return None
+
+
+def _ahead(term: Term) -> int:
+    """The bytes still needed. Summing overestimates, and so favours progress on every part."""
+    known = term.notes.get("shortest")
+    if known is not None:
+        return len(known)
+    return sum(part.least for part in term.parts) if isinstance(term, Both) else term.least

@@ -8,6 +8,7 @@ from functools import lru_cache
 
 from constrained_gen.schema.regular import charsets
 from constrained_gen.schema.regular.patterns import parse
+from constrained_gen.schema.regular.shortest import shortest
 from constrained_gen.schema.regular.terms import (
     ANY_CHAR,
     Chars,
@@ -38,7 +39,10 @@ def one_of(texts: Iterable[str]) -> Term:
 def quoted(text: Term) -> Term:
     """Each text has one spelling here, so intersections and complements keep their meaning."""
     if "quoted" not in text.notes:
-        text.notes["quoted"] = cat(_QUOTE, rebuild(text, _escape), _QUOTE)
+        body = rebuild(text, _escape)
+        if not text.simple and (example := shortest(text)) is not None:
+            body.notes.setdefault("shortest", spell(example.decode())[1:-1])  # saves a search
+        text.notes["quoted"] = cat(_QUOTE, body, _QUOTE)
     found: Term = text.notes["quoted"]
     return found
 

@@ -1,0 +1,159 @@
+"""What cannot be enforced is refused by name, and files load as people save them."""
+
+import json
+import re
+
+import pytest
+
+import constrained_gen as cg
+from constrained_gen.cli.main import main
+from tests import toys
+
+
+def nested(depth):
+    schema = {}
+    for _ in range(depth):
+        schema = {"items": schema}
+    return schema
+
+
+def chain(length, link):
+    links = {f"d{i}": link({"$ref": f"#/$defs/d{i + 1}"}) for i in range(length)}
+    return {"$ref": "#/$defs/d0", "$defs": links | {f"d{length}": {"type": "null"}}}
+
+
+def requiring(**properties):
+    return {"type": "object", "properties": properties, "required": list(properties)}
+
+
+@pytest.mark.parametrize(
+    ("inner", "keyword"),
+    [
+        ({"pattern": r"(a)\1"}, "pattern"),
+        ({"pattern": "(?<=a)b"}, "pattern"),
+        ({"pattern": "("}, "pattern"),
+        ({"$ref": "https://example.com/schema.json"}, "$ref"),
+        ({"$ref": "#/nowhere"}, "$ref"),
+        ({"type": "text"}, "type"),
+        ({"required": True}, "required"),
+        ({"minLength": "3"}, "minLength"),
+        ({"minItems": 10**9}, "minItems"),
+        ({"divisibleBy": 2}, "divisibleBy"),
+        ({"properties": {"a": "string"}}, "properties"),
+    ],
+)
+def test_the_keyword_and_its_pointer_are_named(tokenizer, inner, keyword):
+    with pytest.raises(cg.UnsupportedSchema) as caught:
+        cg.json_schema({"properties": {"a/b": {"anyOf": [inner]}}}, tokenizer)
+    pointer = f"/properties/a~1b/anyOf/0/{keyword}"
+    assert (caught.value.keyword, caught.value.pointer) == (keyword, pointer)
+    assert pointer in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("schema", "words"),
+    [
+        (False, "unsatisfiable"),
+        (requiring(a={"type": "integer", "minimum": 2, "maximum": 1}), "fits /properties/a,"),
+        (requiring(a={"$ref": "#"}), "requires itself"),
+        ({"type": "object", "required": ["a"], "additionalProperties": False}, "also forbids"),
+        ({"type": "string", "pattern": "^a{3}$", "maxLength": 2}, "unsatisfiable"),
+        (
+            {"type": "array", "items": {"type": "boolean"}, "uniqueItems": True, "minItems": 3},
+            "unsatisfiable",
+        ),
+        (nested(5000), "200 levels"),
+        ('{"items":' * 5000 + "{}" + "}" * 5000, "200 levels"),
+        ({"enum": list(range(10**6))}, "over the limit"),
+        (chain(3000, lambda inner: {"allOf": [inner]}), "too many references"),
+        (chain(150, lambda inner: requiring(a=inner)), "levels of nesting"),
+        (chain(40, lambda inner: requiring(a=inner, b=inner)), "shortest value"),
+        (
+            {"allOf": [{"anyOf": [{"required": [f"{c}{i}"]} for c in "ab"]} for i in range(30)]},
+            "alternatives",
+        ),
+        ({"type": "string", "pattern": "^((a{999}){999}){999}$"}, "shortest match"),
+        ({"const": float("nan")}, "JSON lacks"),
+    ],
+    ids=lambda value: value[:20] if isinstance(value, str) else None,
+)
+def test_impossible_and_oversized_schemas(tokenizer, schema, words):
+    with pytest.raises(cg.UnsupportedSchema, match=words):
+        cg.json_schema(schema, tokenizer)
+
+
+def test_a_misspelt_keyword_is_pointed_out(tokenizer):
+    with pytest.warns(UserWarning, match="'max_length' at /max_length.*'maxLength'"):
+        cg.json_schema({"max_length": 3}, tokenizer)
+
+
+@pytest.mark.parametrize(
+    ("build", "missing"),
+    [
+        (lambda t5: cg.json_schema({"type": "object"}, t5), "'{'"),
+        (lambda t5: cg.regex(r"\d+\{", t5), "'{'"),
+        (lambda t5: cg.choice(["yes", "ja!"], t5), "'!'"),
+        (lambda t5: cg.lark('start: "a" "}"', t5), "'}'"),
+    ],
+)
+def test_a_tokenizer_that_cannot_spell_the_grammar(build, missing):
+    with pytest.raises(cg.ConstraintError, match=f"cannot spell.*{re.escape(missing)}"):
+        build(toys.unigram())
+
+
+SCHEMA = {"type": "string", "enum": ["no", "café", "2024-01-02"]}
+TEXT = json.dumps(SCHEMA, indent=2, ensure_ascii=False)
+YAML = "type: string\nenum:\n  - no\n  - café\n  - 2024-01-02\n"
+WRAPPED = {"type": "json_schema", "json_schema": {"name": "n", "strict": True, "schema": SCHEMA}}
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("a.json", TEXT.encode("utf-8-sig")),
+        ("a.json", TEXT.encode("utf-16")),
+        ("a.json", TEXT.encode("utf-16-be")),
+        ("a.json", TEXT.encode("cp1252")),
+        ("a.txt", TEXT.replace("\n", "\r\n").encode()),
+        ("a.yaml", YAML.encode()),
+        ("a", YAML.replace("\n", "\r\n").encode("utf-16")),
+        ("a.json", json.dumps(WRAPPED).encode()),
+        ("a.json", json.dumps(WRAPPED["json_schema"]).encode()),
+        ("a.json", json.dumps({"response_format": WRAPPED}).encode()),
+    ],
+    ids=range(10),
+)
+def test_files_as_people_save_them(tokenizer, tmp_path, name, data):
+    (tmp_path / name).write_bytes(data)
+    constraint = cg.json_schema(tmp_path / name, tokenizer)
+    texts = ['"no"', '"café"', '"2024-01-02"', '"yes"', "false"]
+    assert list(filter(constraint.accepts, texts)) == texts[:3]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"), [("a.json", '{\n"a": 1,\n"b" 2}'), ("a.yml", "a: 1\nb: 2\nc: d: e")]
+)
+def test_a_syntax_error_names_its_line(tmp_path, capsys, name, text):
+    (tmp_path / name).write_text(text)
+    assert main(["check", str(tmp_path / name)]) == 1
+    assert "line 3" in capsys.readouterr().err
+
+
+def test_check_lists_every_finding_with_its_pointer(tmp_path, capsys):
+    path = tmp_path / "schema.json"
+    properties = {"a": {"format": "colour"}, "b": {"multipleOf": 0.01}}
+    path.write_text(json.dumps({"type": "object", "properties": properties}))
+    assert main(["check", str(path)]) == 0
+    assert capsys.readouterr().out.startswith("compiles; the shortest output is {}\n")
+
+    properties |= {"c": {"pattern": r"(a)\1"}, "d": {"$ref": "other.json"}}
+    path.write_text(json.dumps({"type": "object", "properties": properties}))
+    assert main(["check", str(path)]) == 1
+    first, *lines = capsys.readouterr().out.splitlines()
+    assert first == "does not compile"
+    assert {tuple(line.split()[:2]) for line in lines} == {
+        ("refused", "/properties/c/pattern:"),
+        ("refused", "/properties/d/$ref:"),
+        ("narrowed", "/properties/b/multipleOf:"),
+        ("annotation", "/properties/a/format:"),
+    }
