@@ -1,13 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test test-transformers4 test-outlines0 lint
 
 demo: .venv/.installed
 	$(BIN)/constrained-gen generate --schema examples/invoice.json - < examples/invoice.txt
 
 test: .venv/.installed-dev
 	$(BIN)/python -m pytest
+
+test-transformers4: .venv-transformers4/.installed
+	$(<D)/bin/python -m pytest tests/compat
+
+test-outlines0: .venv-outlines0/.installed
+	$(<D)/bin/python -c "import outlines.samplers"
+	$(<D)/bin/python -m pytest tests/outlines0
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -24,4 +31,14 @@ lint: .venv/.installed-dev
 
 .venv/.installed-dev: .venv/.installed
 	$(BIN)/pip install -q -c constraints-dev.txt -e ".[dev,kernels,liger,fla,outlines,lm-format-enforcer]"
+	touch $@
+
+# Older libraries, each in an install of its own.
+WITH_transformers4 := "transformers==4.57.*" lm-format-enforcer outlines_core pillow
+WITH_outlines0 := outlines==0.2.3
+
+.venv-%/.installed: setup.cfg constraints-dev.txt Makefile
+	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q -c constraints-dev.txt torch
+	$(@D)/bin/pip install -q -c constraints-dev.txt -e . hypothesis pytest $(WITH_$*)
 	touch $@

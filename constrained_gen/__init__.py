@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from constrained_gen.diagnosis import doctor
     from constrained_gen.integrations.allowed_tokens import AllowedTokens, clamp
     from constrained_gen.integrations.logits_bias import LogitsBias
+    from constrained_gen.integrations.outlines import OutlinesSampler
 
 __all__ = [
     "AllowedTokens",
@@ -29,6 +30,7 @@ __all__ = [
     "DeadEnd",
     "Incomplete",
     "LogitsBias",
+    "OutlinesSampler",
     "Result",
     "UnsupportedSchema",
     "choice",
@@ -47,6 +49,7 @@ _HOMES = {
     "AllowedTokens": "integrations.allowed_tokens",
     "Constraint": "api.constraint",
     "LogitsBias": "integrations.logits_bias",
+    "OutlinesSampler": "integrations.outlines",
     "Result": "api.result",
     "choice": "api.builders",
     "clamp": "integrations.allowed_tokens",

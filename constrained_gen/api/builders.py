@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 from constrained_gen.api.constraint import Constraint
+from constrained_gen.engines import default_engine
+from constrained_gen.integrations.foreign import foreign_spec
 from constrained_gen.schema import sources
-from constrained_gen.schema.specs import ChoiceSpec, LarkSpec, RegexSpec, Spec
+from constrained_gen.schema.specs import ChoiceSpec, JsonSpec, LarkSpec, RegexSpec, Spec
 from constrained_gen.vocabulary import Vocabulary, head_width, stops
 
 EosIds = int | Sequence[int] | None
@@ -20,16 +23,20 @@ def json_schema(
     *,
     model: Any = None,
     eos_token_id: EosIds = None,
-    engine: str = "llguidance",
+    engine: str | None = None,
     whitespace: Literal["flexible", "single_line", "compact"] = "flexible",
     key_order: Literal["declared", "any"] = "declared",
     documents: Mapping[str, Any] | None = None,
 ) -> Constraint:
     """JSON that fits `schema`: a dict, JSON text, a path, or any type that pydantic adapts.
 
+    An outlines type or a parser of lm-format-enforcer serves too, here and in the other builders.
     `documents` holds, by URI, the other schemas that it refers to. Nothing is ever fetched.
     """
-    spec = sources.json_spec(schema, whitespace, key_order, documents)
+    foreign = foreign_spec(schema)
+    spec: Spec = sources.json_spec(True if foreign else schema, whitespace, key_order, documents)
+    if foreign:
+        spec = _with_options(foreign, spec)
     return build(spec, tokenizer, model, eos_token_id, engine)
 
 
@@ -39,9 +46,11 @@ def regex(
     *,
     model: Any = None,
     eos_token_id: EosIds = None,
-    engine: str = "llguidance",
+    engine: str | None = None,
 ) -> Constraint:
     """Text that `pattern` matches in full."""
+    if foreign := foreign_spec(pattern):
+        return build(foreign, tokenizer, model, eos_token_id, engine)
     if isinstance(pattern, re.Pattern) and isinstance(pattern.pattern, str):
         flags = "".join(letter for letter in "aimsx" if pattern.flags & getattr(re, letter.upper()))
         pattern = f"(?{flags}){pattern.pattern}" if flags else pattern.pattern
@@ -56,9 +65,11 @@ def choice(
     *,
     model: Any = None,
     eos_token_id: EosIds = None,
-    engine: str = "llguidance",
+    engine: str | None = None,
 ) -> Constraint:
     """Exactly one of `options`, each taken literally."""
+    if foreign := foreign_spec(options):
+        return build(foreign, tokenizer, model, eos_token_id, engine)
     if isinstance(options, str):
         raise TypeError("choice() takes a list of strings, not one string.")
     texts = list(options)
@@ -81,15 +92,32 @@ def lark(
     *,
     model: Any = None,
     eos_token_id: EosIds = None,
-    engine: str = "llguidance",
+    engine: str | None = None,
 ) -> Constraint:
     """Text in the language of a grammar in llguidance's dialect of Lark."""
+    if foreign := foreign_spec(grammar):
+        return build(foreign, tokenizer, model, eos_token_id, engine)
     if not isinstance(grammar, str):
         raise TypeError(f"lark() takes the grammar's text, got {type(grammar).__name__}.")
     return build(LarkSpec(grammar), tokenizer, model, eos_token_id, engine)
 
 
-def build(spec: Spec, tokenizer: Any, model: Any, eos_token_id: EosIds, engine: str) -> Constraint:
+def _with_options(foreign: Spec, options: Spec) -> Spec:
+    """Keywords that differ from their defaults take the place of the object's own settings."""
+    plain = JsonSpec("true")
+    names = ("whitespace", "key_order", "documents")
+    given = {n: getattr(options, n) for n in names if getattr(options, n) != getattr(plain, n)}
+    if isinstance(foreign, JsonSpec):
+        return replace(foreign, **given)
+    if given:
+        raise TypeError(f"{', '.join(given)} applies only to a JSON schema. Leave it out.")
+    return foreign
+
+
+def build(
+    spec: Spec, tokenizer: Any, model: Any, eos_token_id: EosIds, engine: str | None
+) -> Constraint:
+    engine = default_engine(spec) if engine is None else engine
     width = None if model is None else head_width(model)
     ends = stops(tokenizer, model, eos_token_id)
     return Constraint(spec, Vocabulary.of(tokenizer), engine, ends, width)

@@ -9,8 +9,9 @@ from transformers import LogitsProcessorList
 
 from constrained_gen.engines import compile_grammar
 from constrained_gen.errors import ConstraintError, Incomplete
-from constrained_gen.integrations.prefix_function import PrefixFunction
+from constrained_gen.integrations.prefix_function import PrefixFunction, assumed_width
 from constrained_gen.integrations.processor import ConstraintProcessor
+from constrained_gen.integrations.refusals import NotPaged
 from constrained_gen.schema.specs import ChoiceSpec, Spec
 from constrained_gen.tracking.plan import Plan, shared_plan
 from constrained_gen.tracking.rules import emittable
@@ -61,17 +62,15 @@ class Constraint:
         processor = self.logits_processor(max_new_tokens)
         kwargs = {
             "logits_processor": LogitsProcessorList([processor]),
+            "stopping_criteria": NotPaged(),
             "max_new_tokens": max_new_tokens,
         }
         return kwargs | {"eos_token_id": list(self._stops.eos)}
 
     def prefix_allowed_tokens_fn(self) -> PrefixFunction:
         """A function for `model.generate(prefix_allowed_tokens_fn=...)`."""
-        # It never sees the scores. Without the model, added tokens may lie past its head.
-        eos = (token + 1 for token in self._stops.eos)
-        return PrefixFunction(
-            self._plan(self._width or max(self._vocabulary.base_size, *eos)).rules
-        )
+        width = self._width or assumed_width(self._vocabulary, self._stops)
+        return PrefixFunction(self._plan(width).rules)
 
     def accepts(self, text: str) -> bool:
         """Whether `text` is a complete output."""

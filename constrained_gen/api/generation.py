@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import cycle, islice
 from typing import Any
 
 from transformers import LogitsProcessorList
 
+from constrained_gen.api import media
 from constrained_gen.api import prompts as prompting
 from constrained_gen.api.builders import json_schema
 from constrained_gen.api.constraint import Constraint, logits_processor
@@ -36,10 +38,12 @@ def generate(
     `constraint` is a `Constraint`, anything that `json_schema` takes, or a list with one of these
     or None per prompt. With `num_return_sequences` above 1, each prompt gets a list of Results.
     Keywords of `json_schema` apply to schemas; the others go to `model.generate`.
+    With a processor for `tokenizer`, messages may hold images, or `images` gives them per prompt.
     `guard_kernels=False` skips `kernels.guard(model)`.
     """
     listed, single = prompting.split(prompts)
     options = {name: kwargs.pop(name) for name in _SCHEMA_KEYWORDS if name in kwargs}
+    images = kwargs.pop("images", None)
     settings = Settings(model, kwargs)
     sources = _per_prompt(constraint, len(listed))
     if not listed:
@@ -49,7 +53,10 @@ def generate(
 
     pad = settings.pad_token_id(text_tokenizer(tokenizer), ends.eos[0])
     side = "right" if settings.encoder_decoder else "left"
-    inputs = prompting.encode(listed, tokenizer, pad, side)
+    if images is not None or media.is_in(listed):
+        inputs = media.encode(media.with_images(listed, images), tokenizer, pad, side, model.dtype)
+    else:
+        inputs = prompting.encode(listed, tokenizer, pad, side)
     length = inputs["input_ids"].shape[1]
     budget = settings.max_new_tokens(
         length, lambda: max(c._plan().enough() if c else 1 for c in constraints)
@@ -62,7 +69,8 @@ def generate(
         guard(model)
     device = input_device(model)
     sequences = model.generate(
-        **{name: tensor.to(device) for name, tensor in inputs.items()},
+        **{name: media.moved(value, device) for name, value in inputs.items()},
+        **({"tokenizer": text_tokenizer(tokenizer)} if settings.needs_tokenizer else {}),
         **settings.for_generate(
             logits_processor=processors,
             max_new_tokens=budget,
@@ -71,7 +79,12 @@ def generate(
         ),
     )
 
-    rows = sequences[:, 1 if settings.encoder_decoder else length :].tolist()
+    if processor._call is None:
+        raise ConstraintError(
+            "The model's generate never called its logits processors, so nothing was constrained. "
+            "Use one of transformers' own decoding methods."
+        )
+    rows = sequences[:, processor._call.prompt_length :].tolist()
     copies = len(rows) // len(listed)
     results = [
         _result(row, constraints[index // copies], tokenizer, ends)
@@ -86,7 +99,17 @@ def generate(
     grouped: list[Any] = results
     if copies > 1:
         grouped = [results[start : start + copies] for start in range(0, len(rows), copies)]
+        if settings.beams_run_to_the_end:
+            grouped = list(map(_without_filler, grouped, constraints))
     return grouped[0] if single else grouped
+
+
+def _without_filler(beams: list[Result], constraint: Constraint | None) -> list[Result]:
+    """Beam search pads out its answer when too few beams finish. The finished ones are repeated."""
+    if constraint is None:
+        return beams
+    real = [one for one in beams if one.finish != "truncated" and constraint.accepts(one.text)]
+    return list(islice(cycle(real or beams), len(beams)))
 
 
 def _per_prompt(constraint: Any, count: int) -> list[Any]:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from constrained_gen.errors import BudgetTooSmall
+from constrained_gen.integrations.refusals import refuse_other_tokenizer, refuse_paged
 
 DEFAULT_MAX_NEW_TOKENS = 512
 
@@ -29,6 +30,8 @@ class Settings:
         self._model = model
         self._kwargs = kwargs
         self.encoder_decoder = bool(getattr(model.config, "is_encoder_decoder", False))
+        refuse_paged(self.value("cache_implementation"))
+        refuse_other_tokenizer(kwargs.get("assistant_tokenizer"))
         for name in _EXTRA_OUTPUTS:
             if kwargs.get(name):
                 raise TypeError(
@@ -43,13 +46,23 @@ class Settings:
             getattr(self._kwargs.get("generation_config"), name, None) if value is None else value
         )
 
+    def value(self, name: str) -> Any:
+        """The caller's value, or else the model's."""
+        given = self.given(name)
+        return getattr(self._model.generation_config, name, None) if given is None else given
+
     @property
     def greedy(self) -> bool:
-        def value(name: str) -> Any:
-            given = self.given(name)
-            return getattr(self._model.generation_config, name) if given is None else given
+        return not self.value("do_sample") and (self.value("num_beams") or 1) == 1
 
-        return not value("do_sample") and (value("num_beams") or 1) == 1
+    @property
+    def beams_run_to_the_end(self) -> bool:
+        stoppers = ("stopping_criteria", "stop_strings", "max_time")
+        return (self.value("num_beams") or 1) > 1 and not any(map(self.value, stoppers))
+
+    @property
+    def needs_tokenizer(self) -> bool:
+        return bool(self.value("stop_strings") or self.value("token_healing"))
 
     def pad_token_id(self, tokenizer: Any, eos: int) -> int:
         """A pad id that the model can embed; tokenizers often gain one that it cannot."""

@@ -4,19 +4,42 @@ from __future__ import annotations
 
 from functools import lru_cache
 from importlib import import_module
+from importlib.util import find_spec
 
 from constrained_gen.engines.contract import Grammar
-from constrained_gen.schema.specs import Spec
+from constrained_gen.errors import ConstraintError
+from constrained_gen.schema.specs import LarkSpec, ParserSpec, Spec
 from constrained_gen.vocabulary import Vocabulary
 
-# Each module has `compile_grammar(spec, vocabulary)`.
-_MODULES = {"llguidance": "llguidance"}
+# By name: our module, which has `compile_grammar(spec, vocabulary)`, and the library it imports.
+_ENGINES = {
+    "llguidance": ("llguidance", "llguidance"),
+    "outlines": ("outlines", "outlines_core"),
+    "lm-format-enforcer": ("lmfe", "lmformatenforcer"),
+}
+# What only one engine can run.
+_OWN: dict[type, tuple[str, str]] = {
+    LarkSpec: ("llguidance", "a Lark grammar"),
+    ParserSpec: ("lm-format-enforcer", "a parser object other than a JsonSchemaParser"),
+}
+
+
+def default_engine(spec: Spec) -> str:
+    return _OWN[type(spec)][0] if type(spec) in _OWN else "llguidance"
 
 
 @lru_cache(maxsize=64)
 def compile_grammar(spec: Spec, vocabulary: Vocabulary, engine: str) -> Grammar:
-    if engine not in _MODULES:
-        raise ValueError(f"Unknown engine {engine!r}. Choose from {', '.join(_MODULES)}.")
-    module = import_module(f"{__name__}.{_MODULES[engine]}")
-    grammar: Grammar = module.compile_grammar(spec, vocabulary)
+    if engine not in _ENGINES:
+        raise ValueError(f"Unknown engine {engine!r}. Choose from {', '.join(_ENGINES)}.")
+    only, what = _OWN.get(type(spec), (engine, ""))
+    if engine != only:
+        raise ConstraintError(f'The {engine} engine cannot run {what}. Use engine="{only}".')
+    module, library = _ENGINES[engine]
+    if find_spec(library) is None:
+        raise ImportError(
+            f'engine="{engine}" needs {library}. Install it with '
+            f'pip install "constrained_gen[{engine}]".'
+        )
+    grammar: Grammar = import_module(f"{__name__}.{module}").compile_grammar(spec, vocabulary)
     return grammar

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import threading
+from collections.abc import Hashable
+
 import numpy as np
 import torch
 
+from constrained_gen.integrations.caller import is_running, running_generate
 from constrained_gen.tracking.tracker import Tracker
 
 # On an ordinary step only this much of the prompt is compared, so long prompts cost nothing.
@@ -14,10 +18,16 @@ _WINDOW = 64
 class Call:
     """One call of `generate`, whose prompt is the first `input_ids` seen."""
 
-    def __init__(self, prompt: torch.Tensor, tracker: Tracker):
+    def __init__(self, prompt: torch.Tensor, tracker: Tracker, width: int, words: int):
         self.tracker = tracker
+        self.width, self.words = width, words  # of its scores, and of its masks
+        self.owner = running_generate()
         self._prompt = _to_host(prompt)
         self._generated = 0
+
+    @property
+    def prompt_length(self) -> int:
+        return int(self._prompt.shape[1])
 
     def follow(self, input_ids: torch.Tensor) -> bool:
         """Move to `input_ids`, or return False if they cannot belong to this call."""
@@ -26,12 +36,45 @@ class Call:
         if input_ids.shape[0] != rows or generated < 0:
             return False
         ordinary = generated == self._generated + 1 and generated > 1
+        # A new prompt that is the old one and a token more looks just like a draft's rewind.
+        if not ordinary and not is_running(self.owner):
+            return False
         first = max(0, start - _WINDOW) if ordinary else 0
         tail = _to_host(input_ids[:, first:])
         if not np.array_equal(tail[:, : start - first], self._prompt[:, first:]):
             return False
+        if not self.tracker.follow(tail[:, start - first :]):
+            return False
         self._generated = generated
-        return self.tracker.follow(tail[:, start - first :])
+        if self.tracker.ended:  # a finished output may be the next prompt
+            return is_running(self.owner)
+        return True
+
+
+class Calls:
+    """The calls under way, by key.
+
+    `generate` stays on one thread, so each thread has its own. A loop that is not `generate` may
+    move between threads, and shares them.
+    """
+
+    def __init__(self) -> None:
+        self._local = threading.local()
+        self._shared: dict[Hashable, Call] = {}
+
+    def __reduce__(self) -> tuple[type[Calls], tuple[()]]:
+        return Calls, ()
+
+    def get(self, key: Hashable = None) -> Call | None:
+        return vars(self._local).get(str(key)) or self._shared.get(key)
+
+    def begin(self, call: Call, key: Hashable = None) -> Call:
+        if call.owner is None:
+            vars(self._local).pop(str(key), None)
+            self._shared[key] = call
+        else:
+            vars(self._local)[str(key)] = call
+        return call
 
 
 def _to_host(ids: torch.Tensor) -> np.ndarray:

@@ -5,10 +5,18 @@ from __future__ import annotations
 import numpy as np
 import torch
 
-from constrained_gen.integrations.call import Call
+from constrained_gen.integrations.call import Call, Calls
+from constrained_gen.integrations.caller import assistant_tokenizer
+from constrained_gen.integrations.refusals import refuse_other_tokenizer
 from constrained_gen.masks.bits import unpack
 from constrained_gen.tracking.rules import Rules
 from constrained_gen.tracking.tracker import Tracker
+from constrained_gen.vocabulary import Stops, Vocabulary
+
+
+def assumed_width(vocabulary: Vocabulary, stops: Stops) -> int:
+    """A prefix function never sees the scores, and added tokens may lie past the model's head."""
+    return max(vocabulary.base_size, max(stops.eos) + 1)
 
 
 class PrefixFunction:
@@ -16,18 +24,23 @@ class PrefixFunction:
 
     def __init__(self, rules: Rules):
         self._rules = rules
-        self._calls: dict[int, Call] = {}
+        self.reset()
 
     def reset(self) -> None:
         """Take the next `input_ids` as a new prompt, whatever they hold."""
-        self._calls.clear()
+        self._calls = Calls()
 
     def __call__(self, batch_id: int, input_ids: torch.Tensor) -> torch.Tensor:
         ids = torch.as_tensor(input_ids)[None]
         # The beams of a prompt share a batch id, so its one cursor moves between them.
         call = self._calls.get(batch_id)
         if call is None or not call.follow(ids):
-            call = self._calls[batch_id] = Call(ids, Tracker([self._rules], first_row=batch_id))
-        mask = np.empty((1, self._rules.ids.words), np.int32)
+            call = self._calls.begin(self._begin(batch_id, ids), batch_id)
+        mask = np.empty((1, call.words), np.int32)
         call.tracker.fill(mask)
         return torch.from_numpy(unpack(mask[0]))
+
+    def _begin(self, batch_id: int, prompt: torch.Tensor) -> Call:
+        refuse_other_tokenizer(assistant_tokenizer())
+        ids = self._rules.ids
+        return Call(prompt, Tracker([self._rules], first_row=batch_id), ids.width, ids.words)

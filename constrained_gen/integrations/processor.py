@@ -11,7 +11,9 @@ from transformers import LogitsProcessor
 
 from constrained_gen.engines.contract import Row
 from constrained_gen.errors import ConstraintError
-from constrained_gen.integrations.call import Call
+from constrained_gen.integrations.call import Call, Calls
+from constrained_gen.integrations.caller import assistant_tokenizer
+from constrained_gen.integrations.refusals import refuse_other_tokenizer
 from constrained_gen.masks.apply import apply_mask, host_mask
 from constrained_gen.masks.bits import unpack, words
 from constrained_gen.tracking.plan import Plan
@@ -21,7 +23,7 @@ PlanForWidth = Callable[[int], Plan]
 
 
 class ConstraintProcessor(LogitsProcessor):
-    """Masks scores by one constraint per prompt. It serves one call of `generate` at a time."""
+    """Masks scores by one constraint per prompt. It may be reused, also by several threads."""
 
     supports_continuous_batching = False
 
@@ -32,9 +34,14 @@ class ConstraintProcessor(LogitsProcessor):
 
     def reset(self) -> None:
         """Take the next `input_ids` as a new prompt, whatever they hold."""
-        self._call: Call | None = None
-        self._width = 0
-        self._words = 0
+        self._calls = Calls()
+
+    def __copy__(self) -> ConstraintProcessor:
+        return ConstraintProcessor(self._constraints, self._max_new_tokens)
+
+    @property
+    def _call(self) -> Call | None:
+        return self._calls.get()
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         if input_ids.ndim != 2 or scores.ndim != 2 or len(input_ids) != len(scores):
@@ -43,13 +50,15 @@ class ConstraintProcessor(LogitsProcessor):
                 f"got {tuple(input_ids.shape)} and {tuple(scores.shape)}."
             )
         rows, width = scores.shape
-        if self._call is None or width != self._width or not self._call.follow(input_ids):
-            self._call = self._begin(input_ids, width)
-        mask = host_mask(rows, self._words, scores.device)
-        self._call.tracker.fill(mask.numpy(), partial(_best, scores))
+        call = self._call
+        if call is None or width != call.width or not call.follow(input_ids):
+            call = self._calls.begin(self._begin(input_ids, width))
+        mask = host_mask(rows, call.words, scores.device)
+        call.tracker.fill(mask.numpy(), partial(_best, scores))
         return apply_mask(scores, mask)
 
     def _begin(self, prompt: torch.Tensor, width: int) -> Call:
+        refuse_other_tokenizer(assistant_tokenizer())
         # Beams and return sequences repeat each prompt in place.
         repeats, extra = divmod(len(prompt), len(self._constraints))
         if extra or not repeats:
@@ -63,8 +72,8 @@ class ConstraintProcessor(LogitsProcessor):
         sizes = {entry.ids.words for entry in rules if entry}
         if len({entry.ids.vocabulary.words for entry in rules if entry}) > 1:
             raise ConstraintError("Build the constraints of one batch from the same tokenizer.")
-        self._width, self._words = width, max(sizes, default=words(width))
-        return Call(prompt, Tracker(rules, [budget for budget in budgets for _ in range(repeats)]))
+        tracker = Tracker(rules, [budget for budget in budgets for _ in range(repeats)])
+        return Call(prompt, tracker, width, max(sizes, default=words(width)))
 
     def _shaped(self, prompt: int, tokens: Sequence[int]) -> bool:
         """Whether the budget shaped `tokens`, an output of the last call for that prompt."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from constrained_gen.schema import validation
+from constrained_gen.schema.regular.charsets import Ranges
 
 
 @dataclass(frozen=True)
@@ -43,4 +44,33 @@ class JsonSpec:
         return validation.python_value(text, self.python_type)
 
 
-Spec = JsonSpec | RegexSpec | ChoiceSpec | LarkSpec
+@dataclass(frozen=True)
+class Automaton:
+    """Deterministic, over characters. It starts in state 0."""
+
+    edges: tuple[tuple[tuple[Ranges, int], ...], ...]  # by state: characters, and where they lead
+    finals: frozenset[int]
+
+
+@dataclass(frozen=True)
+class Combination:
+    parts: tuple[Part, ...]
+    in_sequence: bool  # otherwise, any one of them
+
+
+@dataclass(frozen=True, eq=False)
+class OpaqueParser:
+    parser: Any  # a CharacterLevelParser that can only be run
+
+
+Part = str | Automaton | JsonSpec | Combination | OpaqueParser
+
+
+@dataclass(frozen=True)
+class ParserSpec(TextSpec):
+    """A tree of lm-format-enforcer's parser objects."""
+
+    root: Part
+
+
+Spec = JsonSpec | RegexSpec | ChoiceSpec | LarkSpec | ParserSpec

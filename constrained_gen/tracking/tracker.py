@@ -41,6 +41,11 @@ class Tracker:
         self._keys = [0] * len(rules)
         self._seen = {0}
 
+    @property
+    def ended(self) -> bool:
+        """Whether there are constrained rows, and all of them are past their text."""
+        return bool(self._groups) and all(cursor.ended for cursor in self.cursors if cursor)
+
     def follow(self, tokens: Tokens) -> bool:
         """Move to these generated tokens, or return False if this call cannot have made them.
 

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import hashlib
+import marshal
 import threading
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from constrained_gen.vocabulary.reading import read_openings, read_tokens
 from constrained_gen.vocabulary.tokenizer import added_tokens, special_ids, text_tokenizer
 
 _built: WeakKeyDictionary[Any, tuple[object, Vocabulary]] = WeakKeyDictionary()
+_restored: WeakValueDictionary[bytes, Vocabulary] = WeakValueDictionary()
 _building = threading.Lock()
 
 
@@ -48,7 +51,7 @@ class Vocabulary:
         return len(self.tokens)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Vocabulary, (self.tokens, self.openings, self.base_size)
+        return _restore, (self.tokens, self.openings, self.base_size)
 
     @cached_property
     def table(self) -> list[bytes]:
@@ -71,3 +74,11 @@ class Vocabulary:
     def decode(self, ids: Iterable[int]) -> bytes:
         """The bytes of a whole text."""
         return b"".join(self.spelling(token, not index) for index, token in enumerate(ids))
+
+
+def _restore(tokens: list[bytes], openings: dict[int, bytes], base_size: int) -> Vocabulary:
+    """Unpickled constraints share one vocabulary, and so the tables that engines build for it."""
+    # Version 2 writes no back-references, so equal contents give equal bytes.
+    digest = hashlib.sha256(marshal.dumps((tokens, openings, base_size), 2)).digest()
+    with _building:
+        return _restored.setdefault(digest, Vocabulary(tokens, openings, base_size))

@@ -1,0 +1,46 @@
+"""What transformers tells a processor nothing about, read from the call stack.
+
+Only steps that do not simply extend the last one ask, so an ordinary step costs nothing.
+"""
+
+from __future__ import annotations
+
+import inspect
+import weakref
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+_MODULE = "transformers.generation.utils"
+
+Owner = weakref.ref[Any] | None
+
+
+def running_generate() -> Owner:
+    """A mark of the call of `generate` under way; None in somebody's own loop.
+
+    Each call makes its own copy of the generation config. A draft model's call is an inner one.
+    """
+    frames = list(_frames("generate"))
+    config = frames[-1].f_locals.get("generation_config") if frames else None
+    return None if config is None else weakref.ref(config)
+
+
+def is_running(owner: Owner) -> bool:
+    current = running_generate()
+    return current is owner if current is None or owner is None else current() is owner()
+
+
+def assistant_tokenizer() -> Any:
+    """The draft model's own tokenizer, if the call of `generate` under way was given one."""
+    frames = list(_frames("_assisted_decoding"))
+    return frames[-1].f_locals.get("assistant_tokenizer") if frames else None
+
+
+def _frames(function: str) -> Iterator[FrameType]:
+    """The frames of that method of transformers' models, innermost first."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name == function and frame.f_globals.get("__name__") == _MODULE:
+            yield frame
+        frame = frame.f_back
