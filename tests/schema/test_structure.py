@@ -45,6 +45,8 @@ CASES = [
     (DRAFT7 | {"$ref": "#/definitions/a", "maximum": 1, "definitions": {"a": INTEGER}}, [2, "a"]),
     ({"$ref": "#a", "maximum": 1, "$defs": {"a": INTEGER | {"$anchor": "a"}}}, [2, 1]),
     ({"properties": {"a": {"$ref": "#/$defs/no"}}, "$defs": {"no": False}}, [{}, {"a": 1}]),
+    ({"enum": [[1], [], {"a": 1}], "unevaluatedItems": False}, [[1], [], {"a": 1}]),
+    ({"enum": [{"a": 1}, {}], "unevaluatedProperties": False}, [{"a": 1}, {}]),
     ({"allOf": [{"properties": {"a": {}}}], "unevaluatedProperties": False}, [{"a": 1}, {"b": 1}]),
     (
         {"properties": MANY, "required": ["k69"], "additionalProperties": False},

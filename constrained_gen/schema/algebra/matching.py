@@ -82,7 +82,12 @@ def _values(reader: Reader, name: str) -> Shapes:
         shapes.append(String(values=tuple(strings)))
     for value in values:
         if isinstance(value, list | dict):
-            shapes += reader.expand(reader.exactly(value), reader.mode)
+            # `const` and `enum` evaluate nothing, as far as `unevaluated*` goes.
+            fresh: dict[str, Any] = (
+                {"evaluated": 0} if isinstance(value, list) else {"unevaluated": Keys()}
+            )
+            exact = reader.expand(reader.exactly(value), reader.mode)
+            shapes += (replace(shape, **fresh) for shape in exact)
     return shapes
 
 

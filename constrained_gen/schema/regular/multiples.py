@@ -80,7 +80,7 @@ class Multiple(Term):
 
     def find(self) -> bytes | None:
         """A short ending, by arithmetic."""
-        for text in self._candidates():
+        for text in itertools.islice(self._candidates(), 5 * _TRIES):
             ending = text[len(self.text) :].encode()
             fits = text.startswith(self.text) and self.spelling.matches(ending)
             if fits and self.divisors.holds(_parse(text)):
