@@ -11,7 +11,7 @@ class Document(NamedTuple):
     text: str
 
 
-def _record(**properties):
+def record(**properties):
     return {
         "type": "object",
         "properties": properties,
@@ -20,26 +20,26 @@ def _record(**properties):
     }
 
 
-_TEXT = {"type": "string"}
+TEXT = {"type": "string"}
 _CURRENCIES = ["EUR", "USD", "GBP", "JPY"]
-_INVOICE = _record(
+_INVOICE = record(
     number={"type": "integer"},
-    customer=_record(name=_TEXT, city=_TEXT),
+    customer=record(name=TEXT, city=TEXT),
     currency={"type": "string", "enum": _CURRENCIES},
     items={
         "type": "array",
-        "items": _record(description=_TEXT, quantity={"type": "integer"}, price={"type": "number"}),
+        "items": record(description=TEXT, quantity={"type": "integer"}, price={"type": "number"}),
     },
     paid={"type": "boolean"},
-    note=_TEXT,
+    note=TEXT,
 )
-_NAMES = """Ada Amara Björn Chen Dmitri Elena Farid Grace Hiro Inès Jamal Keiko Luca Mateo Noor
+NAMES = """Ada Amara Björn Chen Dmitri Elena Farid Grace Hiro Inès Jamal Keiko Luca Mateo Noor
     Okafor Priya Quinn Rossi Silva Tanaka Umar Varga Weber Ximena Yusuf Zoë"""
-_CITIES = """Accra Bogotá Cairo Denver Edinburgh Fukuoka Gdańsk Hanoi Izmir Jakarta Kraków Lisbon
+CITIES = """Accra Bogotá Cairo Denver Edinburgh Fukuoka Gdańsk Hanoi Izmir Jakarta Kraków Lisbon
     Montréal Nairobi Oslo Perth Quito Riga Seoul Turin Utrecht Valencia Zürich"""
 _ADJECTIVES = """annual blue brass chilled compact damaged double express folding galvanised heavy
     insulated large modular narrow oak portable quiet recycled spare steel urgent wireless"""
-_NOUNS = """adapter bracket cable cabinet carton container courier crate delivery drill filter hinge
+NOUNS = """adapter bracket cable cabinet carton container courier crate delivery drill filter hinge
     inspection ladder lamp licence monitor order pallet printer pump receipt router sensor shelf
     shipment subscription toolkit valve voucher warehouse warranty"""
 _VERBS = """accompanies covers delays excludes follows includes matches needs precedes protects
@@ -56,16 +56,16 @@ def invoices(seed, sentences):
     while True:
         items = [
             {
-                "description": pick(_ADJECTIVES, _NOUNS),
+                "description": pick(_ADJECTIVES, NOUNS),
                 "quantity": rng.randint(1, 400),
                 "price": rng.randint(50, 99_999) / 100,
             }
             for _ in range(2)
         ]
-        sentence = ("The Each Our Their", _ADJECTIVES, _NOUNS, _VERBS, "the one your", _NOUNS)
+        sentence = ("The Each Our Their", _ADJECTIVES, NOUNS, _VERBS, "the one your", NOUNS)
         invoice = {
             "number": rng.randint(1000, 999_999),
-            "customer": {"name": pick(_NAMES, _NAMES), "city": pick(_CITIES)},
+            "customer": {"name": pick(NAMES, NAMES), "city": pick(CITIES)},
             "currency": rng.choice(_CURRENCIES),
             "items": items,
             "paid": rng.random() < 0.5,

@@ -17,7 +17,7 @@ from constrained_gen.engines.lark_writer import write
 from constrained_gen.engines.mask_cache import CachingGrammar
 from constrained_gen.errors import ConstraintError
 from constrained_gen.schema.language.language import Language
-from constrained_gen.schema.specs import LarkSpec, Spec
+from constrained_gen.schema.specs import ChoiceSpec, JsonSpec, LarkSpec, RegexSpec
 from constrained_gen.vocabulary import Vocabulary
 
 # Forcing would narrow a mask to one tokenisation of the text that must come next.
@@ -39,7 +39,9 @@ _COPIES_PER_LEXER = 4096
 _tokenizers: WeakKeyDictionary[Vocabulary, LLTokenizer] = WeakKeyDictionary()
 
 
-def compile_grammar(spec: Spec, vocabulary: Vocabulary) -> Grammar:
+def compile_grammar(
+    spec: JsonSpec | RegexSpec | ChoiceSpec | LarkSpec, vocabulary: Vocabulary
+) -> Grammar:
     if isinstance(spec, LarkSpec):
         return LarkGrammar(spec.grammar, vocabulary)
     language = language_of(spec, vocabulary)

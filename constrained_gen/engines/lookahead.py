@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cached_property
 
 import numpy as np
 
@@ -22,6 +23,10 @@ class Outlook:
         self.inside: tuple[Terms, bool] | None = None  # what the labels were made for
         self.by_label: list[bytes | None] = []
         self.endings: frozenset[bytes | None] = frozenset()
+
+    @cached_property
+    def longest(self) -> int:
+        return max((len(ending) for ending in self.endings if ending), default=0)
 
     def ending(self, token: int) -> bytes | None:
         if token in self.single or self.inside is None:

@@ -35,6 +35,7 @@ class Budget(ABC):
         self._rules, self._limit = rules, limit
         self._speller = rules.ids.speller
         self._steps: dict[int, Step] = {}
+        self.idle_until: float = -1  # rows of up to this many tokens need no look at all
 
     def is_near(self, cursor: Cursor) -> bool:
         """Whether `restrict` may have something to do."""
@@ -52,7 +53,7 @@ class Budget(ABC):
         endings = self._keep_fitting(cursor, row, room, lambda _, count: ranking(whole, count))
         row |= whole & self._rules.ids.eos_bits
 
-        held, held_next = self._held(cursor.tokens), None
+        held, held_next = self._held(cursor), None
         if held and self._speller.count(held) <= room + 1:
             held_next = self._speller.first(held)
             row |= self._rules.ids.bits([held_next[0]]) & whole
@@ -68,11 +69,12 @@ class Budget(ABC):
         steps = (self._steps.get(hash(tuple(tokens[:count]))) for count in range(len(tokens)))
         return any(step.shaped for step in steps if step)
 
-    def _held(self, tokens: list[int]) -> bytes | None:
+    def _held(self, cursor: Cursor) -> bytes | None:
         """The ending for which the last token was allowed."""
+        tokens = cursor.tokens
         step = self._steps.get(hash(tuple(tokens[:-1]))) if tokens else None
         if step is None:
-            return None
+            return self._ending(cursor) if tokens else None
         found = [step.endings(tokens[-1])]
         if step.held_next and step.held_next[0] == tokens[-1]:
             found.append(step.held_next[1])
@@ -93,6 +95,10 @@ class Budget(ABC):
     @abstractmethod
     def _keep_fitting(self, cursor: Cursor, row: Row, room: float, ranking: Ranking) -> Endings:
         """Clear the tokens after which no ending is known to fit in `room` tokens."""
+
+    @abstractmethod
+    def _ending(self, cursor: Cursor) -> bytes | None:
+        """An ending found afresh."""
 
     @abstractmethod
     def least(self) -> float:

@@ -14,6 +14,8 @@ from constrained_gen.tracking.budget import Budget, Endings, Ranking
 from constrained_gen.tracking.cursor import Cursor
 from constrained_gen.tracking.rules import Rules
 
+_MARGIN = 32  # a search for distinct items may find a longer ending on the next step
+
 
 class KnownBudget(Budget):
     """Every token is judged, and scores play no part."""
@@ -23,18 +25,23 @@ class KnownBudget(Budget):
         self._language = language
         self._positions: dict[int, Position | None] = {}
         self._spellings = spellings(rules.ids.vocabulary)
-        self._worst = math.inf
-        if self._speller.complete and not language.nests_freely:
-            self._worst = language.worst_ending(language.height)
+        if self._speller.complete:
+            deepest = language.depth_limit if language.nests_freely else language.height
+            self.idle_until = limit - 2 - language.worst_ending(int(deepest))
 
     def _is_far(self, cursor: Cursor, room: float) -> bool:
-        if room >= self._worst:
-            return True
-        if not (self._speller.complete and isinstance(cursor.matcher, GuardedMatcher)):
+        if not self._speller.complete:
             return False
-        return room >= self._language.worst_ending(
-            cursor.matcher.depth + self._spellings.most_brackets
-        )
+        matcher = cursor.matcher
+        if self._language.nests_freely and isinstance(matcher, GuardedMatcher):
+            depth = matcher.depth + self._spellings.most_brackets
+            if room >= self._language.worst_ending(depth):
+                return True
+        if len(cursor.tokens) <= self.idle_until:
+            return True
+        # A guard has already looked at every token.
+        outlook = matcher.outlook if cursor.tokens and isinstance(matcher, GuardedMatcher) else None
+        return outlook is not None and room >= outlook.longest + _MARGIN
 
     def _keep_fitting(self, cursor: Cursor, row: Row, room: float, ranking: Ranking) -> Endings:
         matcher, tokens = cursor.matcher, cursor.tokens
@@ -47,6 +54,10 @@ class KnownBudget(Budget):
             outlook = look_ahead(self._language, position, spelt, row)
         outlook.restrict(row, lambda ending: self._fits(ending, room))
         return outlook.ending
+
+    def _ending(self, cursor: Cursor) -> bytes | None:
+        position = self._position(cursor.tokens)
+        return position.finish() if position else None
 
     def _position(self, tokens: list[int]) -> Position | None:
         vocabulary = self._rules.ids.vocabulary

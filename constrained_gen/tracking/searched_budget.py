@@ -26,9 +26,9 @@ class SearchedBudget(Budget):
         return False
 
     def _keep_fitting(self, cursor: Cursor, row: Row, room: float, ranking: Ranking) -> Endings:
-        held = self._held(cursor.tokens) if cursor.tokens else self._output
+        held = self._held(cursor) if cursor.tokens else self._output
         if held is None:
-            held = search_ending(cursor.matcher, self._rules)
+            held = self._ending(cursor)
         favourite = ranking(row, 1)[0]
         found = {favourite: self._ending_after(cursor, favourite, held, room)}
         safe = found[favourite] is not None or favourite in self._rules.ids.eos
@@ -46,6 +46,9 @@ class SearchedBudget(Budget):
             [token for token, ending in found.items() if ending is not None]
         )
         return found.get
+
+    def _ending(self, cursor: Cursor) -> bytes | None:
+        return search_ending(cursor.matcher, self._rules)
 
     def _ending_after(
         self, cursor: Cursor, token: int, held: bytes | None, room: float

@@ -8,7 +8,9 @@ from collections.abc import Iterator
 
 from constrained_gen.schema.language.graph import ArrayRule, Layout, Node, Rule
 from constrained_gen.schema.regular import strings
+from constrained_gen.schema.regular.shortest import byte_classes, is_empty, shortest
 from constrained_gen.schema.regular.terms import (
+    NOTHING,
     Alt,
     Both,
     Cat,
@@ -19,22 +21,26 @@ from constrained_gen.schema.regular.terms import (
     Words,
 )
 
+_EXPLORED = 120
+
 
 class Bounds:
     """Holds for graphs without guards, which can make an ending longer than any rule shows."""
 
     def __init__(self, nodes: list[Node], layout: Layout):
         self._root = nodes[0]
-        self._flat = {node: _flat(node) for node in nodes}
-        self._edges = {
-            node: [
-                edge
-                for option in node.options
-                if not isinstance(option, Term)
-                for edge in _edges(option, layout)
-            ]
-            for node in nodes
-        }
+        self._flat: dict[Node, float] = {}
+        self._edges: dict[Node, list[tuple[int, Node]]] = {}
+        for node in nodes:
+            rules = (option for option in node.options if not isinstance(option, Term))
+            children = [child for rule in rules for child in _children(rule, layout)]
+            self._edges[node] = [(after, child) for _, child, after in children]
+            terms = (option for option in node.options if isinstance(option, Term))
+            starts = (before + len(child.text or b"") + after for before, child, after in children)
+            self._flat[node] = max([len(node.text or b""), *map(reach, terms), *starts])
+            if self._flat[node] == math.inf:
+                self._flat, self._edges = {self._root: math.inf}, {self._root: []}
+                break
         self._worst = self._flat
         self._by_depth = [self._flat[self._root]]
         self._settled = False
@@ -51,25 +57,19 @@ class Bounds:
     def _deepen(self) -> None:
         before = self._worst
         self._worst = {
-            node: max([self._flat[node], *(around + before[child] for around, child in edges)])
+            node: max([self._flat[node], *(after + before[child] for after, child in edges)])
             for node, edges in self._edges.items()
         }
         self._by_depth.append(self._worst[self._root])
         self._settled = self._worst == before
 
 
-def _flat(node: Node) -> float:
-    terms = (option for option in node.options if isinstance(option, Term))
-    # An empty container has no edge, and needs its closer.
-    return max([len(node.text or b""), 1, *map(reach, terms)])
-
-
-def _edges(rule: Rule, layout: Layout) -> Iterator[tuple[float, Node]]:
-    """Each child, with the most that the container needs around it."""
+def _children(rule: Rule, layout: Layout) -> Iterator[tuple[float, Node, int]]:
+    """Each child, with the most that the container needs before and after it."""
     comma, colon = len(layout.comma), len(layout.colon)
     if isinstance(rule, ArrayRule):
-        around = sum(comma + len(text) for text in rule.rest(rule.start, layout) or ())
-        yield from ((around + comma + 1, child) for child in rule.children())
+        after = sum(comma + len(text) for text in rule.rest(rule.start, layout) or ()) + 1
+        yield from ((comma, child, after) for child in rule.children())
         return
     sizes = [
         comma + len(member.key) + colon + len(member.node.text or b"") if member.required else 0
@@ -77,10 +77,10 @@ def _edges(rule: Rule, layout: Layout) -> Iterator[tuple[float, Node]]:
     ]
     required = sum(sizes)
     for member, size in zip(rule.members, sizes, strict=True):
-        yield comma + len(member.key) + colon + required - size + 1, member.node
+        yield comma + len(member.key) + colon, member.node, required - size + 1
         required -= size if rule.ordered else 0
     for key, node in rule.extras:
-        yield comma + reach(key) + colon + required + 1, node
+        yield comma + reach(key) + colon, node, required + 1
 
 
 def reach(term: Term) -> float:
@@ -110,7 +110,22 @@ def _reach(term: Term) -> float:
         # Any key but some names: three more characters are enough to avoid them all.
         if isinstance(other, Not) and isinstance(other.parts[0], Words):
             return reach(strings.KEY_TEXT) + 3
-    return math.inf
+    return _explored(term) if isinstance(term, Both) else math.inf
+
+
+def _explored(start: Term) -> float:
+    """By visiting every derivative, if there are few."""
+    terms, seen, worst = [start], {start, NOTHING}, 0
+    for term in terms:
+        ending = shortest(term)
+        if len(seen) > _EXPLORED or (ending is None and not is_empty(term)):
+            return math.inf
+        if ending is not None:
+            worst = max(worst, len(ending))
+            following = {term.after(group[0]) for group in byte_classes(term.heads)} - seen
+            terms += following
+            seen |= following
+    return worst
 
 
 def _whole(term: Term) -> float:
