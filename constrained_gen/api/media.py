@@ -15,7 +15,7 @@ Chat = list[dict[str, Any]]
 
 def is_in(prompts: list[Prompt]) -> bool:
     parts = (part for prompt in prompts for part in _parts(_as_chat(prompt)))
-    return any(part.get("type", "text") != "text" for part in parts)
+    return any(str(part.get("type")).startswith(("image", "audio", "video")) for part in parts)
 
 
 def with_images(prompts: list[Prompt], images: Any) -> list[Chat]:

@@ -20,7 +20,7 @@ from constrained_gen.schema.language.language import Language
 from constrained_gen.schema.specs import ChoiceSpec, JsonSpec, RegexSpec
 from constrained_gen.vocabulary import Vocabulary
 
-_STATES = 30_000
+_FEW_STATES, _STATES = 1000, 12_000
 _REMEDY = 'Simplify it, or use engine="llguidance".'
 
 
@@ -30,6 +30,8 @@ def compile_grammar(spec: JsonSpec | RegexSpec | ChoiceSpec, vocabulary: Vocabul
         language = finite(language, spec)
     try:
         writer = RegexWriter(language)
+        if writer.regex.size > _FEW_STATES or not writer.exact:
+            writer = RegexWriter(language, rough_numbers=True)
         if writer.regex.size > _STATES:
             raise TooLarge
     except TooLarge:

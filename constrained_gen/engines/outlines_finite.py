@@ -7,20 +7,25 @@ from collections.abc import Iterator
 from typing import Any
 
 from constrained_gen.errors import UnsupportedSchema
-from constrained_gen.schema.language.graph import ArrayRule, Node, ObjectRule
+from constrained_gen.schema.language.graph import ArrayRule, Node, ObjectRule, Rule
 from constrained_gen.schema.language.language import Language
 from constrained_gen.schema.regular.terms import Term
 from constrained_gen.schema.specs import JsonSpec
 
 _ONE = ("items", "additionalItems", "additionalProperties", "then", "else")
 _MANY = ("properties", "patternProperties", "prefixItems", "items", "allOf", "anyOf", "oneOf")
+_COMPOSING = ("$ref", "$dynamicRef", "allOf", "anyOf", "oneOf", "properties", "items")
 _TYPING = {"type", "enum", "const", "$ref", "allOf", "anyOf", "oneOf", "properties", "items"}
 
 
 def finite(language: Language, spec: JsonSpec) -> Language:
-    """The language without the undeclared keys, of any value, that objects take by default."""
+    """The language without what a schema allows only by its silence, such as undeclared keys."""
     free = _free_form(language.nodes)
     for node in language.nodes:
+        if _is_untyped(node):
+            # `properties` without a `type` says nothing of arrays, nor `items` of objects.
+            shaped = [o for o in node.options if isinstance(o, Term) or set(o.children()) - free]
+            node.options = shaped if _rules(shaped) else node.options
         for rule in node.options:
             if isinstance(rule, ArrayRule) and rule.high < len(rule.items):
                 rule.items = rule.items[: int(rule.high)] or [[]]  # the rest can never come
@@ -32,22 +37,36 @@ def finite(language: Language, spec: JsonSpec) -> Language:
     if not narrowed.nests_freely:
         return narrowed
     schema = json.loads(spec.schema)
-    unknown = None, None, "values can nest without bound"
+    blamed = (
+        next((name for name in _COMPOSING if name in schema), "type")
+        if schema is not True
+        else "type"
+    )
+    unknown = blamed, f"/{blamed}", "values under it can nest without bound"
     keyword, pointer, reason = next(_culprits(schema, schema, "", ()), unknown)
-    where = f"{keyword!r} at {pointer}" if keyword else "this schema"
     raise UnsupportedSchema(
-        f"The outlines engine cannot enforce {where}: {reason}, which no regular expression can "
-        'follow. Give every value a type and a bounded depth, or use engine="llguidance".',
+        f"The outlines engine cannot enforce {keyword!r} at {pointer}: {reason}, which no "
+        "regular expression can follow. Give every value a type and a bounded depth, or use "
+        'engine="llguidance".',
         keyword,
         pointer,
     )
+
+
+def _rules(options: list[Term | Rule]) -> list[Rule]:
+    return [option for option in options if not isinstance(option, Term)]
+
+
+def _is_untyped(node: Node) -> bool:
+    terms = [option for option in node.options if isinstance(option, Term)]
+    return all(any(t.matches(text) for t in terms) for text in (b"null", b"true", b"0", b'""'))
 
 
 def _free_form(nodes: list[Node]) -> set[Node]:
     """The nodes for any JSON at all: scalars, and arrays and objects of just themselves."""
     found = set()
     for node in nodes:
-        rules = [option for option in node.options if not isinstance(option, Term)]
+        rules = _rules(node.options)
         if len(rules) == 2 and all(set(rule.children()) == {node} for rule in rules):
             found.add(node)
     return found

@@ -41,6 +41,9 @@ class Piece(NamedTuple):
     size: int = 1  # roughly its number of states
 
 
+_NUMBER = Piece(r"[0-9eE.+\-]+")
+
+
 def _join(*pieces: Piece) -> Piece:
     if sum(len(piece.text) for piece in pieces) > _LONGEST:
         raise TooLarge
@@ -67,8 +70,9 @@ def _literal(text: bytes) -> Piece:
 
 
 class RegexWriter:
-    def __init__(self, language: Language):
+    def __init__(self, language: Language, rough_numbers: bool = False):
         self.exact = True
+        self._rough_numbers = rough_numbers
         self._is_json = language.whitespace is not None
         flexible = language.whitespace == "flexible"
         self._gap = Piece(r"(?: |(?:\n|\r\n?)[ \t]*)?", 3) if flexible else Piece("", 0)
@@ -127,12 +131,15 @@ class RegexWriter:
 
     def _scalar(self, term: Term) -> Piece:
         if isinstance(term, Alt) and self._is_json:
-            return _either(list(map(self._scalar, term.parts)))
+            return _either(list(dict.fromkeys(map(self._scalar, term.parts))))
         # A string is the only kind of JSON scalar that can hold a pattern.
         is_text = not self._is_json or term.after(ord('"')) is not NOTHING
         if is_text and not _is_tame(term):
             self.exact = False
             term = strings.any_spelling(0, None) if self._is_json else ANY_TEXT
+        elif self._rough_numbers and not is_text and not isinstance(term, Words):
+            self.exact = False
+            return _NUMBER
         return self._term(term)
 
     def _term(self, term: Term) -> Piece:

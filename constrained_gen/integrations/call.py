@@ -8,7 +8,7 @@ from collections.abc import Hashable
 import numpy as np
 import torch
 
-from constrained_gen.integrations.caller import is_running, running_generate
+from constrained_gen.integrations.caller import is_same, running_generate
 from constrained_gen.tracking.tracker import Tracker
 
 # On an ordinary step only this much of the prompt is compared, so long prompts cost nothing.
@@ -35,20 +35,19 @@ class Call:
         generated = input_ids.shape[1] - start
         if input_ids.shape[0] != rows or generated < 0:
             return False
-        ordinary = generated == self._generated + 1 and generated > 1
-        # A new prompt that is the old one and a token more looks just like a draft's rewind.
-        if not ordinary and not is_running(self.owner):
+        owner = running_generate()
+        same, extends = is_same(owner, self.owner), generated == self._generated + 1
+        # A later call continues only an output that was cut off and is handed back as it is.
+        if not (same or extends):
             return False
-        first = max(0, start - _WINDOW) if ordinary else 0
+        first = max(0, start - _WINDOW) if same and extends and generated > 1 else 0
         tail = _to_host(input_ids[:, first:])
         if not np.array_equal(tail[:, : start - first], self._prompt[:, first:]):
             return False
         if not self.tracker.follow(tail[:, start - first :]):
             return False
-        self._generated = generated
-        if self.tracker.ended:  # a finished output may be the next prompt
-            return is_running(self.owner)
-        return True
+        self._generated, self.owner = generated, owner
+        return same or not self.tracker.ended
 
 
 class Calls:

@@ -1,7 +1,4 @@
-"""What transformers tells a processor nothing about, read from the call stack.
-
-Only steps that do not simply extend the last one ask, so an ordinary step costs nothing.
-"""
+"""What transformers tells a processor nothing about, read from the call stack."""
 
 from __future__ import annotations
 
@@ -26,9 +23,8 @@ def running_generate() -> Owner:
     return None if config is None else weakref.ref(config)
 
 
-def is_running(owner: Owner) -> bool:
-    current = running_generate()
-    return current is owner if current is None or owner is None else current() is owner()
+def is_same(first: Owner, second: Owner) -> bool:
+    return first is second if first is None or second is None else first() is second()
 
 
 def assistant_tokenizer() -> Any:

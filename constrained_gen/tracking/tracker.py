@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -29,6 +30,7 @@ class Tracker:
     ):
         self._rules = list(rules)
         self.budgets = list(budgets) or [None] * len(rules)
+        self._idle_until = min((one.idle_until for one in budgets if one), default=math.inf)
         self.cursors = [Cursor(entry) if entry else None for entry in rules]
         self._first_row = first_row  # for messages
         self._free = [index for index, entry in enumerate(rules) if entry is None]
@@ -108,6 +110,8 @@ class Tracker:
         allowed = np.bitwise_or.reduce(mask, axis=1)
         if not allowed.all():
             raise self._dead_end(allowed.tolist().index(0))
+        if self._tokens.shape[1] <= self._idle_until:
+            return
         for index, (cursor, budget) in enumerate(zip(self.cursors, self.budgets, strict=True)):
             if cursor and budget and ranking and budget.is_near(cursor):
                 budget.restrict(cursor, mask[index], partial(ranking, index))

@@ -56,7 +56,7 @@ def read_tokens(tokenizer: Any) -> list[bytes]:
     """The bytes of each id in the middle of a text; empty for special and unused ids."""
     added = added_tokens(tokenizer)
     pieces = _pieces(tokenizer)
-    for token in special_ids(tokenizer):
+    for token in special_ids(tokenizer, added):
         if 0 <= token < len(pieces):
             pieces[token] = ""
     ordinary = [token for token, piece in enumerate(pieces) if piece and token not in added]

@@ -39,7 +39,8 @@ class Vocabulary:
     def of(tokenizer: Any) -> Vocabulary:
         """Built once per tokenizer, and again after tokens are added to it."""
         tokenizer = text_tokenizer(tokenizer)
-        version = (frozenset(added_tokens(tokenizer)), special_ids(tokenizer))
+        added = added_tokens(tokenizer)
+        version = (frozenset(added), special_ids(tokenizer, added))
         with _building:
             if tokenizer not in _built or _built[tokenizer][0] != version:
                 tokens = read_tokens(tokenizer)

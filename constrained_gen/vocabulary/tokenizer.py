@@ -23,7 +23,7 @@ def added_tokens(tokenizer: Any) -> dict[int, Any]:
         return {}
 
 
-def special_ids(tokenizer: Any) -> frozenset[int]:
+def special_ids(tokenizer: Any, added: dict[int, Any]) -> frozenset[int]:
     """Ids that never stand for text. `all_special_ids` alone misses reserved tokens."""
-    flagged = {token for token, added in added_tokens(tokenizer).items() if added.special}
+    flagged = {token for token, entry in added.items() if entry.special}
     return frozenset(flagged | {token for token in tokenizer.all_special_ids if token is not None})

@@ -44,6 +44,7 @@ SOURCES = {
     },
     "mapping": {"type": "object", "additionalProperties": SMALL, "maxProperties": 3},
     "optional": {"type": "object", "properties": {"a": SMALL, "b": STRING}, "required": ["b"]},
+    "untyped": {"properties": {"a": {"type": "number"}, "b": {"items": INTEGER}}},
     "one_of": {"oneOf": [SMALL, {"type": "integer", "minimum": 3, "maximum": 5}]},
 }
 TREE = {"type": "object", "properties": {"next": {"$ref": "#"}}, "additionalProperties": False}

@@ -171,6 +171,37 @@ def test_the_constraint_wins_when_every_legal_token_is_banned(model, tokenizer, 
         judge("z{6}[0-9]", text)
 
 
+def test_our_generate_per_prompt_under_bans(model, tokenizer):
+    results = cg.generate(
+        model,
+        tokenizer,
+        PROMPTS,
+        [cg.regex("z{6}", tokenizer), None, SCHEMA],
+        **BEAMS,
+        max_new_tokens=30,
+        min_new_tokens=20,
+        no_repeat_ngram_size=2,
+        bad_words_ids=[tokenizer.encode("z")],
+        forced_eos_token_id=tokenizer.eos_token_id,
+    )
+    for first, free, last in zip(*results, strict=True):
+        judge("z{6}", first.text)
+        judge(SCHEMA, last.text)
+        assert len(free.token_ids) > 20
+
+
+def test_stock_beam_search_marks_the_filler_that_it_returns(model, tokenizer):
+    output = model.generate(
+        torch.tensor([[5]]),
+        **cg.choice(["a", "b"], tokenizer).generate_kwargs(4),
+        **{**SAMPLE, "num_beams": 5, "num_return_sequences": 5},
+        return_dict_in_generate=True,
+        output_scores=True,
+    )
+    real = output.sequences[output.sequences_scores > -1e6, 1:].tolist()
+    assert sorted(cases.text_of(tokenizer, row) for row in real) == ["a", "b"]
+
+
 @pytest.mark.parametrize("mode", ["greedy", "sampling", "beams"])
 def test_forced_eos(model, tokenizer, mode):
     constraint = cg.regex("z{6}", tokenizer)
@@ -184,13 +215,14 @@ def test_forced_eos(model, tokenizer, mode):
     }
 
 
+@budgets
 @pytest.mark.parametrize("mode", ["greedy", "beams", "draft", "prompt_lookup"])
-def test_output_logits_stay_unmasked(model, tokenizer, mode):
+def test_output_logits_stay_unmasked(model, tokenizer, mode, spare):
     _, options = arguments(mode, tokenizer)
     output = model.generate(
         **cases.left_padded(tokenizer, [PROMPT], 0),
         **options,
-        **hooks(cg.regex(PATTERN, tokenizer), 3),
+        **hooks(cg.regex(PATTERN, tokenizer), spare),
         return_dict_in_generate=True,
         output_logits=True,
         output_scores=True,

@@ -60,6 +60,15 @@ def test_a_cut_off_output_fed_back_continues_unless_reset(model, tokenizer, name
     judge(PATTERN, cases.text_of(tokenizer, answer(model, prompt + begun, **hooks)))
 
 
+@pytest.mark.parametrize("options", [{}, {"prompt_lookup_num_tokens": 3}], ids=str)
+def test_an_output_made_over_several_calls(model, tokenizer, options):
+    hooks, prompt, row = hook(cg.regex(PATTERN, tokenizer)), tokenizer.encode(PROMPT), []
+    for _ in range(3):
+        row += answer(model, prompt + row, 1, **hooks)
+    row += answer(model, prompt + row, **hooks, **options)
+    judge(PATTERN, cases.text_of(tokenizer, row))
+
+
 def test_reuse_with_other_batches_models_and_embeddings(model, tokenizer):
     constraint = cases.build(SCHEMA, tokenizer)
     options = constraint.generate_kwargs(constraint.min_tokens + 3)
@@ -145,7 +154,7 @@ def test_a_copy_of_a_processor_has_its_own_state(tokenizer, clone):
     assert processor(torch.tensor([[9, a]]), torch.zeros(1, 420)).argmax() == b
 
 
-@pytest.mark.parametrize("name", [*HOOKS, "cg.generate"])
+@pytest.mark.parametrize("name", [*HOOKS, "budget", "cg.generate"])
 @pytest.mark.parametrize("sample", [False, True])
 def test_a_draft_with_another_tokenizer_is_refused(model, tokenizer, name, sample):
     other = toys.sentencepiece()
@@ -155,7 +164,8 @@ def test_a_draft_with_another_tokenizer_is_refused(model, tokenizer, name, sampl
         if name == "cg.generate":
             cg.generate(model, tokenizer, PROMPT, constraint, do_sample=sample, **draft)
         else:
-            options = {"tokenizer": tokenizer, "do_sample": sample, **hook(constraint, name)}
+            hooks = constraint.generate_kwargs(20) if name == "budget" else hook(constraint, name)
+            options = {"tokenizer": tokenizer, "do_sample": sample, **hooks}
             answer(model, tokenizer.encode(PROMPT), **draft, **options)
 
 
@@ -178,6 +188,20 @@ def test_stock_generate_refuses_paged_batching(model, tokenizer):
     ):
         with pytest.raises((NotImplementedError, ValueError), match="paged" if old else message):
             answer(model, [5, 6], cache_implementation="paged", **options)
+
+
+@pytest.mark.skipif(transformers.__version__.startswith("4."), reason="it has no paged path")
+def test_a_bare_processor_cannot_see_paged_batching(tokenizer):
+    model, passed = toys.tiny_model(tokenizer), {}
+
+    def generate_batch(**options):
+        passed.update(options)
+        raise StopIteration
+
+    model.generate_batch = generate_batch
+    with pytest.raises(StopIteration):
+        answer(model, [5, 6], cache_implementation="paged", **hook(cg.regex("a", tokenizer)))
+    assert "inputs" in passed and "logits_processor" not in passed
 
 
 def test_a_decoding_method_that_drops_processors_is_noticed(model, tokenizer):

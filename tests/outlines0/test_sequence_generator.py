@@ -111,3 +111,13 @@ def test_our_bias_logits_in_their_loop(monkeypatch):
     expected = run(theirs.greedy())[0]
     monkeypatch.setattr(loop, "bias_logits", ours.bias_logits)
     assert run(theirs.greedy())[0] == expected
+
+
+def test_the_high_level_api_cannot_drop_a_constraint():
+    from outlines.generate.api import SequenceGeneratorAdapter
+
+    plain = SequenceGeneratorAdapter(None, None, cg.OutlinesSampler(ours.multinomial(2, top_k=5)))
+    assert (plain.sampling_params.num_samples, plain.sampling_params.top_k) == (2, 5)
+    sampler = cg.OutlinesSampler(ours.greedy(), cg.regex("a", toys.byte_level()))
+    with pytest.raises(cg.ConstraintError, match="would be ignored"):
+        SequenceGeneratorAdapter(None, None, sampler)

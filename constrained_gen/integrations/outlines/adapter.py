@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from constrained_gen.errors import ConstraintError
 from constrained_gen.integrations.outlines.generators import StandIn
 from constrained_gen.integrations.outlines.samplers import Step, revive
 from constrained_gen.masks.scores import check_scores
@@ -40,6 +41,11 @@ class OutlinesSampler:
         """`samples`, and the settings that outlines reads from a sampler."""
         if name.startswith("_"):
             raise AttributeError(name)
+        if name == "sampling_params" and self._processor is not None:
+            raise ConstraintError(
+                "outlines reads sampling_params where it never calls the sampler, so the "
+                "constraint would be ignored. Use its SequenceGenerator, or cg.generate."
+            )
         return getattr(self._sampler, name)
 
     def reset(self) -> None:
