@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 import copy
-import re
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
 
 from constrained_gen.engines.contract import Grammar, Matcher, Row
 from constrained_gen.engines.lookahead import Outlook, look_ahead, near_depth_limit
+from constrained_gen.engines.quoting_tokens import quoting_tokens
 from constrained_gen.engines.token_groups import spellings
 from constrained_gen.schema.language.language import Language
 from constrained_gen.schema.language.position import Position
 from constrained_gen.schema.language.scanner import Scan
 from constrained_gen.vocabulary import Vocabulary
 
-_TWO_KEYS = re.compile(rb'".*:.*,.*".*"', re.S)
-
 
 def guard(grammar: Grammar, language: Language, vocabulary: Vocabulary) -> Grammar:
     """The grammar itself where it is exact, so that such schemas pay nothing."""
-    if language.guarded or language.free_keys or language.nests_freely:
+    if language.guarded or language.unique_strings or language.free_keys or language.nests_freely:
         return GuardedGrammar(grammar, language, vocabulary)
     return grammar
 
@@ -41,7 +41,7 @@ class GuardedMatcher(Matcher):
     def __init__(self, inner: Matcher, language: Language, vocabulary: Vocabulary):
         self._inner, self._language = inner, language
         self._spellings = spellings(vocabulary)
-        self._key_tokens = _key_tokens(vocabulary)
+        self._quoting = quoting_tokens(vocabulary)
         self._tokens: list[int] = []
         self._scans = [Scan(items=False)]
         self._positions = [language.start()]  # caught up only when needed
@@ -58,7 +58,7 @@ class GuardedMatcher(Matcher):
         if not self._inner.advance_all(tokens):
             return False
         before = len(self._tokens)
-        exact = self._is_exact()
+        exact = self._is_exact() or self._language.unique_strings
         for token in tokens:
             scan, _ = self._scans[-1].feed(self._spellings.data[token])
             if scan is None or scan.depth > self._language.depth_limit:
@@ -93,11 +93,26 @@ class GuardedMatcher(Matcher):
             assert here is not None
             self.outlook = look_ahead(self._language, here, self._spellings, row)
             self.outlook.restrict(row, lambda ending: ending is not None)
-        elif self._language.free_keys:
-            scan, words = self._scans[-1], row.view("u4")
-            for token in self._key_tokens.suspects(scan):
-                if scan.feed(self._spellings.data[token])[0] is None:
-                    words[token >> 5] &= 0xFFFFFFFF ^ 1 << (token & 31)
+            return
+        words = row.view("u4")
+        for token in self._repeats(words):
+            words[token >> 5] &= 0xFFFFFFFF ^ 1 << (token & 31)
+
+    def _repeats(self, words: NDArray[np.uint32]) -> Iterator[int]:
+        """The tokens that would end a key, or a string in a set, that is there already."""
+        data, scan = self._spellings.data, self._scans[-1]
+        for token in self._quoting.for_keys(scan) if self._language.free_keys else ():
+            if scan.feed(data[token])[0] is None:
+                yield token
+        here = self._position() if self._language.unique_strings else None
+        if here and here.scan:
+            for token in self._quoting.for_items(here.scan, here.state.sensitive):
+                if words[token >> 5] >> (token & 31) & 1:
+                    after = here.feed(data[token])
+                    if after is None or (
+                        after.scan and after.scan.string < 0 and after.finish() is None
+                    ):
+                        yield token
 
     @property
     def accepting(self) -> bool:
@@ -122,38 +137,3 @@ class GuardedMatcher(Matcher):
 
     def _truncate(self, count: int) -> None:
         del self._tokens[count:], self._scans[count + 1 :], self._positions[count + 1 :]
-
-
-class KeyTokens:
-    """Finds the few tokens that could repeat a key."""
-
-    def __init__(self, vocabulary: Vocabulary):
-        self._ending: dict[bytes, list[int]] = {}  # by their text up to a quote
-        self._holding: dict[bytes, list[int]] = {}  # by their text between two quotes
-        self._two_keys: list[int] = []
-        for token, data in enumerate(vocabulary.table):
-            if b'"' not in data:
-                continue
-            quotes = [index for index, byte in enumerate(data) if byte == ord('"')]
-            for count, end in enumerate(quotes):
-                self._ending.setdefault(data[:end], []).append(token)
-                for start in quotes[:count]:
-                    self._holding.setdefault(data[start + 1 : end], []).append(token)
-            if _TWO_KEYS.search(data):
-                self._two_keys.append(token)
-
-    def suspects(self, scan: Scan) -> Iterator[int]:
-        yield from self._two_keys
-        inside = scan.inside
-        if inside and scan.in_key:
-            written = scan.text[scan.string + 1 :]
-            for key in inside.seen:
-                if isinstance(key, bytes) and key.startswith(written):
-                    yield from self._ending.get(key[len(written) :], ())
-        while inside:
-            for key in self._holding.keys() & inside.seen:
-                yield from self._holding[key]
-            inside = inside.outer
-
-
-_key_tokens = lru_cache(maxsize=4)(KeyTokens)

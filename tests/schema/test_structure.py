@@ -140,6 +140,7 @@ def test_guards_act_on_the_masks(tokenizer, schema, start, expected):
     "schema",
     [
         {"type": "array", "items": {"type": ["string", "number"]}, "uniqueItems": True},
+        {"type": "array", "items": STRING, "uniqueItems": True},
         {"type": "array", "items": {"type": "string", "maxLength": 1}, "uniqueItems": True},
         {"type": "object", "additionalProperties": {"type": ["object", "null"]}},
         {"type": "array", "items": {"enum": [1, 10, "a"]}},

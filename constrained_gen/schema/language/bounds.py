@@ -22,6 +22,7 @@ from constrained_gen.schema.regular.terms import (
 )
 
 _EXPLORED = 120
+_NOVEL = 3  # characters that are enough to make free text unlike any key or item so far
 
 
 class Bounds:
@@ -68,8 +69,9 @@ def _children(rule: Rule, layout: Layout) -> Iterator[tuple[float, Node, int]]:
     """Each child, with the most that the container needs before and after it."""
     comma, colon = len(layout.comma), len(layout.colon)
     if isinstance(rule, ArrayRule):
-        after = sum(comma + len(text) for text in rule.rest(rule.start, layout) or ()) + 1
-        yield from ((comma, child, after) for child in rule.children())
+        novel = _NOVEL * rule.unique
+        after = sum(comma + len(text) + novel for text in rule.rest(rule.start, layout) or ())
+        yield from ((comma, child, after + novel + 1) for child in rule.children())
         return
     sizes = [
         comma + len(member.key) + colon + len(member.node.text or b"") if member.required else 0
@@ -107,9 +109,8 @@ def _reach(term: Term) -> float:
         return worst
     if isinstance(term, Both) and len(term.parts) == 2 and strings.KEY_TEXT in term.parts:
         other = term.parts[term.parts[0] is strings.KEY_TEXT]
-        # Any key but some names: three more characters are enough to avoid them all.
         if isinstance(other, Not) and isinstance(other.parts[0], Words):
-            return reach(strings.KEY_TEXT) + 3
+            return reach(strings.KEY_TEXT) + _NOVEL
     return _explored(term) if isinstance(term, Both) else math.inf
 
 

@@ -12,12 +12,20 @@ from constrained_gen.errors import UnsupportedSchema
 from constrained_gen.schema import limits
 from constrained_gen.schema.algebra.document import Document, Note
 from constrained_gen.schema.language.bounds import Bounds
-from constrained_gen.schema.language.graph import ArrayRule, Layout, Node, ObjectRule, reachable
+from constrained_gen.schema.language.graph import (
+    ArrayRule,
+    Layout,
+    Node,
+    ObjectRule,
+    Rule,
+    reachable,
+)
 from constrained_gen.schema.language.lowering import Lowering
 from constrained_gen.schema.language.machine import LEXEME, Machine
 from constrained_gen.schema.language.position import Position
 from constrained_gen.schema.language.scanner import Scan
 from constrained_gen.schema.language.settling import settle
+from constrained_gen.schema.regular import strings
 from constrained_gen.schema.regular.multiples import Multiple
 from constrained_gen.schema.regular.shortest import shortest
 from constrained_gen.schema.regular.terms import Term
@@ -38,12 +46,16 @@ class Language:
 
         options = [option for node in self.nodes for option in node.options]
         rules = [option for option in options if not isinstance(option, Term)]
-        # Whether a grammar admits more than this language, repeated keys and depth aside.
-        self.guarded = any(r.guarded for r in rules) or any(
-            isinstance(o, Multiple) for o in options
-        )
-        self.free_keys = any(isinstance(rule, ObjectRule) and rule.extras for rule in rules)
         self._unique = any(isinstance(rule, ArrayRule) and rule.unique for rule in rules)
+        loose = [rule for rule in rules if rule.guarded]
+        multiples = any(isinstance(option, Multiple) for option in options)
+        # The common `set[str]` is as easy as keys are: a repeat can always go on to be new.
+        self.unique_strings = (
+            self._unique and not multiples and all(map(_is_set_of_strings, loose))
+        ) and all(map(_has_one_reading, self.nodes))
+        # Whether a grammar admits more than this language, repeated strings and depth aside.
+        self.guarded = multiples or (bool(loose) and not self.unique_strings)
+        self.free_keys = any(isinstance(rule, ObjectRule) and rule.extras for rule in rules)
         self.height = _height(self.nodes)
         self.nests_freely = self.height > limits.OUTPUT_DEPTH
 
@@ -110,6 +122,18 @@ class Language:
 
 def _layout(whitespace: str | None) -> Layout:
     return Layout(b", ", b": ") if whitespace == "single_line" else Layout()
+
+
+def _is_set_of_strings(rule: Rule) -> bool:
+    if not isinstance(rule, ArrayRule) or rule.tallies:
+        return False
+    options = (option for node in rule.children() for option in node.options)
+    return all(isinstance(option, Term) and strings.is_free(option) for option in options)
+
+
+def _has_one_reading(node: Node) -> bool:
+    kinds = [type(option) for option in node.options if not isinstance(option, Term)]
+    return len(kinds) == len(set(kinds))
 
 
 def _depth(text: bytes) -> int:

@@ -11,7 +11,9 @@ from constrained_gen.schema.regular.patterns import parse
 from constrained_gen.schema.regular.shortest import shortest
 from constrained_gen.schema.regular.terms import (
     ANY_CHAR,
+    Cat,
     Chars,
+    Repeat,
     Term,
     Words,
     alt,
@@ -45,6 +47,12 @@ def quoted(text: Term) -> Term:
         text.notes["quoted"] = cat(_QUOTE, body, _QUOTE)
     found: Term = text.notes["quoted"]
     return found
+
+
+def is_free(term: Term) -> bool:
+    """Whether it is `quoted` text with no rule but a minimum length."""
+    body = term.parts[1] if isinstance(term, Cat) and len(term.parts) == 3 else None
+    return isinstance(body, Repeat) and body.high is None and body.parts == KEY_TEXT.parts
 
 
 def any_spelling(low: int, high: int | None) -> Term:
