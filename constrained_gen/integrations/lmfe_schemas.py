@@ -47,7 +47,11 @@ def _plain(value: Any) -> Any:
         if name in value.model_fields_set and name != "extras"
     }
     known = {key: item for key, item in given.items() if item is not None}
-    return _plain(getattr(value, "extras", {}) | known)
+    schema = getattr(value, "extras", {}) | known
+    # It keeps `false` and `{}` alike as None. After `prefixItems`, only the first is safe.
+    if "items" in given and "prefixItems" in schema:
+        schema.setdefault("items", False)
+    return _plain(schema)
 
 
 def _subschemas(schema: Any) -> Iterator[dict[str, Any]]:

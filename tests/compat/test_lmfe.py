@@ -111,6 +111,15 @@ def test_the_parsers_config_is_honoured(tokenizer):
     assert not constraint.accepts('{"pets": [],"title":""}')
 
 
+@pytest.mark.parametrize(
+    "name", ["bounds", "multiple", "not", "unique", "contains", "tuple", "keys", "one_of"]
+)
+def test_a_schema_survives_the_trip_through_a_parser(tokenizer, name):
+    constraint = cg.json_schema(JsonSchemaParser(SOURCES[name]), tokenizer)
+    for text in random_outputs(constraint, tokenizer, constraint.min_tokens + 15, rows=6):
+        judge(SOURCES[name], text)
+
+
 def test_any_json(tokenizer):
     for text in random_outputs(cg.json_schema(JsonSchemaParser(None), tokenizer), tokenizer, 12):
         judge({}, text)

@@ -15,6 +15,7 @@ from tests.compat import cases
 from tests.compat.cases import AMPLE, PATTERN, PROMPT, PROMPTS, SCHEMA, judge
 from tests.compat.test_engines import engines
 
+OLD = transformers.__version__.startswith("4.")
 HOOKS = ["logits_processor", "prefix_allowed_tokens_fn"]
 
 
@@ -45,6 +46,9 @@ def test_reuse_across_calls_and_chat_turns(model, tokenizer, name, options):
         prompt + first[:1],  # looks like a draft's rewind
         prompt[:-1],
     ):
+        stalls = OLD and "prompt_lookup_num_tokens" in options
+        if stalls and following[-1] == tokenizer.eos_token_id:
+            continue  # there, prompt lookup writes nothing after an EOS, constrained or not
         row = answer(model, following, **reused, **options)
         assert row == answer(model, following, **hook(constraint, name), **options)
         judge(PATTERN, cases.text_of(tokenizer, row))
@@ -181,16 +185,15 @@ def test_our_generate_refuses_paged_batching(tokenizer):
 
 def test_stock_generate_refuses_paged_batching(model, tokenizer):
     constraint = cg.regex(PATTERN, tokenizer)
-    old = transformers.__version__.startswith("4.")  # whose generate has no paged path
     for options, message in (
         (constraint.generate_kwargs(20), "Paged or continuous"),
         (hook(constraint, HOOKS[1]), "prefix_allowed_tokens_fn is not supported"),
     ):
-        with pytest.raises((NotImplementedError, ValueError), match="paged" if old else message):
+        with pytest.raises((NotImplementedError, ValueError), match="paged" if OLD else message):
             answer(model, [5, 6], cache_implementation="paged", **options)
 
 
-@pytest.mark.skipif(transformers.__version__.startswith("4."), reason="it has no paged path")
+@pytest.mark.skipif(OLD, reason="its generate has no paged path")
 def test_a_bare_processor_cannot_see_paged_batching(tokenizer):
     model, passed = toys.tiny_model(tokenizer), {}
 
