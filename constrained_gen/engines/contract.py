@@ -58,6 +58,8 @@ class Grammar(ABC):
 
     language: Language | None = None
     """The same texts, where they are known. Budgets and guards get their endings from it."""
+    literals: Sequence[bytes] = ()
+    """Where they are not: texts that the grammar names, which a search for an ending tries."""
 
     @abstractmethod
     def matcher(self) -> Matcher:

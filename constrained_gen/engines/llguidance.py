@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Sequence
+from functools import partial
 from types import SimpleNamespace
 from weakref import WeakKeyDictionary
 
@@ -13,9 +14,10 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from constrained_gen.engines.contract import Grammar, Matcher, Row
 from constrained_gen.engines.guards import guard
 from constrained_gen.engines.languages import language_of
+from constrained_gen.engines.large_stack import on_large_stack
 from constrained_gen.engines.lark_writer import write
 from constrained_gen.engines.mask_cache import CachingGrammar
-from constrained_gen.errors import ConstraintError
+from constrained_gen.errors import ConstraintError, UnsupportedSchema
 from constrained_gen.schema.language.language import Language
 from constrained_gen.schema.specs import ChoiceSpec, JsonSpec, LarkSpec, RegexSpec
 from constrained_gen.vocabulary import Vocabulary
@@ -73,9 +75,14 @@ class LarkGrammar(Grammar):
         self._start = self._compile()
 
     def _compile(self) -> LLMatcher:
-        inner = LLMatcher(self._tokenizer, self._text, log_level=0, limits=_LIMITS)
+        build = partial(LLMatcher, self._tokenizer, self._text, log_level=0, limits=_LIMITS)
+        # llguidance recurses once for each rule in a chain.
+        inner = on_large_stack(build) if self._text.count("\n") > 100 else build()
         if inner.is_error():
-            raise ConstraintError(f"The grammar does not compile: {_message(inner)}")
+            kind = ConstraintError if self.language is None else UnsupportedSchema
+            too_large = "grammar.symbols.len()" in _message(inner)
+            cause = "it has over 65,000 symbols; split it up" if too_large else _message(inner)
+            raise kind(f"The grammar does not compile: {cause}")
         if warnings := inner.get_grammar_warnings():
             raise ConstraintError(f"Part of the grammar would be ignored: {'; '.join(warnings)}")
         return inner

@@ -35,9 +35,10 @@ def read(path: Path) -> Any:
     try:
         with path.open("rb") as file:
             data = file.read(4 * limits.SCHEMA_BYTES + 1)
-    except OSError as error:
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", error)
         raise UnsupportedSchema(
-            f"Cannot read the schema file {str(path)!r:.200}: {error.strerror}. Give a path, JSON "
+            f"Cannot read the schema file {str(path)!r:.200}: {cause}. Give a path, JSON "
             "text, a dict or a type; for a pattern, use regex()."
         ) from None
     if len(data) > 4 * limits.SCHEMA_BYTES:
@@ -67,6 +68,8 @@ def parse_json(text: str, name: str) -> Any:
         raise UnsupportedSchema(
             f"{name} is not valid JSON: line {error.lineno}, column {error.colno}: {error.msg}."
         ) from None
+    except ValueError as error:  # an integer of thousands of digits
+        raise UnsupportedSchema(f"{name} cannot be read: {error}.") from None
     except RecursionError:
         raise _too_deep(name) from None
 

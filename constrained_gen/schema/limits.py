@@ -6,7 +6,9 @@ ALTERNATIVES = 10_000  # for one value, after `allOf` is multiplied out
 SUBSCHEMAS = 50_000  # distinct values in the compiled grammar
 SOLVER_STEPS = 1_000_000  # pairs of alternatives that are intersected
 REQUIRED_DEPTH = 100  # levels of JSON in the shortest output
+DISTINCT = 100  # unique items or undeclared keys that one value can require
 PATTERN_LENGTH = 100_000
+OPTIONAL_PARTS = 300  # in a row in one pattern; the engine's work grows much faster than they do
 SHORTEST_OUTPUT = 100_000  # bytes
 
 REPEAT = 1_000_000  # larger maxima are lowered to this

@@ -148,7 +148,10 @@ def days(schema: Any, margin: int) -> str | None:
         return None
     low, high = max([1, *first]), min([dt.date.max.toordinal(), *last])
     if low > high:
-        raise UnsupportedSchema(f"Cannot enforce the bounds {bounds}: they leave no whole day.")
+        raise UnsupportedSchema(
+            f"Cannot enforce the bounds {bounds}: a date needs a day between them, and a datetime "
+            "five. Check them in a validator instead."
+        )
     return _between(*(dt.date.fromordinal(day).isoformat() for day in (low, high)))
 
 

@@ -7,7 +7,9 @@ any string for a Decimal, any key for `dict[int, ...]`. This one narrows those.
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator
+from enum import Enum
 from typing import Any
 
 from pydantic import PydanticUserError, TypeAdapter
@@ -15,11 +17,15 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from constrained_gen.errors import UnsupportedSchema
 from constrained_gen.schema import python_patterns as patterns
+from constrained_gen.schema.regular.patterns import with_flags
 
 Schema = dict[str, Any]
 
 _BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
 _KEYS = "x-keys"  # a key type's schema, until the definitions that it may name are known
+_URL = "x-url"
+# Rust's regexes have them, and Python would read them as plain characters.
+_SET_OPERATION = re.compile(r"(?<!\\)\[(\\.|[^\]\\])*?(&&|--|~~|\[)")
 
 
 def schema_of(python_type: Any) -> Schema:
@@ -29,6 +35,9 @@ def schema_of(python_type: Any) -> Schema:
         cause = str(error).partition("\n")[0]
         raise UnsupportedSchema(f"{python_type!r:.80} has no JSON schema: {cause}") from error
     for node in list(_subschemas(schema)):
+        for name in ("default", "examples"):  # they may hold infinity, which JSON lacks
+            node.pop(name, None)
+        _translate_late_constraints(node)
         # pydantic drops undeclared keys, so the model would spend its budget on nothing.
         if node.get("type") == "object" and "properties" in node:
             node.setdefault("additionalProperties", False)
@@ -43,10 +52,39 @@ def schema_of(python_type: Any) -> Schema:
 class _Narrowing(GenerateJsonSchema):
     def str_schema(self, schema: Any) -> Schema:
         found = super().str_schema(schema)
+        if isinstance(pattern := schema.get("pattern"), re.Pattern):
+            found["pattern"] = with_flags(pattern)
+        elif (
+            pattern and self._config.regex_engine != "python-re" and _SET_OPERATION.search(pattern)
+        ):
+            raise _refusal("pattern", f"{pattern!r} nests or combines classes; list the characters")
+        if schema.get("ascii_only"):
+            found = _with_pattern(found, r"[\x00-\x7f]*")
         stripped = schema.get("strip_whitespace") or self._config.str_strip_whitespace
         if stripped and found.keys() & {"minLength", "pattern"}:
             return _with_pattern(found, r"(\S([\s\S]*\S)?)?")
         return found
+
+    def chain_schema(self, schema: Any) -> Schema:
+        """pydantic describes only the first step, and puts string rules in later ones."""
+        found = super().chain_schema(schema)
+        for step in schema["steps"][1:]:
+            inner = step.get("schema", step)
+            if inner["type"] == "str" and (rules := self.str_schema(inner)).keys() - {"type"}:
+                del rules["type"]
+                found = {**found, "allOf": [*found.get("allOf", ()), rules]}
+        return found
+
+    def literal_schema(self, schema: Any) -> Schema:
+        _refuse_odd_values(schema["expected"])
+        return super().literal_schema(schema)
+
+    def enum_schema(self, schema: Any) -> Schema:
+        _refuse_odd_values(schema["members"])
+        return super().enum_schema(schema)
+
+    def is_subclass_schema(self, schema: Any) -> Schema:
+        raise _refusal("type", "no JSON value is a class")
 
     def bytes_schema(self, schema: Any) -> Schema:
         found = super().bytes_schema(schema)
@@ -93,9 +131,9 @@ class _Narrowing(GenerateJsonSchema):
         return {"type": "string", "format": "duration"}
 
     def url_schema(self, schema: Any) -> Schema:
-        found = _string(patterns.url(schema.get("allowed_schemes")))
+        found = _string(patterns.url(schema.get("allowed_schemes"))) | {_URL: True}
         if (longest := schema.get("max_length") or patterns.URL_LENGTH) < patterns.URL_LENGTH:
-            found["maxLength"] = longest - 1  # pydantic adds a slash to a bare host
+            found["maxLength"] = longest
         return found
 
     def multi_host_url_schema(self, schema: Any) -> Schema:
@@ -112,10 +150,10 @@ class _Narrowing(GenerateJsonSchema):
         )
 
     def set_schema(self, schema: Any) -> Schema:
-        return _hashable(super().set_schema(schema))
+        return _hashable(super().set_schema(schema), schema)
 
     def frozenset_schema(self, schema: Any) -> Schema:
-        return _hashable(super().frozenset_schema(schema))
+        return _hashable(super().frozenset_schema(schema), schema)
 
     def dict_schema(self, schema: Any) -> Schema:
         values = self.generate_inner(schema["values_schema"]) if "values_schema" in schema else {}
@@ -132,17 +170,51 @@ class _Narrowing(GenerateJsonSchema):
         return {"anyOf": found["oneOf"], "required": [tag] if tag else []}
 
     def model_field_schema(self, schema: Any) -> Schema:
-        alias = schema.get("validation_alias")
-        if isinstance(alias, list):
-            paths = alias if isinstance(alias[0], list) else [alias]
-            by_name = self._config.populate_by_name or getattr(
-                self._config, "validate_by_name", None
-            )
-            if not by_name and all(len(path) > 1 for path in paths):
-                raise UnsupportedSchema(
-                    f"Cannot enforce the AliasPath {paths[0]}. Use a nested model.", "AliasPath"
-                )
-        return super().model_field_schema(schema)
+        return super().model_field_schema(self._reachable(schema))
+
+    def dataclass_field_schema(self, schema: Any) -> Schema:
+        return super().dataclass_field_schema(self._reachable(schema))
+
+    def typed_dict_field_schema(self, schema: Any) -> Schema:
+        return super().typed_dict_field_schema(self._reachable(schema))
+
+    def _reachable(self, field: Any) -> Any:
+        """pydantic's schema falls back on the field's name, which its validator does not take."""
+        alias, config = field.get("validation_alias"), self._config
+        by_name = config.populate_by_name or getattr(config, "validate_by_name", None)
+        paths = alias if isinstance(alias, list) and not by_name else ()
+        if paths and not any(isinstance(path, list) and len(path) == 1 for path in paths):
+            raise _refusal("AliasPath", f"{alias} is no plain key; use a nested model or an alias")
+        return field
+
+
+def _refusal(name: str, reason: str) -> UnsupportedSchema:
+    return UnsupportedSchema(f"Cannot enforce this {name}: {reason}.", name)
+
+
+def _refuse_odd_values(values: list[Any]) -> None:
+    for value in values:
+        plain = value.value if isinstance(value, Enum) else value
+        if not isinstance(plain, str | int | float | list | dict | None):
+            raise _refusal("Enum or Literal", f"pydantic does not read {value!r} from JSON")
+
+
+def _translate_late_constraints(node: Schema) -> None:
+    """On a union or behind a validator, pydantic leaves constraints under their Python names."""
+    for key, name in {**_BOUNDS, "multiple_of": "multipleOf"}.items():
+        if key in node:
+            value = node.pop(key)
+            if not isinstance(value, int | float):
+                raise _refusal(repr(key), "put it on the plain type, before any validator")
+            node.setdefault("allOf", []).append({name: value})
+    for key in node.keys() & {"max_digits", "decimal_places"}:
+        raise _refusal(repr(key), "put it on the plain type, before any validator")
+    for end in ("min", "max"):
+        if f"{end}Length" in node and node.get("type") != "string":
+            node.setdefault(f"{end}Items", node[f"{end}Length"])
+            node.setdefault(f"{end}Properties", node[f"{end}Length"])
+    if node.pop(_URL, False) and "maxLength" in node:
+        node["maxLength"] -= 1  # pydantic adds a slash to a bare host
 
 
 def _string(pattern: str) -> Schema:
@@ -188,7 +260,11 @@ def _refuse_bounds(schema: Any, name: str) -> None:
             )
 
 
-def _hashable(found: Schema) -> Schema:
+def _hashable(found: Schema, schema: Any) -> Schema:
+    items = schema.get("items_schema", {})
+    mutable = getattr(items.get("cls"), "__hash__", True) is None
+    if mutable or items.get("type") in ("list", "dict", "set", "typed-dict"):
+        raise _refusal("set", "its items cannot be hashed; use tuples or frozen models")
     scalars = {"type": ["string", "number", "boolean", "null"]}
     return found if found.get("items") else found | {"items": scalars}
 

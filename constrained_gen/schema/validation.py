@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
@@ -13,6 +13,8 @@ from referencing import Registry
 from referencing.exceptions import Unresolvable
 
 from constrained_gen.errors import ConstraintError
+from constrained_gen.schema.algebra.document import draft_of
+from constrained_gen.schema.regular import formats
 
 
 def python_value(text: str, python_type: Any) -> Any:
@@ -39,22 +41,33 @@ def checked_json(text: str, schema: str, documents: str) -> Any:
 @lru_cache(maxsize=16)
 def _validator(schema: str, documents: str) -> Any:
     # With its optional format checkers, jsonschema takes seconds to import.
-    from jsonschema import Draft202012Validator, validators
-    from referencing.jsonschema import DRAFT202012, specification_with
+    import jsonschema
 
     contents = json.loads(schema)
-    kind = validators.validator_for(contents, Draft202012Validator)
-    specification = specification_with(kind.META_SCHEMA["$schema"], DRAFT202012)
-    plain_type = kind.VALIDATORS["type"]
-
-    def nullable_type(validator: Any, types: Any, value: Any, schema: Any) -> Iterator[Any]:
-        if value is not None or schema.get("nullable") is not True:
-            yield from plain_type(validator, types, value, schema) or ()
-
-    if isinstance(contents, dict) and "$schema" not in contents:
-        kind = validators.extend(kind, {"type": nullable_type})  # type: ignore[no-untyped-call]
+    uri = contents.pop("$schema", "") if isinstance(contents, dict) else ""
+    draft, specification = draft_of(uri)
+    name = {2019: 201909, 2020: 202012}.get(draft, draft)
+    kind = getattr(jsonschema, f"Draft{name}Validator")
+    if not uri:
+        names = ("type", "$ref", "allOf", "anyOf", "oneOf")
+        extend: Any = jsonschema.validators.extend
+        kind = extend(kind, {name: partial(_unless_null, kind.VALIDATORS[name]) for name in names})
+    # Formats tell the branches of a `oneOf` apart, whichever checkers are installed.
+    checker = jsonschema.FormatChecker(())
+    for known in formats.KNOWN:
+        checker.checks(known)(partial(_has_format, known))
     others = json.loads(documents).items()
     registry: Registry[Any] = Registry().with_resources(
         (uri, specification.create_resource(document)) for uri, document in others
     )
-    return kind(contents, registry=registry)
+    return kind(contents, registry=registry, format_checker=checker)
+
+
+def _unless_null(check: Any, validator: Any, rule: Any, value: Any, schema: Any) -> Iterator[Any]:
+    """OpenAPI's `nullable`."""
+    if value is not None or schema.get("nullable") is not True:
+        yield from check(validator, rule, value, schema) or ()
+
+
+def _has_format(name: str, value: Any) -> bool:
+    return not isinstance(value, str) or formats.format_term(name, False).matches(value.encode())

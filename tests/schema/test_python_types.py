@@ -4,6 +4,7 @@ import dataclasses
 import datetime as dt
 import enum
 import ipaddress
+import re
 from collections import deque
 from decimal import Decimal
 from fractions import Fraction
@@ -110,7 +111,7 @@ TYPES = [
     p.EmailStr,
     p.NameEmail,
     p.constr(strip_whitespace=True, min_length=2),
-    p.constr(pattern=r"^\w\W\p{Lu}$"),
+    p.constr(pattern=r"^\w\W\p{Lu}\pN$"),
     ipaddress.IPv4Address,
     ipaddress.IPv6Address,
     ipaddress.IPv4Network,
@@ -163,6 +164,13 @@ TYPES = [
     Movie,
     Pair,
     Literal[1, "1", True, None],
+    Annotated[int, p.BeforeValidator(abs), Field(gt=500, lt=600)],
+    Annotated[int | float, Field(gt=5)],
+    Annotated[str, p.AfterValidator(str.strip), Field(pattern="^a+$")],
+    Annotated[str | list[int], Field(min_length=2)],
+    Annotated[p.HttpUrl, Field(max_length=14)],
+    Annotated[float, Field(default=float("inf"))],
+    p.constr(pattern=re.compile("^[^a-z]{3}$", re.I)),
     p.JsonValue,
     Any,
 ]
@@ -215,6 +223,10 @@ class Nested(BaseModel):
         (Annotated[dt.time, Field(gt=dt.time(9))], "'gt' on a time"),
         (p.Json[int], "Json"),
         (Nested, "AliasPath"),
+        (p.constr(pattern="[a-z&&[^aeiou]]"), "combines classes"),
+        (set[list[int]], "hashed"),
+        (set[Cat], "hashed"),
+        (Literal[b"a"], "does not read"),
         (Walker, "no JSON schema"),
     ],
 )

@@ -73,6 +73,9 @@ def test_the_keyword_and_its_pointer_are_named(tokenizer, inner, keyword):
             "alternatives",
         ),
         ({"type": "string", "pattern": "^((a{999}){999}){999}$"}, "shortest match"),
+        ({"uniqueItems": True, "minItems": 1000}, "100 unique items"),
+        ({"pattern": "a?" * 20000}, "optional parts"),
+        ({"const": "x" * 200_000}, "shortest value"),
         ({"const": float("nan")}, "JSON lacks"),
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else None,
@@ -80,6 +83,26 @@ def test_the_keyword_and_its_pointer_are_named(tokenizer, inner, keyword):
 def test_impossible_and_oversized_schemas(tokenizer, schema, words):
     with pytest.raises(cg.UnsupportedSchema, match=words):
         cg.json_schema(schema, tokenizer)
+
+
+def test_long_chains_of_rules_compile(tokenizer):
+    wide = {"properties": {f"k{index}": {"type": "null"} for index in range(6000)}}
+    assert cg.json_schema(wide, tokenizer).parse('{"k5999": null}') == {"k5999": None}
+    deep = chain(3000, lambda inner: {"type": "object", "properties": {"a": inner}})
+    assert cg.json_schema(deep, tokenizer).parse('{"a": {}}') == {"a": {}}
+
+
+def test_a_schema_without_keywords_is_pointed_out(tokenizer):
+    with pytest.warns(UserWarning, match="admits any JSON"):
+        cg.json_schema({"name": "string", "age": "integer"}, tokenizer)
+
+
+def test_too_many_combinations_warn_and_keep_the_plainest(tokenizer):
+    schema = {"dependentRequired": {f"a{index}": [f"b{index}"] for index in range(10)}}
+    with pytest.warns(UserWarning, match="combinations"):
+        constraint = cg.json_schema(schema, tokenizer, key_order="any")
+    texts = ["{}", '{"a0": 1, "b0": 1}', '{"a9": 1, "b9": 1}', '{"a0": 1}']
+    assert list(filter(constraint.accepts, texts)) == texts[:3]
 
 
 def test_a_misspelt_keyword_is_pointed_out(tokenizer):

@@ -34,6 +34,21 @@ CASES = [
         {"patternProperties": {"^a": INTEGER, "b$": {"minimum": 5}}, "additionalProperties": False},
         [{"ab": 5}, {"ab": 4}, {"ab": 5.5}, {"b": 5.5}, {"c": 1}],
     ),
+    (DRAFT7 | {"contains": STRING, "minContains": 0}, [[], ["a"]]),
+    (
+        {
+            "$schema": "https://json-schema.org/draft-07/schema",
+            "$ref": "#/a",
+            "maximum": 3,
+            "a": {},
+        },
+        [3, 4],
+    ),
+    ({"oneOf": [{"const": n % 2000} for n in range(2001)]}, [0, 1, 1999, 2000]),
+    (
+        {"oneOf": [{"properties": {"t": {"enum": [n, 0]}}, "required": ["t"]} for n in (1, 2)]},
+        [{"t": 0}, {"t": 1}, {"t": 3}, 1],
+    ),
     ({"contains": STRING, "maxContains": 1}, [[], [1, "a"], ["a", "a"]]),
     (
         {"uniqueItems": True},
@@ -102,7 +117,13 @@ def test_whitespace(tokenizer):
 def test_nullable_holds_only_where_no_draft_is_declared(tokenizer):
     schema = STRING | {"nullable": True}
     assert cg.json_schema(schema, tokenizer).parse("null") is None
+    assert cg.json_schema({"nullable": True, "allOf": [STRING]}, tokenizer).parse("null") is None
     assert not cg.json_schema(DRAFT7 | schema, tokenizer).accepts("null")
+
+
+def test_formats_tell_branches_apart_when_parsing_too(tokenizer):
+    schema = {"oneOf": [STRING | {"format": name} for name in ("date", "date-time")]}
+    assert cg.json_schema(schema, tokenizer).parse('"2024-01-02"') == "2024-01-02"
 
 
 def test_a_loop_of_references_adds_nothing(tokenizer):

@@ -64,6 +64,10 @@ class Site:
 TRUE, FALSE = Site(True), Site(False)
 
 
+def draft_of(uri: str) -> tuple[int, Specification[Any]]:
+    return next((draft for name, draft in _DRAFTS.items() if name in uri), _DRAFTS["2020-12"])
+
+
 class Document:
     def __init__(self, root: Any, documents: Mapping[str, Any]):
         self._roots = {"": root, **documents}
@@ -71,7 +75,7 @@ class Document:
         self.dropped: tuple[Site, str, str] | None = (
             None  # the first keyword to lose values wholesale
         )
-        self.misspelt: dict[tuple[Site, str], str] = {}  # unknown keywords, and what was meant
+        self._warnings: dict[tuple[Site, str], str] = {}
         self._typed: dict[str, Site] = {}
         self._notes: dict[tuple[Any, ...], None] = {}
         uri = root.get("$schema", "") if isinstance(root, dict) else ""
@@ -82,8 +86,9 @@ class Document:
                 "$schema",
                 "/$schema",
             )
-        name = next((name for name in _DRAFTS if name in uri), "2020-12")
-        self.draft, self._specification = _DRAFTS[name]
+        self.draft, self._specification = draft_of(uri)
+        # Validators read a misspelt URI as the newest draft, in which `$ref` replaces nothing.
+        self.ref_replaces = self.draft < 2019 and uri.startswith("http://json-schema.org/draft-")
         # The registry has no `retrieve`, so nothing is ever fetched.
         registry: Registry[Any] = Registry().with_resources(
             (uri, self._specification.create_resource(contents))
@@ -149,6 +154,14 @@ class Document:
 
     def note(self, kind: str, site: Site, keyword: str, text: str) -> None:
         self._notes[kind, site.origin or site, keyword, text] = None
+
+    def warn(self, site: Site, keyword: str, text: str) -> None:
+        self._warnings.setdefault((site, keyword), text)
+
+    @property
+    def warnings(self) -> list[str]:
+        found = self._warnings.items()
+        return [f"{key!r} at {self.pointer(site, key)} {text}" for (site, key), text in found]
 
     @property
     def notes(self) -> list[Note]:

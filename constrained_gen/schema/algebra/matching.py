@@ -9,6 +9,7 @@ from typing import Any
 
 from constrained_gen.schema.algebra import scalars
 from constrained_gen.schema.algebra.reader import Reader
+from constrained_gen.schema.algebra.rivals import Rivals
 from constrained_gen.schema.algebra.shapes import (
     EVERYTHING,
     Array,
@@ -120,7 +121,8 @@ def _array(reader: Reader, _: str) -> Shapes:
     prefix, rest = reader.items()
     counts = []
     if "contains" in reader.keywords:
-        low = int(reader.keywords.get("minContains", 1))
+        low = reader.size("Contains")["low"] if "minContains" in reader.keywords else 1
+        low = low if reader.document.asserts(reader.site, "minContains") else max(low, 1)
         high = reader.keywords.get("maxContains", math.inf)
         site = reader.child("contains")
         miss = () if high == math.inf else demand(site, Mode.MISS)
@@ -172,14 +174,13 @@ def _one_of(reader: Reader, name: str) -> Shapes:
     if reader.mode is Mode.MAYBE:
         return _any_of(reader, name)
     sites = reader.children(name)
-    misses = [(demand(site, Mode.MISS),) for site in sites]
-    return [
-        shape
-        for index, site in enumerate(sites)
-        for shape in deferred(
-            reader.expand(site, Mode.MATCH), *misses[:index], *misses[index + 1 :]
-        )
-    ]
+    rivals = Rivals(sites, reader.expand)
+    shapes = []
+    for index, site in enumerate(sites):
+        for shape in reader.expand(site, Mode.MATCH):
+            others = (sites[other] for other in rivals.of(shape) if other != index)
+            shapes += deferred([shape], *((demand(other, Mode.MISS),) for other in others))
+    return shapes
 
 
 def _not(reader: Reader, name: str) -> Shapes:

@@ -58,6 +58,10 @@ class Solver:
                 for name, values in matching(reader):
                     shapes = reader.meet(shapes, values, name)
                 shapes = with_unevaluated(reader, shapes)
+            if reader.keywords.get("nullable") and "type" not in reader.keywords:
+                # OpenAPI's usual way to add null to a reference.
+                shapes = [shape for shape in shapes if shape.kind != "null"]
+                shapes += [] if mode is Mode.MISS else [EVERYTHING[0]]
             self._expanded[site, mode] = shapes
         return self._expanded[site, mode]
 
@@ -131,13 +135,16 @@ class Solver:
             if not live:
                 return done
             if len(done) + len(live) > ways:
-                # Those with the least left to settle are the likeliest to survive.
-                live.sort(key=lambda shape: len(shape.pending))
+                # Keep those that are nearly settled, and that force the fewest keys.
+                live.sort(
+                    key=lambda shape: (len(shape.pending), len(getattr(shape, "required", ())))
+                )
                 live = live[: max(0, ways - len(done))]
                 site = wanted[0][0]
                 name = next((name for name in _CHOOSING if name in site.contents), "allOf")
                 text = f"only {ways} combinations of its alternatives are kept"
                 self.document.note("narrowed", site, name, text)
+                self.document.warn(site, name, f"allows less than it says: {text}")
                 self.document.dropped = self.document.dropped or (site, name, text)
         return done
 

@@ -80,7 +80,7 @@ def keywords(document: Document, site: Site) -> dict[str, Any]:
     """The site's keywords that constrain values, checked for form."""
     contents = site.contents
     # Before draft 2019, `$ref` replaces the whole subschema.
-    replaced = "$ref" in contents and document.draft < 2019
+    replaced = "$ref" in contents and document.ref_replaces
     found = {}
     for name, value in contents.items():
         if name in METADATA:
@@ -98,9 +98,15 @@ def keywords(document: Document, site: Site) -> dict[str, Any]:
             found[name] = value is True
         elif right := _meant(name, value):
             document.note("annotation", site, name, f"it is no keyword; did you mean {right!r}?")
-            document.misspelt.setdefault((site, name), right)
+            document.warn(
+                site, name, f"is no keyword, so it is not enforced. Did you mean {right!r}?"
+            )
         else:
             document.note("annotation", site, name, "it is not a keyword that constrains values")
+    if site is document.root and not found and (unknown := sorted(contents.keys() - METADATA)):
+        document.warn(
+            site, unknown[0], "is no keyword, and the schema has none: it admits any JSON"
+        )
     return found
 
 

@@ -80,12 +80,8 @@ class Language:
             raise UnsupportedSchema(
                 f"The schema requires over {limits.REQUIRED_DEPTH} levels of nesting. Flatten it."
             )
-        for (site, name), right in document.misspelt.items():
-            warnings.warn(
-                f"{name!r} at {document.pointer(site, name)} is no JSON Schema keyword, so it is "
-                f"not enforced. Did you mean {right!r}?",
-                stacklevel=2,
-            )
+        for warning in document.warnings[:5]:
+            warnings.warn(warning, stacklevel=2)
         return Language(root, spec.whitespace, document)
 
     @property

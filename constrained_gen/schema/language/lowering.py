@@ -73,7 +73,7 @@ class Lowering:
             return self._document.refuse(site, keyword, f"{text}, and no value is left")
         sites = {node: wanted[0][0] for (wanted, _), node in self._nodes.items() if wanted}
         trail = [root]
-        cause = "its keywords contradict each other"
+        cause = "its keywords contradict each other, or leave only values that we never write"
         while len(options := self._written[trail[-1]]) == 1 and not isinstance(options[0], Term):
             rule = options[0]
             needed = list(rule.children()) if rule.low else []
@@ -93,6 +93,11 @@ class Lowering:
             f"The schema is unsatisfiable: no value fits {pointer or 'its root'}, because {cause}.",
             pointer=pointer,
         )
+
+    def _refuse(self, wanted: Demand, names: tuple[str, ...], reason: str) -> UnsupportedSchema:
+        """Blames the first of these keywords that the value's subschemas have."""
+        places = ((site, name) for name in names for site, _ in wanted if name in site.contents)
+        return self._document.refuse(*next(places, (wanted[0][0], names[0])), reason)
 
     def _node(self, wanted: Demand, compared: bool) -> Node:
         """`compared`: inside an array of unique items, where each string gets one spelling."""
@@ -120,15 +125,18 @@ class Lowering:
             term = scalars.string(shape, compared)
             if not term.simple and shortest(term) is None and not is_empty(term):
                 reason = "no string that fits was found; simplify its patterns and lengths"
-                raise self._document.refuse(wanted[0][0], "pattern", reason)
+                raise self._refuse(wanted, ("pattern", "format"), reason)
         return term if shortest(term) is not None else None
 
     def _array(self, shape: Array, wanted: Demand, compared: bool) -> Rule:
         counts = shape.counts
         if len(counts) > _TALLIES:
             reason = f"one array has more than {_TALLIES} such conditions"
-            raise self._document.refuse(wanted[0][0], "contains", reason)
+            raise self._refuse(wanted, ("contains",), reason)
         unique = shape.unique and shape.high > 1
+        if unique and shape.low > limits.DISTINCT:
+            reason = f"at most {limits.DISTINCT} unique items can be required"
+            raise self._refuse(wanted, ("minItems",), reason)
         items = []
         for index in range(max([len(shape.prefix), *(count.start for count in counts)]) + 1):
             ways = [
@@ -169,6 +177,9 @@ class Lowering:
         classes, total = ([], True) if full else self._extra_keys(shape, names, allowed, wanted)
         extras = [(strings.quoted(keys), self._node(needs, compared)) for keys, needs in classes]
         few_keys = not total and not all(_endless(keys) for keys, _ in classes)
+        if extras and shape.low > len(members) + limits.DISTINCT:
+            reason = f"at most {limits.DISTINCT} undeclared keys can be required"
+            raise self._refuse(wanted, ("minProperties",), reason)
         low = shape.low if shape.low > len(required) else 0
         high = shape.high if extras or shape.high < len(members) else math.inf
         return ObjectRule(members, extras, low, high, ordered, few_keys)

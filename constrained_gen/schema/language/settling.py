@@ -55,8 +55,9 @@ def _relax(nodes: list[Node], exact: dict[Rule, bytes | None], layout: Layout) -
 
 def _text(option: Term | Rule, exact: dict[Rule, bytes | None], layout: Layout) -> bytes | None:
     if isinstance(option, Term):
-        return shortest(option)
-    members = option.rest(option.start, layout)
+        members = None if (text := shortest(option)) is None else [text]
+    else:
+        members = option.rest(option.start, layout)
     if members is None:
         return None
     if sum(map(len, members)) > limits.SHORTEST_OUTPUT:
@@ -64,6 +65,8 @@ def _text(option: Term | Rule, exact: dict[Rule, bytes | None], layout: Layout) 
             f"The shortest value of a subschema is over {limits.SHORTEST_OUTPUT:,} bytes. "
             "Lower minItems or minLength, or require less."
         )
+    if isinstance(option, Term):
+        return members[0]
     return exact.get(option, option.opener + layout.comma.join(members) + option.closer)
 
 

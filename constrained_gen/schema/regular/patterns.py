@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 import sys
 import warnings
@@ -38,7 +39,7 @@ from constrained_gen.schema.regular.terms import (
 _parser = import_module("re._parser" if sys.version_info >= (3, 11) else "sre_parse")
 
 _PIECE = re.compile(
-    r"\\[pP]\{[^}]*\}|\\u\{[0-9a-fA-F]+\}|\\c[A-Za-z]|\\.|\[\^\]|\(\?<(?=\w)|.", re.S
+    r"\\[pP](?:\{[^}]*\}|[A-Z])|\\u\{[0-9a-fA-F]+\}|\\c[A-Za-z]|\\.|\[\^\]|\(\?<(?=\w)|.", re.S
 )
 _REFUSED = {
     "GROUPREF": "a backreference",
@@ -83,7 +84,7 @@ def parse(pattern: str, *, search: bool = False, wide: bool = False) -> Term:
         term = ANY_TEXT if term.nullable and open_ended else cat(ANY_TEXT, term)
     elif search:
         term = alt(term, cat(repeat(ANY_CHAR, 1), start.later))
-    if not wide and re.search(r"\\[pP]\{", pattern):
+    if not wide and re.search(r"\\[pP]", pattern):
         term = rebuild(term, _assigned)
     if term.least > limits.SHORTEST_OUTPUT:
         raise PatternError(f"its shortest match is over {limits.SHORTEST_OUTPUT:,} bytes long")
@@ -97,12 +98,18 @@ def _assigned(leaf: Term) -> Term:
     return leaf
 
 
+def with_flags(pattern: re.Pattern[str]) -> str:
+    """The text of a compiled pattern, with its flags written in."""
+    flags = "".join(letter for letter in "aimsx" if pattern.flags & getattr(re, letter.upper()))
+    return f"(?{flags}){pattern.pattern}" if flags else pattern.pattern
+
+
 def _to_python(pattern: str) -> str:
     """Respell the syntax that ECMAScript or Rust have and Python lacks."""
     out: list[str] = []
     opened = None  # where the current character class began
     for piece in _PIECE.findall(pattern):
-        if piece[:3] in (r"\p{", r"\P{"):
+        if piece[:2] in (r"\p", r"\P") and len(piece) > 2:
             body = dialects.class_body(dialects.unicode_property(piece))
             piece = body if opened is not None else f"[{body}]"
         elif piece.startswith(r"\u{"):
@@ -128,7 +135,7 @@ def _sequence(items: Sequence[Any], rest: _Rest, flags: int, wide: bool) -> _Res
     run: list[Term] = []  # plain items, last first
 
     def flush(rest: _Rest) -> _Rest:
-        term = cat(*reversed(run))
+        term = _joined(run[::-1])
         run.clear()
         if term is EMPTY:
             return rest
@@ -141,6 +148,16 @@ def _sequence(items: Sequence[Any], rest: _Rest, flags: int, wide: bool) -> _Res
         else:
             run.append(_plain(op.name, value, flags, wide))
     return flush(rest)
+
+
+def _joined(parts: list[Term]) -> Term:
+    term = cat(*parts)
+    runs = itertools.groupby(part.nullable for part in term.parts) if isinstance(term, Cat) else ()
+    if any(nullable and len(list(run)) > limits.OPTIONAL_PARTS for nullable, run in runs):
+        raise PatternError(
+            f"it has over {limits.OPTIONAL_PARTS} optional parts in a row; use {{m,n}}"
+        )
+    return term
 
 
 def _differs(term: Term, rest: _Rest) -> bool:
@@ -235,7 +252,7 @@ def _asserts(op: str, value: Any) -> bool:
 
 def _plain(op: str, value: Any, flags: int, wide: bool) -> Term:
     def group(items: Sequence[Any], flags: int) -> Term:
-        return cat(*(_plain(op.name, value, flags, wide) for op, value in items))
+        return _joined([_plain(op.name, value, flags, wide) for op, value in items])
 
     if op == "SUBPATTERN":
         return group(value[3], (flags | value[1]) & ~value[2])
