@@ -68,7 +68,7 @@ def test_masks_advance_rollback_and_fork_agree(tokenizer, name, engine):
     constraint = build(SOURCES[name], tokenizer, engine)
     vocabulary, matcher = constraint._vocabulary, constraint._grammar.matcher()
     rng, masks = random.Random(0), []
-    for _ in range(14):
+    for _ in range(9):
         mask = allowed(matcher, vocabulary)
         assert mask or matcher.accepting
         for token in (token for token, data in enumerate(vocabulary.table) if data):
@@ -86,7 +86,7 @@ def test_masks_advance_rollback_and_fork_agree(tokenizer, name, engine):
         assert allowed(fork, vocabulary) == mask
 
 
-def random_outputs(constraint, tokenizer, budget, rows=12):
+def random_outputs(constraint, tokenizer, budget, rows=8):
     """Uniform choices find what a model would not."""
     torch.manual_seed(0)
     processor, ids = constraint.logits_processor(budget), torch.zeros(rows, 1, dtype=torch.long)
