@@ -4,7 +4,13 @@ from typing import Literal
 import jsonschema
 import pytest
 from pydantic import BaseModel, field_validator
-from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, GenerationConfig
+from transformers import (
+    AutoModelForSeq2SeqLM,
+    AutoTokenizer,
+    GenerationConfig,
+    GPT2Config,
+    GPT2LMHeadModel,
+)
 
 import constrained_gen as cg
 from tests import toys
@@ -121,6 +127,16 @@ def test_the_callers_generation_config_is_used_and_kept(model, tokenizer):
     before = config.to_dict()
     assert len(cg.generate(model, tokenizer, "a", bool, generation_config=config)) == 2
     assert config.to_dict() == before
+
+
+def test_the_budget_stays_inside_a_table_of_positions(tokenizer):
+    config = GPT2Config(vocab_size=len(tokenizer), n_positions=16, n_embd=8, n_layer=1, n_head=1)
+    config.bos_token_id = config.eos_token_id = tokenizer.eos_token_id
+    model, letters = GPT2LMHeadModel(config).eval(), cg.regex("q+", tokenizer)
+    result = cg.generate(model, tokenizer, "z" * 12, letters, max_new_tokens=50, min_new_tokens=50)
+    assert (result.value, result.finish) == ("qqqq", "closed")
+    with pytest.raises(ValueError, match="the model takes 16"):
+        cg.generate(model, tokenizer, "z" * 17, letters)
 
 
 def test_no_prompts(model, tokenizer):

@@ -11,6 +11,7 @@ from constrained_gen.api.constraint import Constraint
 from constrained_gen.engines import default_engine
 from constrained_gen.integrations.foreign import foreign_spec
 from constrained_gen.schema import sources
+from constrained_gen.schema.regular.patterns import with_flags
 from constrained_gen.schema.specs import ChoiceSpec, JsonSpec, LarkSpec, RegexSpec, Spec
 from constrained_gen.vocabulary import Vocabulary, head_width, stops
 
@@ -52,8 +53,7 @@ def regex(
     if foreign := foreign_spec(pattern):
         return build(foreign, tokenizer, model, eos_token_id, engine)
     if isinstance(pattern, re.Pattern) and isinstance(pattern.pattern, str):
-        flags = "".join(letter for letter in "aimsx" if pattern.flags & getattr(re, letter.upper()))
-        pattern = f"(?{flags}){pattern.pattern}" if flags else pattern.pattern
+        pattern = with_flags(pattern)
     if not isinstance(pattern, str):
         raise TypeError(f"regex() takes a pattern as text, got {type(pattern).__name__}.")
     return build(RegexSpec(pattern), tokenizer, model, eos_token_id, engine)
@@ -80,6 +80,10 @@ def choice(
             raise TypeError(
                 f"choice() takes strings, got {text!r}. For other values, pass a Literal or an "
                 "Enum to json_schema()."
+            )
+        if text.encode(errors="ignore").decode() != text:
+            raise ValueError(
+                f"The option {text!r} holds a lone surrogate, which no model can write."
             )
     # `str.__str__` gives the value of a string enum member, not its name.
     spec = ChoiceSpec(tuple(dict.fromkeys(map(str.__str__, texts))))

@@ -11,6 +11,7 @@ from constrained_gen.integrations.refusals import refuse_other_tokenizer, refuse
 
 DEFAULT_MAX_NEW_TOKENS = 512
 
+_POSITION_TABLES = ("wpe", "embed_positions", "position_embeddings")
 _EXTRA_OUTPUTS = (
     "return_dict_in_generate",
     "output_scores",
@@ -77,6 +78,19 @@ class Settings:
 
     def max_new_tokens(self, prompt_length: int, least: Callable[[], int]) -> int:
         """The budget. Without one from the caller or the model, it is at least `least()`."""
+        wanted = self._wanted(prompt_length, least)
+        context = _learned_positions(self._model)
+        if context is None or not isinstance(wanted, int):
+            return wanted
+        # One position past the table is an index error, and on CUDA a fatal one.
+        room = context - (1 if self.encoder_decoder else prompt_length - 1)
+        if prompt_length > context:
+            raise ValueError(
+                f"A prompt has {prompt_length} tokens, and the model takes {context}. Shorten it."
+            )
+        return min(wanted, room)
+
+    def _wanted(self, prompt_length: int, least: Callable[[], int]) -> int:
         used = 1 if self.encoder_decoder else prompt_length
         if (budget := self.given("max_new_tokens")) is not None:
             return budget  # type: ignore[no-any-return]
@@ -107,3 +121,12 @@ class Settings:
             kwargs.pop(name, None)
             setattr(kwargs["generation_config"], name, value)
         return kwargs
+
+
+def _learned_positions(model: Any) -> int | None:
+    """How many positions the model has a table for; None if it computes them."""
+    config = model.config.get_text_config()
+    rotary = getattr(config, "rope_parameters", None) or getattr(config, "rope_theta", None)
+    if not rotary and any(name.endswith(_POSITION_TABLES) for name, _ in model.named_modules()):
+        return getattr(config, "max_position_embeddings", None)
+    return None

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import sys
-from pathlib import Path
 from typing import Any
 
 import constrained_gen as cg
@@ -14,7 +13,7 @@ from constrained_gen.cli.loading import DEFAULT_MODEL, load_model, load_tokenize
 def register(commands: Any) -> None:
     parser = commands.add_parser("generate", help="answer one prompt under a constraint")
     kind = parser.add_mutually_exclusive_group(required=True)
-    kind.add_argument("--schema", metavar="FILE", type=Path, help="a JSON schema")
+    kind.add_argument("--schema", metavar="FILE", help="a JSON or YAML schema")
     kind.add_argument("--regex", metavar="R", help="a pattern that the whole answer matches")
     kind.add_argument(
         "--choice", metavar="OPTION", nargs="+", action="extend", help="the allowed answers"
@@ -28,7 +27,7 @@ def register(commands: Any) -> None:
 
 def run(args: argparse.Namespace) -> int:
     # `--choice yes no PROMPT` hands the prompt to --choice.
-    if args.prompt is None and args.choice and len(args.choice) > 1:
+    if args.prompt is None and args.choice and len(args.choice) > 2:
         args.prompt = args.choice.pop()
     if args.prompt is None:
         args.fail("the following arguments are required: PROMPT")

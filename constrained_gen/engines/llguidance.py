@@ -135,9 +135,11 @@ class LarkMatcher(Matcher):
         # llguidance never raises: a failed matcher just allows EOS from then on.
         if self._inner.is_error():
             self._grammar.renew()  # the shared lexer may be what failed
+            message, remedy = _message(self._inner), "Make the grammar simpler or less ambiguous"
+            if message == "NoExtensionBias":
+                message, remedy = "no text can follow", "Check that every rule has a way to end"
             raise ConstraintError(
-                f"llguidance failed after {len(self._taken)} tokens: {_message(self._inner)}. "
-                "Simplify the grammar, or make it less ambiguous."
+                f"llguidance failed after {len(self._taken)} tokens: {message}. {remedy}."
             )
 
 
@@ -152,7 +154,9 @@ def _literals(text: str) -> list[bytes]:
 
 
 def _message(inner: LLMatcher) -> str:
-    return inner.get_error().partition("<backtrace>")[0].removesuffix("<non-verbose/>").strip()
+    lines = inner.get_error().partition("<backtrace>")[0].splitlines()
+    ours = (_OPTIONS.strip(), "<non-verbose/>")
+    return "\n".join(line for line in lines if not line.endswith(ours)).strip()
 
 
 def _tokenizer(vocabulary: Vocabulary) -> LLTokenizer:

@@ -18,6 +18,23 @@ class _JsonLikeLoader(yaml.SafeLoader):  # type: ignore[misc]
 
     yaml_implicit_resolvers: dict[str | None, list[Any]] = {}  # noqa: RUF012
 
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        """Keys are text as written, and none may come twice."""
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and not key.tag.endswith(":merge"):
+                if key.value in seen:
+                    problem = f"the key {key.value!r} comes twice"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                seen.add(key.value)
+                key.tag = "tag:yaml.org,2002:str"
+        for key, value in node.value:
+            # In `type: [string, null]`, the null is a name.
+            names = value.value if isinstance(value, yaml.SequenceNode) else [value]
+            for name in names if key.value == "type" else ():
+                name.tag = "tag:yaml.org,2002:str" if name.value == "null" else name.tag
+        return super().construct_mapping(node, deep)
+
 
 for _tag, _pattern in (
     ("null", "~|null|Null|NULL|"),
@@ -58,7 +75,7 @@ def parse_json(text: str, name: str) -> Any:
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         found: dict[str, Any] = {}
         for key, value in pairs:
-            if found.setdefault(key, value) != value:
+            if found.setdefault(key, value) is not value and repr(found[key]) != repr(value):
                 raise UnsupportedSchema(f"{name} gives the key {key!r} twice. Keep one of them.")
         return found
 
@@ -76,7 +93,8 @@ def parse_json(text: str, name: str) -> Any:
 
 def _parse_yaml(text: str, name: str) -> Any:
     try:
-        return yaml.load(text, _JsonLikeLoader)
+        found = [one for one in yaml.load_all(text, _JsonLikeLoader) if one is not None]
+        return found[0] if len(found) == 1 else found
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         where = f"line {mark.line + 1}, column {mark.column + 1}: " if mark else ""

@@ -17,6 +17,7 @@ from constrained_gen.schema.regular.formats import (
     IPV6,
     LABEL,
     OCTET,
+    OFFSET,
     PERCENT,
 )
 
@@ -26,10 +27,15 @@ _WHOLE = "(0|[1-9][0-9]{0,14})"
 _REAL = rf"{_WHOLE}(\.[0-9]{{1,15}})?"
 COMPLEX = f"-?{_REAL}(j|[+-]{_REAL}j)?"
 
+# Six digits a unit stay inside what a timedelta holds.
+_SECONDS = r"#(\.[0-9]{1,6})?S"
+_TIME = f"T(#H(#M)?({_SECONDS})?|#M({_SECONDS})?|{_SECONDS})"
+TIMEDELTA = f"-?P((#Y(#M)?(#D)?|#M(#D)?|#D|#W)({_TIME})?|{_TIME})".replace("#", "[0-9]{1,6}")
+
 # email-validator refuses reserved top-level domains.
 _EMAIL = (
-    rf"[a-zA-Z0-9_+%-](\.?[a-zA-Z0-9_+%-]){{0,31}}@({LABEL}\.){{1,3}}"
-    "(?!(arpa|invalid|local|localhost|onion|test)(>|$))[a-z]{2,24}"
+    rf"[a-zA-Z0-9_+%'-](\.?[a-zA-Z0-9_+%'-]){{0,31}}@({LABEL}\.){{1,3}}"
+    "(?!(arpa|invalid|local|localhost|onion|test)(>|$))([a-z]{2,24}|[A-Z]{2,3})"
 )
 _V4_PREFIX = "(/(3[0-2]|[12]?[0-9]))?"
 _V6_PREFIX = "(/(12[0-8]|1[01][0-9]|[1-9]?[0-9]))?"
@@ -113,7 +119,8 @@ def uuid(version: int) -> str:
 
 def url(schemes: list[str] | None) -> str:
     # A last label that starts with a digit would be read as part of an IP address.
-    host = rf"(({LABEL}\.){{0,3}}[a-zA-Z](-?[a-zA-Z0-9]){{0,23}}|{IPV4})"
+    label = f"({LABEL}|[a-zA-Z0-9]{{3,20}}--[a-zA-Z0-9](-?[a-zA-Z0-9]){{0,12}})"
+    host = rf"(({label}\.){{0,3}}[a-zA-Z](-?[a-zA-Z0-9]){{0,23}}|{IPV4})"
     user = "([a-zA-Z0-9._-]{1,32}(:[a-zA-Z0-9._-]{1,32})?@)?"
     port = "(:([1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}))?"
     path = f"[/?#]([a-zA-Z0-9._~!$&()*+,;=:@/?#-]|{PERCENT}){{0,480}}"
@@ -126,13 +133,13 @@ def url(schemes: list[str] | None) -> str:
     return "|".join(ways).replace("(?=/)[/?#]", "/")
 
 
-def local(name: str, offset: int | None) -> str:
-    """A time or a date-time with no offset, or with exactly this one, in seconds."""
+def clock(name: str, zone: str | int | None) -> str:
+    """A time or a date-time: "naive", at an offset in seconds, or with None, either way."""
     pattern = CLOCK if name == "time" else f"{DATE}T{CLOCK}"
-    if offset is None:
-        return pattern
-    hours, minutes = divmod(abs(offset) // 60, 60)
-    return f"{pattern}[{'-' if offset < 0 else '+'}]{hours:02}:{minutes:02}"
+    if not isinstance(zone, int):
+        return pattern if zone else f"{pattern}{OFFSET}?"
+    hours, minutes = divmod(abs(zone) // 60, 60)
+    return f"{pattern}[{'-' if zone < 0 else '+'}]{hours:02}:{minutes:02}"
 
 
 def days(schema: Any, margin: int) -> str | None:

@@ -128,7 +128,7 @@ class _Narrowing(GenerateJsonSchema):
 
     def timedelta_schema(self, schema: Any) -> Schema:
         _refuse_bounds(schema, "timedelta")
-        return {"type": "string", "format": "duration"}
+        return _string(patterns.TIMEDELTA)
 
     def url_schema(self, schema: Any) -> Schema:
         found = _string(patterns.url(schema.get("allowed_schemes"))) | {_URL: True}
@@ -242,9 +242,11 @@ def _spelt(number: Schema) -> Schema:
 
 def _zoned(schema: Any, name: str) -> Schema:
     zone = schema.get("tz_constraint")
-    if zone in (None, "aware"):
-        return {"type": "string", "format": name}
-    return _string(patterns.local(name, None if zone == "naive" else zone))
+    return (
+        {"type": "string", "format": name}
+        if zone == "aware"
+        else _string(patterns.clock(name, zone))
+    )
 
 
 def _dated(found: Schema, schema: Any, margin: int) -> Schema:
@@ -283,6 +285,8 @@ def _as_key(schema: Schema, definitions: Schema) -> Schema:
     if schema.get("type") == "boolean":
         return {"enum": ["true", "false"]}
     if schema.get("type") in ("integer", "number"):
+        if "multipleOf" in schema:
+            raise _refusal("multiple_of", "it is on a dict's keys; check it in a validator instead")
         return _spelt(schema)
     pattern = patterns.for_format(schema.get("format"))
     return schema if pattern is None else _with_pattern(schema, pattern)

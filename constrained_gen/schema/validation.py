@@ -8,19 +8,20 @@ from collections.abc import Iterator
 from functools import lru_cache, partial
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
+import pydantic
 from referencing import Registry
 from referencing.exceptions import Unresolvable
 
 from constrained_gen.errors import ConstraintError
 from constrained_gen.schema.algebra.document import draft_of
 from constrained_gen.schema.regular import formats
+from constrained_gen.schema.regular.patterns import PatternError, parse
 
 
 def python_value(text: str, python_type: Any) -> Any:
     try:
-        return TypeAdapter(python_type).validate_json(text)
-    except ValidationError as error:
+        return pydantic.TypeAdapter(python_type).validate_json(text)
+    except pydantic.ValidationError as error:
         raise ConstraintError(f"The output fails pydantic's validation: {error}") from error
     except Exception as error:  # a validator may raise anything, and must cost only its row
         raise ConstraintError(f"A validator raised {error!r} on the output.") from error
@@ -30,7 +31,7 @@ def checked_json(text: str, schema: str, documents: str) -> Any:
     value = json.loads(text)
     try:
         error = next(_validator(schema, documents).iter_errors(value), None)
-    except (re.error, RecursionError, Unresolvable, AttributeError, TypeError):
+    except (re.error, PatternError, RecursionError, Unresolvable, AttributeError, TypeError):
         # jsonschema cannot read all that we enforce: `\p{L}`, loops of references, mixed drafts.
         return value
     if error is not None:
@@ -48,10 +49,10 @@ def _validator(schema: str, documents: str) -> Any:
     draft, specification = draft_of(uri)
     name = {2019: 201909, 2020: 202012}.get(draft, draft)
     kind = getattr(jsonschema, f"Draft{name}Validator")
-    if not uri:
-        names = ("type", "$ref", "allOf", "anyOf", "oneOf")
-        extend: Any = jsonschema.validators.extend
-        kind = extend(kind, {name: partial(_unless_null, kind.VALIDATORS[name]) for name in names})
+    names = () if uri else ("type", "$ref", "allOf", "anyOf", "oneOf")
+    checks = {name: partial(_unless_null, kind.VALIDATORS[name]) for name in names}
+    extend: Any = jsonschema.validators.extend
+    kind = extend(kind, {**checks, "pattern": _pattern})
     # Formats tell the branches of a `oneOf` apart, whichever checkers are installed.
     checker = jsonschema.FormatChecker(())
     for known in formats.KNOWN:
@@ -67,6 +68,14 @@ def _unless_null(check: Any, validator: Any, rule: Any, value: Any, schema: Any)
     """OpenAPI's `nullable`."""
     if value is not None or schema.get("nullable") is not True:
         yield from check(validator, rule, value, schema) or ()
+
+
+def _pattern(validator: Any, pattern: str, value: Any, schema: Any) -> Iterator[Any]:
+    """`re` can backtrack for hours on a branch that fails; a term takes linear time."""
+    from jsonschema import ValidationError
+
+    if isinstance(value, str) and not parse(pattern, search=True).matches(value.encode()):
+        yield ValidationError(f"{value!r} does not match {pattern!r}")
 
 
 def _has_format(name: str, value: Any) -> bool:

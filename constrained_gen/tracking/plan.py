@@ -10,7 +10,7 @@ from functools import cached_property, lru_cache
 from constrained_gen.engines.contract import Grammar
 from constrained_gen.errors import BudgetTooSmall, ConstraintError
 from constrained_gen.tracking.budget import Budget
-from constrained_gen.tracking.ending_search import search_ending
+from constrained_gen.tracking.ending_search import LONGEST, search_ending
 from constrained_gen.tracking.known_budget import KnownBudget
 from constrained_gen.tracking.rules import Emittable, Rules
 from constrained_gen.tracking.searched_budget import SearchedBudget
@@ -70,7 +70,8 @@ class Plan:
         known = self._language.root.text if self._language else None
         if known is not None and self._spells(known):
             return known
-        found = search_ending(self.rules.grammar.matcher(), self.rules)
+        longest = LONGEST if known is None else len(known) + 32
+        found = search_ending(self.rules.grammar.matcher(), self.rules, longest)
         return found if found is not None and (known is None or self._spells(found)) else known
 
     def _spells(self, text: bytes) -> bool:

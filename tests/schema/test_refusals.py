@@ -126,7 +126,7 @@ def test_a_tokenizer_that_cannot_spell_the_grammar(build, missing):
 
 SCHEMA = {"type": "string", "enum": ["no", "café", "2024-01-02"]}
 TEXT = json.dumps(SCHEMA, indent=2, ensure_ascii=False)
-YAML = "type: string\nenum:\n  - no\n  - café\n  - 2024-01-02\n"
+YAML = "type: [string, null]\nenum:\n  - no\n  - café\n  - 2024-01-02\n---\n"
 WRAPPED = {"type": "json_schema", "json_schema": {"name": "n", "strict": True, "schema": SCHEMA}}
 
 
@@ -154,7 +154,12 @@ def test_files_as_people_save_them(tokenizer, tmp_path, name, data):
 
 
 @pytest.mark.parametrize(
-    ("name", "text"), [("a.json", '{\n"a": 1,\n"b" 2}'), ("a.yml", "a: 1\nb: 2\nc: d: e")]
+    ("name", "text"),
+    [
+        ("a.json", '{\n"a": 1,\n"b" 2}'),
+        ("a.yml", "a: 1\nb: 2\nc: d: e"),
+        ("a.yml", "a: 1\nb: 2\na: 3"),
+    ],
 )
 def test_a_syntax_error_names_its_line(tmp_path, capsys, name, text):
     (tmp_path / name).write_text(text)

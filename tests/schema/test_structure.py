@@ -126,6 +126,11 @@ def test_formats_tell_branches_apart_when_parsing_too(tokenizer):
     assert cg.json_schema(schema, tokenizer).parse('"2024-01-02"') == "2024-01-02"
 
 
+def test_parsing_does_not_backtrack(tokenizer):
+    schema, text = {"anyOf": [{"pattern": r"^(\w+\s?)*$"}, STRING]}, "a" * 60 + "!"
+    assert cg.json_schema(schema, tokenizer).parse(f'"{text}"') == text
+
+
 def test_a_loop_of_references_adds_nothing(tokenizer):
     loop = {"a": {"$ref": "#/$defs/b"}, "b": {"$ref": "#/$defs/a"}}
     constraint = cg.json_schema({"anyOf": [loop["a"], INTEGER], "$defs": loop}, tokenizer)

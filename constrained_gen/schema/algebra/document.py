@@ -92,7 +92,8 @@ class Document:
         # The registry has no `retrieve`, so nothing is ever fetched.
         registry: Registry[Any] = Registry().with_resources(
             (uri, self._specification.create_resource(contents))
-            for uri, contents in self._roots.items()
+            for name, contents in self._roots.items()
+            for uri in (name, f"./{name}")
         )
         self.root = self._site(root, registry.resolver(), TRUE, "$schema")
         if self.root.resolver is not None:
@@ -110,6 +111,8 @@ class Document:
         contents = site.contents[keyword] if key is None else site.contents[keyword][key]
         if site.resolver is None:
             return self.invent(contents, site)
+        if key is not None and not isinstance(contents, dict | bool):
+            raise self.refuse(site, keyword, f"its entry {key!r} is {contents!r:.60}, not a schema")
         resolver = site.resolver
         if isinstance(contents, dict) and id(contents) not in self._sites and self._id(contents):
             resolver = resolver.in_subresource(self._specification.create_resource(contents))

@@ -49,10 +49,8 @@ def _verdicts(value: float, step: float) -> tuple[bool, bool]:
     """Validators divide in decimal or in floats, and disagree: 0.07 / 0.01 is not a whole float."""
     (a, b), (c, d) = (Decimal(repr(number)).as_integer_ratio() for number in (value, step))
     exact = a * d % (b * c) == 0
-    if isinstance(step, int):
-        return exact, value % step == 0
     try:
-        return exact, (value / step).is_integer()
+        return exact, value % step == 0 if isinstance(step, int) else (value / step).is_integer()
     except OverflowError:
         return exact, exact
 
