@@ -87,13 +87,16 @@ def _spell(term: Term) -> str | None:
         )
         return f"[{''.join(spans)}]"
     if isinstance(term, Words):
-        return "(" + "|".join(_escape(text.decode()) for text in sorted(term.texts)) + ")"
+        texts = [_escape(text.decode()) for text in sorted(term.texts)]
+        return texts[0] if len(texts) == 1 and texts[0] else f"({'|'.join(texts)})"
     parts = [text for text in map(_regex, term.parts) if text is not None]
     if len(parts) < len(term.parts):
         return None
     if isinstance(term, Repeat):
         (part,) = parts
-        return (f"({part})" if isinstance(term.parts[0], Cat | Repeat) else part) + _times(term)
+        return (f"({part})" if isinstance(term.parts[0], Cat | Repeat | Words) else part) + _times(
+            term
+        )
     return "".join(parts) if isinstance(term, Cat) else "(" + "|".join(parts) + ")"
 
 

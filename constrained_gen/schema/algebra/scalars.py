@@ -46,6 +46,8 @@ def number(shape: Number) -> Term:
         term = NOTHING if 1 in shape.steps else term
     elif whole:
         term = numbers.integers(shape.span)
+    elif shape.span == numbers.Range() and not divided:
+        term = numbers.any_number()
     else:
         term = alt(numbers.integers(shape.span), numbers.decimals(shape.span, not divided))
     term = both(term, *shape.spellings)

@@ -28,6 +28,9 @@ from constrained_gen.schema.regular.terms import (
 
 _PLACES = 24  # bounds are rounded inwards to this many decimal places
 _LARGEST = 10**DIGITS - 1
+# Neither form can overflow a float.
+_EXPONENT = "[eE][+-]?[0-9]{1,2}"
+_EXTREME = r"[1-9](\.[0-9]{1,20})?[eE](\+?([12][0-9]{2}|30[0-7])|-[0-9]{3})"
 
 
 class Range(NamedTuple):
@@ -65,6 +68,13 @@ def decimals(span: Range, exponent: bool = True) -> Term:
     return alt(_unsigned(span, exponent), cat(literal("-"), _unsigned(span.mirrored(), exponent)))
 
 
+@lru_cache(maxsize=1)
+def any_number() -> Term:
+    """As `integers` and `decimals` with no bounds, but in one piece, which compiles faster."""
+    plain = rf"(0|[1-9][0-9]{{0,{DIGITS - 1}}})(\.[0-9]{{1,{DIGITS}}})?({_EXPONENT})?"
+    return parse(f"-?({plain}|{_EXTREME})")
+
+
 def fractional() -> Term:
     """Decimals that are short enough not to parse as a whole number."""
     return parse(r"-?[0-9]{1,8}\.[0-9]{0,6}[1-9]")
@@ -95,8 +105,7 @@ def _unsigned(span: Range, exponent: bool) -> Term:
         return plain
     if unbounded and low == 0:
         mantissa = alt(plain, _whole(0, _LARGEST))
-        extreme = parse(r"[1-9](\.[0-9]{1,20})?[eE](\+?([12][0-9]{2}|30[0-7])|-[0-9]{3})")
-        return alt(plain, cat(mantissa, parse("[eE][+-]?[0-9]{1,2}")), extreme)
+        return alt(plain, cat(mantissa, parse(_EXPONENT)), parse(_EXTREME))
     return alt(plain, _scientific(low, Fraction(10**308) if unbounded else high))
 
 

@@ -73,8 +73,12 @@ def _escape(leaf: Term) -> Term:
     assert isinstance(leaf, Chars)
     if "escaped" not in leaf.notes:
         spans = charsets.common(leaf.ranges, _ESCAPED)
-        escapes = (spell(chr(c))[1:-1] for low, high in spans for c in range(low, high + 1))
-        leaf.notes["escaped"] = alt(chars(charsets.minus(leaf.ranges, _ESCAPED)), words(escapes))
+        endings: dict[str, str] = {}  # escapes differ mostly in their last character
+        for point in (point for low, high in spans for point in range(low, high + 1)):
+            escape = spell(chr(point)).decode()[1:-1]
+            endings[escape[:-1]] = endings.get(escape[:-1], "") + escape[-1]
+        escapes = (cat(literal(head), chars(charsets.of(last))) for head, last in endings.items())
+        leaf.notes["escaped"] = alt(chars(charsets.minus(leaf.ranges, _ESCAPED)), *escapes)
     found: Term = leaf.notes["escaped"]
     return found
 
