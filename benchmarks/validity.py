@@ -6,6 +6,7 @@ python -m benchmarks.validity maskbench.jsonl.xz
 import argparse
 import collections
 import re
+import sys
 import warnings
 
 import torch
@@ -25,6 +26,7 @@ def main():
     parser.add_argument("--stride", type=int, default=1, help="take every nth schema")
     parser.add_argument("--offset", type=int, default=0)
     parser.add_argument("--only", default="", help="a regex for the names to take")
+    parser.add_argument("--longest", type=int, default=200, help="skip larger min_tokens")
     args = parser.parse_args()
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
@@ -32,13 +34,22 @@ def main():
     walker = Walker(tokenizer, seed=args.offset)
     counts = collections.Counter()
     for case in read_cases(args.cases)[args.offset :: args.stride]:
+        print(case["name"], dict(counts), file=sys.stderr)
         if re.search(args.only, case["name"]):
-            for verdict, detail in try_schema(case["schema"], tokenizer, walker):
+            for verdict, detail in try_schema(case["schema"], tokenizer, walker, args.longest):
                 counts[verdict] += 1
                 if detail:
                     print(f"{verdict}: {case['name']}: {detail}", flush=True)
     print("| Outcome | Count |\n|---|---|")
-    for verdict in ("compiled", "refused", "no completion", "valid", "unjudged", *FAILURES):
+    for verdict in (
+        "compiled",
+        "refused",
+        "no completion",
+        "not walked",
+        "valid",
+        "unjudged",
+        *FAILURES,
+    ):
         print(f"| {verdict} | {counts[verdict]:,} |")
     return any(counts[verdict] for verdict in FAILURES)
 
@@ -46,7 +57,7 @@ def main():
 FAILURES = ("invalid", "truncated", "raised")
 
 
-def try_schema(schema, tokenizer, walker):
+def try_schema(schema, tokenizer, walker, longest):
     pick = walker.random.choice
     options = {
         "whitespace": str(pick(["flexible", "flexible", "single_line", "compact"])),
@@ -62,6 +73,9 @@ def try_schema(schema, tokenizer, walker):
         least = constraint.min_tokens
     except cg.ConstraintError as error:
         yield "no completion", str(error)
+        return
+    if least > longest:  # thousands of required tokens take minutes a walk
+        yield "not walked", None
         return
     for slack in SLACK:
         taste, budget = str(pick(list(TASTES))), least + slack
