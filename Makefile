@@ -1,13 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-transformers4 test-outlines0 lint
+.PHONY: demo test test-cluster test-notebooks test-transformers4 test-outlines0 lint
 
 demo: .venv/.installed
 	$(BIN)/constrained-gen generate --schema examples/invoice.json - < examples/invoice.txt
 
 test: .venv/.installed-dev
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -m "not cluster" --ignore tests/notebooks
+
+test-cluster: .venv/.installed-dev
+	$(BIN)/python -m pytest -m cluster tests/batch
+
+test-notebooks: .venv/.installed-dev
+	$(BIN)/python -m pytest tests/notebooks
 
 test-transformers4: .venv-transformers4/.installed
 	$(<D)/bin/python -m pytest tests/compat
@@ -30,7 +36,7 @@ lint: .venv/.installed-dev
 	touch $@
 
 .venv/.installed-dev: .venv/.installed
-	$(BIN)/pip install -q -c constraints-dev.txt -e ".[dev,kernels,liger,fla,outlines,lm-format-enforcer]"
+	$(BIN)/pip install -q -c constraints-dev.txt -e ".[dev,kernels,liger,fla,outlines,lm-format-enforcer,ray,notebooks]"
 	touch $@
 
 # Older libraries, each in an install of its own.
