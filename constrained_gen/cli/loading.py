@@ -1,61 +1,52 @@
-"""Loading a model by name for a command."""
+"""The options that name a model and a constraint, shared by the commands."""
 
 from __future__ import annotations
 
-import sys
+import argparse
 from typing import Any
 
+import constrained_gen as cg
+from constrained_gen.batch.loading import load_model, load_tokenizer
+
+__all__ = [
+    "DEFAULT_MODEL",
+    "add_options",
+    "build_constraint",
+    "load",
+    "load_model",
+    "load_tokenizer",
+]
+
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    kind = parser.add_mutually_exclusive_group(required=True)
+    kind.add_argument("--schema", metavar="FILE", help="a JSON or YAML schema")
+    kind.add_argument("--regex", metavar="R", help="a pattern that the whole answer matches")
+    kind.add_argument(
+        "--choice", metavar="OPTION", nargs="+", action="extend", help="the allowed answers"
+    )
+    parser.add_argument("--model", default=DEFAULT_MODEL, help="default: %(default)s")
+    parser.add_argument("--device", help="default: cuda when there is one, else cpu")
+    parser.add_argument("--max-new-tokens", metavar="N", type=positive, help="default: 512")
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number of 1 or more, got {text!r}")
+    return int(text)
+
+
+def build_constraint(args: argparse.Namespace, tokenizer: Any) -> cg.Constraint:
+    if args.schema is not None:
+        return cg.json_schema(args.schema, tokenizer)
+    if args.regex is not None:
+        return cg.regex(args.regex, tokenizer)
+    return cg.choice(args.choice, tokenizer)
 
 
 def load(name: str, device: str | None = None) -> tuple[Any, Any]:
     """The model, on the GPU when there is one, and its tokenizer."""
     tokenizer = load_tokenizer(name)
     return load_model(name, device), tokenizer
-
-
-def load_tokenizer(name: str) -> Any:
-    import transformers
-
-    _quieten()
-    try:
-        return transformers.AutoTokenizer.from_pretrained(name)
-    except (OSError, ValueError) as error:
-        raise _unloadable(name, error) from error
-
-
-def load_model(name: str, device: str | None = None) -> Any:
-    import torch
-    import transformers
-
-    _quieten()
-    target = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    if target.type == "cuda" and (target.index or 0) >= torch.cuda.device_count():
-        raise ValueError(f"There is no device {target} here. Pass --device cpu.")
-    try:
-        config = transformers.AutoConfig.from_pretrained(name)
-        loader: Any = transformers.AutoModelForCausalLM
-        if config.is_encoder_decoder:
-            loader = transformers.AutoModelForSeq2SeqLM
-        elif type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-            loader = transformers.AutoModelForImageTextToText
-        # Half precision is slower than float32 on most CPUs.
-        model = loader.from_pretrained(name, dtype="float32" if target.type == "cpu" else "auto")
-    except (OSError, ValueError) as error:
-        raise _unloadable(name, error) from error
-    return model.to(target)
-
-
-def _quieten() -> None:
-    import huggingface_hub
-    import transformers
-
-    transformers.logging.set_verbosity_error()
-    huggingface_hub.logging.set_verbosity_error()
-    if not sys.stderr.isatty():
-        transformers.logging.disable_progress_bar()
-
-
-def _unloadable(name: str, error: Exception) -> OSError:
-    cause = str(error).strip().partition("\n")[0]
-    return OSError(f"Cannot load the model {name!r}; give a Hub name or a folder. {cause}")

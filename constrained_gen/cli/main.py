@@ -7,9 +7,9 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from constrained_gen.cli import check, doctor, generate
+from constrained_gen.cli import batch, check, doctor, generate
 
-_COMMANDS = (generate, check, doctor)
+_COMMANDS = (generate, batch, check, doctor)
 
 
 class _Parser(argparse.ArgumentParser):

@@ -1,0 +1,1 @@
+"""Jobs over files of prompts. Nothing here is public; the command and the Ray stage use it."""

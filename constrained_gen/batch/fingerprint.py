@@ -1,0 +1,61 @@
+"""What a job's answers depend on. These values are stored, so changing one needs a new format."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+from constrained_gen.schema.specs import ChoiceSpec, JsonSpec, RegexSpec, Spec
+
+# By name, since inputs and outputs may share the model's folder.
+_MODEL_FILES = (
+    "*.safetensors",
+    "*.model",
+    "*.tiktoken",
+    "added_tokens.json",
+    "adapter_config.json",
+    "chat_template.*",
+    "config.json",
+    "generation_config.json",
+    "merges.txt",
+    "pytorch_model*.bin",
+    "special_tokens_map.json",
+    "tekken.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "vocab.*",
+)
+
+
+def of_file(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while chunk := file.read(2**20):
+            digest.update(chunk)
+    return digest.hexdigest()
+
+
+def of_constraint(spec: Spec) -> str:
+    """The layout of a schema's file does not count; the order of its keys does."""
+    if isinstance(spec, JsonSpec):
+        return _of_value({"schema": json.loads(spec.schema)})
+    if isinstance(spec, RegexSpec):
+        return _of_value({"regex": spec.pattern})
+    assert isinstance(spec, ChoiceSpec)
+    return _of_value({"choice": spec.options})
+
+
+def of_model(name: str) -> str:
+    """A folder's contents wherever it is, or a Hub model's commit."""
+    if Path(name).is_dir():
+        files = {path for pattern in _MODEL_FILES for path in Path(name).glob(pattern)}
+        return _of_value(sorted((path.name, of_file(path)) for path in files))
+    from huggingface_hub import hf_hub_download
+
+    return f"{name}@{Path(hf_hub_download(name, 'config.json')).parent.name}"
+
+
+def _of_value(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()

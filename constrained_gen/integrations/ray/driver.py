@@ -1,0 +1,81 @@
+"""A file's rows through the stage and back, in order. Only the prompts travel."""
+
+from __future__ import annotations
+
+import json
+import logging
+import math
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow
+
+from constrained_gen.batch.answer import Answer
+from constrained_gen.batch.job import Answered, windows
+from constrained_gen.batch.reading.table import Table
+from constrained_gen.integrations.ray.actors import COLUMNS, Actor, stage
+from constrained_gen.integrations.ray.library import import_ray
+
+
+class BatchActor(Actor):
+    """A file may mix text and chat messages, which one Arrow column holds only as JSON."""
+
+    def prompts(self, batch: pyarrow.Table) -> list[Any]:
+        return [json.loads(prompt) for prompt in super().prompts(batch)]
+
+
+def on_ray(
+    table: Table, start: int, model: str, constraint: Any, local: bool, **options: Any
+) -> Iterator[Answered]:
+    ray = import_ray()
+    keywords = stage(model, constraint, **options)
+    workers = keywords["compute"].min_size
+    _place(keywords, workers, ray.cluster_resources(), local)
+    _configure(ray.data.DataContext.get_current())
+
+    # One block is one task. A small job gets small blocks, so that every worker has some.
+    size = min(keywords["batch_size"], math.ceil((table.count - start) / workers))
+    # Through the object store, so the nodes need no shared disk, and a lost task can be redone.
+    blocks = [
+        ray.put(pyarrow.table({"prompt": [json.dumps(row.prompt) for row in window]}))
+        for window in windows(table.rows(start), size)
+    ]
+    keywords.update(fn=BatchActor, batch_size=None)
+    dataset = ray.data.from_arrow_refs(blocks).map_batches(**keywords)
+    return _answers(ray, dataset, table, start)
+
+
+def _answers(ray: Any, dataset: Any, table: Table, start: int) -> Iterator[Answered]:
+    rows = table.rows(start)
+    try:
+        for block in dataset.iter_batches(batch_size=None, batch_format="pyarrow"):
+            answers = zip(*(block[name].to_pylist() for name in COLUMNS), strict=True)
+            yield [(next(rows), Answer(*answer)) for answer in answers]
+    except ray.exceptions.RayError as error:
+        # Ray's message is the worker's whole traceback.
+        cause = str(error).strip().rpartition("\n")[2].rstrip(".")
+        raise RuntimeError(
+            f"A Ray worker failed: {cause}. Once that is mended, the same command resumes."
+        ) from error
+
+
+def _place(keywords: dict[str, Any], workers: int, has: dict[str, float], local: bool) -> None:
+    kind = "GPU" if keywords["num_gpus"] else "CPU"
+    count = int(has.get(kind, 0))
+    if workers > count:
+        problem = f"Each worker takes a {kind}, and Ray has {count} for {workers}"
+        if local:
+            raise ValueError(f"{problem}. Lower --workers, or pass --device cpu.")
+        print(f"constrained-gen: {problem}; the rest wait for more nodes", file=sys.stderr)
+    elif local and kind == "CPU":
+        keywords["num_cpus"] = count // workers  # Ray gives torch this many threads
+
+
+def _configure(context: Any) -> None:
+    context.execution_options.preserve_order = True
+    context.enable_progress_bars = False
+    context.print_on_execution_start = False
+    context.execution_no_progress_timeout_s = -1  # on a CPU, one block can take long
+    context.max_consecutive_actor_init_deaths = 2  # a worker may be lost while it loads, too
+    logging.getLogger("ray.data").setLevel(logging.CRITICAL)

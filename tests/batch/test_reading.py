@@ -1,0 +1,188 @@
+import csv
+import datetime
+import decimal
+import io
+import json
+import tracemalloc
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from constrained_gen.batch.reading import text
+from constrained_gen.batch.reading.prompts import Prompter
+from constrained_gen.batch.reading.table import Table
+
+CELLS = [
+    {"id": "007", "prompt": "Café, thé; 5 €"},
+    {"id": "2", "prompt": 'Two\nlines, and "quotes"'},
+    {"id": "3", "prompt": "=1+1 {id}"},
+]
+
+
+def table(delimiter=",", **options):
+    file = io.StringIO()
+    writer = csv.writer(file, delimiter=delimiter, lineterminator="\n", **options)
+    writer.writerows([CELLS[0].keys(), *(row.values() for row in CELLS)])
+    return file.getvalue()
+
+
+LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in CELLS)
+
+
+@pytest.fixture
+def rows(tmp_path):
+    def read(data, name="rows.csv", encoding=None, **prompt):
+        path = tmp_path / name
+        path.write_bytes(data.encode() if isinstance(data, str) else data)
+        return list(Table(path, Prompter(**prompt), encoding).rows())
+
+    return read
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", table()),
+        ("a.csv", table(";")),
+        ("a.csv", table(quoting=csv.QUOTE_ALL).rstrip()),
+        ("a.csv", "sep=;\n" + table(";")),
+        ("a.csv", "Reviews, March\n\n" + table(";").replace("\n2", "\n;\n\n2") + ";\n"),
+        ("a.csv", "Reviews,\n,\n" + table()),
+        ("a.TSV", table("\t")),
+        ("a.txt", table("|")),
+        ("a.jsonl", "\n" + LINES + " \n"),
+        ("a", LINES),
+    ],
+)
+def test_saved_files_read_like_clean_ones(rows, name, content, end, encoding):
+    found = rows(content.replace("\n", end).encode(encoding), name)
+    assert found == [(index, cells, cells["prompt"], None) for index, cells in enumerate(CELLS)]
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        (" PROMPT ,id\nhi,1\n", ["hi"]),
+        ('Prompt\nHello, you; all\n"a, b"\n', ["Hello, you; all", "a, b"]),
+        ('id, "prompt"\n1, "a, b"\n', ["a, b"]),
+        ('id\tprompt\n1\t"Hi" she said\n2\ta 5" nail\n', ['"Hi" she said', 'a 5" nail']),
+        ("Prompt,prompt\na,b\n", ["b"]),
+        ("prompt\n" + "x" * 200_000, ["x" * 200_000]),
+    ],
+    ids=range(6),
+)
+def test_typed_files(rows, content, expected):
+    assert [row.prompt for row in rows(content)] == expected
+
+
+def test_no_cell_is_lost(rows):
+    (row,) = rows(",a,a,prompt,\n0,1,2,hi,\n")
+    assert row.cells == {"column 1": "0", "a": "1", "a 2": "2", "prompt": "hi"}
+
+
+def test_another_encoding(rows):
+    assert rows("prompt\nПривет".encode("cp1251"), encoding="cp1251")[0].prompt == "Привет"
+
+
+def test_a_template_never_evaluates(rows):
+    data = 'Name,a.b,Order ID\n"{a.b} {0.__class__} \\1",{name},7\n'
+    (row,) = rows(data, template='{{"x": {name}}} {a.b} {order id}')
+    assert row.prompt == '{"x": {a.b} {0.__class__} \\1} {name} 7'
+    with pytest.raises(ValueError, match=r"has no column 'name\.__class__'"):
+        rows(data, template="{name.__class__}")
+
+
+@pytest.mark.parametrize(
+    ("name", "bad", "words"),
+    [
+        ("a.csv", b"2,a,b", "Line 3 has 3 cells"),
+        ("a.csv", b"2,", "no text in 'prompt'"),
+        ("a.csv", b"2,caf\xe9", "Line 3 is not valid utf-8"),
+        ("a.jsonl", b'{"prompt": "a', "Line 2 is not valid JSON"),
+        ("a.jsonl", b"[" * 100_000, "Line 2 is not valid JSON"),
+        ("a.jsonl", b"7", "Line 2 is not an object"),
+        ("a.jsonl", b'{"text": "a"}', "no column"),
+        ("a.jsonl", b'{"prompt": null}', "no text"),
+    ],
+    ids=range(8),
+)
+def test_a_bad_row_is_only_a_bad_row(rows, name, bad, words):
+    head, good = (b"id,prompt\n", "1,é\n") if name == "a.csv" else (b"", '{"prompt": "é"}\n')
+    first, second, third = rows(head + good.encode() + bad + b"\n" + good.encode(), name)
+    assert (first.prompt, second.prompt, third.prompt) == ("é", None, "é")
+    assert words in second.error
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("a.csv", "", "has no rows"),
+        ("a.csv", "prompt\n", "has no rows"),
+        ("a.csv", "Title\nid;text\n1;a\n", "no column 'prompt'; it has 'id', 'text'"),
+        ("a.csv", "prompt,prompt\na,b\n", "Rename all but one"),
+        ("a.csv", "Prompt,PROMPT\na,b\n", "Rename all but one"),
+        ("a.csv", "Prompt\nid,prompt\n1,a\n", "both line 1 and line 2 could be the header"),
+        ("a.csv", "prompt,a;prompt\n1,2;3\n", "can be split at ',' or at ';'"),
+        ("a.csv", 'id,prompt\n1,a\n2,"b\n3,c\n', "line 3: a quote opens"),
+        ("a.csv", 'id,prompt\n1,"a\n2,"b"\n', "line 2: a quote opens"),
+        ("a.csv", b"PK\x03\x04...", "is a workbook"),
+        ("a.csv", "prompt\nab".encode("utf-16")[:-1], "as utf-16"),
+        ("a.json", '[{"prompt": "a"}]', "not JSON Lines"),
+        ("a.jsonl", '{"text": "a"}', "it has 'text'"),
+        ("a.jsonl", "prompt\na\n", "Line 1 is not valid JSON"),
+        ("a.parquet", "PAR1", "as Parquet"),
+    ],
+)
+def test_an_ambiguous_file_is_refused(rows, name, content, words):
+    with pytest.raises(ValueError, match=words):
+        rows(content, name)
+
+
+def test_the_limit_on_a_line(rows, monkeypatch):
+    monkeypatch.setattr(text, "ROW_CHARACTERS", 50)
+    with pytest.raises(ValueError, match="line 2, is over the limit of 50"):
+        rows("prompt\n" + "x" * 60)
+
+
+def parquet(columns):
+    file = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.table(columns), file)
+    return file.getvalue()
+
+
+def test_parquet_cells_become_json(rows):
+    messages = [{"role": "user", "content": "hi"}]
+    columns = {
+        "Prompt": [messages, None],
+        "day": [datetime.date(2024, 2, 1), None],
+        "price": [decimal.Decimal("1.10"), None],
+        "score": [float("nan"), 0.5],
+        "blob": [b"\xff", b"ok"],
+    }
+    first, second = rows(parquet(columns), "rows.pq")
+    assert first.prompt == messages
+    assert list(first.cells.values()) == [messages, "2024-02-01", "1.10", None, "/w=="]
+    assert "no text" in second.error
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl", "a.parquet"])
+def test_reading_streams(tmp_path, name):
+    def peak(count):
+        texts = [f"{index} " + "x" * 1000 for index in range(count)]
+        data = {
+            "a.csv": "\n".join(["prompt", *texts]).encode(),
+            "a.jsonl": "\n".join(json.dumps({"prompt": one}) for one in texts).encode(),
+            "a.parquet": parquet({"prompt": texts}),
+        }
+        (tmp_path / name).write_bytes(data[name])
+        tracemalloc.start()
+        try:
+            assert sum(1 for _ in Table(tmp_path / name, Prompter()).rows()) == count
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert peak(300) + 200_000 > peak(3000)  # the extra rows are 2.7 MB
