@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
@@ -14,6 +14,8 @@ from constrained_gen.schema.regular.terms import NOTHING, Term
 from constrained_gen.vocabulary import Vocabulary
 
 Terms = tuple[Term, ...]
+Steps = Callable[[Any], Iterable[tuple[NDArray[np.uint8], Hashable]]]
+"""For a state: groups of bytes, and the state that each leads to."""
 
 
 class Groups(NamedTuple):
@@ -52,8 +54,11 @@ class Spellings:
             yield from self._by_data.get(text[:end], ())
 
     def _groups(self, terms: Terms, in_json: bool) -> Groups:
-        """Step all tokens at once, a byte at a time, through the terms' automaton."""
-        automaton = _Automaton(terms)
+        return self.sort(terms, _steps, in_json)
+
+    def sort(self, start: Hashable, steps: Steps, in_json: bool = False) -> Groups:
+        """Step all tokens at once, a byte at a time, through an automaton."""
+        automaton = _Automaton(start, steps)
         by_length, columns = self._columns
         current = automaton.step(np.ones(len(columns[0]), np.int32), columns[0])
         if in_json:
@@ -99,7 +104,8 @@ class Spellings:
 class _Automaton:
     """A table of transitions that fills in as it is used. State 0 is dead, and 1 is the start."""
 
-    def __init__(self, start: Terms):
+    def __init__(self, start: Hashable, steps: Steps):
+        self._steps = steps
         self.states = [(), start]
         self._numbers = {(): 0, start: 1}
         self._table = np.full((64, 256), -1, np.int32)
@@ -116,7 +122,7 @@ class _Automaton:
 
     def _fill(self, state: int) -> None:
         self._table[state] = 0
-        for group, after in _steps(self.states[state]):
+        for group, after in self._steps(self.states[state]):
             if after not in self._numbers:
                 self._numbers[after] = len(self.states)
                 self.states.append(after)

@@ -35,6 +35,10 @@ def unpack(row: NDArray[np.int32]) -> NDArray[np.intp]:
     return ids
 
 
+def has(row: NDArray[np.int32], token: int) -> bool:
+    return bool(row[token >> 5] >> (token & 31) & 1)
+
+
 def to_flags(row: NDArray[np.int32]) -> NDArray[np.bool_]:
     """One bool for each bit of a row."""
     octets = np.ascontiguousarray(row, dtype="<i4").view(np.uint8)

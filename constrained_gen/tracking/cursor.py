@@ -19,7 +19,7 @@ class Cursor:
         self.matcher = rules.grammar.matcher()
         self.tokens: list[int] = []
         self.length = 0  # how many of the tokens are text
-        self._opening = 0  # how many matcher steps the first token took
+        self._opening = 1  # how many matcher steps the first token took
 
     @property
     def ended(self) -> bool:
@@ -32,11 +32,18 @@ class Cursor:
         self.tokens.append(token)
 
     def _open(self, token: int) -> bool:
-        vocabulary = self.rules.ids.vocabulary
-        data = vocabulary.openings.get(token)
-        steps = [token] if data is None else vocabulary.byte_ids(data)
+        data = self.rules.ids.as_first.get(token)
+        steps = [token] if data is None else self.rules.ids.vocabulary.byte_ids(data)
         self._opening = len(steps)
         return self.matcher.advance_all(steps)
+
+    def take(self, steps: list[int]) -> bool:
+        """Take all of the matcher's own ids, or return False and stay unchanged."""
+        taken = self.matcher.advance_all(steps)
+        if taken:
+            self.tokens += steps
+            self.length += len(steps)
+        return taken
 
     def truncate(self, count: int) -> None:
         """Keep the first `count` tokens."""

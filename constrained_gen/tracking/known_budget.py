@@ -10,29 +10,31 @@ from constrained_gen.engines.lookahead import look_ahead
 from constrained_gen.engines.token_groups import spellings
 from constrained_gen.schema.language.language import Language
 from constrained_gen.schema.language.position import Position
-from constrained_gen.tracking.budget import Budget, Endings, Ranking
+from constrained_gen.tracking.budget import Ranking
 from constrained_gen.tracking.cursor import Cursor
+from constrained_gen.tracking.held_endings import Endings, HeldEndings
 from constrained_gen.tracking.rules import Rules
 
 _MARGIN = 32  # a search for distinct items may find a longer ending on the next step
 
 
-class KnownBudget(Budget):
+class KnownBudget(HeldEndings):
     """Every token is judged, and scores play no part."""
 
     def __init__(self, rules: Rules, limit: float, language: Language):
-        super().__init__(rules, limit)
+        super().__init__(rules, limit, language.root.text)
         self._language = language
         self._positions: dict[int, Position | None] = {}
         self._spellings = spellings(rules.ids.vocabulary)
+        self._first_spellings = spellings(rules.ids.vocabulary, first=bool(rules.ids.as_first))
         if self._speller.complete:
             deepest = language.depth_limit if language.nests_freely else language.height
             self.idle_until = limit - 2 - language.worst_ending(int(deepest))
 
-    def _is_far(self, cursor: Cursor, room: float) -> bool:
+    def is_far(self, cursor: Cursor) -> bool:
         if not self._speller.complete:
             return False
-        matcher = cursor.matcher
+        matcher, room = cursor.matcher, self._room(cursor)
         if self._language.nests_freely and isinstance(matcher, GuardedMatcher):
             depth = matcher.depth + self._spellings.most_brackets
             if room >= self._language.worst_ending(depth):
@@ -50,7 +52,7 @@ class KnownBudget(Budget):
             position = self._position(tokens)
             if position is None:
                 return lambda token: None
-            spelt = spellings(self._rules.ids.vocabulary, first=not tokens)
+            spelt = self._spellings if tokens else self._first_spellings
             outlook = look_ahead(self._language, position, spelt, row)
         outlook.restrict(row, lambda ending: self._fits(ending, room))
         return outlook.ending
@@ -60,12 +62,13 @@ class KnownBudget(Budget):
         return position.finish() if position else None
 
     def _position(self, tokens: list[int]) -> Position | None:
-        vocabulary = self._rules.ids.vocabulary
+        ids = self._rules.ids
         parent = self._positions.get(hash(tuple(tokens[:-1]))) if tokens else None
         if parent is None:
-            position = self._language.start().feed(vocabulary.decode(tokens))
+            text = b"".join(ids.spelling(token, not index) for index, token in enumerate(tokens))
+            position = self._language.start().feed(text)
         else:
-            position = parent.feed(vocabulary.spelling(tokens[-1], first=len(tokens) == 1))
+            position = parent.feed(ids.spelling(tokens[-1], first=len(tokens) == 1))
         self._positions[hash(tuple(tokens))] = position
         return position
 
@@ -73,7 +76,6 @@ class KnownBudget(Budget):
         start = self._language.start()
         if start.state.completion == b"":
             return 1
-        spelt = spellings(self._rules.ids.vocabulary, first=True)
-        outlook = look_ahead(self._language, start, spelt, self._rules.first_mask)
         allowed = self._rules.first_mask
+        outlook = look_ahead(self._language, start, self._first_spellings, allowed)
         return 2 + min(map(self._cost, outlook.endings_in(allowed)), default=math.inf)

@@ -9,6 +9,7 @@ from functools import cached_property, lru_cache
 
 from constrained_gen.engines.contract import Grammar
 from constrained_gen.errors import BudgetTooSmall, ConstraintError
+from constrained_gen.schema.language.language import Language
 from constrained_gen.tracking.budget import Budget
 from constrained_gen.tracking.ending_search import LONGEST, search_ending
 from constrained_gen.tracking.known_budget import KnownBudget
@@ -23,6 +24,10 @@ class Plan:
         self.rules = Rules(grammar, ids)
         self._language, self._speller = grammar.language, ids.speller
 
+    def for_prompt(self, prompt: Sequence[int]) -> Plan:
+        """The plan of the rows that follow this prompt."""
+        return self
+
     def budget(self, limit: float | None) -> Budget | None:
         return None if limit is None else self._budget(limit)
 
@@ -31,12 +36,12 @@ class Plan:
         for option in options:
             if not self._spells(option.encode()):
                 raise self._unspellable(option.encode(), f"the option {option!r}")
-        if (text := self._output) is not None and not self._spells(text):
+        if (text := self.output) is not None and not self._spells(text):
             example = text.decode(errors="replace")
             raise self._unspellable(text, f"any output, such as {example!r:.60}")
 
     def check_budget(self, limit: int) -> None:
-        if self._output is None:
+        if self.output is None:
             warnings.warn(f"{_NO_OUTPUT}, so max_new_tokens may cut its output off.", stacklevel=4)
         elif limit < self.enough() and limit < self.min_tokens():
             raise BudgetTooSmall(
@@ -46,9 +51,9 @@ class Plan:
 
     def enough(self) -> int:
         """A budget that is enough, found without counting tokens where that can be done."""
-        if self._output is None:
+        if self.output is None:
             return 1
-        return len(self._output) + 2 if self._speller.has_bytes(self._output) else self.min_tokens()
+        return len(self.output) + 2 if self._speller.has_bytes(self.output) else self.min_tokens()
 
     def min_tokens(self) -> int:
         if self._least == math.inf:
@@ -56,16 +61,22 @@ class Plan:
         return int(self._least)
 
     def _budget(self, limit: float) -> Budget:
-        if self._language is not None and self._output is self._language.root.text:
-            return KnownBudget(self.rules, limit, self._language)
-        return SearchedBudget(self.rules, limit, self._output)
+        if self.language is not None:
+            return KnownBudget(self.rules, limit, self.language)
+        return SearchedBudget(self.rules, limit, self.output)
+
+    @cached_property
+    def language(self) -> Language | None:
+        """The language, where endings can be read from it."""
+        known = self._language is not None and self.output is self._language.root.text
+        return self._language if known else None
 
     @cached_property
     def _least(self) -> float:
         return self._budget(math.inf).least()
 
     @cached_property
-    def _output(self) -> bytes | None:
+    def output(self) -> bytes | None:
         """A short whole output; one that the tokenizer can spell, if such a one is found."""
         known = self._language.root.text if self._language else None
         if known is not None and self._spells(known):

@@ -15,10 +15,21 @@ from constrained_gen.vocabulary import Stops, Vocabulary
 
 
 class Emittable:
-    """The ids below `width`, sorted into text and EOS. Masks are `words` long."""
+    """The ids below `width`, sorted into text and EOS. Masks are `words` long.
 
-    def __init__(self, vocabulary: Vocabulary, stops: Stops, width: int):
+    `tags` are special ids that count as text. `midway`: the first token reads like any other.
+    """
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        stops: Stops,
+        width: int,
+        tags: frozenset[int] = frozenset(),
+        midway: bool = False,
+    ):
         self.vocabulary = vocabulary
+        self.as_first = {} if midway else vocabulary.openings
         self.width = width
         self.words = max(vocabulary.words, words(width))
         self.eos = frozenset(token for token in stops.eos if token < width)
@@ -28,9 +39,9 @@ class Emittable:
                 "could never end. Pass eos_token_id=, or use the model's own tokenizer."
             )
         self.is_text = [bool(data) for data in vocabulary.tokens[:width]]
-        for token in self.eos:
+        for token in tags | self.eos:
             if token < len(self.is_text):
-                self.is_text[token] = False
+                self.is_text[token] = token not in self.eos
         self.text_bits = self.bits(np.flatnonzero(self.is_text))
         self.mixed_words = np.flatnonzero(self.text_bits != -1)  # those with an id that is no text
         self.eos_bits = self.bits(sorted(self.eos))
@@ -38,6 +49,9 @@ class Emittable:
 
     def bits(self, ids: list[int] | np.ndarray) -> Row:
         return pack(np.asarray(ids, dtype=np.int64), self.words * 32)
+
+    def spelling(self, token: int, first: bool) -> bytes:
+        return self.vocabulary.spelling(token, first and bool(self.as_first))
 
     @cached_property
     def speller(self) -> Speller:
@@ -48,13 +62,13 @@ class Emittable:
     def openings(self) -> dict[bytes, list[int]]:
         """Ids that read differently as the first token, by the first byte that they give there."""
         groups = defaultdict(list)
-        for token, data in self.vocabulary.openings.items():
+        for token, data in self.as_first.items():
             if token < len(self.is_text) and self.is_text[token]:
                 groups[data[:1]].append(token)
         return dict(groups)
 
 
-emittable = lru_cache(maxsize=8)(Emittable)
+emittable = lru_cache(maxsize=12)(Emittable)
 
 
 class Rules:
@@ -79,5 +93,5 @@ class Rules:
 
         groups = (group for head, group in self.ids.openings.items() if fits(head))
         allowed = [t for group in groups for t in group if fits(vocabulary.openings[t])]
-        row &= ~self.ids.bits(list(vocabulary.openings))
+        row &= ~self.ids.bits(list(self.ids.as_first))
         return (row | self.ids.bits(allowed)) & self.ids.text_bits

@@ -3,26 +3,22 @@
 from __future__ import annotations
 
 from constrained_gen.engines.contract import Row
-from constrained_gen.tracking.budget import Budget, Endings, Ranking
+from constrained_gen.tracking.budget import Ranking
 from constrained_gen.tracking.cursor import Cursor
 from constrained_gen.tracking.ending_search import LONGEST, completes, search_ending
-from constrained_gen.tracking.rules import Rules
+from constrained_gen.tracking.held_endings import Endings, HeldEndings
 
 
-class SearchedBudget(Budget):
+class SearchedBudget(HeldEndings):
     """Endings are searched for, and only after the best-scoring tokens.
 
-    The favourite is checked on every step. The others go unchecked while `_MARGIN` is left.
+    The favourite is checked on every step. The others go unchecked while `MARGIN` is left.
     """
 
-    _MARGIN = 48
+    MARGIN = 48
     _ENOUGH, _TRIED = 24, 64
 
-    def __init__(self, rules: Rules, limit: float, output: bytes | None):
-        super().__init__(rules, limit)
-        self._output = output  # a whole text, if one was found
-
-    def _is_far(self, cursor: Cursor, room: float) -> bool:
+    def is_far(self, cursor: Cursor) -> bool:
         return False
 
     def _keep_fitting(self, cursor: Cursor, row: Row, room: float, ranking: Ranking) -> Endings:
@@ -32,12 +28,12 @@ class SearchedBudget(Budget):
         favourite = ranking(row, 1)[0]
         found = {favourite: self._ending_after(cursor, favourite, held, room)}
         safe = found[favourite] is not None or favourite in self._rules.ids.eos
-        if held is None or (safe and self._fits(held, room - self._MARGIN - len(held))):
+        if held is None or (safe and self._fits(held, room - self.MARGIN - len(held))):
             return found.get
         tried = ranking(row, self._TRIED)
         if held and self._speller.count(held) <= room + 1:
             token, rest = self._speller.first(held)
-            if cursor.tokens or token not in self._rules.ids.vocabulary.openings:
+            if cursor.tokens or token not in self._rules.ids.as_first:
                 found[token] = rest
         for token in tried:
             if sum(ending is not None for ending in found.values()) < self._ENOUGH:
@@ -53,12 +49,12 @@ class SearchedBudget(Budget):
     def _ending_after(
         self, cursor: Cursor, token: int, held: bytes | None, room: float
     ) -> bytes | None:
-        vocabulary, count = self._rules.ids.vocabulary, len(cursor.tokens)
+        count = len(cursor.tokens)
         cursor.push(token)
         try:
             if cursor.ended or room < 0:
                 return None
-            data = vocabulary.spelling(token, first=not count)
+            data = self._rules.ids.spelling(token, first=not count)
             for guess in () if held is None else (b"", held.removeprefix(data), held):
                 if self._fits(guess, room) and completes(cursor.matcher, self._rules, guess):
                     return guess
