@@ -9,7 +9,6 @@ import pytest
 import torch
 
 import constrained_gen as cg
-from constrained_gen.api.explaining import explain
 from tests import toys
 
 SCHEMA = {
@@ -41,11 +40,13 @@ def test_the_removed_mass_is_that_of_the_model(model, tokenizer, mode):
         mode = {"assistant_model": toys.tiny_model(tokenizer, seed=1)}
     constraint, prompt = cg.regex("[0-9]{8}", tokenizer), "1 2024 1999 2024 1"
     torch.manual_seed(0)
-    found = explain(constraint, model, tokenizer, prompt, max_new_tokens=30, **mode)
+    found = constraint.explain(model, tokenizer, prompt, max_new_tokens=30, **mode)
     torch.manual_seed(0)
-    expected = cg.generate(model, tokenizer, prompt, constraint, max_new_tokens=30, **mode)
+    expected = cg.generate(
+        model, tokenizer, prompt, constraint, max_new_tokens=30, fast=False, **mode
+    )
     assert found.result.token_ids == [token.id for token in found.tokens]
-    assert found.result == expected or mode.get("do_sample")
+    assert (found.result.text, found.result.finish) == (expected.text, expected.finish)
 
     ids, text = tokenizer(prompt)["input_ids"], ""
     pieces = [tokenizer.decode([token]) for token in range(len(tokenizer))]
@@ -75,7 +76,7 @@ def test_the_removed_mass_is_that_of_the_model(model, tokenizer, mode):
 )
 def test_forced_means_no_other_text(model, tokenizer, engine, options, pieces, expected):
     constraint = cg.choice(options, tokenizer, engine=engine)
-    found = explain(constraint, model, tokenizer, "a", logits_processor=[along(tokenizer, *pieces)])
+    found = constraint.explain(model, tokenizer, "a", logits_processor=[along(tokenizer, *pieces)])
     assert [token.text for token in found.tokens] == [*pieces, "</s>"]
     assert kinds(found) == expected.split()
 
@@ -83,7 +84,7 @@ def test_forced_means_no_other_text(model, tokenizer, engine, options, pieces, e
 def test_steered_is_what_only_the_budget_banned(model, tokenizer):
     constraint = cg.regex("z+q", tokenizer)
     options = {"max_new_tokens": 4, "logits_processor": [along(tokenizer, *"zzzz")]}
-    found = explain(constraint, model, tokenizer, "a", **options)
+    found = constraint.explain(model, tokenizer, "a", **options)
     assert (found.result.text, found.result.finish) == ("zzq", "closed")
     assert kinds(found) == ["forced", "free", "steered", "forced"]
     assert [token.favourite for token in found.tokens] == [None, None, "z", "z"]
@@ -93,7 +94,7 @@ def test_steered_is_what_only_the_budget_banned(model, tokenizer):
 @pytest.mark.parametrize("budget", [24, 32, 60])
 def test_closed_outputs_have_a_steered_token(model, tokenizer, budget):
     constraint = cg.json_schema(SCHEMA, tokenizer)
-    found = explain(constraint, model, tokenizer, "yes", max_new_tokens=budget)
+    found = constraint.explain(model, tokenizer, "yes", max_new_tokens=budget)
     assert ("steered" in kinds(found)) == (found.result.finish == "closed")
     assert "forced" in kinds(found)
 
@@ -103,21 +104,47 @@ def test_every_family_of_tokenizer_under_a_wide_head(family):
     tokenizer = toys.FAMILIES[family]()
     model = toys.tiny_model(tokenizer, width=len(tokenizer) + 8)
     bias = cg.LogitsBias({len(tokenizer) + 3: 1000.0})
-    found = explain(cg.choice(["a b"], tokenizer), model, tokenizer, "a", logits_processor=[bias])
+    found = cg.choice(["a b"], tokenizer).explain(model, tokenizer, "a", logits_processor=[bias])
     assert "".join(token.text for token in found.tokens) == "a b</s>"
     assert set(kinds(found)) == {"forced"}
     assert {token.favourite for token in found.tokens} == {f"<id {len(tokenizer) + 3}>"}
 
 
+@pytest.mark.parametrize("family", ["byte_level", "byte_fallback"])
+@pytest.mark.parametrize(("cap", "budget", "kind"), [(2, 30, "forced"), (None, 6, "steered")])
+def test_special_tags_show_by_name(family, cap, budget, kind):
+    tokenizer = toys.FAMILIES[family]()
+    tokenizer.add_tokens(["<think>", "</think>"], special_tokens=True)
+    constraint = cg.choice(["z"], tokenizer, thinking=cg.Thinking(max_tokens=cap))
+    options = {
+        "max_new_tokens": budget,
+        "logits_processor": [along(tokenizer, "<think>", *"qqqzzz")],
+    }
+    found = constraint.explain(toys.tiny_model(tokenizer), tokenizer, "a", **options)
+    assert [token.text for token in found.tokens] == ["<think>", "q", "q", "</think>", "z", "</s>"]
+    assert kinds(found)[:4] == ["free", "free", "free", kind]
+
+
+def test_a_tool_call(model, tokenizer):
+    def switch(on: bool):
+        """Turns the lamp on or off."""
+
+    constraint = cg.tool_call([switch], tokenizer, format="hermes", tool_choice="required")
+    found = constraint.explain(model, tokenizer, "a", max_new_tokens=120)
+    assert [call.name for call in found.result.calls] == ["switch"]
+    forced = "".join(token.text for token in found.tokens if token.kind == "forced")
+    assert "switch" in forced and "true" not in forced and "false" not in forced
+
+
 def test_a_row_that_others_have_emptied(model, tokenizer):
     options = {"logits_processor": [lambda _, scores: torch.full_like(scores, -torch.inf)]}
-    found = explain(cg.regex("[ab]", tokenizer), model, tokenizer, "a", **options)
+    found = cg.regex("[ab]", tokenizer).explain(model, tokenizer, "a", **options)
     assert [(token.kind, token.removed) for token in found.tokens] == [("free", 0), ("forced", 0)]
 
 
 def test_an_output_that_is_cut_off_inside_a_character(model, tokenizer):
     options = {"stopping_criteria": [lambda ids, _: torch.tensor([True])]}
-    found = explain(cg.choice(["ж"], tokenizer), model, tokenizer, "a", **options)
+    found = cg.choice(["ж"], tokenizer).explain(model, tokenizer, "a", **options)
     assert found.result.finish == "truncated"
     assert [token.text for token in found.tokens] == ["\\xd0"]
 
@@ -128,7 +155,7 @@ def awkward():
     tokenizer.add_tokens([AWKWARD, f"'{AWKWARD}"])
     model, bias = toys.tiny_model(tokenizer), {len(tokenizer) - 2: 500.0, len(tokenizer) - 1: 900.0}
     constraint = cg.choice([AWKWARD], tokenizer)
-    found = explain(constraint, model, tokenizer, "a", logits_processor=[cg.LogitsBias(bias)])
+    found = constraint.explain(model, tokenizer, "a", logits_processor=[cg.LogitsBias(bias)])
     assert (found.tokens[0].text, found.tokens[0].favourite) == (AWKWARD, f"'{AWKWARD}")
     return found
 
@@ -176,12 +203,14 @@ def test_only_our_colours_reach_a_terminal(awkward, monkeypatch, terminal, envir
 def test_bad_input(model, tokenizer):
     constraint = cg.regex("a{9}", tokenizer)
     with pytest.raises(TypeError, match="one prompt"):
-        explain(constraint, model, tokenizer, ["a", "b"])
+        constraint.explain(model, tokenizer, ["a", "b"])
     with pytest.raises(ValueError, match="one output"):
-        explain(constraint, model, tokenizer, "a", do_sample=True, num_return_sequences=2)
+        constraint.explain(model, tokenizer, "a", do_sample=True, num_return_sequences=2)
+    with pytest.raises(ValueError, match="fast=True"):
+        constraint.explain(model, tokenizer, "a", fast=True)
     with pytest.raises(TypeError, match="can generate"):
-        explain(constraint, tokenizer, model, "a")
+        constraint.explain(tokenizer, model, "a")
     with pytest.raises(ValueError, match="max_tokenz"):
-        explain(constraint, model, tokenizer, "a", max_tokenz=3)
+        constraint.explain(model, tokenizer, "a", max_tokenz=3)
     with pytest.raises(cg.BudgetTooSmall):
-        explain(constraint, model, tokenizer, "a", max_new_tokens=1)
+        constraint.explain(model, tokenizer, "a", max_new_tokens=1)

@@ -10,14 +10,14 @@ import torch
 from transformers import LogitsProcessor, LogitsProcessorList
 
 from constrained_gen.api import prompts as prompting
+from constrained_gen.api.collecting import Collector
 from constrained_gen.api.explanation import Explanation, Kind, Token
-from constrained_gen.api.generation import generate
+from constrained_gen.api.generation import stock_rows
 from constrained_gen.api.prompts import Prompt
-from constrained_gen.api.settings import Settings
+from constrained_gen.api.request import Request
 from constrained_gen.engines.contract import Row
 from constrained_gen.integrations.processor import ConstraintProcessor
-from constrained_gen.kernels import guard
-from constrained_gen.masks.bits import to_flags, unpack
+from constrained_gen.masks.bits import unpack
 from constrained_gen.tracking.cursor import Cursor
 from constrained_gen.tracking.tracker import history_key
 from constrained_gen.vocabulary import text_tokenizer
@@ -32,14 +32,15 @@ def explain(
     """Generate as `generate` does, with its keywords, and say what decided each token."""
     if not prompting.split(prompt)[1]:
         raise TypeError("explain() takes one prompt. Call it once for each.")
-    if (Settings(model, kwargs).value("num_return_sequences") or 1) > 1:
+    if kwargs.pop("fast", False):
+        raise ValueError("explain() always runs model.generate. Leave out fast=True.")
+    guard_kernels = kwargs.pop("guard_kernels", True)
+    request = Request(model, tokenizer, prompt, constraint, guard_kernels, kwargs)
+    if (request.settings.value("num_return_sequences") or 1) > 1:
         raise ValueError("explain() follows one output. Pass num_return_sequences=1.")
-    if kwargs.pop("guard_kernels", True):
-        guard(model)
-    observer = _Observer()
-    kwargs["logits_processor"] = [*(kwargs.get("logits_processor") or ()), observer]
-    watched = _Watched(model, observer)
-    result = generate(watched, tokenizer, prompt, constraint, guard_kernels=False, **kwargs)
+    observer = _Observer(request.processor)
+    processors = LogitsProcessorList([*(kwargs.get("logits_processor") or ()), observer])
+    result = Collector(request, "explain").results(stock_rows(request, logits_processor=processors))
     tokens = _tokens(result.token_ids, observer.steps, text_tokenizer(tokenizer))
     return Explanation(result=result, tokens=tuple(tokens))
 
@@ -58,14 +59,13 @@ class _Observer(LogitsProcessor):
     Of a history seen twice the later look counts, since drafts come before the model's verdict.
     """
 
-    processor: ConstraintProcessor
-
-    def __init__(self) -> None:
+    def __init__(self, processor: ConstraintProcessor):
+        self._processor = processor
         self.steps: dict[int, _Step] = {}
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        masked = self.processor(input_ids, scores)
-        call = self.processor._call
+        masked = self._processor(input_ids, scores)
+        call = self._processor._call
         assert call is not None
         masks = torch.zeros((len(scores), call.words), dtype=torch.int32, device="cpu").numpy()
         call.tracker.fill(masks)  # given no ranking, it leaves the budget out
@@ -83,23 +83,6 @@ class _Observer(LogitsProcessor):
                     steered=bool(banned[best] and before[best].isfinite()),
                 )
         return masked
-
-
-class _Watched:
-    """The model, except that the observer takes over the processor that `generate` made.
-
-    So the masks that are explained are the very ones that were applied.
-    """
-
-    def __init__(self, model: Any, observer: _Observer):
-        self._model, self._observer = model, observer
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._model, name)
-
-    def generate(self, *, logits_processor: list[Any], **kwargs: Any) -> Any:
-        *others, self._observer.processor = logits_processor
-        return self._model.generate(logits_processor=LogitsProcessorList(others), **kwargs)
 
 
 def _tokens(ids: list[int], steps: dict[int, _Step], tokenizer: Any) -> Iterator[Token]:
@@ -125,7 +108,7 @@ def _bytes(cursor: Cursor, token: int) -> bytes | None:
     ids = cursor.rules.ids
     if token >= len(ids.is_text) or not ids.is_text[token] or not ids.vocabulary.tokens[token]:
         return None
-    return ids.spelling(token, first=not cursor.tokens)
+    return ids.vocabulary.spelling(token, first=not cursor.tokens)
 
 
 def _forced(step: _Step, token: int) -> bool:
@@ -140,10 +123,9 @@ def _forced(step: _Step, token: int) -> bool:
         return False
     # A shorter token may still lead elsewhere, so each byte must be the only way on.
     vocabulary, matcher = step.cursor.rules.ids.vocabulary, step.cursor.matcher.fork()
-    row = step.allowed[: vocabulary.words].copy()
+    every_byte = vocabulary.byte_ids(bytes(range(256)))
     for byte in vocabulary.byte_ids(data):
-        matcher.fill(row)
-        ways = to_flags(row)[len(vocabulary) : len(vocabulary.table)].sum()
-        if ways > 1 or matcher.accepting or not matcher.advance(byte):
+        rivals = (other for other in every_byte if other != byte)
+        if matcher.accepting or any(map(matcher.advance, rivals)) or not matcher.advance(byte):
             return False
     return True
