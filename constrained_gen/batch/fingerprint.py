@@ -7,7 +7,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from constrained_gen.schema.specs import ChoiceSpec, JsonSpec, RegexSpec, Spec
+from constrained_gen.schema.specs import ChoiceSpec, JsonSpec, RegexSpec
 
 # By name, since inputs and outputs may share the model's folder.
 _MODEL_FILES = (
@@ -37,7 +37,7 @@ def of_file(path: Path) -> str:
     return digest.hexdigest()
 
 
-def of_constraint(spec: Spec) -> str:
+def of_constraint(spec: object) -> str:
     """The layout of a schema's file does not count; the order of its keys does."""
     if isinstance(spec, JsonSpec):
         return _of_value({"schema": json.loads(spec.schema)})

@@ -50,14 +50,24 @@ class Worker:
         constraint.logits_processor(max_new_tokens)  # refuses a budget that no row could meet
         self._model, self._tokenizer, self._constraint = model, tokenizer, constraint
         self._batch_size = batch_size
-        self._least = constraint._plan().enough()
+        try:
+            self._least = constraint.min_tokens
+        except ConstraintError:  # a grammar whose shortest output is unknown
+            self._least = 1
         default = model.generation_config.max_new_tokens or DEFAULT_MAX_NEW_TOKENS
         self._budget = max_new_tokens or max(default, self._least)
+        # Only those that are needed, since some keywords rule out the fast loop.
+        self._overrides = {
+            name: value
+            for name, value in _GREEDY.items()
+            if getattr(model.generation_config, name, None) not in (None, value)
+        }
         config = model.config.get_text_config()
         self._context = (
             getattr(config, "max_position_embeddings", None) or tokenizer.model_max_length
         )
         self._too_big = math.inf  # the fewest padded tokens that have run out of memory
+        self._length("Hello")  # a chat template that takes no prompt is not the fault of a row
 
     def answers(self, prompts: Sequence[Any]) -> Iterator[dict[int, Answer]]:
         """Answers by their prompt's place, a batch at a time."""
@@ -79,14 +89,15 @@ class Worker:
     def _measure(self, place: int, prompt: Any) -> _Item:
         if prompt is None or (isinstance(prompt, str) and not prompt.strip()):
             raise ValueError("The prompt is empty.")
-        if not prompting._is_prompt(prompt):
+        is_chat = isinstance(prompt, list) and {type(message) for message in prompt} == {dict}
+        if not isinstance(prompt, str) and not is_chat:
             raise TypeError(
                 "A prompt is text, or a list of chat messages such as "
                 "{'role': 'user', 'content': '...'}."
             )
         if isinstance(prompt, str) and prompt.encode(errors="ignore").decode() != prompt:
             raise ValueError("The prompt is not valid Unicode: it holds half a character.")
-        length = len(prompting._token_ids(prompt, self._tokenizer))
+        length = self._length(prompt)
         separate = self._model.config.is_encoder_decoder
         most = self._context - (0 if separate else min(self._least, self._budget))
         if length > most:
@@ -96,6 +107,10 @@ class Worker:
             )
         room = self._context - (1 if separate else length)
         return _Item(length, place, min(self._budget, room), prompt)
+
+    def _length(self, prompt: Any) -> int:
+        inputs = prompting.encode([prompting.Chat(prompt, {})], self._tokenizer, 0, "left")
+        return inputs["input_ids"].shape[1]
 
     def _run(self, batch: list[_Item]) -> Iterator[dict[int, Answer]]:
         # By size and not by rows, so that a few long prompts do not slow down the whole job.
@@ -137,7 +152,7 @@ class Worker:
             prompts,
             self._constraint,
             max_new_tokens=budget,
-            **_GREEDY,
+            **self._overrides,
         )
         return [
             Answer.failed(one.error) if one.error else Answer(one.text, one.finish)

@@ -38,6 +38,11 @@ def test_answers_do_not_depend_on_the_batch(job, model, tokenizer, tmp_path, siz
     assert len(set(alone)) > 5
 
 
+def test_jobs_take_the_fast_loop(job, model, monkeypatch):
+    monkeypatch.setattr(type(model), "_sample", None)  # transformers' own loop
+    assert job.run() == 0
+
+
 def test_batches_hold_prompts_of_like_length(job, before_generate):
     write_rows(job.input, ["x" * 50, "x"] * 4)
     batches = []

@@ -51,6 +51,7 @@ def rows(tmp_path):
         ("a.csv", "sep=;\n" + table(";")),
         ("a.csv", "Reviews, March\n\n" + table(";").replace("\n2", "\n;\n\n2") + ";\n"),
         ("a.csv", "Reviews,\n,\n" + table()),
+        ("a.csv", table().replace("\n3", "\nid,prompt\n3")),
         ("a.TSV", table("\t")),
         ("a.txt", table("|")),
         ("a.jsonl", "\n" + LINES + " \n"),

@@ -22,6 +22,8 @@ def records(file: TextFile, wanted: Sequence[str]) -> Iterator[Record]:
     for number, cells in _split(file, header):
         if not any(cell.strip(" \t\n\xa0\x1a") for cell in cells):
             continue
+        if cells == header.cells and header.width > 1:
+            continue  # exports that were joined repeat their header
         named = {
             name or f"column {index + 1}": cell or ""
             for index, (name, cell) in enumerate(zip_longest(names, cells))

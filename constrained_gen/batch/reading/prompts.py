@@ -70,7 +70,7 @@ def named_twice(path: Path, names: list[str]) -> ValueError:
 def _cell(cells: dict[str, Any], wanted: str) -> Any:
     found = matching(cells, wanted)
     if len(found) != 1:
-        raise ValueError(f"The row has {len(found) or 'no'} columns named {wanted!r}.")
+        raise ValueError(f"The row has {'more than one' if found else 'no'} column {wanted!r}.")
     return cells[found[0]]
 
 

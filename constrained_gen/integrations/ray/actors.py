@@ -14,8 +14,6 @@ from constrained_gen.batch.job import WINDOW_BATCHES
 from constrained_gen.batch.reading.prompts import listed, matching
 from constrained_gen.integrations.ray.library import import_ray
 
-# Ray's default is for ever, and a row that kills its worker would never let the job end.
-_RETRIES = 8
 # An Answer's fields. Many datasets have a "text" of their own.
 COLUMNS = ("output", "finish", "error")
 
@@ -61,7 +59,6 @@ def stage(
         "batch_format": "pyarrow",
         "num_cpus": 1,
         "num_gpus": int(device == "cuda"),
-        "max_task_retries": _RETRIES,
     }
 
 
@@ -107,7 +104,7 @@ class Actor:
         found = matching(batch.column_names, self._column)
         if len(found) != 1:
             raise ValueError(
-                f"The dataset has {len(found) or 'no'} columns named {self._column!r}; it has "
-                f"{listed(batch.column_names)}. Pass column=."
+                f"The dataset has {'more than one' if found else 'no'} column {self._column!r}; "
+                f"it has {listed(batch.column_names)}. Pass column=."
             )
         return list(batch[found[0]].to_pylist())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -30,7 +31,9 @@ def connected(address: str, workers: int | None) -> Iterator[None]:
             "cluster, with --ray auto or --ray HOST:PORT."
         )
     quiet = {"logging_level": logging.ERROR, "log_to_driver": False}
-    with patch.dict(os.environ, _LOCAL_ENVIRONMENT if address == "local" else {}):
+    # Ray's core logs an error about the arguments of every actor that Ray Data makes.
+    environment = {"RAY_BACKEND_LOG_LEVEL": os.environ.get("RAY_BACKEND_LOG_LEVEL", "fatal")}
+    with patch.dict(os.environ, environment | (_LOCAL_ENVIRONMENT if address == "local" else {})):
         ray = import_ray()
         try:
             if address == "local":
@@ -43,9 +46,12 @@ def connected(address: str, workers: int | None) -> Iterator[None]:
 
 
 def _join(ray: Any, address: str, options: dict[str, Any]) -> None:
+    host, _, port = address.rpartition(":")
     try:
+        if host:  # Ray itself keeps trying a wrong address for minutes
+            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
         ray.init(address, **options)
-    except (ConnectionError, ValueError) as error:
+    except (OSError, ValueError) as error:
         raise ConnectionError(
             f"Cannot join Ray at {address!r}. Check the address, or leave it out to start a "
             f"local Ray. {error}"

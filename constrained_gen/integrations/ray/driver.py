@@ -52,6 +52,12 @@ def _answers(ray: Any, dataset: Any, table: Table, start: int) -> Iterator[Answe
         for block in dataset.iter_batches(batch_size=None, batch_format="pyarrow"):
             answers = zip(*(block[name].to_pylist() for name in COLUMNS), strict=True)
             yield [(next(rows), Answer(*answer)) for answer in answers]
+    except ray.data.exceptions.ExecutionTimeoutError as error:
+        raise RuntimeError(
+            "Ray has returned no rows for too long: workers are missing, slow, or dying on the "
+            "same rows. Lower --batch-size, or raise RAY_DATA_EXECUTION_NO_PROGRESS_TIMEOUT_S; "
+            "the command resumes."
+        ) from error
     except ray.exceptions.RayError as error:
         # Ray's message is the worker's whole traceback.
         cause = str(error).strip().rpartition("\n")[2].rstrip(".")
@@ -76,6 +82,5 @@ def _configure(context: Any) -> None:
     context.execution_options.preserve_order = True
     context.enable_progress_bars = False
     context.print_on_execution_start = False
-    context.execution_no_progress_timeout_s = -1  # on a CPU, one block can take long
     context.max_consecutive_actor_init_deaths = 2  # a worker may be lost while it loads, too
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)

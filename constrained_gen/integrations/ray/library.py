@@ -1,4 +1,4 @@
-"""Importing Ray, which is optional and reads its settings when it is imported."""
+"""Importing Ray, which is optional."""
 
 from __future__ import annotations
 
