@@ -45,7 +45,7 @@ class GuardedMatcher(Matcher):
         self._tokens: list[int] = []
         self._scans = [Scan(items=False)]
         self._positions = [language.start()]  # caught up only when needed
-        self.outlook: Outlook | None = None  # that of the last `fill`, if it made one
+        self.outlook: Outlook | None = None  # for this position, if `fill` has made one
 
     @property
     def depth(self) -> int:
@@ -57,7 +57,7 @@ class GuardedMatcher(Matcher):
     def advance_all(self, tokens: Sequence[int]) -> bool:
         if not self._inner.advance_all(tokens):
             return False
-        before = len(self._tokens)
+        before, self.outlook = len(self._tokens), None
         exact = self._is_exact() or self._language.unique_strings
         for token in tokens:
             scan, _ = self._scans[-1].feed(self._spellings.data[token])
@@ -76,6 +76,7 @@ class GuardedMatcher(Matcher):
 
     def rollback(self, count: int) -> None:
         self._inner.rollback(count)
+        self.outlook = None
         self._truncate(len(self._tokens) - count)
 
     def fork(self) -> Matcher:

@@ -8,18 +8,10 @@ from __future__ import annotations
 import math
 
 from constrained_gen.engines.lark_terminals import Terminals, quote
+from constrained_gen.engines.spacing import PUNCTUATION
 from constrained_gen.schema.language.graph import ArrayRule, Node, ObjectRule
 from constrained_gen.schema.language.language import Language
 from constrained_gen.schema.regular.terms import Term
-
-# Whitespace is part of the punctuation, so that two runs never meet and each one is bounded.
-# Every gap takes the same runs, so that no whitespace rules out an ending.
-_GAP = r"( |(\n|\r\n?)[ \t]{0,64})?"
-_PUNCTUATION = {
-    "flexible": (_GAP, f"{_GAP},{_GAP}", f"{_GAP}:{_GAP}"),
-    "single_line": ("", ", ", ": "),
-    "compact": ("", ",", ":"),
-}
 
 
 def write(language: Language) -> str:
@@ -43,7 +35,7 @@ class _Writer:
 
     def text(self) -> str:
         if self._language.whitespace is not None:
-            gap, comma, colon = _PUNCTUATION[self._language.whitespace]
+            gap, comma, colon = PUNCTUATION[self._language.whitespace]
             self._lines += [f"COMMA: /{comma}/", f"COLON: /{colon}/"]
             for name, (opener, closer) in (("ARRAY", "[]"), ("OBJECT", "{}")):
                 self._lines += [f"{name}: /\\{opener}{gap}/", f"END_{name}: /{gap}\\{closer}/"]

@@ -4,6 +4,15 @@ from __future__ import annotations
 
 from enum import Enum, auto
 
+# Whitespace is part of the punctuation, so that two runs never meet and each one is bounded.
+# Every gap takes the same runs, so that no whitespace rules out an ending.
+_GAP = r"( |(\n|\r\n?)[ \t]{0,64})?"
+PUNCTUATION = {  # by style: regexes for a gap, a comma and a colon
+    "flexible": (_GAP, f"{_GAP},{_GAP}", f"{_GAP}:{_GAP}"),
+    "single_line": ("", ", ", ": "),
+    "compact": ("", ",", ":"),
+}
+
 
 class Spot(Enum):
     TIGHT = auto()  # no more whitespace here

@@ -39,6 +39,11 @@ def has(row: NDArray[np.int32], token: int) -> bool:
     return bool(row[token >> 5] >> (token & 31) & 1)
 
 
+def put(row: NDArray[np.int32], token: int, allowed: bool) -> None:
+    if has(row, token) != allowed:
+        row.view(np.uint32)[token >> 5] ^= 1 << (token & 31)
+
+
 def to_flags(row: NDArray[np.int32]) -> NDArray[np.bool_]:
     """One bool for each bit of a row."""
     octets = np.ascontiguousarray(row, dtype="<i4").view(np.uint8)

@@ -1,4 +1,4 @@
-"""Past these, input is refused at once or output is narrowed. docs/limits.md lists them."""
+"""Past these, input is refused at once or output is narrowed. docs/json-schema.md lists them."""
 
 SCHEMA_BYTES = 5_000_000
 SCHEMA_DEPTH = 200  # levels of JSON in the schema itself
@@ -10,6 +10,7 @@ DISTINCT = 100  # unique items or undeclared keys that one value can require
 PATTERN_LENGTH = 100_000
 OPTIONAL_PARTS = 300  # in a row in one pattern; the engine's work grows much faster than they do
 SHORTEST_OUTPUT = 100_000  # bytes
+TOOLS = 10_000
 
 REPEAT = 1_000_000  # larger maxima are lowered to this
 DIGITS = 100  # on either side of the decimal point

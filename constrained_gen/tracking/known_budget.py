@@ -21,8 +21,8 @@ _MARGIN = 32  # a search for distinct items may find a longer ending on the next
 class KnownBudget(HeldEndings):
     """Every token is judged, and scores play no part."""
 
-    def __init__(self, rules: Rules, limit: float, language: Language):
-        super().__init__(rules, limit, language.root.text)
+    def __init__(self, rules: Rules, limit: float, output: bytes | None, language: Language):
+        super().__init__(rules, limit, output)
         self._language = language
         self._positions: dict[int, Position | None] = {}
         self._spellings = spellings(rules.ids.vocabulary)

@@ -7,6 +7,9 @@ import warnings
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
 
+import numpy as np
+from numpy.typing import NDArray
+
 from constrained_gen.engines.contract import Grammar
 from constrained_gen.errors import BudgetTooSmall, ConstraintError
 from constrained_gen.schema.language.language import Language
@@ -16,6 +19,7 @@ from constrained_gen.tracking.known_budget import KnownBudget
 from constrained_gen.tracking.rules import Emittable, Rules
 from constrained_gen.tracking.searched_budget import SearchedBudget
 
+Prompt = Sequence[int] | NDArray[np.int64]
 _NO_OUTPUT = "No complete output was found for this grammar"
 
 
@@ -24,12 +28,16 @@ class Plan:
         self.rules = Rules(grammar, ids)
         self._language, self._speller = grammar.language, ids.speller
 
-    def for_prompt(self, prompt: Sequence[int]) -> Plan:
+    def for_prompt(self, prompt: Prompt) -> Plan:
         """The plan of the rows that follow this prompt."""
         return self
 
-    def budget(self, limit: float | None) -> Budget | None:
-        return None if limit is None else self._budget(limit)
+    def budget(self, limit: float, output: bytes | None = None) -> Budget:
+        """`output` is a whole text to hold at the start, in place of our own."""
+        output = self.output if output is None else output
+        if self.language is not None:
+            return KnownBudget(self.rules, limit, output, self.language)
+        return SearchedBudget(self.rules, limit, output)
 
     def check_spelling(self, options: Sequence[str]) -> None:
         """Refuse a constraint that the tokenizer has no tokens for."""
@@ -41,7 +49,7 @@ class Plan:
             raise self._unspellable(text, f"any output, such as {example!r:.60}")
 
     def check_budget(self, limit: int) -> None:
-        if self.output is None:
+        if not self._has_output:
             warnings.warn(f"{_NO_OUTPUT}, so max_new_tokens may cut its output off.", stacklevel=4)
         elif limit < self.enough() and limit < self.min_tokens():
             raise BudgetTooSmall(
@@ -56,14 +64,13 @@ class Plan:
         return len(self.output) + 2 if self._speller.has_bytes(self.output) else self.min_tokens()
 
     def min_tokens(self) -> int:
-        if self._least == math.inf:
+        if not self._has_output or self._least == math.inf:
             raise ConstraintError(f"{_NO_OUTPUT}, so its min_tokens is unknown.")
         return int(self._least)
 
-    def _budget(self, limit: float) -> Budget:
-        if self.language is not None:
-            return KnownBudget(self.rules, limit, self.language)
-        return SearchedBudget(self.rules, limit, self.output)
+    @property
+    def _has_output(self) -> bool:
+        return self.output is not None
 
     @cached_property
     def language(self) -> Language | None:
@@ -73,7 +80,7 @@ class Plan:
 
     @cached_property
     def _least(self) -> float:
-        return self._budget(math.inf).least()
+        return self.budget(math.inf).least()
 
     @cached_property
     def output(self) -> bytes | None:

@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from constrained_gen.engines.contract import Row
-from constrained_gen.errors import DeadEnd
 from constrained_gen.tracking.budget import Budget
 from constrained_gen.tracking.cursor import Cursor
-from constrained_gen.tracking.rules import Emittable, Rules
+from constrained_gen.tracking.masking import Masker, RowRanking
+from constrained_gen.tracking.rules import Rules
 
 Tokens = NDArray[np.int64]
-RowRanking = Callable[[int, Row, int], list[int]]  # a row's index, then as `budget.Ranking`
 
 
 class Tracker:
@@ -30,14 +26,8 @@ class Tracker:
     ):
         self._rules = list(rules)
         self.budgets = list(budgets) or [None] * len(rules)
-        self._idle_until = min((one.idle_until for one in budgets if one), default=math.inf)
         self.cursors = [Cursor(entry) if entry else None for entry in rules]
-        self._first_row = first_row  # for messages
-        self._free = [index for index, entry in enumerate(rules) if entry is None]
-        self._groups: dict[Emittable, list[int]] = {}
-        for index, entry in enumerate(rules):
-            if entry:
-                self._groups.setdefault(entry.ids, []).append(index)
+        self._masker = Masker(self.cursors, self.budgets, range(first_row, first_row + len(rules)))
         self._tokens: Tokens = np.zeros((len(rules), 0), np.int64)
         # A hash per history, to know each one that was ever given a mask.
         self._keys = [0] * len(rules)
@@ -46,7 +36,7 @@ class Tracker:
     @property
     def ended(self) -> bool:
         """Whether there are constrained rows, and all of them are past their text."""
-        return bool(self._groups) and all(cursor.ended for cursor in self.cursors if cursor)
+        return any(self._rules) and all(cursor.ended for cursor in self.cursors if cursor)
 
     def follow(self, tokens: Tokens) -> bool:
         """Move to these generated tokens, or return False if this call cannot have made them.
@@ -103,51 +93,7 @@ class Tracker:
 
     def fill(self, mask: NDArray[np.int32], ranking: RowRanking | None = None) -> None:
         """Write each row's allowed ids. Budgets need `ranking`."""
-        for ids, rows in self._groups.items():
-            self._fill(mask, ids, rows)
-        if self._free:
-            mask[self._free] = -1
-        allowed = np.bitwise_or.reduce(mask, axis=1)
-        if not allowed.all():
-            raise self._dead_end(allowed.tolist().index(0))
-        if self._tokens.shape[1] <= self._idle_until:
-            return
-        for index, (cursor, budget) in enumerate(zip(self.cursors, self.budgets, strict=True)):
-            if cursor and budget and ranking and budget.is_near(cursor):
-                budget.restrict(cursor, mask[index], partial(ranking, index))
-
-    def _fill(self, mask: NDArray[np.int32], ids: Emittable, rows: list[int]) -> None:
-        # NumPy's overhead per call rivals the engine's work, so rows share the calls.
-        engine_rows = mask[:, : ids.vocabulary.words]
-        accepting, ended = [], []
-        for index in rows:
-            cursor = self.cursors[index]
-            assert cursor is not None
-            if cursor.ended:
-                ended.append(index)
-                continue
-            if cursor.tokens:
-                cursor.matcher.fill(engine_rows[index])
-            else:
-                mask[index] = cursor.rules.first_mask
-            if cursor.matcher.accepting:
-                accepting.append(index)
-        mask[np.array(rows)[:, None], ids.mixed_words] &= ids.text_bits[ids.mixed_words]
-        if accepting:
-            mask[accepting] |= ids.eos_bits
-        if ended:
-            mask[ended] = ids.halting_bits
-
-    def _dead_end(self, index: int) -> DeadEnd:
-        cursor = self.cursors[index]
-        assert cursor is not None
-        ids = cursor.rules.ids
-        text = ids.vocabulary.decode(cursor.tokens).decode(errors="replace")
-        return DeadEnd(
-            f"Row {self._first_row + index}: none of the model's {ids.width} tokens can continue "
-            f"{text[-80:]!r}. The tokenizer cannot spell what the constraint needs next, or "
-            "nothing can follow."
-        )
+        self._masker.fill(self.cursors, self._tokens.shape[1], mask, ranking)
 
 
 def history_key(tokens: Sequence[int]) -> int:

@@ -2,6 +2,15 @@
 
 from constrained_gen.vocabulary.model import Stops, eos_ids, head_width, stops
 from constrained_gen.vocabulary.table import Vocabulary
-from constrained_gen.vocabulary.tokenizer import text_tokenizer
+from constrained_gen.vocabulary.tokenizer import encoder, tag_tokens, text_tokenizer
 
-__all__ = ["Stops", "Vocabulary", "eos_ids", "head_width", "stops", "text_tokenizer"]
+__all__ = [
+    "Stops",
+    "Vocabulary",
+    "encoder",
+    "eos_ids",
+    "head_width",
+    "stops",
+    "tag_tokens",
+    "text_tokenizer",
+]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 
@@ -27,3 +28,28 @@ def special_ids(tokenizer: Any, added: dict[int, Any]) -> frozenset[int]:
     """Ids that never stand for text. `all_special_ids` alone misses reserved tokens."""
     flagged = {token for token, entry in added.items() if entry.special}
     return frozenset(flagged | {token for token in tokenizer.all_special_ids if token is not None})
+
+
+def tag_tokens(tokenizer: Any, texts: list[str]) -> tuple[tuple[str, int], ...]:
+    """The special and added tokens that occur in `texts`, each with its id."""
+    tokenizer = text_tokenizer(tokenizer)
+    added = added_tokens(tokenizer)
+    ids = sorted(special_ids(tokenizer, added) - added.keys())
+    # A normaliser may have changed an added token's piece, but not its content.
+    names = [(entry.content, token) for token, entry in sorted(added.items())]
+    names += zip(tokenizer.convert_ids_to_tokens(ids), ids, strict=True)
+    # Some tokenizers add runs of whitespace, which are text like any other.
+    return tuple(
+        (name, token)
+        for name, token in names
+        if name and name.strip() and any(name in text for text in texts)
+    )
+
+
+def encoder(tokenizer: Any) -> Callable[[str], list[int]]:
+    """Text to ids, with no special tokens added, by the shortest way that the tokenizer has."""
+    tokenizer = text_tokenizer(tokenizer)
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    if backend is None:
+        return lambda text: list(tokenizer.encode(text, add_special_tokens=False))
+    return lambda text: list(backend.encode(text, add_special_tokens=False).ids)

@@ -1,0 +1,185 @@
+"""Tools, from typed functions, pydantic models and OpenAI-style dicts."""
+
+from __future__ import annotations
+
+import inspect
+import json
+import typing
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, is_dataclass, replace
+from functools import lru_cache, partial
+from typing import Any
+
+import pydantic
+
+from constrained_gen.errors import ConstraintError, UnsupportedSchema
+from constrained_gen.schema import limits
+from constrained_gen.schema.sources import json_spec
+from constrained_gen.schema.specs import JsonSpec
+from constrained_gen.schema.text import is_unicode
+
+# OpenAI's name for the arguments' schema, then Anthropic's and MCP's.
+_SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")
+_KEYS = {"type", "name", "title", "description", "strict", *_SCHEMA_KEYS}
+_COMBINING = {"$ref", "allOf", "anyOf", "oneOf", "if", "dependentSchemas", "dependencies"}
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    arguments: JsonSpec
+    description: str = field(compare=False)
+    # Their schema as the prompt shows it; for a function, the function, which pickles.
+    source: Any = field(compare=False)
+
+    def value(self, text: str) -> Any:
+        """Validated arguments. A function's are those that were given, fit for `**`."""
+        if not callable(self.source):
+            return self.arguments.value(text)
+        if isinstance(self.source, type):
+            return replace(self.arguments, python_type=self.source).value(text)
+        model = _model_of(self.source)
+        found = replace(self.arguments, python_type=model).value(text)
+        fields = model.model_fields.items()
+        return {
+            one.alias: getattr(found, key) for key, one in fields if key in found.model_fields_set
+        }
+
+    def listing(self) -> dict[str, Any]:
+        """The tool as chat templates take it."""
+        if callable(self.source):
+            kind = self.source if isinstance(self.source, type) else _model_of(self.source)
+            schema = pydantic.TypeAdapter(kind).json_schema()
+            if "$ref" in schema:  # a model that holds itself; templates look for `properties`
+                schema |= schema["$defs"][schema.pop("$ref").rpartition("/")[2]]
+            schema = {k: v for k, v in schema.items() if k not in ("title", "description")}
+        else:
+            schema = json.loads(self.source)
+        function = {"name": self.name, "description": self.description, "parameters": schema}
+        return {"type": "function", "function": function}
+
+
+def read_tools(sources: Any, whitespace: str, key_order: str) -> tuple[Tool, ...]:
+    if isinstance(sources, Mapping | str | type) or not isinstance(sources, Iterable):
+        raise TypeError("tool_call() takes a list of tools. Put a single one in a list too.")
+    sources = list(sources)
+    if not 0 < len(sources) <= limits.TOOLS:
+        raise ValueError(f"tool_call() takes 1 to {limits.TOOLS:,} tools, got {len(sources):,}.")
+    spec = partial(json_spec, whitespace=whitespace, key_order=key_order)
+    tools = tuple(_read(source, index, spec) for index, source in enumerate(sources))
+    name, count = Counter(tool.name for tool in tools).most_common(1)[0]
+    if count > 1:
+        raise ValueError(f"{count} tools are named {name!r}. Give each a name of its own.")
+    return tools
+
+
+@contextmanager
+def blaming(name: str) -> Iterator[None]:
+    """Say which tool an error is about."""
+    try:
+        yield
+    except ConstraintError as error:
+        error.args = (f"Tool {name!r}: {error}",)
+        raise
+
+
+def _read(source: Any, index: int, spec: Callable[[Any], JsonSpec]) -> Tool:
+    if isinstance(source, Mapping):
+        return _from_dict(source.get("function", source), index, spec)
+    name = getattr(source, "__name__", "<")
+    is_model = isinstance(source, type) and (
+        issubclass(source, pydantic.BaseModel | dict) or is_dataclass(source)
+    )
+    if not (is_model or inspect.isroutine(source)) or name.startswith("<"):
+        raise TypeError(
+            f"Tool {index} is {source!r:.60}. A tool is a named function with typed parameters, "
+            "a pydantic model, or a dict with a name and parameters."
+        )
+    with blaming(name):
+        arguments = spec(source if is_model else _model_of(source))
+        schema = _as_object(json.loads(arguments.schema))
+    arguments = replace(arguments, schema=json.dumps(schema), python_type=None)
+    return Tool(name, arguments, inspect.cleandoc(source.__doc__ or ""), source)
+
+
+def _from_dict(source: Any, index: int, spec: Callable[[Any], JsonSpec]) -> Tool:
+    name = source.get("name") if isinstance(source, Mapping) else None
+    if not (isinstance(name, str) and name.isprintable() and is_unicode(name) and name.strip()):
+        raise ValueError(
+            f"Tool {index} has no usable name. Give it as {{'type': 'function', 'function': "
+            "{'name': ..., 'description': ..., 'parameters': {...}}}."
+        )
+    schema = next((source[key] for key in _SCHEMA_KEYS if source.get(key) is not None), None)
+    if schema is None and (unknown := source.keys() - _KEYS - {"return"}):
+        raise ValueError(
+            f"Tool {name!r} has {', '.join(map(repr, unknown))} but no 'parameters'. Put the "
+            "schema of its arguments there."
+        )
+    schema = {"type": "object", "properties": {}} if schema is None or schema == {} else schema
+    if not isinstance(schema, Mapping):
+        raise TypeError(f"Tool {name!r}: 'parameters' must be a JSON schema, as a dict.")
+    with blaming(name):
+        arguments = spec(_closed(_as_object(schema)))
+    shown = json.dumps(schema, default=dict)
+    return Tool(name, arguments, source.get("description") or "", shown)
+
+
+def _as_object(schema: Mapping[str, Any]) -> dict[str, Any]:
+    kinds = schema.get("type", "object")
+    if "object" not in (kinds if isinstance(kinds, list) else [kinds]):
+        raise UnsupportedSchema(
+            f"Arguments are a JSON object, but the schema's type is {kinds!r}. Make it a property "
+            "of an object.",
+            "type",
+            "/type",
+        )
+    # Before 2019, keywords beside a reference do not count.
+    wrapped = {**schema, "allOf": [{"$ref": schema["$ref"]}]} if _is_reference(schema) else schema
+    return {k: v for k, v in wrapped.items() if wrapped is schema or k != "$ref"} | {
+        "type": "object"
+    }
+
+
+def _is_reference(schema: Mapping[str, Any]) -> bool:
+    return "$ref" in schema and "allOf" not in schema
+
+
+def _closed(schema: dict[str, Any]) -> dict[str, Any]:
+    """A function fails on an argument that it does not declare."""
+    declared, required = schema.get("properties"), schema.get("required", [])
+    if not isinstance(declared, Mapping) or not isinstance(required, list):
+        return schema
+    if schema.keys() & {*_COMBINING, "unevaluatedProperties", "minProperties", "dependentRequired"}:
+        return schema
+    if any(not isinstance(key, str) or key not in declared for key in required):
+        return schema
+    return {**schema, "additionalProperties": schema.get("additionalProperties", False)}
+
+
+@lru_cache(maxsize=1024)
+def _model_of(function: Callable[..., Any]) -> type[pydantic.BaseModel]:
+    name, fields = function.__name__, {}
+    try:
+        parameters = inspect.signature(function).parameters.values()
+        hints = typing.get_type_hints(function, include_extras=True)
+    except (NameError, TypeError, ValueError) as error:
+        raise TypeError(
+            f"Tool {name!r}: its types cannot be read ({error}). Define them at the top level of "
+            "the function's module."
+        ) from None
+    for index, one in enumerate(parameters):
+        if one.kind not in (one.POSITIONAL_OR_KEYWORD, one.KEYWORD_ONLY):
+            raise TypeError(f"Tool {name!r}: {one} cannot be passed by name. Use named parameters.")
+        if one.name not in hints:
+            raise TypeError(f"Tool {name!r}: the parameter {one.name} has no type. Annotate it.")
+        # Fields go by alias, since pydantic reserves names that a parameter may have.
+        alias = pydantic.Field(alias=one.name)
+        default = ... if one.default is one.empty else one.default
+        fields[f"field_{index}"] = typing.Annotated[hints[one.name], alias], default
+    try:
+        return pydantic.create_model(name, **fields)  # type: ignore[call-overload,no-any-return]
+    except pydantic.PydanticUserError as error:
+        cause = str(error).partition("\n")[0]
+        raise UnsupportedSchema(f"A parameter's type has no JSON schema: {cause}") from error
