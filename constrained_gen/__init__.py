@@ -16,11 +16,15 @@ if TYPE_CHECKING:
     from constrained_gen.api.builders import choice, json_schema, lark, regex
     from constrained_gen.api.constraint import Constraint, logits_processor
     from constrained_gen.api.generation import generate
-    from constrained_gen.api.result import Result
+    from constrained_gen.api.ranking import rank
+    from constrained_gen.api.result import Result, ToolCall
+    from constrained_gen.api.streaming import stream
+    from constrained_gen.api.tools import tool_call
     from constrained_gen.diagnosis import doctor
     from constrained_gen.integrations.allowed_tokens import AllowedTokens, clamp
     from constrained_gen.integrations.logits_bias import LogitsBias
     from constrained_gen.integrations.outlines import OutlinesSampler
+    from constrained_gen.reply.spec import Thinking
 
 __all__ = [
     "AllowedTokens",
@@ -32,6 +36,8 @@ __all__ = [
     "LogitsBias",
     "OutlinesSampler",
     "Result",
+    "Thinking",
+    "ToolCall",
     "UnsupportedSchema",
     "choice",
     "clamp",
@@ -41,7 +47,10 @@ __all__ = [
     "kernels",
     "lark",
     "logits_processor",
+    "rank",
     "regex",
+    "stream",
+    "tool_call",
 ]
 
 # Loaded on first use: torch takes seconds to import, and some commands never need it.
@@ -51,6 +60,8 @@ _HOMES = {
     "LogitsBias": "integrations.logits_bias",
     "OutlinesSampler": "integrations.outlines",
     "Result": "api.result",
+    "Thinking": "reply.spec",
+    "ToolCall": "api.result",
     "choice": "api.builders",
     "clamp": "integrations.allowed_tokens",
     "doctor": "diagnosis",
@@ -58,7 +69,10 @@ _HOMES = {
     "json_schema": "api.builders",
     "lark": "api.builders",
     "logits_processor": "api.constraint",
+    "rank": "api.ranking",
     "regex": "api.builders",
+    "stream": "api.streaming",
+    "tool_call": "api.tools",
 }
 
 if not TYPE_CHECKING:  # so that type checkers still catch misspelt names

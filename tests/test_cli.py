@@ -1,3 +1,4 @@
+import io
 import json
 import re
 import subprocess
@@ -32,6 +33,16 @@ def test_only_the_result_is_printed(folder):
     )
     assert (done.returncode, done.stderr) == (0, "")
     jsonschema.validate(json.loads(done.stdout), SCHEMA)
+
+
+def test_a_terminal_sees_the_text_grow(folder, capsys, monkeypatch):
+    command = ["generate", "--model", str(folder), "--regex", r"(\d, ){9}\x1b", "hello"]
+    assert main(command) == 0
+    whole, terminal, shown = capsys.readouterr().out, io.StringIO(), set()
+    terminal.isatty, terminal.flush = lambda: True, lambda: shown.add(terminal.getvalue())
+    monkeypatch.setattr(sys, "stdout", terminal)
+    assert main(command) == 0
+    assert len(shown) > 3 and terminal.getvalue() == whole.replace("\x1b", "\\u001b")
 
 
 @pytest.mark.parametrize(

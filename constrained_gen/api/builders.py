@@ -7,13 +7,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
+from constrained_gen.api import templates
 from constrained_gen.api.constraint import Constraint
 from constrained_gen.engines import default_engine
 from constrained_gen.integrations.foreign import foreign_spec
+from constrained_gen.reply.formats import TAGS
+from constrained_gen.reply.spec import Calling, ReplySpec, Thinking
 from constrained_gen.schema import sources
 from constrained_gen.schema.regular.patterns import with_flags
 from constrained_gen.schema.specs import ChoiceSpec, JsonSpec, LarkSpec, RegexSpec, Spec
-from constrained_gen.vocabulary import Vocabulary, head_width, stops
+from constrained_gen.schema.text import is_unicode
+from constrained_gen.vocabulary import Vocabulary, head_width, stops, tag_tokens
 
 EosIds = int | Sequence[int] | None
 
@@ -25,6 +29,7 @@ def json_schema(
     model: Any = None,
     eos_token_id: EosIds = None,
     engine: str | None = None,
+    thinking: Thinking | None = None,
     whitespace: Literal["flexible", "single_line", "compact"] = "flexible",
     key_order: Literal["declared", "any"] = "declared",
     documents: Mapping[str, Any] | None = None,
@@ -38,7 +43,7 @@ def json_schema(
     spec: Spec = sources.json_spec(True if foreign else schema, whitespace, key_order, documents)
     if foreign:
         spec = _with_options(foreign, spec)
-    return build(spec, tokenizer, model, eos_token_id, engine)
+    return build(spec, tokenizer, model, eos_token_id, engine, thinking)
 
 
 def regex(
@@ -48,15 +53,16 @@ def regex(
     model: Any = None,
     eos_token_id: EosIds = None,
     engine: str | None = None,
+    thinking: Thinking | None = None,
 ) -> Constraint:
     """Text that `pattern` matches in full."""
     if foreign := foreign_spec(pattern):
-        return build(foreign, tokenizer, model, eos_token_id, engine)
+        return build(foreign, tokenizer, model, eos_token_id, engine, thinking)
     if isinstance(pattern, re.Pattern) and isinstance(pattern.pattern, str):
         pattern = with_flags(pattern)
     if not isinstance(pattern, str):
         raise TypeError(f"regex() takes a pattern as text, got {type(pattern).__name__}.")
-    return build(RegexSpec(pattern), tokenizer, model, eos_token_id, engine)
+    return build(RegexSpec(pattern), tokenizer, model, eos_token_id, engine, thinking)
 
 
 def choice(
@@ -66,10 +72,11 @@ def choice(
     model: Any = None,
     eos_token_id: EosIds = None,
     engine: str | None = None,
+    thinking: Thinking | None = None,
 ) -> Constraint:
     """Exactly one of `options`, each taken literally."""
     if foreign := foreign_spec(options):
-        return build(foreign, tokenizer, model, eos_token_id, engine)
+        return build(foreign, tokenizer, model, eos_token_id, engine, thinking)
     if isinstance(options, str):
         raise TypeError("choice() takes a list of strings, not one string.")
     texts = list(options)
@@ -81,13 +88,13 @@ def choice(
                 f"choice() takes strings, got {text!r}. For other values, pass a Literal or an "
                 "Enum to json_schema()."
             )
-        if text.encode(errors="ignore").decode() != text:
+        if not is_unicode(text):
             raise ValueError(
                 f"The option {text!r} holds a lone surrogate, which no model can write."
             )
     # `str.__str__` gives the value of a string enum member, not its name.
     spec = ChoiceSpec(tuple(dict.fromkeys(map(str.__str__, texts))))
-    return build(spec, tokenizer, model, eos_token_id, engine)
+    return build(spec, tokenizer, model, eos_token_id, engine, thinking)
 
 
 def lark(
@@ -97,13 +104,14 @@ def lark(
     model: Any = None,
     eos_token_id: EosIds = None,
     engine: str | None = None,
+    thinking: Thinking | None = None,
 ) -> Constraint:
     """Text in the language of a grammar in llguidance's dialect of Lark."""
     if foreign := foreign_spec(grammar):
-        return build(foreign, tokenizer, model, eos_token_id, engine)
+        return build(foreign, tokenizer, model, eos_token_id, engine, thinking)
     if not isinstance(grammar, str):
         raise TypeError(f"lark() takes the grammar's text, got {type(grammar).__name__}.")
-    return build(LarkSpec(grammar), tokenizer, model, eos_token_id, engine)
+    return build(LarkSpec(grammar), tokenizer, model, eos_token_id, engine, thinking)
 
 
 def _with_options(foreign: Spec, options: Spec) -> Spec:
@@ -119,9 +127,24 @@ def _with_options(foreign: Spec, options: Spec) -> Spec:
 
 
 def build(
-    spec: Spec, tokenizer: Any, model: Any, eos_token_id: EosIds, engine: str | None
+    spec: Spec | None,
+    tokenizer: Any,
+    model: Any,
+    eos_token_id: EosIds,
+    engine: str | None,
+    thinking: Thinking | None,
+    calling: Calling | None = None,
 ) -> Constraint:
-    engine = default_engine(spec) if engine is None else engine
+    if thinking is not None and not isinstance(thinking, Thinking):
+        raise TypeError(f"thinking takes a Thinking(start, end, max_tokens), got {thinking!r:.60}.")
+    if engine is None:
+        engine = "llguidance" if spec is None else default_engine(spec)
     width = None if model is None else head_width(model)
     ends = stops(tokenizer, model, eos_token_id)
-    return Constraint(spec, Vocabulary.of(tokenizer), engine, ends, width)
+    whole: Spec | ReplySpec | None = spec
+    if whole is None or thinking or calling:
+        texts = [thinking.start, thinking.end] if thinking else []
+        tags = tag_tokens(tokenizer, [*texts, *(TAGS[calling.format] if calling else ())])
+        turn = templates.turn_marker(tokenizer, thinking) if thinking else ""
+        whole = ReplySpec(spec, calling, thinking, tags, turn)
+    return Constraint(whole, Vocabulary.of(tokenizer), engine, ends, width)

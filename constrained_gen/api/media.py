@@ -47,7 +47,7 @@ def with_images(prompts: list[Prompt], images: Any) -> list[Chat]:
 
 
 def encode(
-    chats: list[Chat], processor: Any, pad: int, side: str, dtype: torch.dtype
+    chats: list[Chat], processor: Any, pad: int, side: str, dtype: torch.dtype, **options: Any
 ) -> dict[str, Any]:
     if text_tokenizer(processor) is processor:
         raise TypeError(
@@ -57,11 +57,11 @@ def encode(
     inputs = dict(
         processor.apply_chat_template(
             chats,
-            add_generation_prompt=True,
             tokenize=True,
             return_dict=True,
             return_tensors="pt",
             padding=len(chats) > 1,
+            **{"add_generation_prompt": not options.get("continue_final_message"), **options},
         )
     )
     # The processor pads on its tokenizer's side, which is the caller's to set.

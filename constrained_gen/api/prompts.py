@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from constrained_gen.api import templates
+from constrained_gen.reply.spec import Calling
 from constrained_gen.vocabulary import text_tokenizer
 
 Prompt = str | Sequence[Mapping[str, Any]]
@@ -39,8 +41,30 @@ def _is_prompt(value: Any) -> bool:
     )
 
 
-def encode(prompts: list[Prompt], tokenizer: Any, pad: int, side: str) -> dict[str, torch.Tensor]:
-    rows = [_token_ids(prompt, tokenizer) for prompt in prompts]
+class Chat(NamedTuple):
+    """How one prompt goes through the chat template."""
+
+    prompt: Prompt
+    options: dict[str, Any]  # for `apply_chat_template`
+
+
+def with_tools(prompt: Prompt, calling: Calling, tools: list[dict[str, Any]], taken: bool) -> Chat:
+    """Tools that are not `taken` by the template are told of in the first message."""
+    if taken:
+        return Chat(prompt, {"tools": tools})
+    words = templates.instructions(calling, tools)
+    if isinstance(prompt, str):
+        return Chat(f"{words}\n\n{prompt}", {})
+    content = prompt[0].get("content") or ""
+    if isinstance(content, str):
+        content = f"{words}\n\n{content}"
+    else:
+        content = [{"type": "text", "text": f"{words}\n\n"}, *content]
+    return Chat([{**prompt[0], "content": content}, *prompt[1:]], {})
+
+
+def encode(chats: list[Chat], tokenizer: Any, pad: int, side: str) -> dict[str, torch.Tensor]:
+    rows = [_token_ids(chat.prompt, tokenizer, **chat.options) for chat in chats]
     longest = max(map(len, rows))
     input_ids = torch.full((len(rows), longest), pad)
     attention_mask = torch.zeros_like(input_ids)
@@ -53,15 +77,17 @@ def encode(prompts: list[Prompt], tokenizer: Any, pad: int, side: str) -> dict[s
     return {"input_ids": input_ids, "attention_mask": attention_mask}
 
 
-def _token_ids(prompt: Prompt, tokenizer: Any) -> list[int]:
-    inner = text_tokenizer(tokenizer)
-    owner = next((one for one in (tokenizer, inner) if getattr(one, "chat_template", None)), None)
+def _token_ids(prompt: Prompt, tokenizer: Any, **options: Any) -> list[int]:
+    inner, owner = text_tokenizer(tokenizer), templates.owner(tokenizer)
     if owner is None:
         if not isinstance(prompt, str):
             raise ValueError("The tokenizer has no chat template. Pass the prompt as text.")
+        if options:
+            raise ValueError("The tokenizer has no chat template. Leave chat_template_kwargs out.")
         return list(inner(prompt)["input_ids"])
-    if isinstance(prompt, str):
-        content = prompt if owner is inner else [{"type": "text", "text": prompt}]
-        prompt = [{"role": "user", "content": content}]
-    text = owner.apply_chat_template(list(prompt), tokenize=False, add_generation_prompt=True)
+    messages = [templates.turn(tokenizer, "user", prompt)] if isinstance(prompt, str) else prompt
+    options = {"add_generation_prompt": not options.get("continue_final_message"), **options}
+    if not getattr(owner, "chat_template", None):  # mistral-common's text does not encode back
+        return list(owner.apply_chat_template(messages, return_dict=True, **options)["input_ids"])
+    text = owner.apply_chat_template(list(messages), tokenize=False, **options)
     return list(inner(text, add_special_tokens=False)["input_ids"])

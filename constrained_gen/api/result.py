@@ -2,8 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    name: str
+    arguments: Any
+    """Validated: a dict that suits `function(**arguments)`, or an instance of the tool's model."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -11,9 +18,19 @@ class Result:
     value: Any
     """The parsed and validated output; None when `error` is set."""
     text: str
+    """The output, without its thinking block."""
     token_ids: list[int]
     """The new tokens, with the EOS that ended them and without padding."""
-    finish: Literal["complete", "closed", "truncated"]
-    """"closed": the budget shaped the output. "truncated": it stops early and has no value."""
+    finish: Literal["complete", "closed", "truncated", "partial"]
+    """"closed": the budget shaped the output. "truncated": it stops early and has no value.
+    "partial": `stream` has more to come, and the value is not validated."""
     error: str | None = None
     """Why there is no value: the output is truncated, or a pydantic validator refused it."""
+    reasoning: str | None = None
+    """The text of the thinking block, if there was one."""
+    calls: list[ToolCall] = field(default_factory=list)
+    """The tools that the model called. If there are any, `value` is this list too."""
+    path: Literal["fast", "stock"] = field(default="stock", compare=False)
+    """Which decoding loop ran: ours, or `model.generate`."""
+    path_reason: str | None = field(default=None, compare=False)
+    """Why it was not ours."""

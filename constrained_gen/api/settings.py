@@ -62,6 +62,11 @@ class Settings:
         return (self.value("num_beams") or 1) > 1 and not any(map(self.value, stoppers))
 
     @property
+    def one_token_per_step(self) -> bool:
+        others = ("assistant_model", "prompt_lookup_num_tokens", "custom_generate")
+        return (self.value("num_beams") or 1) == 1 and all(self.value(n) is None for n in others)
+
+    @property
     def needs_tokenizer(self) -> bool:
         return bool(self.value("stop_strings") or self.value("token_healing"))
 
@@ -76,9 +81,14 @@ class Settings:
         )
         return next((int(pad) for pad in candidates if pad is not None and 0 <= pad < rows), 0)
 
-    def max_new_tokens(self, prompt_length: int, least: Callable[[], int]) -> int:
-        """The budget. Without one from the caller or the model, it is at least `least()`."""
-        wanted = self._wanted(prompt_length, least)
+    def max_new_tokens(
+        self, prompt_length: int, least: Callable[[], int], thinking: int = 0
+    ) -> int:
+        """The budget. Without one from the caller, it is at least `least()`.
+
+        Our own default leaves the answer its room after `thinking` tokens.
+        """
+        wanted = self._wanted(prompt_length, least, DEFAULT_MAX_NEW_TOKENS + thinking)
         context = _learned_positions(self._model)
         if context is None or not isinstance(wanted, int):
             return wanted
@@ -90,7 +100,7 @@ class Settings:
             )
         return min(wanted, room)
 
-    def _wanted(self, prompt_length: int, least: Callable[[], int]) -> int:
+    def _wanted(self, prompt_length: int, least: Callable[[], int], default: int) -> int:
         used = 1 if self.encoder_decoder else prompt_length
         if (budget := self.given("max_new_tokens")) is not None:
             return budget  # type: ignore[no-any-return]
@@ -103,7 +113,7 @@ class Settings:
                     "Pass max_new_tokens instead."
                 )
             return int(total - used)
-        default = self._model.generation_config.max_new_tokens or DEFAULT_MAX_NEW_TOKENS
+        default = self._model.generation_config.max_new_tokens or default
         config = self._model.config.get_text_config()
         context = getattr(config, "max_position_embeddings", None)
         return max(least(), min(default, context - used) if context else default)

@@ -3,24 +3,21 @@
 from __future__ import annotations
 
 import argparse
+import re
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import constrained_gen as cg
-from constrained_gen.cli.loading import DEFAULT_MODEL, load_model, load_tokenizer
+from constrained_gen.cli.loading import add_options, build_constraint, load_model, load_tokenizer
+
+# A terminal would obey these.
+_CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
 
 
 def register(commands: Any) -> None:
     parser = commands.add_parser("generate", help="answer one prompt under a constraint")
-    kind = parser.add_mutually_exclusive_group(required=True)
-    kind.add_argument("--schema", metavar="FILE", help="a JSON or YAML schema")
-    kind.add_argument("--regex", metavar="R", help="a pattern that the whole answer matches")
-    kind.add_argument(
-        "--choice", metavar="OPTION", nargs="+", action="extend", help="the allowed answers"
-    )
-    parser.add_argument("--model", default=DEFAULT_MODEL, help="default: %(default)s")
-    parser.add_argument("--device", help="default: cuda when there is one, else cpu")
-    parser.add_argument("--max-new-tokens", metavar="N", type=int, help="default: 512")
+    add_options(parser)
     parser.add_argument("prompt", metavar="PROMPT", nargs="?", help="text, or - to read stdin")
     parser.set_defaults(run=run, fail=parser.error)
 
@@ -35,18 +32,34 @@ def run(args: argparse.Namespace) -> int:
 
     # The constraint comes before the weights, so that a mistake in it shows at once.
     tokenizer = load_tokenizer(args.model)
-    if args.schema is not None:
-        constraint = cg.json_schema(args.schema, tokenizer)
-    elif args.regex is not None:
-        constraint = cg.regex(args.regex, tokenizer)
-    else:
-        constraint = cg.choice(args.choice, tokenizer)
+    constraint = build_constraint(args, tokenizer)
     model = load_model(args.model, args.device)
 
-    result = cg.generate(model, tokenizer, prompt, constraint, max_new_tokens=args.max_new_tokens)
+    options = {"max_new_tokens": args.max_new_tokens}
+    if sys.stdout.isatty():
+        result = _show(cg.stream(model, tokenizer, prompt, constraint, **options))
+    else:
+        result = cg.generate(model, tokenizer, prompt, constraint, **options)
+        if not result.error:
+            print(result.text)
     if result.error:
         raise cg.Incomplete(f"{result.error} Raise --max-new-tokens.")
-    print(result.text)
     if result.finish == "closed":
         print("constrained-gen: cut short to fit --max-new-tokens", file=sys.stderr)
     return 0
+
+
+def _show(results: Iterator[cg.Result]) -> cg.Result:
+    """Print the text as it grows, and return the last result."""
+    shown = 0
+    try:
+        for result in results:
+            print(_CONTROL.sub(_escaped, result.text[shown:]), end="", flush=True)
+            shown = len(result.text)
+    finally:
+        print()
+    return result
+
+
+def _escaped(match: re.Match[str]) -> str:
+    return f"\\u{ord(match[0]):04x}"

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from constrained_gen.integrations.caller import is_same, running_generate
-from constrained_gen.tracking.tracker import Tracker
+from constrained_gen.integrations.herald import EarlyCopy, early_copy
+from constrained_gen.tracking.tracker import Tokens, Tracker
 
 # On an ordinary step only this much of the prompt is compared, so long prompts cost nothing.
 _WINDOW = 64
@@ -18,20 +19,25 @@ _WINDOW = 64
 class Call:
     """One call of `generate`, whose prompt is the first `input_ids` seen."""
 
-    def __init__(self, prompt: torch.Tensor, tracker: Tracker, width: int, words: int):
+    def __init__(self, prompt: Tokens, tracker: Tracker, width: int, words: int):
         self.tracker = tracker
         self.width, self.words = width, words  # of its scores, and of its masks
         self.owner = running_generate()
-        self._prompt = _to_host(prompt)
+        self.prompt = prompt
         self._generated = 0
+        self._early: EarlyCopy | None = None
+
+    def expect(self, input_ids: torch.Tensor) -> None:
+        """Start on the copy that `follow` will need, if it is given this very tensor."""
+        self._early = early_copy(input_ids, self._window)
 
     @property
-    def prompt_length(self) -> int:
-        return int(self._prompt.shape[1])
+    def _window(self) -> int:
+        return max(0, int(self.prompt.shape[1]) - _WINDOW)
 
     def follow(self, input_ids: torch.Tensor) -> bool:
         """Move to `input_ids`, or return False if they cannot belong to this call."""
-        rows, start = self._prompt.shape
+        rows, start = self.prompt.shape
         generated = input_ids.shape[1] - start
         if input_ids.shape[0] != rows or generated < 0:
             return False
@@ -40,9 +46,11 @@ class Call:
         # A later call continues only an output that was cut off and is handed back as it is.
         if not (same or extends):
             return False
-        first = max(0, start - _WINDOW) if same and extends and generated > 1 else 0
-        tail = _to_host(input_ids[:, first:])
-        if not np.array_equal(tail[:, : start - first], self._prompt[:, first:]):
+        first = self._window if same and extends and generated > 1 else 0
+        early, self._early = self._early, None
+        copied = early.of(input_ids, first) if early else None
+        tail = to_host(input_ids[:, first:] if copied is None else copied)
+        if not np.array_equal(tail[:, : start - first], self.prompt[:, first:]):
             return False
         if not self.tracker.follow(tail[:, start - first :]):
             return False
@@ -76,7 +84,7 @@ class Calls:
         return call
 
 
-def _to_host(ids: torch.Tensor) -> np.ndarray:
+def to_host(ids: torch.Tensor) -> Tokens:
     # Always a copy: beam search rewrites its buffers in place.
     host = ids.cpu().numpy()
     return np.array(host, dtype=np.int64, order="C")

@@ -33,6 +33,12 @@ def assistant_tokenizer() -> Any:
     return frames[-1].f_locals.get("assistant_tokenizer") if frames else None
 
 
+def running_model() -> Any:
+    """The model whose `generate` is under way, if there is one."""
+    frames = list(_frames("generate"))
+    return frames[-1].f_locals.get("self") if frames else None
+
+
 def _frames(function: str) -> Iterator[FrameType]:
     """The frames of that method of transformers' models, innermost first."""
     frame = inspect.currentframe()

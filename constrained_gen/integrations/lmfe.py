@@ -42,7 +42,8 @@ def build_transformers_prefix_allowed_tokens_fn(
     vocabulary, ends = Vocabulary.of(tokenizer), stops(tokenizer, model, None)
     width = assumed_width(vocabulary, ends) if model is None else head_width(model)
     grammar = compile_grammar(spec, vocabulary, default_engine(spec))
-    return PrefixFunction(Rules(grammar, emittable(vocabulary, ends, width)))
+    rules = Rules(grammar, emittable(vocabulary, ends, width))
+    return PrefixFunction(lambda prompt: rules)
 
 
 def build_token_enforcer_tokenizer_data(tokenizer: Any) -> Any:

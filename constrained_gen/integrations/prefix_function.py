@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 
-from constrained_gen.integrations.call import Call, Calls
+from constrained_gen.integrations.call import Call, Calls, to_host
 from constrained_gen.integrations.caller import assistant_tokenizer
 from constrained_gen.integrations.refusals import refuse_other_tokenizer
 from constrained_gen.masks.bits import unpack
 from constrained_gen.tracking.rules import Rules
-from constrained_gen.tracking.tracker import Tracker
+from constrained_gen.tracking.tracker import Tokens, Tracker
 from constrained_gen.vocabulary import Stops, Vocabulary
 
 
@@ -22,8 +24,8 @@ def assumed_width(vocabulary: Vocabulary, stops: Stops) -> int:
 class PrefixFunction:
     """Returns the allowed ids as a tensor, which transformers indexes far faster than a list."""
 
-    def __init__(self, rules: Rules):
-        self._rules = rules
+    def __init__(self, rules_for: Callable[[Tokens], Rules]):
+        self._rules_for = rules_for  # a prompt
         self.reset()
 
     def reset(self) -> None:
@@ -42,5 +44,6 @@ class PrefixFunction:
 
     def _begin(self, batch_id: int, prompt: torch.Tensor) -> Call:
         refuse_other_tokenizer(assistant_tokenizer())
-        ids = self._rules.ids
-        return Call(prompt, Tracker([self._rules], first_row=batch_id), ids.width, ids.words)
+        host = to_host(prompt)
+        rules = self._rules_for(host[0])
+        return Call(host, Tracker([rules], first_row=batch_id), rules.ids.width, rules.ids.words)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,9 +12,10 @@ from transformers import LogitsProcessor
 
 from constrained_gen.engines.contract import Row
 from constrained_gen.errors import ConstraintError
-from constrained_gen.integrations.call import Call, Calls
+from constrained_gen.integrations.call import Call, Calls, to_host
 from constrained_gen.integrations.caller import assistant_tokenizer
-from constrained_gen.integrations.refusals import refuse_other_tokenizer
+from constrained_gen.integrations.herald import Herald
+from constrained_gen.integrations.refusals import NotPaged, refuse_other_tokenizer
 from constrained_gen.masks.apply import apply_mask, host_mask
 from constrained_gen.masks.bits import unpack, words
 from constrained_gen.tracking.plan import Plan
@@ -52,9 +54,9 @@ class ConstraintProcessor(LogitsProcessor):
         rows, width = scores.shape
         call = self._call
         if call is None or width != call.width or not call.follow(input_ids):
-            call = self._calls.begin(self._begin(input_ids, width))
+            call = self._begin(input_ids, width)
         mask = host_mask(rows, call.words, scores.device)
-        call.tracker.fill(mask.numpy(), partial(_best, scores))
+        call.tracker.fill(mask.numpy(), partial(best_allowed, scores))
         return apply_mask(scores, mask)
 
     def _begin(self, prompt: torch.Tensor, width: int) -> Call:
@@ -66,14 +68,28 @@ class ConstraintProcessor(LogitsProcessor):
                 f"There are {len(self._constraints)} constraints for {len(prompt)} rows. "
                 "Give one per prompt, with None for a free one."
             )
-        plans = [bind(width) if bind else None for bind in self._constraints]
-        budgets = [plan.budget(self._max_new_tokens) if plan else None for plan in plans]
-        rules = [plan.rules if plan else None for plan in plans for _ in range(repeats)]
+        host = to_host(prompt)
+        rules, budgets = [], []
+        for index, bind in enumerate(self._constraints):
+            rows = host[index * repeats : (index + 1) * repeats]
+            plans = [bind(width).for_prompt(row) if bind else None for row in rows]
+            limit = self._max_new_tokens
+            shared = {plan: plan.budget(limit) for plan in set(plans) if plan and limit is not None}
+            rules += [plan.rules if plan else None for plan in plans]
+            budgets += [shared.get(plan) if plan else None for plan in plans]
         sizes = {entry.ids.words for entry in rules if entry}
         if len({entry.ids.vocabulary.words for entry in rules if entry}) > 1:
             raise ConstraintError("Build the constraints of one batch from the same tokenizer.")
-        tracker = Tracker(rules, [budget for budget in budgets for _ in range(repeats)])
-        return Call(prompt, tracker, width, max(sizes, default=words(width)))
+        size = max(sizes, default=words(width))
+        return self._calls.begin(Call(host, Tracker(rules, budgets), width, size))
+
+    def _criteria(self, others: Iterable[Any] = ()) -> NotPaged:
+        """Stopping criteria that stop nothing, and let masks be made while the model runs."""
+        return NotPaged([*others, Herald(self._announce)])
+
+    def _announce(self, input_ids: torch.Tensor) -> None:
+        if call := self._call:
+            call.expect(input_ids)
 
     def _shaped(self, prompt: int, tokens: Sequence[int]) -> bool:
         """Whether the budget shaped `tokens`, an output of the last call for that prompt."""
@@ -82,7 +98,7 @@ class ConstraintProcessor(LogitsProcessor):
         return budget is not None and budget.shaped(tokens)
 
 
-def _best(scores: torch.Tensor, row: int, mask: Row, count: int) -> list[int]:
+def best_allowed(scores: torch.Tensor, row: int, mask: Row, count: int) -> list[int]:
     ids = unpack(mask)
     values = scores[row].detach().float().cpu().numpy()[ids]
     if count == 1:

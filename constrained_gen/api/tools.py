@@ -1,0 +1,74 @@
+"""The constraint for tool calls."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
+
+from constrained_gen.api import templates
+from constrained_gen.api.builders import EosIds, build
+from constrained_gen.api.constraint import Constraint
+from constrained_gen.reply.spec import Calling, ReplySpec, Thinking
+from constrained_gen.schema.sources import json_spec
+from constrained_gen.schema.specs import Spec
+from constrained_gen.schema.tools import Tool, read_tools
+
+
+def tool_call(
+    tools: Iterable[Any],
+    tokenizer: Any,
+    *,
+    format: Literal["hermes", "llama3", "mistral", "json"] | None = None,
+    tool_choice: str | Mapping[str, Any] = "auto",
+    parallel: bool = False,
+    answer: Any = None,
+    model: Any = None,
+    eos_token_id: EosIds = None,
+    engine: str | None = None,
+    thinking: Thinking | None = None,
+    whitespace: Literal["flexible", "single_line", "compact"] = "flexible",
+    key_order: Literal["declared", "any"] = "declared",
+) -> Constraint:
+    """Calls of `tools`: typed functions, pydantic models or OpenAI-style dicts.
+
+    `format` is read from the chat template when not given. `tool_choice` is "auto", "required" or
+    a tool's name. Under "auto", a reply that calls no tool is free text, or fits `answer`: a
+    `Constraint`, or anything that `json_schema` takes.
+    """
+    offered = read_tools(tools, whitespace, key_order)
+    required = tool_choice != "auto"
+    if not isinstance(parallel, bool):
+        raise TypeError(f"parallel must be True or False, got {parallel!r}.")
+    if required and answer is not None:
+        raise ValueError(
+            f"With tool_choice={tool_choice!r} every reply is a call, so answer would never "
+            'apply. Leave it out, or pass tool_choice="auto".'
+        )
+    allowed = offered if tool_choice in ("auto", "required") else (_named(offered, tool_choice),)
+    calling = Calling(
+        allowed, templates.tool_format(tokenizer, format), required, parallel, offered
+    )
+    spec = None if answer is None else _answer(answer, whitespace, key_order)
+    return build(spec, tokenizer, model, eos_token_id, engine, thinking, calling)
+
+
+def _named(tools: tuple[Tool, ...], choice: Any) -> Tool:
+    if isinstance(choice, Mapping):  # as OpenAI's clients write it
+        choice = choice.get("function", choice).get("name")
+    by_name = {tool.name: tool for tool in tools}
+    if isinstance(choice, str) and choice in by_name:
+        return by_name[choice]
+    nearest = difflib.get_close_matches(str(choice), by_name, n=1, cutoff=0)[0]
+    raise ValueError(
+        f'tool_choice must be "auto", "required" or the name of a tool, such as {nearest!r}; '
+        f"got {choice!r:.60}."
+    )
+
+
+def _answer(source: Any, whitespace: str, key_order: str) -> Spec:
+    if not isinstance(source, Constraint):
+        return json_spec(source, whitespace, key_order)
+    if isinstance(source._spec, ReplySpec):
+        raise ValueError("answer cannot hold thinking or tools. Pass those to tool_call() itself.")
+    return source._spec

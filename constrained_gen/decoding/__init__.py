@@ -1,0 +1,1 @@
+"""Our own forward passes: the fast loop behind `generate`, and ranking."""

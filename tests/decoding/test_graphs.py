@@ -1,0 +1,119 @@
+"""Buckets and graphs. Without a GPU the recording is simulated: a replay runs the function."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+
+import constrained_gen as cg
+from constrained_gen.decoding import graphs, loop, passes
+from constrained_gen.decoding.store import Store, bucket
+from constrained_gen.decoding.twin import Twin
+from tests import toys
+from tests.compat.cases import PROMPTS, SCHEMA
+from tests.compat.test_fast_loop import FAMILIES, NESTED, family_model
+
+OPTIONS = {"max_new_tokens": 110}
+
+
+class Simulated:
+    """As with a real graph, inputs are read where they were, and the output is overwritten."""
+
+    recorded, failure = 0, None
+
+    def __init__(self, device):
+        pass
+
+    def record(self, function):
+        Simulated.recorded += 1
+        if Simulated.failure and Simulated.recorded > 2:
+            raise Simulated.failure
+        output = function()
+        return lambda: output.copy_(function())
+
+
+@pytest.fixture
+def simulated(monkeypatch):
+    monkeypatch.setattr(graphs, "Recorder", Simulated)
+    monkeypatch.setattr(graphs, "_memory", lambda device: 2**30)
+    monkeypatch.setattr(graphs, "_SHORTEST", 32)
+    monkeypatch.setitem(passes._FREE_TOKENS, "cpu", 256)
+    monkeypatch.setattr(
+        loop, "_passes", lambda model, prompt: graphs.GraphPasses(graphs.shelf_of(model), prompt)
+    )
+    monkeypatch.setattr(Simulated, "recorded", 0)
+    return Simulated
+
+
+def agrees(model, tokenizer, prompts):
+    ours = cg.generate(model, tokenizer, prompts, NESTED, **OPTIONS)
+    stock = cg.generate(model, tokenizer, prompts, NESTED, fast=False, **OPTIONS)
+    return ours == stock and ours[0].path == "fast"
+
+
+def test_bucket_sizes():
+    assert sorted({bucket(size) for size in range(1, 25)}) == [1, 2, 3, 4, 6, 8, 12, 16, 24]
+    assert all(size <= bucket(size) <= 1.5 * size for size in range(1, 3000))
+
+
+def test_buckets_grow_and_are_reused(simulated, tokenizer):
+    model, prompts = toys.tiny_model(tokenizer), [*PROMPTS, "a", "b"]
+    assert agrees(model, tokenizer, prompts)
+    recorded = simulated.recorded
+    assert len(graphs.shelf_of(model)._idle) > 1
+    assert agrees(model, tokenizer, prompts) and simulated.recorded == recorded
+    assert agrees(model, tokenizer, [*prompts[::-1], "c"])
+
+
+def test_what_is_kept_is_bounded_and_goes_with_the_model(simulated, monkeypatch, tokenizer):
+    model = toys.tiny_model(tokenizer)
+    monkeypatch.setattr(graphs, "_memory", lambda device: 8 * 400_000)
+    for rows in (1, 2, 3, 4, 6, 24):
+        cg.generate(model, tokenizer, ["a"] * rows, SCHEMA, max_new_tokens=40)
+        assert 0 < sum(one.bytes for one in graphs.shelf_of(model)._idle) <= 400_000
+    shelf = weakref.ref(graphs.shelf_of(model))
+    del model
+    gc.collect()
+    assert shelf() is None
+
+
+def test_replaced_weights_get_new_graphs(simulated, tokenizer):
+    model = toys.tiny_model(tokenizer)
+    shelf = graphs.shelf_of(model)
+    model.model.layers[0].mlp = toys.tiny_model(tokenizer, seed=1).model.layers[0].mlp
+    assert agrees(model, tokenizer, PROMPTS) and graphs.shelf_of(model) is not shelf
+
+
+def test_a_failed_recording_costs_only_speed(simulated, monkeypatch, tokenizer):
+    model = toys.tiny_model(tokenizer)
+    monkeypatch.setattr(simulated, "failure", torch.cuda.OutOfMemoryError())
+    assert agrees(model, tokenizer, PROMPTS) and not graphs.shelf_of(model).broken
+    monkeypatch.setattr(simulated, "failure", RuntimeError("not capturable"))
+    with pytest.warns(UserWarning, match="without CUDA graphs.*not capturable"):
+        assert agrees(model, tokenizer, PROMPTS)
+    recorded = simulated.recorded
+    assert agrees(model, tokenizer, PROMPTS) and simulated.recorded == recorded
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_pass_never_reads_a_tensor(tokenizer, family):
+    """A graph could not record that. Fake tensors raise on it."""
+    twin = Twin(family_model(family, tokenizer))
+    with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
+        store = Store([(torch.zeros(3, 2, 32, 8), torch.zeros(3, 2, 32, 8)) for _ in range(2)])
+        logits = twin(store, torch.zeros(3, 6, dtype=torch.long), 32)
+    assert logits.shape == (3, 4, len(tokenizer) + 9)
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("error:This model decodes without")
+@pytest.mark.parametrize("family", FAMILIES)
+def test_on_a_gpu(tokenizer, family):
+    model = family_model(family, tokenizer).cuda()
+    assert agrees(model, tokenizer, PROMPTS) and agrees(model, tokenizer, PROMPTS[::-1])
+    assert graphs.shelf_of(model)._idle
+    options = {"do_sample": True, "repetition_penalty": 1.1, **OPTIONS}
+    sampled = cg.generate(model.bfloat16(), tokenizer, PROMPTS, NESTED, **options)
+    assert all(result.error is None and result.path == "fast" for result in sampled)
