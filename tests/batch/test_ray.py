@@ -28,6 +28,7 @@ def private_folders():
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         patch.setenv("RAY_TMPDIR", folder)
         patch.setenv("HOME", folder)  # Ray keeps a token there
+        patch.setenv("RAY_worker_niceness", "0")  # by default, workers starve on a busy machine
         patch.delenv("RAY_ADDRESS", raising=False)
         yield
 
@@ -71,14 +72,15 @@ def test_a_worker_is_killed_mid_job(job):
     process = job.start("--ray", "--workers", 2, "--batch-size", 1)
     try:
         job.wait_for(process, lambda: job.written() and len(titled(process, "MapWorker")) == 2)
+        busy = job.wait_for(process, lambda: titled(process, "(BatchActor)).submit"))
+        busy[0].kill()
+        assert job.written() < 400
+
         family = [psutil.Process(process.pid), *titled(process, "")]
         used = list(addresses(family))
         assert used and all(address.is_loopback for address in used)
         assert not titled(process, "dashboard.py")  # the one that probes metadata services
 
-        busy = job.wait_for(process, lambda: titled(process, "(BatchActor)).submit"))
-        busy[0].kill()
-        assert job.written() < 400
         assert process.wait(timeout=600) == 3, job.log.read_text()
     finally:
         process.kill()
