@@ -7,7 +7,7 @@ demo: .venv/.installed
 	$(BIN)/constrained-gen generate --schema examples/invoice.json - < examples/invoice.txt
 
 test: .venv/.installed-dev
-	$(BIN)/python -m pytest -m "not cluster" --ignore tests/notebooks
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile -m "not cluster" --ignore tests/notebooks
 
 test-cluster: .venv/.installed-dev
 	$(BIN)/python -m pytest -m cluster tests/batch

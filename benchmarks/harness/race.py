@@ -43,6 +43,9 @@ class Entrant:
             self.compile_seconds.append(seconds)
         return self._compiled[schema]
 
+    def processors(self, compiled):
+        return self._contender.processors(compiled)
+
     def run(self, script, **options):
         compiled = [self.compile(document.schema) for document in script.documents]
         stopwatch = Stopwatch(self._device)

@@ -16,7 +16,7 @@ from constrained_gen.reply.spec import Calling, ReplySpec, Thinking
 from constrained_gen.schema import sources
 from constrained_gen.schema.regular.patterns import with_flags
 from constrained_gen.schema.specs import ChoiceSpec, JsonSpec, LarkSpec, RegexSpec, Spec
-from constrained_gen.schema.text import is_unicode
+from constrained_gen.schema.text import distinct_options
 from constrained_gen.vocabulary import Vocabulary, head_width, stops, tag_tokens
 
 EosIds = int | Sequence[int] | None
@@ -77,23 +77,8 @@ def choice(
     """Exactly one of `options`, each taken literally."""
     if foreign := foreign_spec(options):
         return build(foreign, tokenizer, model, eos_token_id, engine, thinking)
-    if isinstance(options, str):
-        raise TypeError("choice() takes a list of strings, not one string.")
-    texts = list(options)
-    if not texts:
-        raise ValueError("choice() needs at least one option.")
-    for text in texts:
-        if not isinstance(text, str):
-            raise TypeError(
-                f"choice() takes strings, got {text!r}. For other values, pass a Literal or an "
-                "Enum to json_schema()."
-            )
-        if not is_unicode(text):
-            raise ValueError(
-                f"The option {text!r} holds a lone surrogate, which no model can write."
-            )
-    # `str.__str__` gives the value of a string enum member, not its name.
-    spec = ChoiceSpec(tuple(dict.fromkeys(map(str.__str__, texts))))
+    hint = "For other values, pass a Literal or an Enum to json_schema()."
+    spec = ChoiceSpec(tuple(distinct_options(options, "choice", hint)))
     return build(spec, tokenizer, model, eos_token_id, engine, thinking)
 
 

@@ -83,7 +83,7 @@ class Collector:
             call = request.processor._call
             assert call is not None
             row = prompt * len(call.prompt) // len(request.constraints)
-            return constraint._outputs().follower(call.prompt[row])
+            return constraint._outputs().follower(call.prompt[row], self._path["path"] == "fast")
 
         def follow(ids: list[int]) -> Output:
             text = text_tokenizer(request.tokenizer).decode(ids, skip_special_tokens=True)

@@ -10,6 +10,7 @@ from transformers import LogitsProcessorList
 from constrained_gen.api.outputs import Outputs, PlainOutputs
 from constrained_gen.api.reply_outputs import ReplyOutputs
 from constrained_gen.engines import compile_grammar
+from constrained_gen.engines.contract import Grammar
 from constrained_gen.errors import ConstraintError
 from constrained_gen.integrations.caller import running_model
 from constrained_gen.integrations.prefix_function import PrefixFunction, assumed_width
@@ -34,7 +35,7 @@ class Constraint:
     public.
     """
 
-    __slots__ = ("_bound", "_engine", "_spec", "_stops", "_vocabulary", "_width")
+    __slots__ = ("_bound", "_engine", "_grammar", "_spec", "_stops", "_vocabulary", "_width")
 
     def __init__(
         self,
@@ -43,12 +44,14 @@ class Constraint:
         engine: str,
         stops: Stops,
         width: int | None,
+        grammar: Grammar | None = None,
     ):
         self._spec = spec
         self._vocabulary = vocabulary
         self._engine = engine
         self._stops = stops
         self._width = width
+        self._grammar = grammar  # once compiled; a reply has several, in its plan
         self._bound: dict[int, Plan] = {}
         answer = spec.answer if isinstance(spec, ReplySpec) else spec
         self._plan().check_spelling(answer.options if isinstance(answer, ChoiceSpec) else ())
@@ -127,6 +130,11 @@ class Constraint:
             )
         return export.response_format(self._spec, name)
 
+    def _for_model(self, stops: Stops, width: int) -> Constraint:
+        if (stops, width) == (self._stops, self._width):
+            return self
+        return Constraint(self._spec, self._vocabulary, self._engine, stops, width, self._grammar)
+
     def _outputs(self) -> Outputs:
         plan = self._plan()
         if isinstance(self._spec, ReplySpec):
@@ -151,9 +159,8 @@ class Constraint:
         if isinstance(spec, ReplySpec):
             plan: Plan = reply_plan(spec, vocabulary, self._engine, stops, width)
         else:
-            compiled = [one.rules.grammar for one in list(self._bound.values())]
-            grammar = compiled[0] if compiled else compile_grammar(spec, vocabulary, self._engine)
-            plan = shared_plan(grammar, emittable(vocabulary, stops, width))
+            self._grammar = self._grammar or compile_grammar(spec, vocabulary, self._engine)
+            plan = shared_plan(self._grammar, emittable(vocabulary, stops, width))
         return self._bound.setdefault(width, plan)
 
 

@@ -41,7 +41,8 @@ class Outputs(ABC):
     def parse_text(self, text: str) -> Any: ...
 
     @abstractmethod
-    def follower(self, prompt: Prompt) -> Follower: ...
+    def follower(self, prompt: Prompt, matched: bool) -> Follower:
+        """`matched`: a row that ends is known to be a complete output."""
 
     @abstractmethod
     def _parse_ids(self, ids: list[int]) -> Any: ...
@@ -82,13 +83,12 @@ class PlainOutputs(Outputs):
     def parse_text(self, text: str) -> Any:
         return self._parse(encoded(text))
 
-    def follower(self, prompt: Prompt) -> Follower:
+    def follower(self, prompt: Prompt, matched: bool) -> Follower:
         def follow(ids: list[int]) -> Output:
             known = (token for token in ids if token < len(self._vocabulary))
             text = self._vocabulary.decode(known).decode(errors="ignore")
-            return Output(
-                text, partial(self._checked, ids), partial(so_far, self._spec, text), text
-            )
+            value = partial(self._spec.value, text) if matched else partial(self._checked, ids)
+            return Output(text, value, partial(so_far, self._spec, text), text)
 
         return follow
 

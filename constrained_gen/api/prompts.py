@@ -9,7 +9,7 @@ import torch
 
 from constrained_gen.api import templates
 from constrained_gen.reply.spec import Calling
-from constrained_gen.vocabulary import text_tokenizer
+from constrained_gen.vocabulary import is_mistral_common, text_tokenizer
 
 Prompt = str | Sequence[Mapping[str, Any]]
 
@@ -64,7 +64,7 @@ def with_tools(prompt: Prompt, calling: Calling, tools: list[dict[str, Any]], ta
 
 
 def encode(chats: list[Chat], tokenizer: Any, pad: int, side: str) -> dict[str, torch.Tensor]:
-    rows = [_token_ids(chat.prompt, tokenizer, **chat.options) for chat in chats]
+    rows = [token_ids(chat.prompt, tokenizer, **chat.options) for chat in chats]
     longest = max(map(len, rows))
     input_ids = torch.full((len(rows), longest), pad)
     attention_mask = torch.zeros_like(input_ids)
@@ -77,7 +77,7 @@ def encode(chats: list[Chat], tokenizer: Any, pad: int, side: str) -> dict[str, 
     return {"input_ids": input_ids, "attention_mask": attention_mask}
 
 
-def _token_ids(prompt: Prompt, tokenizer: Any, **options: Any) -> list[int]:
+def token_ids(prompt: Prompt, tokenizer: Any, **options: Any) -> list[int]:
     inner, owner = text_tokenizer(tokenizer), templates.owner(tokenizer)
     if owner is None:
         if not isinstance(prompt, str):
@@ -87,7 +87,7 @@ def _token_ids(prompt: Prompt, tokenizer: Any, **options: Any) -> list[int]:
         return list(inner(prompt)["input_ids"])
     messages = [templates.turn(tokenizer, "user", prompt)] if isinstance(prompt, str) else prompt
     options = {"add_generation_prompt": not options.get("continue_final_message"), **options}
-    if not getattr(owner, "chat_template", None):  # mistral-common's text does not encode back
+    if is_mistral_common(owner):  # its text does not encode back
         return list(owner.apply_chat_template(messages, return_dict=True, **options)["input_ids"])
     text = owner.apply_chat_template(list(messages), tokenize=False, **options)
     return list(inner(text, add_special_tokens=False)["input_ids"])

@@ -9,12 +9,13 @@ import torch
 
 from constrained_gen.api import media
 from constrained_gen.api import prompts as prompting
+from constrained_gen.api.openings import Openings
 from constrained_gen.api.prompts import Prompt
-from constrained_gen.api.replies import Replies
 from constrained_gen.api.settings import Settings
 from constrained_gen.decoding.ranking import log_probabilities
 from constrained_gen.errors import ConstraintError
 from constrained_gen.kernels import guard
+from constrained_gen.schema.text import distinct_options
 from constrained_gen.tracking.rules import emittable
 from constrained_gen.vocabulary import Vocabulary, head_width, stops
 
@@ -33,17 +34,17 @@ def rank(
     `eos_token_id` replaces the ids that count as the end.
     """
     listed, single = prompting.split(prompt)
-    texts = _distinct(options)
+    texts = distinct_options(options, "rank", "All prompts share one list.")
     if media.is_in(listed):
         raise TypeError("rank() takes only text. For images, use generate() with choice().")
     encoder_decoder = _settings(model, 1).encoder_decoder
     ends = stops(tokenizer, model, eos_token_id)
     ids = emittable(Vocabulary.of(tokenizer), ends, head_width(model))
-    replies = Replies(tokenizer, ids, encoder_decoder)
+    reader = Openings(tokenizer, ids, encoder_decoder)
 
     # Everything is checked before the first forward pass.
-    openings = [replies.opening(one) for one in listed]
-    spellings = {gaps: replies.spellings(texts, gaps) for gaps in {one.gaps for one in openings}}
+    openings = [reader.opening(one) for one in listed]
+    spellings = {gaps: reader.spellings(texts, gaps) for gaps in {one.gaps for one in openings}}
     for index, opening in enumerate(openings):
         longest = max(len(row) for rows in spellings[opening.gaps] for row in rows)
         _check_fit(model, index, opening.ids, longest)
@@ -75,25 +76,6 @@ def _ranking(
     # By score, which still tells options apart where their probabilities round to 0.
     order = scores.argsort(descending=True, stable=True).tolist()
     return [(options[index], shares[index].item()) for index in order]
-
-
-def _distinct(options: Iterable[str]) -> list[str]:
-    if isinstance(options, str) or not isinstance(options, Iterable):
-        raise TypeError(f"rank() takes a list of strings as options, got {options!r:.60}.")
-    texts = list(options)
-    if not texts:
-        raise ValueError("rank() needs at least one option.")
-    for text in texts:
-        if not isinstance(text, str):
-            raise TypeError(
-                f"rank() takes strings as options, got {text!r:.60}. All prompts share one list."
-            )
-        if text.encode(errors="ignore").decode() != text:
-            raise ValueError(
-                f"The option {text!r} holds a lone surrogate, which no model can write."
-            )
-    # `str.__str__` gives the value of a string enum member, not its name.
-    return list(dict.fromkeys(map(str.__str__, texts)))
 
 
 def _settings(model: Any, budget: int) -> Settings:

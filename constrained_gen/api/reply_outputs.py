@@ -44,7 +44,7 @@ class ReplyOutputs(Outputs):
     def parse_text(self, text: str) -> Any:
         return self._value(self._read_text(text))
 
-    def follower(self, prompt: Prompt) -> Follower:
+    def follower(self, prompt: Prompt, matched: bool) -> Follower:
         reader = Reader(self._plan.for_prompt(prompt).grammar, self._spec.thinking)
 
         def follow(ids: list[int]) -> Output:

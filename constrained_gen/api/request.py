@@ -141,7 +141,9 @@ def _compile(
                 "The constraint was built from another tokenizer, or before tokens were added. "
                 "Build it again from this one."
             )
-        return Constraint(source._spec, vocabulary, source._engine, ends, head_width(model))
+        if source._vocabulary is not vocabulary:  # a batch shares the tables of one
+            return Constraint(source._spec, vocabulary, source._engine, ends, head_width(model))
+        return source._for_model(ends, head_width(model))
 
     distinct = {id(source): source for source in sources}
     compiled = {key: compile_one(source) for key, source in distinct.items()}

@@ -11,7 +11,7 @@ from jinja2 import TemplateError
 from constrained_gen.errors import ConstraintError
 from constrained_gen.reply.formats import TAGS
 from constrained_gen.reply.spec import Calling, Thinking
-from constrained_gen.vocabulary import tag_tokens, text_tokenizer
+from constrained_gen.vocabulary import is_mistral_common, tag_tokens, text_tokenizer
 
 _PROBE = "qzprobe"
 _TOOL = {
@@ -40,8 +40,7 @@ def owner(tokenizer: Any) -> Any:
 
 
 def _has_template(one: Any) -> bool:
-    # The mistral-common backend has its template in code.
-    return bool(getattr(one, "chat_template", None)) or "MistralCommon" in type(one).__name__
+    return bool(getattr(one, "chat_template", None)) or is_mistral_common(one)
 
 
 def turn(tokenizer: Any, role: str, text: str) -> dict[str, Any]:
@@ -58,7 +57,9 @@ def turn_marker(tokenizer: Any, thinking: Thinking) -> str:
 
 
 def lists_tools(tokenizer: Any) -> bool:
-    return _PROBE in _render(tokenizer, "Hello", tools=[_TOOL])
+    return is_mistral_common(owner(tokenizer)) or _PROBE in _render(
+        tokenizer, "Hello", tools=[_TOOL]
+    )
 
 
 def tool_format(tokenizer: Any, given: str | None) -> str:
@@ -69,7 +70,7 @@ def tool_format(tokenizer: Any, given: str | None) -> str:
     text = "".join(template.values()) if isinstance(template, Mapping) else template
     if given not in (None, "mistral"):
         return str(given)
-    if given or "[TOOL_CALLS]" in text or (owner(tokenizer) and not text):
+    if given or "[TOOL_CALLS]" in text or is_mistral_common(owner(tokenizer)):
         newer = "[ARGS]" in text if "[TOOL_CALLS]" in text else tag_tokens(tokenizer, ["[ARGS]"])
         return "mistral-v11" if newer else "mistral"
     if "<tool_call>" in text and not any(mark in text for mark in _NOT_HERMES):
@@ -97,8 +98,8 @@ def instructions(calling: Calling, tools: Sequence[Mapping[str, Any]]) -> str:
 
 
 def _render(tokenizer: Any, text: str, **options: Any) -> str:
-    """A chat of one message; empty if there is no template, or it refuses such a chat."""
-    if (found := owner(tokenizer)) is None:
+    """A chat of one message; empty without a template in text, or if that refuses such a chat."""
+    if (found := owner(tokenizer)) is None or is_mistral_common(found):
         return ""
     messages = [turn(tokenizer, "user", text)]
     try:

@@ -19,6 +19,7 @@ _KEYWORDS = {
     *("do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty"),
     *("epsilon_cutoff", "eta_cutoff", "num_return_sequences", "num_beams", "renormalize_logits"),
 }
+_NEUTRAL = {"use_cache": True, "min_length": 0, "min_new_tokens": 0, "no_repeat_ngram_size": 0}
 # Settings for which `generate` would do work, or need more, before we could see them.
 _OTHER_WAYS = (
     *("cache_implementation", "prompt_lookup_num_tokens", "assistant_early_exit", "penalty_alpha"),
@@ -31,11 +32,14 @@ def of_arguments(kwargs: Mapping[str, Any], value: Any) -> str | None:
     """`value` gives a setting by name, from the arguments or the model."""
     if (value("num_beams") or 1) > 1:
         return "beam search"
-    unknown = (
-        name for name, given in kwargs.items() if name not in _KEYWORDS and given is not None
-    )
+    others = {name: given for name, given in kwargs.items() if name not in _KEYWORDS}
+    unknown = (name for name, given in others.items() if not _is_neutral(name, given))
     name = next(chain(unknown, filter(value, _OTHER_WAYS)), None)
     return None if name is None else f"the setting {name}"
+
+
+def _is_neutral(name: str, given: Any) -> bool:
+    return given is None or (name in _NEUTRAL and given == _NEUTRAL[name])
 
 
 def of_model(model: Any) -> str | None:
@@ -44,7 +48,9 @@ def of_model(model: Any) -> str | None:
     if not is_stock or config.model_type not in FAMILIES or "generate" in vars(model):
         return f"the model's class, {kind.__name__}"
     layers = set(getattr(config, "layer_types", None) or ())
-    if layers - {"full_attention"} or (not layers and getattr(config, "sliding_window", None)):
+    # Mistral goes by its window alone.
+    by_window = not layers or config.model_type == "mistral"
+    if layers - {"full_attention"} or (by_window and getattr(config, "sliding_window", None)):
         return "a sliding or hybrid cache"
     rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
     if (rope_type := rope.get("rope_type", rope.get("type", "default"))) not in _FIXED_ROPE:
@@ -63,7 +69,7 @@ def _of_module(module: nn.Module) -> str | None:
     name = type(module).__name__
     if "_hf_hook" in vars(module):
         return "offloading or several devices"
-    if module.training:
+    if module.training and not isinstance(module, nn.Linear | nn.Embedding):
         return "training mode; call model.eval()"
     hooks = chain(module._forward_hooks.values(), module._forward_pre_hooks.values())
     if any(not getattr(hook, "__module__", "").startswith("transformers.utils") for hook in hooks):

@@ -11,9 +11,12 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+import numpy as np
+
 from constrained_gen.reply.grammar import ReplyMatcher
 from constrained_gen.schema.language.guessing import Guess, Guesser
 from constrained_gen.tracking.cursor import Cursor
+from constrained_gen.tracking.plan import Prompt
 from constrained_gen.vocabulary import Vocabulary
 
 LONGEST = 15
@@ -25,6 +28,9 @@ _PRIOR_WEIGHT = 6
 class Draft(NamedTuple):
     tokens: Sequence[int]
     source: int
+
+
+NO_DRAFT = Draft((), _GRAMMAR)
 
 
 class Drafting:
@@ -77,7 +83,7 @@ class Drafting:
 class Drafter:
     """One row's guesses: from its grammar, or else a repeat of the prompt or of its own text."""
 
-    def __init__(self, shared: Drafting, prompt: Sequence[int]):
+    def __init__(self, shared: Drafting, prompt: Prompt):
         self._shared = shared
         # As text, since searching that is far faster than searching a list.
         self._history = _as_text(prompt)
@@ -95,7 +101,7 @@ class Drafter:
         for size in (3, 2, 1):
             if (at := history.rfind(history[-size:], 0, -1)) >= 0:
                 return Draft(list(map(ord, history[at + size : at + size + LONGEST])), size)
-        return Draft((), _GRAMMAR)
+        return NO_DRAFT
 
     def _guess(self, cursor: Cursor | None) -> Guess | None:
         if cursor and isinstance(cursor.matcher, ReplyMatcher):
@@ -111,5 +117,6 @@ class Drafter:
         return self._guesser.guess()
 
 
-def _as_text(tokens: Sequence[int]) -> str:
-    return "".join(chr(min(token, sys.maxunicode)) for token in tokens)
+def _as_text(tokens: Prompt) -> str:
+    points = np.minimum(tokens, sys.maxunicode).astype("<u4")
+    return points.tobytes().decode("utf-32-le", "surrogatepass")

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import threading
 import warnings
+import weakref
 from collections.abc import Callable
 from functools import partial
 from itertools import chain
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -57,6 +57,9 @@ class Shelf:
         patch(self.twin.model)
         self._idle: list[Bucket] = []
         self._lock = threading.Lock()
+        # Moving the model frees its weights' memory, and that should free ours.
+        weights = next(model.parameters()).untyped_storage()
+        self._watch = weakref.ref(weights, partial(_clear, weakref.ref(self)))
 
     def take(self, contents: Layers, rows: int, span: int) -> Bucket:
         size = bucket(rows), bucket(span, _SHORTEST)
@@ -79,7 +82,7 @@ class Shelf:
         self._idle = []
 
 
-_shelves: WeakKeyDictionary[Any, Shelf] = WeakKeyDictionary()
+_shelves: weakref.WeakKeyDictionary[Any, Shelf] = weakref.WeakKeyDictionary()
 
 
 def shelf_of(model: Any) -> Shelf:
@@ -90,10 +93,6 @@ def shelf_of(model: Any) -> Shelf:
     if shelf is None or shelf.signature != signature:
         shelf = _shelves[model] = Shelf(model, signature)
     return shelf
-
-
-def forget(model: Any) -> None:
-    _shelves.pop(model, None)
 
 
 class GraphPasses:
@@ -146,6 +145,11 @@ class GraphPasses:
 
     def _contents(self) -> Layers:
         return list(self._bucket.store.pairs) if self._bucket else self._prompt
+
+
+def _clear(shelf: weakref.ref[Shelf], _: object) -> None:
+    if alive := shelf():
+        alive.clear()
 
 
 def _memory(device: torch.device) -> int:

@@ -10,14 +10,18 @@ from torch import Tensor
 
 from constrained_gen.decoding import graphs
 from constrained_gen.decoding.choosing import Chooser, Policy, Row
-from constrained_gen.decoding.drafts import Drafter, Drafting
+from constrained_gen.decoding.drafts import NO_DRAFT, Drafter, Drafting
 from constrained_gen.decoding.passes import EagerPasses, Passes
 from constrained_gen.decoding.store import Layers
 from constrained_gen.decoding.twin import Twin, read_prompt
 from constrained_gen.integrations.call import Call
 
+# For more rows than this, guessing takes the host longer than the passes that it saves.
+_DRAFTED_ROWS = 16
 
-@torch.inference_mode()
+
+# A graph recorded in inference mode would make later recordings outside it fail.
+@torch.no_grad()
 def decode(
     model: Any, input_ids: Tensor, mask: Tensor, call: Call, policy: Policy, drafting: Drafting
 ) -> Generator[list[list[int]], None, None]:
@@ -27,9 +31,7 @@ def decode(
     outputs, length = [row.tokens for row in rows], input_ids.shape[1]
     starts = (length - mask.sum(-1)).tolist()
     logits, prompt = read_prompt(model, input_ids, mask)
-    drafters = [
-        Drafter(drafting, ids[at:]) for ids, at in zip(call.prompt.tolist(), starts, strict=True)
-    ]
+    drafters = [Drafter(drafting, ids[at:]) for ids, at in zip(call.prompt, starts, strict=True)]
     chooser = Chooser(policy, call, starts)
     chooser.choose(logits, rows)
     yield outputs
@@ -37,7 +39,9 @@ def decode(
     passes = _passes(model, prompt)
     try:
         while rows := [row for row in rows if not row.done]:
-            drafts = [drafters[row.number].draft(row.tokens, row.cursor) for row in rows]
+            drafts = [NO_DRAFT] * len(rows)
+            if len(rows) <= _DRAFTED_ROWS:
+                drafts = [drafters[row.number].draft(row.tokens, row.cursor) for row in rows]
             width = drafting.best_width(drafts, passes.costs(len(rows)))
             inputs = []
             for row, draft in zip(rows, drafts, strict=True):
@@ -59,5 +63,4 @@ def decode(
 def _passes(model: Any, prompt: Layers) -> Passes:
     if prompt[0][0].is_cuda:
         return graphs.GraphPasses(graphs.shelf_of(model), prompt)
-    graphs.forget(model)  # it may have been on a GPU
     return EagerPasses(Twin(model), prompt)

@@ -12,8 +12,9 @@ from constrained_gen.decoding.store import Layers, Store, bucket
 from constrained_gen.decoding.twin import Twin
 
 # A pass over this many tokens takes twice as long as reading the weights does.
-_FREE_TOKENS = {"cpu": 16, "cuda": 256}
+_FREE_TOKENS = {"cpu": 24, "cuda": 256}
 _FREE_WHEN_EMULATED = 2  # half precision, on a CPU that has no instructions for it
+_ONE_TOKEN = 0.7  # a CPU multiplies by one vector much faster than by two
 _SLACK = 64
 _DROP_AT = 7 / 8  # rows that have ended leave the cache once the others are this share of it
 
@@ -58,8 +59,12 @@ class EagerPasses:
         self._places = {row: row for row in range(self._store.rows)}
 
     def costs(self, rows: int) -> dict[int, float]:
-        return {width: 1 + rows * width / self._free for width in range(1, LONGEST + 2)}
+        costs = {width: 1 + rows * width / self._free for width in range(1, LONGEST + 2)}
+        if rows == 1 and self._device.type == "cpu" and self._free > _FREE_WHEN_EMULATED:
+            costs[1] *= _ONE_TOKEN
+        return costs
 
+    @torch.inference_mode()
     def run(self, rows: list[int], inputs: list[list[int]]) -> tuple[Tensor, list[int]]:
         store, span = self._store, span_of(inputs)
         places = [self._places[row] for row in rows]

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import copy
-import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from transformers import DynamicCache, PreTrainedModel
+from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from transformers.modeling_outputs import BaseModelOutput
 
+from constrained_gen.integrations.keywords import cache_keyword, takes
 from constrained_gen.kernels.placement import input_device
 from constrained_gen.vocabulary import head_width
 
@@ -82,8 +82,7 @@ def _read(model: Any, prompt: list[int]) -> _Reader:
     ids = torch.tensor([prompt]).to(input_device(model))
     if getattr(model.config, "is_encoder_decoder", False):
         return _Encoded(model, ids)
-    # transformers 5.27 renamed the keyword.
-    name = next((name for name in ("cache", "past_key_values") if _takes(model, name)), None)
+    name = cache_keyword(model)
     # A recurrent state may take only one token at a time, or live in the model's own modules.
     if name is not None and not getattr(model, "_is_stateful", False):
         output = model(input_ids=ids, use_cache=True, return_dict=True, **_last(model, 1))
@@ -172,14 +171,8 @@ def _is_plain(cache: Any) -> bool:
     return type(cache) is DynamicCache and all(type(layer) in kinds for layer in cache.layers)
 
 
-def _takes(model: Any, keyword: str) -> bool:
-    # PEFT and `torch.compile` wrap the model in a `forward` that takes anything.
-    inner = next((part for part in model.modules() if isinstance(part, PreTrainedModel)), model)
-    return keyword in inspect.signature(type(inner).forward).parameters
-
-
 def _last(model: Any, count: int) -> dict[str, int]:
-    return {"logits_to_keep": count} if _takes(model, "logits_to_keep") else {}
+    return {"logits_to_keep": count} if takes(model, "logits_to_keep") else {}
 
 
 def _size(tensor: torch.Tensor) -> int:

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,15 +29,12 @@ class Recorder:
     def record(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """A replay of `function`, checked against a real run. So it must be safe to repeat."""
         with exclusive, torch.cuda.device(self._device), sdpa_kernel(_ATTENTION):
-            # Libraries set themselves up on a stream's first use, which cannot be recorded.
-            main, side = torch.cuda.current_stream(), torch.cuda.Stream()
+            main, side = torch.cuda.current_stream(), _side_stream(self._device)
             side.wait_stream(main)
-            with torch.cuda.stream(side):
-                expected = function()
+            with torch.cuda.stream(side):  # a failed recording does not leave its stream by itself
+                expected = function()  # libraries set up on first use, which cannot be recorded
+                graph, output = self._capture(function, side)
             main.wait_stream(side)
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, self._pool, side, capture_error_mode="thread_local"):
-                output = function()
             graph.replay()
             if (output - expected).abs().max() > _TOLERANCE * expected.abs().max():
                 raise RuntimeError("its replay gives other logits than the model")
@@ -45,3 +45,21 @@ class Recorder:
             return output
 
         return replay
+
+    def _capture(self, function: Callable[[], Tensor], stream: Any) -> tuple[Any, Tensor]:
+        graph = torch.cuda.CUDAGraph()
+        try:
+            with torch.cuda.graph(graph, self._pool, stream, capture_error_mode="thread_local"):
+                output = function()
+        except RuntimeError:
+            # Until some recording ends well, torch may refuse to draw random numbers.
+            with suppress(RuntimeError), torch.cuda.graph(torch.cuda.CUDAGraph(), stream=stream):
+                torch.zeros(1, device=self._device)
+            raise
+        return graph, output
+
+
+@cache
+def _side_stream(device: torch.device) -> Any:
+    """Graphs share memory only if they share a stream, and each stream keeps a workspace."""
+    return torch.cuda.Stream(device)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import inspect
 from types import MethodType
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, DynamicCache
 
 from constrained_gen.decoding.store import Layers, Store
+from constrained_gen.integrations.keywords import cache_keyword
 
 _ATTENTION = "constrained_gen"
 
@@ -25,7 +25,7 @@ def read_prompt(model: Any, input_ids: Tensor, attention_mask: Tensor) -> tuple[
         position_ids=(attention_mask.long().cumsum(-1) - 1).clamp(min=0),
         use_cache=True,
         logits_to_keep=1,
-        **{_cache_keyword(model): cache},
+        **{str(cache_keyword(model)): cache},
     )
     layers: Any = cache.layers
     return output.logits, [(layer.keys, layer.values) for layer in layers]
@@ -37,7 +37,7 @@ class Twin:
         config = copy.copy(model.config)
         config._attn_implementation_internal = _ATTENTION
         self.model = _twin(model, model.config, config)
-        self._keyword = _cache_keyword(model)
+        self._keyword = str(cache_keyword(model))
         heads = config.num_attention_heads
         self._groups = heads // (getattr(config, "num_key_value_heads", None) or heads)
 
@@ -92,7 +92,3 @@ def _twin(module: nn.Module, config: Any, new_config: Any) -> Any:
         for name, child in children
     }
     return twin
-
-
-def _cache_keyword(model: Any) -> str:
-    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 from constrained_gen.diagnosis.layout import Layout
 from constrained_gen.diagnosis.patches import Inventory
 from constrained_gen.diagnosis.report import Finding, some
+from constrained_gen.integrations.keywords import cache_keyword
 from constrained_gen.kernels.agreement import distance, objection
 from constrained_gen.kernels.copies import twin
 from constrained_gen.kernels.forwards import Function, hook_is_lost, restore_hook
@@ -102,8 +102,7 @@ class _Trial:
         with torch.no_grad():
             output = copy(input_ids=ids, use_cache=True, **decoder)
             # Recurrent layers have other kernels for decoding than for the prompt.
-            accepted = inspect.signature(copy.forward).parameters
-            keyword = next((key for key in ("cache", "past_key_values") if key in accepted), None)
+            keyword = cache_keyword(copy)
             caches = [value for value in _values(output) if hasattr(value, "get_seq_length")]
             if keyword and caches and not decoder:
                 copy(input_ids=ids[:, :1], use_cache=True, **{keyword: caches[0]})

@@ -61,7 +61,8 @@ class Formats:
         return builders[name]()
 
     def _hermes(self) -> Openers:
-        after, newline = Either([END], loops=True), optional(literal("\n"))
+        newline = optional(literal("\n"))
+        after = Either([Text(newline, END)], loops=True)
         close = Text(cat(self._tail, newline), self._tags.written("</tool_call>", after))
         call = Text(cat(newline, self._head), self._named("arguments", close))
         if self._parallel:

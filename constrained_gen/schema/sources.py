@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import inspect
 import json
 import os
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +43,12 @@ def _load(source: Any) -> tuple[Any, Any]:
         source = files.read(Path(source))
     elif source is None or isinstance(source, list | tuple | set | bytes | int | float):
         pass
+    elif inspect.isroutine(source) or isinstance(source, partial):
+        # pydantic would validate an output by calling the function with it.
+        raise TypeError(
+            "A function is no schema. To have the model call it, use tool_call([function], "
+            "tokenizer)."
+        )
     elif not isinstance(source, Mapping):
         return python_types.schema_of(source), source
     if not isinstance(source, Mapping | bool):

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import inspect
 import json
-import typing
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, is_dataclass, replace
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import pydantic
 
 from constrained_gen.errors import ConstraintError, UnsupportedSchema
 from constrained_gen.schema import limits
+from constrained_gen.schema.signatures import keywords_for, model_of
 from constrained_gen.schema.sources import json_spec
 from constrained_gen.schema.specs import JsonSpec
 from constrained_gen.schema.text import is_unicode
@@ -40,17 +40,13 @@ class Tool:
             return self.arguments.value(text)
         if isinstance(self.source, type):
             return replace(self.arguments, python_type=self.source).value(text)
-        model = _model_of(self.source)
-        found = replace(self.arguments, python_type=model).value(text)
-        fields = model.model_fields.items()
-        return {
-            one.alias: getattr(found, key) for key, one in fields if key in found.model_fields_set
-        }
+        found = replace(self.arguments, python_type=model_of(self.source)).value(text)
+        return keywords_for(self.source, found)
 
     def listing(self) -> dict[str, Any]:
         """The tool as chat templates take it."""
         if callable(self.source):
-            kind = self.source if isinstance(self.source, type) else _model_of(self.source)
+            kind = self.source if isinstance(self.source, type) else model_of(self.source)
             schema = pydantic.TypeAdapter(kind).json_schema()
             if "$ref" in schema:  # a model that holds itself; templates look for `properties`
                 schema |= schema["$defs"][schema.pop("$ref").rpartition("/")[2]]
@@ -98,7 +94,7 @@ def _read(source: Any, index: int, spec: Callable[[Any], JsonSpec]) -> Tool:
             "a pydantic model, or a dict with a name and parameters."
         )
     with blaming(name):
-        arguments = spec(source if is_model else _model_of(source))
+        arguments = spec(source if is_model else model_of(source))
         schema = _as_object(json.loads(arguments.schema))
     arguments = replace(arguments, schema=json.dumps(schema), python_type=None)
     return Tool(name, arguments, inspect.cleandoc(source.__doc__ or ""), source)
@@ -120,6 +116,14 @@ def _from_dict(source: Any, index: int, spec: Callable[[Any], JsonSpec]) -> Tool
     schema = {"type": "object", "properties": {}} if schema is None or schema == {} else schema
     if not isinstance(schema, Mapping):
         raise TypeError(f"Tool {name!r}: 'parameters' must be a JSON schema, as a dict.")
+    if all(
+        key != "properties" and isinstance(one, Mapping) and "type" in one
+        for key, one in schema.items()
+    ):
+        raise ValueError(
+            f"Tool {name!r}: 'parameters' lists the arguments directly. Wrap them as "
+            "{'type': 'object', 'properties': {...}}."
+        )
     with blaming(name):
         arguments = spec(_closed(_as_object(schema)))
     shown = json.dumps(schema, default=dict)
@@ -156,30 +160,3 @@ def _closed(schema: dict[str, Any]) -> dict[str, Any]:
     if any(not isinstance(key, str) or key not in declared for key in required):
         return schema
     return {**schema, "additionalProperties": schema.get("additionalProperties", False)}
-
-
-@lru_cache(maxsize=1024)
-def _model_of(function: Callable[..., Any]) -> type[pydantic.BaseModel]:
-    name, fields = function.__name__, {}
-    try:
-        parameters = inspect.signature(function).parameters.values()
-        hints = typing.get_type_hints(function, include_extras=True)
-    except (NameError, TypeError, ValueError) as error:
-        raise TypeError(
-            f"Tool {name!r}: its types cannot be read ({error}). Define them at the top level of "
-            "the function's module."
-        ) from None
-    for index, one in enumerate(parameters):
-        if one.kind not in (one.POSITIONAL_OR_KEYWORD, one.KEYWORD_ONLY):
-            raise TypeError(f"Tool {name!r}: {one} cannot be passed by name. Use named parameters.")
-        if one.name not in hints:
-            raise TypeError(f"Tool {name!r}: the parameter {one.name} has no type. Annotate it.")
-        # Fields go by alias, since pydantic reserves names that a parameter may have.
-        alias = pydantic.Field(alias=one.name)
-        default = ... if one.default is one.empty else one.default
-        fields[f"field_{index}"] = typing.Annotated[hints[one.name], alias], default
-    try:
-        return pydantic.create_model(name, **fields)  # type: ignore[call-overload,no-any-return]
-    except pydantic.PydanticUserError as error:
-        cause = str(error).partition("\n")[0]
-        raise UnsupportedSchema(f"A parameter's type has no JSON schema: {cause}") from error

@@ -41,7 +41,7 @@ class Plan:
 
     def check_spelling(self, options: Sequence[str]) -> None:
         """Refuse a constraint that the tokenizer has no tokens for."""
-        for option in options:
+        for option in () if self._speller.has_bytes("".join(options).encode()) else options:
             if not self._spells(option.encode()):
                 raise self._unspellable(option.encode(), f"the option {option!r}")
         if (text := self.output) is not None and not self._spells(text):

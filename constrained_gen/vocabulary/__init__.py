@@ -2,7 +2,12 @@
 
 from constrained_gen.vocabulary.model import Stops, eos_ids, head_width, stops
 from constrained_gen.vocabulary.table import Vocabulary
-from constrained_gen.vocabulary.tokenizer import encoder, tag_tokens, text_tokenizer
+from constrained_gen.vocabulary.tokenizer import (
+    encoder,
+    is_mistral_common,
+    tag_tokens,
+    text_tokenizer,
+)
 
 __all__ = [
     "Stops",
@@ -10,6 +15,7 @@ __all__ = [
     "encoder",
     "eos_ids",
     "head_width",
+    "is_mistral_common",
     "stops",
     "tag_tokens",
     "text_tokenizer",

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from constrained_gen.errors import ConstraintError
-from constrained_gen.vocabulary.tokenizer import added_tokens, special_ids
+from constrained_gen.vocabulary.tokenizer import added_tokens, is_mistral_common, special_ids
 
 _BYTE_PIECE = re.compile(r"<0x[0-9A-Fa-f]{2}>")
 _SAMPLE = 100
@@ -146,7 +146,9 @@ def _sample(ordinary: list[int], pieces: list[str]) -> list[int]:
 
 
 def _decode(tokenizer: Any, ids: list[int]) -> str:
-    return str(tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+    # Otherwise mistral-common gives SentencePiece's raw pieces.
+    skip = is_mistral_common(tokenizer)
+    return str(tokenizer.decode(ids, skip_special_tokens=skip, clean_up_tokenization_spaces=False))
 
 
 def _agree(data: bytes, text: str) -> bool:

@@ -74,7 +74,9 @@ class Vocabulary:
 
     def decode(self, ids: Iterable[int]) -> bytes:
         """The bytes of a whole text."""
-        return b"".join(self.spelling(token, not index) for index, token in enumerate(ids))
+        ids = list(ids)
+        first = self.spelling(ids[0], first=True) if ids else b""
+        return first + b"".join(map(self.table.__getitem__, ids[1:]))
 
 
 def _restore(tokens: list[bytes], openings: dict[int, bytes], base_size: int) -> Vocabulary:

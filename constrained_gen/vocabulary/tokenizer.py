@@ -17,11 +17,15 @@ def text_tokenizer(tokenizer: Any) -> Any:
     )
 
 
+def is_mistral_common(tokenizer: Any) -> bool:
+    """That backend has no added tokens, and its chat template is code."""
+    return type(tokenizer).__name__.startswith("MistralCommon")
+
+
 def added_tokens(tokenizer: Any) -> dict[int, Any]:
-    try:
-        return dict(tokenizer.added_tokens_decoder)
-    except (AttributeError, NotImplementedError):  # the mistral-common backend has none
-        return {}
+    return (
+        {} if is_mistral_common(tokenizer) else dict(getattr(tokenizer, "added_tokens_decoder", {}))
+    )
 
 
 def special_ids(tokenizer: Any, added: dict[int, Any]) -> frozenset[int]:

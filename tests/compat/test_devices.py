@@ -53,7 +53,7 @@ def test_old_grammars_are_let_go(tokenizer, engine):
     def use(number):
         constraint = cg.regex(f"{number}[a-z]+", tokenizer, engine=engine)
         toys.allowed_after(constraint.logits_processor(12), [], len(tokenizer))
-        return weakref.ref(constraint._plan().rules.grammar)
+        return weakref.ref(constraint._grammar)
 
     first, *_ = map(use, range(150))
     gc.collect()

@@ -66,7 +66,7 @@ def allowed(matcher, vocabulary):
 @pytest.mark.parametrize("name", SOURCES)
 def test_masks_advance_rollback_and_fork_agree(tokenizer, name, engine):
     constraint = build(SOURCES[name], tokenizer, engine)
-    vocabulary, matcher = constraint._vocabulary, constraint._plan().rules.grammar.matcher()
+    vocabulary, matcher = constraint._vocabulary, constraint._grammar.matcher()
     rng, masks = random.Random(0), []
     for _ in range(9):
         mask = allowed(matcher, vocabulary)

@@ -9,7 +9,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
 import constrained_gen as cg
-from constrained_gen.decoding import passes
+from constrained_gen.decoding import loop, passes
 from constrained_gen.decoding.coverage import FAMILIES
 from constrained_gen.decoding.twin import Twin
 from tests import toys
@@ -46,6 +46,8 @@ def widths(monkeypatch):
     """Drafts cost nothing, so that they are used. Gives the tokens per row of each pass."""
     seen, call = [], Twin.__call__
     monkeypatch.setitem(passes._FREE_TOKENS, "cpu", 1000)
+    monkeypatch.setattr(passes, "_ONE_TOKEN", 1)
+    monkeypatch.setattr(loop, "_DRAFTED_ROWS", 2000)
     monkeypatch.setattr(Twin, "__call__", lambda *a: seen.append(a[2].shape[1] - 2) or call(*a))
     return seen
 
@@ -95,7 +97,7 @@ def test_each_family(tokenizer, family, widths):
 @pytest.mark.parametrize(
     "options",
     [
-        {"repetition_penalty": 1.7},
+        {"repetition_penalty": 1.7, "use_cache": True, "no_repeat_ngram_size": 0},
         {"generation_config": GenerationConfig(repetition_penalty=1.3, pad_token_id=70)},
         {"do_sample": True, "top_k": 1, "num_return_sequences": 2},
     ],
@@ -188,6 +190,8 @@ def test_other_models_take_stock_generate(tokenizer):
     assert "forward of LlamaRMSNorm" in reason(replaced)
     assert "training" in reason(toys.tiny_model(tokenizer).train())
     assert "sliding" in reason(family_model("mistral", tokenizer, sliding_window=4))
+    full = {"layer_types": ["full_attention"] * 2, "sliding_window": 4}
+    assert "sliding" in reason(family_model("mistral", tokenizer, **full))
     assert "Gemma2" in reason(family_model("gemma2", tokenizer, sliding_window=4))
     dynamic = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
     assert "RoPE" in reason(family_model("llama", tokenizer, rope_scaling=dynamic))

@@ -86,6 +86,15 @@ def test_replaced_weights_get_new_graphs(simulated, tokenizer):
     assert agrees(model, tokenizer, PROMPTS) and graphs.shelf_of(model) is not shelf
 
 
+def test_moving_the_weights_frees_what_was_kept(simulated, tokenizer):
+    model = toys.tiny_model(tokenizer)
+    cg.generate(model, tokenizer, "a", SCHEMA, max_new_tokens=40)
+    shelf = graphs.shelf_of(model)
+    assert shelf._idle
+    model.double()
+    assert not shelf._idle
+
+
 def test_a_failed_recording_costs_only_speed(simulated, monkeypatch, tokenizer):
     model = toys.tiny_model(tokenizer)
     monkeypatch.setattr(simulated, "failure", torch.cuda.OutOfMemoryError())

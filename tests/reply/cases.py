@@ -109,7 +109,7 @@ def calls_in(text, format):
     decoder, found = json.JSONDecoder(), []
     if format == "hermes":
         rest = text[text.index("<tool_call>") :]
-        while rest:
+        while rest not in ("", "\n"):
             call, end = decoder.raw_decode(rest := _past(r"\n?<tool_call>\n?", rest))
             found.append(call)
             rest = _past(r"\n?</tool_call>", rest[end:])

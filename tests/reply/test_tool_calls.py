@@ -18,10 +18,12 @@ OSLO, NOTHING = cg.ToolCall("get_weather", {"city": "Oslo"}), cg.ToolCall("get",
 WRITTEN = {
     "hermes": [
         f"<tool_call>\n{CALL}\n</tool_call>",
-        f'<tool_call>\n{CALL}\n</tool_call>\n<tool_call>\n{{"name": "get", "arguments": {{}}}}\n</tool_call>',
+        f"<tool_call>\n{CALL}\n</tool_call>\n"
+        '<tool_call>\n{"name": "get", "arguments": {}}\n</tool_call>',
     ],
     "llama3": [
-        '<|python_tag|>{\n    "type": "function",\n    "name": "get_weather",\n    "parameters": {\n        "city": "Oslo"\n    }\n}',
+        '<|python_tag|>{\n    "type": "function",\n    "name": "get_weather",\n'
+        '    "parameters": {\n        "city": "Oslo"\n    }\n}',
         CALL.replace("arguments", "parameters") + '; {"name": "get", "parameters": {}}',
     ],
     "mistral": [
@@ -33,7 +35,7 @@ WRITTEN = {
         '[TOOL_CALLS]get_weather[CALL_ID]a1B2c3D4e[ARGS]{"city": "Oslo"}[TOOL_CALLS]get[ARGS]{}',
     ],
     "json": [CALL, f'[{CALL}, {{"name": "get", "arguments": {{}}}}]'],
-}  # fmt: skip
+}
 
 
 class Person(BaseModel):
@@ -154,6 +156,11 @@ def test_tags_to_which_a_normaliser_adds_a_space():
     tokenizer, constraint = build("mistral-v11", "normalized", "byte_fallback", tool_choice="get")
     result = run(tokenizer, constraint, "", max_new_tokens=constraint.min_tokens)
     assert (result.text, result.calls) == ("[TOOL_CALLS]get[ARGS]{}", [NOTHING])
+
+
+def test_a_line_break_after_a_call_promises_no_other():
+    tokenizer, constraint = build("hermes", parallel=True)
+    assert run(tokenizer, constraint, WRITTEN["hermes"][0] + "\n").calls == [OSLO]
 
 
 def test_a_named_tool():

@@ -2,6 +2,7 @@
 
 import dataclasses
 import datetime
+import functools
 import json
 import pickle
 from typing import Annotated, Literal
@@ -143,6 +144,7 @@ def opaque(a: Script): ...
             cg.UnsupportedSchema,
             "Tool 'f'",
         ),
+        ([{"name": "f", "parameters": {"a": {"type": "string"}}}], {}, ValueError, "Wrap them"),
         ([book], {"format": "qwen"}, ValueError, "format must be"),
         ([book], {"tool_choice": "boko"}, ValueError, "such as 'book'"),
         ([book], {"tool_choice": "required", "answer": int}, ValueError, "would never apply"),
@@ -167,7 +169,7 @@ SCHEMAS = st.recursive(
             lambda declared: st.fixed_dictionaries(
                 {"type": st.just("object"), "properties": st.just(declared)},
                 optional={
-                    "required": st.lists(st.sampled_from([*declared, "b"])),
+                    "required": st.lists(st.sampled_from([*declared, "b"]), unique=True),
                     "additionalProperties": st.booleans(),
                 },
             )
@@ -184,3 +186,18 @@ def test_a_plain_schema_compiles_and_takes_its_short_instance(tokenizer, schema,
     jsonschema.validate(json.loads(output), schema)
     constraint = cg.json_schema(schema, tokenizer, whitespace=space, key_order=order)
     assert constraint.accepts(output.decode())
+
+
+def send(to: "Point" = Field(alias="from"), copies: int = Field(5, le=9)) -> "Unknown":  # noqa: B008, F821
+    return to.x, copies
+
+
+def test_defaults_that_are_fields_and_types_in_quotes(tokenizer):
+    [found] = cg.tool_call([send], tokenizer).parse(call("send", **{"from": {"x": 1}}))
+    assert send(**found.arguments) == (1, 5)
+
+
+@pytest.mark.parametrize("source", [book, functools.partial(book), Point(1).__eq__])
+def test_a_function_is_no_schema_and_is_never_run(model, tokenizer, source):
+    with pytest.raises(TypeError, match="use tool_call"):
+        cg.generate(model, tokenizer, "a", source)

@@ -191,4 +191,4 @@ def test_masks_agree_with_stepping_through_forks_and_rollbacks(tokenizer, schema
 
 def test_schemas_that_need_no_guard_have_none(tokenizer):
     closed = {"type": "object", "properties": {"a": STRING}, "additionalProperties": False}
-    assert "Guard" not in type(cg.json_schema(closed, tokenizer)._plan().rules.grammar).__name__
+    assert "Guard" not in type(cg.json_schema(closed, tokenizer)._grammar).__name__

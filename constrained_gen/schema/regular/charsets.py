@@ -41,10 +41,6 @@ def common(first: Ranges, second: Ranges) -> Ranges:
     return minus(first, minus(first, second))
 
 
-def contains(ranges: Ranges, point: int) -> bool:
-    return any(low <= point <= high for low, high in ranges)
-
-
 def utf8(ranges: Ranges) -> Iterator[list[tuple[int, int]]]:
     """The same characters as sequences of byte ranges."""
     for same_length in ((0, 0x7F), (0x80, 0x7FF), (0x800, 0xFFFF), (0x10000, 0x10FFFF)):

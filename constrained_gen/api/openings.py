@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
-from constrained_gen.api.prompts import Prompt
+from constrained_gen.api import templates
+from constrained_gen.api.prompts import Prompt, token_ids
 from constrained_gen.errors import ConstraintError
 from constrained_gen.tracking.rules import Emittable
-from constrained_gen.vocabulary import text_tokenizer
+from constrained_gen.vocabulary import is_mistral_common, text_tokenizer
 
 _PROBE = "yes"
 _OPEN_THINKING = re.compile(r"<think>\s*\Z")
@@ -23,16 +25,19 @@ class Opening(NamedTuple):
     gaps: tuple[str, ...]  # what may stand between them and the reply's text
 
 
-class Replies:
+class Openings:
     def __init__(self, tokenizer: Any, ids: Emittable, encoder_decoder: bool):
         self._tokenizer = text_tokenizer(tokenizer)
-        owners = (tokenizer, self._tokenizer)
-        self._owner: Any = next((o for o in owners if getattr(o, "chat_template", None)), None)
+        self._owner = templates.owner(tokenizer)
+        self._turn = partial(templates.turn, tokenizer)
         self._ids = ids
         self._encoder_decoder = encoder_decoder
         self._spelt: dict[str, list[int] | None] = {}
 
     def opening(self, prompt: Prompt) -> Opening:
+        if is_mistral_common(self._owner):
+            # Its text does not encode back, so its own ids serve.
+            return Opening(token_ids(prompt, self._owner), (" " if self._drops_space else "",))
         text = self._render(prompt)
         plain = self._owner is None
         if self._encoder_decoder:
@@ -89,10 +94,6 @@ class Replies:
         answered = self._chat([question, self._turn("assistant", _PROBE)], prompting=False)
         lead, found, _ = answered[len(asked) :].rpartition(_PROBE)
         return lead if found and answered.startswith(asked) else ""
-
-    def _turn(self, role: str, text: str) -> dict[str, Any]:
-        in_parts = self._owner is not self._tokenizer
-        return {"role": role, "content": [{"type": "text", "text": text}] if in_parts else text}
 
     def _chat(self, messages: Any, prompting: bool = True) -> str:
         options = {"tokenize": False, "add_generation_prompt": prompting}
