@@ -97,3 +97,15 @@ def test_a_dead_end_raises():
     processor = cg.lark('start: "a" | "b" "{"', tokenizer).logits_processor()
     with pytest.raises(cg.DeadEnd, match=r"Row 0.*'b'"):
         toys.allowed_after(processor, tokenizer.convert_tokens_to_ids(["b"]), len(tokenizer))
+
+
+def test_a_choice_among_many_that_begin_alike(model, tokenizer):
+    options = ["item", *(f"item {number}{'é' * (number % 3)}" for number in range(3000))]
+    constraint = cg.choice(options, tokenizer)
+    for spare in (0, 1, 9):
+        settings = {"do_sample": True, "max_new_tokens": constraint.min_tokens + spare}
+        results = cg.generate(model, tokenizer, ["a"] * 8, constraint, **settings)
+        assert {result.value for result in results} <= set(options)
+    for text in ("item 2999éé", "item 299", "item 1é", "item ", "item 3000"):
+        state = constraint._grammar.language.start().feed(text.encode())
+        assert (state is not None and state.finish() == b"") == (text in options)

@@ -118,8 +118,9 @@ class Openings:
     def _usual(self, text: str) -> Iterator[list[int]]:
         yield self._encode(text)
         yield self._encode(text.removeprefix(" "))
+        plainly = {} if is_mistral_common(self._tokenizer) else {"split_special_tokens": True}
         for anchor in _ANCHORS:
-            ids = self._encode(anchor + text, split_special_tokens=True)
+            ids = self._encode(anchor + text, **plainly)
             # This call also undoes the last, whose setting stays on the tokenizer's backend.
             yield ids[len(self._encode(anchor)) :]
 

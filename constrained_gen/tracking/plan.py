@@ -27,6 +27,7 @@ class Plan:
     def __init__(self, grammar: Grammar, ids: Emittable):
         self.rules = Rules(grammar, ids)
         self._language, self._speller = grammar.language, ids.speller
+        self._options_checked = False
 
     def for_prompt(self, prompt: Prompt) -> Plan:
         """The plan of the rows that follow this prompt."""
@@ -41,9 +42,10 @@ class Plan:
 
     def check_spelling(self, options: Sequence[str]) -> None:
         """Refuse a constraint that the tokenizer has no tokens for."""
-        for option in () if self._speller.has_bytes("".join(options).encode()) else options:
+        for option in () if self._options_checked else options:
             if not self._spells(option.encode()):
                 raise self._unspellable(option.encode(), f"the option {option!r}")
+        self._options_checked = True  # they are the grammar's own, so once is enough
         if (text := self.output) is not None and not self._spells(text):
             example = text.decode(errors="replace")
             raise self._unspellable(text, f"any output, such as {example!r:.60}")

@@ -7,13 +7,17 @@ Build terms with the functions at the end, which simplify and share them.
 
 from __future__ import annotations
 
+from bisect import bisect, bisect_left
 from collections.abc import Callable, Hashable, Iterable
 from functools import cached_property
+from operator import itemgetter
 from typing import Any
 from weakref import WeakValueDictionary
 
 from constrained_gen.schema.regular import charsets
 from constrained_gen.schema.regular.charsets import Ranges
+
+_FEW_WORDS = 64
 
 
 class Term:
@@ -101,7 +105,44 @@ class Words(Term):
         return frozenset(1 << byte for byte in self._tails)
 
     def _derive(self, byte: int) -> Term:
+        if len(self.texts) > _FEW_WORDS:
+            return self._sorted.after(byte)
         return words(self._tails.get(byte, ()))
+
+    @cached_property
+    def _sorted(self) -> Term:
+        return _Tails(sorted(self.texts), 0)
+
+
+class _Tails(Term):
+    """Many sorted texts, past the `depth` bytes that they share. A step copies none of them."""
+
+    def __init__(self, texts: list[bytes], depth: int, least: int | None = None):
+        super().__init__()
+        self._texts, self._depth = texts, depth
+        self.nullable = len(texts[0]) == depth
+        self.least = min(map(len, texts)) - depth if least is None else least
+
+    @cached_property
+    def heads(self) -> frozenset[int]:
+        found, index = [], int(self.nullable)
+        while index < len(self._texts):
+            found.append(self._texts[index][self._depth])
+            index = self._range(found[-1]).stop
+        return frozenset(1 << byte for byte in found)
+
+    def find(self) -> bytes:
+        return min(self._texts, key=len)[self._depth :]
+
+    def _range(self, byte: int) -> slice:
+        key, head = itemgetter(slice(self._depth, self._depth + 1)), bytes([byte])
+        return slice(bisect_left(self._texts, head, key=key), bisect(self._texts, head, key=key))
+
+    def _derive(self, byte: int) -> Term:
+        texts, depth = self._texts[self._range(byte)], self._depth + 1
+        if len(texts) <= _FEW_WORDS:
+            return words(text[depth:] for text in texts)
+        return _Tails(texts, depth, self.least - 1 if len(texts) == len(self._texts) else None)
 
 
 class Cat(Term):
