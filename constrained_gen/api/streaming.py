@@ -106,8 +106,9 @@ class _Relay:
                 thread.join()
 
     def put(self, tokens: torch.Tensor) -> None:
-        if self._rows is None:  # the prompt comes first
-            self._rows = [[] for _ in tokens]
+        if self._rows is None:  # the prompts come first, not always once per row
+            copies = self._request.settings.value("num_return_sequences") or 1
+            self._rows = [[] for _ in range(copies * len(self._request.constraints))]
             return
         for row, new in zip(self._rows, tokens.reshape(len(self._rows), -1).tolist(), strict=True):
             row += new

@@ -48,6 +48,14 @@ def test_a_batch_with_a_free_row(model, tokenizer, fast):
     assert list(cg.stream(model, tokenizer, [], SCHEMA)) == [[]]
 
 
+@paths
+def test_several_sequences_per_prompt(model, tokenizer, fast):
+    options = {"max_new_tokens": 30, "fast": fast, "do_sample": True, "num_return_sequences": 2}
+    answers = list(cg.stream(model, tokenizer, PROMPTS, SCHEMA, **options))
+    assert {(len(answer), len(answer[0])) for answer in answers} == {(3, 2)}
+    assert all(one.value for entry in answers[-1] for one in entry)
+
+
 def test_drafts_of_stock_generate(model, tokenizer):
     options = {"max_new_tokens": 40, "prompt_lookup_num_tokens": 4}
     *partial, final = cg.stream(model, tokenizer, PROMPT, SCHEMA, **options)
