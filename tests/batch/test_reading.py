@@ -72,8 +72,12 @@ def test_saved_files_read_like_clean_ones(rows, name, content, end, encoding):
         ('id\tprompt\n1\t"Hi" she said\n2\ta 5" nail\n', ['"Hi" she said', 'a 5" nail']),
         ("Prompt,prompt\na,b\n", ["b"]),
         ("prompt\n" + "x" * 200_000, ["x" * 200_000]),
+        ("id,prompt\n1,a\nID, Prompt\n2,b\n", ["a", "b"]),
+        ('id,prompt,n\n1,"Well, he said "hi""\n2,b,3\n', [None, "b"]),
+        ("编号,prompt\n1,a\n".encode("utf-16-le"), ["a"]),
+        ("编号,prompt\n1,a\n".encode("utf-16-be"), ["a"]),
     ],
-    ids=range(6),
+    ids=range(10),
 )
 def test_typed_files(rows, content, expected):
     assert [row.prompt for row in rows(content)] == expected
@@ -82,6 +86,12 @@ def test_typed_files(rows, content, expected):
 def test_no_cell_is_lost(rows):
     (row,) = rows(",a,a,prompt,\n0,1,2,hi,\n")
     assert row.cells == {"column 1": "0", "a": "1", "a 2": "2", "prompt": "hi"}
+    (row,) = rows("a,,prompt,column 2\n0,1,hi,2\n")
+    assert list(row.cells.values()) == ["0", "1", "hi", "2"]
+
+
+def test_a_title_in_brackets_is_no_json_array(rows):
+    assert [row.prompt for row in rows('[export]\n{"prompt": "a"}', "a.jsonl")] == [None, "a"]
 
 
 def test_another_encoding(rows):
@@ -129,6 +139,8 @@ def test_a_bad_row_is_only_a_bad_row(rows, name, bad, words):
         ("a.csv", "prompt,a;prompt\n1,2;3\n", "can be split at ',' or at ';'"),
         ("a.csv", 'id,prompt\n1,a\n2,"b\n3,c\n', "line 3: a quote opens"),
         ("a.csv", 'id,prompt\n1,"a\n2,"b"\n', "line 2: a quote opens"),
+        ("a.tsv", 'id\tprompt\n1\t"Hi\n2\tb\n3\t27"\n', "lines 2 to 4, could be one row"),
+        ("a.csv", "id,prompt\n1,a\nprompt,id\nb,2\n", "line 3, is a second header"),
         ("a.csv", b"PK\x03\x04...", "is a workbook"),
         ("a.csv", "prompt\nab".encode("utf-16")[:-1], "as utf-16"),
         ("a.json", '[{"prompt": "a"}]', "not JSON Lines"),

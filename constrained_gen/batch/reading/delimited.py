@@ -19,17 +19,18 @@ def records(file: TextFile, wanted: Sequence[str]) -> Iterator[Record]:
     for name in header.names:
         if header.names.count(name) > 1 and folded(name) in map(folded, wanted):
             raise named_twice(file.path, [name, name])
-    for number, cells in _split(file, header):
+    folded_names = list(map(folded, header.names))
+    for number, cells, error in _split(file, header):
         if not any(cell.strip(" \t\n\xa0\x1a") for cell in cells):
             continue
-        if cells == header.cells and header.width > 1:
-            continue  # exports that were joined repeat their header
+        if header.width > 1 and _is_header(cells, header, folded_names, file, number):
+            continue
         named = {
-            name or f"column {index + 1}": cell or ""
+            name or _unnamed(index, names): cell or ""
             for index, (name, cell) in enumerate(zip_longest(names, cells))
             if name or cell
         }
-        error = file.damage("".join(cells), number)
+        error = error or file.damage("".join(cells), number)
         if any(cell.strip() for cell in cells[len(names) :]):
             error = (
                 f"Line {number} has {len(cells)} cells, and the header has {len(names)}. "
@@ -38,8 +39,30 @@ def records(file: TextFile, wanted: Sequence[str]) -> Iterator[Record]:
         yield Record(named, error)
 
 
-def _split(file: TextFile, header: Header) -> Iterator[tuple[int, list[str]]]:
-    """The cells of each row below the header, with the number of its first line."""
+def _is_header(
+    cells: list[str], header: Header, names: list[str], file: TextFile, number: int
+) -> bool:
+    """Exports that were joined repeat their header."""
+    if len(cells) != len(names) or sum(map(len, cells)) > 2 * sum(map(len, header.cells)):
+        return False
+    found = list(map(folded, header._replace(cells=cells).names))
+    if found != names and sorted(found) == sorted(names):
+        raise ValueError(
+            f"{file.path}, line {number}, is a second header with the columns in another order. "
+            "Split the file there."
+        )
+    return found == names
+
+
+def _unnamed(index: int, names: list[str]) -> str:
+    name = f"column {index + 1}"
+    while name in names:
+        name += "'"
+    return name
+
+
+def _split(file: TextFile, header: Header) -> Iterator[tuple[int, list[str], str | None]]:
+    """For each row below the header: the number of its first line, its cells, and any fault."""
     taken: list[str] = []
 
     def lines() -> Iterator[str]:
@@ -53,6 +76,7 @@ def _split(file: TextFile, header: Header) -> Iterator[tuple[int, list[str]]]:
     while True:
         number = header.end + reader.line_num + 1
         taken.clear()
+        fault = None
         try:
             cells = next(reader)
         except StopIteration:
@@ -66,7 +90,16 @@ def _split(file: TextFile, header: Header) -> Iterator[tuple[int, list[str]]]:
                 ) from None
             # As in `"Hello" she said`: whoever wrote this line did not quote cells.
             cells = taken[0].rstrip("\n").split(header.delimiter)
-        yield number, cells
+            if any(cell.startswith('"') and cell.count('"') == 1 for cell in cells):
+                fault = f'Line {number} has a stray quote. Write "" for a quote inside quotes.'
+        # Many writers of TSV never quote, so two stray quotes could swallow the rows between them.
+        tabs = {line.count("\t") for line in taken} if header.delimiter == "\t" else None
+        if len(taken) > 1 and tabs == {len(header.cells) - 1}:
+            raise ValueError(
+                f"{file.path}, lines {number} to {number + len(taken) - 1}, could be one row or "
+                'several. Put a cell that holds a quote in quotes, and write "" for that quote.'
+            )
+        yield number, cells, fault
 
 
 def _distinct(names: list[str]) -> list[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator
 
 from constrained_gen.batch.reading.records import Record, plain
@@ -15,7 +16,7 @@ def records(file: TextFile) -> Iterator[Record]:
         text = line.strip().rstrip("\x1a")  # the end-of-file mark of DOS
         if not text:
             continue
-        if first and (text == "{" or text.startswith("[")):
+        if first and (text in ("{", "[") or re.match(r'\[\s*[{"\]]', text)):
             raise ValueError(
                 f"{file.path} holds a JSON array or indented JSON, not JSON Lines. "
                 "Write one object per line."

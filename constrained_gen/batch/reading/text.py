@@ -44,9 +44,12 @@ class TextFile:
 
 def _encoding_of(path: Path) -> str:
     with path.open("rb") as raw:
-        marked = json.detect_encoding(raw.read(4))
-    if marked != "utf-8":
+        start = raw.read(4096)
+    if (marked := json.detect_encoding(start[:4])) != "utf-8":
         return marked
+    # UTF-16 without a mark, whose first characters are not ASCII.
+    if start.count(0) > len(start) // 8:
+        return "utf-16-le" if start[1::2].count(0) > start[::2].count(0) else "utf-16-be"
     # One damaged byte must not turn all the other accents of a UTF-8 file into mojibake.
     valid = stray = 0
     with path.open(encoding="utf-8", errors="surrogateescape") as file:
