@@ -3,6 +3,7 @@
 import outlines
 import pytest
 from outlines import types
+from torch._dynamo import config
 
 import constrained_gen as cg
 from tests import toys
@@ -65,9 +66,14 @@ def test_generator_single_and_batched(budget):
         judge(SCHEMA, text)
 
 
-def test_a_tokenizer_wider_than_the_head(monkeypatch):
-    # Building outlines' processor changes this for the whole process.
-    monkeypatch.setattr("torch._dynamo.config.suppress_errors", False)
+@pytest.fixture
+def dynamo_restored():
+    """Building outlines' processor changes this for the process. monkeypatch would delete it."""
+    with config.patch(suppress_errors=False):
+        yield
+
+
+def test_a_tokenizer_wider_than_the_head(monkeypatch, dynamo_restored):
     monkeypatch.setattr("torch.compile", lambda function=None, **options: function or (lambda f: f))
     tokenizer = wide_tokenizer()
     model = outlines.from_transformers(toys.tiny_model(tokenizer, width=IMAGE), tokenizer)
