@@ -19,8 +19,7 @@ class Collector:
 
     def __init__(self, request: Request, path_reason: str | None):
         self._request = request
-        self._path: dict[str, Any] = {"path": "stock" if path_reason else "fast"}
-        self._path["path_reason"] = path_reason
+        self._path_reason = path_reason
         self._followers: dict[int, Follower] = {}
         self._finished: dict[int, Result] = {}
 
@@ -52,7 +51,8 @@ class Collector:
             finish="truncated",
             error=error,
             reasoning=output.reasoning,
-            **self._path,
+            path="stock" if self._path_reason else "fast",
+            path_reason=self._path_reason,
         )
         if end < len(row):
             self._finished[index] = self._ended(found, output, prompt)
@@ -83,7 +83,7 @@ class Collector:
             call = request.processor._call
             assert call is not None
             row = prompt * len(call.prompt) // len(request.constraints)
-            return constraint._outputs().follower(call.prompt[row], self._path["path"] == "fast")
+            return constraint._outputs().follower(call.prompt[row], matched=not self._path_reason)
 
         def follow(ids: list[int]) -> Output:
             text = text_tokenizer(request.tokenizer).decode(ids, skip_special_tokens=True)

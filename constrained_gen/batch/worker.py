@@ -18,6 +18,7 @@ from constrained_gen.api.settings import DEFAULT_MAX_NEW_TOKENS
 from constrained_gen.batch.answer import Answer
 from constrained_gen.batch.loading import load_model, load_tokenizer
 from constrained_gen.errors import ConstraintError
+from constrained_gen.schema.text import is_unicode
 
 # A row's answer must not depend on its batch, and a checkpoint's own settings would make it:
 # sampling shares one generator, and penalties and minimum lengths count the padding.
@@ -95,7 +96,7 @@ class Worker:
                 "A prompt is text, or a list of chat messages such as "
                 "{'role': 'user', 'content': '...'}."
             )
-        if isinstance(prompt, str) and prompt.encode(errors="ignore").decode() != prompt:
+        if isinstance(prompt, str) and not is_unicode(prompt):
             raise ValueError("The prompt is not valid Unicode: it holds half a character.")
         length = self._length(prompt)
         separate = self._model.config.is_encoder_decoder

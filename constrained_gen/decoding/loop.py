@@ -35,6 +35,8 @@ def decode(
     chooser = Chooser(policy, call, starts)
     chooser.choose(logits, rows)
     yield outputs
+    if all(row.done for row in rows):
+        return
 
     passes = _passes(model, prompt)
     try:

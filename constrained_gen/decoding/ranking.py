@@ -98,7 +98,7 @@ class _Cached(_Reader):
         super().__init__(model)
         self._name, self._cache, self._first = name, cache, first
         states = (state for layer in cache.layers for state in (layer.keys, layer.values))
-        self._row_bytes = sum(_size(state) for state in states if state is not None)
+        self._row_bytes = sum(state.nbytes for state in states if state is not None)
 
     def logits(self, ids: torch.Tensor) -> torch.Tensor:
         first = self._first.expand(len(ids), -1, -1)
@@ -152,7 +152,7 @@ class _Encoded(_Reader):
             )
         self._start = torch.tensor([[t for t in opening if t is not None]]).to(self.device)
         # One layer at a time makes keys and values from the states.
-        self._row_bytes = 4 * _size(self._states)
+        self._row_bytes = 4 * self._states.nbytes
 
     def logits(self, ids: torch.Tensor) -> torch.Tensor:
         states = self._states.expand(len(ids), -1, -1)
@@ -173,7 +173,3 @@ def _is_plain(cache: Any) -> bool:
 
 def _last(model: Any, count: int) -> dict[str, int]:
     return {"logits_to_keep": count} if takes(model, "logits_to_keep") else {}
-
-
-def _size(tensor: torch.Tensor) -> int:
-    return tensor.numel() * tensor.element_size()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-from types import MethodType
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from transformers import AttentionInterface, DynamicCache
 
 from constrained_gen.decoding.store import Layers, Store
 from constrained_gen.integrations.keywords import cache_keyword
+from constrained_gen.kernels.copies import twin
 
 _ATTENTION = "constrained_gen"
 
@@ -36,7 +36,10 @@ class Twin:
         AttentionInterface.register(_ATTENTION, _attend)
         config = copy.copy(model.config)
         config._attn_implementation_internal = _ATTENTION
-        self.model = _twin(model, model.config, config)
+        self.model = twin(model)
+        for module in self.model.modules():
+            if vars(module).get("config") is model.config:
+                module.config = config
         self._keyword = str(cache_keyword(model))
         heads = config.num_attention_heads
         self._groups = heads // (getattr(config, "num_key_value_heads", None) or heads)
@@ -77,18 +80,3 @@ def _attend(
         folded, key, value, attention_mask, scale=scaling
     )
     return output.reshape(rows, heads, count, -1).transpose(1, 2), None
-
-
-def _twin(module: nn.Module, config: Any, new_config: Any) -> Any:
-    """The tables of parameters and buffers stay shared."""
-    twin = object.__new__(type(module))
-    for name, value in vars(module).items():
-        if isinstance(value, MethodType) and value.__self__ is module:
-            value = MethodType(value.__func__, twin)
-        vars(twin)[name] = new_config if value is config else value
-    children = module._modules.items()
-    twin._modules = {
-        name: None if child is None else _twin(child, config, new_config)
-        for name, child in children
-    }
-    return twin

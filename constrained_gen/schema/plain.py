@@ -1,6 +1,6 @@
 """A short instance of a schema so plain that it is sure to compile.
 
-Most tools have one, and this takes a tenth of the time that working out its language does.
+Most tools have one, and this is much quicker than working out its language.
 """
 
 from __future__ import annotations

@@ -139,15 +139,10 @@ def _as_object(schema: Mapping[str, Any]) -> dict[str, Any]:
             "type",
             "/type",
         )
-    # Before 2019, keywords beside a reference do not count.
-    wrapped = {**schema, "allOf": [{"$ref": schema["$ref"]}]} if _is_reference(schema) else schema
-    return {k: v for k, v in wrapped.items() if wrapped is schema or k != "$ref"} | {
-        "type": "object"
-    }
-
-
-def _is_reference(schema: Mapping[str, Any]) -> bool:
-    return "$ref" in schema and "allOf" not in schema
+    found = {**schema, "type": "object"}
+    if "$ref" in found and "allOf" not in found:  # before 2019, nothing counts beside a reference
+        found["allOf"] = [{"$ref": found.pop("$ref")}]
+    return found
 
 
 def _closed(schema: dict[str, Any]) -> dict[str, Any]:

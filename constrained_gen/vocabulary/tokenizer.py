@@ -23,9 +23,10 @@ def is_mistral_common(tokenizer: Any) -> bool:
 
 
 def added_tokens(tokenizer: Any) -> dict[int, Any]:
-    return (
-        {} if is_mistral_common(tokenizer) else dict(getattr(tokenizer, "added_tokens_decoder", {}))
-    )
+    try:
+        return {} if is_mistral_common(tokenizer) else dict(tokenizer.added_tokens_decoder)
+    except (AttributeError, NotImplementedError):  # custom tokenizers may not list theirs
+        return {}
 
 
 def special_ids(tokenizer: Any, added: dict[int, Any]) -> frozenset[int]:
