@@ -10,6 +10,7 @@ GPU, stock `generate` uses the static cache and is compiled. Exits with 1 on a w
 import argparse
 import gc
 import itertools
+import json
 import random
 import sys
 from functools import partial
@@ -45,28 +46,30 @@ class Track:
             "`cg.generate`": self.own,
         }
 
-    def compiled(self, name, documents):
-        return [self.entrants[name].compile(document.schema) for document in documents]
+    def compiled(self, path, documents):
+        """Each path has schemas of its own, or it would find caches warmed on these documents."""
+        entrant = self.entrants.get(path, self.entrants[OURS])
+        marked = ({**json.loads(one.schema), "$comment": path} for one in documents)
+        return [entrant.compile(json.dumps(schema)) for schema in marked]
 
-    def stock(self, prompts, documents, **options):
+    def stock(self, prompts, compiled, **options):
         inputs = self.tokenizer(prompts, return_tensors="pt", padding=True, padding_side="left")
         static = {"cache_implementation": "static"} if self.model.device.type == "cuda" else {}
         options = {"max_new_tokens": self.budget, **static, **options}
         output = self.model.generate(**inputs.to(self.model.device), **options)
         return output[:, inputs["input_ids"].shape[1] :].tolist()
 
-    def with_processors(self, name, prompts, documents, **options):
-        processors = self.entrants[name].processors(self.compiled(name, documents))
-        return self.stock(prompts, documents, logits_processor=processors, **options)
+    def with_processors(self, name, prompts, compiled, **options):
+        processors = self.entrants[name].processors(compiled)
+        return self.stock(prompts, compiled, logits_processor=processors, **options)
 
-    def with_kwargs(self, prompts, documents, **options):
+    def with_kwargs(self, prompts, compiled, **options):
         # What `generate_kwargs` returns, for a constraint per row.
-        processor = cg.logits_processor(self.compiled(OURS, documents), self.budget)
+        processor = cg.logits_processor(compiled, self.budget)
         options |= {"logits_processor": [processor], "stopping_criteria": processor._criteria()}
-        return self.stock(prompts, documents, **options)
+        return self.stock(prompts, compiled, **options)
 
-    def own(self, prompts, documents, **options):
-        constraints = self.compiled(OURS, documents)
+    def own(self, prompts, constraints, **options):
         results = cg.generate(
             self.model, self.tokenizer, prompts, constraints, max_new_tokens=self.budget, **options
         )
@@ -86,12 +89,11 @@ class Track:
         prompts = [self.tokenizer.decode(encode(prompt)[:PROMPT_WORDS]) for prompt in prompts]
         rows = [[*encode(document.text), self.tokenizer.eos_token_id] for document in documents]
         self.model.aim([self.tokenizer.encode(prompt) for prompt in prompts], rows)
-        for name in self.entrants:
-            self.compiled(name, documents)
         names, seconds, wrong = list(self.paths), {}, set()
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
+            compiled = None if name == BASELINE else self.compiled(name, documents)
             gc.collect()
-            call = partial(self.paths[name], prompts, documents, **options)
+            call = partial(self.paths[name], prompts, compiled, **options)
             found, seconds[name] = timed(self.model.device, call)
             if any(new[: len(row)] != row for new, row in zip(found, rows, strict=True)):
                 wrong.add(name)

@@ -37,6 +37,12 @@ class Collector:
                 grouped = list(map(_without_filler, grouped, request.constraints))
         return grouped[0] if request.single else grouped
 
+    def finished(self, index: int, row: list[int]) -> None:
+        """Work out ahead of `results` the Result of a row that will grow no more."""
+        if index not in self._finished:
+            copies = self._request.settings.value("num_return_sequences") or 1
+            self._finished[index] = self._result(index, index // copies, row, final=True)
+
     def _result(self, index: int, prompt: int, row: list[int], final: bool) -> Result:
         request = self._request
         end = next((at for at, token in enumerate(row) if token in request.ends.eos), len(row))

@@ -11,7 +11,7 @@ from constrained_gen.api.prompts import Prompt
 from constrained_gen.api.request import Request
 from constrained_gen.decoding import coverage
 from constrained_gen.decoding.drafts import Drafting
-from constrained_gen.decoding.loop import decode
+from constrained_gen.decoding.loop import Finished, decode
 from constrained_gen.decoding.preparing import prepare
 from constrained_gen.errors import ConstraintError
 from constrained_gen.vocabulary import Vocabulary, encoder, head_width
@@ -41,13 +41,14 @@ def generate(
     request = Request(model, tokenizer, prompts, constraint, guard_kernels, kwargs)
     if not request.constraints:
         return []
-    steps = fast_steps(request, fast)
+    collector = Collector(request, None)
+    steps = fast_steps(request, fast, collector.finished)
     if isinstance(steps, str):
         return Collector(request, steps).results(stock_rows(request))
-    return Collector(request, None).results(deque(steps, maxlen=1)[0])
+    return collector.results(deque(steps, maxlen=1)[0])
 
 
-def fast_steps(request: Request, wanted: bool) -> Steps | str:
+def fast_steps(request: Request, wanted: bool, finished: Finished) -> Steps | str:
     """Our own loop, not yet started; or the reason why it does not cover this call."""
     model = request.model
     if not wanted:
@@ -62,7 +63,7 @@ def fast_steps(request: Request, wanted: bool) -> Steps | str:
     width = head_width(model)
     call = request.processor._begin(input_ids, width)
     drafting = Drafting(Vocabulary.of(request.tokenizer), encoder(request.tokenizer), width)
-    return decode(model, input_ids, mask, call, policy, drafting)
+    return decode(model, input_ids, mask, call, policy, drafting, finished)
 
 
 def stock_rows(request: Request, **more: Any) -> list[list[int]]:

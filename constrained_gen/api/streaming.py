@@ -43,14 +43,15 @@ def stream(
         raise TypeError("stream() is the streamer. Leave streamer= out, or use generate().")
     if not request.constraints:
         return (nothing for nothing in [list[Any]()])
-    steps = fast_steps(request, fast)
+    collector = Collector(request, None)
+    steps = fast_steps(request, fast, collector.finished)
     if isinstance(steps, str):
         return _without_repeats(_Relay(request, steps).results())
-    return _without_repeats(_fast(request, steps))
+    return _without_repeats(_fast(collector, steps))
 
 
-def _fast(request: Request, steps: Steps) -> Stream:
-    collector, rows = Collector(request, None), []
+def _fast(collector: Collector, steps: Steps) -> Stream:
+    rows = []
     with closing(steps):
         for rows in steps:
             yield collector.results(rows, final=False)

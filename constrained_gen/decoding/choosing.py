@@ -1,7 +1,7 @@
 """Choosing each row's tokens from one pass, for as long as they agree with its draft.
 
-Every token is chosen from its own masked logits, as `generate` would choose it. A draft decides
-only whether the logits for the token after it are at hand already.
+Every token is the one that `generate` would choose from its masked logits. A draft decides only
+whether the logits for the token after it are at hand already.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from constrained_gen.decoding.recording import exclusive
+from constrained_gen.decoding.picking import UNSURE, Picker
 from constrained_gen.integrations.call import Call
 from constrained_gen.integrations.processor import best_allowed
 from constrained_gen.masks.apply import apply_mask, host_mask
@@ -27,9 +27,9 @@ from constrained_gen.tracking.masking import Masker
 class Policy(NamedTuple):
     """What `generate` made of its arguments."""
 
-    before: list[Any]  # logits processors that come before the mask
+    penalties: list[Any]  # logits processors that come before the mask
     skips_padding: bool  # whether they do
-    after: list[Any]
+    picker: Picker
     sampling: bool
     eos: frozenset[int]
     limit: int
@@ -55,25 +55,50 @@ class Chooser:
         # A penalty asks only which tokens occur, so the prompt's last serves as filler.
         self._filler = call.prompt[:, -1:]
         skipped = (np.arange(self._start) < np.array(starts)[:, None]) & policy.skips_padding
-        self._history = np.where(skipped, self._filler, call.prompt) if policy.before else None
+        self._history = np.where(skipped, self._filler, call.prompt) if policy.penalties else None
 
-    def choose(self, logits: Tensor, rows: list[Row]) -> None:
-        # A favourite that the grammar takes is also the masked favourite, so it needs no mask.
-        shortcut = not (self._policy.sampling or self._policy.before)
-        favourites = logits.argmax(-1).tolist() if shortcut else None
+    def choose(self, logits: Tensor, places: list[int], rows: list[Row]) -> None:
+        for row, place in zip(rows, places, strict=True):
+            row.place, row.column = place, 0
+        picker, waiting = self._policy.picker, rows
+        if self._policy.sampling or self._policy.penalties:
+            logits = self._scores(logits, rows)
+        picks = picker.unmasked(logits)
+        while waiting := [row for row in waiting if self._take(row, picks)]:
+            chosen = zip(waiting, self._masked(logits, waiting), strict=True)
+            waiting = [row for row, token in chosen if self._push(row, token)]
+        picker.used(rows[0].column)
+
+    def _scores(self, logits: Tensor, rows: list[Row]) -> Tensor:
+        """Those of the rows' own positions alone, after any penalty. The rows' places follow."""
+        wanted: list[int] = []
         for row in rows:
-            row.column = 0
-        while rows:
-            if favourites:
-                rows = [row for row in rows if self._take_favourites(row, favourites[row.place])]
-            chosen = zip(rows, self._masked(logits, rows), strict=True) if rows else ()
-            rows = [row for row, token in chosen if self._push(row, token)]
+            row.place, place = len(wanted), row.place
+            wanted += range(place, place + 1 + len(row.draft))
+        scores = (logits if len(wanted) == len(logits) else logits[_index(wanted, logits)]).float()
+        if self._history is not None:
+            history = _index(self._histories(self._history, rows), logits)
+            for penalty in self._policy.penalties:
+                scores = penalty(history, scores)
+        return scores
 
-    def _take_favourites(self, row: Row, favourites: list[int]) -> bool:
-        """Take them while they are allowed. Return whether the row then needs a mask."""
+    def _histories(self, history: Any, rows: list[Row]) -> Any:
+        """For each position, the tokens before it, with those of the draft."""
+        length = self._start + max(len(row.tokens) for row in rows)
+        numbers = [row.number for row in rows for _ in range(1 + len(row.draft))]
+        drafted = self._filler[numbers].repeat(max(len(row.draft) for row in rows), 1)
+        for row in rows:
+            for at, token in enumerate(row.draft):
+                drafted[row.place + at + 1 : row.place + len(row.draft) + 1, at] = token
+        return np.hstack([history[numbers, :length], drafted])
+
+    def _take(self, row: Row, picks: list[int]) -> bool:
+        """Take picks while they are allowed. Return whether the row then needs a mask."""
         cursor, budget = row.cursor, row.budget
         while True:
-            token, count = favourites[row.column], len(row.tokens)
+            token, count = picks[row.place + row.column], len(row.tokens)
+            if token == UNSURE:
+                return True
             if cursor:
                 if budget and count > budget.idle_until and budget.is_near(cursor):
                     return True
@@ -88,34 +113,13 @@ class Chooser:
                 return False
 
     def _masked(self, logits: Tensor, rows: list[Row]) -> list[int]:
-        places = [row.place * logits.shape[1] + row.column for row in rows]
-        # Blocking here would wait for the pass, while the masks could be made.
-        index = torch.tensor(places, device="cpu", pin_memory=logits.is_cuda)
-        scores = logits.flatten(0, 1)[index.to(logits.device, non_blocking=True)].float()
-        history = self._histories(rows, logits.device)
-        for processor in self._policy.before:
-            scores = processor(history, scores)
-        cursors, mask = (
-            [row.cursor for row in rows],
-            host_mask(len(rows), self._words, scores.device),
-        )
+        positions = _index([row.place + row.column for row in rows], logits)
+        scores, cursors = logits[positions].float(), [row.cursor for row in rows]
+        mask = host_mask(len(rows), self._words, scores.device)
         masker = Masker(cursors, [row.budget for row in rows], [row.number for row in rows])
         longest = max(len(row.tokens) for row in rows)
         masker.fill(cursors, longest, mask.numpy(), partial(best_allowed, scores))
-        scores = apply_mask(scores, mask)
-        for processor in self._policy.after:
-            scores = processor(history, scores)
-        if not self._policy.sampling:
-            return scores.argmax(-1).tolist()
-        with exclusive:
-            drawn = torch.multinomial(scores.softmax(-1), 1)
-        return drawn[:, 0].tolist()
-
-    def _histories(self, rows: list[Row], device: torch.device) -> Tensor | None:
-        if self._history is None:
-            return None
-        length = self._start + max(len(row.tokens) for row in rows)
-        return torch.from_numpy(self._history[[row.number for row in rows], :length]).to(device)
+        return self._policy.picker.masked(apply_mask(scores, mask), positions)
 
     def _push(self, row: Row, token: int) -> bool:
         if row.cursor:
@@ -133,3 +137,9 @@ class Chooser:
         row.done = token in self._policy.eos or len(row.tokens) >= self._policy.limit
         row.column += 1
         return not row.done and row.column <= len(row.draft) and row.draft[row.column - 1] == token
+
+
+def _index(values: Any, beside: Tensor) -> Tensor:
+    """A plain copy would wait for the pass, while there is work that the host could do."""
+    host = torch.as_tensor(values, device="cpu")
+    return host.pin_memory().to(beside.device, non_blocking=True) if beside.is_cuda else host

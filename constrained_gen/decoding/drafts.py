@@ -48,22 +48,22 @@ class Drafting:
             self._tries[draft.source] += 1
             self._hits[draft.source] += guessed == token
 
-    def best_width(self, drafts: list[Draft], costs: dict[int, float]) -> int:
-        """Of the widths of a pass and their costs, the one with the most tokens for its cost."""
+    def best_width(self, drafts: list[Draft], cost: Callable[[int, int], float]) -> int:
+        """The most tokens per row that pay best. `cost` takes that, and the tokens in all."""
         kinds = Counter((draft.source, len(draft.tokens)) for draft in drafts)
         chances = {
             source: (self._hits[source] + prior * _PRIOR_WEIGHT)
             / (self._tries[source] + _PRIOR_WEIGHT)
             for source, prior in _PRIORS.items()
         }
-
-        def yield_of(width: int) -> float:
-            return sum(
-                rows * (1 - chances[source] ** min(length + 1, width)) / (1 - chances[source])
-                for (source, length), rows in kinds.items()
-            )
-
-        return max(costs, key=lambda width: yield_of(width) / costs[width])
+        tokens, expected, rates = 0, 0.0, []
+        for column in range(1 + max(length for _, length in kinds)):
+            for (source, length), rows in kinds.items():
+                if length >= column:
+                    tokens += rows
+                    expected += rows * chances[source] ** column
+            rates.append(expected / cost(column + 1, tokens))
+        return 1 + rates.index(max(rates))
 
     def _spell(self, guess: Guess) -> list[int]:
         """The tokenizer's own tokens for as much of the text as they spell exactly."""

@@ -9,6 +9,7 @@ import transformers
 from torch import Tensor
 
 from constrained_gen.decoding.choosing import Policy
+from constrained_gen.decoding.picking import Cuts, Greedy, Sampler
 
 _BEFORE = ("RepetitionPenaltyLogitsProcessor",)
 _AFTER = (  # these never look at the tokens
@@ -55,6 +56,15 @@ def prepare(
     before = [type(one)(one.penalty) for one in before]
     mask = arguments["attention_mask"]
     mask = torch.repeat_interleave(mask, len(input_ids) // len(mask), dim=0)
-    return Prepared(
-        input_ids, mask, Policy(before, skips, after, mode == "sample", frozenset(eos), limit)
+    sampling = mode == "sample"
+    picker = Sampler(after, _cuts(after), len(input_ids)) if sampling else Greedy()
+    return Prepared(input_ids, mask, Policy(before, skips, picker, sampling, frozenset(eos), limit))
+
+
+def _cuts(warpers: list[Any]) -> Cuts:
+    names = ("temperature", "top_k", "top_p", "min_p")
+    return Cuts(
+        **{name: getattr(one, name) for one in warpers for name in names if hasattr(one, name)},
+        only_best=any(hasattr(one, "epsilon") for one in warpers),
+        none=any(isinstance(one, transformers.TypicalLogitsWarper) for one in warpers),
     )

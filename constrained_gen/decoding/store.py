@@ -28,13 +28,15 @@ class Store(Cache):
         self._slots, self._span = torch.empty(0), 0
 
     @staticmethod
-    def like(pairs: Layers, rows: int, capacity: int) -> Store:
-        """An empty one. Zeros, since a mask does not hide NaN."""
+    def empty(model: Any, capacity: int) -> Store:
+        """One row. Zeros, since a mask does not hide NaN."""
 
-        def empty(old: Tensor) -> Tensor:
-            return old.new_zeros(rows, old.shape[1], capacity, old.shape[3])
+        def part(attention: Any) -> Tensor:
+            weight, features = attention.k_proj.weight, attention.head_dim
+            zeros: Tensor = weight.new_zeros(1, len(weight) // features, capacity, features)
+            return zeros
 
-        return Store([(empty(keys), empty(values)) for keys, values in pairs])
+        return Store([(part(one.self_attn), part(one.self_attn)) for one in model.model.layers])
 
     @staticmethod
     def moved(pairs: Layers, capacity: int, rows: list[int] | None = None) -> Store:
@@ -51,10 +53,13 @@ class Store(Cache):
     def bytes(self) -> int:
         return sum(part.nbytes for pair in self.pairs for part in pair)
 
-    def load(self, pairs: Layers) -> None:
-        for ours, theirs in zip(self.pairs, pairs, strict=True):
-            for home, part in zip(ours, theirs, strict=True):
-                home.zero_()[: len(part), :, : part.shape[2]] = part
+    def split(self, rows: int, capacity: int) -> Layers:
+        """Views of one long row as several, which lie end to end in it."""
+
+        def view(part: Tensor) -> Tensor:
+            return part[0, :, : rows * capacity].unflatten(1, (rows, capacity)).transpose(0, 1)
+
+        return [(view(keys), view(values)) for keys, values in self.pairs]
 
     def aim(self, slots: Tensor, span: int) -> None:
         """The next pass writes to these slots of each row, and reads the first `span`."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from transformers import AttentionInterface, DynamicCache
 
 from constrained_gen.decoding.store import Layers, Store
 from constrained_gen.integrations.keywords import cache_keyword
+from constrained_gen.kernels import attention
 from constrained_gen.kernels.copies import twin
 
 _ATTENTION = "constrained_gen"
@@ -28,7 +30,7 @@ def read_prompt(model: Any, input_ids: Tensor, attention_mask: Tensor) -> tuple[
         **{str(cache_keyword(model)): cache},
     )
     layers: Any = cache.layers
-    return output.logits, [(layer.keys, layer.values) for layer in layers]
+    return output.logits[:, 0], [(layer.keys, layer.values) for layer in layers]
 
 
 class Twin:
@@ -42,26 +44,33 @@ class Twin:
                 module.config = config
         self._keyword = str(cache_keyword(model))
         heads = config.num_attention_heads
-        self._groups = heads // (getattr(config, "num_key_value_heads", None) or heads)
+        self.groups = heads // (getattr(config, "num_key_value_heads", None) or heads)
 
-    def __call__(self, store: Store, inputs: Tensor, span: int) -> Tensor:
-        """Logits after each token. A row of `inputs`: its first slot, its next, then tokens."""
-        first, tokens = inputs[:, :1], inputs[:, 2:]
-        slots = inputs[:, 1:2] + torch.arange(tokens.shape[1], device=inputs.device)
-        columns = torch.arange(span, device=inputs.device)
-        hidden = (columns < first[:, :, None]) | (columns > slots[:, :, None])
-        mask = store.pairs[0][0].new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
+    def __call__(self, store: Store, table: Tensor, span: int, longest: int = 0) -> Tensor:
+        """Logits after each token, row after row.
+
+        `table` stacks three tensors of rows by tokens: their ids, the first slot that each one
+        sees, and its own. With `longest`, the most slots that a token sees, our kernel attends.
+        """
+        tokens, first, slots = table
+        if longest:
+            attend = partial(attention.by_kernel, first=first, slots=slots, longest=longest)
+        else:
+            mask = attention.mask_of(first, slots, span, self.groups, store.pairs[0][0].dtype)
+            attend = partial(attention.by_torch, mask=mask)
         store.aim(slots, span)
         output = self.model(
             input_ids=tokens,
-            attention_mask=mask[:, None].repeat(1, 1, self._groups, 1),
+            # Given any mask of four dimensions, models make none of their own.
+            attention_mask=torch.empty((0, 0, 0, 0), device=tokens.device),
             position_ids=slots - first,
             use_cache=True,
             return_dict=True,
+            attend=attend,
             **{self._keyword: store},
         )
         logits: Tensor = output.logits
-        return logits
+        return logits.flatten(0, 1)
 
 
 def _attend(
@@ -69,14 +78,9 @@ def _attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Tensor,
-    scaling: float | None = None,
+    *unused: Any,
+    scaling: float,
+    attend: Any,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
-    """Heads that share keys go in as more queries, which spares a copy of the cache per head."""
-    rows, heads, count, features = query.shape
-    folded = query.reshape(rows, key.shape[1], -1, features)
-    output = nn.functional.scaled_dot_product_attention(
-        folded, key, value, attention_mask, scale=scaling
-    )
-    return output.reshape(rows, heads, count, -1).transpose(1, 2), None
+    return attend(query, key, value, scaling), None

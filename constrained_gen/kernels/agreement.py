@@ -13,7 +13,7 @@ from constrained_gen.kernels.fusions import Fusion
 from constrained_gen.kernels.launchers import Launcher
 from constrained_gen.kernels.placement import execution_device
 
-_TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
+TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
 
 
 def distance(got: Any, expected: Any) -> float:
@@ -40,7 +40,7 @@ def objection(fusion: Fusion, module: nn.Module, launcher: Launcher) -> str | No
         device = torch.device(launcher.device_type or "cpu")
     # Float32 shows small differences in the formula; the module's own type shows its rounding.
     in_use = {torch.float32, *(weight.dtype for weight in module.parameters())}
-    for dtype, tolerance in _TOLERANCES.items():
+    for dtype, tolerance in TOLERANCES.items():
         if dtype not in in_use:
             continue
         try:

@@ -48,7 +48,7 @@ def widths(monkeypatch):
     monkeypatch.setitem(passes._FREE_TOKENS, "cpu", 1000)
     monkeypatch.setattr(passes, "_ONE_TOKEN", 1)
     monkeypatch.setattr(loop, "_DRAFTED_ROWS", 2000)
-    monkeypatch.setattr(Twin, "__call__", lambda *a: seen.append(a[2].shape[1] - 2) or call(*a))
+    monkeypatch.setattr(Twin, "__call__", lambda *a: seen.append(a[2].shape[2]) or call(*a))
     return seen
 
 

@@ -8,7 +8,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 import constrained_gen as cg
-from constrained_gen.decoding import graphs, loop, passes
+from constrained_gen.decoding import buckets, graphs, loop, passes
 from constrained_gen.decoding.store import Store, bucket
 from constrained_gen.decoding.twin import Twin
 from tests import toys
@@ -36,13 +36,12 @@ class Simulated:
 
 @pytest.fixture
 def simulated(monkeypatch):
-    monkeypatch.setattr(graphs, "Recorder", Simulated)
-    monkeypatch.setattr(graphs, "_memory", lambda device: 2**30)
-    monkeypatch.setattr(graphs, "_SHORTEST", 32)
+    monkeypatch.setattr(buckets, "Recorder", Simulated)
+    monkeypatch.setattr(buckets, "_memory", lambda device: 2**30)
+    monkeypatch.setattr(buckets, "_SHORTEST", 32)
+    monkeypatch.setattr(buckets, "_ROOMY", 32)
     monkeypatch.setitem(passes._FREE_TOKENS, "cpu", 256)
-    monkeypatch.setattr(
-        loop, "_passes", lambda model, prompt: graphs.GraphPasses(graphs.shelf_of(model), prompt)
-    )
+    monkeypatch.setattr(loop, "_passes", graphs.GraphPasses)
     monkeypatch.setattr(Simulated, "recorded", 0)
     return Simulated
 
@@ -62,18 +61,18 @@ def test_buckets_grow_and_are_reused(simulated, tokenizer):
     model, prompts = toys.tiny_model(tokenizer), [*PROMPTS, "a", "b"]
     assert agrees(model, tokenizer, prompts)
     recorded = simulated.recorded
-    assert len(graphs.shelf_of(model)._idle) > 1
+    assert len(buckets.shelf_of(model)._idle) > 1
     assert agrees(model, tokenizer, prompts) and simulated.recorded == recorded
     assert agrees(model, tokenizer, [*prompts[::-1], "c"])
 
 
 def test_what_is_kept_is_bounded_and_goes_with_the_model(simulated, monkeypatch, tokenizer):
     model = toys.tiny_model(tokenizer)
-    monkeypatch.setattr(graphs, "_memory", lambda device: 8 * 400_000)
+    monkeypatch.setattr(buckets, "_memory", lambda device: 8 * 400_000)
     for rows in (1, 2, 3, 4, 6, 24):
         cg.generate(model, tokenizer, ["a"] * rows, SCHEMA, max_new_tokens=40)
-        assert 0 < sum(one.bytes for one in graphs.shelf_of(model)._idle) <= 400_000
-    shelf = weakref.ref(graphs.shelf_of(model))
+        assert 0 < sum(one.bytes for one in buckets.shelf_of(model)._idle) <= 400_000
+    shelf = weakref.ref(buckets.shelf_of(model))
     del model
     gc.collect()
     assert shelf() is None
@@ -81,15 +80,15 @@ def test_what_is_kept_is_bounded_and_goes_with_the_model(simulated, monkeypatch,
 
 def test_replaced_weights_get_new_graphs(simulated, tokenizer):
     model = toys.tiny_model(tokenizer)
-    shelf = graphs.shelf_of(model)
+    shelf = buckets.shelf_of(model)
     model.model.layers[0].mlp = toys.tiny_model(tokenizer, seed=1).model.layers[0].mlp
-    assert agrees(model, tokenizer, PROMPTS) and graphs.shelf_of(model) is not shelf
+    assert agrees(model, tokenizer, PROMPTS) and buckets.shelf_of(model) is not shelf
 
 
 def test_moving_the_weights_frees_what_was_kept(simulated, tokenizer):
     model = toys.tiny_model(tokenizer)
     cg.generate(model, tokenizer, "a", SCHEMA, max_new_tokens=40)
-    shelf = graphs.shelf_of(model)
+    shelf = buckets.shelf_of(model)
     assert shelf._idle
     model.double()
     assert not shelf._idle
@@ -98,7 +97,7 @@ def test_moving_the_weights_frees_what_was_kept(simulated, tokenizer):
 def test_a_failed_recording_costs_only_speed(simulated, monkeypatch, tokenizer):
     model = toys.tiny_model(tokenizer)
     monkeypatch.setattr(simulated, "failure", torch.cuda.OutOfMemoryError())
-    assert agrees(model, tokenizer, PROMPTS) and not graphs.shelf_of(model).broken
+    assert agrees(model, tokenizer, PROMPTS) and not buckets.shelf_of(model).broken
     monkeypatch.setattr(simulated, "failure", RuntimeError("not capturable"))
     with pytest.warns(UserWarning, match="without CUDA graphs.*not capturable"):
         assert agrees(model, tokenizer, PROMPTS)
@@ -112,8 +111,8 @@ def test_a_pass_never_reads_a_tensor(tokenizer, family):
     twin = Twin(family_model(family, tokenizer))
     with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
         store = Store([(torch.zeros(3, 2, 32, 8), torch.zeros(3, 2, 32, 8)) for _ in range(2)])
-        logits = twin(store, torch.zeros(3, 6, dtype=torch.long), 32)
-    assert logits.shape == (3, 4, len(tokenizer) + 9)
+        logits = twin(store, torch.zeros(3, 3, 4, dtype=torch.long), 32)
+    assert logits.shape == (12, len(tokenizer) + 9)
 
 
 @pytest.mark.gpu
@@ -122,7 +121,7 @@ def test_a_pass_never_reads_a_tensor(tokenizer, family):
 def test_on_a_gpu(tokenizer, family):
     model = family_model(family, tokenizer).cuda()
     assert agrees(model, tokenizer, PROMPTS) and agrees(model, tokenizer, PROMPTS[::-1])
-    assert graphs.shelf_of(model)._idle
+    assert buckets.shelf_of(model)._idle
     options = {"do_sample": True, "repetition_penalty": 1.1, **OPTIONS}
     sampled = cg.generate(model.bfloat16(), tokenizer, PROMPTS, NESTED, **options)
     assert all(result.error is None and result.path == "fast" for result in sampled)
