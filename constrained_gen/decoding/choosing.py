@@ -95,6 +95,8 @@ class Chooser:
     def _take(self, row: Row, picks: list[int]) -> bool:
         """Take picks while they are allowed. Return whether the row then needs a mask."""
         cursor, budget = row.cursor, row.budget
+        if cursor and row.draft and not row.column:
+            self._take_draft(row, cursor, picks)
         while True:
             token, count = picks[row.place + row.column], len(row.tokens)
             if token == UNSURE:
@@ -111,6 +113,19 @@ class Chooser:
                     return True
             if not self._record(row, token):
                 return False
+
+    def _take_draft(self, row: Row, cursor: Cursor, picks: list[int]) -> None:
+        """What was guessed right, in one call of the engine."""
+        right, is_text = [], cursor.rules.ids.is_text
+        for guessed, token in zip(row.draft, picks[row.place : row.place + len(row.draft)]):
+            if guessed != token or token >= len(is_text) or not is_text[token]:
+                break
+            right.append(token)
+        count = len(row.tokens) + len(right)
+        is_far = count < self._policy.limit and (not row.budget or count <= row.budget.idle_until)
+        if len(right) > 1 and is_far and cursor.take(right):
+            for token in right:
+                self._record(row, token)
 
     def _masked(self, logits: Tensor, rows: list[Row]) -> list[int]:
         positions = _index([row.place + row.column for row in rows], logits)

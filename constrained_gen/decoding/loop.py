@@ -49,16 +49,13 @@ def decode(
         yield outputs
         while not all(row.done for row in rows):
             ended, rows = [row for row in rows if row.done], [row for row in rows if not row.done]
-            drafts, width = [NO_DRAFT] * len(rows), 1
+            drafts = [NO_DRAFT] * len(rows)
             if len(rows) <= _DRAFTED_ROWS:
                 drafts = [drafters[row.number].draft(row.tokens, row.cursor) for row in rows]
-                width = drafting.best_width(drafts, partial(passes.cost, len(rows)))
-            feeds = []
-            for row, draft in zip(rows, drafts, strict=True):
-                row.draft, slot = draft.tokens[: width - 1], length + len(row.tokens) - 1
-                feeds.append(
-                    Feed(row.number, starts[row.number], slot, [row.tokens[-1], *row.draft])
-                )
+            feeds, cost = [], partial(passes.cost, len(rows))
+            for row, kept in zip(rows, drafting.trimmed(drafts, cost), strict=True):
+                row.draft, slot = kept, length + len(row.tokens) - 1
+                feeds.append(Feed(row.number, starts[row.number], slot, [row.tokens[-1], *kept]))
             logits = passes.run(feeds)
             for row in ended:
                 finished(row.number, row.tokens)

@@ -66,6 +66,8 @@ class GuardedMatcher(Matcher):
             self._tokens.append(token)
             self._scans.append(scan)
         else:
+            # Several tokens can come near the limit of depth from far away.
+            exact = exact or (len(tokens) > 1 and self._is_deep())
             if not exact or (
                 (here := self._position()) and here.finish(self._is_deep()) is not None
             ):

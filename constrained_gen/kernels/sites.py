@@ -114,8 +114,9 @@ def helper_methods(kind: type[nn.Module]) -> list[str]:
     return [
         name
         for name in rebinding.names_used(rebinding.body_of(forward).__code__)
-        if isinstance(inspect.getattr_static(kind, name, None), FunctionType)
+        if hasattr(kind, name)
         and not hasattr(nn.Module, name)
+        and isinstance(inspect.getattr_static(kind, name, None), FunctionType)
     ]
 
 

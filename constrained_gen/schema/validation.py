@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterator
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import pydantic
@@ -41,27 +41,31 @@ def checked_json(text: str, schema: str, documents: str) -> Any:
 
 @lru_cache(maxsize=16)
 def _validator(schema: str, documents: str) -> Any:
-    # With its optional format checkers, jsonschema takes seconds to import.
-    import jsonschema
-
     contents = json.loads(schema)
     uri = contents.pop("$schema", "") if isinstance(contents, dict) else ""
     draft, specification = draft_of(uri)
-    name = {2019: 201909, 2020: 202012}.get(draft, draft)
-    kind = getattr(jsonschema, f"Draft{name}Validator")
-    names = () if uri else ("type", "$ref", "allOf", "anyOf", "oneOf")
-    checks = {name: partial(_unless_null, kind.VALIDATORS[name]) for name in names}
-    extend: Any = jsonschema.validators.extend
-    kind = extend(kind, {**checks, "pattern": _pattern})
-    # Formats tell the branches of a `oneOf` apart, whichever checkers are installed.
-    checker = jsonschema.FormatChecker(())
-    for known in formats.KNOWN:
-        checker.checks(known)(partial(_has_format, known))
     others = json.loads(documents).items()
     registry: Registry[Any] = Registry().with_resources(
         (uri, specification.create_resource(document)) for uri, document in others
     )
-    return kind(contents, registry=registry, format_checker=checker)
+    return _validator_class(draft, not uri)(contents, registry=registry)
+
+
+@cache  # making one takes far longer than a validation
+def _validator_class(draft: int, nullable: bool) -> Any:
+    # With its optional format checkers, jsonschema takes seconds to import.
+    import jsonschema
+
+    name = {2019: 201909, 2020: 202012}.get(draft, draft)
+    kind = getattr(jsonschema, f"Draft{name}Validator")
+    names = ("type", "$ref", "allOf", "anyOf", "oneOf") if nullable else ()
+    checks = {name: partial(_unless_null, kind.VALIDATORS[name]) for name in names}
+    extend: Any = jsonschema.validators.extend
+    # Formats tell the branches of a `oneOf` apart, whichever checkers are installed.
+    checker = jsonschema.FormatChecker(())
+    for known in formats.KNOWN:
+        checker.checks(known)(partial(_has_format, known))
+    return partial(extend(kind, {**checks, "pattern": _pattern}), format_checker=checker)
 
 
 def _unless_null(check: Any, validator: Any, rule: Any, value: Any, schema: Any) -> Iterator[Any]:

@@ -43,8 +43,19 @@ def test_it_follows_the_layout_up_to_the_next_value(layout, after, until):
 
 
 def test_it_stops_where_the_model_has_a_real_choice():
-    assert guess('{"note": "a') == guess('{"note": "", "lines": [{"item": ""}') == ""
-    assert guess('{"note": "", "lines": [{"item": "", "count": 1') == ""
+    assert guess('{"note": "", "lines": [{"item": ""}') == guess('{"note": "a\\') == ""
+
+
+def test_inside_a_value_it_gives_what_follows_its_end():
+    assert guess('{"note": "a') == '", "lines": [{"item": "'
+    assert guess('{"note": "", "lines": [{"item": "", "count": 1') == "}"
+    assert guess('"a', {"type": "string", "minLength": 2}) == ""
+
+
+def test_it_finishes_a_key_and_gets_past_one_that_is_not_declared():
+    assert guess('{"no') == 'te": "'
+    schema = {"properties": {"a": {"additionalProperties": {"type": "null"}}, "b": {"const": 7}}}
+    assert guess('{"a": {"x\\"": null}', schema) == ', "b": '
 
 
 def test_an_open_object_is_closed_after_its_last_declared_key():

@@ -44,16 +44,17 @@ class Bounds:
                 break
         self._worst = self._flat
         self._by_depth = [self._flat[self._root]]
-        self._settled = False
+        self._slope: float | None = None  # per level, from the last one worked out
         self._lock = threading.Lock()
 
     def worst(self, depth: int) -> float:
         """In bytes, over all points inside at most `depth` arrays and objects."""
-        if not self._settled and depth >= len(self._by_depth):
+        if self._slope is None and depth >= len(self._by_depth):
             with self._lock:
-                while not self._settled and depth >= len(self._by_depth):
+                while self._slope is None and depth >= len(self._by_depth):
                     self._deepen()
-        return self._by_depth[min(depth, len(self._by_depth) - 1)]
+        known = min(depth, len(self._by_depth) - 1)
+        return self._by_depth[known] + (depth - known) * (self._slope or 0)
 
     def _deepen(self) -> None:
         before = self._worst
@@ -62,7 +63,10 @@ class Bounds:
             for node, edges in self._edges.items()
         }
         self._by_depth.append(self._worst[self._root])
-        self._settled = self._worst == before
+        # No level adds more than the one before did. One byte is what any JSON value adds.
+        grown = (self._worst[node] - old for node, old in before.items() if old < math.inf)
+        if (most := max(grown, default=0)) <= 1:
+            self._slope = most
 
 
 def _children(rule: Rule, layout: Layout) -> Iterator[tuple[float, Node, int]]:

@@ -136,6 +136,12 @@ class ObjectRule:
         yield from (node for _, node in self.extras)
 
     def moves(self, state: Any) -> Iterator[Move]:
+        for key, node, after in self.ways(state):
+            declared = isinstance(key, bytes)
+            yield Move(words([key]) if isinstance(key, bytes) else key, node, after, not declared)
+
+    def ways(self, state: Any) -> Iterator[tuple[bytes | Term, Node, Any]]:
+        """The moves, with declared keys as plain bytes, which cost far less than terms."""
         used, count = state
         if count >= self.high:
             return
@@ -143,13 +149,13 @@ class ObjectRule:
         for index, member in self._unused(used):
             taken = (2 << index) - 1 if self.ordered else used | 1 << index
             if member.node.text is not None:
-                yield Move(words([member.key]), member.node, (taken, count))
+                yield member.key, member.node, (taken, count)
             if member.required and self.ordered:
                 return
         taken = (1 << len(self.members)) - 1 if self.ordered else used
         for key, node in self.extras:
             if node.text is not None:
-                yield Move(key, node, (taken, count), free_key=True)
+                yield key, node, (taken, count)
 
     def final(self, state: Any) -> bool:
         used, count = state

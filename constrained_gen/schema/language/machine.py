@@ -100,6 +100,15 @@ class Machine:
                         key.after(byte), free_key, self.state([((COLON, node), then)])
                     )
 
+    def after_key(self, state: State, key: bytes) -> State | None:
+        """Past a whole declared key, in one step. Readings of it as a free key are left out."""
+        threads = [
+            ((COLON, node), self.state([((COMMA, rule, after), parent)]))
+            for rule, parent, (name, node, after) in state.next_keys
+            if name == key
+        ]
+        return self.state(threads) if threads else None
+
     def _after(self, separator: bytes, thread: Thread) -> Thread:
         """`thread`, once the rest of a separator has come."""
         if len(separator) == 1:
@@ -180,6 +189,16 @@ class State:
                 return count
             state = state.after(byte)
         return len(self.completion or b"")
+
+    @cached_property
+    def next_keys(self) -> list[tuple[ObjectRule, State | None, tuple[Any, Node, Any]]]:
+        """Between an object's members: each way to the next, with its rule and what follows."""
+        return [
+            (place[1], parent, way)
+            for place, parent in self.threads
+            if place[0] >= OPENED and isinstance(place[1], ObjectRule)
+            for way in place[1].ways(place[2])
+        ]
 
     @cached_property
     def terms(self) -> tuple[Term, ...]:
