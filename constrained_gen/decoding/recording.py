@@ -25,41 +25,83 @@ class Recorder:
     def __init__(self, device: torch.device):
         self._device = device
         self._pool = torch.cuda.graph_pool_handle()
+        self._anchors: list[Any] = []
 
     def record(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """A replay of `function`, checked against a real run. So it must be safe to repeat."""
         with exclusive, torch.cuda.device(self._device), sdpa_kernel(_ATTENTION):
-            main, side = torch.cuda.current_stream(), _side_stream(self._device)
-            side.wait_stream(main)
-            with torch.cuda.stream(side):  # a failed recording does not leave its stream by itself
-                expected = function()  # libraries set up on first use, which cannot be recorded
-                graph, output = self._capture(function, side)
-            main.wait_stream(side)
-            graph.replay()
+            expected = function()  # libraries set up on first use, which cannot be recorded
+            torch.cuda.empty_cache()  # nothing can be freed during a recording
+            studio = _studio(self._device)
+            self._anchors.append(studio.anchor())
+            graph, output = studio.capture(function, self._pool)
+            studio.replay(graph)
             if (output - expected).abs().max() > _TOLERANCE * expected.abs().max():
                 raise RuntimeError("its replay gives other logits than the model")
 
         def replay() -> Tensor:
-            with torch.cuda.device(self._device):
-                graph.replay()
+            studio.replay(graph)
             return output
 
         return replay
 
-    def _capture(self, function: Callable[[], Tensor], stream: Any) -> tuple[Any, Tensor]:
-        graph = torch.cuda.CUDAGraph()
+
+class _Studio:
+    """What all graphs on one device share: the stream that they are recorded on, and so cuBLAS's
+    workspace for that stream."""
+
+    def __init__(self, device: torch.device):
+        self._device = device
+        # torch hands out few streams in turn, and those of this priority least often.
+        self._stream: Any = torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call]
+        self._pool = torch.cuda.graph_pool_handle()
+        self._first = self.anchor()  # keeps the pool for good
+
+    def anchor(self) -> Any:
+        """Has cuBLAS take its workspace, if it has none, from a pool that is never given back.
+
+        `torch.compile` frees all workspaces, while our graphs would go on writing to theirs.
+        """
+        square = torch.zeros(16, 16, dtype=torch.float16, device=self._device)
+
+        def multiply() -> Tensor:
+            return torch.nn.functional.linear(square @ square, square, square[0])
+
+        multiply()
+        return self.capture(multiply, self._pool)[0]
+
+    def capture(self, function: Callable[[], Tensor], pool: Any) -> tuple[Any, Tensor]:
+        torch.cuda.synchronize()
         try:
-            with torch.cuda.graph(graph, self._pool, stream, capture_error_mode="thread_local"):
-                output = function()
+            return self._capture(function, pool)
         except RuntimeError:
             # Until some recording ends well, torch may refuse to draw random numbers.
-            with suppress(RuntimeError), torch.cuda.graph(torch.cuda.CUDAGraph(), stream=stream):
-                torch.zeros(1, device=self._device)
+            with suppress(RuntimeError):
+                self._capture(lambda: torch.zeros(1, device=self._device), None)
             raise
+
+    def replay(self, graph: Any) -> None:
+        """Always on the default stream, so that no two graphs use the workspace at once."""
+        current = torch.cuda.current_stream(self._device)
+        default = torch.cuda.default_stream(self._device)
+        if current == default and torch.cuda.current_device() == self._device.index:
+            graph.replay()
+            return
+        default.wait_stream(current)
+        with torch.cuda.device(self._device), torch.cuda.stream(default):
+            graph.replay()
+        current.wait_stream(default)
+
+    def _capture(self, function: Callable[[], Tensor], pool: Any) -> tuple[Any, Tensor]:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.stream(self._stream):
+            graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+            try:
+                output = function()
+            finally:
+                graph.capture_end()
+        self._stream.synchronize()
         return graph, output
 
 
-@cache
-def _side_stream(device: torch.device) -> Any:
-    """Graphs share memory only if they share a stream, and each stream keeps a workspace."""
-    return torch.cuda.Stream(device)
+_studio = cache(_Studio)

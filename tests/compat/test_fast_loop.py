@@ -70,7 +70,7 @@ def family_model(family, tokenizer, **options):
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.3}
     ids = {"bos_token_id": 0, "eos_token_id": tokenizer.eos_token_id, "pad_token_id": 0}
     options = {"sliding_window": None, "vocab_size": len(tokenizer) + 9, **options}
-    config = AutoConfig.for_model(family, **sizes, **heads, **ids, **options)
+    config = AutoConfig.for_model(family, **sizes | heads | ids | options)
     return AutoModelForCausalLM.from_config(config).eval()
 
 

@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -125,3 +126,45 @@ def test_on_a_gpu(tokenizer, family):
     options = {"do_sample": True, "repetition_penalty": 1.1, **OPTIONS}
     sampled = cg.generate(model.bfloat16(), tokenizer, PROMPTS, NESTED, **options)
     assert all(result.error is None and result.path == "fast" for result in sampled)
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("error:This model decodes without")
+def test_graphs_outlive_torch_compile_other_graphs_and_streams(tokenizer):
+    """Each of the first two frees cuBLAS's workspaces, which only wide layers use."""
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "head_dim": 64, "attention_bias": True}
+    model, other = (
+        family_model("llama", tokenizer, **sizes, initializer_range=0.02).cuda().bfloat16()
+        for _ in range(2)
+    )
+
+    def run(model):
+        return cg.generate(model, tokenizer, PROMPTS, NESTED, **OPTIONS)
+
+    expected = run(other)
+    torch._C._cuda_clearCublasWorkspaces()
+    torch.cuda.empty_cache()
+    assert run(other) == run(model) == expected
+    del other
+    gc.collect()
+    torch.cuda.empty_cache()
+    assert run(model) == expected
+
+    def on_its_own_stream(_):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            return run(model)
+
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(on_its_own_stream, range(6))) == [expected] * 6
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("error:This model decodes without")
+@pytest.mark.parametrize("kernel", [True, False])
+def test_long_texts_on_a_gpu(monkeypatch, tokenizer, kernel):
+    monkeypatch.setattr(buckets, "kernel_works", lambda *given: kernel)
+    model = family_model("llama", tokenizer).cuda()
+    assert agrees(model, tokenizer, ["yes no " * 170, "a"])
+    prompt = tokenizer.decode(tokenizer.encode("1 a" * 1000, add_special_tokens=False)[:1000])
+    assert agrees(model, tokenizer, [prompt, "b"])
+    assert max(one.capacity for one in buckets.shelf_of(model)._idle) > 1024
