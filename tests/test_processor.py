@@ -1,9 +1,12 @@
 import re
+from unittest.mock import Mock
 
 import pytest
 import torch
+from llguidance import LLExecutor
 
 import constrained_gen as cg
+from constrained_gen.engines import parallel
 from tests import toys
 from tests.simulated_devices import SIM1, with_simulated_devices
 
@@ -137,3 +140,16 @@ def test_a_model_on_a_second_simulated_device():
 @pytest.mark.parametrize("beams", [1, 3])
 def test_the_gpu_gives_what_the_cpu_gives(beams):
     assert run_on("cuda", num_beams=beams) == run_on("cpu", num_beams=beams)
+
+
+def test_masks_made_on_other_threads_are_the_same(model, tokenizer, monkeypatch):
+    def outputs(executor):
+        monkeypatch.setattr(parallel, "_executor", lambda process: executor)
+        torch.manual_seed(0)
+        schemas = [{"required": [f"k{row}"], "type": "object"} for row in range(6)]
+        constraints = [cg.json_schema(one | {"title": str(executor)}, tokenizer) for one in schemas]
+        options = {"max_new_tokens": 40, "do_sample": True, "fast": False}
+        return cg.generate(model, tokenizer, ["a"] * 6, constraints, **options)
+
+    real = Mock(wraps=LLExecutor(2))
+    assert outputs(real) == outputs(None) and real.unsafe_compute_mask_ptr.call_count > 5

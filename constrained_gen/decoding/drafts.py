@@ -21,8 +21,12 @@ LONGEST = 15
 Source = Basis | int  # a number is how many tokens of a repeat have matched
 # The chance that a draft's first token is right, until the call has shown better.
 _PRIORS: dict[Source, float] = {
-    **{Basis.GRAMMAR: 0.9, Basis.STRING_ENDS: 0.35, Basis.NUMBER_ENDS: 0.6},
-    **{1: 0.3, 2: 0.5, 3: 0.7},
+    Basis.GRAMMAR: 0.9,
+    Basis.STRING_ENDS: 0.35,
+    Basis.NUMBER_ENDS: 0.6,
+    1: 0.3,
+    2: 0.5,
+    3: 0.7,
 }
 _PRIOR_WEIGHT = 6
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -43,6 +44,11 @@ class Matcher(ABC):
     @abstractmethod
     def accepting(self) -> bool:
         """Whether the text so far is complete."""
+
+    @property
+    def native(self) -> Any:
+        """The matcher of llguidance that `fill` asks, if another thread may run it."""
+        return None
 
     def advance_all(self, tokens: Sequence[int]) -> bool:
         """Take all the tokens, or return False and stay unchanged."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -123,6 +124,10 @@ class GuardedMatcher(Matcher):
             return False
         here = self._position() if self._language.guarded else None
         return here is None or here.state.completion == b""
+
+    @property
+    def native(self) -> Any:
+        return self._inner.native
 
     def _is_deep(self) -> bool:
         return near_depth_limit(self._language, self.depth, self._spellings)

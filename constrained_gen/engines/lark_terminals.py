@@ -6,6 +6,7 @@ import json
 import re
 
 from constrained_gen.schema.regular.multiples import Multiple
+from constrained_gen.schema.regular.strings import KEY_TEXT
 from constrained_gen.schema.regular.terms import (
     Alt,
     Both,
@@ -15,6 +16,9 @@ from constrained_gen.schema.regular.terms import (
     Repeat,
     Term,
     Words,
+    cat,
+    literal,
+    words,
 )
 
 _NOT_PLAIN = re.compile(r"[^a-zA-Z0-9_]")
@@ -46,6 +50,8 @@ class Terminals:
             return self._words(sorted(text.decode() for text in term.texts))
         if (inline := _regex(term)) is not None:
             return f"/{inline}/"
+        if (other_than := _other_than(term)) is not None:
+            return f"{self.name(other_than[0])} & ~{self.name(other_than[1])}"
         names = [self.name(part) for part in term.parts]
         if isinstance(term, Repeat):
             return names[0] + _times(term)
@@ -64,6 +70,24 @@ class Terminals:
             f"{quote(head)} {self._define(self._words(rest, depth + 1))}"
             for head, rest in tails.items()
         )
+
+
+def _other_than(term: Term) -> tuple[Term, Term] | None:
+    """For any key but some: any key, and those, with their quotes.
+
+    llguidance has a shortcut for the inside of strings, fifty times faster, which it takes only if
+    the exception is outermost.
+    """
+    mark = literal('"')
+    if not isinstance(term, Cat) or term.parts[::2] != (mark, mark) or len(term.parts) != 3:
+        return None
+    inner = term.parts[1]
+    if not isinstance(inner, Both) or len(inner.parts) != 2 or KEY_TEXT not in inner.parts:
+        return None
+    other = inner.parts[inner.parts[0] is KEY_TEXT]
+    if not isinstance(other, Not) or not isinstance(taken := other.parts[0], Words):
+        return None
+    return cat(mark, KEY_TEXT, mark), words(b'"%s"' % text for text in taken.texts)
 
 
 def quote(text: str) -> str:

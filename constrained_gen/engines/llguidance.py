@@ -59,6 +59,8 @@ class LarkGrammar(Grammar):
         self.reversible = language is not None or not _IRREVERSIBLE.search(text)
         self.literals = () if language else _literals(text)
         self._text = text + _OPTIONS
+        # llguidance recurses once for each rule in a chain, and most threads have small stacks.
+        self.shallow = self._text.count("\n") <= 100
         self._tokenizer = _tokenizer(vocabulary)
         self._copies = itertools.count(1)
         self._start = self._compile()
@@ -76,8 +78,7 @@ class LarkGrammar(Grammar):
 
     def _compile(self) -> LLMatcher:
         build = partial(LLMatcher, self._tokenizer, self._text, log_level=0, limits=_LIMITS)
-        # llguidance recurses once for each rule in a chain.
-        inner = on_large_stack(build) if self._text.count("\n") > 100 else build()
+        inner = build() if self.shallow else on_large_stack(build)
         if inner.is_error():
             kind = ConstraintError if self.language is None else UnsupportedSchema
             too_large = "grammar.symbols.len()" in _message(inner)
@@ -130,6 +131,10 @@ class LarkMatcher(Matcher):
     @property
     def accepting(self) -> bool:
         return self._inner.is_accepting()
+
+    @property
+    def native(self) -> LLMatcher | None:
+        return self._inner if self._grammar.shallow else None
 
     def _check(self) -> None:
         # llguidance never raises: a failed matcher just allows EOS from then on.

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from constrained_gen.engines.contract import Row
+from constrained_gen.engines.parallel import FEWEST_ROWS, work_ahead
 from constrained_gen.errors import DeadEnd
 from constrained_gen.tracking.budget import Budget
 from constrained_gen.tracking.cursor import Cursor
@@ -54,6 +55,10 @@ def _fill(cursors: Cursors, mask: NDArray[np.int32], ids: Emittable, rows: list[
     # NumPy's overhead per call rivals the engine's work, so rows share the calls.
     engine_rows = mask[:, : ids.vocabulary.words]
     accepting, ended = [], []
+    if len(rows) >= FEWEST_ROWS:
+        running = (cursors[index] for index in rows)
+        matchers = (one.matcher for one in running if one and one.tokens and not one.ended)
+        work_ahead(matchers, ids.vocabulary.words)
     for index in rows:
         cursor = cursors[index]
         assert cursor is not None

@@ -84,6 +84,8 @@ class Rules:
         vocabulary, matcher = self.ids.vocabulary, self.grammar.matcher()
         row = np.zeros(self.ids.words, np.int32)
         matcher.fill(row[: vocabulary.words])
+        if not self.ids.as_first:
+            return row & self.ids.text_bits
 
         def fits(data: bytes) -> bool:
             if not matcher.advance_all(vocabulary.byte_ids(data)):
