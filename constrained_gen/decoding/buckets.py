@@ -9,6 +9,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -22,6 +23,7 @@ from constrained_gen.decoding.store import Layers, Store, bucket
 from constrained_gen.decoding.twin import Twin
 from constrained_gen.kernels import patch
 from constrained_gen.kernels.attention import kernel_works
+from constrained_gen.kernels.launchers import Launcher
 
 _FEWEST_TOKENS = 16  # fewer take no less time
 _SHORTEST, _ROOMY = 256, 1024  # slots per row: the least, and the least for up to four rows
@@ -81,9 +83,12 @@ class Shelf:
 
     def __init__(self, model: Any, signature: list[int]):
         self.twin, self.signature, self.broken = Twin(model), signature, False
-        patch(self.twin.model)
         keys = Store.empty(model, 1).pairs[0][0]
-        self._by_kernel = kernel_works(keys, self.twin.groups)
+        Launcher.for_this_machine()  # or both threads would build Triton's driver
+        with ThreadPoolExecutor(1) as pool:  # on a new machine, compiling takes seconds
+            works = pool.submit(kernel_works, keys, self.twin.groups)
+            patch(self.twin.model)
+        self._by_kernel = works.result()
         self._idle: list[Bucket] = []
         self._lock = threading.Lock()
         # Moving the model frees its weights' memory, and that should free ours.

@@ -117,7 +117,9 @@ class Chooser:
     def _take_draft(self, row: Row, cursor: Cursor, picks: list[int]) -> None:
         """What was guessed right, in one call of the engine."""
         right, is_text = [], cursor.rules.ids.is_text
-        for guessed, token in zip(row.draft, picks[row.place : row.place + len(row.draft)]):
+        for guessed, token in zip(
+            row.draft, picks[row.place : row.place + len(row.draft)], strict=True
+        ):
             if guessed != token or token >= len(is_text) or not is_text[token]:
                 break
             right.append(token)

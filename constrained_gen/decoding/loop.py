@@ -17,8 +17,9 @@ from constrained_gen.decoding.passes import EagerPasses, Feed, Passes
 from constrained_gen.decoding.twin import Twin
 from constrained_gen.integrations.call import Call
 
-# For more rows than this, guessing takes the host longer than the passes that it saves.
-_DRAFTED_ROWS = 16
+# Past some load, guessing takes the host longer than the passes that it saves. A row counts 1, and
+# a grammar 3 more, since its rows share most of the work. Larger models' passes are worth more.
+_PER_GRAMMAR, _LEAST_LOAD, _BYTES_PER_LOAD = 3, 80, 30_000_000
 
 Finished = Callable[[int, list[int]], object]
 """Takes the number and the tokens of a row that has ended, while the device runs the others."""
@@ -44,13 +45,16 @@ def decode(
     with closing(_passes(model)) as passes:
         logits = passes.begin(input_ids, mask, prompts)
         drafters = [Drafter(drafting, prompt.tokens) for prompt in prompts]
+        weights = sum(one.nbytes for one in model.parameters()) if len(rows) > 1 else 0
+        most_load = max(_LEAST_LOAD, weights // _BYTES_PER_LOAD)
         chooser = Chooser(policy, call, starts)
         chooser.choose(*logits, rows)
         yield outputs
         while not all(row.done for row in rows):
             ended, rows = [row for row in rows if row.done], [row for row in rows if not row.done]
             drafts = [NO_DRAFT] * len(rows)
-            if len(rows) <= _DRAFTED_ROWS:
+            grammars = {row.cursor.rules for row in rows if row.cursor}
+            if len(rows) + _PER_GRAMMAR * len(grammars) <= most_load:
                 drafts = [drafters[row.number].draft(row.tokens, row.cursor) for row in rows]
             feeds, cost = [], partial(passes.cost, len(rows))
             for row, kept in zip(rows, drafting.trimmed(drafts, cost), strict=True):

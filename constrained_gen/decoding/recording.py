@@ -53,7 +53,7 @@ class _Studio:
     def __init__(self, device: torch.device):
         self._device = device
         # torch hands out few streams in turn, and those of this priority least often.
-        self._stream: Any = torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call]
+        self._stream: Any = torch.cuda.Stream(device, priority=-1)
         self._pool = torch.cuda.graph_pool_handle()
         self._first = self.anchor()  # keeps the pool for good
 

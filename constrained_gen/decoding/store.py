@@ -57,7 +57,7 @@ class Store(Cache):
         """Views of one long row as several, which lie end to end in it."""
 
         def view(part: Tensor) -> Tensor:
-            return part[0, :, : rows * capacity].unflatten(1, (rows, capacity)).transpose(0, 1)
+            return torch.unflatten(part[0, :, : rows * capacity], 1, (rows, -1)).transpose(0, 1)
 
         return [(view(keys), view(values)) for keys, values in self.pairs]
 

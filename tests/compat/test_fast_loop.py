@@ -47,7 +47,7 @@ def widths(monkeypatch):
     seen, call = [], Twin.__call__
     monkeypatch.setitem(passes._FREE_TOKENS, "cpu", 1000)
     monkeypatch.setattr(passes, "_ONE_TOKEN", 1)
-    monkeypatch.setattr(loop, "_DRAFTED_ROWS", 2000)
+    monkeypatch.setattr(loop, "_LEAST_LOAD", 2000)
     monkeypatch.setattr(Twin, "__call__", lambda *a: seen.append(a[2].shape[2]) or call(*a))
     return seen
 

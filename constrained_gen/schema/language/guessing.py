@@ -44,7 +44,8 @@ class Guesser:
 
     def feed(self, data: bytes) -> None:
         if not self._is_json:
-            return self._step(data)
+            self._step(data)
+            return
         data, at, self._escape = self._escape + data, 0, b""
         while at < len(data) and self._state:
             at = self._feed_string(data, at) if self._quoted else self._feed_others(data, at)
