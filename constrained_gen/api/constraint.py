@@ -15,6 +15,7 @@ from constrained_gen.errors import ConstraintError
 from constrained_gen.integrations.caller import running_model
 from constrained_gen.integrations.prefix_function import PrefixFunction, assumed_width
 from constrained_gen.integrations.processor import ConstraintProcessor
+from constrained_gen.integrations.refusals import NotPaged
 from constrained_gen.reply.plan import ReplyPlan, reply_plan
 from constrained_gen.reply.spec import ReplySpec
 from constrained_gen.schema import export
@@ -86,7 +87,7 @@ class Constraint:
         processor = self.logits_processor(max_new_tokens)
         kwargs = {
             "logits_processor": LogitsProcessorList([processor]),
-            "stopping_criteria": processor._criteria(),
+            "stopping_criteria": NotPaged(),
             "max_new_tokens": max_new_tokens,
         }
         return kwargs | {"eos_token_id": list(self._stops.eos)}

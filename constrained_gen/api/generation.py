@@ -68,12 +68,7 @@ def fast_steps(request: Request, wanted: bool, finished: Finished) -> Steps | st
 
 def stock_rows(request: Request, **more: Any) -> list[list[int]]:
     """Each row's new tokens, from `model.generate`."""
-    arguments = request.arguments() | more
-    if request.settings.one_token_per_step:
-        arguments["stopping_criteria"] = request.processor._criteria(
-            arguments.get("stopping_criteria") or ()
-        )
-    sequences = request.model.generate(**arguments)
+    sequences = request.model.generate(**request.arguments() | more)
     if (call := request.processor._call) is None:
         raise ConstraintError(
             "The model's generate never called its logits processors, so nothing was constrained. "

@@ -62,11 +62,6 @@ class Settings:
         return (self.value("num_beams") or 1) > 1 and not any(map(self.value, stoppers))
 
     @property
-    def one_token_per_step(self) -> bool:
-        others = ("assistant_model", "prompt_lookup_num_tokens", "custom_generate")
-        return (self.value("num_beams") or 1) == 1 and all(self.value(n) is None for n in others)
-
-    @property
     def needs_tokenizer(self) -> bool:
         return bool(self.value("stop_strings") or self.value("token_healing"))
 

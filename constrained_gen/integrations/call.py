@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from constrained_gen.integrations.caller import is_same, running_generate
-from constrained_gen.integrations.herald import EarlyCopy, early_copy
+from constrained_gen.integrations.herald import Herald
 from constrained_gen.tracking.tracker import Tokens, Tracker
 
 # On an ordinary step only this much of the prompt is compared, so long prompts cost nothing.
@@ -25,18 +25,22 @@ class Call:
         self.owner = running_generate()
         self.prompt = prompt
         self._generated = 0
-        self._early: EarlyCopy | None = None
+        self._herald: Herald | None = None
+        self._last: torch.Tensor | None = None  # followed, if there is a herald
 
-    def expect(self, input_ids: torch.Tensor) -> None:
-        """Start on the copy that `follow` will need, if it is given this very tensor."""
-        self._early = early_copy(input_ids, self._window)
-
-    @property
-    def _window(self) -> int:
-        return max(0, int(self.prompt.shape[1]) - _WINDOW)
+    def listen(self, prompt: torch.Tensor) -> None:
+        """Hear of new tokens early and cheaply, where `generate`'s loop allows it."""
+        self._herald = Herald.join(prompt)
+        self._last = prompt if self._herald else None
 
     def follow(self, input_ids: torch.Tensor) -> bool:
         """Move to `input_ids`, or return False if they cannot belong to this call."""
+        if self._herald:
+            before, self._last = self._last, input_ids
+            if (news := self._herald.news(before, input_ids)) is not None:
+                self.tracker.extend(news)
+                self._generated += 1
+                return True
         rows, start = self.prompt.shape
         generated = input_ids.shape[1] - start
         if input_ids.shape[0] != rows or generated < 0:
@@ -46,10 +50,8 @@ class Call:
         # A later call continues only an output that was cut off and is handed back as it is.
         if not (same or extends):
             return False
-        first = self._window if same and extends and generated > 1 else 0
-        early, self._early = self._early, None
-        copied = early.of(input_ids, first) if early else None
-        tail = to_host(input_ids[:, first:] if copied is None else copied)
+        first = max(0, start - _WINDOW) if same and extends and generated > 1 else 0
+        tail = to_host(input_ids[:, first:])
         if not np.array_equal(tail[:, : start - first], self.prompt[:, first:]):
             return False
         if not self.tracker.follow(tail[:, start - first :]):

@@ -39,6 +39,19 @@ def running_model() -> Any:
     return frames[-1].f_locals.get("self") if frames else None
 
 
+def sampling_criteria(prompt: Any) -> list[Any] | None:
+    """The stopping criteria of the greedy or sampling loop under way, if it began with `prompt`.
+
+    `generate` makes that list anew for each call.
+    """
+    frames = list(_frames("generate"))
+    if len(frames) != 1 or not any(_frames("_sample")):
+        return None
+    variables = frames[0].f_locals
+    criteria = variables.get("prepared_stopping_criteria")
+    return criteria if variables.get("input_ids") is prompt and isinstance(criteria, list) else None
+
+
 def _frames(function: str) -> Iterator[FrameType]:
     """The frames of that method of transformers' models, innermost first."""
     frame = inspect.currentframe()

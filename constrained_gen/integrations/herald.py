@@ -7,43 +7,47 @@ the processor makes its masks while the GPU works.
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from transformers import StoppingCriteria
 
+from constrained_gen.integrations.caller import sampling_criteria
+
 
 class Herald(StoppingCriteria):
-    """Stops nothing."""
+    """Stops nothing. It serves a loop that adds one token to each row at each step."""
 
-    def __init__(self, announce: Callable[[torch.Tensor], None]):
-        self._announce = announce
+    def __init__(self, prompt: torch.Tensor):
+        rows, on_gpu = len(prompt), prompt.is_cuda
+        self._before: torch.Tensor | None = None
+        self._now = prompt
+        self._host = torch.empty(rows, dtype=prompt.dtype, device="cpu", pin_memory=on_gpu)
+        self._never = torch.zeros(rows, dtype=torch.bool, device=prompt.device)
+        self._copied: Any = torch.cuda.Event() if on_gpu else None
+        self._stream = torch.cuda.current_stream(prompt.device) if on_gpu else None
+
+    @staticmethod
+    def join(prompt: torch.Tensor) -> Herald | None:
+        """A new one, among the criteria of the call of `generate` that begins with `prompt`."""
+        is_plain = type(prompt) is torch.Tensor and (prompt.is_cuda or prompt.is_cpu)
+        criteria = sampling_criteria(prompt) if is_plain else None
+        if criteria is None:
+            return None
+        criteria.append(herald := Herald(prompt))
+        return herald
 
     def __call__(self, input_ids: torch.Tensor, scores: Any, **kwargs: Any) -> Any:
-        self._announce(input_ids)
-        return torch.zeros(len(input_ids), dtype=torch.bool, device=input_ids.device)
+        self._before, self._now = self._now, input_ids
+        self._host.copy_(input_ids.select(1, -1), non_blocking=True)
+        if self._copied:
+            self._copied.record(self._stream)
+        return self._never
 
-
-class EarlyCopy(NamedTuple):
-    source: torch.Tensor
-    first: int  # column
-    host: torch.Tensor
-    wait: Callable[[], None]
-
-    def of(self, input_ids: torch.Tensor, first: int) -> torch.Tensor | None:
-        """Beams and drafts show criteria other tensors than processors, and get no copy."""
-        if input_ids is not self.source or first != self.first:
+    def news(self, before: torch.Tensor | None, now: torch.Tensor) -> list[int] | None:
+        """Each row's new token, if these very tensors are the loop's last two."""
+        if now is not self._now or before is None or before is not self._before:
             return None
-        self.wait()
-        return self.host
-
-
-def early_copy(input_ids: torch.Tensor, first: int) -> EarlyCopy | None:
-    if not input_ids.is_cuda:
-        return None
-    tail = input_ids[:, first:].contiguous()
-    host = torch.empty(tail.shape, dtype=tail.dtype, device="cpu", pin_memory=True)
-    host.copy_(tail, non_blocking=True)
-    event = torch.cuda.current_stream(input_ids.device).record_event()
-    return EarlyCopy(input_ids, first, host, event.synchronize)
+        if self._copied:
+            self._copied.synchronize()
+        return self._host.tolist()

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+import inspect
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,8 +14,7 @@ from constrained_gen.engines.contract import Row
 from constrained_gen.errors import ConstraintError
 from constrained_gen.integrations.call import Call, Calls, to_host
 from constrained_gen.integrations.caller import assistant_tokenizer
-from constrained_gen.integrations.herald import Herald
-from constrained_gen.integrations.refusals import NotPaged, refuse_other_tokenizer
+from constrained_gen.integrations.refusals import refuse_other_tokenizer
 from constrained_gen.masks.apply import apply_mask, host_mask
 from constrained_gen.masks.bits import unpack, words
 from constrained_gen.tracking.plan import Plan
@@ -46,7 +45,7 @@ class ConstraintProcessor(LogitsProcessor):
         return self._calls.get()
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        if input_ids.ndim != 2 or scores.ndim != 2 or len(input_ids) != len(scores):
+        if input_ids.ndim != 2 or scores.ndim != 2 or input_ids.shape[0] != scores.shape[0]:
             raise ValueError(
                 "Expected input_ids of shape (rows, length) and scores of shape (rows, width), "
                 f"got {tuple(input_ids.shape)} and {tuple(scores.shape)}."
@@ -55,9 +54,13 @@ class ConstraintProcessor(LogitsProcessor):
         call = self._call
         if call is None or width != call.width or not call.follow(input_ids):
             call = self._begin(input_ids, width)
+            call.listen(input_ids)
         mask = host_mask(rows, call.words, scores.device)
         call.tracker.fill(mask.numpy(), partial(best_allowed, scores))
         return apply_mask(scores, mask)
+
+    # transformers inspects it at every step, which takes as long as making a mask.
+    __call__.__signature__ = inspect.signature(__call__)  # type: ignore[attr-defined]
 
     def _begin(self, prompt: torch.Tensor, width: int) -> Call:
         refuse_other_tokenizer(assistant_tokenizer())
@@ -82,14 +85,6 @@ class ConstraintProcessor(LogitsProcessor):
             raise ConstraintError("Build the constraints of one batch from the same tokenizer.")
         size = max(sizes, default=words(width))
         return self._calls.begin(Call(host, Tracker(rules, budgets), width, size))
-
-    def _criteria(self, others: Iterable[Any] = ()) -> NotPaged:
-        """Stopping criteria that stop nothing, and let masks be made while the model runs."""
-        return NotPaged([*others, Herald(self._announce)])
-
-    def _announce(self, input_ids: torch.Tensor) -> None:
-        if call := self._call:
-            call.expect(input_ids)
 
     def _shaped(self, prompt: int, tokens: Sequence[int]) -> bool:
         """Whether the budget shaped `tokens`, an output of the last call for that prompt."""

@@ -40,9 +40,9 @@ class Masker:
             _fill(cursors, mask, ids, rows)
         if self._free:
             mask[self._free] = -1
-        allowed = np.bitwise_or.reduce(mask, axis=1)
-        if not allowed.all():
-            index = allowed.tolist().index(0)
+        allowed = np.bitwise_or.reduce(mask, axis=1).tolist()
+        if 0 in allowed:
+            index = allowed.index(0)
             raise _dead_end(cursors[index], self._numbers[index])
         if longest <= self._idle_until:
             return
@@ -71,9 +71,10 @@ def _fill(cursors: Cursors, mask: NDArray[np.int32], ids: Emittable, rows: list[
             mask[index] = cursor.rules.first_mask
         if cursor.matcher.accepting:
             accepting.append(index)
-    mask[np.array(rows)[:, None], ids.mixed_words] &= ids.text_bits[ids.mixed_words]
-    if accepting:
-        mask[accepting] |= ids.eos_bits
+    own = slice(None) if len(rows) == len(mask) else rows
+    mask[own, ids.plain_words :] &= ids.text_bits[ids.plain_words :]
+    for index in accepting:
+        mask[index] |= ids.eos_bits
     if ended:
         mask[ended] = ids.halting_bits
 

@@ -43,7 +43,7 @@ class Emittable:
             if token < len(self.is_text):
                 self.is_text[token] = token not in self.eos
         self.text_bits = self.bits(np.flatnonzero(self.is_text))
-        self.mixed_words = np.flatnonzero(self.text_bits != -1)  # those with an id that is no text
+        self.plain_words = int(np.argmax(self.text_bits != -1))  # before any id that is no text
         self.eos_bits = self.bits(sorted(self.eos))
         self.halting_bits = self.bits(sorted(self.eos.intersection(stops.halting) or self.eos))
 

@@ -29,6 +29,7 @@ class Tracker:
         self.cursors = [Cursor(entry) if entry else None for entry in rules]
         self._masker = Masker(self.cursors, self.budgets, range(first_row, first_row + len(rules)))
         self._tokens: Tokens = np.zeros((len(rules), 0), np.int64)
+        self._columns: list[list[int]] = []  # not yet in `_tokens`
         # A hash per history, to know each one that was ever given a mask.
         self._keys = [0] * len(rules)
         self._seen = {0}
@@ -43,6 +44,11 @@ class Tracker:
 
         A call extends a history by one token at a time, though it may reorder and rewind rows.
         """
+        if self._columns:
+            for column in self._columns:
+                self._remember(column)
+            self._tokens = np.hstack([self._tokens, np.array(self._columns, np.int64).T])
+            self._columns = []
         before = self._tokens
         if tokens.shape[1] == before.shape[1] + 1 and np.array_equal(tokens[:, :-1], before):
             self._extend(tokens[:, -1].tolist())
@@ -51,10 +57,21 @@ class Tracker:
         self._tokens = tokens
         return True
 
+    def extend(self, last: list[int]) -> None:
+        """Add a token to each row. What only `follow` needs is left for it to work out."""
+        self._push(last)
+        self._columns.append(last)
+
     def _extend(self, last: list[int]) -> None:
+        self._push(last)
+        self._remember(last)
+
+    def _push(self, last: list[int]) -> None:
         for cursor, token in zip(self.cursors, last, strict=True):
             if cursor:
                 cursor.push(token)
+
+    def _remember(self, last: list[int]) -> None:
         self._keys = [hash(pair) for pair in zip(self._keys, last, strict=True)]
         self._seen.update(self._keys)
 
@@ -93,7 +110,7 @@ class Tracker:
 
     def fill(self, mask: NDArray[np.int32], ranking: RowRanking | None = None) -> None:
         """Write each row's allowed ids. Budgets need `ranking`."""
-        self._masker.fill(self.cursors, self._tokens.shape[1], mask, ranking)
+        self._masker.fill(self.cursors, self._tokens.shape[1] + len(self._columns), mask, ranking)
 
 
 def history_key(tokens: Sequence[int]) -> int:

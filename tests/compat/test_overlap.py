@@ -1,37 +1,72 @@
-"""`generate_kwargs` reads new tokens ahead of the forward pass. On a CPU the copy is simulated."""
+"""A processor hears of new tokens from a stopping criterion, ahead of the forward pass."""
+
+import itertools
 
 import pytest
+import torch
 
-from constrained_gen.integrations import call
-from constrained_gen.integrations.herald import EarlyCopy
+from constrained_gen.integrations.herald import Herald
 from tests import toys
 from tests.compat import cases
 from tests.compat.test_modes import arguments
 
+MODES = ["greedy", "sampling", "static_cache", "beams", "prompt_lookup"]
 
-def with_and_without(model, tokenizer, mode):
+
+@pytest.fixture
+def heard(monkeypatch):
+    """What a herald told at each step."""
+    seen, news = [], Herald.news
+    monkeypatch.setattr(Herald, "news", lambda *given: seen.append(news(*given)) or seen[-1])
+    return seen
+
+
+def with_and_without(monkeypatch, model, tokenizer, mode, wrap=lambda processor: processor):
     prompts, options = arguments(mode, tokenizer)
-    hooks = cases.build(cases.SCHEMA, tokenizer).generate_kwargs(40)
-    early = cases.new_rows(model, tokenizer, prompts, **options, **hooks)
-    del hooks["stopping_criteria"]
-    return early, cases.new_rows(model, tokenizer, prompts, **options, **hooks)
+    constraint, found = cases.build(cases.SCHEMA, tokenizer), []
+    for _ in range(2):
+        hooks = {"logits_processor": [wrap(constraint.logits_processor(40))], "max_new_tokens": 40}
+        found.append(cases.new_rows(model, tokenizer, prompts, **options, **hooks))
+        monkeypatch.setattr(Herald, "join", lambda prompt: None)
+    return found
 
 
-@pytest.mark.parametrize("mode", ["greedy", "sampling", "static_cache", "beams", "prompt_lookup"])
-def test_the_early_copy_is_used_where_it_is_of_the_same_tokens(model, tokenizer, monkeypatch, mode):
-    waits = []
-
-    def simulated(input_ids, first):
-        return EarlyCopy(input_ids, first, input_ids[:, first:].clone(), lambda: waits.append(1))
-
-    monkeypatch.setattr(call, "early_copy", simulated)
-    early, plain = with_and_without(model, tokenizer, mode)
+@pytest.mark.parametrize("mode", MODES)
+def test_a_bare_processor_hears_early_in_a_plain_loop(model, tokenizer, monkeypatch, heard, mode):
+    early, plain = with_and_without(monkeypatch, model, tokenizer, mode)
     assert early == plain
-    assert mode in ("beams", "prompt_lookup") or len(waits) >= len(plain[0]) - 2
+    expected = (
+        [] if mode in ("beams", "prompt_lookup") else list(map(list, zip(*plain, strict=True)))
+    )
+    assert heard == expected[:-1]
+
+
+def test_a_wrapper_may_show_other_tokens_in_between(model, tokenizer, monkeypatch, heard):
+    def looking_back(processor):
+        steps = itertools.count(1)
+
+        def wrapper(input_ids, scores):
+            masked = processor(input_ids, scores)
+            if next(steps) % 4 == 0:
+                processor(input_ids[:, :-2], scores)
+                assert torch.equal(processor(input_ids, scores), masked)
+                processor(input_ids[:, :-1], scores)
+            return masked
+
+        return wrapper
+
+    early, plain = with_and_without(monkeypatch, model, tokenizer, "greedy", looking_back)
+    assert early == plain and None in heard and any(heard[10:])
+
+
+def test_the_callers_criteria_stay_as_they_were(model, tokenizer):
+    hooks = cases.build(cases.SCHEMA, tokenizer).generate_kwargs(40)
+    cases.new_rows(model, tokenizer, cases.PROMPTS, **hooks)
+    assert hooks["stopping_criteria"] == []
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("mode", ["greedy", "sampling", "beams"])
-def test_on_a_gpu(tokenizer, mode):
-    early, plain = with_and_without(toys.tiny_model(tokenizer).cuda(), tokenizer, mode)
-    assert early == plain
+def test_on_a_gpu(tokenizer, monkeypatch, heard, mode):
+    early, plain = with_and_without(monkeypatch, toys.tiny_model(tokenizer).cuda(), tokenizer, mode)
+    assert early == plain and bool(heard) == all(heard or [0]) == (mode != "beams")
