@@ -3,8 +3,8 @@
     python -m benchmarks.loop --data maskbench.jsonl.xz --sets BFCL Glaive --batch 1 8 64 256
 
 Random weights are steered along documents from inside the model. Prompts are random words, so
-nothing can be drafted from them. No two rows share a text, in one round or across rounds. On a
-GPU, stock `generate` uses the static cache and is compiled. Exits with 1 on a wrong output.
+nothing can be drafted from them. No two rows of a case share a text, in one round or across rounds.
+On a GPU, stock `generate` uses the static cache and is compiled. Exits with 1 on a wrong output.
 """
 
 import argparse
@@ -13,91 +13,21 @@ import itertools
 import json
 import random
 import sys
-from functools import partial
 from pathlib import Path
 from statistics import median
 
 import torch
 
-import constrained_gen as cg
 from benchmarks.harness import documents as sources
-from benchmarks.harness.clocks import timed
 from benchmarks.harness.contenders import BASELINE, OURS
+from benchmarks.harness.judge import fault
 from benchmarks.harness.models import SHAPES, load_tokenizer, random_model
-from benchmarks.harness.race import Entrant, screened
+from benchmarks.harness.race import screened
 from benchmarks.harness.report import environment, table
 from benchmarks.harness.steering import steered
-from constrained_gen.decoding import loop
+from benchmarks.harness.track import TOP_K, Track
 
-PROMPT_WORDS = 24
-
-
-class Track:
-    """Each path takes prompts and documents, and returns the new tokens of each row."""
-
-    def __init__(self, model, tokenizer, peers, budget):
-        self.model, self.tokenizer, self.budget = model, tokenizer, budget
-        self.entrants = {name: Entrant(name, model, tokenizer) for name in (OURS, *peers)}
-        self.paths = {
-            BASELINE: self.stock,
-            "`logits_processor()`": partial(self.with_processors, OURS),
-            "`generate_kwargs()`": self.with_kwargs,
-            **{name: partial(self.with_processors, name) for name in peers},
-            "`cg.generate`": self.own,
-        }
-
-    def compiled(self, path, documents):
-        """Each path has schemas of its own, or it would find caches warmed on these documents."""
-        entrant = self.entrants.get(path, self.entrants[OURS])
-        marked = ({**json.loads(one.schema), "$comment": path} for one in documents)
-        return [entrant.compile(json.dumps(schema)) for schema in marked]
-
-    def stock(self, prompts, compiled, **options):
-        inputs = self.tokenizer(prompts, return_tensors="pt", padding=True, padding_side="left")
-        static = {"cache_implementation": "static"} if self.model.device.type == "cuda" else {}
-        options = {"max_new_tokens": self.budget, **static, **options}
-        output = self.model.generate(**inputs.to(self.model.device), **options)
-        return output[:, inputs["input_ids"].shape[1] :].tolist()
-
-    def with_processors(self, name, prompts, compiled, **options):
-        processors = self.entrants[name].processors(compiled)
-        return self.stock(prompts, compiled, logits_processor=processors, **options)
-
-    def with_kwargs(self, prompts, compiled, **options):
-        # What `generate_kwargs` returns, for a constraint per row.
-        processor = cg.logits_processor(compiled, self.budget)
-        options |= {"logits_processor": [processor], "stopping_criteria": processor._criteria()}
-        return self.stock(prompts, compiled, **options)
-
-    def own(self, prompts, constraints, **options):
-        results = cg.generate(
-            self.model, self.tokenizer, prompts, constraints, max_new_tokens=self.budget, **options
-        )
-        assert results[0].path == "fast", results[0].path_reason
-        return [result.token_ids for result in results]
-
-    def round(self, documents, turn, **options):
-        """The seconds by path, the rows' tokens, and the paths with a wrong output."""
-        chance, encode = (
-            random.Random(turn),
-            partial(self.tokenizer.encode, add_special_tokens=False),
-        )
-        prompts = [
-            " ".join(chance.choices(sources.NOUNS.split(), k=PROMPT_WORDS)) for _ in documents
-        ]
-        # Equal lengths, so that the compiled model meets one shape.
-        prompts = [self.tokenizer.decode(encode(prompt)[:PROMPT_WORDS]) for prompt in prompts]
-        rows = [[*encode(document.text), self.tokenizer.eos_token_id] for document in documents]
-        self.model.aim([self.tokenizer.encode(prompt) for prompt in prompts], rows)
-        names, seconds, wrong = list(self.paths), {}, set()
-        for name in names[turn % len(names) :] + names[: turn % len(names)]:
-            compiled = None if name == BASELINE else self.compiled(name, documents)
-            gc.collect()
-            call = partial(self.paths[name], prompts, compiled, **options)
-            found, seconds[name] = timed(self.model.device, call)
-            if any(new[: len(row)] != row for new, row in zip(found, rows, strict=True)):
-                wrong.add(name)
-        return seconds, rows, wrong
+CHOICES = {"greedy": {"do_sample": False}, "sampling": {"do_sample": True, "top_k": TOP_K}}
 
 
 def parse_arguments():
@@ -107,13 +37,44 @@ def parse_arguments():
     add("--shape", choices=SHAPES, help="default: llama-1b on a GPU, else smol-135m")
     add("--tokenizer", help="a folder or a Hub name; default: Llama 3's, from llama-models")
     add("--batch", type=int, nargs="+", default=[1, 8])
-    add("--choice", choices=["greedy", "sampling"], nargs="+", default=["greedy"])
+    add("--choice", choices=CHOICES, nargs="+", default=["greedy"])
     add("--peers", nargs="*", default=["xgrammar"])
     add("--rounds", type=int, default=5, help="timed calls per path, after one to warm up")
     add("--max-new-tokens", type=int, default=256)
-    add("--data", type=Path, help="documents in MaskBench's layout, instead of invoices")
+    add("--data", type=Path, help="documents in MaskBench's layout, to run beside the invoices")
     add("--sets", nargs="+", help="only the entries of --data whose names start like this")
-    return parser.parse_args()
+    add("--json", type=Path, help="a file for every call's figures, for benchmarks.loop_plot")
+    arguments = parser.parse_args()
+    if arguments.sets and not arguments.data:
+        parser.error("--sets needs --data")
+    return arguments
+
+
+def listed_documents(arguments, track):
+    """As many as the largest case needs, of those that every path can write."""
+    listed, ours = sources.from_file(arguments.data, arguments.sets, 0), track.entrants[OURS]
+    entrants, longest = list(track.entrants.values()), arguments.max_new_tokens // 2
+    listed = screened(listed, entrants, track.tokenizer, arguments.device, longest)
+    listed = (one for one in listed if ours.compile(one.schema).accepts(one.text))
+    valid = (one for one in listed if not fault(json.loads(one.schema), one.text))
+    return sources.take(valid, max(arguments.batch) * (1 + arguments.rounds), set())
+
+
+def summary(laps):
+    first, *timed = laps
+    return [
+        {
+            "Path": name,
+            "Tokens/s": f"{median(lap['tokens'] / lap['seconds'][name] for lap in timed):.0f}",
+            "Speed against none": f"{speed(timed, name):.2f}×",
+            "First call, s": f"{seconds:.2f}",
+        }
+        for name, seconds in first["seconds"].items()
+    ]
+
+
+def speed(laps, name, against=BASELINE):
+    return median(lap["seconds"][against] / lap["seconds"][name] for lap in laps)
 
 
 def main():
@@ -126,39 +87,31 @@ def main():
     tokenizer.pad_token = tokenizer.eos_token
     model = steered(random_model(shape, tokenizer, device), max(arguments.batch), 2 * budget + 64)
     track = Track(model, tokenizer, arguments.peers, budget)
-    documents, seen = sources.invoices(0, 4), set()
+    kinds = {"invoices": lambda seed: sources.invoices(seed, 4)}
     if arguments.data:
-        listed = sources.from_file(arguments.data, arguments.sets, 0)
-        documents = screened(listed, list(track.entrants.values()), tokenizer, device, budget // 2)
-        ours = track.entrants[OURS]
-        documents = (one for one in documents if ours.compile(one.schema).accepts(one.text))
+        listed = listed_documents(arguments, track)
+        kinds["listed"] = lambda seed: iter(random.Random(seed).sample(listed, len(listed)))
     print(environment(device, ["transformers", "llguidance", *arguments.peers]))
 
-    passes, choose = itertools.count(), loop.Chooser.choose
-    loop.Chooser.choose = lambda *given: (next(passes), choose(*given))
-    wrong = set()
-    for batch, choice in itertools.product(arguments.batch, arguments.choice):
-        laps, steps, before = [], 0, next(passes) + 1
-        for turn in range(1 + arguments.rounds):
-            taken = sources.take(documents, batch, seen)
-            seconds, rows, failed = track.round(taken, turn, do_sample=choice == "sampling")
-            laps.append((sum(map(len, rows)), seconds))
-            steps, wrong = steps + max(map(len, rows)), wrong | failed
-        lines = [
-            {
-                "Path": name,
-                "Tokens/s": f"{median(tokens / lap[name] for tokens, lap in laps[1:]):.1f}",
-                "Against none": f"{median(lap[BASELINE] / lap[name] for _, lap in laps[1:]):.2f}×",
-                "First call, s": f"{laps[0][1][name]:.2f}",
-            }
-            for name in track.paths
-        ]
-        print(f"\n{shape}, batch {batch}, {choice}\n\n{table(lines)}")
-        print(f"Our loop took {next(passes) - before} passes for {steps} steps.", flush=True)
+    records, wrong = [], set()
+    for batch in arguments.batch:
+        torch.compiler.reset()  # or a second size would be compiled for all sizes, and run slower
+        for kind, choice in itertools.product(kinds, arguments.choice):
+            case, laps = f"{shape}, {kind}, batch {batch}, {choice}", []
+            documents, seen = kinds[kind](case), set()
+            for turn in range(1 + arguments.rounds):
+                taken = sources.take(documents, batch, seen)
+                seconds, rows, failed = track.round(taken, turn, case, **CHOICES[choice])
+                laps.append({"tokens": sum(map(len, rows)), "seconds": seconds})
+                wrong |= failed
+                gc.freeze()  # a compiled model makes each collection take most of a second
+            print(f"\n{case}\n\n{table(summary(laps))}", flush=True)
+            records.append({"documents": kind, "batch": batch, "choice": choice, "laps": laps})
+            if arguments.json:
+                arguments.json.write_text(json.dumps(records))
+    gc.unfreeze()
     for name, entrant in track.entrants.items():
-        print(
-            f"A new schema, {name}: {1000 * median(entrant.compile_seconds):.1f} ms at the median"
-        )
+        print(f"A new schema, {name}: {1000 * median(entrant.compile_seconds):.1f} ms")
     if wrong:
         sys.exit(f"Wrong outputs from: {', '.join(sorted(wrong))}")
 
