@@ -63,6 +63,25 @@ def test_endless_opening_stays_within_what_parsers_take(tokenizer):
     assert opener not in allowed
 
 
+def test_a_draft_cannot_jump_past_the_depth_that_masks_allow(tokenizer):
+    schema = record(a={"type": "array", "items": {"$ref": "#"}})
+    constraint = cg.json_schema(schema, tokenizer)
+    ids = tokenizer.convert_tokens_to_ids(list('{"a":[' * 50))
+    matcher = constraint._plan().rules.grammar.matcher()
+    most = next(count for count, token in enumerate(ids) if not matcher.advance(token))
+    matcher.rollback(most)
+    assert not matcher.advance_all(ids[: most + 1]) and matcher.advance_all(ids[:most])
+
+
+@pytest.mark.parametrize("name", ["anything", "recursion"])
+def test_no_ending_is_longer_than_the_bound_for_its_depth(tokenizer, name):
+    language = cg.json_schema(SCHEMAS[name], tokenizer)._plan().rules.grammar.language
+    here = language.start()
+    for byte in b'{"more":[' * 25:
+        here = here.feed(bytes([byte]))
+        assert len(here.finish()) <= language.worst_ending(here.scan.depth) < 1000
+
+
 @pytest.mark.parametrize("family", toys.FAMILIES)
 @pytest.mark.parametrize("pattern", [r"[a-c ]+1{6}", r"(a|b{20}|\{)*c", r" a.*", r"\d*"])
 def test_regexes_end_in_time(family, pattern):

@@ -106,6 +106,15 @@ def test_a_failed_recording_costs_only_speed(simulated, monkeypatch, tokenizer):
     assert agrees(model, tokenizer, PROMPTS) and simulated.recorded == recorded
 
 
+@pytest.mark.parametrize("most", [0, 300])
+def test_without_our_kernel_a_large_cache_goes_on_without_graphs(
+    simulated, monkeypatch, tokenizer, most
+):
+    monkeypatch.setattr(buckets, "_MOST_WITHOUT_KERNEL", most)
+    assert agrees(toys.tiny_model(tokenizer), tokenizer, PROMPTS)
+    assert bool(simulated.recorded) == bool(most)
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_pass_never_reads_a_tensor(tokenizer, family):
     """A graph could not record that. Fake tensors raise on it."""

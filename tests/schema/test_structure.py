@@ -86,6 +86,15 @@ def test_no_key_comes_twice(tokenizer, key_order):
         assert not constraint.accepts(text)
 
 
+def test_a_key_that_is_nearly_a_declared_one_takes_any_value(tokenizer):
+    declared = ["a", "ab", "é", 'q"', "\\", ""]
+    schema = {"properties": dict.fromkeys(declared, INTEGER)}
+    constraint = cg.json_schema(schema, tokenizer)
+    for key in [*declared, "abc", "b", "éé", "è", "q", 'q""', "\\\\", '"', " "]:
+        for text in (json.dumps({key: value}, ensure_ascii=False) for value in (1, "x")):
+            assert constraint.accepts(text) == (fault(schema, text) is None), text
+
+
 def test_key_order(tokenizer):
     schema = {"properties": {"a": INTEGER, "b": INTEGER}, "required": ["a"]}
     texts = ['{"a":1,"b":1}', '{"b":1,"a":1}', '{"b":1}']
