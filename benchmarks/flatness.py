@@ -2,23 +2,26 @@
 
     python -m benchmarks.flatness
 
-The model is tiny, so that our own work shows. Its time in forward passes is left out, since
-attention costs more on a longer text under any loop. Exits with 1 if the rest grows by over half.
+The model has Llama-3.2-1B's shape on a GPU, and is tiny on the CPU. Attention costs more on a
+longer text under any loop, so this exits with 1 if the time outside passes grows by over half.
 """
 
+import argparse
 import json
 import random
 import sys
-import time
+from functools import partial
 from statistics import median
 
 import torch
 
 import constrained_gen as cg
+from benchmarks.harness.clocks import timed
 from benchmarks.harness.documents import NOUNS, record
 from benchmarks.harness.models import load_tokenizer, random_model
 from benchmarks.harness.report import environment, table
 from benchmarks.harness.steering import steered
+from constrained_gen.decoding.graphs import GraphPasses
 from constrained_gen.decoding.passes import EagerPasses
 
 ROUNDS, MOST = 5, 1.5
@@ -50,36 +53,40 @@ def cases(tokenizer):
 
 
 def main():
-    device, tokenizer = torch.device("cpu"), load_tokenizer()
-    model = steered(random_model("tiny", tokenizer, device), 1, 8192)
-    in_passes, run = [], EagerPasses.run
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--tokenizer", help="a folder or a Hub name; default: Llama 3's")
+    tokenizer, on_gpu = load_tokenizer(parser.parse_args().tokenizer), torch.cuda.is_available()
+    device, passes = (
+        torch.device("cuda" if on_gpu else "cpu"),
+        GraphPasses if on_gpu else EagerPasses,
+    )
+    model = steered(random_model("llama-1b" if on_gpu else "tiny", tokenizer, device), 1, 8192)
+    in_passes, run = [], passes.run
 
     def timed_run(*given):
-        start = time.perf_counter()
-        found = run(*given)
-        in_passes.append(time.perf_counter() - start)
+        found, seconds = timed(device, partial(run, *given))
+        in_passes.append(seconds)
         return found
 
     def per_token(constraint, text):
         ids = [*tokenizer.encode(text, add_special_tokens=False), tokenizer.eos_token_id]
         model.aim([tokenizer.encode("Go")], [ids])
         in_passes.clear()
-        start = time.perf_counter()
-        result = cg.generate(model, tokenizer, "Go", constraint, max_new_tokens=len(ids) + 500)
-        seconds = time.perf_counter() - start
+        given = model, tokenizer, "Go", constraint
+        result, seconds = timed(device, partial(cg.generate, *given, max_new_tokens=len(ids) + 500))
         assert result.text == text and result.path == "fast"
-        return 1000 * seconds / len(ids), 1000 * (seconds - sum(in_passes)) / len(ids)
+        spent = 1000 * seconds, 1000 * (seconds - sum(in_passes)), len(in_passes)
+        return [part / len(ids) for part in spent]
 
-    EagerPasses.run = timed_run
+    passes.run = timed_run
     rows, flat = [], True
     for pair in cases(tokenizer):
         own = []
         for name, constraint, text in pair:
             laps = [per_token(constraint, text()) for _ in range(1 + ROUNDS)][1:]
-            whole, ours = map(median, zip(*laps, strict=True))
-            rows.append(
-                {"Case": name, "ms per token": f"{whole:.2f}", "Outside passes": f"{ours:.2f}"}
-            )
+            whole, ours, share = map(median, zip(*laps, strict=True))
+            cells = {"ms per token": whole, "Outside passes": ours, "Passes per token": share}
+            rows.append({"Case": name, **{key: f"{value:.2f}" for key, value in cells.items()}})
             own.append(ours)
         flat &= own[1] <= MOST * own[0]
     print(f"{environment(device, ['transformers', 'llguidance'])}\n\n{table(rows)}")

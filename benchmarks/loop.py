@@ -5,6 +5,7 @@
 Random weights are steered along documents from inside the model. Prompts are random words, so
 nothing can be drafted from them. No two rows of a case share a text, in one round or across rounds.
 On a GPU, stock `generate` uses the static cache and is compiled. Exits with 1 on a wrong output.
+Each case begins with a call that is timed apart.
 """
 
 import argparse
@@ -19,13 +20,13 @@ from statistics import median
 import torch
 
 from benchmarks.harness import documents as sources
-from benchmarks.harness.contenders import BASELINE, OURS
+from benchmarks.harness.contenders import OURS
 from benchmarks.harness.judge import fault
 from benchmarks.harness.models import SHAPES, load_tokenizer, random_model
 from benchmarks.harness.race import screened
 from benchmarks.harness.report import environment, table
 from benchmarks.harness.steering import steered
-from benchmarks.harness.track import TOP_K, Track
+from benchmarks.harness.track import TOP_K, Track, time_ratio
 
 CHOICES = {"greedy": {"do_sample": False}, "sampling": {"do_sample": True, "top_k": TOP_K}}
 
@@ -39,14 +40,21 @@ def parse_arguments():
     add("--batch", type=int, nargs="+", default=[1, 8])
     add("--choice", choices=CHOICES, nargs="+", default=["greedy"])
     add("--peers", nargs="*", default=["xgrammar"])
-    add("--rounds", type=int, default=5, help="timed calls per path, after one to warm up")
+    add("--rounds", type=int, nargs="+", default=[5], help="timed calls; one number, or per batch")
     add("--max-new-tokens", type=int, default=256)
     add("--data", type=Path, help="documents in MaskBench's layout, to run beside the invoices")
     add("--sets", nargs="+", help="only the entries of --data whose names start like this")
-    add("--json", type=Path, help="a file for every call's figures, for benchmarks.loop_plot")
+    add("--json", type=Path, help="a file for every call's figures, for benchmarks.loop_report")
     arguments = parser.parse_args()
     if arguments.sets and not arguments.data:
         parser.error("--sets needs --data")
+    if len(arguments.rounds) == 1:
+        arguments.rounds *= len(arguments.batch)
+    if len(arguments.rounds) != len(arguments.batch):
+        parser.error("--rounds takes one number, or one for each of --batch")
+    if min(*arguments.rounds, *arguments.batch) < 1:
+        parser.error("--rounds and --batch must be at least 1")
+    arguments.sizes = list(zip(arguments.batch, arguments.rounds, strict=True))
     return arguments
 
 
@@ -54,10 +62,11 @@ def listed_documents(arguments, track):
     """As many as the largest case needs, of those that every path can write."""
     listed, ours = sources.from_file(arguments.data, arguments.sets, 0), track.entrants[OURS]
     entrants, longest = list(track.entrants.values()), arguments.max_new_tokens // 2
-    listed = screened(listed, entrants, track.tokenizer, arguments.device, longest)
+    # Not on the GPU, where a peer's kernel would set Triton up for our first call.
+    listed = screened(listed, entrants, track.tokenizer, torch.device("cpu"), longest)
     listed = (one for one in listed if ours.compile(one.schema).accepts(one.text))
     valid = (one for one in listed if not fault(json.loads(one.schema), one.text))
-    return sources.take(valid, max(arguments.batch) * (1 + arguments.rounds), set())
+    return sources.take(valid, max(batch * (1 + n) for batch, n in arguments.sizes), set())
 
 
 def summary(laps):
@@ -66,15 +75,11 @@ def summary(laps):
         {
             "Path": name,
             "Tokens/s": f"{median(lap['tokens'] / lap['seconds'][name] for lap in timed):.0f}",
-            "Speed against none": f"{speed(timed, name):.2f}×",
+            "Time against none": f"{time_ratio(timed, name):.2f}×",
             "First call, s": f"{seconds:.2f}",
         }
         for name, seconds in first["seconds"].items()
     ]
-
-
-def speed(laps, name, against=BASELINE):
-    return median(lap["seconds"][against] / lap["seconds"][name] for lap in laps)
 
 
 def main():
@@ -94,12 +99,12 @@ def main():
     print(environment(device, ["transformers", "llguidance", *arguments.peers]))
 
     records, wrong = [], set()
-    for batch in arguments.batch:
+    for batch, rounds in arguments.sizes:
         torch.compiler.reset()  # or a second size would be compiled for all sizes, and run slower
         for kind, choice in itertools.product(kinds, arguments.choice):
             case, laps = f"{shape}, {kind}, batch {batch}, {choice}", []
             documents, seen = kinds[kind](case), set()
-            for turn in range(1 + arguments.rounds):
+            for turn in range(1 + rounds):
                 taken = sources.take(documents, batch, seen)
                 seconds, rows, failed = track.round(taken, turn, case, **CHOICES[choice])
                 laps.append({"tokens": sum(map(len, rows)), "seconds": seconds})
@@ -111,7 +116,8 @@ def main():
                 arguments.json.write_text(json.dumps(records))
     gc.unfreeze()
     for name, entrant in track.entrants.items():
-        print(f"A new schema, {name}: {1000 * median(entrant.compile_seconds):.1f} ms")
+        schema = 1000 * median(entrant.compile_seconds)
+        print(f"{name}: {entrant.setup_seconds:.2f} s per tokenizer, {schema:.1f} ms per schema")
     if wrong:
         sys.exit(f"Wrong outputs from: {', '.join(sorted(wrong))}")
 

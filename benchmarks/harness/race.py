@@ -68,12 +68,12 @@ class Entrant:
             processors = self._contender.processors([compiled])
             input_ids = script.prompts
             for token in script.tokens[0]:
-                scores = torch.zeros(1, width, device=self._device)
+                scores = torch.zeros(1, width, device=input_ids.device)
                 for processor in processors:
                     scores = processor(input_ids, scores)
                 if scores[0, token].isneginf():
                     return False
-                input_ids = torch.cat([input_ids, token.view(1, 1).to(self._device)], dim=1)
+                input_ids = torch.cat([input_ids, token.view(1, 1).to(input_ids.device)], dim=1)
         except Exception as error:  # Each library refuses a schema in its own way.
             print(f"{self.name} refused a schema: {str(error)[:100]!r}", file=sys.stderr)
             return False

@@ -5,6 +5,7 @@ import json
 import random
 from contextlib import closing
 from functools import partial
+from statistics import median
 
 import torch
 from transformers import TopKLogitsWarper
@@ -20,6 +21,11 @@ from constrained_gen.decoding.passes import Feed
 OWN, BARE, KWARGS = "cg.generate", "logits_processor()", "generate_kwargs()"
 ON_GRAPHS = " on our graphs"
 PROMPT_TOKENS, TOP_K = 24, 50
+
+
+def time_ratio(laps, path):
+    """Round by round, since rounds have other documents."""
+    return median(lap["seconds"][path] / lap["seconds"][BASELINE] for lap in laps)
 
 
 class Track:
