@@ -34,8 +34,9 @@ def apply_mask(scores: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
         )
     if not mask.numel() or not scores.numel():
         return torch.full_like(scores, -torch.inf)
-    # Only CUDA's allocator is known to keep the source alive until the copy has read it.
-    mask = mask.to(scores.device, non_blocking=scores.is_cuda)
+    if not (scores.is_cpu and mask.is_cpu):
+        # Only CUDA's allocator is known to keep the source alive until the copy has read it.
+        mask = mask.to(scores.device, non_blocking=scores.is_cuda)
     if not (scores.requires_grad and torch.is_grad_enabled()):
         if scores.is_cuda:
             return mask_on_cuda(scores, mask)

@@ -27,10 +27,10 @@ def pack(ids: ArrayLike, width: int) -> NDArray[np.int32]:
 
 def unpack(row: NDArray[np.int32]) -> NDArray[np.intp]:
     """The ids that a row allows, in rising order."""
-    used = np.flatnonzero(row != 0)
+    used = (row != 0).nonzero()[0]
     if 2 * len(used) > len(row):
         return np.flatnonzero(to_flags(row))
-    within = np.flatnonzero(to_flags(row[used]))
+    within = to_flags(row[used]).nonzero()[0]
     ids: NDArray[np.intp] = (used[within >> 5] << 5) | (within & 31)
     return ids
 

@@ -15,14 +15,20 @@ from constrained_gen.masks.scores import ENCODINGS
 
 def mask_on_cpu(scores: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
     """`apply_mask` for CPU scores that need no gradient."""
-    masked = torch.empty(scores.shape, dtype=scores.dtype, device=scores.device)
-    table = _table(scores.dtype)
-    rows = np.ascontiguousarray(mask.numpy()[:, : bits.words(scores.shape[1])], dtype="<i4")
-    for source, row, out in zip(_unsigned(scores), rows, _unsigned(masked), strict=True):
+    # After a forward pass caches are cold, and each call of torch costs as much as masking a row.
+    dtype, table = scores.dtype, _table(scores.dtype)
+    scores = scores.detach() if scores.requires_grad else scores
+    given = (scores.view(torch.int16) if dtype is torch.bfloat16 else scores).numpy()
+    masked = np.empty(given.shape, given.dtype)
+    rows = np.ascontiguousarray(mask.numpy()[:, : bits.words(given.shape[1])], dtype="<i4")
+    for source, row, out in zip(
+        given.view(table.dtype), rows, masked.view(table.dtype), strict=True
+    ):
         sparse = 16 * np.count_nonzero(row) <= len(row)
         if sparse or not _mask_by_table(source, row, out, table):
             _mask_by_ids(source, row, out, banned=table[0, 0])
-    return masked
+    found = torch.from_numpy(masked)
+    return found.view(dtype) if dtype is torch.bfloat16 else found
 
 
 def _mask_by_ids(
@@ -62,8 +68,3 @@ def _table(dtype: torch.dtype) -> NDArray[Any]:
     integers, minus_infinity = ENCODINGS[dtype]
     legal = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
     return np.where(legal, 0, np.array([minus_infinity])).astype(f"u{integers.itemsize}")
-
-
-def _unsigned(scores: torch.Tensor) -> NDArray[Any]:
-    integers, _ = ENCODINGS[scores.dtype]
-    return scores.detach().view(integers).numpy().view(f"u{integers.itemsize}")
