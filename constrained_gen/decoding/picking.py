@@ -97,7 +97,7 @@ class Sampler:
         with exclusive:
             if not self._alone:
                 return torch.empty_like(scores).exponential_()
-            # Token by token, as `torch.multinomial` draws, so a seed gives `generate`'s output.
+            # Token by token, as `torch.multinomial` draws, so that drafts change no token.
             missing = range(len(scores) - len(self._drawn))
             self._drawn += [torch.empty_like(scores[:1]).exponential_() for _ in missing]
         return torch.cat(self._drawn[: len(scores)])

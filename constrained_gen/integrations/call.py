@@ -35,6 +35,10 @@ class Call:
 
     def follow(self, input_ids: torch.Tensor) -> bool:
         """Move to `input_ids`, or return False if they cannot belong to this call."""
+        owner = running_generate()
+        same = is_same(owner, self.owner)
+        if not same:  # its last tensor is the output, which may come back as a prompt
+            self._herald = self._last = None
         if self._herald:
             before, self._last = self._last, input_ids
             if (news := self._herald.news(before, input_ids)) is not None:
@@ -45,8 +49,7 @@ class Call:
         generated = input_ids.shape[1] - start
         if input_ids.shape[0] != rows or generated < 0:
             return False
-        owner = running_generate()
-        same, extends = is_same(owner, self.owner), generated == self._generated + 1
+        extends = generated == self._generated + 1
         # A later call continues only an output that was cut off and is handed back as it is.
         if not (same or extends):
             return False

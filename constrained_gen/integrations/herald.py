@@ -22,7 +22,7 @@ class Herald(StoppingCriteria):
         rows, on_gpu = len(prompt), prompt.is_cuda
         self._before: torch.Tensor | None = None
         self._now = prompt
-        self._host = torch.empty(rows, dtype=prompt.dtype, device="cpu", pin_memory=on_gpu)
+        self._host = torch.empty(rows, dtype=torch.int64, device="cpu", pin_memory=on_gpu)
         self._never = torch.zeros(rows, dtype=torch.bool, device=prompt.device)
         self._copied: Any = torch.cuda.Event() if on_gpu else None
         self._stream = torch.cuda.current_stream(prompt.device) if on_gpu else None
@@ -45,8 +45,10 @@ class Herald(StoppingCriteria):
         return self._never
 
     def news(self, before: torch.Tensor | None, now: torch.Tensor) -> list[int] | None:
-        """Each row's new token, if these very tensors are the loop's last two."""
+        """Each row's new token, if these very tensors are the loop's last two, and unedited."""
         if now is not self._now or before is None or before is not self._before:
+            return None
+        if any(not one.is_inference() and one._version for one in (before, now)):
             return None
         if self._copied:
             self._copied.synchronize()

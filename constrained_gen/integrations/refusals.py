@@ -28,5 +28,8 @@ def refuse_other_tokenizer(assistant_tokenizer: object) -> None:
 class NotPaged(StoppingCriteriaList):
     """`generate` refuses stopping criteria on its paged path, and quotes them in its error."""
 
+    def __bool__(self) -> bool:
+        return True  # or a wrapper that passes on `criteria or None` would drop it
+
     def __repr__(self) -> str:
         return f"{super().__repr__()} (from a constraint. {_PAGED})"

@@ -1,10 +1,12 @@
 """A processor hears of new tokens from a stopping criterion, ahead of the forward pass."""
 
 import itertools
+import re
 
 import pytest
 import torch
 
+import constrained_gen as cg
 from constrained_gen.integrations.herald import Herald
 from tests import toys
 from tests.compat import cases
@@ -62,7 +64,30 @@ def test_a_wrapper_may_show_other_tokens_in_between(model, tokenizer, monkeypatc
 def test_the_callers_criteria_stay_as_they_were(model, tokenizer):
     hooks = cases.build(cases.SCHEMA, tokenizer).generate_kwargs(40)
     cases.new_rows(model, tokenizer, cases.PROMPTS, **hooks)
-    assert hooks["stopping_criteria"] == []
+    assert hooks["stopping_criteria"] == [] and hooks["stopping_criteria"]
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_finished_output_handed_back_is_a_new_prompt(model, tokenizer, mode):
+    hooks = cg.regex(r"\d{4}", tokenizer, model=model).generate_kwargs(8)
+    with mode():
+        first = model.generate(torch.tensor([[0, 50]]), **hooks)
+        second = model.generate(first, **hooks)
+    assert re.fullmatch(r"\d{4}", tokenizer.decode(second[0, first.shape[1] : -1]))
+
+
+@pytest.mark.parametrize("letter", "ab")
+def test_a_token_that_another_processor_rewrites_is_followed(model, tokenizer, letter):
+    def rewrite(input_ids, scores):
+        if input_ids.shape[1] == 3:
+            input_ids[:, -1] = tokenizer.convert_tokens_to_ids(letter)
+        return scores
+
+    pattern = r"a\d{3}|b[x-z]{3}"
+    hooks = cg.regex(pattern, tokenizer, model=model).generate_kwargs(8)
+    hooks["logits_processor"].insert(0, rewrite)
+    text = tokenizer.decode(model.generate(torch.tensor([[0, 50]]), **hooks)[0, 2:-1])
+    assert text[0] == letter and re.fullmatch(pattern, text)
 
 
 @pytest.mark.gpu
