@@ -1,25 +1,13 @@
-import importlib.util
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 
 from constrained_gen.kernels.attention import kernel_works
+from tests.interpreter import run_interpreted
 from tests.kernels.attention_cases import TEXTS, check
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 def test_the_kernel_under_tritons_interpreter():
-    run = subprocess.run(
-        [sys.executable, "-m", "tests.kernels.attention_cases"],
-        cwd=Path(__file__).parents[2],
-        env={**os.environ, "TRITON_INTERPRET": "1"},
-        capture_output=True,
-        text=True,
-    )
+    run = run_interpreted("tests.kernels.attention_cases")
     assert run.stdout.strip() == "matched", run.stderr
 
 

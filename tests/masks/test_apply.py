@@ -1,9 +1,4 @@
-import importlib.util
 import math
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +6,7 @@ import torch
 from constrained_gen.masks.apply import apply_mask, host_mask
 from constrained_gen.masks.bits import pack
 from constrained_gen.masks.portable import mask_portably
+from tests.interpreter import run_interpreted
 from tests.masks.cases import DEVICES, INTEGERS, assert_same_bits, awkward, reference
 
 # A warning here would mean that Triton gave way to plain torch.
@@ -83,13 +79,6 @@ def test_bad_arguments(scores, mask, message):
         apply_mask(scores, mask)
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 def test_the_kernel_under_tritons_interpreter():
-    run = subprocess.run(
-        [sys.executable, "-m", "tests.masks.interpreted"],
-        cwd=Path(__file__).parents[2],
-        env={**os.environ, "TRITON_INTERPRET": "1"},
-        capture_output=True,
-        text=True,
-    )
+    run = run_interpreted("tests.masks.interpreted")
     assert run.stdout.strip() == "matched", run.stderr
