@@ -16,11 +16,13 @@ test-notebooks: .venv/.installed-dev
 	$(BIN)/python -m pytest tests/notebooks
 
 test-transformers4: .venv-transformers4/.installed
-	$(<D)/bin/python -m pytest tests/compat
+	$(<D)/bin/python -m pytest tests/hf tests/runtime tests/grammar/test_backends.py tests/api/test_rank.py \
+		tests/api/test_stream.py tests/api/test_real_models.py tests/integrations/test_lmfe.py \
+		tests/integrations/test_outlines_samplers.py
 
 test-outlines0: .venv-outlines0/.installed
 	$(<D)/bin/python -c "import outlines.samplers"
-	$(<D)/bin/python -m pytest tests/outlines0
+	$(<D)/bin/python -m pytest tests/integrations/test_outlines0.py
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -21,8 +21,8 @@ from benchmarks.harness.documents import NOUNS, record
 from benchmarks.harness.models import load_tokenizer, random_model
 from benchmarks.harness.report import environment, table
 from benchmarks.harness.steering import steered
-from constrained_gen.decoding.graphs import GraphPasses
-from constrained_gen.decoding.passes import EagerPasses
+from constrained_gen.runtime.graphs import GraphPasses
+from constrained_gen.runtime.passes import EagerPasses
 
 ROUNDS, MOST = 5, 1.5
 chance = random.Random(0)

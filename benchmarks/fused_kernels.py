@@ -175,7 +175,7 @@ def single_kernels(batch: int, length: int) -> dict[str, dict[str, Step]]:
     from liger_kernel.transformers import functional, liger_rotary_pos_emb
 
     from constrained_gen.kernels import formulas
-    from constrained_gen.kernels.launchers import Launcher
+    from constrained_gen.kernels.fused.launchers import Launcher
 
     def draw(*shape: int) -> torch.Tensor:
         return torch.randn(batch, length, *shape, device="cuda", dtype=torch.bfloat16)

@@ -20,7 +20,7 @@ import constrained_gen as cg
 from benchmarks.harness import documents as sources
 from benchmarks.harness.models import load_tokenizer
 from benchmarks.harness.report import environment, table
-from constrained_gen.reply import inner
+from constrained_gen.grammar.structural import inner
 
 TARGET = 300  # ms
 

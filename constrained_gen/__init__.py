@@ -21,10 +21,10 @@ if TYPE_CHECKING:
     from constrained_gen.api.streaming import stream
     from constrained_gen.api.tools import tool_call
     from constrained_gen.diagnosis import doctor
-    from constrained_gen.integrations.allowed_tokens import AllowedTokens, clamp
-    from constrained_gen.integrations.logits_bias import LogitsBias
+    from constrained_gen.grammar.structural.spec import Thinking
+    from constrained_gen.hf.allowed_tokens import AllowedTokens, clamp
+    from constrained_gen.hf.logits_bias import LogitsBias
     from constrained_gen.integrations.outlines import OutlinesSampler
-    from constrained_gen.reply.spec import Thinking
 
 __all__ = [
     "AllowedTokens",
@@ -55,15 +55,15 @@ __all__ = [
 
 # Loaded on first use: torch takes seconds to import, and some commands never need it.
 _HOMES = {
-    "AllowedTokens": "integrations.allowed_tokens",
+    "AllowedTokens": "hf.allowed_tokens",
     "Constraint": "api.constraint",
-    "LogitsBias": "integrations.logits_bias",
+    "LogitsBias": "hf.logits_bias",
     "OutlinesSampler": "integrations.outlines",
     "Result": "api.result",
-    "Thinking": "reply.spec",
+    "Thinking": "grammar.structural.spec",
     "ToolCall": "api.result",
     "choice": "api.builders",
-    "clamp": "integrations.allowed_tokens",
+    "clamp": "hf.allowed_tokens",
     "doctor": "diagnosis",
     "generate": "api.generation",
     "json_schema": "api.builders",

@@ -105,7 +105,7 @@ class FormatEnforcer(Contender):
         lead = tokenizer.encode("0", add_special_tokens=False)[-1]
         inside = [text[1:] for text in tokenizer.batch_decode([[lead, token] for token in ids])]
         alone = tokenizer.batch_decode([[token] for token in ids])
-        self._vocabulary = lmformatenforcer.TokenEnforcerTokenizerData(
+        self._compiled.vocabulary = lmformatenforcer.TokenEnforcerTokenizerData(
             [(token, a, len(a) > len(b)) for token, a, b in zip(ids, inside, alone, strict=True)],
             lambda tokens: tokenizer.decode(tokens).rstrip("\ufffd"),
             tokenizer.eos_token_id,
@@ -117,7 +117,9 @@ class FormatEnforcer(Contender):
         return self._library.JsonSchemaParser(json.loads(schema))
 
     def processors(self, compiled):
-        enforcers = {id(p): self._library.TokenEnforcer(self._vocabulary, p) for p in compiled}
+        enforcers = {
+            id(p): self._library.TokenEnforcer(self._compiled.vocabulary, p) for p in compiled
+        }
 
         def allowed(row, input_ids):
             enforcer = enforcers[id(compiled[row])]

@@ -5,7 +5,8 @@ import functools
 import torch
 from transformers import LlamaForCausalLM
 
-from constrained_gen.decoding import coverage, passes
+from constrained_gen.models import support as coverage
+from constrained_gen.runtime import passes
 
 
 class Steered(LlamaForCausalLM):

@@ -15,8 +15,8 @@ from benchmarks.harness.clocks import timed
 from benchmarks.harness.contenders import BASELINE, OURS
 from benchmarks.harness.documents import NOUNS
 from benchmarks.harness.race import Entrant
-from constrained_gen.decoding import loop
-from constrained_gen.decoding.passes import Feed
+from constrained_gen.runtime import loop
+from constrained_gen.runtime.passes import Feed
 
 OWN, BARE, KWARGS = "cg.generate", "logits_processor()", "generate_kwargs()"
 ON_GRAPHS = " on our graphs"

@@ -7,13 +7,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
-from constrained_gen.api import templates
 from constrained_gen.api.constraint import Constraint
-from constrained_gen.engines import default_engine
-from constrained_gen.integrations.foreign import foreign_spec
-from constrained_gen.reply.formats import TAGS
-from constrained_gen.reply.spec import Calling, ReplySpec, Thinking
+from constrained_gen.chat import templates
+from constrained_gen.grammar.backends import default_engine
+from constrained_gen.grammar.structural.formats import TAGS
+from constrained_gen.grammar.structural.spec import Calling, ReplySpec, Thinking
 from constrained_gen.schema import sources
+from constrained_gen.schema.foreign import foreign_spec
 from constrained_gen.schema.regular.patterns import with_flags
 from constrained_gen.schema.specs import ChoiceSpec, JsonSpec, LarkSpec, RegexSpec, Spec
 from constrained_gen.schema.text import distinct_options

@@ -6,15 +6,18 @@ from collections import deque
 from collections.abc import Generator, Sequence
 from typing import Any
 
-from constrained_gen.api.collecting import Collector
-from constrained_gen.api.prompts import Prompt
-from constrained_gen.api.request import Request
-from constrained_gen.decoding import coverage
-from constrained_gen.decoding.drafts import Drafting
-from constrained_gen.decoding.loop import Finished, decode
-from constrained_gen.decoding.preparing import prepare
-from constrained_gen.errors import ConstraintError
-from constrained_gen.vocabulary import Vocabulary, encoder, head_width
+from constrained_gen.api.builders import json_schema
+from constrained_gen.api.constraint import Constraint, compiled_of
+from constrained_gen.api.output_processor import OutputProcessor
+from constrained_gen.api.request import SCHEMA_KEYWORDS, Request, built_already, stock_rows
+from constrained_gen.chat.prompts import Prompt, split
+from constrained_gen.grammar import CompiledConstraint
+from constrained_gen.hf.settings import Settings
+from constrained_gen.models import support as coverage
+from constrained_gen.runtime.drafts import Drafting
+from constrained_gen.runtime.loop import Finished, decode
+from constrained_gen.runtime.preparing import prepare
+from constrained_gen.vocabulary import Vocabulary, encoder, head_width, stops
 
 Steps = Generator[list[list[int]], None, None]
 
@@ -38,13 +41,13 @@ def generate(
     With a processor for `tokenizer`, messages may hold images, or `images` gives them per prompt.
     `guard_kernels=False` skips `kernels.guard(model)`. `fast=False` always runs `model.generate`.
     """
-    request = Request(model, tokenizer, prompts, constraint, guard_kernels, kwargs)
+    request = new_request(model, tokenizer, prompts, constraint, guard_kernels, kwargs)
     if not request.constraints:
         return []
-    collector = Collector(request, None)
+    collector = OutputProcessor(request, None)
     steps = fast_steps(request, fast, collector.finished)
     if isinstance(steps, str):
-        return Collector(request, steps).results(stock_rows(request))
+        return OutputProcessor(request, steps).results(stock_rows(request))
     return collector.results(deque(steps, maxlen=1)[0])
 
 
@@ -63,16 +66,41 @@ def fast_steps(request: Request, wanted: bool, finished: Finished) -> Steps | st
     width = head_width(model)
     call = request.processor._begin(input_ids, width)
     drafting = Drafting(Vocabulary.of(request.tokenizer), encoder(request.tokenizer), width)
-    return decode(model, input_ids, mask, call, policy, drafting, finished)
+    return decode(model, input_ids, mask, call.tracker.states, policy, drafting, finished)
 
 
-def stock_rows(request: Request, **more: Any) -> list[list[int]]:
-    """Each row's new tokens, from `model.generate`."""
-    sequences = request.model.generate(**request.arguments() | more)
-    if (call := request.processor._call) is None:
-        raise ConstraintError(
-            "The model's generate never called its logits processors, so nothing was constrained. "
-            "Use one of transformers' own decoding methods."
+def new_request(
+    model: Any,
+    tokenizer: Any,
+    prompts: Prompt | Sequence[Prompt],
+    constraint: Any,
+    guard_kernels: bool,
+    kwargs: dict[str, Any],
+) -> Request:
+    listed, single = split(prompts)
+    options = {name: kwargs.pop(name) for name in SCHEMA_KEYWORDS if name in kwargs}
+    settings, sources = Settings(model, kwargs), _per_prompt(constraint, len(listed))
+    if options and listed and all(one is None or isinstance(one, Constraint) for one in sources):
+        raise built_already(options)
+
+    def compile_one(source: Any) -> CompiledConstraint | None:
+        if source is not None and not isinstance(source, Constraint):
+            eos = stops(tokenizer, model, settings.given("eos_token_id")).eos
+            source = json_schema(source, tokenizer, model=model, eos_token_id=eos, **options)
+        return None if source is None else compiled_of(source)
+
+    distinct = {id(source): source for source in sources}
+    compiled = {key: compile_one(source) for key, source in distinct.items()}
+    constraints = [compiled[id(source)] for source in sources]
+    return Request(settings, tokenizer, listed, constraints, single, guard_kernels)
+
+
+def _per_prompt(constraint: Any, count: int) -> list[Any]:
+    if not isinstance(constraint, list | tuple):
+        return [constraint] * count
+    if len(constraint) != count:
+        raise ValueError(
+            f"There are {len(constraint)} constraints for {count} prompts. Give one for all, or "
+            "one per prompt. For a choice between strings, use choice(options, tokenizer)."
         )
-    rows: list[list[int]] = sequences[:, call.prompt.shape[1] :].tolist()
-    return rows
+    return list(constraint)

@@ -7,16 +7,16 @@ from typing import Any
 
 import torch
 
-from constrained_gen.api import media
-from constrained_gen.api import prompts as prompting
-from constrained_gen.api.openings import Openings
-from constrained_gen.api.prompts import Prompt
-from constrained_gen.api.settings import Settings
-from constrained_gen.decoding.ranking import log_probabilities
+from constrained_gen.chat import media
+from constrained_gen.chat import prompts as prompting
+from constrained_gen.chat.prompts import Prompt
+from constrained_gen.chat.reply_start import ReplyStarts
 from constrained_gen.errors import ConstraintError
+from constrained_gen.grammar.tokens import token_classes
+from constrained_gen.hf.scoring import log_probabilities
+from constrained_gen.hf.settings import Settings
 from constrained_gen.kernels import guard
 from constrained_gen.schema.text import distinct_options
-from constrained_gen.tracking.rules import emittable
 from constrained_gen.vocabulary import Vocabulary, head_width, stops
 
 
@@ -39,8 +39,8 @@ def rank(
         raise TypeError("rank() takes only text. For images, use generate() with choice().")
     encoder_decoder = _settings(model, 1).encoder_decoder
     ends = stops(tokenizer, model, eos_token_id)
-    ids = emittable(Vocabulary.of(tokenizer), ends, head_width(model))
-    reader = Openings(tokenizer, ids, encoder_decoder)
+    ids = token_classes(Vocabulary.of(tokenizer), ends, head_width(model))
+    reader = ReplyStarts(tokenizer, ids, encoder_decoder)
 
     # Everything is checked before the first forward pass.
     openings = [reader.opening(one) for one in listed]

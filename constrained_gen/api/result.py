@@ -5,12 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from constrained_gen.grammar import ToolCall
 
-@dataclass(frozen=True)
-class ToolCall:
-    name: str
-    arguments: Any
-    """Validated: a dict that suits `function(**arguments)`, or an instance of the tool's model."""
+__all__ = ["Result", "ToolCall"]
 
 
 @dataclass(frozen=True, kw_only=True)

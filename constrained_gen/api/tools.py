@@ -6,10 +6,10 @@ import difflib
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
-from constrained_gen.api import templates
 from constrained_gen.api.builders import EosIds, build
-from constrained_gen.api.constraint import Constraint
-from constrained_gen.reply.spec import Calling, ReplySpec, Thinking
+from constrained_gen.api.constraint import Constraint, compiled_of
+from constrained_gen.chat import templates
+from constrained_gen.grammar.structural.spec import Calling, ReplySpec, Thinking
 from constrained_gen.schema.sources import json_spec
 from constrained_gen.schema.specs import Spec
 from constrained_gen.schema.tools import Tool, read_tools
@@ -30,7 +30,7 @@ def tool_call(
     whitespace: Literal["flexible", "single_line", "compact"] = "flexible",
     key_order: Literal["declared", "any"] = "declared",
 ) -> Constraint:
-    """Calls of `tools`: typed functions, pydantic models or OpenAI-style dicts.
+    """GenerateSessions of `tools`: typed functions, pydantic models or OpenAI-style dicts.
 
     `format` is read from the chat template when not given. `tool_choice` is "auto", "required" or
     a tool's name. Under "auto", a reply that calls no tool is free text, or fits `answer`: a
@@ -69,6 +69,7 @@ def _named(tools: tuple[Tool, ...], choice: Any) -> Tool:
 def _answer(source: Any, whitespace: str, key_order: str) -> Spec:
     if not isinstance(source, Constraint):
         return json_spec(source, whitespace, key_order)
-    if isinstance(source._spec, ReplySpec):
+    spec = compiled_of(source).spec
+    if isinstance(spec, ReplySpec):
         raise ValueError("answer cannot hold thinking or tools. Pass those to tool_call() itself.")
-    return source._spec
+    return spec

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from constrained_gen.api import prompts as prompting
 from constrained_gen.api.builders import json_schema
 from constrained_gen.api.constraint import Constraint
 from constrained_gen.api.generation import generate
-from constrained_gen.api.settings import DEFAULT_MAX_NEW_TOKENS
 from constrained_gen.batch.answer import Answer
 from constrained_gen.batch.loading import load_model, load_tokenizer
+from constrained_gen.chat import prompts as prompting
 from constrained_gen.errors import ConstraintError
+from constrained_gen.hf.settings import DEFAULT_MAX_NEW_TOKENS
 from constrained_gen.schema.text import is_unicode
 
 # A row's answer must not depend on its batch, and a checkpoint's own settings would make it:

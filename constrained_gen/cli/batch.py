@@ -79,11 +79,12 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _fingerprint(args: argparse.Namespace, constraint: cg.Constraint) -> dict[str, Any]:
+    from constrained_gen.api.constraint import compiled_of
     from constrained_gen.batch import fingerprint
 
     return {
         "input": fingerprint.of_file(args.input),
-        "constraint": fingerprint.of_constraint(constraint._spec),
+        "constraint": fingerprint.of_constraint(compiled_of(constraint).spec),
         "model": fingerprint.of_model(args.model),
         "--column": args.column,
         "--template": args.template,

@@ -23,10 +23,10 @@ def run(args: argparse.Namespace) -> int:
     warnings.simplefilter("ignore")  # the report says it all
     notes, shortest = report(spec)
     if shortest is not None:
-        from constrained_gen.engines import compile_grammar
+        from constrained_gen.grammar.backends import compile_grammar
         from constrained_gen.vocabulary import Vocabulary
 
-        compile_grammar(spec, Vocabulary([b"a"]), "llguidance")  # it has limits of its own
+        compile_grammar(Vocabulary([b"a"]), spec, "llguidance")  # it has limits of its own
         print(f"compiles; the shortest output is {shortest[:200]}{'...' * (len(shortest) > 200)}")
     else:
         print("does not compile")

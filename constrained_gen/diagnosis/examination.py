@@ -12,8 +12,8 @@ from constrained_gen.diagnosis.report import Report
 from constrained_gen.diagnosis.tokens import check_eos, check_width
 from constrained_gen.diagnosis.trial import check_agreement
 from constrained_gen.diagnosis.weights import check_weights
-from constrained_gen.kernels.guarding import modules_of
-from constrained_gen.kernels.inputs import transformers_model
+from constrained_gen.kernels.guard.guarding import modules_of
+from constrained_gen.kernels.guard.inputs import transformers_model
 from constrained_gen.vocabulary import text_tokenizer
 
 

@@ -13,10 +13,10 @@ from constrained_gen.diagnosis.layout import Layout
 from constrained_gen.diagnosis.report import Finding, some
 from constrained_gen.kernels.copies import twin
 from constrained_gen.kernels.forwards import Function, method_of, swap_of
+from constrained_gen.kernels.guard.rerouting import Rerouter, undo_rerouting
+from constrained_gen.kernels.guard.sites import Site
 from constrained_gen.kernels.libraries import device_type_for, library_of, library_of_forward
 from constrained_gen.kernels.rebinding import names_used
-from constrained_gen.kernels.rerouting import Rerouter, undo_rerouting
-from constrained_gen.kernels.sites import Site
 
 _GUARD = "Call cg.kernels.guard(model); cg.generate does so by itself."
 

@@ -13,18 +13,18 @@ from torch import Tensor, nn
 from constrained_gen.diagnosis.layout import Layout
 from constrained_gen.diagnosis.patches import Inventory
 from constrained_gen.diagnosis.report import Finding, some
-from constrained_gen.integrations.keywords import cache_keyword
-from constrained_gen.kernels.agreement import distance, objection
 from constrained_gen.kernels.copies import twin
 from constrained_gen.kernels.forwards import Function, hook_is_lost, restore_hook
-from constrained_gen.kernels.fusions import Unknown, fusion_for
-from constrained_gen.kernels.launchers import Launcher
+from constrained_gen.kernels.fused.agreement import distance, objection
+from constrained_gen.kernels.fused.fusions import Unknown, fusion_for
+from constrained_gen.kernels.fused.launchers import Launcher
+from constrained_gen.kernels.guard.references import reference_for
+from constrained_gen.kernels.guard.rerouting import Rerouter, undo_rerouting
+from constrained_gen.kernels.guard.routing import call_on, launch_device, safe_call
+from constrained_gen.kernels.guard.sites import Site
 from constrained_gen.kernels.libraries import device_type_for
 from constrained_gen.kernels.placement import input_device
-from constrained_gen.kernels.references import reference_for
-from constrained_gen.kernels.rerouting import Rerouter, undo_rerouting
-from constrained_gen.kernels.routing import call_on, launch_device, safe_call
-from constrained_gen.kernels.sites import Site
+from constrained_gen.models.keywords import cache_keyword
 
 # Loose enough for kernels that sum in another order, in bfloat16 or on tensor cores.
 _TOLERANCE = 0.05

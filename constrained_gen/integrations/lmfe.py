@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from constrained_gen.engines import compile_grammar, default_engine
-from constrained_gen.integrations.foreign import foreign_spec
-from constrained_gen.integrations.prefix_function import PrefixFunction, assumed_width
-from constrained_gen.tracking.rules import Rules, emittable
+from constrained_gen.grammar import CompiledConstraint
+from constrained_gen.grammar.backends import default_engine
+from constrained_gen.hf.prefix_function import PrefixFunction
+from constrained_gen.schema.foreign import foreign_spec
 from constrained_gen.vocabulary import Vocabulary, head_width, stops
 
 __all__ = ["build_token_enforcer_tokenizer_data", "build_transformers_prefix_allowed_tokens_fn"]
@@ -40,10 +40,8 @@ def build_transformers_prefix_allowed_tokens_fn(
             "built once and reused."
         )
     vocabulary, ends = Vocabulary.of(tokenizer), stops(tokenizer, model, None)
-    width = assumed_width(vocabulary, ends) if model is None else head_width(model)
-    grammar = compile_grammar(spec, vocabulary, default_engine(spec))
-    rules = Rules(grammar, emittable(vocabulary, ends, width))
-    return PrefixFunction(lambda prompt: rules)
+    width = None if model is None else head_width(model)
+    return PrefixFunction(CompiledConstraint(spec, vocabulary, default_engine(spec), ends, width))
 
 
 def build_token_enforcer_tokenizer_data(tokenizer: Any) -> Any:

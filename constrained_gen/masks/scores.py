@@ -1,8 +1,12 @@
-"""The shapes and dtypes that scores may have."""
+"""The shapes and dtypes that scores may have, and the best of them under a bitmask."""
 
 from __future__ import annotations
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
+
+from constrained_gen.masks.bits import unpack
 
 # For each: the integer type of its size, and `-inf` read as that type. Masking works on integers,
 # which carry every bit over unchanged and which NumPy has where it has no bfloat16.
@@ -31,3 +35,16 @@ def check_step(input_ids: torch.Tensor, scores: torch.Tensor) -> None:
             f"Scores with {len(scores)} rows need input_ids of shape ({len(scores)}, length), "
             f"not {tuple(input_ids.shape)}."
         )
+
+
+def best_allowed(
+    scores: torch.Tensor, row: int, bitmask: NDArray[np.int32], count: int
+) -> list[int]:
+    """The row's best-scoring ids among those of the bitmask, at most `count`, best first."""
+    ids = unpack(bitmask)
+    values = scores[row].detach().float().cpu().numpy()[ids]
+    if count == 1:
+        return [int(ids[values.argmax()])]
+    top = np.argpartition(-values, min(count, len(ids)) - 1)[:count]
+    best: list[int] = ids[top[np.argsort(-values[top], kind="stable")]].tolist()
+    return best

@@ -1,1 +1,1 @@
-"""Replies with more than an answer in them: a thinking block first, or tool calls."""
+"""Only for pickles of 0.2, which name `reply.spec`."""

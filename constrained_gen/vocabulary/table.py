@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import hashlib
-import marshal
 import threading
-from collections.abc import Iterable, Sequence
-from functools import cached_property
-from typing import Any
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property, lru_cache, partial, wraps
+from typing import Any, Concatenate, ParamSpec, TypeVar
+from weakref import WeakKeyDictionary, WeakSet
 
 from constrained_gen.vocabulary.reading import read_openings, read_tokens
 from constrained_gen.vocabulary.tokenizer import added_tokens, special_ids, text_tokenizer
 
+P = ParamSpec("P")
+T = TypeVar("T")
+
 _built: WeakKeyDictionary[Any, tuple[object, Vocabulary]] = WeakKeyDictionary()
-_restored: WeakValueDictionary[bytes, Vocabulary] = WeakValueDictionary()
+_restored: WeakSet[Vocabulary] = WeakSet()
 _building = threading.Lock()
 
 
@@ -34,6 +35,7 @@ class Vocabulary:
         self.tokens = list(tokens)
         self.openings = openings or {}  # ids that decode differently as the first token
         self.base_size = len(tokens) if base_size is None else base_size  # without added tokens
+        self._caches: dict[Any, Callable[..., Any]] = {}
 
     @staticmethod
     def of(tokenizer: Any) -> Vocabulary:
@@ -52,7 +54,7 @@ class Vocabulary:
         return len(self.tokens)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (self.tokens, self.openings, self.base_size)
+        return restore_vocabulary, (self.tokens, self.openings, self.base_size)
 
     @cached_property
     def table(self) -> list[bytes]:
@@ -79,9 +81,35 @@ class Vocabulary:
         return first + b"".join(map(self.table.__getitem__, ids[1:]))
 
 
-def _restore(tokens: list[bytes], openings: dict[int, bytes], base_size: int) -> Vocabulary:
-    """Unpickled constraints share one vocabulary, and so the tables that engines build for it."""
-    # Version 2 writes no back-references, so equal contents give equal bytes.
-    digest = hashlib.sha256(marshal.dumps((tokens, openings, base_size), 2)).digest()
+def per_vocabulary(
+    maxsize: int,
+) -> Callable[[Callable[Concatenate[Vocabulary, P], T]], Callable[Concatenate[Vocabulary, P], T]]:
+    """An `lru_cache` that belongs to the function's first argument, and is freed with it."""
+
+    def decorate(function: Callable[..., T]) -> Callable[..., T]:
+        @wraps(function, updated=())
+        def cached(vocabulary: Vocabulary, *args: Any, **kwargs: Any) -> T:
+            caches = vocabulary._caches
+            cache: Callable[..., T] = caches.get(function) or caches.setdefault(
+                function, lru_cache(maxsize)(partial(function, vocabulary))
+            )
+            return cache(*args, **kwargs)
+
+        return cached
+
+    return decorate
+
+
+def restore_vocabulary(
+    tokens: list[bytes], openings: dict[int, bytes], base_size: int
+) -> Vocabulary:
+    """Unpickled constraints share one vocabulary, and so the tables that backends build for it."""
     with _building:
-        return _restored.setdefault(digest, Vocabulary(tokens, openings, base_size))
+        for known in _restored:
+            if (known.base_size, known.tokens, known.openings) == (base_size, tokens, openings):
+                return known
+        _restored.add(vocabulary := Vocabulary(tokens, openings, base_size))
+        return vocabulary
+
+
+_restore = restore_vocabulary  # the name in pickles of 0.2

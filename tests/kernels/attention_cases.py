@@ -2,8 +2,8 @@
 
 import torch
 
-from constrained_gen.kernels.agreement import TOLERANCES, distance
-from constrained_gen.kernels.attention import by_kernel, kernel_works
+from constrained_gen.kernels.attention.ranges import by_kernel, kernel_works
+from constrained_gen.kernels.fused.agreement import TOLERANCES, distance
 
 # Each text's first slot, the slot of its first token in the pass, and how many tokens it brings.
 TEXTS = [(0, 0, 7), (7, 7, 2), (20, 339, 6), (400, 401, 1), (410, 410, 1), (410, 410, 1)]

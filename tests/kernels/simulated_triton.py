@@ -41,7 +41,7 @@ def install():
     triton = pytest.importorskip("triton")
     from triton.runtime.interpreter import InterpretedFunction
 
-    from constrained_gen.kernels import launchers
+    from constrained_gen.kernels.fused import launchers
 
     launches = []
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from constrained_gen.kernels.attention import kernel_works
+from constrained_gen.kernels.attention.ranges import kernel_works
 from tests.interpreter import run_interpreted
 from tests.kernels.attention_cases import TEXTS, check
 

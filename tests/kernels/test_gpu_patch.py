@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from constrained_gen.kernels import formulas, patch, unpatch
-from constrained_gen.kernels.agreement import distance
-from constrained_gen.kernels.launchers import Launcher
+from constrained_gen.kernels.fused.agreement import distance
+from constrained_gen.kernels.fused.launchers import Launcher
 from tests.kernels.models import IDS, assert_close, decoded_logits, logits, split_map, tiny
 from tests.kernels.parity import assert_parity
 from tests.kernels.test_patch import FAMILIES

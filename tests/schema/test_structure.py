@@ -184,20 +184,22 @@ def test_guards_act_on_the_masks(tokenizer, schema, start, expected):
 def test_masks_agree_with_stepping_through_forks_and_rollbacks(tokenizer, schema):
     """Shortcuts (token groups, remembered masks) against taking each token in turn."""
     constraint = cg.json_schema(schema, tokenizer)
-    rules, chance = constraint._plan().rules, random.Random(0)
+    rules, chance = constraint._compiled._planner().grammar, random.Random(0)
     texts = rules.ids.vocabulary.tokens
     processor, ids = constraint.logits_processor(), []
     for _ in range(80):
         scores = processor(torch.tensor([[0, *ids]]), torch.zeros(1, len(tokenizer)))[0]
         allowed = [token for token in scores.isfinite().nonzero()[:, 0].tolist() if texts[token]]
-        matcher = rules.grammar.matcher()
-        assert matcher.advance_all(ids)
-        assert allowed == [t for t, text in enumerate(texts) if text and matcher.fork().advance(t)]
+        matcher = rules.backend.matcher()
+        assert matcher.accept_tokens(ids)
+        assert allowed == [
+            t for t, text in enumerate(texts) if text and matcher.fork().accept_token(t)
+        ]
         liked = [token for token in allowed if set(texts[token]) <= set(b'[{",:a1 null')]
         back = not allowed or chance.random() < 0.1
         ids = ids[:-2] if back else [*ids, chance.choice(liked or allowed)]
 
 
-def test_schemas_that_need_no_guard_have_none(tokenizer):
+def test_schemas_that_need_no_check_have_none(tokenizer):
     closed = {"type": "object", "properties": {"a": STRING}, "additionalProperties": False}
-    assert "Guard" not in type(cg.json_schema(closed, tokenizer)._grammar).__name__
+    assert "Checked" not in type(cg.json_schema(closed, tokenizer)._compiled._backend).__name__

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from constrained_gen.integrations.allowed_tokens import AllowedTokens
+from constrained_gen.hf.allowed_tokens import AllowedTokens
 from constrained_gen.masks.scores import check_scores
 
 

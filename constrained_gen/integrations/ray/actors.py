@@ -45,7 +45,7 @@ def stage(
     if device not in (None, "cpu", "cuda"):
         raise ValueError(f"Ray assigns the GPUs, so the device is cpu or cuda, not {device!r}.")
     if not ray.is_initialized():
-        raise RuntimeError("stage() looks at the cluster's GPUs. Call ray.init() first.")
+        raise RuntimeError("stage() looks at the cluster's GPUs. GenerateSession ray.init() first.")
     gpus = 0 if device == "cpu" else int(ray.cluster_resources().get("GPU", 0))
     device = device or ("cuda" if gpus else "cpu")
     name = str(Path(model).resolve() if Path(model).is_dir() else model)

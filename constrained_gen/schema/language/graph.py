@@ -56,7 +56,7 @@ class ArrayRule:
         return 0, (0,) * len(self.tallies)
 
     @property
-    def guarded(self) -> bool:
+    def needs_check(self) -> bool:
         """Whether the grammar admits more than the rule does."""
         return self.unique or bool(self.tallies)
 
@@ -126,7 +126,7 @@ class ObjectRule:
     ANY_ORDER_BITS = 64  # what a grammar can track
 
     @property
-    def guarded(self) -> bool:
+    def needs_check(self) -> bool:
         """Whether the grammar admits more than the rule does, repeated extra keys aside."""
         wide = not self.ordered and len(self.members) > self.ANY_ORDER_BITS
         return wide or self.low > 1 or self.high < math.inf or self.few_keys

@@ -47,14 +47,14 @@ class Language:
         options = [option for node in self.nodes for option in node.options]
         rules = [option for option in options if not isinstance(option, Term)]
         self._unique = any(isinstance(rule, ArrayRule) and rule.unique for rule in rules)
-        loose = [rule for rule in rules if rule.guarded]
+        loose = [rule for rule in rules if rule.needs_check]
         multiples = any(isinstance(option, Multiple) for option in options)
         # The common `set[str]` is as easy as keys are: a repeat can always go on to be new.
         self.unique_strings = (
             self._unique and not multiples and all(map(_is_set_of_strings, loose))
         ) and all(map(_has_one_reading, self.nodes))
         # Whether a grammar admits more than this language, repeated strings and depth aside.
-        self.guarded = multiples or (bool(loose) and not self.unique_strings)
+        self.needs_check = multiples or (bool(loose) and not self.unique_strings)
         self.free_keys = any(isinstance(rule, ObjectRule) and rule.extras for rule in rules)
         self.height = _height(self.nodes)
         self.nests_freely = self.height > limits.OUTPUT_DEPTH
@@ -99,7 +99,7 @@ class Language:
 
     def worst_ending(self, depth: int) -> float:
         """No point within `depth` levels of nesting needs more bytes than this to finish."""
-        return math.inf if self.guarded else self._bounds.worst(depth)
+        return math.inf if self.needs_check else self._bounds.worst(depth)
 
     @cached_property
     def depth_limit(self) -> float:

@@ -1,1 +1,0 @@
-"""Our own forward passes: the fast loop behind `generate`, and ranking."""

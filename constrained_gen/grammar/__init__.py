@@ -1,0 +1,23 @@
+"""Constraints compiled for a vocabulary, and each row's place in them.
+
+Processors and the runtime know grammars only through the names below.
+"""
+
+from constrained_gen.grammar.backends.base import TokenBitmask
+from constrained_gen.grammar.compiled import CompiledConstraint
+from constrained_gen.grammar.outputs import IncrementalParser, Output, ToolCall
+from constrained_gen.grammar.state import GrammarState, RowRanking, fill_bitmasks
+from constrained_gen.schema.language.guessing import Basis, Guess
+
+__all__ = [
+    "Basis",
+    "CompiledConstraint",
+    "GrammarState",
+    "Guess",
+    "IncrementalParser",
+    "Output",
+    "RowRanking",
+    "TokenBitmask",
+    "ToolCall",
+    "fill_bitmasks",
+]

@@ -1,0 +1,45 @@
+"""One `Matcher` contract, and one package per engine."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from importlib.util import find_spec
+
+from constrained_gen.errors import ConstraintError
+from constrained_gen.grammar.backends.base import Grammar
+from constrained_gen.schema.specs import LarkSpec, ParserSpec, Spec
+from constrained_gen.vocabulary import Vocabulary, per_vocabulary
+
+# By name: our package, whose `backend` has `compile_grammar`, and the library that it imports.
+_ENGINES = {
+    "llguidance": ("llguidance", "llguidance"),
+    "outlines": ("outlines", "outlines_core"),
+    "lm-format-enforcer": ("lmfe", "lmformatenforcer"),
+}
+# What only one engine can run.
+_OWN: dict[type, tuple[str, str]] = {
+    LarkSpec: ("llguidance", "a Lark grammar"),
+    ParserSpec: ("lm-format-enforcer", "a parser object other than a JsonSchemaParser"),
+}
+
+
+def default_engine(spec: Spec) -> str:
+    return _OWN[type(spec)][0] if type(spec) in _OWN else "llguidance"
+
+
+@per_vocabulary(64)
+def compile_grammar(vocabulary: Vocabulary, spec: Spec, engine: str) -> Grammar:
+    if engine not in _ENGINES:
+        raise ValueError(f"Unknown engine {engine!r}. Choose from {', '.join(_ENGINES)}.")
+    only, what = _OWN.get(type(spec), (engine, ""))
+    if engine != only:
+        raise ConstraintError(f'The {engine} engine cannot run {what}. Use engine="{only}".')
+    module, library = _ENGINES[engine]
+    if find_spec(library) is None:
+        raise ImportError(
+            f'engine="{engine}" needs {library}. Install it with '
+            f'pip install "constrained_gen[{engine}]".'
+        )
+    backend = import_module(f"{__name__}.{module}.backend")
+    grammar: Grammar = backend.compile_grammar(spec, vocabulary)
+    return grammar

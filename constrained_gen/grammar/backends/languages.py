@@ -1,0 +1,46 @@
+"""The language of a schema, a regex or a choice, as far as a vocabulary can spell it."""
+
+from __future__ import annotations
+
+from constrained_gen.errors import ConstraintError
+from constrained_gen.schema.language.language import Language
+from constrained_gen.schema.regular import charsets
+from constrained_gen.schema.regular.charsets import Ranges
+from constrained_gen.schema.regular.patterns import PatternError, parse
+from constrained_gen.schema.regular.shortest import shortest
+from constrained_gen.schema.regular.terms import Chars, Term, chars, rebuild, words
+from constrained_gen.schema.specs import ChoiceSpec, JsonSpec, RegexSpec
+from constrained_gen.vocabulary import Vocabulary, per_vocabulary
+
+
+def language_of(spec: JsonSpec | RegexSpec | ChoiceSpec, vocabulary: Vocabulary) -> Language:
+    if isinstance(spec, JsonSpec):
+        return Language.of_json(spec)
+    if isinstance(spec, ChoiceSpec):
+        return Language.of_text(words(option.encode() for option in spec.options))
+    try:
+        term = parse(spec.pattern)
+    except PatternError as error:
+        raise ConstraintError(f"Cannot enforce the regex {spec.pattern!r:.80}: {error}.") from None
+    if shortest(term) is None:
+        raise ConstraintError(f"No text was found that matches the regex {spec.pattern!r:.80}.")
+
+    def spellable(leaf: Term) -> Term:
+        if isinstance(leaf, Chars):
+            return chars(charsets.common(leaf.ranges, _alphabet(vocabulary)))
+        return leaf
+
+    # Branches that the tokenizer cannot spell would be dead ends. If none is left, the whole
+    # pattern stays, and the check for spelling names the character that is missing.
+    narrowed = rebuild(term, spellable)
+    return Language.of_text(term if shortest(narrowed) is None else narrowed)
+
+
+@per_vocabulary(4)
+def _alphabet(vocabulary: Vocabulary) -> Ranges:
+    """Characters that are in some token, or that single bytes can put together."""
+    text = b"\xff".join(vocabulary.tokens).decode(errors="ignore")
+    ranges = list(charsets.of(set(text)))
+    if {bytes([byte]) for byte in range(0x80, 0xC0)} <= set(vocabulary.tokens):
+        ranges.append((0x80, 0x10FFFF))
+    return charsets.union(ranges)

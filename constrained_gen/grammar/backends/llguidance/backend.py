@@ -1,0 +1,199 @@
+"""The default engine."""
+
+from __future__ import annotations
+
+import itertools
+import re
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from types import SimpleNamespace
+from typing import TypeVar
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+from constrained_gen.errors import ConstraintError, UnsupportedSchema
+from constrained_gen.grammar.backends.base import Grammar, Matcher, TokenBitmask
+from constrained_gen.grammar.backends.checked import checked
+from constrained_gen.grammar.backends.languages import language_of
+from constrained_gen.grammar.backends.llguidance.lark_writer import write
+from constrained_gen.grammar.backends.llguidance.mask_cache import CachingGrammar
+from constrained_gen.schema.language.language import Language
+from constrained_gen.schema.specs import ChoiceSpec, JsonSpec, LarkSpec, RegexSpec
+from constrained_gen.vocabulary import Vocabulary, per_vocabulary
+
+# Forcing would narrow a mask to one tokenisation of the text that must come next.
+_OPTIONS = '\n%llguidance {"no_forcing": true}\n'
+_LIMITS = LLParserLimits(
+    max_items_in_row=50_000,
+    initial_lexer_fuel=20_000_000,
+    step_lexer_fuel=20_000_000,
+    step_max_items=2_000_000,
+    max_lexer_states=1_000_000,
+    max_grammar_size=2_000_000,
+    verbose_errors=False,
+)
+# llguidance cannot roll these back.
+_IRREVERSIBLE = re.compile(r"[\[,]\s*(stop|max_tokens)\s*=")
+# Copies of a matcher share one lexer, which only grows, so it is replaced now and then.
+_COPIES_PER_LEXER = 4096
+
+T = TypeVar("T")
+_STACK_BYTES = 255 << 20  # Windows takes no more; pages that are never touched cost nothing
+_sizing = threading.Lock()
+
+
+def compile_grammar(
+    spec: JsonSpec | RegexSpec | ChoiceSpec | LarkSpec, vocabulary: Vocabulary
+) -> Grammar:
+    if isinstance(spec, LarkSpec):
+        return LarkGrammar(spec.grammar, vocabulary)
+    language = language_of(spec, vocabulary)
+    grammar: Grammar = LarkGrammar(write(language), vocabulary, language)
+    if not language.needs_check:
+        grammar = CachingGrammar(grammar, language, vocabulary)
+    return checked(grammar, language, vocabulary)
+
+
+class LarkGrammar(Grammar):
+    def __init__(self, text: str, vocabulary: Vocabulary, language: Language | None = None):
+        self.language = language
+        self.reversible = language is not None or not _IRREVERSIBLE.search(text)
+        self.literals = () if language else _literals(text)
+        self._text = text + _OPTIONS
+        # llguidance recurses once for each rule in a chain, and most threads have small stacks.
+        self.shallow = self._text.count("\n") <= 100
+        self._tokenizer = _tokenizer(vocabulary)
+        self._copies = itertools.count(1)
+        self._start = self._compile()
+
+    def matcher(self) -> Matcher:
+        if next(self._copies) % _COPIES_PER_LEXER == 0:
+            self.renew()
+        return LarkMatcher(self, self.start(), [])
+
+    def start(self) -> LLMatcher:
+        return self._start.deep_copy()
+
+    def renew(self) -> None:
+        self._start = self._compile()
+
+    def _compile(self) -> LLMatcher:
+        build = partial(LLMatcher, self._tokenizer, self._text, log_level=0, limits=_LIMITS)
+        inner = build() if self.shallow else _on_large_stack(build)
+        if inner.is_error():
+            kind = ConstraintError if self.language is None else UnsupportedSchema
+            too_large = "grammar.symbols.len()" in _message(inner)
+            cause = "it has over 65,000 symbols; split it up" if too_large else _message(inner)
+            raise kind(f"The grammar does not compile: {cause}")
+        if warnings := inner.get_grammar_warnings():
+            raise ConstraintError(f"Part of the grammar would be ignored: {'; '.join(warnings)}")
+        return inner
+
+
+class LarkMatcher(Matcher):
+    def __init__(self, grammar: LarkGrammar, inner: LLMatcher, taken: list[int]):
+        self._grammar = grammar
+        self._inner = inner
+        self._taken = taken
+
+    def accept_token(self, token: int) -> bool:
+        if self._inner.try_consume_tokens([token]):
+            self._taken.append(token)
+            return True
+        self._check()
+        return False
+
+    def accept_tokens(self, tokens: Sequence[int]) -> bool:
+        count = self._inner.try_consume_tokens(list(tokens))
+        self._check()
+        self._taken += tokens[:count]
+        if count < len(tokens):
+            self.rollback(count)
+        return count == len(tokens)
+
+    def rollback(self, count: int) -> None:
+        if not count:
+            return
+        del self._taken[-count:]
+        if self._grammar.reversible:
+            self._inner.rollback(count)
+        else:
+            self._inner = self._grammar.start()
+            self._inner.try_consume_tokens(self._taken)
+        self._check()
+
+    def fork(self) -> Matcher:
+        return LarkMatcher(self._grammar, self._inner.deep_copy(), self._taken.copy())
+
+    def fill_bitmask(self, row: TokenBitmask) -> None:
+        self._inner.unsafe_compute_mask_ptr(row.ctypes.data, row.nbytes)
+        self._check()
+
+    @property
+    def accepting(self) -> bool:
+        return self._inner.is_accepting()
+
+    @property
+    def native(self) -> LLMatcher | None:
+        return self._inner if self._grammar.shallow else None
+
+    def _check(self) -> None:
+        # llguidance never raises: a failed matcher just allows EOS from then on.
+        if self._inner.is_error():
+            self._grammar.renew()  # the shared lexer may be what failed
+            message, remedy = _message(self._inner), "Make the grammar simpler or less ambiguous"
+            if message == "NoExtensionBias":
+                message, remedy = "no text can follow", "Check that every rule has a way to end"
+            raise ConstraintError(
+                f"llguidance failed after {len(self._taken)} tokens: {message}. {remedy}."
+            )
+
+
+def _literals(text: str) -> list[bytes]:
+    """Quoted strings, and the plain runs of regexes."""
+    found = re.findall(r'"((?:[^"\\\n]|\\.)+)"|/((?:[^/\\\n]|\\.)+)/', text)
+    runs = (run for a, b in found for run in [a, *re.split(r"(?<!\\)[.*+?()|\[\]{}]", b)])
+    plain = (
+        re.sub(r"\\(.)", lambda m: {"n": "\n", "t": "\t"}.get(m[1], m[1]), run) for run in runs
+    )
+    return [run.encode() for run in dict.fromkeys(plain) if len(run) > 1][:200]
+
+
+def _message(inner: LLMatcher) -> str:
+    lines = inner.get_error().partition("<backtrace>")[0].splitlines()
+    ours = (_OPTIONS.strip(), "<non-verbose/>")
+    return "\n".join(line for line in lines if not line.endswith(ours)).strip()
+
+
+@per_vocabulary(1)
+def _tokenizer(vocabulary: Vocabulary) -> LLTokenizer:
+    # A leading 0xFF, which UTF-8 never holds, would mark the token as special.
+    table = [b"" if b"\xff" in data else data for data in vocabulary.table]
+    source = _Source(
+        tokens=[*table, b"<eos>"],
+        eos_token_id=len(table),
+        bos_token_id=None,
+        special_token_ids=[len(table)],
+        first_byte=len(vocabulary),
+    )
+    return LLTokenizer(TokenizerWrapper(source))
+
+
+class _Source(SimpleNamespace):
+    def __call__(self, data: bytes) -> list[int]:
+        return [self.first_byte + byte for byte in data]
+
+
+def _on_large_stack(function: Callable[[], T]) -> T:
+    """For native code that recurses deeply. Overflowing the stack would kill the process."""
+    with ThreadPoolExecutor(1) as pool:
+        # The size is a setting of the process, so it holds only while this thread starts.
+        with _sizing:
+            before = threading.stack_size(_STACK_BYTES)
+            try:
+                future = pool.submit(function)
+            finally:
+                threading.stack_size(before)
+        return future.result()

@@ -1,0 +1,33 @@
+"""Several rows' masks at once, on llguidance's own threads."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from functools import cache
+
+import numpy as np
+from llguidance import LLExecutor
+from numpy.typing import NDArray
+
+from constrained_gen.grammar.backends.base import Matcher
+
+FEWEST_ROWS = 4  # for fewer, waking the threads takes longer than they save
+_MOST_THREADS = 8
+
+
+def precompute_masks(matchers: Iterable[Matcher], words: int) -> None:
+    """Make each one's next `fill_bitmask` quick: llguidance remembers a matcher's last mask."""
+    natives = [native for matcher in matchers if (native := matcher.native) is not None]
+    if len(natives) >= FEWEST_ROWS and (executor := _executor(os.getpid())):
+        masks: NDArray[np.int32] = np.empty((len(natives), words), np.int32)
+        jobs = [(native, index) for index, native in enumerate(natives)]
+        executor.unsafe_compute_mask_ptr(jobs, masks.ctypes.data, masks.strides[0], len(masks))
+
+
+@cache
+def _executor(process: int) -> LLExecutor | None:
+    """One per process, since a fork does not take threads along. None on few cores."""
+    affinity = getattr(os, "sched_getaffinity", None)
+    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
+    return LLExecutor(min(cores // 2, _MOST_THREADS)) if cores >= 4 else None

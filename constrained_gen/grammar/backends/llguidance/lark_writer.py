@@ -1,0 +1,117 @@
+"""A language as a grammar in llguidance's Lark dialect.
+
+Where a rule `needs_check`, the grammar admits more, and `CheckedMatcher` refuses the rest.
+"""
+
+from __future__ import annotations
+
+import math
+
+from constrained_gen.grammar.backends.llguidance.lark_terminals import Terminals, quote
+from constrained_gen.grammar.backends.whitespace import PUNCTUATION
+from constrained_gen.schema.language.graph import ArrayRule, Node, ObjectRule
+from constrained_gen.schema.language.language import Language
+from constrained_gen.schema.regular.terms import Term
+
+
+def write(language: Language) -> str:
+    return _Writer(language).text()
+
+
+class _Writer:
+    def __init__(self, language: Language):
+        self._language = language
+        self._terminals = Terminals()
+        self._names = {node: self._name(node, i) for i, node in enumerate(language.nodes)}
+        self._lines = [f"start: {self._names[language.root]}"]
+        self._rules: dict[str, str] = {}
+
+    def _name(self, node: Node, index: int) -> str:
+        """llguidance takes 65,000 symbols, so a value that is one terminal gets no rule."""
+        first, *others = node.options
+        return (
+            self._terminals.name(first) if isinstance(first, Term) and not others else f"v{index}"
+        )
+
+    def text(self) -> str:
+        if self._language.whitespace is not None:
+            gap, comma, colon = PUNCTUATION[self._language.whitespace]
+            self._lines += [f"COMMA: /{comma}/", f"COLON: /{colon}/"]
+            for name, (opener, closer) in (("ARRAY", "[]"), ("OBJECT", "{}")):
+                self._lines += [f"{name}: /\\{opener}{gap}/", f"END_{name}: /{gap}\\{closer}/"]
+        for node, name in self._names.items():
+            if name.islower():
+                self._lines.append(f"{name}: " + " | ".join(map(self._option, node.options)))
+        return "\n".join(self._lines + self._terminals.lines)
+
+    def _option(self, option: Term | ArrayRule | ObjectRule) -> str:
+        if isinstance(option, Term):
+            return self._terminals.name(option)
+        if isinstance(option, ArrayRule):
+            kind, body = "ARRAY", self._items(option)
+        else:
+            kind, body = "OBJECT", self._members(option)
+        ways = [f"{kind} {body} END_{kind}"] if body else []
+        if option.final(option.start):
+            ways.append(f"{kind} {quote(option.closer.decode())}")
+        return " | ".join(ways)
+
+    def _rule(self, body: str) -> str:
+        if body not in self._rules:
+            self._rules[body] = f"r{len(self._rules)}"
+            self._lines.append(f"{self._rules[body]}: {body}")
+        return self._rules[body]
+
+    def _items(self, rule: ArrayRule) -> str:
+        """One or more items; empty if there can be none."""
+
+        def item(index: int) -> str:
+            nodes = dict.fromkeys(entry.node for entry in rule.items[index])
+            return "(" + " | ".join(self._names[node] for node in nodes) + ")"
+
+        listed = int(min(len(rule.items) - 1, rule.high))
+        body = ""
+        if rule.high > listed:
+            most = "" if rule.high == math.inf else int(rule.high) - listed - 1
+            more = f"(COMMA {item(-1)}){{{max(0, rule.low - listed - 1)},{most}}}"
+            body = item(-1) if most == 0 else f"{item(-1)} {more}"
+        for index in reversed(range(listed)):
+            tail = f" (COMMA {body}){'?' if index + 1 >= rule.low else ''}" if body else ""
+            body = self._rule(item(index) + tail)
+        return body
+
+    def _members(self, rule: ObjectRule) -> str:
+        """One or more members; empty if there can be none."""
+        extra = " | ".join(self._pair(self._terminals.name(k), node) for k, node in rule.extras)
+        extra = self._rule(extra) if extra else ""
+        if not rule.ordered and len(rule.members) + bool(extra) > 1 and rule.members:
+            return self._any_order(rule, extra)
+        body = self._rule(f"{extra} (COMMA {extra})*") if extra else ""
+        may_end = True
+        for key, node, required in reversed(rule.members):
+            pair = self._pair(quote(key.decode()), node)
+            ways = [pair] if may_end else []
+            if body:
+                ways += [f"{pair} COMMA {body}"] + ([] if required else [body])
+            body, may_end = self._rule(" | ".join(ways)), may_end and not required
+        return body
+
+    def _any_order(self, rule: ObjectRule, extra: str) -> str:
+        """A parametric rule, whose parameter has a bit for each key that has been written."""
+        members = sorted(rule.members, key=lambda member: not member.required)
+        pairs = [self._pair(quote(key.decode()), node) for key, node, _ in members]
+        if len(members) > rule.ANY_ORDER_BITS:
+            member = self._rule(" | ".join(pairs + [extra] * bool(extra)))
+            return f"{member} (COMMA {member})*"
+        one, more = f"p{len(self._lines)}", f"q{len(self._lines)}"
+        ways = [f"{p} {more}::set_bit({i}) %if bit_clear({i})" for i, p in enumerate(pairs)]
+        ways += [f"{extra} {more}::_"] if extra else []
+        required = sum(member.required for member in members)
+        may_end = f" %if is_ones([0:{required}])" if required else ""
+        may_go_on = "" if extra else f" %if not(is_ones([0:{len(members)}]))"
+        self._lines.append(f"{one}::_: " + " | ".join(ways))
+        self._lines.append(f'{more}::_: ""{may_end} | COMMA {one}::_{may_go_on}')
+        return f"{one}::0x0"
+
+    def _pair(self, key: str, node: Node) -> str:
+        return f"{key} COLON {self._names[node]}"

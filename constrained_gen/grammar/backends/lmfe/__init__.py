@@ -1,0 +1,1 @@
+"""The backend on lm-format-enforcer."""

@@ -1,0 +1,1 @@
+"""The backend on outlines_core."""

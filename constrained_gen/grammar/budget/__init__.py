@@ -1,0 +1,1 @@
+"""Finishing inside `max_new_tokens`."""

@@ -1,0 +1,86 @@
+"""The budget of a schema, a regex or a choice."""
+
+from __future__ import annotations
+
+import math
+
+from constrained_gen.grammar.backends.base import TokenBitmask
+from constrained_gen.grammar.backends.checked import CheckedMatcher
+from constrained_gen.grammar.backends.lookahead import look_ahead
+from constrained_gen.grammar.backends.token_groups import spellings
+from constrained_gen.grammar.budget.endings import EndingBudget, Endings
+from constrained_gen.grammar.state import GrammarState, Ranking
+from constrained_gen.grammar.tokens import TokenGrammar
+from constrained_gen.schema.language.language import Language
+from constrained_gen.schema.language.position import Position
+
+_MARGIN = 32  # a search for distinct items may find a longer ending on the next step
+
+
+class ExactBudget(EndingBudget):
+    """Every token is judged, and scores play no part."""
+
+    def __init__(
+        self, grammar: TokenGrammar, limit: float, output: bytes | None, language: Language
+    ):
+        super().__init__(grammar, limit, output)
+        self._language = language
+        self._positions: dict[int, Position | None] = {}
+        self._spellings = spellings(grammar.ids.vocabulary)
+        self._first_spellings = spellings(grammar.ids.vocabulary, first=bool(grammar.ids.as_first))
+        if self._speller.complete:
+            deepest = language.depth_limit if language.nests_freely else language.height
+            self.idle_until = limit - 2 - language.worst_ending(int(deepest))
+
+    def is_far(self, state: GrammarState) -> bool:
+        if not self._speller.complete:
+            return False
+        matcher, room = state.matcher, self._room(state)
+        if self._language.nests_freely and isinstance(matcher, CheckedMatcher):
+            depth = matcher.depth + self._spellings.most_brackets
+            if room >= self._language.worst_ending(depth):
+                return True
+        if len(state.tokens) <= self.idle_until:
+            return True
+        # The matcher's check has already looked at every token.
+        lookahead = (
+            matcher.lookahead if state.tokens and isinstance(matcher, CheckedMatcher) else None
+        )
+        return lookahead is not None and room >= lookahead.longest + _MARGIN
+
+    def _keep_fitting(
+        self, state: GrammarState, row: TokenBitmask, room: float, ranking: Ranking
+    ) -> Endings:
+        matcher, tokens = state.matcher, state.tokens
+        lookahead = matcher.lookahead if tokens and isinstance(matcher, CheckedMatcher) else None
+        if lookahead is None:
+            position = self._position(tokens)
+            if position is None:
+                return lambda token: None
+            spelt = self._spellings if tokens else self._first_spellings
+            lookahead = look_ahead(self._language, position, spelt, row)
+        lookahead.restrict(row, lambda ending: self._fits(ending, room))
+        return lookahead.ending
+
+    def _ending(self, state: GrammarState) -> bytes | None:
+        position = self._position(state.tokens)
+        return position.finish() if position else None
+
+    def _position(self, tokens: list[int]) -> Position | None:
+        ids = self._grammar.ids
+        parent = self._positions.get(hash(tuple(tokens[:-1]))) if tokens else None
+        if parent is None:
+            text = b"".join(ids.spelling(token, not index) for index, token in enumerate(tokens))
+            position = self._language.start().feed(text)
+        else:
+            position = parent.feed(ids.spelling(tokens[-1], first=len(tokens) == 1))
+        self._positions[hash(tuple(tokens))] = position
+        return position
+
+    def least(self) -> float:
+        start = self._language.start()
+        if start.state.completion == b"":
+            return 1
+        allowed = self._grammar.first_mask
+        lookahead = look_ahead(self._language, start, self._first_spellings, allowed)
+        return 2 + min(map(self._cost, lookahead.endings_in(allowed)), default=math.inf)

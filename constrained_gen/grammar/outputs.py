@@ -1,0 +1,146 @@
+"""Reading what a model wrote under a constraint."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+from pydantic_core import from_json
+
+from constrained_gen.errors import ConstraintError, Incomplete
+from constrained_gen.grammar.budget.planner import BudgetPlanner, Prompt
+from constrained_gen.schema.specs import JsonSpec, Spec
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    name: str
+    arguments: Any
+    """Validated: a dict that suits `function(**arguments)`, or an instance of the tool's model."""
+
+
+class Output(NamedTuple):
+    """An output as far as it has come. Values are worked out on demand."""
+
+    text: str
+    value: Callable[[], Any]  # raises as `Constraint.parse` does
+    partial_value: Callable[[], Any]
+    partial_text: str  # without an end that may yet turn out to be something else
+    reasoning: str | None = None
+    calling: bool = False  # whether the values are lists of `ToolCall`
+
+
+IncrementalParser = Callable[[list[int]], Output]
+"""Takes the new ids of one row, without EOS. Each call may only add to the last one's."""
+
+
+class Outputs(ABC):
+    def __init__(self, planner: BudgetPlanner, eos: tuple[int, ...]):
+        self._vocabulary, self._eos = planner.ids.vocabulary, eos
+
+    @abstractmethod
+    def accepts(self, text: str) -> bool: ...
+
+    @abstractmethod
+    def parse_text(self, text: str) -> Any: ...
+
+    @abstractmethod
+    def incremental_parser(self, prompt: Prompt, matched: bool) -> IncrementalParser:
+        """`matched`: a row that ends is known to be a complete output."""
+
+    @abstractmethod
+    def _parse_ids(self, ids: list[int]) -> Any: ...
+
+    def _is_text(self, token: int) -> bool:
+        tokens = self._vocabulary.tokens
+        return 0 <= token < len(tokens) and bool(tokens[token])
+
+    def parse_ids(self, ids: list[int]) -> Any:
+        eos = self._eos
+        # Encoder-decoder outputs begin with a special start token.
+        if ids and 0 <= ids[0] < len(self._vocabulary) and not self._is_text(ids[0]):
+            starts_text = len(ids) > 1 and ids[1] not in eos
+            if ids[0] not in eos or (starts_text and not self.accepts("")):
+                ids = ids[1:]
+        ids = ids[: next((index for index, token in enumerate(ids) if token in eos), len(ids))]
+        return self._checked(ids)
+
+    def _checked(self, ids: list[int]) -> Any:
+        for token in ids:
+            if not self._is_text(token):
+                raise ConstraintError(
+                    f"Token {token} is special or unknown, so it is no part of a constrained text. "
+                    "Pass only the generated ids, without the prompt."
+                )
+        return self._parse_ids(ids)
+
+
+class PlainOutputs(Outputs):
+    def __init__(self, spec: Spec, planner: BudgetPlanner, eos: tuple[int, ...]):
+        super().__init__(planner, eos)
+        self._spec, self._grammar = spec, planner.grammar.backend
+
+    def accepts(self, text: str) -> bool:
+        matcher = self._grammar.matcher()
+        return matcher.accept_tokens(self._vocabulary.byte_ids(encoded(text))) and matcher.accepting
+
+    def parse_text(self, text: str) -> Any:
+        return self._parse(encoded(text))
+
+    def incremental_parser(self, prompt: Prompt, matched: bool) -> IncrementalParser:
+        def follow(ids: list[int]) -> Output:
+            known = (token for token in ids if token < len(self._vocabulary))
+            text = self._vocabulary.decode(known).decode(errors="ignore")
+            value = partial(self._spec.value, text) if matched else partial(self._checked, ids)
+            return Output(text, value, partial(so_far, self._spec, text), text)
+
+        return follow
+
+    def _parse_ids(self, ids: list[int]) -> Any:
+        return self._parse(self._vocabulary.decode(ids))
+
+    def _parse(self, data: bytes) -> Any:
+        matcher, steps = self._grammar.matcher(), self._vocabulary.byte_ids(data)
+        if not matcher.accept_tokens(steps):
+            good = next(index for index, step in enumerate(steps) if not matcher.accept_token(step))
+            raise refusal(data[:good], data[good:])
+        if not matcher.accepting:
+            raise stops_early(data)
+        return self._spec.value(data.decode())
+
+
+def so_far(spec: Spec | None, text: str) -> Any:
+    """What an unfinished text says: plain data for JSON, and None before any has begun."""
+    if not isinstance(spec, JsonSpec):
+        return text
+    try:
+        return from_json(text, allow_partial="trailing-strings")
+    except ValueError:
+        return None
+
+
+def calls_so_far(calls: list[tuple[str, str]]) -> list[ToolCall]:
+    return [ToolCall(name, so_far(JsonSpec("true"), text) or {}) for name, text in calls]
+
+
+def encoded(text: str) -> bytes:
+    """A lone surrogate becomes bytes that no constraint allows."""
+    return text.encode(errors="surrogatepass")
+
+
+def refusal(allowed: bytes, rest: bytes) -> ConstraintError:
+    before, after = allowed.decode(errors="replace"), rest.decode(errors="replace")
+    return ConstraintError(
+        f"The constraint does not allow {after[:30]!r} after {before[-30:]!r}. "
+        "Pass only the generated part, without the prompt."
+    )
+
+
+def stops_early(data: bytes) -> Incomplete:
+    return Incomplete(
+        f"The output stops early, at {data.decode(errors='replace')[-40:]!r}. Pass "
+        "max_new_tokens to the constraint as well, so that it ends in time."
+    )

@@ -1,0 +1,276 @@
+"""One row's place in a constraint, and the bitmasks of the tokens that may come next."""
+
+from __future__ import annotations
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from constrained_gen.errors import DeadEnd
+from constrained_gen.grammar.backends.base import TokenBitmask
+from constrained_gen.grammar.backends.llguidance.executor import FEWEST_ROWS, precompute_masks
+from constrained_gen.grammar.tokens import TokenClasses, TokenGrammar
+from constrained_gen.masks.bits import has, unpack
+from constrained_gen.schema.language.guessing import Guess, Guesser
+
+Ranking = Callable[[TokenBitmask, int], list[int]]
+"""The best-scoring ids of a bitmask, at most so many, best first."""
+RowRanking = Callable[[int, TokenBitmask, int], list[int]]
+"""A row's index, then as `Ranking`."""
+
+
+class GrammarState:
+    """A matcher, and what backends leave out: EOS, the first token's spelling and the budget.
+
+    A failure inside the backend raises `ConstraintError`. A state belongs to one thread at a time.
+    """
+
+    def __init__(self, grammar: TokenGrammar, budget: Budget | None = None):
+        self.grammar, self.ids = grammar, grammar.ids
+        self.matcher = grammar.backend.matcher()
+        self.tokens: list[int] = []
+        self._budget = budget
+        self._length = 0  # how many of the tokens are text
+        self._opening = 1  # how many matcher steps the first token took
+        self._guesser: Guesser | None = None
+        self._guessed = 0  # how many of the tokens the guesser has seen
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether the text has ended. From then on only EOS is allowed."""
+        return self._length < len(self.tokens)
+
+    @property
+    def origin(self) -> Hashable:
+        """States with the same origin and the same tokens are interchangeable."""
+        return self._budget or self.grammar
+
+    @property
+    def bitmask_words(self) -> int:
+        return self.ids.words
+
+    @property
+    def needs_bitmask(self) -> bool:
+        """Whether the budget may ban tokens here, which only a bitmask shows."""
+        budget = self._budget
+        return budget is not None and len(self.tokens) > budget.idle_until and budget.is_near(self)
+
+    def accept_token(self, token: int) -> bool:
+        """Take the token if the grammar allows it, or return False and stay unchanged."""
+        accepted = self.matcher.accepting if token in self.ids.eos else self._accept_text(token)
+        if accepted:
+            self.tokens.append(token)
+        return accepted
+
+    def accept_tokens(self, tokens: list[int]) -> bool:
+        """Take all of the tokens in one call of the backend, or return False and stay unchanged.
+
+        That works for text after the first token, far from the end of the budget.
+        """
+        is_text, budget = self.ids.is_text, self._budget
+        is_far = budget is None or len(self.tokens) + len(tokens) <= budget.idle_until
+        plain = all(token < len(is_text) and is_text[token] for token in tokens)
+        return bool(self.tokens) and is_far and plain and self.accept_steps(tokens)
+
+    def accept_steps(self, steps: list[int]) -> bool:
+        """As `accept_tokens`, for ids of `Vocabulary.table`, and whatever the budget."""
+        accepted = self.matcher.accept_tokens(steps)
+        if accepted:
+            self.tokens += steps
+            self._length += len(steps)
+        return accepted
+
+    def append(self, token: int) -> None:
+        """Follow any token. EOS ends the text, and so does a token that the grammar forbids.
+
+        Dead beams and rejected drafts hold those.
+        """
+        self._accept_text(token)
+        self.tokens.append(token)
+
+    def rollback(self, count: int) -> None:
+        """Undo the last `count` tokens."""
+        kept = len(self.tokens) - count
+        del self.tokens[kept:]
+        if kept < self._length:
+            self.matcher.rollback(self._length - kept if kept else self._length - 1 + self._opening)
+            self._length = kept
+        if kept < self._guessed:
+            self._guesser, self._guessed = None, 0
+
+    def fork(self) -> GrammarState:
+        other = copy.copy(self)
+        other.matcher, other.tokens = self.matcher.fork(), self.tokens.copy()
+        other._guesser, other._guessed = None, 0
+        return other
+
+    def fill_bitmask(self, bitmask: TokenBitmask, number: int = 0) -> None:
+        """The tokens that the grammar allows, whatever the budget. `number` is for messages."""
+        fill_bitmasks([self], bitmask[None], numbers=[number])
+
+    def was_shaped(self, tokens: Sequence[int]) -> bool:
+        """Whether the budget banned the model's best token along `tokens`, here or in a fork."""
+        return self._budget is not None and self._budget.shaped(tokens)
+
+    def likely_text(self) -> Guess | None:
+        """Text to draft: what the grammar forces next, or else suggests."""
+        language = self.grammar.backend.language
+        if language is None:
+            return None
+        self._guesser = self._guesser or Guesser(language)
+        new, spelling = enumerate(self.tokens[self._guessed :], self._guessed), self.ids.spelling
+        self._guesser.feed(b"".join([spelling(token, not index) for index, token in new]))
+        self._guessed = len(self.tokens)
+        return self._guesser.guess()
+
+    def token_bytes(self, token: int) -> bytes | None:
+        """What the token would add to the text; None for EOS, a special tag or an unknown id."""
+        is_text, vocabulary = self.ids.is_text, self.ids.vocabulary
+        if token >= len(is_text) or not is_text[token] or not vocabulary.tokens[token]:
+            return None
+        return vocabulary.spelling(token, first=not self.tokens)
+
+    def is_forced(self, token: int, bitmask: TokenBitmask) -> bool:
+        """Whether `bitmask` allows no other text. There are mostly several ways to split it."""
+        allowed, data = unpack(bitmask).tolist(), self.token_bytes(token)
+        if data is None or len(allowed) == 1:
+            return len(allowed) == 1
+        others = map(self.token_bytes, allowed)
+        if not all(
+            one is not None and (data.startswith(one) or one.startswith(data)) for one in others
+        ):
+            return False
+        # A shorter token may still lead elsewhere, so each byte must be the only way on.
+        matcher, every_byte = self.matcher.fork(), self.ids.vocabulary.byte_ids(bytes(range(256)))
+        for byte in self.ids.vocabulary.byte_ids(data):
+            rivals = (other for other in every_byte if other != byte)
+            if matcher.accepting or any(map(matcher.accept_token, rivals)):
+                return False
+            if not matcher.accept_token(byte):
+                return False
+        return True
+
+    def _accept_text(self, token: int) -> bool:
+        is_text = self.ids.is_text
+        if self.is_finished or not (0 <= token < len(is_text) and is_text[token]):
+            return False
+        if self.tokens:
+            accepted = self.matcher.accept_token(token)
+        else:
+            data = self.ids.as_first.get(token)
+            steps = [token] if data is None else self.ids.vocabulary.byte_ids(data)
+            self._opening = len(steps)
+            accepted = self.matcher.accept_tokens(steps)
+        self._length += accepted
+        return accepted
+
+
+class Budget(ABC):
+    """Serves the rows of one call that share their grammar. Its records are keyed by history."""
+
+    def __init__(self, limit: float):
+        self._limit = limit
+        self._shaped: dict[int, bool] = {}
+        self.idle_until: float = -1  # rows of up to this many tokens need no look at all
+
+    def is_near(self, state: GrammarState) -> bool:
+        """Whether `restrict` may have something to do."""
+        return self._room(state) >= -1 and not state.is_finished and not self.is_far(state)
+
+    def restrict(self, state: GrammarState, row: TokenBitmask, ranking: Ranking) -> None:
+        whole = row.copy()
+        self.narrow(state, row, ranking)
+        if not row.any():  # the row was led here from outside, or no ending is known
+            row[:] = whole
+        shaped = (row != whole).any() and not has(row, ranking(whole, 1)[0])
+        self._shaped[hash(tuple(state.tokens))] = bool(shaped)
+
+    def shaped(self, tokens: Sequence[int]) -> bool:
+        """Whether the model's favourite token was banned anywhere along `tokens`."""
+        if not any(self._shaped.values()):
+            return False
+        return any(self._shaped.get(hash(tuple(tokens[:count]))) for count in range(len(tokens)))
+
+    def _room(self, state: GrammarState) -> float:
+        """The tokens left for an ending, once the next token and EOS are set aside."""
+        return self._limit - len(state.tokens) - 2
+
+    @abstractmethod
+    def is_far(self, state: GrammarState) -> bool:
+        """Whether every token is known to fit, without a look at any."""
+
+    @abstractmethod
+    def narrow(self, state: GrammarState, row: TokenBitmask, ranking: Ranking) -> None:
+        """Clear the tokens after which the output is not known to end in time."""
+
+    @abstractmethod
+    def least(self) -> float:
+        """A budget that is enough, EOS included; infinite if no output was found."""
+
+
+def fill_bitmasks(
+    states: Sequence[GrammarState | None],
+    bitmasks: NDArray[np.int32],
+    ranking: RowRanking | None = None,
+    numbers: Sequence[int] | None = None,
+) -> None:
+    """Write each row's allowed ids; None allows all. Without `ranking`, budgets are left out.
+
+    Raises `DeadEnd` for a row with no token, and names it by `numbers`.
+    """
+    groups: dict[TokenClasses, dict[int, GrammarState]] = {}
+    for index, state in enumerate(states):
+        if state is None:
+            bitmasks[index] = -1
+        else:
+            groups.setdefault(state.ids, {})[index] = state
+    for ids, group in groups.items():
+        _fill_group(group, bitmasks, ids)
+    allowed = np.bitwise_or.reduce(bitmasks, axis=1).tolist()
+    if 0 in allowed:
+        index = allowed.index(0)
+        raise _dead_end(states[index], index if numbers is None else numbers[index])
+    for index, state in enumerate(states):
+        if ranking and state and state._budget and state.needs_bitmask:
+            state._budget.restrict(state, bitmasks[index], partial(ranking, index))
+
+
+def _fill_group(
+    states: dict[int, GrammarState], bitmasks: NDArray[np.int32], ids: TokenClasses
+) -> None:
+    # NumPy's overhead per call rivals the backend's work, so rows share the calls.
+    backend_rows = bitmasks[:, : ids.vocabulary.words]
+    accepting, finished = [], []
+    if len(states) >= FEWEST_ROWS:
+        running = (one.matcher for one in states.values() if one.tokens and not one.is_finished)
+        precompute_masks(running, ids.vocabulary.words)
+    for index, state in states.items():
+        if state.is_finished:
+            finished.append(index)
+            continue
+        if state.tokens:
+            state.matcher.fill_bitmask(backend_rows[index])
+        else:
+            bitmasks[index] = state.grammar.first_mask
+        if state.matcher.accepting:
+            accepting.append(index)
+    own = slice(None) if len(states) == len(bitmasks) else list(states)
+    bitmasks[own, ids.plain_words :] &= ids.text_bits[ids.plain_words :]
+    for index in accepting:
+        bitmasks[index] |= ids.eos_bits
+    if finished:  # a row with nothing allowed would turn into NaN
+        bitmasks[finished] = ids.halting_bits
+
+
+def _dead_end(state: GrammarState | None, number: int) -> DeadEnd:
+    assert state is not None
+    text = state.ids.vocabulary.decode(state.tokens).decode(errors="replace")
+    return DeadEnd(
+        f"Row {number}: none of the model's {state.ids.width} tokens can continue "
+        f"{text[-80:]!r}. The tokenizer cannot spell what the constraint needs next, or "
+        "nothing can follow."
+    )

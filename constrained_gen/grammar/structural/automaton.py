@@ -1,0 +1,172 @@
+"""All the ways to read a reply's text so far, outside its inner grammars."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import cached_property
+
+from constrained_gen.grammar.structural.stages import (
+    END,
+    Commit,
+    Either,
+    Event,
+    Free,
+    Part,
+    Stage,
+    Tag,
+    Text,
+)
+from constrained_gen.grammar.tokens import Speller
+from constrained_gen.schema.regular.shortest import shortest
+from constrained_gen.schema.regular.terms import EMPTY, NOTHING, Term
+
+Thread = tuple[Stage, Term]  # and what is left of it, for a text
+TAG = 256  # symbols are bytes, then token ids from here up
+_ANY_BYTE = 2**256 - 1
+
+
+class Automaton:
+    def __init__(self, speller: Speller):
+        self._speller = speller
+        self._states: dict[tuple[tuple[Thread, ...], Event | None], State] = {}
+        self._costs: dict[Stage, float] = {}
+
+    def at(self, stage: Stage) -> State:
+        return self.state([_entering(stage)])
+
+    def state(self, threads: Iterable[Thread], event: Event | None = None) -> State:
+        """The state of these threads and of all that they lead to without a symbol."""
+        found: dict[Thread, None] = {}
+        stack = list(threads)[::-1]
+        while stack:
+            stage, term = thread = stack.pop()
+            if isinstance(stage, Commit):
+                return self.state([_entering(stage.next)], stage.event)
+            if isinstance(stage, Either):
+                stack += map(_entering, reversed(stage.options))
+            elif thread not in found:
+                if not isinstance(stage, Text) or term is not EMPTY:
+                    found[thread] = None
+                if isinstance(stage, Free):
+                    stack += map(_entering, reversed(stage.exits))
+                elif isinstance(stage, Text) and term.nullable:
+                    stack.append(_entering(stage.next))
+        key = tuple(found), event
+        return self._states.get(key) or self._states.setdefault(key, State(self, *key))
+
+    def cost(self, stage: Stage) -> float:
+        """Tokens that are enough to get from `stage` to the end."""
+        if stage not in self._costs:
+            self._costs[stage] = self._cost(stage)
+        return self._costs[stage]
+
+    def text_cost(self, term: Term, stage: Stage) -> float:
+        """The same for a text and then `stage`. Texts in a row are spelt as one."""
+        text = shortest(term) or b""
+        while isinstance(stage, Text | Commit):
+            text += shortest(stage.term) or b"" if isinstance(stage, Text) else b""
+            stage = stage.next
+        return self._speller.count(text) + self.cost(stage)
+
+    def _cost(self, stage: Stage) -> float:
+        if isinstance(stage, Text | Commit):
+            return math.inf if _imitates(stage) else self.text_cost(EMPTY, stage)
+        if isinstance(stage, Tag):
+            return 1 + self.cost(stage.next)
+        if isinstance(stage, Part):
+            return stage.inner.cost + self.cost(stage.next)
+        if isinstance(stage, Either):
+            return min(map(self.cost, stage.options[:1] if stage.loops else stage.options))
+        if isinstance(stage, Free) and END not in stage.exits:
+            return min(map(self.cost, stage.exits))
+        return 0
+
+
+class State:
+    """Threads come oldest first. Equal states are one object, which remembers its steps."""
+
+    def __init__(self, automaton: Automaton, threads: tuple[Thread, ...], event: Event | None):
+        self.automaton = automaton
+        self.event = event  # that of the commit which the last symbol passed
+        self._threads = threads
+        self._next: dict[int, State | None] = {}
+        stages = [stage for stage, _ in threads]
+        self.part = next((stage for stage in stages if isinstance(stage, Part)), None)
+        self.tags = {stage.token for stage in stages if isinstance(stage, Tag)}
+        self._free = [stage for stage in stages if isinstance(stage, Free)]
+        self.thinking = any(stage.thinking for stage in self._free)
+        self.accepting = END in stages or bool(self.part and self.part.inner.may_be_empty)
+
+    def after(self, symbol: int) -> State | None:
+        try:
+            return self._next[symbol]
+        except KeyError:
+            moved = [new for old in self._threads_for(symbol) if (new := _step(old, symbol))]
+            # Free text spawns the newest threads, so it goes last.
+            moved.sort(key=lambda thread: isinstance(thread[0], Free))
+            state = self._next[symbol] = self.automaton.state(moved) if moved else None
+            return state
+
+    def _threads_for(self, symbol: int) -> Iterable[Thread]:
+        """Of hundreds of tools' names, few go on with any one byte."""
+        if symbol >= TAG:
+            return self._threads
+        groups = (group for head, group in self._by_head.items() if head >> symbol & 1)
+        return [self._threads[index] for index in sorted(set().union(*groups))]
+
+    @cached_property
+    def _by_head(self) -> dict[int, list[int]]:
+        found = defaultdict(list)
+        for index, (stage, term) in enumerate(self._threads):
+            for head in [_ANY_BYTE] if isinstance(stage, Free) else term.heads:
+                found[head].append(index)
+        return found
+
+    @cached_property
+    def heads(self) -> frozenset[int]:
+        """As `Term.heads`."""
+        return frozenset(self._by_head)
+
+    @cached_property
+    def closing(self) -> State:
+        """This state once the cap on thinking is reached: only the end tag can go on."""
+        return self.automaton.state(
+            thread
+            for thread in self._threads
+            if not isinstance(thread[0], Free) and not _imitates(thread[0])
+        )
+
+    @cached_property
+    def cost(self) -> float:
+        """Tokens that are enough to finish. Some token leads to a place that costs one less."""
+        if self.accepting:
+            return 0
+        # Of a tag begun twice, the older would be complete first, and cut the other short.
+        oldest = dict(reversed(self._threads))
+        return min(
+            self.automaton.text_cost(term, stage.next)
+            if isinstance(stage, Text)
+            else self.automaton.cost(stage)
+            for stage, term in oldest.items()
+            if not isinstance(stage, Free) and not _imitates(stage)
+        )
+
+
+def _entering(stage: Stage) -> Thread:
+    return stage, stage.term if isinstance(stage, Text) else EMPTY
+
+
+def _imitates(stage: Stage) -> bool:
+    return isinstance(stage, Text) and stage.imitation
+
+
+def _step(thread: Thread, symbol: int) -> Thread | None:
+    stage, term = thread
+    if symbol >= TAG:
+        matches = isinstance(stage, Tag) and stage.token == symbol - TAG
+        return _entering(stage.next) if matches else None  # type: ignore[union-attr]
+    if isinstance(stage, Text) and (rest := term.after(symbol)) is not NOTHING:
+        return stage, rest
+    return thread if isinstance(stage, Free) else None

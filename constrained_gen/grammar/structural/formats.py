@@ -1,0 +1,147 @@
+"""How each family of models writes tool calls."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from typing import NamedTuple
+
+from constrained_gen.errors import ConstraintError
+from constrained_gen.grammar.backends.whitespace import PUNCTUATION
+from constrained_gen.grammar.structural.inner import ArgumentsGrammar
+from constrained_gen.grammar.structural.stages import (
+    END,
+    Commit,
+    Either,
+    Event,
+    Part,
+    Stage,
+    Tags,
+    Text,
+)
+from constrained_gen.schema.regular.patterns import parse
+from constrained_gen.schema.regular.terms import Term, cat, literal, optional
+
+TAGS = {
+    "hermes": ("<tool_call>", "</tool_call>"),
+    "llama3": ("<|python_tag|>",),
+    "mistral": ("[TOOL_CALLS]",),
+    "mistral-v11": ("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"),
+    "json": (),
+}
+_CALL_ID = "[a-zA-Z0-9]{9}"
+
+
+class Openers(NamedTuple):
+    """The ways in which calls begin."""
+
+    at_start: list[Stage]
+    in_text: list[Stage]
+
+
+class CallFormats:
+    """With `beside_answer`, bare JSON counts as a call only when nothing else can be meant."""
+
+    def __init__(
+        self,
+        tools: list[ArgumentsGrammar],
+        tags: Tags,
+        whitespace: str,
+        parallel: bool,
+        beside_answer: bool,
+    ):
+        self._tools, self._tags = tools, tags
+        self._parallel, self._beside_answer = parallel, beside_answer
+        self._gap, self._comma, colon = map(parse, PUNCTUATION[whitespace])
+        self._spacing = colon.after(ord(":"))
+        self._brace = cat(literal("{"), self._gap)
+        self._head = cat(self._brace, self._key("name"))
+        self._tail = cat(self._gap, literal("}"))
+
+    def openers(self, name: str) -> Openers:
+        builders: dict[str, Callable[[], Openers]] = {
+            "hermes": self._hermes,
+            "llama3": self._llama3,
+            "mistral": self._mistral,
+            "mistral-v11": self._mistral_v11,
+            "json": self._json,
+        }
+        return builders[name]()
+
+    def _hermes(self) -> Openers:
+        newline = optional(literal("\n"))
+        after = Either([Text(newline, END)], loops=True)
+        close = Text(cat(self._tail, newline), self._tags.written("</tool_call>", after))
+        call = Text(cat(newline, self._head), self._named("arguments", close))
+        if self._parallel:
+            after.options.append(Text(newline, self._tags.written("<tool_call>", call)))
+        return self._behind("<tool_call>", call)
+
+    def _llama3(self) -> Openers:
+        kind = optional(cat(self._key("type"), self._spacing, literal('"function"'), self._comma))
+        head = cat(self._brace, kind, self._key("name"))
+        after = Either([END], loops=True)
+        named = self._named("parameters", Text(self._tail, after))
+        if self._parallel:
+            after.options.append(Text(cat(parse("; ?"), head), named))
+        tagged, bare = self._behind("<|python_tag|>", Text(head, named)), self._bare(head, named)
+        return Openers(tagged.at_start + bare.at_start, tagged.in_text + bare.in_text)
+
+    def _mistral(self) -> Openers:
+        call_id = optional(cat(self._comma, self._key("id"), self._spacing, parse(f'"{_CALL_ID}"')))
+        head, named = self._array(cat(call_id, self._tail))
+        return self._behind("[TOOL_CALLS]", Text(cat(optional(literal(" ")), head), named))
+
+    def _mistral_v11(self) -> Openers:
+        after = Either([END], loops=True)
+        call_id, named = parse(_CALL_ID), Either([])
+        for tool in self._tools:
+            if "[" in str(tool.tool):
+                raise ConstraintError(f"Mistral's format has no [ in a name. Rename {tool.tool!r}.")
+            rest = self._tags.written("[ARGS]", Part(tool, after))
+            with_id = self._tags.written("[CALL_ID]", Text(call_id, rest))
+            named.options.append(Text(literal(str(tool.tool)), Either([rest, with_id])))
+        if self._parallel:
+            after.options.append(self._tags.written("[TOOL_CALLS]", named))
+        return self._behind("[TOOL_CALLS]", named)
+
+    def _json(self) -> Openers:
+        one = self._bare(self._head, self._named("arguments", Text(self._tail, END)))
+        if not self._parallel:
+            return one
+        many = self._bare(*self._array(self._tail))
+        return Openers(one.at_start + many.at_start, many.in_text + one.in_text)
+
+    def _array(self, tail: Term) -> tuple[Term, Stage]:
+        """An array of calls: the text up to the first name, and the stage from there."""
+        after = Either([Text(cat(self._gap, literal("]")), END)], loops=True)
+        named = self._named("arguments", Text(tail, after))
+        if self._parallel:
+            after.options.append(Text(cat(self._comma, self._head), named))
+        return cat(literal("["), self._gap, self._head), named
+
+    def _named(self, key: str, then: Stage) -> Stage:
+        """A tool's name, then `key` and that tool's arguments."""
+        between = cat(self._comma, self._key(key))
+        options: list[Stage] = []
+        for tool in self._tools:
+            name = literal(json.dumps(tool.tool, ensure_ascii=False))
+            part = Text(self._spacing, Part(tool, then))
+            if self._beside_answer:
+                options.append(Text(name, Text(between, Commit(Event.CALL, part))))
+            else:
+                options.append(Text(name, Commit(Event.CALL, Text(between, part))))
+        return Text(self._spacing, Either(options))
+
+    def _behind(self, tag: str, call: Stage) -> Openers:
+        call = Commit(Event.CALL, call)
+        return Openers([self._tags.written(tag, call)], self._tags.noticed(tag, call))
+
+    def _bare(self, head: Term, named: Stage) -> Openers:
+        """A reply that begins like a call is one. Later in the text it takes a known name."""
+        at_start = named if self._beside_answer else Commit(Event.CALL, named)
+        return Openers([Text(head, at_start)], [Text(head, named)])
+
+    def _key(self, name: str) -> Term:
+        """Up to its colon. A commit there would cut off optional whitespace."""
+        return cat(literal(f'"{name}"'), self._gap, literal(":"))

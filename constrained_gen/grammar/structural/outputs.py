@@ -1,0 +1,179 @@
+"""Reading outputs that may hold a thinking block or tool calls."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any, NamedTuple
+
+from constrained_gen.errors import ConstraintError
+from constrained_gen.grammar.budget.planner import Prompt
+from constrained_gen.grammar.outputs import (
+    IncrementalParser,
+    Output,
+    Outputs,
+    ToolCall,
+    calls_so_far,
+    encoded,
+    refusal,
+    so_far,
+    stops_early,
+)
+from constrained_gen.grammar.structural.inner import InnerGrammar
+from constrained_gen.grammar.structural.matcher import ReplyGrammar
+from constrained_gen.grammar.structural.planner import ReplyPlanner
+from constrained_gen.grammar.structural.spec import ReplySpec, Thinking
+from constrained_gen.grammar.structural.stages import Event
+from constrained_gen.schema.tools import blaming
+
+
+class ParsedReply(NamedTuple):
+    text: str  # all that follows the thinking block
+    reasoning: str | None
+    calls: list[tuple[str, str]]  # a tool's name, and the JSON of its arguments
+    calling: bool  # whether a call has begun, if only by its tag
+
+
+class ReplyParser:
+    def __init__(self, grammar: ReplyGrammar, thinking: Thinking | None):
+        self.matcher = grammar.matcher()
+        self.data = b""
+        self.count = 0  # of the tokens taken
+        self._thinking = thinking
+        self._open = grammar.start.thinking
+
+    def take(self, tokens: Iterable[int]) -> bool:
+        """Take tokens up to the first that is not allowed; return whether there was none."""
+        pieces = [self.data]
+        try:
+            for token in tokens:
+                piece = self.matcher.spelling(token)
+                if not self.matcher.accept_token(token):
+                    return False
+                pieces.append(piece)
+                self.count += 1
+            return True
+        finally:
+            self.data = b"".join(pieces)
+
+    @property
+    def is_all_thinking(self) -> bool:
+        return self._open and not self.matcher.here.marks
+
+    @property
+    def may_be_start_tag(self) -> bool:
+        """Whether the text so far may yet turn into the tag that opens a thinking block."""
+        start = self._thinking.start.encode() if self._thinking else b""
+        return self.matcher.here.state is not None and start[:-1].startswith(self.data)
+
+    def reading(self) -> ParsedReply:
+        data, here = self.data, self.matcher.here
+        events = {what: at for what, at in here.marks if isinstance(what, Event)}
+        reasoning, body = None, 0
+        if self._thinking and (self._open or Event.THINKING in events):
+            body, end = events.get(Event.THOUGHT, len(data)), self._thinking.end.encode()
+            block = data[events.get(Event.THINKING, 0) : body]
+            # A tag that is still being written is no reasoning.
+            begun = next(size for size in range(len(end), -1, -1) if block.endswith(end[:size]))
+            reasoning = _text(block[: len(block) - begun]).strip()
+        parts = [(what, at) for what, at in here.marks if isinstance(what, InnerGrammar)]
+        ends = [at for what, at in here.marks if what is Event.PART_END] + [len(data)]
+        called = ((inner.tool, at) for inner, at in parts if inner.tool)
+        calls = [(name, _text(data[at:end])) for (name, at), end in zip(called, ends, strict=False)]
+        if here.run and not here.run.part.inner.tool:
+            text = data[parts[-1][1] :]
+        else:
+            text = data[body:].lstrip(b" \n") if self._thinking else data
+        return ParsedReply(_text(text), reasoning, calls, Event.CALL in events)
+
+
+def _text(data: bytes) -> str:
+    """Free text may hold half a character, above all where it is cut off."""
+    return data.decode(errors="ignore")
+
+
+class ReplyOutputs(Outputs):
+    """Without its prompt, an output is read in the first mode that it is complete in."""
+
+    def __init__(self, spec: ReplySpec, planner: ReplyPlanner, eos: tuple[int, ...]):
+        super().__init__(planner, eos)
+        # The planner is shared with equal specs, whose Python types may differ.
+        self._spec, self._planner = spec, planner
+
+    def accepts(self, text: str) -> bool:
+        try:
+            self._read_text(text)
+        except ConstraintError:
+            return False
+        return True
+
+    def parse_text(self, text: str) -> Any:
+        return self._value(self._read_text(text))
+
+    def incremental_parser(self, prompt: Prompt, matched: bool) -> IncrementalParser:
+        reader = ReplyParser(self._planner.for_prompt(prompt).reply_grammar, self._spec.thinking)
+
+        def follow(ids: list[int]) -> Output:
+            rest = ids[reader.count :]
+            taken = all(map(self._is_text, rest)) and reader.take(rest)
+            text, reasoning, calls, calling = reader.reading()
+
+            def value() -> Any:
+                if not (taken and reader.matcher.accepting):
+                    raise stops_early(reader.data)
+                return self._value(reader)
+
+            sure = "" if reader.may_be_start_tag else text
+            unfinished = partial(so_far, self._spec.answer, sure)
+            return Output(
+                text,
+                value,
+                partial(calls_so_far, calls) if calling else unfinished,
+                sure,
+                reasoning,
+                calling,
+            )
+
+        return follow
+
+    def _is_text(self, token: int) -> bool:
+        return super()._is_text(token) or token in self._planner.reply.names
+
+    def _parse_ids(self, ids: list[int]) -> Any:
+        reply = self._planner.reply
+        try:
+            reader = self._read((planner.reply_grammar for planner in reply.planners.values()), ids)
+        except ConstraintError:  # tokens that no mask would allow may still spell a good text
+            pieces = [self._vocabulary.spelling(token, not at) for at, token in enumerate(ids)]
+            named = (piece or reply.names.get(t, b"") for t, piece in zip(ids, pieces, strict=True))
+            reader = self._read(reply.for_text.values(), self._vocabulary.byte_ids(b"".join(named)))
+        return self._value(reader)
+
+    def _read_text(self, text: str) -> ReplyParser:
+        steps = self._vocabulary.byte_ids(encoded(text))
+        return self._read(self._planner.reply.for_text.values(), steps)
+
+    def _read(self, grammars: Iterable[ReplyGrammar], steps: list[int]) -> ReplyParser:
+        readers = []
+        for grammar in grammars:
+            reader = ReplyParser(grammar, self._spec.thinking)
+            if reader.take(steps) and reader.matcher.accepting:
+                return reader
+            readers.append(reader)
+        # Any text may be thinking, so that reading explains a failure least.
+        furthest = max(readers, key=lambda one: (not one.is_all_thinking, one.count))
+        if furthest.count == len(steps):
+            raise stops_early(furthest.data)
+        rest = b"".join(self._vocabulary.table[step] for step in steps[furthest.count :])
+        raise refusal(furthest.data, rest)
+
+    def _value(self, reader: ReplyParser) -> Any:
+        text, _, calls, _ = reader.reading()
+        if not calls:
+            return self._spec.answer.value(text) if self._spec.answer else text
+        assert self._spec.calling is not None
+        tools, found = {tool.name: tool for tool in self._spec.calling.tools}, []
+        for name, arguments in calls:
+            with blaming(name):
+                found.append(ToolCall(name, tools[name].value(arguments)))
+        return found

@@ -1,0 +1,101 @@
+"""A reply compiled for a model: a grammar and a planner for each way in which a prompt can end."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+
+from constrained_gen.errors import ConstraintError
+from constrained_gen.grammar.budget.planner import BudgetPlanner, Prompt
+from constrained_gen.grammar.state import Budget, GrammarState
+from constrained_gen.grammar.structural.budget import ReplyBudget
+from constrained_gen.grammar.structural.layout import Layout, Mode, mode_after
+from constrained_gen.grammar.structural.matcher import ReplyContext, ReplyGrammar, ReplyState
+from constrained_gen.grammar.structural.spec import ReplySpec
+from constrained_gen.grammar.structural.tables import Tables
+from constrained_gen.grammar.structural.transitions import Exits
+from constrained_gen.grammar.tokens import token_classes
+from constrained_gen.vocabulary import Stops, Vocabulary, per_vocabulary
+
+
+class Reply:
+    """A tag whose id lies past the model's head is spelt as text."""
+
+    def __init__(
+        self, spec: ReplySpec, vocabulary: Vocabulary, engine: str, stops: Stops, width: int
+    ):
+        self.spec, self._engine = spec, engine
+        for name, token in spec.tags:
+            if token in stops.eos:
+                raise ConstraintError(
+                    f"{name!r} is an EOS token, so it cannot be part of a tag: generation would "
+                    "stop there. Pass eos_token_id= without it, or use another tag."
+                )
+        self.names = {token: name.encode() for name, token in spec.tags}
+        tags = {name: token for name, token in spec.tags if token < width}
+        self._inner_ids = token_classes(vocabulary, stops, width, frozenset(), True)
+        self.ids = token_classes(vocabulary, stops, width, frozenset(tags.values()), True)
+        self.layout = Layout(spec, engine, self._inner_ids, tags)
+        cap = spec.thinking.max_tokens if spec.thinking else None
+        grammars = self._grammars(self.layout, math.inf if cap is None else cap)
+        self.planners = {mode: ReplyPlanner(self, grammar) for mode, grammar in grammars.items()}
+
+    @cached_property
+    def for_text(self) -> dict[Mode, ReplyGrammar]:
+        """Grammars for text, in which tags are spelt out and tokens cannot be counted."""
+        return self._grammars(Layout(self.spec, self._engine, self._inner_ids, {}), math.inf)
+
+    def _grammars(self, layout: Layout, cap: float) -> dict[Mode, ReplyGrammar]:
+        exits = Exits(layout.automaton, self.ids.vocabulary)
+        shared = ReplyContext(self.ids, self.names, cap, Tables(self.ids), exits)
+        starts = layout.starts.items()
+        return {mode: ReplyGrammar(layout.automaton.at(stage), shared) for mode, stage in starts}
+
+
+class ReplyPlanner(BudgetPlanner):
+    """Its figures hold for every mode, since they are asked for before a prompt is seen."""
+
+    def __init__(self, reply: Reply, grammar: ReplyGrammar):
+        super().__init__(grammar, reply.ids)
+        self.reply, self.reply_grammar = reply, grammar
+
+    def for_prompt(self, prompt: Prompt) -> ReplyPlanner:
+        reply = self.reply
+        return reply.planners[mode_after(prompt, reply.spec, reply.ids.vocabulary, reply.names)]
+
+    def new_state(self, budget: Budget | None) -> GrammarState:
+        return ReplyState(self.grammar, budget)
+
+    def budget(self, limit: float, output: bytes | None = None) -> Budget:
+        return ReplyBudget(self.reply_grammar, limit)
+
+    def check_spelling(self, options: Sequence[str]) -> None:
+        layout, thinking = self.reply.layout, self.reply.spec.thinking
+        if layout.answer:
+            layout.answer.planner.check_spelling(options)
+        if thinking and not self.ids.speller.complete and self._least == math.inf:
+            raise ConstraintError(
+                f"The tokenizer cannot spell the tag {thinking.end!r}. Pass the tags that the "
+                "model was trained with to Thinking."
+            )
+
+    def enough(self) -> int:
+        return int(self._least)
+
+    @property
+    def _has_output(self) -> bool:
+        answer = self.reply.layout.answer
+        return answer is None or answer.output is not None
+
+    @cached_property
+    def _least(self) -> float:
+        return max(planner.budget(math.inf).least() for planner in self.reply.planners.values())
+
+
+@per_vocabulary(32)
+def reply_planner(
+    vocabulary: Vocabulary, spec: ReplySpec, engine: str, stops: Stops, width: int
+) -> ReplyPlanner:
+    planners = Reply(spec, vocabulary, engine, stops, width).planners
+    return planners.get(Mode.UNDECIDED) or planners[Mode.REPLYING]

@@ -1,0 +1,144 @@
+"""The tokens that the automaton allows in a state, and how many more each one calls for."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from constrained_gen.grammar.backends.base import TokenBitmask
+from constrained_gen.grammar.backends.token_groups import spellings
+from constrained_gen.grammar.structural.automaton import TAG, State
+from constrained_gen.grammar.structural.transitions import Transition, walk
+from constrained_gen.grammar.tokens import TokenClasses
+from constrained_gen.masks.bits import to_flags
+from constrained_gen.schema.regular.shortest import byte_classes
+from constrained_gen.schema.regular.terms import NOTHING, Term
+
+
+class Table(NamedTuple):
+    """Costs are the tokens that are enough to finish afterwards. Most ids share one."""
+
+    row: TokenBitmask
+    committing: NDArray[np.intp]  # ids after which a part under way is no reading any more
+    usual: float
+    others: NDArray[np.intp]
+    costs: NDArray[np.float64]  # of the others
+    worst: float
+
+    @property
+    def best(self) -> float:
+        return min(self.usual, self.costs.min(initial=math.inf))
+
+    def fitting(self, room: float, ids: TokenClasses) -> TokenBitmask:
+        if self.usual > room:
+            return ids.bits(self.others[self.costs <= room])
+        return self.row & ~ids.bits(self.others[self.costs > room])
+
+
+class Tables:
+    def __init__(self, ids: TokenClasses):
+        self._ids = ids
+        self.of = lru_cache(maxsize=256)(self._build)
+
+    def _build(self, state: State, first: bool) -> Table:
+        """A part that begins with the token is left out, unless that reads differently there."""
+        vocabulary = self._ids.vocabulary
+        spelt = spellings(vocabulary, first)
+        labels, examples = spelt.sort(_Key(state, NOTHING, False, False), _steps)
+        by_label = np.full((len(examples) + 1, 2), math.nan)
+        alone = list(vocabulary.openings) if first and state.part else []
+        alone += np.flatnonzero(spelt.blank).tolist() if first else []
+        for label, example in enumerate(examples, 1):
+            if _needs_engine(state, spelt.data[example]):
+                alone += np.flatnonzero(labels == label).tolist()
+            else:
+                by_label[label] = _verdict(state, walk(state, spelt.data[example], 0, False))
+        own = {}
+        for token in alone:
+            at_once = first and token in vocabulary.openings
+            own[token] = _verdict(state, walk(state, spelt.data[token], 0, at_once))
+        for token in state.tags:
+            following = state.after(TAG + token)
+            own[token] = following.cost if following else math.nan, True
+
+        labels[list(own)] = 0
+        grouped = np.flatnonzero(labels)
+        ids = np.concatenate([grouped, np.array(list(own), np.intp)])
+        found = np.concatenate([by_label[labels[grouped]], np.reshape([*own.values()], (-1, 2))])
+        taken = ~np.isnan(found[:, 0])
+        row, kept = self._ids.bits(ids[taken]), taken & to_flags(self._ids.text_bits)[ids]
+        allowed, (costs, committing) = ids[kept], found[kept].T
+        values, counts = np.unique(costs, return_counts=True)
+        usual = values[counts.argmax()] if len(allowed) else math.inf
+        unusual = costs != usual
+        return Table(
+            row,
+            allowed[committing > 0],
+            usual,
+            allowed[unusual],
+            costs[unusual],
+            costs.max(initial=0),
+        )
+
+
+def _verdict(start: State, transition: Transition | None) -> tuple[float, bool]:
+    """The cost, NaN for a refusal; and whether a commit was passed."""
+    if transition is None:
+        return math.nan, False
+    cost = transition.state.cost if transition.state else math.inf
+    if transition.inside:
+        part, grammar_state, _ = transition.inside
+        cost = min(cost, part.inner.cost_after(grammar_state) + start.automaton.cost(part.next))
+    return cost, transition.committed
+
+
+class _Key(NamedTuple):
+    """What tells tokens apart, some bytes in."""
+
+    state: State | None
+    term: Term  # what is left of a regex or choice that the token has entered
+    may_enter: bool
+    committed: bool
+
+
+_ENGINE = "engine"  # the token has entered a grammar that only its engine can follow
+
+
+def _steps(key: _Key | str) -> Iterator[tuple[NDArray[np.uint8], Hashable]]:
+    if isinstance(key, str):
+        yield np.arange(256, dtype=np.uint8), key
+        return
+    state, term, may_enter, committed = key
+    inner = state.part.inner if state and state.part and may_enter else None
+    heads = term.heads | (state.heads if state else set())
+    if inner:
+        heads |= {sum(1 << byte for byte in inner.starts)}
+        heads |= inner.term.heads if inner.term else set()
+    for group in byte_classes(heads):
+        byte, members = group[0], np.frombuffer(group, np.uint8)
+        following, rest = state.after(byte) if state else None, term.after(byte)
+        if inner and byte in inner.starts:
+            if inner.term is None:
+                yield members, _ENGINE
+                continue
+            rest = inner.term.after(byte)
+        if following and following.event:
+            yield members, _Key(following, NOTHING, True, True)
+        elif following or rest is not NOTHING:
+            yield members, _Key(following, rest, True, committed)
+
+
+def _needs_engine(state: State | None, data: bytes) -> bool:
+    for index, byte in enumerate(data):
+        if state is None:
+            break
+        inner = state.part.inner if state.part and index else None
+        if inner and inner.term is None and byte in inner.starts:
+            return True
+        state = state.after(byte)
+    return False

@@ -1,0 +1,149 @@
+"""The ids that a model can emit and stop on, how they spell a text, and a grammar over them."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from functools import cached_property
+
+import numpy as np
+
+from constrained_gen.errors import ConstraintError
+from constrained_gen.grammar.backends.base import Grammar, TokenBitmask
+from constrained_gen.masks.bits import pack, words
+from constrained_gen.vocabulary import Stops, Vocabulary, per_vocabulary
+
+# Long texts are counted in blocks from their end, so that a step recounts only the first block.
+_BLOCK = 192
+_REMEMBERED = 100_000
+_EVERYDAY = bytes([*b"\t\n\r", *range(0x20, 0x7F), *range(0x80, 0xC0), *range(0xC2, 0xF1)])
+
+
+class Speller:
+    """How many tokens a text takes, and which comes first."""
+
+    def __init__(self, tokens: dict[bytes, int]):
+        self._tokens = tokens
+        self._best: dict[bytes, tuple[float, int]] = {}
+        self.alphabet = bytes(byte for byte in range(256) if bytes([byte]) in tokens)
+        self.complete = self.has_bytes(_EVERYDAY)
+
+    def has_bytes(self, text: bytes) -> bool:
+        """Whether each byte is a token, so that the text takes at most its length."""
+        return not text.translate(None, self.alphabet)
+
+    def count(self, text: bytes) -> float:
+        """Infinite if the tokens cannot spell it."""
+        ends = range(len(text), 0, -_BLOCK)
+        return sum(self._spell(text[max(0, end - _BLOCK) : end])[0] for end in ends)
+
+    def first(self, text: bytes) -> tuple[int, bytes]:
+        """The first token of the spelling that `count` counts, and the text that is left."""
+        length = self._spell(text[: (len(text) - 1) % _BLOCK + 1])[1]
+        return self._tokens[text[:length]], text[length:]
+
+    def _spell(self, text: bytes) -> tuple[float, int]:
+        """The fewest tokens for `text`, and the length of the first."""
+        if len(self._best) > _REMEMBERED:
+            self._best = {}
+        best = self._best
+        best[b""] = 0, 0
+        known = next(start for start in range(len(text) + 1) if text[start:] in best)
+        for start in reversed(range(known)):
+            found = math.inf, 0
+            longest = min(self._longest.get(text[start : start + 2], 1), len(text) - start)
+            for end in range(start + longest, start, -1):
+                if text[start:end] in self._tokens and best[text[end:]][0] + 1 < found[0]:
+                    found = best[text[end:]][0] + 1, end - start
+            best[text[start:]] = found
+        return best[text]
+
+    @cached_property
+    def _longest(self) -> dict[bytes, int]:
+        """By first two bytes, the length of the longest token."""
+        return {data[:2]: len(data) for data in sorted(self._tokens, key=len)}
+
+
+class TokenClasses:
+    """The ids below `width`, sorted into text and EOS. Masks are `words` long.
+
+    `tags` are special ids that count as text. `midway`: the first token reads like any other.
+    """
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        stops: Stops,
+        width: int,
+        tags: frozenset[int] = frozenset(),
+        midway: bool = False,
+    ):
+        self.vocabulary = vocabulary
+        self.as_first = {} if midway else vocabulary.openings
+        self.width = width
+        self.words = max(vocabulary.words, words(width))
+        self.eos = frozenset(token for token in stops.eos if token < width)
+        if not self.eos:
+            raise ConstraintError(
+                f"No EOS id {list(stops.eos)} is among the model's {width} logits, so generation "
+                "could never end. Pass eos_token_id=, or use the model's own tokenizer."
+            )
+        self.is_text = [bool(data) for data in vocabulary.tokens[:width]]
+        for token in tags | self.eos:
+            if token < len(self.is_text):
+                self.is_text[token] = token not in self.eos
+        self.text_bits = self.bits(np.flatnonzero(self.is_text))
+        self.plain_words = int(np.argmax(self.text_bits != -1))  # before any id that is no text
+        self.eos_bits = self.bits(sorted(self.eos))
+        self.halting_bits = self.bits(sorted(self.eos.intersection(stops.halting) or self.eos))
+
+    def bits(self, ids: list[int] | np.ndarray) -> TokenBitmask:
+        return pack(np.asarray(ids, dtype=np.int64), self.words * 32)
+
+    def spelling(self, token: int, first: bool) -> bytes:
+        return self.vocabulary.spelling(token, first and bool(self.as_first))
+
+    @cached_property
+    def speller(self) -> Speller:
+        tokens = self.vocabulary.tokens
+        return Speller({tokens[token]: token for token, text in enumerate(self.is_text) if text})
+
+    @cached_property
+    def openings(self) -> dict[bytes, list[int]]:
+        """Ids that read differently as the first token, by the first byte that they give there."""
+        groups = defaultdict(list)
+        for token, data in self.as_first.items():
+            if token < len(self.is_text) and self.is_text[token]:
+                groups[data[:1]].append(token)
+        return dict(groups)
+
+
+token_classes = per_vocabulary(12)(TokenClasses)
+
+
+class TokenGrammar:
+    """Everything that the rows under one constraint share."""
+
+    def __init__(self, backend: Grammar, ids: TokenClasses):
+        self.backend = backend
+        self.ids = ids
+
+    @cached_property
+    def first_mask(self) -> TokenBitmask:
+        """The text tokens that may come first, where SentencePiece drops a leading space."""
+        vocabulary, matcher = self.ids.vocabulary, self.backend.matcher()
+        row = np.zeros(self.ids.words, np.int32)
+        matcher.fill_bitmask(row[: vocabulary.words])
+        if not self.ids.as_first:
+            return row & self.ids.text_bits
+
+        def fits(data: bytes) -> bool:
+            if not matcher.accept_tokens(vocabulary.byte_ids(data)):
+                return False
+            matcher.rollback(len(data))
+            return True
+
+        groups = (group for head, group in self.ids.openings.items() if fits(head))
+        allowed = [t for group in groups for t in group if fits(vocabulary.openings[t])]
+        row &= ~self.ids.bits(list(self.ids.as_first))
+        return (row | self.ids.bits(allowed)) & self.ids.text_bits

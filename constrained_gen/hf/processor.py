@@ -1,0 +1,93 @@
+"""Constraints as a transformers logits processor."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from transformers import LogitsProcessor
+
+from constrained_gen.errors import ConstraintError
+from constrained_gen.grammar import CompiledConstraint, GrammarState
+from constrained_gen.hf.call_stack import assistant_tokenizer
+from constrained_gen.hf.refusals import refuse_other_tokenizer
+from constrained_gen.hf.session import GenerateSession, GenerateSessions, to_host
+from constrained_gen.hf.tracker import Tracker
+from constrained_gen.masks.apply import apply_mask, host_mask
+from constrained_gen.masks.bits import words
+from constrained_gen.masks.scores import best_allowed
+
+
+class ConstraintProcessor(LogitsProcessor):
+    """Masks scores by one constraint per prompt. It may be reused, also by several threads."""
+
+    supports_continuous_batching = False
+
+    def __init__(
+        self, constraints: Sequence[CompiledConstraint | None], max_new_tokens: int | None
+    ):
+        if max_new_tokens is not None:
+            check_budget(constraints, max_new_tokens)
+        self._constraints = list(constraints)
+        self._max_new_tokens = max_new_tokens
+        self.reset()
+
+    def reset(self) -> None:
+        """Take the next `input_ids` as a new prompt, whatever they hold."""
+        self._sessions = GenerateSessions()
+
+    def __copy__(self) -> ConstraintProcessor:
+        return ConstraintProcessor(self._constraints, self._max_new_tokens)
+
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        if input_ids.ndim != 2 or scores.ndim != 2 or input_ids.shape[0] != scores.shape[0]:
+            raise ValueError(
+                "Expected input_ids of shape (rows, length) and scores of shape (rows, width), "
+                f"got {tuple(input_ids.shape)} and {tuple(scores.shape)}."
+            )
+        rows, width = scores.shape
+        session = self._sessions.get()
+        if session is None or width != session.width or not session.follow(input_ids):
+            session = self._begin(input_ids, width)
+            session.listen(input_ids)
+        mask = host_mask(rows, session.words, scores.device)
+        session.tracker.fill_bitmasks(mask.numpy(), partial(best_allowed, scores))
+        return apply_mask(scores, mask)
+
+    # transformers inspects it at every step, which takes as long as making a mask.
+    __call__.__signature__ = inspect.signature(__call__)  # type: ignore[attr-defined]
+
+    def _begin(self, prompt: torch.Tensor, width: int) -> GenerateSession:
+        refuse_other_tokenizer(assistant_tokenizer())
+        # Beams and return sequences repeat each prompt in place.
+        repeats, extra = divmod(len(prompt), len(self._constraints))
+        if extra or not repeats:
+            raise ConstraintError(
+                f"There are {len(self._constraints)} constraints for {len(prompt)} rows. "
+                "Give one per prompt, with None for a free one."
+            )
+        host = to_host(prompt)
+        states: list[GrammarState | None] = []
+        for index, constraint in enumerate(self._constraints):
+            rows = host[index * repeats : (index + 1) * repeats]
+            limit = self._max_new_tokens
+            states += constraint.new_states(rows, limit, width) if constraint else [None] * repeats
+        if len({one.vocabulary.words for one in self._constraints if one}) > 1:
+            raise ConstraintError("Build the constraints of one batch from the same tokenizer.")
+        size = max((state.bitmask_words for state in states if state), default=words(width))
+        return self._sessions.begin(GenerateSession(host, Tracker(states), width, size))
+
+
+def session_of(processor: ConstraintProcessor) -> GenerateSession | None:
+    """The call of `generate` that it served last on this thread. No part of the public class."""
+    return processor._sessions.get()
+
+
+def check_budget(constraints: Iterable[CompiledConstraint | None], max_new_tokens: Any) -> None:
+    if isinstance(max_new_tokens, bool) or not hasattr(max_new_tokens, "__index__"):
+        raise TypeError(f"max_new_tokens must be a whole number, got {max_new_tokens!r}.")
+    for constraint in set(filter(None, constraints)):
+        constraint.check_budget(max_new_tokens)

@@ -1,0 +1,175 @@
+"""The log-probability of many continuations of one prompt, in bounded memory."""
+
+from __future__ import annotations
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from transformers import DynamicCache
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers.modeling_outputs import BaseModelOutput
+
+from constrained_gen.kernels.placement import input_device
+from constrained_gen.models.keywords import cache_keyword, takes
+from constrained_gen.vocabulary import head_width
+
+# What one forward pass may hold: logits and copies of the prompt's cache, and tokens to work on.
+PASS_BYTES = 256 * 2**20
+PASS_TOKENS = 2048
+
+
+def log_probabilities(
+    model: Any, prompt: list[int], rows: Sequence[Sequence[int]], eos: Sequence[int]
+) -> torch.Tensor:
+    """For each row, the log-probability that the model writes it and then any of `eos`."""
+    with torch.no_grad():
+        reader = _read(model, prompt)
+        totals = torch.empty(len(rows), dtype=torch.float64)
+        # Longest first: little padding, and a lack of memory shows at once.
+        pending = sorted(range(len(rows)), key=lambda index: -len(rows[index]))
+        most = len(rows)
+        while pending:
+            batch = pending[: min(most, reader.rows_per_pass(len(rows[pending[0]])))]
+            try:
+                totals[batch] = _score(reader, [rows[index] for index in batch], list(eos))
+            except torch.cuda.OutOfMemoryError:
+                if len(batch) == 1:
+                    raise
+                most = len(batch) // 2
+            else:
+                del pending[: len(batch)]
+    return totals
+
+
+def _score(reader: _Reader, rows: list[Sequence[int]], eos: list[int]) -> torch.Tensor:
+    longest = max(map(len, rows))
+    # Padding on the right needs no mask, since no token sees those after it.
+    ids = torch.tensor([[*row, *[eos[0]] * (longest - len(row))] for row in rows], dtype=torch.long)
+    lengths = torch.tensor([len(row) for row in rows])
+    logits = reader.logits(ids.to(reader.device)).float()
+    norms = logits.logsumexp(-1).cpu().double()
+    ends = logits[:, :, eos].logsumexp(-1).cpu().double() - norms
+    steps = logits[:, :-1].gather(-1, ids[..., None].to(logits.device))[..., 0].cpu().double()
+    steps = (steps - norms[:, :-1]).masked_fill(torch.arange(longest) >= lengths[:, None], 0)
+    return steps.sum(-1) + ends[torch.arange(len(rows)), lengths]
+
+
+class _Reader(ABC):
+    """A model that has read the prompt."""
+
+    _row_bytes = 0  # what each row holds of the prompt
+    _row_tokens = 1  # how many tokens each row works on, besides its own
+
+    def __init__(self, model: Any):
+        self._model = model
+        self.device = input_device(model)
+        # The logits, their float32 copy, and the temporary of `logsumexp`.
+        self._token_bytes = 12 * head_width(model)
+
+    def rows_per_pass(self, length: int) -> int:
+        by_bytes = PASS_BYTES // (self._row_bytes + (length + 1) * self._token_bytes)
+        return max(1, min(by_bytes, PASS_TOKENS // (self._row_tokens + length)))
+
+    @abstractmethod
+    def logits(self, ids: torch.Tensor) -> torch.Tensor:
+        """The logits before each of `ids` and after the last: (rows, length + 1, width)."""
+
+
+def _read(model: Any, prompt: list[int]) -> _Reader:
+    ids = torch.tensor([prompt]).to(input_device(model))
+    if getattr(model.config, "is_encoder_decoder", False):
+        return _Encoded(model, ids)
+    name = cache_keyword(model)
+    # A recurrent state may take only one token at a time, or live in the model's own modules.
+    if name is not None and not getattr(model, "_is_stateful", False):
+        output = model(input_ids=ids, use_cache=True, return_dict=True, **_last(model, 1))
+        if _is_plain(output.get(name)):
+            return _Cached(model, name, output[name], output.logits[:, -1:].clone())
+    return _Repeated(model, ids)
+
+
+class _Cached(_Reader):
+    """One prefill, whose keys and values each row gets a copy of."""
+
+    def __init__(self, model: Any, name: str, cache: Any, first: torch.Tensor):
+        super().__init__(model)
+        self._name, self._cache, self._first = name, cache, first
+        states = (state for layer in cache.layers for state in (layer.keys, layer.values))
+        self._row_bytes = sum(state.nbytes for state in states if state is not None)
+
+    def logits(self, ids: torch.Tensor) -> torch.Tensor:
+        first = self._first.expand(len(ids), -1, -1)
+        if not ids.shape[1]:
+            return first
+        # These layers replace their tensors and never write to them, so shallow copies will do.
+        cache = copy.copy(self._cache)
+        cache.layers = [copy.copy(layer) for layer in cache.layers]
+        cache.reorder_cache(torch.zeros(len(ids), dtype=torch.long))
+        output = self._model(input_ids=ids, use_cache=True, return_dict=True, **{self._name: cache})
+        return torch.cat([first, output.logits], dim=1)
+
+
+class _Repeated(_Reader):
+    """Each row reads the prompt again, which is right for any causal model."""
+
+    def __init__(self, model: Any, prompt: torch.Tensor):
+        super().__init__(model)
+        self._prompt = prompt
+        self._row_tokens = prompt.shape[1]
+        if not _last(model, 1):
+            self._row_bytes = prompt.shape[1] * self._token_bytes
+
+    def logits(self, ids: torch.Tensor) -> torch.Tensor:
+        whole = torch.cat([self._prompt.expand(len(ids), -1), ids], dim=1)
+        count = ids.shape[1] + 1
+        # On transformers 4, RecurrentGemma keeps the last batch's state even without a cache.
+        for module in self._model.modules():
+            if hasattr(module, "recurrent_states"):
+                module.recurrent_states = None
+        keep = _last(self._model, count)
+        output = self._model(input_ids=whole, use_cache=False, return_dict=True, **keep)
+        logits: torch.Tensor = output.logits
+        return logits[:, -count:]
+
+
+class _Encoded(_Reader):
+    """One pass of the encoder, whose states all rows share."""
+
+    def __init__(self, model: Any, prompt: torch.Tensor):
+        super().__init__(model)
+        self._states = model.get_encoder()(input_ids=prompt, return_dict=True).last_hidden_state
+        config = model.generation_config
+        start = config.decoder_start_token_id
+        # As in `generate`. BART and its kin force a second token before the text.
+        opening = [config.bos_token_id if start is None else start, config.forced_bos_token_id]
+        if opening[0] is None:
+            raise ValueError(
+                "The model does not say how its decoder starts. Set "
+                "model.generation_config.decoder_start_token_id."
+            )
+        self._start = torch.tensor([[t for t in opening if t is not None]]).to(self.device)
+        # One layer at a time makes keys and values from the states.
+        self._row_bytes = 4 * self._states.nbytes
+
+    def logits(self, ids: torch.Tensor) -> torch.Tensor:
+        states = self._states.expand(len(ids), -1, -1)
+        logits: torch.Tensor = self._model(
+            encoder_outputs=BaseModelOutput(last_hidden_state=states),
+            decoder_input_ids=torch.cat([self._start.expand(len(ids), -1), ids], dim=1),
+            use_cache=False,
+            return_dict=True,
+        ).logits
+        return logits[:, -ids.shape[1] - 1 :]
+
+
+def _is_plain(cache: Any) -> bool:
+    """Whether it holds only keys and values. Subclasses add states that we do not know."""
+    kinds = (DynamicLayer, DynamicSlidingWindowLayer)
+    return type(cache) is DynamicCache and all(type(layer) in kinds for layer in cache.layers)
+
+
+def _last(model: Any, count: int) -> dict[str, int]:
+    return {"logits_to_keep": count} if takes(model, "logits_to_keep") else {}

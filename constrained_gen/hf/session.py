@@ -1,0 +1,95 @@
+"""Telling calls of `generate` apart. transformers announces neither a new one nor its prompt."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Hashable
+
+import numpy as np
+import torch
+
+from constrained_gen.hf.call_stack import is_same, running_generate
+from constrained_gen.hf.token_copy import AsyncTokenCopy
+from constrained_gen.hf.tracker import Tokens, Tracker
+
+# On an ordinary step only this much of the prompt is compared, so long prompts cost nothing.
+_WINDOW = 64
+
+
+class GenerateSession:
+    """One call of `generate`, whose prompt is the first `input_ids` seen."""
+
+    def __init__(self, prompt: Tokens, tracker: Tracker, width: int, words: int):
+        self.tracker = tracker
+        self.width, self.words = width, words  # of its scores, and of its masks
+        self.owner = running_generate()
+        self.prompt = prompt
+        self._generated = 0
+        self._token_copy: AsyncTokenCopy | None = None
+        self._last: torch.Tensor | None = None  # followed, if there is an early copy
+
+    def listen(self, prompt: torch.Tensor) -> None:
+        """Hear of new tokens early and cheaply, where `generate`'s loop allows it."""
+        self._token_copy = AsyncTokenCopy.join(prompt)
+        self._last = prompt if self._token_copy else None
+
+    def follow(self, input_ids: torch.Tensor) -> bool:
+        """Move to `input_ids`, or return False if they cannot belong to this call."""
+        owner = running_generate()
+        same = is_same(owner, self.owner)
+        if not same:  # its last tensor is the output, which may come back as a prompt
+            self._token_copy = self._last = None
+        if self._token_copy:
+            before, self._last = self._last, input_ids
+            if (new_tokens := self._token_copy.new_tokens(before, input_ids)) is not None:
+                self.tracker.extend(new_tokens)
+                self._generated += 1
+                return True
+        rows, start = self.prompt.shape
+        generated = input_ids.shape[1] - start
+        if input_ids.shape[0] != rows or generated < 0:
+            return False
+        extends = generated == self._generated + 1
+        # A later call continues only an output that was cut off and is handed back as it is.
+        if not (same or extends):
+            return False
+        first = max(0, start - _WINDOW) if same and extends and generated > 1 else 0
+        tail = to_host(input_ids[:, first:])
+        if not np.array_equal(tail[:, : start - first], self.prompt[:, first:]):
+            return False
+        if not self.tracker.follow(tail[:, start - first :]):
+            return False
+        self._generated, self.owner = generated, owner
+        return same or not self.tracker.is_finished
+
+
+class GenerateSessions:
+    """The calls under way, by key.
+
+    `generate` stays on one thread, so each thread has its own. A loop that is not `generate` may
+    move between threads, and shares them.
+    """
+
+    def __init__(self) -> None:
+        self._local = threading.local()
+        self._shared: dict[Hashable, GenerateSession] = {}
+
+    def __reduce__(self) -> tuple[type[GenerateSessions], tuple[()]]:
+        return GenerateSessions, ()
+
+    def get(self, key: Hashable = None) -> GenerateSession | None:
+        return vars(self._local).get(str(key)) or self._shared.get(key)
+
+    def begin(self, session: GenerateSession, key: Hashable = None) -> GenerateSession:
+        if session.owner is None:
+            vars(self._local).pop(str(key), None)
+            self._shared[key] = session
+        else:
+            vars(self._local)[str(key)] = session
+        return session
+
+
+def to_host(ids: torch.Tensor) -> Tokens:
+    # Always a copy: beam search rewrites its buffers in place.
+    host = ids.cpu().numpy()
+    return np.array(host, dtype=np.int64, order="C")

@@ -1,0 +1,1 @@
+"""Our own fused kernels, and patching them into a model."""

@@ -1,0 +1,1 @@
+"""Making other libraries' fused kernels safe in any placement."""

@@ -1,1 +1,0 @@
-"""From token histories to matchers to masks."""
