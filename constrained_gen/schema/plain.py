@@ -35,23 +35,23 @@ def plain_output(spec: JsonSpec) -> bytes | None:
 
 def _instance(schema: Any, depth: int) -> Any:
     kind = schema.get("type") if isinstance(schema, dict) else None
-    _demand(isinstance(kind, str) and depth < _DEEPEST)
-    _demand(schema.keys() <= _KEYWORDS.get(str(kind), _ANNOTATIONS))
+    _require(isinstance(kind, str) and depth < _DEEPEST)
+    _require(schema.keys() <= _KEYWORDS.get(str(kind), _ANNOTATIONS))
     if kind == "array":
         if "items" in schema:
             _instance(schema["items"], depth + 1)
         return []
     if kind == "object":
         declared, required = schema.get("properties", {}), schema.get("required", [])
-        _demand(isinstance(declared, dict) and _are_words(required) and _are_words(list(declared)))
-        _demand(declared.keys() >= set(required))
-        _demand(isinstance(schema.get("additionalProperties", True), bool))
+        _require(isinstance(declared, dict) and _are_words(required) and _are_words(list(declared)))
+        _require(declared.keys() >= set(required))
+        _require(isinstance(schema.get("additionalProperties", True), bool))
         members = {key: _instance(value, depth + 1) for key, value in declared.items()}
         return {key: value for key, value in members.items() if key in required}
     if "enum" in schema:
-        _demand(_are_words(schema["enum"]) and bool(schema["enum"]))
+        _require(_are_words(schema["enum"]) and bool(schema["enum"]))
         return min(schema["enum"], key=len)
-    _demand(kind in _SCALARS)
+    _require(kind in _SCALARS)
     return _SCALARS[str(kind)]
 
 
@@ -62,6 +62,6 @@ def _are_words(values: Any) -> bool:
     )
 
 
-def _demand(condition: bool) -> None:
+def _require(condition: bool) -> None:
     if not condition:
         raise _NotPlain

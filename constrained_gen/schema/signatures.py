@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 import typing
 from collections.abc import Callable
-from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,7 +14,6 @@ from pydantic.fields import FieldInfo
 from constrained_gen.errors import UnsupportedSchema
 
 
-@lru_cache(maxsize=1024)
 def model_of(function: Callable[..., Any]) -> type[pydantic.BaseModel]:
     name, fields = function.__name__, {}
     try:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from functools import cached_property
 from typing import Any
 
 from constrained_gen.schema import validation
@@ -39,9 +41,17 @@ class JsonSpec:
     python_type: Any = field(default=None, compare=False)
 
     def value(self, text: str) -> Any:
+        return self._validate(text)
+
+    @cached_property
+    def _validate(self) -> Callable[[str], Any]:
         if self.python_type is None:
-            return validation.checked_json(text, self.schema, self.documents)
-        return validation.python_value(text, self.python_type)
+            return validation.SchemaValidator(self.schema, self.documents).value
+        return validation.TypeValidator(self.python_type).value
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the validator, which does not pickle."""
+        return {one.name: getattr(self, one.name) for one in fields(self)}
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field, is_dataclass, replace
-from functools import partial
+from dataclasses import dataclass, field, fields, is_dataclass, replace
+from functools import cached_property, partial
 from typing import Any
 
 import pydantic
@@ -38,16 +38,13 @@ class Tool:
         """Validated arguments. A function's are those that were given, fit for `**`."""
         if not callable(self.source):
             return self.arguments.value(text)
-        if isinstance(self.source, type):
-            return replace(self.arguments, python_type=self.source).value(text)
-        found = replace(self.arguments, python_type=model_of(self.source)).value(text)
-        return keywords_for(self.source, found)
+        found = self._typed.value(text)
+        return found if isinstance(self.source, type) else keywords_for(self.source, found)
 
     def listing(self) -> dict[str, Any]:
         """The tool as chat templates take it."""
         if callable(self.source):
-            kind = self.source if isinstance(self.source, type) else model_of(self.source)
-            schema = pydantic.TypeAdapter(kind).json_schema()
+            schema = pydantic.TypeAdapter(self._typed.python_type).json_schema()
             if "$ref" in schema:  # a model that holds itself; templates look for `properties`
                 schema |= schema["$defs"][schema.pop("$ref").rpartition("/")[2]]
             schema = {k: v for k, v in schema.items() if k not in ("title", "description")}
@@ -55,6 +52,15 @@ class Tool:
             schema = json.loads(self.source)
         function = {"name": self.name, "description": self.description, "parameters": schema}
         return {"type": "function", "function": function}
+
+    @cached_property
+    def _typed(self) -> JsonSpec:
+        kind = self.source if isinstance(self.source, type) else model_of(self.source)
+        return replace(self.arguments, python_type=kind)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the cache: a function's model does not pickle."""
+        return {one.name: getattr(self, one.name) for one in fields(self)}
 
 
 def read_tools(sources: Any, whitespace: str, key_order: str) -> tuple[Tool, ...]:

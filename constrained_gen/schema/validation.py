@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterator
-from functools import cache, lru_cache, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import pydantic
@@ -15,40 +15,63 @@ from referencing.exceptions import Unresolvable
 from constrained_gen.errors import ConstraintError
 from constrained_gen.schema.algebra.document import draft_of
 from constrained_gen.schema.regular import formats
-from constrained_gen.schema.regular.patterns import PatternError, parse
+from constrained_gen.schema.regular.patterns import PatternError, SchemaPattern
 
 
-def python_value(text: str, python_type: Any) -> Any:
-    try:
-        return pydantic.TypeAdapter(python_type).validate_json(text)
-    except pydantic.ValidationError as error:
-        raise ConstraintError(f"The output fails pydantic's validation: {error}") from error
-    except Exception as error:  # a validator may raise anything, and must cost only its row
-        raise ConstraintError(f"A validator raised {error!r} on the output.") from error
+class TypeValidator:
+    def __init__(self, python_type: Any):
+        self._adapter = pydantic.TypeAdapter(python_type)
+
+    def value(self, text: str) -> Any:
+        try:
+            return self._adapter.validate_json(text)
+        except pydantic.ValidationError as error:
+            raise ConstraintError(f"The output fails pydantic's validation: {error}") from error
+        except Exception as error:  # a validator may raise anything, and must cost only its row
+            raise ConstraintError(f"A validator raised {error!r} on the output.") from error
 
 
-def checked_json(text: str, schema: str, documents: str) -> Any:
-    value = json.loads(text)
-    try:
-        error = next(_validator(schema, documents).iter_errors(value), None)
-    except (re.error, PatternError, RecursionError, Unresolvable, AttributeError, TypeError):
-        # jsonschema cannot read all that we enforce: `\p{L}`, loops of references, mixed drafts.
+class SchemaValidator:
+    def __init__(self, schema: str, documents: str):
+        self._schema, self._documents = schema, documents
+
+    def value(self, text: str) -> Any:
+        value = json.loads(text)
+        try:
+            error = next(self._validator.iter_errors(value), None)
+        except (re.error, PatternError, RecursionError, Unresolvable, AttributeError, TypeError):
+            # jsonschema cannot read all that we enforce: `\p{L}`, reference loops, mixed drafts.
+            return value
+        if error is not None:
+            path = error.json_path
+            raise ConstraintError(f"The output fails the schema at {path}: {error.message}")
         return value
-    if error is not None:
-        raise ConstraintError(f"The output fails the schema at {error.json_path}: {error.message}")
-    return value
+
+    @cached_property
+    def _validator(self) -> Any:
+        contents = json.loads(self._schema)
+        uri = contents.pop("$schema", "") if isinstance(contents, dict) else ""
+        draft, specification = draft_of(uri)
+        others = json.loads(self._documents).items()
+        registry: Registry[Any] = Registry().with_resources(
+            (uri, specification.create_resource(_with_patterns(document)))
+            for uri, document in others
+        )
+        return _validator_class(draft, not uri)(_with_patterns(contents), registry=registry)
 
 
-@lru_cache(maxsize=16)
-def _validator(schema: str, documents: str) -> Any:
-    contents = json.loads(schema)
-    uri = contents.pop("$schema", "") if isinstance(contents, dict) else ""
-    draft, specification = draft_of(uri)
-    others = json.loads(documents).items()
-    registry: Registry[Any] = Registry().with_resources(
-        (uri, specification.create_resource(document)) for uri, document in others
-    )
-    return _validator_class(draft, not uri)(contents, registry=registry)
+def _with_patterns(node: Any) -> Any:
+    """Each pattern is parsed once, and kept with the schema."""
+    if isinstance(node, list):
+        return list(map(_with_patterns, node))
+    if isinstance(node, dict):
+        return {
+            key: SchemaPattern(one)
+            if key == "pattern" and isinstance(one, str)
+            else _with_patterns(one)
+            for key, one in node.items()
+        }
+    return node
 
 
 @cache  # making one takes far longer than a validation
@@ -74,11 +97,11 @@ def _unless_null(check: Any, validator: Any, rule: Any, value: Any, schema: Any)
         yield from check(validator, rule, value, schema) or ()
 
 
-def _pattern(validator: Any, pattern: str, value: Any, schema: Any) -> Iterator[Any]:
+def _pattern(validator: Any, pattern: SchemaPattern, value: Any, schema: Any) -> Iterator[Any]:
     """`re` can backtrack for hours on a branch that fails; a term takes linear time."""
     from jsonschema import ValidationError
 
-    if isinstance(value, str) and not parse(pattern, search=True).matches(value.encode()):
+    if isinstance(value, str) and not pattern.finds(value, wide=False):
         yield ValidationError(f"{value!r} does not match {pattern!r}")
 
 

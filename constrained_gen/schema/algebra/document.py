@@ -12,6 +12,7 @@ from referencing.exceptions import NoSuchResource, Unresolvable
 from referencing.jsonschema import DRAFT4, DRAFT6, DRAFT7, DRAFT201909, DRAFT202012
 
 from constrained_gen.errors import UnsupportedSchema
+from constrained_gen.schema.regular.patterns import SchemaPattern
 
 _DRAFTS: dict[str, tuple[int, Specification[Any]]] = {
     "draft-04": (4, DRAFT4),
@@ -53,15 +54,15 @@ class Note:
 
 
 @dataclass(eq=False)
-class Site:
-    """One subschema. Sites are compared by identity."""
+class Subschema:
+    """One subschema. Subschemas are compared by identity."""
 
     contents: Any
     resolver: Any = None  # None if we made it up ourselves
-    origin: Site | None = None  # then, the site that it was made for
+    origin: Subschema | None = None  # then, the subschema that it was made for
 
 
-TRUE, FALSE = Site(True), Site(False)
+TRUE, FALSE = Subschema(True), Subschema(False)
 
 
 def draft_of(uri: str) -> tuple[int, Specification[Any]]:
@@ -71,12 +72,13 @@ def draft_of(uri: str) -> tuple[int, Specification[Any]]:
 class Document:
     def __init__(self, root: Any, documents: Mapping[str, Any]):
         self._roots = {"": root, **documents}
-        self._sites: dict[int, Site] = {}
-        self.dropped: tuple[Site, str, str] | None = (
-            None  # the first keyword to lose values wholesale
-        )
-        self._warnings: dict[tuple[Site, str], str] = {}
-        self._typed: dict[str, Site] = {}
+        self._subschemas: dict[int, Subschema] = {}
+        self._patterns: dict[str, SchemaPattern] = {}
+        self.misspellings: dict[str, str | None] = {}  # unknown keywords, and the closest known
+        # The first keyword to lose values wholesale.
+        self.dropped: tuple[Subschema, str, str] | None = None
+        self._warnings: dict[tuple[Subschema, str], str] = {}
+        self._typed: dict[str, Subschema] = {}
         self._notes: dict[tuple[Any, ...], None] = {}
         uri = root.get("$schema", "") if isinstance(root, dict) else ""
         self.declares_draft = bool(uri)
@@ -95,97 +97,113 @@ class Document:
             for name, contents in self._roots.items()
             for uri in (name, f"./{name}")
         )
-        self.root = self._site(root, registry.resolver(), TRUE, "$schema")
+        self.root = self._subschema(root, registry.resolver(), TRUE, "$schema")
         if self.root.resolver is not None:
             # A root with an id answers to it, without a crawl of the whole document.
             resource = self._specification.create_resource(root)
             base = self._id(root).partition("#")[0]
             self.root.resolver = registry.with_resource(base, resource).resolver(base)
 
-    def asserts(self, site: Site, keyword: str) -> bool:
+    def asserts(self, subschema: Subschema, keyword: str) -> bool:
         """Whether validators of this draft check the keyword. We enforce it even if not."""
         first, last = _LIFETIMES.get(keyword, (4, 2020))
-        return site.resolver is None or first <= self.draft <= last
+        return subschema.resolver is None or first <= self.draft <= last
 
-    def child(self, site: Site, keyword: str, key: str | int | None = None) -> Site:
-        contents = site.contents[keyword] if key is None else site.contents[keyword][key]
-        if site.resolver is None:
-            return self.invent(contents, site)
+    def child(self, subschema: Subschema, keyword: str, key: str | int | None = None) -> Subschema:
+        contents = subschema.contents[keyword] if key is None else subschema.contents[keyword][key]
+        if subschema.resolver is None:
+            return self.invent(contents, subschema)
         if key is not None and not isinstance(contents, dict | bool):
-            raise self.refuse(site, keyword, f"its entry {key!r} is {contents!r:.60}, not a schema")
-        resolver = site.resolver
-        if isinstance(contents, dict) and id(contents) not in self._sites and self._id(contents):
+            raise self.refuse(
+                subschema, keyword, f"its entry {key!r} is {contents!r:.60}, not a schema"
+            )
+        resolver = subschema.resolver
+        if (
+            isinstance(contents, dict)
+            and id(contents) not in self._subschemas
+            and self._id(contents)
+        ):
             resolver = resolver.in_subresource(self._specification.create_resource(contents))
-        return self._shared(self._site(contents, resolver, site, keyword))
+        return self._shared(self._subschema(contents, resolver, subschema, keyword))
 
-    def _shared(self, site: Site) -> Site:
-        """One site for all that only name a type or the same target, so each compiles once."""
+    def _shared(self, subschema: Subschema) -> Subschema:
+        """One subschema for all that only name a type or the same target, so each compiles once."""
         for _ in range(8):
-            names = site.contents.keys() - METADATA if site.resolver else set()
-            value = site.contents[next(iter(names))] if len(names) == 1 else None
+            names = subschema.contents.keys() - METADATA if subschema.resolver else set()
+            value = subschema.contents[next(iter(names))] if len(names) == 1 else None
             if not isinstance(value, str) or not names <= {"type", "$ref"}:
                 break
             if "type" in names:
-                return self._typed.setdefault(value, site)
-            site = self.follow(site, "$ref")
-        return site
+                return self._typed.setdefault(value, subschema)
+            subschema = self.follow(subschema, "$ref")
+        return subschema
 
-    def invent(self, contents: Any, origin: Site) -> Site:
+    def invent(self, contents: Any, origin: Subschema) -> Subschema:
         if isinstance(contents, bool):
             return TRUE if contents else FALSE
-        return Site(contents, None, origin.origin or origin)
+        return Subschema(contents, None, origin.origin or origin)
 
-    def follow(self, site: Site, keyword: str) -> Site:
-        reference = site.contents[keyword]
+    def follow(self, subschema: Subschema, keyword: str) -> Subschema:
+        reference = subschema.contents[keyword]
         if keyword != "$ref" and self._anchors(reference.partition("#")[2]) > 1:
-            raise self.refuse(site, keyword, "its target depends on the path taken; use $ref")
+            raise self.refuse(subschema, keyword, "its target depends on the path taken; use $ref")
         try:
-            found = site.resolver.lookup(reference)
+            found = subschema.resolver.lookup(reference)
         except (Unresolvable, NoSuchResource, AttributeError, TypeError, ValueError):
             remedy = "Correct the reference"
             if not reference.startswith("#"):
                 remedy = "Nothing is fetched: pass that document in documents={uri: schema}"
             reason = f"{reference!r} points to nothing in the schema. {remedy}"
-            raise self.refuse(site, keyword, reason) from None
-        return self._site(found.contents, found.resolver, site, keyword)
+            raise self.refuse(subschema, keyword, reason) from None
+        return self._subschema(found.contents, found.resolver, subschema, keyword)
 
-    def refuse(self, site: Site, keyword: str, reason: str) -> UnsupportedSchema:
-        pointer = self.pointer(site, keyword)
+    def pattern(self, text: str) -> SchemaPattern:
+        return self._patterns.setdefault(text, SchemaPattern(text))
+
+    def refuse(self, subschema: Subschema, keyword: str, reason: str) -> UnsupportedSchema:
+        pointer = self.pointer(subschema, keyword)
         return UnsupportedSchema(
             f"Cannot enforce {keyword!r} at {pointer}: {reason}.", keyword, pointer
         )
 
-    def note(self, kind: str, site: Site, keyword: str, text: str) -> None:
-        self._notes[kind, site.origin or site, keyword, text] = None
+    def note(self, kind: str, subschema: Subschema, keyword: str, text: str) -> None:
+        self._notes[kind, subschema.origin or subschema, keyword, text] = None
 
-    def warn(self, site: Site, keyword: str, text: str) -> None:
-        self._warnings.setdefault((site, keyword), text)
+    def warn(self, subschema: Subschema, keyword: str, text: str) -> None:
+        self._warnings.setdefault((subschema, keyword), text)
 
     @property
     def warnings(self) -> list[str]:
         found = self._warnings.items()
-        return [f"{key!r} at {self.pointer(site, key)} {text}" for (site, key), text in found]
+        return [
+            f"{key!r} at {self.pointer(subschema, key)} {text}" for (subschema, key), text in found
+        ]
 
     @property
     def notes(self) -> list[Note]:
-        return [Note(kind, self.pointer(site, key), text) for kind, site, key, text in self._notes]
+        return [
+            Note(kind, self.pointer(subschema, key), text)
+            for kind, subschema, key, text in self._notes
+        ]
 
-    def pointer(self, site: Site, keyword: str | None = None) -> str:
-        base = self._pointers.get(id((site.origin or site).contents), "")
+    def pointer(self, subschema: Subschema, keyword: str | None = None) -> str:
+        base = self._pointers.get(id((subschema.origin or subschema).contents), "")
         return base if keyword is None else f"{base}/{_escape(keyword)}"
 
     @cached_property
     def uses_unevaluated(self) -> bool:
         return "'unevaluated" in repr(self._roots)
 
-    def _site(self, contents: Any, resolver: Any, parent: Site, keyword: str) -> Site:
+    def _subschema(
+        self, contents: Any, resolver: Any, parent: Subschema, keyword: str
+    ) -> Subschema:
         if isinstance(contents, bool):
             return TRUE if contents else FALSE
         if not isinstance(contents, dict):
             raise self.refuse(parent, keyword, f"{contents!r:.60} is not a schema; use an object")
-        if id(contents) not in self._sites:
-            self._sites[id(contents)] = Site(contents, resolver)
-        return self._sites[id(contents)]
+        if id(contents) not in self._subschemas:
+            self._subschemas[id(contents)] = Subschema(contents, resolver)
+        return self._subschemas[id(contents)]
 
     def _id(self, contents: dict[str, Any]) -> str:
         if not isinstance(contents.get("id" if self.draft == 4 else "$id"), str):

@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import Any
 
 from constrained_gen.schema.algebra import scalars
+from constrained_gen.schema.algebra.overlaps import BranchIndex
 from constrained_gen.schema.algebra.reader import Reader
-from constrained_gen.schema.algebra.rivals import Rivals
 from constrained_gen.schema.algebra.shapes import (
     EVERYTHING,
     Array,
@@ -57,11 +57,11 @@ def with_unevaluated(reader: Reader, shapes: Shapes) -> Shapes:
         if isinstance(shape, Object) and "unevaluatedProperties" in reader.keywords:
             if shape.unevaluated is None:
                 return shape
-            blanket = shape.unevaluated, reader.demand("unevaluatedProperties")
-            return replace(shape, blankets=(*shape.blankets, blanket), unevaluated=None)
+            rule = shape.unevaluated, reader.demand("unevaluatedProperties")
+            return replace(shape, blankets=(*shape.blankets, rule), unevaluated=None)
         return shape
 
-    return shapes if reader.mode is Mode.MAYBE else list(map(apply, shapes))
+    return shapes if reader.mode is Mode.UPPER_BOUND else list(map(apply, shapes))
 
 
 def _type(reader: Reader, _: str) -> Shapes:
@@ -102,17 +102,19 @@ def _number(reader: Reader, _: str) -> Shapes:
     step = reader.keywords.get("multipleOf")
     if isinstance(step, float) and step.as_integer_ratio()[1] > 2**20:
         reader.narrowed("multipleOf", "only multiples that also divide evenly in floating point")
-    steps = () if step is None or reader.mode is Mode.MAYBE else (step,)
+    steps = () if step is None or reader.mode is Mode.UPPER_BOUND else (step,)
     return only(Number(span=span, steps=steps, spellings=reader.spellings()))
 
 
 def _string(reader: Reader, _: str) -> Shapes:
-    terms = tuple(reader.string_terms(wide=reader.mode is Mode.MAYBE))
+    terms = tuple(reader.string_terms(wide=reader.mode is Mode.UPPER_BOUND))
     if "x-number" in reader.keywords:
         shapes = reader.expand(reader.child("x-number"), Mode.MATCH)
         numbers = [shape for shape in shapes if isinstance(shape, Number)]
         if any(shape.steps or shape.pending for shape in numbers):
-            raise reader.document.refuse(reader.site, "x-number", "only a range can hold in a key")
+            raise reader.document.refuse(
+                reader.subschema, "x-number", "only a range can hold in a key"
+            )
         terms += (alt(*map(scalars.number, numbers)),)
     return only(String(terms=terms, **reader.size("Length")))
 
@@ -122,14 +124,14 @@ def _array(reader: Reader, _: str) -> Shapes:
     counts = []
     if "contains" in reader.keywords:
         low = reader.size("Contains")["low"] if "minContains" in reader.keywords else 1
-        low = low if reader.document.asserts(reader.site, "minContains") else max(low, 1)
+        low = low if reader.document.asserts(reader.subschema, "minContains") else max(low, 1)
         high = reader.keywords.get("maxContains", math.inf)
-        site = reader.child("contains")
-        miss = () if high == math.inf else demand(site, Mode.MISS)
+        subschema = reader.child("contains")
+        miss = () if high == math.inf else demand(subschema, Mode.NEGATED)
         if low or high < math.inf:
-            counts.append(Count(demand(site, reader.mode), miss, low, high))
+            counts.append(Count(demand(subschema, reader.mode), miss, low, high))
     shape = Array(
-        prefix=tuple(demand(site, reader.mode) for site in prefix),
+        prefix=tuple(demand(subschema, reader.mode) for subschema in prefix),
         rest=() if rest is None else demand(rest, reader.mode),
         unique=reader.keywords.get("uniqueItems", False),
         counts=tuple(counts),
@@ -141,12 +143,12 @@ def _array(reader: Reader, _: str) -> Shapes:
 
 def _object(reader: Reader, _: str) -> Shapes:
     names = reader.keywords.get("properties", {})
-    blankets = ((keys, demand(site, reader.mode)) for keys, site in reader.blankets())
-    unevaluated = Keys(None, frozenset(names), tuple(reader.keywords.get("patternProperties", ())))
+    rules = ((keys, demand(subschema, reader.mode)) for keys, subschema in reader.key_rules())
+    unevaluated = Keys(None, frozenset(names), reader.key_patterns())
     shape = Object(
         properties={name: reader.demand("properties", name) for name in names},
         required=join(reader.keywords.get("required", ())),
-        blankets=tuple((keys, wanted) for keys, wanted in blankets if wanted or keys.pattern),
+        blankets=tuple((keys, wanted) for keys, wanted in rules if wanted or keys.pattern),
         names=reader.demand("propertyNames") if "propertyNames" in reader.keywords else (),
         unevaluated=None if "additionalProperties" in reader.keywords else unevaluated,
         **reader.size("Properties"),
@@ -155,38 +157,38 @@ def _object(reader: Reader, _: str) -> Shapes:
 
 
 def _reference(reader: Reader, name: str) -> Shapes:
-    return reader.expand(reader.document.follow(reader.site, name), reader.mode)
+    return reader.expand(reader.document.follow(reader.subschema, name), reader.mode)
 
 
 def _all_of(reader: Reader, name: str) -> Shapes:
     shapes = list(EVERYTHING)
-    for site in reader.children(name):
-        shapes = reader.meet(shapes, reader.expand(site, reader.mode), name)
+    for subschema in reader.children(name):
+        shapes = reader.meet(shapes, reader.expand(subschema, reader.mode), name)
     return shapes
 
 
 def _any_of(reader: Reader, name: str) -> Shapes:
-    sites = reader.children(name)
-    return list(join(*(reader.expand(site, reader.mode) for site in sites)))
+    subschemas = reader.children(name)
+    return list(join(*(reader.expand(subschema, reader.mode) for subschema in subschemas)))
 
 
 def _one_of(reader: Reader, name: str) -> Shapes:
-    if reader.mode is Mode.MAYBE:
+    if reader.mode is Mode.UPPER_BOUND:
         return _any_of(reader, name)
-    sites = reader.children(name)
-    rivals = Rivals(sites, reader.expand)
+    subschemas = reader.children(name)
+    branches = BranchIndex(subschemas, reader.expand)
     shapes = []
-    for index, site in enumerate(sites):
-        for shape in reader.expand(site, Mode.MATCH):
-            others = (sites[other] for other in rivals.of(shape) if other != index)
-            shapes += deferred([shape], *((demand(other, Mode.MISS),) for other in others))
+    for index, subschema in enumerate(subschemas):
+        for shape in reader.expand(subschema, Mode.MATCH):
+            others = (subschemas[other] for other in branches.overlapping(shape) if other != index)
+            shapes += deferred([shape], *((demand(other, Mode.NEGATED),) for other in others))
     return shapes
 
 
 def _not(reader: Reader, name: str) -> Shapes:
-    if reader.mode is Mode.MAYBE:
+    if reader.mode is Mode.UPPER_BOUND:
         return list(EVERYTHING)
-    return deferred(EVERYTHING, (demand(reader.child(name), Mode.MISS),))
+    return deferred(EVERYTHING, (demand(reader.child(name), Mode.NEGATED),))
 
 
 def _conditional(reader: Reader, _: str) -> Shapes:
@@ -195,7 +197,7 @@ def _conditional(reader: Reader, _: str) -> Shapes:
         return list(EVERYTHING)
     test = reader.child("if")
     return reader.choose(
-        join(demand(test, Mode.MATCH), then), join(demand(test, Mode.MISS), otherwise)
+        join(demand(test, Mode.MATCH), then), join(demand(test, Mode.NEGATED), otherwise)
     )
 
 

@@ -9,11 +9,11 @@ from typing import Any
 
 from constrained_gen.schema import limits
 from constrained_gen.schema.algebra import shapes, syntax
-from constrained_gen.schema.algebra.document import Document, Site
+from constrained_gen.schema.algebra.document import Document, Subschema
 from constrained_gen.schema.algebra.shapes import EVERYTHING, Demand, Keys, Mode, Shape
 from constrained_gen.schema.regular import formats
 from constrained_gen.schema.regular.numbers import Range
-from constrained_gen.schema.regular.patterns import PatternError, parse
+from constrained_gen.schema.regular.patterns import PatternError, SchemaPattern
 from constrained_gen.schema.regular.terms import Term
 
 
@@ -21,37 +21,38 @@ class Reader:
     def __init__(
         self,
         document: Document,
-        site: Site,
+        subschema: Subschema,
         mode: Mode,
-        expand: Callable[[Site, Mode], list[Shape]],
+        expand: Callable[[Subschema, Mode], list[Shape]],
     ):
-        self.document, self.site, self.mode, self.expand = document, site, mode, expand
-        self.keywords = syntax.keywords(document, site)
+        self.document, self.subschema, self.mode, self.expand = document, subschema, mode, expand
+        self.keywords = syntax.keywords(document, subschema)
         if mode is not Mode.MATCH:
             # A keyword from another draft is enforced, but nothing may count on its failing.
             self.keywords = {
                 name: value
                 for name, value in self.keywords.items()
-                if document.asserts(site, name) or (name.startswith("exclusive") and value is True)
+                if document.asserts(subschema, name)
+                or (name.startswith("exclusive") and value is True)
             }
 
-    def child(self, name: str, key: str | int | None = None) -> Site:
-        return self.document.child(self.site, name, key)
+    def child(self, name: str, key: str | int | None = None) -> Subschema:
+        return self.document.child(self.subschema, name, key)
 
-    def children(self, name: str) -> list[Site]:
+    def children(self, name: str) -> list[Subschema]:
         return [self.child(name, index) for index in range(len(self.keywords.get(name, ())))]
 
     def demand(self, name: str, key: str | None = None) -> Demand:
         return shapes.demand(self.child(name, key), self.mode)
 
     def narrowed(self, name: str, text: str) -> None:
-        if self.mode is not Mode.MAYBE:
-            self.document.note("narrowed", self.site, name, text)
+        if self.mode is not Mode.UPPER_BOUND:
+            self.document.note("narrowed", self.subschema, name, text)
 
     def dropped(self, name: str, text: str) -> None:
         """Narrowed so far that a schema with values may be left with none."""
         self.narrowed(name, text)
-        self.document.dropped = self.document.dropped or (self.site, name, text)
+        self.document.dropped = self.document.dropped or (self.subschema, name, text)
 
     def meet(self, first: list[Shape], second: list[Shape], name: str) -> list[Shape]:
         # Far past the limit, even building the product would take too long.
@@ -59,12 +60,12 @@ class Reader:
         met = [] if too_many else shapes.meet(first, second)
         if too_many or len(met) > limits.ALTERNATIVES:
             reason = f"it multiplies out to more than {limits.ALTERNATIVES:,} alternatives"
-            raise self.document.refuse(self.site, name, reason)
+            raise self.document.refuse(self.subschema, name, reason)
         return met
 
     def choose(self, *ways: Demand) -> list[Shape]:
         """The values that meet one of the demands."""
-        if self.mode is Mode.MAYBE:
+        if self.mode is Mode.UPPER_BOUND:
             return list(EVERYTHING)
         if not self.document.uses_unevaluated:
             return shapes.deferred(EVERYTHING, ways)
@@ -72,9 +73,11 @@ class Reader:
         found = []
         for way in ways:
             met = list(EVERYTHING)
-            for site, mode in way:
-                later = shapes.deferred(EVERYTHING, (((site, mode),),))
-                met = shapes.meet(met, later if mode is Mode.MISS else self.expand(site, mode))
+            for subschema, mode in way:
+                later = shapes.deferred(EVERYTHING, (((subschema, mode),),))
+                met = shapes.meet(
+                    met, later if mode is Mode.NEGATED else self.expand(subschema, mode)
+                )
             found += met
         return found
 
@@ -89,7 +92,7 @@ class Reader:
     def values(self, name: str) -> list[Any]:
         return list(self.keywords[name]) if name == "enum" else [self.keywords[name]]
 
-    def exactly(self, value: list[Any] | dict[str, Any]) -> Site:
+    def exactly(self, value: list[Any] | dict[str, Any]) -> Subschema:
         """A subschema for just this array or object."""
         schema: dict[str, Any]
         if isinstance(value, list):
@@ -98,13 +101,13 @@ class Reader:
         else:
             schema = {"type": "object", "required": list(value), "maxProperties": len(value)}
             schema["properties"] = {name: {"const": item} for name, item in value.items()}
-        return self.document.invent(schema, self.site)
+        return self.document.invent(schema, self.subschema)
 
     def size(self, suffix: str) -> dict[str, Any]:
         low = int(self.keywords.get(f"min{suffix}", 0))
         if low > limits.SHORTEST_OUTPUT:
             reason = f"the limit on the shortest output is {limits.SHORTEST_OUTPUT:,} bytes"
-            raise self.document.refuse(self.site, f"min{suffix}", reason)
+            raise self.document.refuse(self.subschema, f"min{suffix}", reason)
         high = self.keywords.get(f"max{suffix}")
         return {"low": low, "high": math.inf if high is None else int(high)}
 
@@ -135,24 +138,32 @@ class Reader:
                 self.narrowed("format", formats.NARROWED[name])
             yield formats.format_term(name, wide)
         elif name is not None:
-            self.document.note("annotation", self.site, "format", f"{name!r} is not a known format")
+            self.document.note(
+                "annotation", self.subschema, "format", f"{name!r} is not a known format"
+            )
 
-    def items(self) -> tuple[list[Site], Site | None]:
+    def items(self) -> tuple[list[Subschema], Subschema | None]:
         """The subschemas of the first items, and that of the others."""
         tuple_form = isinstance(self.keywords.get("items"), list)
         first, others = ("items", "additionalItems") if tuple_form else ("prefixItems", "items")
         if tuple_form and "prefixItems" in self.keywords:
-            raise self.document.refuse(self.site, "items", "beside prefixItems it is one schema")
+            raise self.document.refuse(
+                self.subschema, "items", "beside prefixItems it is one schema"
+            )
         prefix = self.children(first)
         rest = self.child(others) if others in self.keywords else None
-        if prefix and rest is not None and not self.document.asserts(self.site, first):
+        if prefix and rest is not None and not self.document.asserts(self.subschema, first):
             raise self.document.refuse(
-                self.site, first, "in this draft, use a list in items, and additionalItems"
+                self.subschema, first, "in this draft, use a list in items, and additionalItems"
             )
         return prefix, rest
 
-    def blankets(self) -> Iterator[tuple[Keys, Site]]:
-        patterns = tuple(self.keywords.get("patternProperties", ()))
+    def key_patterns(self) -> tuple[SchemaPattern, ...]:
+        return tuple(map(self.document.pattern, self.keywords.get("patternProperties", ())))
+
+    def key_rules(self) -> Iterator[tuple[Keys, Subschema]]:
+        """`patternProperties` and `additionalProperties`, each with the keys that it holds for."""
+        patterns = self.key_patterns()
         for pattern in patterns:
             for wide in (False, True):
                 self._pattern("patternProperties", pattern, wide)
@@ -161,11 +172,11 @@ class Reader:
             declared = frozenset(self.keywords.get("properties", ()))
             yield Keys(None, declared, patterns), self.child("additionalProperties")
 
-    def dependencies(self, name: str) -> Iterator[tuple[Demand, Demand, Site]]:
+    def dependencies(self, name: str) -> Iterator[tuple[Demand, Demand, Subschema]]:
         """Per key: that it is absent, that it is present, and what its presence needs."""
 
-        def invent(schema: Any) -> Site:
-            return self.document.invent(schema, self.site)
+        def invent(schema: Any) -> Subschema:
+            return self.document.invent(schema, self.subschema)
 
         for key, value in self.keywords.get(name, {}).items():
             yield (
@@ -178,6 +189,8 @@ class Reader:
         if re.search(r"(?<!\\)(\\\\)*\\[dDwW]", pattern):
             self.narrowed(name, r"\d and \w are ASCII; \D and \W exclude other letters and digits")
         try:
-            return parse(pattern, search=True, wide=wide)
+            return self.document.pattern(pattern).term(wide)
         except PatternError as error:
-            raise self.document.refuse(self.site, name, f"in {pattern!r:.80}, {error}") from None
+            raise self.document.refuse(
+                self.subschema, name, f"in {pattern!r:.80}, {error}"
+            ) from None

@@ -10,13 +10,12 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
-from functools import lru_cache
 from itertools import chain
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
-from constrained_gen.schema.algebra.document import FALSE, TRUE, Site
+from constrained_gen.schema.algebra.document import FALSE, TRUE, Subschema
 from constrained_gen.schema.regular.numbers import Range
-from constrained_gen.schema.regular.patterns import parse
+from constrained_gen.schema.regular.patterns import SchemaPattern
 from constrained_gen.schema.regular.terms import Term
 
 T = TypeVar("T")
@@ -24,21 +23,21 @@ T = TypeVar("T")
 
 class Mode(Enum):
     MATCH = "only values that match the subschema"
-    MISS = "only values that fail it"
-    MAYBE = "every value that some validator might let match; for proofs, never for output"
+    NEGATED = "only values that fail it"
+    UPPER_BOUND = "every value that some validator might let match; for proofs, never for output"
 
 
-Demand = tuple[tuple[Site, Mode], ...]
+Demand = tuple[tuple[Subschema, Mode], ...]
 # One of these demands must hold. They are settled last, when the rest of the shape is known.
 Choice = tuple[Demand, ...]
 
 NEVER: Demand = ((FALSE, Mode.MATCH),)
 
 
-def demand(site: Site, mode: Mode) -> Demand:
-    if site is TRUE or site is FALSE:
-        return () if (site is TRUE) != (mode is Mode.MISS) else NEVER
-    return ((site, mode),)
+def demand(subschema: Subschema, mode: Mode) -> Demand:
+    if subschema is TRUE or subschema is FALSE:
+        return () if (subschema is TRUE) != (mode is Mode.NEGATED) else NEVER
+    return ((subschema, mode),)
 
 
 def join(*groups: Iterable[T]) -> tuple[T, ...]:
@@ -167,20 +166,15 @@ class Array(Sized):
 class Keys(NamedTuple):
     """The keys that match `pattern`, if there is one, other than the exempt."""
 
-    pattern: str | None = None
+    pattern: SchemaPattern | None = None
     exempt: frozenset[str] = frozenset()
-    exempt_patterns: tuple[str, ...] = ()
+    exempt_patterns: tuple[SchemaPattern, ...] = ()
 
     def holds(self, name: str, wide: bool) -> bool:
         """With `wide`, whether it may hold in some regex dialect; without, in all."""
-        if name in self.exempt or any(_finds(p, name, not wide) for p in self.exempt_patterns):
+        if name in self.exempt or any(p.finds(name, not wide) for p in self.exempt_patterns):
             return False
-        return self.pattern is None or _finds(self.pattern, name, wide)
-
-
-@lru_cache(maxsize=4096)
-def _finds(pattern: str, name: str, wide: bool) -> bool:
-    return parse(pattern, search=True, wide=wide).matches(name.encode(errors="surrogatepass"))
+        return self.pattern is None or self.pattern.finds(name, wide)
 
 
 @dataclass(frozen=True, eq=False)

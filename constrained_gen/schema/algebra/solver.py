@@ -8,9 +8,9 @@ from functools import partial
 
 from constrained_gen.schema import limits
 from constrained_gen.schema.algebra import scalars
-from constrained_gen.schema.algebra.document import FALSE, TRUE, Document, Site
+from constrained_gen.schema.algebra.document import FALSE, TRUE, Document, Subschema
 from constrained_gen.schema.algebra.matching import matching, with_unevaluated
-from constrained_gen.schema.algebra.missing import missing
+from constrained_gen.schema.algebra.negation import negated
 from constrained_gen.schema.algebra.reader import Reader
 from constrained_gen.schema.algebra.shapes import (
     EVERYTHING,
@@ -35,7 +35,7 @@ _PROOF_DEPTH = 4
 class Solver:
     def __init__(self, document: Document):
         self.document = document
-        self._expanded: dict[tuple[Site, Mode], list[Shape]] = {}
+        self._expanded: dict[tuple[Subschema, Mode], list[Shape]] = {}
         self._empty: dict[tuple[Demand, int], bool] = {}
         self._work = 0
 
@@ -44,15 +44,15 @@ class Solver:
         ways = max(8, _WAYS // max(1, sum(isinstance(shape, Object) for shape in start)))
         return [done for shape in start for done in self._settle(shape, ways, wanted)]
 
-    def expand(self, site: Site, mode: Mode) -> list[Shape]:
-        if site is TRUE or site is FALSE:
-            return list(EVERYTHING) if (site is TRUE) != (mode is Mode.MISS) else []
-        if (site, mode) not in self._expanded:
+    def expand(self, subschema: Subschema, mode: Mode) -> list[Shape]:
+        if subschema is TRUE or subschema is FALSE:
+            return list(EVERYTHING) if (subschema is TRUE) != (mode is Mode.NEGATED) else []
+        if (subschema, mode) not in self._expanded:
             # A reference that loops without entering a value adds nothing.
-            self._expanded[site, mode] = list(EVERYTHING) if mode is Mode.MAYBE else []
-            reader = Reader(self.document, site, mode, self.expand)
-            if mode is Mode.MISS:
-                shapes = missing(reader)
+            self._expanded[subschema, mode] = list(EVERYTHING) if mode is Mode.UPPER_BOUND else []
+            reader = Reader(self.document, subschema, mode, self.expand)
+            if mode is Mode.NEGATED:
+                shapes = negated(reader)
             else:
                 shapes = list(EVERYTHING)
                 for name, values in matching(reader):
@@ -61,53 +61,61 @@ class Solver:
             if reader.keywords.get("nullable") and "type" not in reader.keywords:
                 # OpenAPI's usual way to add null to a reference.
                 shapes = [shape for shape in shapes if shape.kind != "null"]
-                shapes += [] if mode is Mode.MISS else [EVERYTHING[0]]
-            self._expanded[site, mode] = shapes
-        return self._expanded[site, mode]
+                shapes += [] if mode is Mode.NEGATED else [EVERYTHING[0]]
+            self._expanded[subschema, mode] = shapes
+        return self._expanded[subschema, mode]
 
     def _shapes(
         self, wanted: Demand, start: Shape | None = None, proof: bool = False
     ) -> list[Shape]:
         shapes = list(EVERYTHING) if start is None else [start]
-        for site, mode in wanted:
-            if mode is not Mode.MISS:
-                shapes = self._meet(shapes, site, mode)
-        for site, mode in wanted:
-            if mode is Mode.MISS:
-                if (site, Mode.MATCH) in wanted or (site, Mode.MAYBE) in wanted:
+        for subschema, mode in wanted:
+            if mode is not Mode.NEGATED:
+                shapes = self._meet(shapes, subschema, mode)
+        for subschema, mode in wanted:
+            if mode is Mode.NEGATED:
+                if (subschema, Mode.MATCH) in wanted or (subschema, Mode.UPPER_BOUND) in wanted:
                     return []
-                shapes = [part for shape in shapes for part in self._without(shape, site, proof)]
+                shapes = [
+                    part for shape in shapes for part in self._without(shape, subschema, proof)
+                ]
         return shapes
 
-    def _meet(self, shapes: list[Shape], site: Site, mode: Mode) -> list[Shape]:
-        others = self.expand(site, mode)
+    def _meet(self, shapes: list[Shape], subschema: Subschema, mode: Mode) -> list[Shape]:
+        others = self.expand(subschema, mode)
         # Merging objects takes time in step with their keys.
-        self._spend(len(shapes) * sum(1 + _size(other) // 4 for other in others), site)
-        self._spend(len(others) * sum(_size(shape) // 8 for shape in shapes), site)
+        self._spend(len(shapes) * sum(1 + _size(other) // 4 for other in others), subschema)
+        self._spend(len(others) * sum(_size(shape) // 8 for shape in shapes), subschema)
         return meet(shapes, others)
 
-    def _spend(self, steps: int, site: Site) -> None:
+    def _spend(self, steps: int, subschema: Subschema) -> None:
         self._work += steps
         if self._work > limits.SOLVER_STEPS:
             name = (
-                next(iter(site.contents), "allOf") if isinstance(site.contents, dict) else "allOf"
+                next(iter(subschema.contents), "allOf")
+                if isinstance(subschema.contents, dict)
+                else "allOf"
             )
             reason = "the schema combines too many alternatives; simplify its allOf, oneOf and not"
-            raise self.document.refuse(site, name, reason)
+            raise self.document.refuse(subschema, name, reason)
 
-    def _without(self, shape: Shape, site: Site, proof: bool) -> list[Shape]:
-        """The part of `shape` that fails `site`. Most often that is all of it: then no split."""
+    def _without(self, shape: Shape, subschema: Subschema, proof: bool) -> list[Shape]:
+        """The part of `shape` that fails `subschema`: most often all of it, with no split."""
         if proof and isinstance(shape, Array | Object):
             return [shape]  # a proof may only widen, and these splits can narrow
-        return [shape] if self._avoids(shape, site) else self._meet([shape], site, Mode.MISS)
+        return (
+            [shape]
+            if self._avoids(shape, subschema)
+            else self._meet([shape], subschema, Mode.NEGATED)
+        )
 
-    def _avoids(self, shape: Shape, site: Site) -> bool:
-        """Whether no value of the shape can match `site`."""
+    def _avoids(self, shape: Shape, subschema: Subschema) -> bool:
+        """Whether no value of the shape can match `subschema`."""
         kind = shape.kind
-        for other in self.expand(site, Mode.MAYBE):
+        for other in self.expand(subschema, Mode.UPPER_BOUND):
             if other.kind != kind:
                 continue
-            self._spend(1, site)
+            self._spend(1, subschema)
             if isinstance(shape, Object) and isinstance(other, Object):
                 # Only required keys can tell, so the many optional ones are never merged.
                 needed = join(shape.required, other.required)
@@ -122,8 +130,8 @@ class Solver:
 
     def _is_met(self, shape: Shape, choice: Choice) -> bool:
         """Whether the choice only asks to fail something that the shape never matches."""
-        misses = (way[0][0] for way in choice if len(way) == 1 and way[0][1] is Mode.MISS)
-        return any(self._avoids(shape, site) for site in misses)
+        misses = (way[0][0] for way in choice if len(way) == 1 and way[0][1] is Mode.NEGATED)
+        return any(self._avoids(shape, subschema) for subschema in misses)
 
     def _settle(self, start: Shape, ways: int, wanted: Demand) -> list[Shape]:
         done: list[Shape] = []
@@ -140,12 +148,12 @@ class Solver:
                     key=lambda shape: (len(shape.pending), len(getattr(shape, "required", ())))
                 )
                 live = live[: max(0, ways - len(done))]
-                site = wanted[0][0]
-                name = next((name for name in _CHOOSING if name in site.contents), "allOf")
+                subschema = wanted[0][0]
+                name = next((name for name in _CHOOSING if name in subschema.contents), "allOf")
                 text = f"only {ways} combinations of its alternatives are kept"
-                self.document.note("narrowed", site, name, text)
-                self.document.warn(site, name, f"allows less than it says: {text}")
-                self.document.dropped = self.document.dropped or (site, name, text)
+                self.document.note("narrowed", subschema, name, text)
+                self.document.warn(subschema, name, f"allows less than it says: {text}")
+                self.document.dropped = self.document.dropped or (subschema, name, text)
         return done
 
     def _split(self, shape: Shape) -> list[Shape]:

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Callable
-from functools import lru_cache
 from typing import Any
 
-from constrained_gen.schema.algebra.document import METADATA, Document, Site
+from constrained_gen.schema.algebra.document import METADATA, Document, Subschema
 
 TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
 
@@ -76,9 +75,9 @@ _REFUSED = {
 }
 
 
-def keywords(document: Document, site: Site) -> dict[str, Any]:
-    """The site's keywords that constrain values, checked for form."""
-    contents = site.contents
+def keywords(document: Document, subschema: Subschema) -> dict[str, Any]:
+    """The subschema's keywords that constrain values, checked for form."""
+    contents = subschema.contents
     # Before draft 2019, `$ref` replaces the whole subschema.
     replaced = "$ref" in contents and document.ref_replaces
     found = {}
@@ -86,37 +85,46 @@ def keywords(document: Document, site: Site) -> dict[str, Any]:
         if name in METADATA:
             continue
         if replaced and name != "$ref":
-            document.note("annotation", site, name, f"draft {document.draft} skips it beside $ref")
+            document.note(
+                "annotation", subschema, name, f"draft {document.draft} skips it beside $ref"
+            )
         elif name in KEYWORDS:
             form, fits = KEYWORDS[name]
             if not fits(value):
-                raise document.refuse(site, name, f"it must be {form}, not {value!r:.60}")
+                raise document.refuse(subschema, name, f"it must be {form}, not {value!r:.60}")
             found[name] = value
         elif name in _REFUSED:
-            raise document.refuse(site, name, f"it is not in drafts 4 to 2020-12; {_REFUSED[name]}")
+            raise document.refuse(
+                subschema, name, f"it is not in drafts 4 to 2020-12; {_REFUSED[name]}"
+            )
         elif name == "nullable" and not document.declares_draft:
             found[name] = value is True
-        elif right := _meant(name, value):
-            document.note("annotation", site, name, f"it is no keyword; did you mean {right!r}?")
+        elif right := _meant(document, name, value):
+            document.note(
+                "annotation", subschema, name, f"it is no keyword; did you mean {right!r}?"
+            )
             document.warn(
-                site, name, f"is no keyword, so it is not enforced. Did you mean {right!r}?"
+                subschema, name, f"is no keyword, so it is not enforced. Did you mean {right!r}?"
             )
         else:
-            document.note("annotation", site, name, "it is not a keyword that constrains values")
-    if site is document.root and not found and (unknown := sorted(contents.keys() - METADATA)):
+            document.note(
+                "annotation", subschema, name, "it is not a keyword that constrains values"
+            )
+    if subschema is document.root and not found and (unknown := sorted(contents.keys() - METADATA)):
         document.warn(
-            site, unknown[0], "is no keyword, and the schema has none: it admits any JSON"
+            subschema, unknown[0], "is no keyword, and the schema has none: it admits any JSON"
         )
     return found
 
 
-def _meant(name: str, value: Any) -> str | None:
+def _meant(document: Document, name: str, value: Any) -> str | None:
     """The keyword of which an unknown one looks like a misspelling."""
-    close = _closest(name)
+    if name not in document.misspellings:
+        document.misspellings[name] = _closest(name)
+    close = document.misspellings[name]
     return close if close and KEYWORDS[close][1](value) else None
 
 
-@lru_cache(maxsize=1024)
 def _closest(name: str) -> str | None:
     plain = {keyword.lower(): keyword for keyword in KEYWORDS if keyword.isalpha()}
     close = difflib.get_close_matches(name.lower().replace("_", ""), plain, n=1, cutoff=0.87)

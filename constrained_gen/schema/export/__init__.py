@@ -8,7 +8,7 @@ from typing import Any
 
 from constrained_gen.errors import ConstraintError
 from constrained_gen.schema.export.bundle import Bundle
-from constrained_gen.schema.export.strict import obstacles
+from constrained_gen.schema.export.strict import violations
 from constrained_gen.schema.specs import JsonSpec
 
 _NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
@@ -33,10 +33,10 @@ def response_format(spec: object, name: str | None = None) -> dict[str, Any]:
             "the response_format admits more than the constraint. Validate the server's replies.",
             stacklevel=3,
         )
-    if obstacle := next(obstacles(bundle.schema), None):
+    if violation := next(violations(bundle.schema), None):
         warnings.warn(
-            f"The response_format is not strict, so OpenAI will not enforce it: {obstacle}.",
+            f"The response_format is not strict, so OpenAI will not enforce it: {violation}.",
             stacklevel=3,
         )
-    described = {"name": name, "schema": bundle.schema, "strict": not obstacle}
+    described = {"name": name, "schema": bundle.schema, "strict": not violation}
     return {"type": "json_schema", "json_schema": described}

@@ -9,7 +9,7 @@ from typing import Any
 
 from constrained_gen.schema import python_patterns
 from constrained_gen.schema.algebra import syntax
-from constrained_gen.schema.algebra.document import Document, Site, draft_of
+from constrained_gen.schema.algebra.document import Document, Subschema, draft_of
 from constrained_gen.schema.specs import JsonSpec
 
 Schema = dict[str, Any]
@@ -35,44 +35,46 @@ class Bundle:
         self._document = Document(root, json.loads(spec.documents))
         self._draft = draft_of(root.get("$schema", "") if isinstance(root, dict) else "")[1]
         self.loose = False  # whether a limit was lost
-        site = self._document.root
+        subschema = self._document.root
         # pydantic gives a recursive model as a bare reference, and OpenAI wants the object.
-        if isinstance(root, dict) and syntax.keywords(self._document, site).keys() == {"$ref"}:
-            site = self._document.follow(site, "$ref")
-        self._uris = {site: "#"}
-        self._targets: list[tuple[str, Site]] = []
+        if isinstance(root, dict) and syntax.keywords(self._document, subschema).keys() == {"$ref"}:
+            subschema = self._document.follow(subschema, "$ref")
+        self._uris = {subschema: "#"}
+        self._targets: list[tuple[str, Subschema]] = []
         self._uses: Counter[str] = Counter()
-        schema, definitions = self._convert(site), {}
+        schema, definitions = self._convert(subschema), {}
         for name, target in self._targets:  # grows as it is read
             definitions[name] = self._convert(target)
         self.schema: Schema = schema if isinstance(schema, dict) else {} if schema else {"not": {}}
         if definitions:
             self.schema["$defs"] = definitions
 
-    def _convert(self, site: Site) -> Any:
-        if isinstance(site.contents, bool):
-            return site.contents
+    def _convert(self, subschema: Subschema) -> Any:
+        if isinstance(subschema.contents, bool):
+            return subschema.contents
         found: Schema = {}
         references = []
-        for key, value in syntax.keywords(self._document, site).items():
+        for key, value in syntax.keywords(self._document, subschema).items():
             if key in _REFERENCES:
-                references.append({"$ref": self._uri(site, key)})
+                references.append({"$ref": self._uri(subschema, key)})
             elif key in _BY_KEY:
-                found[key] = {name: self._child(site, one) for name, one in value.items()}
+                found[key] = {name: self._child(subschema, one) for name, one in value.items()}
             elif key == "anyOf":
                 # A Decimal's string form cannot keep its bounds, and adds no value to the number.
                 kept = [
                     b for b in value if not (isinstance(b, dict) and b.get("x-number") in value)
                 ]
-                found[key] = self._child(site, kept)
+                found[key] = self._child(subschema, kept)
             else:
-                found[key] = self._child(site, value) if key in _NESTED else value
+                found[key] = self._child(subschema, value) if key in _NESTED else value
         self._spell_numbers(found)
         # A tagged union requires its tag, which the branches mostly do themselves.
-        if found.keys() == {"anyOf", "required"} and self._branches_require(site):
+        if found.keys() == {"anyOf", "required"} and self._branches_require(subschema):
             del found["required"]
         notes = {
-            key: site.contents[key] for key in NOTES if isinstance(site.contents.get(key), str)
+            key: subschema.contents[key]
+            for key in NOTES
+            if isinstance(subschema.contents.get(key), str)
         }
         if len(references) == 1 and not found:
             # OpenAI allows nothing beside a `$ref`, not even a description.
@@ -81,7 +83,7 @@ class Bundle:
             found["allOf"] = [*references, *found.get("allOf", ())]
         return notes | _modern(found)
 
-    def _child(self, parent: Site, value: Any) -> Any:
+    def _child(self, parent: Subschema, value: Any) -> Any:
         if isinstance(value, list):
             return [self._child(parent, one) for one in value]
         if not isinstance(value, dict):
@@ -89,13 +91,13 @@ class Bundle:
         resolver = parent.resolver
         if isinstance(value.get("id" if self._document.draft == 4 else "$id"), str):
             resolver = resolver.in_subresource(self._draft.create_resource(value))
-        return self._convert(Site(value, resolver))
+        return self._convert(Subschema(value, resolver))
 
-    def _uri(self, site: Site, keyword: str) -> str:
-        target = self._document.follow(site, keyword)
+    def _uri(self, subschema: Subschema, keyword: str) -> str:
+        target = self._document.follow(subschema, keyword)
         if target not in self._uris:
             stem = (
-                "_".join(re.findall("[a-zA-Z0-9_]+", site.contents[keyword].split("/")[-1]))
+                "_".join(re.findall("[a-zA-Z0-9_]+", subschema.contents[keyword].split("/")[-1]))
                 or "part"
             )
             self._uses[stem] += 1
@@ -104,14 +106,16 @@ class Bundle:
             self._targets.append((name, target))
         return self._uris[target]
 
-    def _branches_require(self, site: Site) -> bool:
+    def _branches_require(self, subschema: Subschema) -> bool:
         def requires(branch: Any) -> bool:
             if isinstance(branch, dict) and branch.keys() == {"$ref"}:
-                branch = self._document.follow(Site(branch, site.resolver), "$ref").contents
+                branch = self._document.follow(
+                    Subschema(branch, subschema.resolver), "$ref"
+                ).contents
             plain = isinstance(branch, dict) and "$ref" not in branch
-            return plain and set(site.contents["required"]) <= set(branch.get("required", ()))
+            return plain and set(subschema.contents["required"]) <= set(branch.get("required", ()))
 
-        return all(map(requires, site.contents["anyOf"]))
+        return all(map(requires, subschema.contents["anyOf"]))
 
     def _spell_numbers(self, node: Schema) -> None:
         """Our own keywords mean nothing to a server."""

@@ -22,7 +22,7 @@ _STRICT_FORMATS = {
 _UNPORTABLE = re.compile(r"(?<!\\)(\\\\)*(\(\?[^:]|\\[AZz])")
 
 
-def obstacles(root: Schema) -> Iterator[str]:
+def violations(root: Schema) -> Iterator[str]:
     """The rules of OpenAI's strict mode that a bundled schema breaks."""
     if root.get("type") != "object" or "anyOf" in root:
         yield "its top level is not one object. Put the value in a field of an object"

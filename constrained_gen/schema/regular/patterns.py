@@ -7,7 +7,6 @@ import re
 import sys
 import warnings
 from collections.abc import Sequence
-from functools import lru_cache
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -60,7 +59,21 @@ class _Rest(NamedTuple):
     later: Term
 
 
-@lru_cache(maxsize=256)
+class SchemaPattern(str):
+    """A schema's regex, which keeps its terms."""
+
+    def __init__(self, text: str):
+        self._terms: dict[bool, Term] = {}
+
+    def term(self, wide: bool) -> Term:
+        if wide not in self._terms:
+            self._terms[wide] = parse(self, search=True, wide=wide)
+        return self._terms[wide]
+
+    def finds(self, text: str, wide: bool) -> bool:
+        return self.term(wide).matches(text.encode(errors="surrogatepass"))
+
+
 def parse(pattern: str, *, search: bool = False, wide: bool = False) -> Term:
     """The texts that `pattern` matches in full or, with `search`, anywhere.
 

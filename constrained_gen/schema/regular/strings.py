@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable
-from functools import lru_cache
+from functools import cache
 
 from constrained_gen.schema.regular import charsets
 from constrained_gen.schema.regular.patterns import parse
@@ -60,7 +60,7 @@ def any_spelling(low: int, high: int | None) -> Term:
     return cat(_QUOTE, repeat(_any_char(), low, high), _QUOTE)
 
 
-@lru_cache(maxsize=1)
+@cache
 def _any_char() -> Term:
     unit = "[0-9a-cA-Ce-fE-F]H{3}|[dD][0-7]H{2}|[dD][89abAB]H{2}\\\\u[dD][c-fC-F]H{2}"
     escape = parse(rf'\\(["\\/bfnrt]|u({unit}))'.replace("H", "[0-9a-fA-F]"))

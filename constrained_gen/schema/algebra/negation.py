@@ -1,4 +1,4 @@
-"""For each keyword, values that certainly fail it. A value misses a schema by failing any one.
+"""For each keyword, values that certainly fail it. Failing any one fails the schema.
 
 Leaving a way of failing out only narrows the output, so those that no shape can say are left out.
 """
@@ -32,7 +32,7 @@ from constrained_gen.schema.regular.terms import negate, words
 _LEFT_OUT = ("uniqueItems", "propertyNames", "unevaluatedItems", "unevaluatedProperties")
 
 
-def missing(reader: Reader) -> list[Shape]:
+def negated(reader: Reader) -> list[Shape]:
     for name in _LEFT_OUT:
         if name in reader.keywords:
             reader.dropped(name, "values that fail only this keyword are not generated")
@@ -68,8 +68,10 @@ def _values(reader: Reader) -> Iterator[Shape]:
         texts = (value.encode(errors="ignore") for value in values if isinstance(value, str))
         yield String(terms=(negate(words(texts)),))
         for kind, free in ((list, Array()), (dict, Object())):
-            sites = (reader.exactly(value) for value in values if isinstance(value, kind))
-            yield from deferred([free], *((demand(site, Mode.MISS),) for site in sites))
+            subschemas = (reader.exactly(value) for value in values if isinstance(value, kind))
+            yield from deferred(
+                [free], *((demand(subschema, Mode.NEGATED),) for subschema in subschemas)
+            )
 
 
 def _sizes(reader: Reader, suffix: str, kind: type[Sized]) -> Iterator[Shape]:
@@ -96,13 +98,13 @@ def _scalars(reader: Reader) -> Iterator[Shape]:
 def _arrays(reader: Reader) -> Iterator[Shape]:
     yield from _sizes(reader, "Items", Array)
     prefix, rest = reader.items()
-    for index, site in enumerate(prefix):
-        yield Array(low=index + 1, prefix=((),) * index + (demand(site, Mode.MISS),))
+    for index, subschema in enumerate(prefix):
+        yield Array(low=index + 1, prefix=((),) * index + (demand(subschema, Mode.NEGATED),))
     if rest is not None:
-        yield Array(counts=(Count(demand(rest, Mode.MISS), (), start=len(prefix)),))
+        yield Array(counts=(Count(demand(rest, Mode.NEGATED), (), start=len(prefix)),))
     if "contains" in reader.keywords:
-        site = reader.child("contains")
-        miss = demand(site, Mode.MISS)
+        subschema = reader.child("contains")
+        miss = demand(subschema, Mode.NEGATED)
         low = int(reader.keywords.get("minContains", 1))
         if low == 1:
             yield Array(rest=miss)
@@ -110,7 +112,7 @@ def _arrays(reader: Reader) -> Iterator[Shape]:
             yield Array(counts=(Count((), miss, 0, low - 1),))
         if "maxContains" in reader.keywords:
             more = int(reader.keywords["maxContains"]) + 1
-            yield Array(counts=(Count(demand(site, Mode.MATCH), (), more),))
+            yield Array(counts=(Count(demand(subschema, Mode.MATCH), (), more),))
 
 
 def _objects(reader: Reader) -> Iterator[Shape]:
@@ -118,31 +120,33 @@ def _objects(reader: Reader) -> Iterator[Shape]:
         yield Object(properties={name: NEVER})
     for name in reader.keywords.get("properties", ()):
         yield Object(properties={name: reader.demand("properties", name)}, required=(name,))
-    for keys, site in reader.blankets():
-        if (wanted := demand(site, Mode.MISS)) != NEVER:
+    for keys, subschema in reader.key_rules():
+        if (wanted := demand(subschema, Mode.NEGATED)) != NEVER:
             name = "patternProperties" if keys.pattern else "additionalProperties"
             reader.dropped(name, "to fail it, only keys that the schema names are tried")
             yield Object(witnesses=((keys, wanted),))
     yield from _sizes(reader, "Properties", Object)
     for name in ("dependencies", "dependentRequired", "dependentSchemas"):
         for _, present, needed in reader.dependencies(name):
-            yield from deferred([Object()], (present,), (demand(needed, Mode.MISS),))
+            yield from deferred([Object()], (present,), (demand(needed, Mode.NEGATED),))
 
 
 def _logic(reader: Reader) -> Iterator[Shape]:
     present = reader.keywords
     for name in ("$ref", "$dynamicRef", "$recursiveRef"):
         if name in present:
-            yield from reader.expand(reader.document.follow(reader.site, name), Mode.MISS)
-    for site in reader.children("allOf"):
-        yield from reader.expand(site, Mode.MISS)
+            yield from reader.expand(reader.document.follow(reader.subschema, name), Mode.NEGATED)
+    for subschema in reader.children("allOf"):
+        yield from reader.expand(subschema, Mode.NEGATED)
     for name in ("anyOf", "oneOf"):
         if name in present:
-            yield from _all(*(demand(site, Mode.MISS) for site in reader.children(name)))
+            yield from _all(
+                *(demand(subschema, Mode.NEGATED) for subschema in reader.children(name))
+            )
     for pair in itertools.islice(itertools.combinations(reader.children("oneOf"), 2), 45):
-        yield from _all(*(demand(site, Mode.MATCH) for site in pair))
+        yield from _all(*(demand(subschema, Mode.MATCH) for subschema in pair))
     if "not" in present:
         yield from reader.expand(reader.child("not"), Mode.MATCH)
-    for name, mode in (("then", Mode.MATCH), ("else", Mode.MISS)):
+    for name, mode in (("then", Mode.MATCH), ("else", Mode.NEGATED)):
         if "if" in present and name in present:
             yield from _all(demand(reader.child("if"), mode), reader.demand(name))

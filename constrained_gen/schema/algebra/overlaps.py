@@ -5,22 +5,22 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 
-from constrained_gen.schema.algebra.document import Site
+from constrained_gen.schema.algebra.document import Subschema
 from constrained_gen.schema.algebra.shapes import Atom, Mode, Number, Object, Shape, String
 
 Tags = set[Hashable] | None  # the only values that something can have; None if they are many
 
 
-class Rivals:
-    def __init__(self, branches: list[Site], expand: Callable[[Site, Mode], list[Shape]]):
+class BranchIndex:
+    def __init__(self, branches: list[Subschema], expand: Callable[[Subschema, Mode], list[Shape]]):
         self._expand = expand
         self._by_kind: dict[str, list[tuple[int, Shape]]] = defaultdict(list)
-        for index, site in enumerate(branches):
-            for shape in expand(site, Mode.MAYBE):
+        for index, subschema in enumerate(branches):
+            for shape in expand(subschema, Mode.UPPER_BOUND):
                 self._by_kind[shape.kind].append((index, shape))
         self._owners: dict[tuple[str, str | None], dict[Hashable, set[int]]] = {}
 
-    def of(self, shape: Shape) -> list[int]:
+    def overlapping(self, shape: Shape) -> list[int]:
         """The branches that might hold a value of `shape`."""
         keys: tuple[str | None, ...] = shape.required if isinstance(shape, Object) else (None,)
         for key in keys:
@@ -40,9 +40,12 @@ class Rivals:
 
     def _tags(self, shape: Shape, key: str | None) -> Tags:
         if isinstance(shape, Object) and key is not None:
-            for site, mode in shape.properties.get(key, ()):
-                if mode is not Mode.MISS:
-                    found = [self._tags(value, None) for value in self._expand(site, Mode.MAYBE)]
+            for subschema, mode in shape.properties.get(key, ()):
+                if mode is not Mode.NEGATED:
+                    found = [
+                        self._tags(value, None)
+                        for value in self._expand(subschema, Mode.UPPER_BOUND)
+                    ]
                     if None not in found:
                         return {tag for tags in found for tag in tags or ()}
         elif isinstance(shape, Atom):
