@@ -18,8 +18,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import constrained_gen as cg
 from benchmarks.harness import documents, orders
-from benchmarks.harness.contenders import OURS, PEERS
 from benchmarks.harness.judge import fault, read_cases
+from benchmarks.harness.libraries import OURS, PEERS
 from benchmarks.harness.models import load_tokenizer
 from benchmarks.harness.report import table
 

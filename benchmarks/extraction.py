@@ -63,16 +63,16 @@ def main():
         )
         return model.generate(**inputs.to(device), min_new_tokens=count, max_new_tokens=count)
 
-    laps, same = [], 0
+    calls, same = [], 0
     for _, prompt in zip(range(1 + arguments.prompts), orders(0), strict=False):
         result, fast = timed(device, partial(ours, prompt))
         other, stock = timed(device, partial(ours, prompt, fast=False))
         _, free = timed(device, partial(unconstrained, prompt, len(result.token_ids)))
         jsonschema.validate(json.loads(result.text), SCHEMA)
         same += result.token_ids == other.token_ids
-        laps.append((len(result.token_ids), free, stock, fast))
+        calls.append((len(result.token_ids), free, stock, fast))
 
-    tokens, *seconds = map(sum, zip(*laps[1:], strict=True))
+    tokens, *seconds = map(sum, zip(*calls[1:], strict=True))
     names = ["`generate`, no constraint", "`cg.generate(fast=False)`", "`cg.generate`"]
     rows = [
         {
@@ -83,8 +83,8 @@ def main():
         for name, own in zip(names, seconds, strict=True)
     ]
     print(f"{environment(device, ['transformers'])}; {arguments.dtype}\n\n{table(rows)}")
-    print(f"{same} of {len(laps)} outputs are those of stock generate. Path: {result.path}.")
-    exact = same == len(laps) or arguments.dtype != "float32"
+    print(f"{same} of {len(calls)} outputs are those of stock generate. Path: {result.path}.")
+    exact = same == len(calls) or arguments.dtype != "float32"
     sys.exit(not exact or seconds[0] / seconds[2] < TARGET)
 
 

@@ -20,11 +20,9 @@ from benchmarks.harness.clocks import timed
 from benchmarks.harness.documents import NOUNS, record
 from benchmarks.harness.models import load_tokenizer, random_model
 from benchmarks.harness.report import environment, table
-from benchmarks.harness.steering import steered
-from constrained_gen.runtime.graphs import GraphPasses
-from constrained_gen.runtime.passes import EagerPasses
+from benchmarks.harness.steering import steered, timed_passes
 
-ROUNDS, MOST = 5, 1.5
+MOST = 1.5
 chance = random.Random(0)
 
 
@@ -52,43 +50,38 @@ def cases(tokenizer):
     yield choice(100), choice(100_000)
 
 
+def per_token(model, tokenizer, constraint, text):
+    """Milliseconds in all, milliseconds outside passes, and passes."""
+    ids = [*tokenizer.encode(text, add_special_tokens=False), tokenizer.eos_token_id]
+    model.set_targets([tokenizer.encode("Go")], [ids])
+    call = partial(cg.generate, model, tokenizer, "Go", constraint, max_new_tokens=len(ids) + 500)
+    with timed_passes(model.device) as in_passes:
+        result, seconds = timed(model.device, call)
+    assert result.text == text and result.path == "fast"
+    spent = 1000 * seconds, 1000 * (seconds - sum(in_passes)), len(in_passes)
+    return [part / len(ids) for part in spent]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--tokenizer", help="a folder or a Hub name; default: Llama 3's")
-    tokenizer, on_gpu = load_tokenizer(parser.parse_args().tokenizer), torch.cuda.is_available()
-    device, passes = (
-        torch.device("cuda" if on_gpu else "cpu"),
-        GraphPasses if on_gpu else EagerPasses,
-    )
-    model = steered(random_model("llama-1b" if on_gpu else "tiny", tokenizer, device), 1, 8192)
-    in_passes, run = [], passes.run
-
-    def timed_run(*given):
-        found, seconds = timed(device, partial(run, *given))
-        in_passes.append(seconds)
-        return found
-
-    def per_token(constraint, text):
-        ids = [*tokenizer.encode(text, add_special_tokens=False), tokenizer.eos_token_id]
-        model.aim([tokenizer.encode("Go")], [ids])
-        in_passes.clear()
-        given = model, tokenizer, "Go", constraint
-        result, seconds = timed(device, partial(cg.generate, *given, max_new_tokens=len(ids) + 500))
-        assert result.text == text and result.path == "fast"
-        spent = 1000 * seconds, 1000 * (seconds - sum(in_passes)), len(in_passes)
-        return [part / len(ids) for part in spent]
-
-    passes.run = timed_run
+    parser.add_argument("--rounds", type=int, default=5, help="timed, after one to warm up")
+    arguments, on_gpu = parser.parse_args(), torch.cuda.is_available()
+    tokenizer = load_tokenizer(arguments.tokenizer)
+    device = torch.device("cuda" if on_gpu else "cpu")
+    model = random_model("llama-1b" if on_gpu else "tiny", tokenizer, device)
     rows, flat = [], True
-    for pair in cases(tokenizer):
-        own = []
-        for name, constraint, text in pair:
-            laps = [per_token(constraint, text()) for _ in range(1 + ROUNDS)][1:]
-            whole, ours, share = map(median, zip(*laps, strict=True))
-            cells = {"ms per token": whole, "Outside passes": ours, "Passes per token": share}
-            rows.append({"Case": name, **{key: f"{value:.2f}" for key, value in cells.items()}})
-            own.append(ours)
-        flat &= own[1] <= MOST * own[0]
+    with steered(model, 1, 8192):
+        for pair in cases(tokenizer):
+            own = []
+            for name, constraint, text in pair:
+                texts = [text() for _ in range(1 + arguments.rounds)]
+                calls = [per_token(model, tokenizer, constraint, one) for one in texts][1:]
+                whole, ours, share = map(median, zip(*calls, strict=True))
+                cells = {"ms per token": whole, "Outside passes": ours, "Passes per token": share}
+                rows.append({"Case": name, **{key: f"{value:.2f}" for key, value in cells.items()}})
+                own.append(ours)
+            flat &= own[1] <= MOST * own[0]
     print(f"{environment(device, ['transformers', 'llguidance'])}\n\n{table(rows)}")
     sys.exit(not flat)
 

@@ -2,122 +2,102 @@
 
     python -m benchmarks.loop --data maskbench.jsonl.xz --sets BFCL Glaive --batch 1 8 64 256
 
-Random weights are steered along documents from inside the model. Prompts are random words, so
-nothing can be drafted from them. No two rows of a case share a text, in one round or across rounds.
-On a GPU, stock `generate` uses the static cache and is compiled. Exits with 1 on a wrong output.
-Each case begins with a call that is timed apart.
+Random weights are steered along documents: invoices, and those of --data. No two rows of a case
+share a text, and each call compiles its schemas. On a GPU, stock `generate` uses the static cache
+and is compiled. Each case begins with a call that is timed apart. Exits with 1 on a wrong output.
 """
 
-import argparse
-import gc
 import itertools
 import json
 import random
 import sys
-from pathlib import Path
 from statistics import median
 
 import torch
 
 from benchmarks.harness import documents as sources
-from benchmarks.harness.contenders import OURS
-from benchmarks.harness.judge import fault
-from benchmarks.harness.models import SHAPES, load_tokenizer, random_model
-from benchmarks.harness.race import screened
-from benchmarks.harness.report import environment, table
-from benchmarks.harness.steering import steered
-from benchmarks.harness.track import TOP_K, Track, time_ratio
-
-CHOICES = {"greedy": {"do_sample": False}, "sampling": {"do_sample": True, "top_k": TOP_K}}
+from benchmarks.harness import options, paths
+from benchmarks.harness.comparison import time_ratio
+from benchmarks.harness.libraries import BASELINE, OURS, PEERS
+from benchmarks.harness.report import table
 
 
 def parse_arguments():
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser = options.new_parser(__doc__, max_new_tokens=256)
     add = parser.add_argument
-    add("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
-    add("--shape", choices=SHAPES, help="default: llama-1b on a GPU, else smol-135m")
-    add("--tokenizer", help="a folder or a Hub name; default: Llama 3's, from llama-models")
-    add("--batch", type=int, nargs="+", default=[1, 8])
-    add("--choice", choices=CHOICES, nargs="+", default=["greedy"])
-    add("--peers", nargs="*", default=["xgrammar"])
-    add("--rounds", type=int, nargs="+", default=[5], help="timed calls; one number, or per batch")
-    add("--max-new-tokens", type=int, default=256)
-    add("--data", type=Path, help="documents in MaskBench's layout, to run beside the invoices")
-    add("--sets", nargs="+", help="only the entries of --data whose names start like this")
-    add("--json", type=Path, help="a file for every call's figures, for benchmarks.loop_report")
-    arguments = parser.parse_args()
-    if arguments.sets and not arguments.data:
-        parser.error("--sets needs --data")
+    add("--peers", choices=PEERS, nargs="*", default=["xgrammar"])
+    add("--rounds", type=options.positive, nargs="+", default=[5], help="one number, or per batch")
+    arguments = options.parse(parser)
     if len(arguments.rounds) == 1:
         arguments.rounds *= len(arguments.batch)
     if len(arguments.rounds) != len(arguments.batch):
         parser.error("--rounds takes one number, or one for each of --batch")
-    if min(*arguments.rounds, *arguments.batch) < 1:
-        parser.error("--rounds and --batch must be at least 1")
     arguments.sizes = list(zip(arguments.batch, arguments.rounds, strict=True))
     return arguments
 
 
-def listed_documents(arguments, track):
-    """As many as the largest case needs, of those that every path can write."""
-    listed, ours = sources.from_file(arguments.data, arguments.sets, 0), track.entrants[OURS]
-    entrants, longest = list(track.entrants.values()), arguments.max_new_tokens // 2
-    # Not on the GPU, where a peer's kernel would set Triton up for our first call.
-    listed = screened(listed, entrants, track.tokenizer, torch.device("cpu"), longest)
-    listed = (one for one in listed if ours.compile(one.schema).accepts(one.text))
-    valid = (one for one in listed if not fault(json.loads(one.schema), one.text))
-    return sources.take(valid, max(batch * (1 + n) for batch, n in arguments.sizes), set())
+def compared_paths(peers, cuda):
+    on_graphs = {f"{name} on our graphs": paths.Path(name, paths.on_our_graphs) for name in peers}
+    # Ours is first, so that its first call finds nothing warmed up by another's.
+    return {
+        "cg.generate": paths.Path(OURS, paths.with_runtime),
+        BASELINE: paths.Path(BASELINE, paths.with_processors),
+        "generate_kwargs()": paths.Path(OURS, paths.with_generate_kwargs),
+        "logits_processor()": paths.Path(OURS, paths.with_processors),
+        **{name: paths.Path(name, paths.with_processors) for name in peers},
+        **(on_graphs if cuda else {}),
+    }
 
 
-def summary(laps):
-    first, *timed = laps
+def document_sources(arguments, comparison):
+    """By kind, a function from a seed to documents."""
+    kinds = {"invoices": lambda seed: sources.invoices(seed, 4)}
+    if arguments.data:
+        found = sources.from_file(arguments.data, arguments.sets, 0)
+        supported = comparison.supported(found, arguments.max_new_tokens // 2)
+        most = max(batch * (1 + rounds) for batch, rounds in arguments.sizes)
+        listed = sources.take(supported, most, set())
+        kinds["listed"] = lambda seed: iter(random.Random(seed).sample(listed, len(listed)))
+    return kinds
+
+
+def summary(first, measurements):
     return [
         {
             "Path": name,
-            "Tokens/s": f"{median(lap['tokens'] / lap['seconds'][name] for lap in timed):.0f}",
-            "Time against none": f"{time_ratio(timed, name):.2f}×",
-            "First call, s": f"{seconds:.2f}",
+            "Tokens/s": f"{median(call.tokens / call.seconds for call in calls):.0f}",
+            "Time against none": f"{time_ratio(measurements, name):.2f}×",
+            "Compiling, ms per call": f"{1000 * median(c.compile_seconds for c in calls):.1f}",
+            "First call, s": f"{first[name].seconds:.2f}",
         }
-        for name, seconds in first["seconds"].items()
+        for name, calls in measurements.items()
     ]
 
 
 def main():
     arguments = parse_arguments()
-    device, budget = arguments.device, arguments.max_new_tokens
-    if device.type == "cuda":
-        torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each unseen length
-    shape = arguments.shape or ("llama-1b" if device.type == "cuda" else "smol-135m")
-    tokenizer = load_tokenizer(arguments.tokenizer)
-    tokenizer.pad_token = tokenizer.eos_token
-    model = steered(random_model(shape, tokenizer, device), max(arguments.batch), 2 * budget + 64)
-    track = Track(model, tokenizer, arguments.peers, budget)
-    kinds = {"invoices": lambda seed: sources.invoices(seed, 4)}
-    if arguments.data:
-        listed = listed_documents(arguments, track)
-        kinds["listed"] = lambda seed: iter(random.Random(seed).sample(listed, len(listed)))
-    print(environment(device, ["transformers", "llguidance", *arguments.peers]))
-
+    cuda = arguments.device.type == "cuda"
+    settings = {"max_new_tokens": arguments.max_new_tokens}
+    settings |= {"cache_implementation": "static"} if cuda else {}
     records, wrong = [], set()
-    for batch, rounds in arguments.sizes:
-        torch.compiler.reset()  # or a second size would be compiled for all sizes, and run slower
-        for kind, choice in itertools.product(kinds, arguments.choice):
-            case, laps = f"{shape}, {kind}, batch {batch}, {choice}", []
-            documents, seen = kinds[kind](case), set()
-            for turn in range(1 + rounds):
-                taken = sources.take(documents, batch, seen)
-                seconds, rows, failed = track.round(taken, turn, case, **CHOICES[choice])
-                laps.append({"tokens": sum(map(len, rows)), "seconds": seconds})
-                wrong |= failed
-                gc.freeze()  # a compiled model makes each collection take most of a second
-            print(f"\n{case}\n\n{table(summary(laps))}", flush=True)
-            records.append({"documents": kind, "batch": batch, "choice": choice, "laps": laps})
-            if arguments.json:
-                arguments.json.write_text(json.dumps(records))
-    gc.unfreeze()
-    for name, entrant in track.entrants.items():
-        schema = 1000 * median(entrant.compile_seconds)
-        print(f"{name}: {entrant.setup_seconds:.2f} s per tokenizer, {schema:.1f} ms per schema")
+    with options.open_comparison(arguments, compared_paths(arguments.peers, cuda)) as comparison:
+        kinds = document_sources(arguments, comparison)
+        for batch, rounds in arguments.sizes:
+            torch.compiler.reset()  # or a second size is compiled for all sizes, and runs slower
+            for kind, choice in itertools.product(kinds, arguments.choice):
+                case = f"{arguments.shape}, {kind}, batch {batch}, {choice}"
+                documents, seen = kinds[kind](case), set()
+                batches = [sources.take(documents, batch, seen) for _ in range(1 + rounds)]
+                first, measurements = comparison.run(batches, **settings, **options.CHOICES[choice])
+                print(f"\n{case}\n\n{table(summary(first, measurements))}", flush=True)
+                calls = {name: [first[name], *timed] for name, timed in measurements.items()}
+                wrong |= {name for name in calls if not all(c.is_correct for c in calls[name])}
+                figures = {name: [call._asdict() for call in calls[name]] for name in calls}
+                records.append(
+                    {"documents": kind, "batch": batch, "choice": choice, "calls": figures}
+                )
+                if arguments.json:
+                    arguments.json.write_text(json.dumps(records))
     if wrong:
         sys.exit(f"Wrong outputs from: {', '.join(sorted(wrong))}")
 

@@ -8,20 +8,25 @@ import json
 from pathlib import Path
 from statistics import median
 
-from benchmarks.harness.contenders import BASELINE
+from benchmarks.harness.comparison import Measurement, time_ratio
+from benchmarks.harness.libraries import BASELINE
 from benchmarks.harness.report import table
-from benchmarks.harness.track import time_ratio
 
 TITLES = {"listed": "Tool calls", "invoices": "Invoices"}
 
 
+def measurements(case):
+    """By path, without the first call."""
+    return {path: [Measurement(**c) for c in calls[1:]] for path, calls in case["calls"].items()}
+
+
 def ratios(case):
-    timed = case["laps"][1:]
-    return {path: time_ratio(timed, path) for path in timed[0]["seconds"] if path != BASELINE}
+    timed = measurements(case)
+    return {path: time_ratio(timed, path) for path in timed if path != BASELINE}
 
 
 def row(case):
-    speed = median(lap["tokens"] / lap["seconds"][BASELINE] for lap in case["laps"][1:])
+    speed = median(call.tokens / call.seconds for call in measurements(case)[BASELINE])
     return {
         "Documents": f"{TITLES[case['documents']]}, {case['choice']}",
         "Batch": case["batch"],

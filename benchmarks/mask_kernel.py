@@ -45,7 +45,7 @@ def draw(batch, width, dtype, kind):
     return scores, mask, kept.masked_fill(~legal[:, :width], -math.inf)
 
 
-def contenders():
+def kernels():
     found = {"Copy": lambda scores, _: scores.clone(), "Ours": apply_mask}
     found["Ours without Triton"] = mask_portably
     if importlib.util.find_spec("xgrammar"):
@@ -91,7 +91,7 @@ def measure(batch, width, dtype, kind):
     drawn = [draw(batch, width, dtype, kind) for _ in range(count)]
     whole = whole_call(*drawn[0][:2])
     times = {}
-    for name, function in contenders().items():
+    for name, function in kernels().items():
         times[name], outputs = device_time(function, [entry[:2] for entry in drawn])
         # xgrammar leaves a stuck row at -inf.
         checked = name.startswith("Ours") or (name != "Copy" and kind != "stuck")

@@ -20,14 +20,12 @@ import constrained_gen as cg
 from benchmarks.harness import documents as sources
 from benchmarks.harness.models import load_tokenizer
 from benchmarks.harness.report import environment, table
-from constrained_gen.grammar.structural import inner
 
 TARGET = 300  # ms
 
 
 def ours(tokenizer):
     def begin(tools):
-        inner._shortest.cache_clear()  # rounds may share schemas
         constraint = cg.tool_call(tools, tokenizer, format="hermes")
         processor, ids = constraint.logits_processor(256), [0]
 
@@ -70,7 +68,7 @@ def theirs(tokenizer):
     return begin
 
 
-def lap(begin, tools, ids):
+def measure(begin, tools, ids):
     """Milliseconds to the first mask, and then through one call."""
     start = time.perf_counter()
     step = begin(tools)
@@ -88,19 +86,23 @@ def main():
     parser.add_argument("--rounds", type=int, default=5, help="timed, after a small one to warm up")
     arguments = parser.parse_args()
     tokenizer = load_tokenizer()
-    contenders = {"constrained_gen": ours(tokenizer), "xgrammar": theirs(tokenizer)}
-    laps = {name: [] for name in contenders}
+    libraries = {"constrained_gen": ours(tokenizer), "xgrammar": theirs(tokenizer)}
+    times = {name: [] for name in libraries}
     for turn, count in enumerate([3, *[arguments.tools] * arguments.rounds]):
         documents = sources.take(sources.from_file(arguments.data, ["Glaive"], turn), count, set())
+        # Rounds may share schemas, which a comment keeps from being found in a cache.
+        schemas = ({**json.loads(one.schema), "$comment": str(turn)} for one in documents)
         tools = [
-            {"name": f"tool_{turn}_{index}", "parameters": json.loads(document.schema)}
-            for index, document in enumerate(documents)
+            {"name": f"tool_{turn}_{index}", "parameters": schema}
+            for index, schema in enumerate(schemas)
         ]
         body = f'{{"name": "tool_{turn}_0", "arguments": {documents[0].text}}}'
         call = f"<tool_call>\n{body}\n</tool_call>"
-        for name, begin in contenders.items():
-            laps[name].append(lap(begin, tools, tokenizer.encode(call, add_special_tokens=False)))
-    medians = {name: [*map(median, zip(*found[1:], strict=True))] for name, found in laps.items()}
+        for name, begin in libraries.items():
+            times[name].append(
+                measure(begin, tools, tokenizer.encode(call, add_special_tokens=False))
+            )
+    medians = {name: [*map(median, zip(*found[1:], strict=True))] for name, found in times.items()}
     rows = [
         {
             "Library": name,

@@ -1,4 +1,4 @@
-"""Is every output valid and complete? Hostile walks through real masks, at tight budgets.
+"""Is every output valid and complete? Adversarial walks through real masks, at tight budgets.
 
 python -m benchmarks.validity maskbench.jsonl.xz
 """
@@ -14,9 +14,10 @@ from transformers import AutoTokenizer
 
 import constrained_gen as cg
 from benchmarks.harness.judge import fault, read_cases
-from benchmarks.harness.walks import TASTES, Walker
+from benchmarks.harness.walks import STRATEGIES, Walker
 
 SLACK = (0, 3, 12, 40)  # tokens above min_tokens; each schema gets one walk of each
+FAILURES = ("invalid", "truncated", "raised")
 
 
 def main():
@@ -54,9 +55,6 @@ def main():
     return any(counts[verdict] for verdict in FAILURES)
 
 
-FAILURES = ("invalid", "truncated", "raised")
-
-
 def try_schema(schema, tokenizer, walker, longest):
     pick = walker.random.choice
     options = {
@@ -78,11 +76,11 @@ def try_schema(schema, tokenizer, walker, longest):
         yield "not walked", None
         return
     for slack in SLACK:
-        taste, budget = str(pick(list(TASTES))), least + slack
+        strategy, budget = str(pick(list(STRATEGIES))), least + slack
         try:
-            ids = walker.walk(constraint.logits_processor(max_new_tokens=budget), taste, budget)
-        except cg.ConstraintError as error:
-            yield "raised", f"{options} {error}"
+            ids = walker.walk(constraint.logits_processor(max_new_tokens=budget), strategy, budget)
+        except Exception as error:
+            yield "raised", f"{options} {error!r}"
             continue
         text = tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
         if ids[-1] != walker.eos:

@@ -1,9 +1,10 @@
 """What the rows write: endless streams of documents, each a schema and a valid text."""
 
 import json
-import lzma
 import random
 from typing import NamedTuple
+
+from benchmarks.harness.judge import read_cases
 
 
 class Document(NamedTuple):
@@ -80,12 +81,11 @@ def from_file(path, prefixes, seed):
     Each line holds `name`, `schema` and `tests`, a list of `{"valid": ..., "data": ...}`.
     """
     documents = []
-    with (lzma.open if path.suffix == ".xz" else open)(path, "rt", encoding="utf-8") as lines:
-        for entry in map(json.loads, lines):
-            valid = [test["data"] for test in entry["tests"] if test["valid"]]
-            if valid and entry["name"].startswith(tuple(prefixes or [""])):
-                text = json.dumps(valid[0], ensure_ascii=False)
-                documents.append(Document(json.dumps(entry["schema"]), text))
+    for case in read_cases(path):
+        valid = [test["data"] for test in case["tests"] if test["valid"]]
+        if valid and case["name"].startswith(tuple(prefixes or [""])):
+            text = json.dumps(valid[0], ensure_ascii=False)
+            documents.append(Document(json.dumps(case["schema"]), text))
     random.Random(seed).shuffle(documents)
     return iter(documents)
 

@@ -5,8 +5,8 @@ import re
 import numpy as np
 import torch
 
-# What each taste likes, and what it avoids.
-TASTES = {
+# The tokens that each strategy prefers, and those that it avoids.
+STRATEGIES = {
     "whitespace": (r"^\s+$", r"[\]}]"),
     "backslashes": (r"\\|^u|\ufffd", r"[\]}]"),
     "never closing": (r",", r'["\]}]'),
@@ -23,16 +23,16 @@ class Walker:
         self.seed(seed)
         self._noise = self.random.gumbel(size=4 * len(texts)).astype(np.float32)
         self._scores = {}
-        for taste, patterns in TASTES.items():
+        for strategy, patterns in STRATEGIES.items():
             liked, avoided = ([bool(re.search(p, text)) for text in texts] for p in patterns)
-            self._scores[taste] = 12 * np.float32(liked) - 6 * np.float32(avoided)
+            self._scores[strategy] = 12 * np.float32(liked) - 6 * np.float32(avoided)
 
     def seed(self, seed):
         self.random = np.random.default_rng(seed)
 
-    def walk(self, processor, taste, budget):
+    def walk(self, processor, strategy, budget):
         """The ids of one sampled output, with EOS if it came in time."""
-        base, ids = self._scores[taste], [0]
+        base, ids = self._scores[strategy], [0]
         while len(ids) <= budget and (len(ids) == 1 or ids[-1] != self.eos):
             start = self.random.integers(3 * len(base))
             scores = torch.from_numpy(base + self._noise[start : start + len(base)])

@@ -1,12 +1,30 @@
-"""The generate benchmark's own checks, without which its figures would mean nothing."""
+"""The benchmarks' own checks, without which their figures would mean nothing."""
 
+import copy
+
+import pytest
 import torch
 
+from benchmarks import validity
+from benchmarks.harness.comparison import Comparison
 from benchmarks.harness.documents import Document, invoices, take
-from benchmarks.harness.race import Entrant, race
-from benchmarks.harness.script import Script
+from benchmarks.harness.libraries import BASELINE, OURS, ConstrainedGen
+from benchmarks.harness.models import random_model
+from benchmarks.harness.paths import Path, with_processors
+from benchmarks.harness.steering import steered
+from benchmarks.harness.walks import Walker
 
-CPU = torch.device("cpu")
+SCHEMA = '{"enum": [[1, 2], "ab"]}'
+DOCUMENTS = [Document(SCHEMA, text) for text in ("[1, 2]", '"ab"', "7")]
+
+
+@pytest.fixture
+def comparison(tokenizer):
+    tokenizer = copy.deepcopy(tokenizer)
+    tokenizer.pad_token = tokenizer.eos_token
+    with steered(random_model("tiny", tokenizer, torch.device("cpu")), 3, 256) as model:
+        paths = {name: Path(name, with_processors) for name in (BASELINE, OURS)}
+        yield Comparison(model, tokenizer, paths)
 
 
 def test_no_text_is_used_twice():
@@ -15,11 +33,22 @@ def test_no_text_is_used_twice():
     assert len({document.text for document in first + second}) == 40
 
 
-def test_rows_that_are_invalid_or_leave_their_document_are_counted(model, tokenizer):
-    schema = '{"enum": [[1, 2], "ab"]}'
-    script = Script([Document(schema, text) for text in ("[1, 2]", '"ab"', "7")], tokenizer, CPU)
-    entrants = [Entrant(name, model, tokenizer) for name in ("none", "constrained_gen")]
-    _, laps = race(entrants, script, [script], max_new_tokens=100)
-    (free,), (ours,) = laps.values()
-    assert (free.followed, free.valid, free.cut) == (3, 2, False)
-    assert (ours.followed, ours.valid, ours.cut) == (2, 3, False)
+def test_rows_that_are_invalid_or_leave_their_document_are_counted(comparison):
+    _, measurements = comparison.run([DOCUMENTS] * 2, max_new_tokens=100)
+    (free,), (ours,) = measurements.values()
+    assert (free.matching_rows, free.valid_rows, free.is_correct) == (3, 2, False)
+    assert (ours.matching_rows, ours.is_correct) == (2, False)
+
+
+def test_every_call_compiles_its_schema_anew_on_the_clock(comparison, monkeypatch):
+    seen, compile = [], ConstrainedGen.compile
+    monkeypatch.setattr(ConstrainedGen, "compile", lambda *a: seen.append(a[1]) or compile(*a))
+    _, measurements = comparison.run([DOCUMENTS[:2]] * 3, max_new_tokens=100)
+    assert len(seen) == len(set(seen)) == 3
+    assert all(0 < call.compile_seconds < call.seconds for call in measurements[OURS])
+
+
+def test_a_walk_that_raises_is_a_failure(tokenizer, monkeypatch):
+    monkeypatch.setattr(Walker, "walk", lambda *_: [][0])
+    found = validity.try_schema({"type": "boolean"}, tokenizer, Walker(tokenizer), 200)
+    assert sum(verdict in validity.FAILURES for verdict, _ in found) == len(validity.SLACK)

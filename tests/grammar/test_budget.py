@@ -8,7 +8,7 @@ import torch
 
 import constrained_gen as cg
 from benchmarks.harness.judge import fault
-from benchmarks.harness.walks import TASTES, Walker
+from benchmarks.harness.walks import STRATEGIES, Walker
 from tests import toys
 
 PROMPT = torch.tensor([[5, 6, 7]])
@@ -35,8 +35,8 @@ SCHEMAS = {
 def outputs(constraint, tokenizer, slacks=(0, 1, 7, 40)):
     walker = Walker(tokenizer)
     for budget in (constraint.min_tokens + slack for slack in slacks):
-        for taste in TASTES:
-            ids = walker.walk(constraint.logits_processor(max_new_tokens=budget), taste, budget)
+        for strategy in STRATEGIES:
+            ids = walker.walk(constraint.logits_processor(max_new_tokens=budget), strategy, budget)
             assert ids[-1] == tokenizer.eos_token_id
             yield tokenizer.decode(ids[:-1], clean_up_tokenization_spaces=False)
 

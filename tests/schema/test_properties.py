@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import constrained_gen as cg
 from benchmarks.harness.judge import fault
-from benchmarks.harness.walks import TASTES, Walker
+from benchmarks.harness.walks import STRATEGIES, Walker
 from tests.schema.strategies import VALUES, schemas
 
 SLOW = [HealthCheck.too_slow]
@@ -49,9 +49,9 @@ def test_hostile_walks_end_valid_and_in_time(
 ):
     constraint = compiled(schema, tokenizer, whitespace=whitespace, key_order=key_order)
     walker.seed(seed)
-    for taste in TASTES if constraint else ():
+    for strategy in STRATEGIES if constraint else ():
         budget = constraint.min_tokens + slack
-        ids = walker.walk(constraint.logits_processor(max_new_tokens=budget), taste, budget)
+        ids = walker.walk(constraint.logits_processor(max_new_tokens=budget), strategy, budget)
         text = tokenizer.decode(ids[:-1], clean_up_tokenization_spaces=False)
         assert ids[-1] == tokenizer.eos_token_id, text
         assert fault(schema, text) is None, text

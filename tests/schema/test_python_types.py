@@ -18,7 +18,7 @@ from pydantic import BaseModel, Field, TypeAdapter
 from typing_extensions import NotRequired, TypedDict
 
 import constrained_gen as cg
-from benchmarks.harness.walks import TASTES, Walker
+from benchmarks.harness.walks import STRATEGIES, Walker
 
 T = TypeVar("T")
 
@@ -185,9 +185,9 @@ def walker(tokenizer):
 def test_pydantic_accepts_what_is_generated(tokenizer, walker, python_type):
     constraint = cg.json_schema(python_type, tokenizer)
     walker.seed(0)
-    for taste in TASTES:
+    for strategy in STRATEGIES:
         for budget in (constraint.min_tokens + 2, constraint.min_tokens + 25):
-            ids = walker.walk(constraint.logits_processor(max_new_tokens=budget), taste, budget)
+            ids = walker.walk(constraint.logits_processor(max_new_tokens=budget), strategy, budget)
             expected = TypeAdapter(python_type).validate_json(tokenizer.decode(ids[:-1]))
             assert constraint.parse(ids) == expected
 

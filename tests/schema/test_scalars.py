@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import constrained_gen as cg
 from benchmarks.harness.judge import fault
-from benchmarks.harness.walks import TASTES, Walker
+from benchmarks.harness.walks import STRATEGIES, Walker
 from constrained_gen.schema.regular import charsets, dialects, formats
 
 NUMBER, INTEGER = {"type": "number"}, {"type": "integer"}
@@ -117,7 +117,7 @@ def test_every_leap_day(tokenizer):
 def test_formats_pass_their_checkers(tokenizer, name):
     schema = {"type": "string", "format": name, "minLength": 6}
     constraint, walker = cg.json_schema(schema, tokenizer), Walker(tokenizer)
-    for taste in TASTES:
+    for strategy in STRATEGIES:
         budget = constraint.min_tokens + 20
-        ids = walker.walk(constraint.logits_processor(max_new_tokens=budget), taste, budget)
+        ids = walker.walk(constraint.logits_processor(max_new_tokens=budget), strategy, budget)
         assert fault(schema, tokenizer.decode(ids[:-1])) is None

@@ -1,17 +1,16 @@
-"""The ways to generate that are compared. To add one, subclass `Contender` and list it below.
+"""The libraries that are compared. To add one, subclass `Library` and list it below.
 
-Each library is used as its own documentation shows, with its default settings.
+Each is used as its own documentation shows, with its default settings.
 """
 
 import json
 
-import torch
 from transformers import PrefixConstrainedLogitsProcessor
 
 import constrained_gen as cg
 
 
-class Contender:
+class Library:
     """Unconstrained generation. A subclass does its per-tokenizer work in `__init__`."""
 
     def __init__(self, model, tokenizer):
@@ -19,24 +18,14 @@ class Contender:
         self.tokenizer = tokenizer
 
     def compile(self, schema):
-        """Whatever can be kept from one call to the next for a schema."""
+        """What the library makes of a schema, given as JSON text."""
 
     def processors(self, compiled):
         """New logits processors for one call, given what `compile` made for each row."""
         return []
 
-    def generate(self, script, compiled, stopwatch, **options):
-        """The new tokens. Override this for a path that takes more than processors."""
-        output = self.model.generate(
-            script.prompts,
-            attention_mask=torch.ones_like(script.prompts),
-            logits_processor=[script, *stopwatch.around(self.processors(compiled))],
-            **options,
-        )
-        return output[:, script.prompts.shape[1] :]
 
-
-class ConstrainedGen(Contender):
+class ConstrainedGen(Library):
     def __init__(self, model, tokenizer):
         super().__init__(model, tokenizer)
         cg.choice(["a"], tokenizer, model=model)  # The first constraint reads the vocabulary.
@@ -48,7 +37,7 @@ class ConstrainedGen(Contender):
         return [compiled[0].logits_processor() if _one(compiled) else cg.logits_processor(compiled)]
 
 
-class XGrammar(Contender):
+class XGrammar(Library):
     def __init__(self, model, tokenizer):
         import xgrammar
         from xgrammar.contrib.hf import LogitsProcessor
@@ -65,7 +54,7 @@ class XGrammar(Contender):
         return [self._processor(compiled)]
 
 
-class Outlines(Contender):
+class Outlines(Library):
     def __init__(self, model, tokenizer):
         import outlines
         from outlines.backends.outlines_core import OutlinesCoreBackend, OutlinesCoreLogitsProcessor
@@ -91,7 +80,7 @@ class Outlines(Contender):
         return [row_by_row]
 
 
-class FormatEnforcer(Contender):
+class FormatEnforcer(Library):
     """Through its core, since its transformers module does not import on transformers 5."""
 
     def __init__(self, model, tokenizer):
@@ -105,7 +94,7 @@ class FormatEnforcer(Contender):
         lead = tokenizer.encode("0", add_special_tokens=False)[-1]
         inside = [text[1:] for text in tokenizer.batch_decode([[lead, token] for token in ids])]
         alone = tokenizer.batch_decode([[token] for token in ids])
-        self._compiled.vocabulary = lmformatenforcer.TokenEnforcerTokenizerData(
+        self._vocabulary = lmformatenforcer.TokenEnforcerTokenizerData(
             [(token, a, len(a) > len(b)) for token, a, b in zip(ids, inside, alone, strict=True)],
             lambda tokens: tokenizer.decode(tokens).rstrip("\ufffd"),
             tokenizer.eos_token_id,
@@ -117,9 +106,7 @@ class FormatEnforcer(Contender):
         return self._library.JsonSchemaParser(json.loads(schema))
 
     def processors(self, compiled):
-        enforcers = {
-            id(p): self._library.TokenEnforcer(self._compiled.vocabulary, p) for p in compiled
-        }
+        enforcers = {id(p): self._library.TokenEnforcer(self._vocabulary, p) for p in compiled}
 
         def allowed(row, input_ids):
             enforcer = enforcers[id(compiled[row])]
@@ -135,4 +122,4 @@ def _one(compiled):
 
 BASELINE, OURS = "none", "constrained_gen"
 PEERS = {"xgrammar": XGrammar, "outlines": Outlines, "lm-format-enforcer": FormatEnforcer}
-CONTENDERS = {BASELINE: Contender, OURS: ConstrainedGen, **PEERS}
+LIBRARIES = {BASELINE: Library, OURS: ConstrainedGen, **PEERS}
