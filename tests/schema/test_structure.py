@@ -164,7 +164,7 @@ def test_other_documents_are_passed_in(tokenizer):
         (INTEGER | {"multipleOf": 7, "maximum": 99}, "1", "4"),
     ],
 )
-def test_guards_act_on_the_masks(tokenizer, schema, start, expected):
+def test_checks_act_on_the_masks(tokenizer, schema, start, expected):
     processor = cg.json_schema(schema, tokenizer, whitespace="compact").logits_processor()
     ids = tokenizer.encode(start, add_special_tokens=False)
     allowed = toys.allowed_after(processor, ids, len(tokenizer))
@@ -184,13 +184,13 @@ def test_guards_act_on_the_masks(tokenizer, schema, start, expected):
 def test_masks_agree_with_stepping_through_forks_and_rollbacks(tokenizer, schema):
     """Shortcuts (token groups, remembered masks) against taking each token in turn."""
     constraint = cg.json_schema(schema, tokenizer)
-    rules, chance = constraint._compiled._planner().grammar, random.Random(0)
-    texts = rules.ids.vocabulary.tokens
+    grammar, chance = constraint._compiled._planner().grammar, random.Random(0)
+    texts = grammar.ids.vocabulary.tokens
     processor, ids = constraint.logits_processor(), []
     for _ in range(80):
         scores = processor(torch.tensor([[0, *ids]]), torch.zeros(1, len(tokenizer)))[0]
         allowed = [token for token in scores.isfinite().nonzero()[:, 0].tolist() if texts[token]]
-        matcher = rules.backend.matcher()
+        matcher = grammar.backend.matcher()
         assert matcher.accept_tokens(ids)
         assert allowed == [
             t for t, text in enumerate(texts) if text and matcher.fork().accept_token(t)

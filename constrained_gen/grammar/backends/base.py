@@ -1,4 +1,4 @@
-"""What every engine offers. Engines know nothing of torch, EOS or padding."""
+"""What every backend offers. Backends know nothing of torch, EOS or padding."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ TokenBitmask = NDArray[np.int32]
 class Matcher(ABC):
     """One position in a grammar. Ids index `Vocabulary.table`; callers keep them in range.
 
-    A failure inside the engine raises `ConstraintError`; it never shows as a refusal or a mask.
+    A failure inside the backend raises `ConstraintError`; it never shows as a refusal or a mask.
     A matcher belongs to one thread at a time.
     """
 

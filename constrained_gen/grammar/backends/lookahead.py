@@ -74,28 +74,28 @@ def look_ahead(
         cached: Lookahead = state.notes[key]
         return cached
 
-    lookahead, trial = Lookahead(spellings), EndingChecker(position, spellings, deep)
+    lookahead, checker = Lookahead(spellings), EndingChecker(position, spellings, deep)
     allowed = np.unpackbits(row.view(np.uint8), bitorder="little").view(bool)
     if scan is None or scan.string >= 0:
         lookahead.inside = state.terms, scan is not None
         labels, examples = spellings.groups(*lookahead.inside)
-        lookahead.by_label = [None, *map(trial.ending, examples)]
+        lookahead.by_label = [None, *map(checker.ending, examples)]
         alone = allowed & (spellings.blank if scan is None else spellings.quoted)
         if scan is not None and state.sensitive:
             # A group's example must make the string new, as the rest of the group does.
-            alike = trial.lookalikes(lookahead.by_label)
+            alike = checker.colliding(lookahead.by_label)
             for label, example in enumerate(examples, 1):
                 if example in alike:
                     others = (t for t in np.flatnonzero(labels == label).tolist() if t not in alike)
-                    lookahead.by_label[label] = trial.ending(next(others, example))
-            alone[list(alike | trial.lookalikes(lookahead.by_label))] = True
+                    lookahead.by_label[label] = checker.ending(next(others, example))
+            alone[list(alike | checker.colliding(lookahead.by_label))] = True
         if language.needs_check:  # then the grammar also allows tokens that no term does
             alone |= allowed & spellings.real & (labels == 0)
     else:
         alone = allowed & (spellings.real | spellings.blank)
-    lookahead.single = {token: trial.ending(token) for token in np.flatnonzero(alone).tolist()}
+    lookahead.single = {token: checker.ending(token) for token in np.flatnonzero(alone).tolist()}
     lookahead.endings = frozenset([*lookahead.single.values(), *lookahead.by_label[1:]])
-    if not trial.used_text:
+    if not checker.used_text:
         state.notes[key] = lookahead
     return lookahead
 
@@ -131,14 +131,14 @@ class EndingChecker:
         if not compared:
             return state.completion
         self.used_text = True
-        kind, leaf = self._likeness(data, state)
+        kind, leaf = self._equivalence_key(data, state)
         if (state, kind) not in self._checked:
             self._checked[state, kind] = self._check(data)
         ending = self._checked[state, kind]
         # The ending may itself have picked this very string or number.
         return self._check(data) if leaf and ending and leaf in ending else ending
 
-    def lookalikes(self, endings: Iterable[bytes | None]) -> set[int]:
+    def colliding(self, endings: Iterable[bytes | None]) -> set[int]:
         """Tokens after which the open string could still equal another in the document."""
         others = self._strings.union(*(ending.split(b'"')[2:] for ending in set(endings) if ending))
         rests = (other[len(self._open) :] for other in others if other.startswith(self._open))
@@ -148,7 +148,7 @@ class EndingChecker:
         following = self._position.feed(data)
         return following.finish(careful=self._deep) if following else None
 
-    def _likeness(self, data: bytes, after: State) -> tuple[Hashable, bytes | None]:
+    def _equivalence_key(self, data: bytes, after: State) -> tuple[Hashable, bytes | None]:
         """What matters about a token, and the new leaf that it writes, if that is all it adds."""
         scan = self._position.scan
         assert scan is not None

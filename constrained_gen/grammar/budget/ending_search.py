@@ -17,7 +17,7 @@ from constrained_gen.schema.regular.shortest import PREFERENCE
 
 _CLOSERS, _SEPARATORS, _OPENERS = b"\"')]}>;", b"\n:,=@. ", b"\t\r([{<\\"
 _MIDDLE = PREFERENCE.translate(None, _CLOSERS + _SEPARATORS + _OPENERS)
-_LIKED = _CLOSERS + _SEPARATORS + _MIDDLE + _OPENERS
+_ORDER = _CLOSERS + _SEPARATORS + _MIDDLE + _OPENERS
 LONGEST = 2000
 
 
@@ -59,7 +59,7 @@ class _Walk:
         spellable = choices.translate(
             None, choices.translate(None, self._grammar.ids.speller.alphabet)
         )
-        byte = min(spellable or choices, key=lambda byte: self._reluctance(choices, byte))
+        byte = min(spellable or choices, key=lambda byte: self._penalty(choices, byte))
         self._taken[choices, _kind(byte)] += 1
         return self._take(bytes([byte]))
 
@@ -80,9 +80,9 @@ class _Walk:
         word, shift = divmod(len(self._vocabulary), 32)
         self._matcher.fill_bitmask(self._row)
         refused = np.flatnonzero(~to_flags(self._row[word:])[shift : shift + 256])
-        return _LIKED.translate(None, refused.astype(np.uint8).tobytes())
+        return _ORDER.translate(None, refused.astype(np.uint8).tobytes())
 
-    def _reluctance(self, choices: bytes, byte: int) -> float:
+    def _penalty(self, choices: bytes, byte: int) -> float:
         # Closing again and again is progress; opening is a last resort.
         times = self._taken[choices, _kind(byte)]
         return times // 8 if byte in _CLOSERS else times + 8 * (byte in _OPENERS)

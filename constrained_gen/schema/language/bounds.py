@@ -22,11 +22,11 @@ from constrained_gen.schema.regular.terms import (
 )
 
 _EXPLORED = 120
-_NOVEL = 3  # characters that are enough to make free text unlike any key or item so far
+_DISTINCT = 3  # characters that are enough to make free text unlike any key or item so far
 
 
 class Bounds:
-    """Holds for graphs without guards, which can make an ending longer than any rule shows."""
+    """Holds where no rule `needs_check`: a check can make an ending longer than the rule shows."""
 
     def __init__(self, nodes: list[Node], layout: Layout):
         self._root = nodes[0]
@@ -73,9 +73,9 @@ def _children(rule: Rule, layout: Layout) -> Iterator[tuple[float, Node, int]]:
     """Each child, with the most that the container needs before and after it."""
     comma, colon = len(layout.comma), len(layout.colon)
     if isinstance(rule, ArrayRule):
-        novel = _NOVEL * rule.unique
-        after = sum(comma + len(text) + novel for text in rule.rest(rule.start, layout) or ())
-        yield from ((comma, child, after + novel + 1) for child in rule.children())
+        distinct = _DISTINCT * rule.unique
+        after = sum(comma + len(text) + distinct for text in rule.rest(rule.start, layout) or ())
+        yield from ((comma, child, after + distinct + 1) for child in rule.children())
         return
     sizes = [
         comma + len(member.key) + colon + len(member.node.text or b"") if member.required else 0
@@ -114,7 +114,7 @@ def _reach(term: Term) -> float:
     if isinstance(term, Both) and len(term.parts) == 2 and strings.KEY_TEXT in term.parts:
         other = term.parts[term.parts[0] is strings.KEY_TEXT]
         if isinstance(other, Not) and isinstance(other.parts[0], Words):
-            return reach(strings.KEY_TEXT) + _NOVEL
+            return reach(strings.KEY_TEXT) + _DISTINCT
     return _explored(term) if isinstance(term, Both) else math.inf
 
 

@@ -38,7 +38,7 @@ class Move(NamedTuple):
 
 class Item(NamedTuple):
     node: Node
-    hits: tuple[int, ...] = ()  # what it adds to each tally of `contains`
+    hits: tuple[int, ...] = ()  # what it adds to each counter of `contains`
 
 
 @dataclass(eq=False, repr=False)
@@ -47,18 +47,18 @@ class ArrayRule:
     low: int
     high: float
     unique: bool
-    tallies: tuple[tuple[int, float], ...]
+    counters: tuple[tuple[int, float], ...]
 
     opener, closer = b"[", b"]"
 
     @property
     def start(self) -> Any:
-        return 0, (0,) * len(self.tallies)
+        return 0, (0,) * len(self.counters)
 
     @property
     def needs_check(self) -> bool:
         """Whether the grammar admits more than the rule does."""
-        return self.unique or bool(self.tallies)
+        return self.unique or bool(self.counters)
 
     def children(self) -> Iterator[Node]:
         return (item.node for choices in self.items for item in choices)
@@ -71,21 +71,21 @@ class ArrayRule:
         last = len(self.items) - 1
         after = index + 1 if self.high < math.inf else min(index + 1, max(self.low, last))
         for node, hits in self.items[min(index, last)]:
-            tallied = list(zip(counts, hits, self.tallies, strict=True))
-            if node.text is not None and all(n + hit <= high for n, hit, (_, high) in tallied):
+            counted = list(zip(counts, hits, self.counters, strict=True))
+            if node.text is not None and all(n + hit <= high for n, hit, (_, high) in counted):
                 kept = (
                     n + hit if high < math.inf else min(n + hit, low)
-                    for n, hit, (low, high) in tallied
+                    for n, hit, (low, high) in counted
                 )
                 yield Move(None, node, (after, tuple(kept)))
 
     def final(self, state: Any) -> bool:
         index, counts = state
-        enough = (count >= low for count, (low, _) in zip(counts, self.tallies, strict=True))
+        enough = (count >= low for count, (low, _) in zip(counts, self.counters, strict=True))
         return index >= self.low and all(enough)
 
     def rest(self, state: Any, layout: Layout) -> list[bytes] | None:
-        if not self.tallies:
+        if not self.counters:
             last = len(self.items) - 1
             choices = (self.items[min(index, last)] for index in range(state[0], self.low))
             texts = [entry[0].node.text if entry else None for entry in choices]

@@ -24,7 +24,7 @@ from constrained_gen.schema.language.lowering import Lowering
 from constrained_gen.schema.language.machine import LEXEME, Machine
 from constrained_gen.schema.language.position import Position
 from constrained_gen.schema.language.scanner import Scan
-from constrained_gen.schema.language.settling import settle
+from constrained_gen.schema.language.shortest_values import assign_shortest
 from constrained_gen.schema.regular import strings
 from constrained_gen.schema.regular.multiples import Multiple
 from constrained_gen.schema.regular.shortest import shortest
@@ -52,7 +52,7 @@ class Language:
         # The common `set[str]` is as easy as keys are: a repeat can always go on to be new.
         self.unique_strings = (
             self._unique and not multiples and all(map(_is_set_of_strings, loose))
-        ) and all(map(_has_one_reading, self.nodes))
+        ) and all(map(_is_unambiguous, self.nodes))
         # Whether a grammar admits more than this language, repeated strings and depth aside.
         self.needs_check = multiples or (bool(loose) and not self.unique_strings)
         self.free_keys = any(isinstance(rule, ObjectRule) and rule.extras for rule in rules)
@@ -69,7 +69,7 @@ class Language:
             document = Document(json.loads(spec.schema), json.loads(spec.documents))
             lowering = Lowering(document, ordered=spec.key_order == "declared")
             root = lowering.run()
-            settle(root, _layout(spec.whitespace))
+            assign_shortest(root, _layout(spec.whitespace))
         except RecursionError:
             raise UnsupportedSchema(
                 "The schema chains too many references or combinators. Flatten it."
@@ -121,13 +121,13 @@ def _layout(whitespace: str | None) -> Layout:
 
 
 def _is_set_of_strings(rule: Rule) -> bool:
-    if not isinstance(rule, ArrayRule) or rule.tallies:
+    if not isinstance(rule, ArrayRule) or rule.counters:
         return False
     options = (option for node in rule.children() for option in node.options)
     return all(isinstance(option, Term) and strings.is_free(option) for option in options)
 
 
-def _has_one_reading(node: Node) -> bool:
+def _is_unambiguous(node: Node) -> bool:
     kinds = [type(option) for option in node.options if not isinstance(option, Term)]
     return len(kinds) == len(set(kinds))
 

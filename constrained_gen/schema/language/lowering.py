@@ -41,11 +41,12 @@ from constrained_gen.schema.regular.terms import (
     both,
     literal,
     negate,
+    shared,
     words,
 )
 
 _KEY_CLASSES = 24  # combinations of overlapping `patternProperties` that extra keys may have
-_TALLIES = 4
+_COUNTERS = 4
 
 
 class Lowering:
@@ -119,7 +120,7 @@ class Lowering:
         if isinstance(shape, Atom):
             return literal(shape.text)
         if isinstance(shape, Number):
-            term = scalars.number(shape)
+            term = shared(("number", repr(shape)), scalars.number, shape)
         else:
             assert isinstance(shape, String)
             term = scalars.string(shape, compared)
@@ -130,8 +131,8 @@ class Lowering:
 
     def _array(self, shape: Array, wanted: Demand, compared: bool) -> Rule:
         counts = shape.counts
-        if len(counts) > _TALLIES:
-            reason = f"one array has more than {_TALLIES} such conditions"
+        if len(counts) > _COUNTERS:
+            reason = f"one array has more than {_COUNTERS} such conditions"
             raise self._refuse(wanted, ("contains",), reason)
         unique = shape.unique and shape.high > 1
         if unique and shape.low > limits.DISTINCT:

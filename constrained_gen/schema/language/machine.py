@@ -1,6 +1,6 @@
 """A pushdown automaton over the graph. It knows, at any byte, the shortest way to finish.
 
-The engine makes the masks; this runs beside it only for guards and near the end of a budget. It
+The backend makes the masks; this runs beside it only for checks and near the end of a budget. It
 takes any whitespace between tokens, and leaves repeated keys and items to the scanner.
 """
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
 from typing import NamedTuple
 
 _COLON, _COMMA = b":,"
@@ -31,7 +30,7 @@ class Spot(NamedTuple):
         if byte in b"]}":
             return Spot(self.open[:-1], byte, b"", self.style)
         opened = self.open + bytes([byte]) if byte in b"[{" else self.open
-        return Spot(opened, byte, b"", _learnt(self) if self.last in b"{[,:" else self.style)
+        return Spot(opened, byte, b"", _updated_style(self) if self.last in b"{[,:" else self.style)
 
     def gap(self, byte: int) -> bytes:
         """What is still to be written of the whitespace before `byte`."""
@@ -49,8 +48,7 @@ class Spot(NamedTuple):
         return gap[len(self.blank) :] if gap.startswith(self.blank) else b""
 
 
-@lru_cache(maxsize=1024)
-def _learnt(spot: Spot) -> Style:
+def _updated_style(spot: Spot) -> Style:
     blank, style, in_array = spot.blank, spot.style, spot.open.endswith(b"[")
     if spot.last == _COLON:
         return style._replace(colon=blank, comma=style.comma if blank else b"")

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 from fractions import Fraction
-from functools import lru_cache
 from typing import NamedTuple
 
 from constrained_gen.schema.limits import DIGITS
@@ -56,19 +55,16 @@ class Range(NamedTuple):
         return self.low > self.high or (self.low == self.high and not self.holds(self.low))
 
 
-@lru_cache(maxsize=256)
 def integers(span: Range) -> Term:
     negative = span.mirrored().meet(Range(1))
     return alt(_naturals(span), cat(literal("-"), _naturals(negative)))
 
 
-@lru_cache(maxsize=256)
 def decimals(span: Range, exponent: bool = True) -> Term:
     """The spellings with a point or an exponent."""
     return alt(_unsigned(span, exponent), cat(literal("-"), _unsigned(span.mirrored(), exponent)))
 
 
-@lru_cache(maxsize=1)
 def any_number() -> Term:
     """As `integers` and `decimals` with no bounds, but in one piece, which compiles faster."""
     plain = rf"(0|[1-9][0-9]{{0,{DIGITS - 1}}})(\.[0-9]{{1,{DIGITS}}})?({_EXPONENT})?"

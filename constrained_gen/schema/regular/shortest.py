@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import heapq
 import itertools
 import string
 from collections.abc import Iterable
-from functools import lru_cache
 
 from constrained_gen.schema.regular.terms import (
     NOTHING,
@@ -21,8 +21,10 @@ from constrained_gen.schema.regular.terms import (
 )
 
 # Filler should look harmless, and be something that every tokenizer can spell.
-_LIKED = (string.ascii_lowercase + string.digits + string.ascii_uppercase + "_-. ").encode()
-PREFERENCE = bytes(dict.fromkeys([*_LIKED, *range(0x21, 0x7F), *b"\n\t", *range(256)]))
+_FILLER = (string.ascii_lowercase + string.digits + string.ascii_uppercase + "_-. ").encode()
+PREFERENCE = bytes(dict.fromkeys([*_FILLER, *range(0x21, 0x7F), *b"\n\t", *range(256)]))
+_RANK = bytes(PREFERENCE.index(byte) for byte in range(256))
+_BITS = bytes.maketrans(b"01", b"\0\1")
 
 _SEARCH_STEPS = 1500
 
@@ -46,14 +48,26 @@ def is_empty(term: Term) -> bool:
     return shortest(term) is None and "exhausted" in term.notes
 
 
-@lru_cache(maxsize=4096)
 def byte_classes(heads: frozenset[int]) -> tuple[bytes, ...]:
-    """The bytes in `heads`, grouped by the sets that they are in, the most liked first."""
-    groups: dict[tuple[int, ...], bytearray] = {}
-    for byte in PREFERENCE:
-        if key := tuple(mask for mask in heads if mask >> byte & 1):
-            groups.setdefault(key, bytearray()).append(byte)
-    return tuple(map(bytes, groups.values()))
+    """The bytes in `heads`, grouped by the sets that they are in, the preferred first."""
+    singles, classes = 0, []  # as bit masks; most heads are one byte, which needs no splitting
+    for head in heads:
+        if head & (head - 1) == 0:
+            singles |= head
+            continue
+        split = []
+        for known in classes:
+            split += known & head, known & ~head
+            head &= ~known
+        classes = [mask for mask in (*split, head) if mask]
+    groups = [_members(mask & ~singles) for mask in classes if mask & ~singles]
+    groups += [bytes([byte]) for byte in _members(singles)]
+    return tuple(sorted(groups, key=lambda group: _RANK[group[0]]))
+
+
+def _members(mask: int) -> bytes:
+    bits = f"{mask:0256b}".encode()[::-1].translate(_BITS)
+    return bytes(itertools.compress(PREFERENCE, PREFERENCE.translate(bits)))
 
 
 def _find(term: Term) -> bytes | None:
@@ -77,9 +91,6 @@ def _find(term: Term) -> bytes | None:
     return term.find() if hasattr(term, "find") else _search(term)
 
 
-_RANK = bytes(PREFERENCE.index(byte) for byte in range(256))
-
-
 def _best(texts: Iterable[bytes | None]) -> bytes | None:
     found = (text for text in texts if text is not None)
     return min(found, key=lambda text: (len(text), text.translate(_RANK)), default=None)
@@ -87,7 +98,7 @@ def _best(texts: Iterable[bytes | None]) -> bytes | None:
 
 def _search(start: Term) -> bytes | None:
     """Best-first over derivatives. It leaves its answer on the path, for the steps to come."""
-    order = itertools.count()
+    order, classes = itertools.count(), functools.cache(byte_classes)
     queue = [(0, 0, next(order), start, False)]
     came_from: dict[Term, tuple[Term, int] | None] = {start: None}
     for _ in range(_SEARCH_STEPS + 4 * start.least):
@@ -105,7 +116,7 @@ def _search(start: Term) -> bytes | None:
                 if len(text) < 512 or len(text) % 64 == 0:
                     term.notes["shortest"] = text
             return text
-        groups = byte_classes(term.heads)
+        groups = classes(term.heads)
         plain = [group[0] for group in groups if group[0] < 0x80]
         others = [group[0] for group in groups if group[0] >= 0x80]
         # Other characters are rarely needed and costly to step through, so they wait.

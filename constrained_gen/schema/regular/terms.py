@@ -226,7 +226,8 @@ class Not(Term):
 _shared: WeakValueDictionary[Hashable, Term] = WeakValueDictionary()
 
 
-def _share(key: Hashable, kind: Callable[..., Term], *args: Any) -> Term:
+def shared(key: Hashable, kind: Callable[..., Term], *args: Any) -> Term:
+    """`kind(*args)`, built once for as long as anything uses it."""
     found = _shared.get(key)
     if found is None:
         found = _shared[key] = kind(*args)
@@ -238,17 +239,17 @@ def _mask(low: int, high: int) -> int:
 
 
 def _byte(mask: int) -> Term:
-    return _share(("byte", mask), Byte, mask)
+    return shared(("byte", mask), Byte, mask)
 
 
 def chars(ranges: Ranges) -> Term:
     ranges = charsets.common(ranges, charsets.EVERY)
-    return _share(("chars", ranges), Chars, ranges) if ranges else NOTHING
+    return shared(("chars", ranges), Chars, ranges) if ranges else NOTHING
 
 
 def words(texts: Iterable[bytes]) -> Term:
     texts = frozenset(texts)
-    return _share(texts, Words, texts) if texts else NOTHING
+    return shared(texts, Words, texts) if texts else NOTHING
 
 
 def literal(text: str) -> Term:
@@ -264,7 +265,7 @@ def cat(*terms: Term) -> Term:
             parts += term.parts if isinstance(term, Cat) else (term,)
     if len(parts) < 2:
         return parts[0] if parts else EMPTY
-    return _share(("cat", *map(id, parts)), Cat, tuple(parts))
+    return shared(("cat", *map(id, parts)), Cat, tuple(parts))
 
 
 def alt(*terms: Term) -> Term:
@@ -275,7 +276,7 @@ def alt(*terms: Term) -> Term:
         parts = (merged, *(part for part in parts if not isinstance(part, Words)))
     if len(parts) < 2:
         return parts[0] if parts else NOTHING
-    return _share(("alt", frozenset(map(id, parts))), Alt, parts)
+    return shared(("alt", frozenset(map(id, parts))), Alt, parts)
 
 
 def repeat(term: Term, low: int = 0, high: int | None = None) -> Term:
@@ -286,7 +287,7 @@ def repeat(term: Term, low: int = 0, high: int | None = None) -> Term:
         return NOTHING if low else EMPTY
     if high == 1 and (low == 1 or term.nullable):
         return term
-    return _share(("repeat", id(term), low, high), Repeat, term, low, high)
+    return shared(("repeat", id(term), low, high), Repeat, term, low, high)
 
 
 def optional(term: Term) -> Term:
@@ -301,11 +302,11 @@ def both(*terms: Term) -> Term:
         return EMPTY if all(part.nullable for part in parts) else NOTHING
     if len(parts) < 2:
         return parts[0] if parts else _ANY_BYTES
-    return _share(("both", frozenset(map(id, parts))), Both, parts)
+    return shared(("both", frozenset(map(id, parts))), Both, parts)
 
 
 def negate(term: Term) -> Term:
-    return term.parts[0] if isinstance(term, Not) else _share(("not", id(term)), Not, term)
+    return term.parts[0] if isinstance(term, Not) else shared(("not", id(term)), Not, term)
 
 
 def _distinct(terms: Iterable[Term], kind: type[Term], neutral: Term) -> tuple[Term, ...]:

@@ -1,4 +1,4 @@
-"""The default engine."""
+"""Compiling for llguidance, and its matcher."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
-"""Masks remembered by place in the language, for constraints that serve many rows.
+"""Masks cached by parser state, for constraints that serve many rows.
 
-Rows with different text pass through the same few places. At a known one, the engine is not
-called at all: it catches up on the tokens that it missed when a new place comes.
+Rows with different text pass through the same few states. At a known one, llguidance is not
+called at all: it catches up on the tokens that it missed when a new state comes.
 """
 
 from __future__ import annotations
@@ -104,7 +104,7 @@ class CachingMatcher(Matcher):
     def _engine(self) -> Matcher:
         if self._fed < len(self._tokens):
             taken = self._inner.accept_tokens(self._tokens[self._fed :])
-            assert taken, "a remembered mask allowed a token that the engine refuses"
+            assert taken, "a cached mask allowed a token that the engine refuses"
             self._fed = len(self._tokens)
         return self._inner
 

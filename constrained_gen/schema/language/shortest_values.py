@@ -21,7 +21,7 @@ from constrained_gen.schema.regular.shortest import shortest
 from constrained_gen.schema.regular.terms import Term
 
 
-def settle(root: Node, layout: Layout) -> None:
+def assign_shortest(root: Node, layout: Layout) -> None:
     # Children mostly come before their parents, so few rounds are needed.
     nodes = reachable(root)[::-1]
     rules = [option for node in nodes for option in node.options if not isinstance(option, Term)]
@@ -73,7 +73,7 @@ def _text(option: Term | Rule, exact: dict[Rule, bytes | None], layout: Layout) 
 def _needs_distinct(rule: Rule) -> bool:
     if isinstance(rule, ObjectRule):
         return rule.low > 1 and bool(rule.extras)
-    return rule.unique and (rule.low > 1 or bool(rule.tallies))
+    return rule.unique and (rule.low > 1 or bool(rule.counters))
 
 
 def _prune(rule: Rule) -> None:
