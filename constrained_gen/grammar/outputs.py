@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import codecs
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from pydantic_core import from_json
-
 from constrained_gen.errors import ConstraintError, Incomplete
 from constrained_gen.grammar.budget.planner import BudgetPlanner, Prompt
+from constrained_gen.grammar.partial_json import PartialJsonParser
 from constrained_gen.schema.specs import JsonSpec, Spec
+from constrained_gen.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)
@@ -91,11 +92,12 @@ class PlainOutputs(Outputs):
         return self._parse(encoded(text))
 
     def incremental_parser(self, prompt: Prompt, matched: bool) -> IncrementalParser:
+        decoder, values = IncrementalDecoder(self._vocabulary), PartialValues(self._spec)
+
         def follow(ids: list[int]) -> Output:
-            known = (token for token in ids if token < len(self._vocabulary))
-            text = self._vocabulary.decode(known).decode(errors="ignore")
+            text = decoder.text(ids)
             value = partial(self._spec.value, text) if matched else partial(self._checked, ids)
-            return Output(text, value, partial(so_far, self._spec, text), text)
+            return Output(text, value, partial(values.answer, text), text)
 
         return follow
 
@@ -112,18 +114,45 @@ class PlainOutputs(Outputs):
         return self._spec.value(data.decode())
 
 
-def so_far(spec: Spec | None, text: str) -> Any:
-    """What an unfinished text says: plain data for JSON, and None before any has begun."""
-    if not isinstance(spec, JsonSpec):
-        return text
-    try:
-        return from_json(text, allow_partial="trailing-strings")
-    except ValueError:
-        return None
+class IncrementalDecoder:
+    """The text of one row, without half a character. Each id is decoded once."""
+
+    def __init__(self, vocabulary: Vocabulary):
+        self._vocabulary = vocabulary
+        self._reset()
+
+    def _reset(self) -> None:
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="ignore")
+        self._text, self._count, self._first = "", 0, True
+
+    def text(self, ids: list[int]) -> str:
+        if len(ids) < self._count:
+            self._reset()
+        pieces = []
+        for token in ids[self._count :]:
+            if token < len(self._vocabulary):
+                pieces.append(self._vocabulary.spelling(token, self._first))
+                self._first = False
+        self._count = len(ids)
+        self._text += self._utf8.decode(b"".join(pieces))
+        return self._text
 
 
-def calls_so_far(calls: list[tuple[str, str]]) -> list[ToolCall]:
-    return [ToolCall(name, so_far(JsonSpec("true"), text) or {}) for name, text in calls]
+class PartialValues:
+    """What the unfinished texts of one row say."""
+
+    def __init__(self, answer: Spec | None):
+        self._answer = PartialJsonParser() if isinstance(answer, JsonSpec) else None
+        self._arguments: list[PartialJsonParser] = []
+
+    def answer(self, text: str) -> Any:
+        """Plain data for JSON, and None before any has begun; otherwise the text."""
+        return self._answer.value(text) if self._answer else text
+
+    def calls(self, calls: list[tuple[str, str]]) -> list[ToolCall]:
+        self._arguments += (PartialJsonParser() for _ in calls[len(self._arguments) :])
+        pairs = zip(calls, self._arguments, strict=False)
+        return [ToolCall(name, parser.value(text) or {}) for (name, text), parser in pairs]
 
 
 def encoded(text: str) -> bytes:

@@ -12,11 +12,10 @@ from constrained_gen.grammar.outputs import (
     IncrementalParser,
     Output,
     Outputs,
+    PartialValues,
     ToolCall,
-    calls_so_far,
     encoded,
     refusal,
-    so_far,
     stops_early,
 )
 from constrained_gen.grammar.structural.inner import InnerGrammar
@@ -112,6 +111,7 @@ class ReplyOutputs(Outputs):
 
     def incremental_parser(self, prompt: Prompt, matched: bool) -> IncrementalParser:
         reader = ReplyParser(self._planner.for_prompt(prompt).reply_grammar, self._spec.thinking)
+        values = PartialValues(self._spec.answer)
 
         def follow(ids: list[int]) -> Output:
             rest = ids[reader.count :]
@@ -124,11 +124,11 @@ class ReplyOutputs(Outputs):
                 return self._value(reader)
 
             sure = "" if reader.may_be_start_tag else text
-            unfinished = partial(so_far, self._spec.answer, sure)
+            unfinished = partial(values.answer, sure)
             return Output(
                 text,
                 value,
-                partial(calls_so_far, calls) if calling else unfinished,
+                partial(values.calls, calls) if calling else unfinished,
                 sure,
                 reasoning,
                 calling,
