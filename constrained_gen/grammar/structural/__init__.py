@@ -1,1 +1,6 @@
-"""Replies with more than an answer in them: a thinking block first, or tool calls."""
+"""Replies with structure around the answer: a thinking block, tool calls, free text.
+
+`layout` turns a `ReplySpec` into a graph of `stages`, and `automaton` runs that graph over bytes.
+The answer and each tool's arguments are *parts*, which a backend matches (`inner`). `matcher` joins
+the two, with the masks of `tables` outside parts.
+"""

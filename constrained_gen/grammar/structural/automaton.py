@@ -1,4 +1,4 @@
-"""All the ways to read a reply's text so far, outside its inner grammars."""
+"""A lazily built DFA over a reply's stages. Each state is a set of NFA threads."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ from functools import cached_property
 
 from constrained_gen.grammar.structural.stages import (
     END,
+    Alternatives,
     Commit,
-    Either,
     Event,
-    Free,
+    FreeText,
     Part,
     Stage,
     Tag,
@@ -22,7 +22,7 @@ from constrained_gen.grammar.tokens import Speller
 from constrained_gen.schema.regular.shortest import shortest
 from constrained_gen.schema.regular.terms import EMPTY, NOTHING, Term
 
-Thread = tuple[Stage, Term]  # and what is left of it, for a text
+Thread = tuple[Stage, Term]  # for a `Text` stage, the term is what remains to be matched
 TAG = 256  # symbols are bytes, then token ids from here up
 _ANY_BYTE = 2**256 - 1
 
@@ -44,12 +44,12 @@ class Automaton:
             stage, term = thread = stack.pop()
             if isinstance(stage, Commit):
                 return self.state([_entering(stage.next)], stage.event)
-            if isinstance(stage, Either):
+            if isinstance(stage, Alternatives):
                 stack += map(_entering, reversed(stage.options))
             elif thread not in found:
                 if not isinstance(stage, Text) or term is not EMPTY:
                     found[thread] = None
-                if isinstance(stage, Free):
+                if isinstance(stage, FreeText):
                     stack += map(_entering, reversed(stage.exits))
                 elif isinstance(stage, Text) and term.nullable:
                     stack.append(_entering(stage.next))
@@ -63,7 +63,7 @@ class Automaton:
         return self._costs[stage]
 
     def text_cost(self, term: Term, stage: Stage) -> float:
-        """The same for a text and then `stage`. Texts in a row are spelt as one."""
+        """The same for a text and then `stage`. Consecutive texts are tokenized as one."""
         text = shortest(term) or b""
         while isinstance(stage, Text | Commit):
             text += shortest(stage.term) or b"" if isinstance(stage, Text) else b""
@@ -72,20 +72,20 @@ class Automaton:
 
     def _cost(self, stage: Stage) -> float:
         if isinstance(stage, Text | Commit):
-            return math.inf if _imitates(stage) else self.text_cost(EMPTY, stage)
+            return math.inf if _is_spelt_out(stage) else self.text_cost(EMPTY, stage)
         if isinstance(stage, Tag):
             return 1 + self.cost(stage.next)
         if isinstance(stage, Part):
             return stage.inner.cost + self.cost(stage.next)
-        if isinstance(stage, Either):
+        if isinstance(stage, Alternatives):
             return min(map(self.cost, stage.options[:1] if stage.loops else stage.options))
-        if isinstance(stage, Free) and END not in stage.exits:
+        if isinstance(stage, FreeText) and END not in stage.exits:
             return min(map(self.cost, stage.exits))
         return 0
 
 
 class State:
-    """Threads come oldest first. Equal states are one object, which remembers its steps."""
+    """Threads come oldest first. Equal states are one object, which caches its transitions."""
 
     def __init__(self, automaton: Automaton, threads: tuple[Thread, ...], event: Event | None):
         self.automaton = automaton
@@ -95,7 +95,7 @@ class State:
         stages = [stage for stage, _ in threads]
         self.part = next((stage for stage in stages if isinstance(stage, Part)), None)
         self.tags = {stage.token for stage in stages if isinstance(stage, Tag)}
-        self._free = [stage for stage in stages if isinstance(stage, Free)]
+        self._free = [stage for stage in stages if isinstance(stage, FreeText)]
         self.thinking = any(stage.thinking for stage in self._free)
         self.accepting = END in stages or bool(self.part and self.part.inner.may_be_empty)
 
@@ -105,7 +105,7 @@ class State:
         except KeyError:
             moved = [new for old in self._threads_for(symbol) if (new := _step(old, symbol))]
             # Free text spawns the newest threads, so it goes last.
-            moved.sort(key=lambda thread: isinstance(thread[0], Free))
+            moved.sort(key=lambda thread: isinstance(thread[0], FreeText))
             state = self._next[symbol] = self.automaton.state(moved) if moved else None
             return state
 
@@ -120,7 +120,7 @@ class State:
     def _by_head(self) -> dict[int, list[int]]:
         found = defaultdict(list)
         for index, (stage, term) in enumerate(self._threads):
-            for head in [_ANY_BYTE] if isinstance(stage, Free) else term.heads:
+            for head in [_ANY_BYTE] if isinstance(stage, FreeText) else term.heads:
                 found[head].append(index)
         return found
 
@@ -135,12 +135,12 @@ class State:
         return self.automaton.state(
             thread
             for thread in self._threads
-            if not isinstance(thread[0], Free) and not _imitates(thread[0])
+            if not isinstance(thread[0], FreeText) and not _is_spelt_out(thread[0])
         )
 
     @cached_property
     def cost(self) -> float:
-        """Tokens that are enough to finish. Some token leads to a place that costs one less."""
+        """Tokens that are enough to finish. Some token leads to a state that costs one less."""
         if self.accepting:
             return 0
         # Of a tag begun twice, the older would be complete first, and cut the other short.
@@ -150,7 +150,7 @@ class State:
             if isinstance(stage, Text)
             else self.automaton.cost(stage)
             for stage, term in oldest.items()
-            if not isinstance(stage, Free) and not _imitates(stage)
+            if not isinstance(stage, FreeText) and not _is_spelt_out(stage)
         )
 
 
@@ -158,8 +158,8 @@ def _entering(stage: Stage) -> Thread:
     return stage, stage.term if isinstance(stage, Text) else EMPTY
 
 
-def _imitates(stage: Stage) -> bool:
-    return isinstance(stage, Text) and stage.imitation
+def _is_spelt_out(stage: Stage) -> bool:
+    return isinstance(stage, Text) and stage.spelt_out
 
 
 def _step(thread: Thread, symbol: int) -> Thread | None:
@@ -169,4 +169,4 @@ def _step(thread: Thread, symbol: int) -> Thread | None:
         return _entering(stage.next) if matches else None  # type: ignore[union-attr]
     if isinstance(stage, Text) and (rest := term.after(symbol)) is not NOTHING:
         return stage, rest
-    return thread if isinstance(stage, Free) else None
+    return thread if isinstance(stage, FreeText) else None

@@ -1,4 +1,4 @@
-"""The budget of a reply: tables judge the tokens of its frame, and each part has its own."""
+"""The budget of a reply: tables give the cost of tokens outside parts; a part has its own."""
 
 from __future__ import annotations
 
@@ -13,21 +13,21 @@ from constrained_gen.masks.bits import put
 class ReplyBudget(Budget):
     def __init__(self, grammar: ReplyGrammar, limit: float):
         super().__init__(limit)
-        self._grammar, self._ids = grammar, grammar.shared.ids
+        self._grammar, self._ids = grammar, grammar.context.ids
         self._parts: dict[int, Budget] = {}
 
-    def is_far(self, grammar_state: GrammarState) -> bool:
-        matcher, room = _matcher(grammar_state), self._room(grammar_state)
-        table, part = matcher.table(), self._part(grammar_state)
+    def is_far(self, state: GrammarState) -> bool:
+        matcher, room = _matcher(state), self._room(state)
+        table, part = matcher.table(), self._part(state)
         return (
             (table is None or table.worst <= room)
             and all(cost <= room for _, cost in matcher.exits)
             and (part is None or part[0].is_far(part[1]))
         )
 
-    def narrow(self, grammar_state: GrammarState, row: TokenBitmask, ranking: Ranking) -> None:
-        matcher, room = _matcher(grammar_state), self._room(grammar_state)
-        table, part = matcher.table(), self._part(grammar_state)
+    def narrow(self, state: GrammarState, row: TokenBitmask, ranking: Ranking) -> None:
+        matcher, room = _matcher(state), self._room(state)
+        table, part = matcher.table(), self._part(state)
         kept = row.copy()
         if table:
             kept[:] = 0
@@ -42,17 +42,17 @@ class ReplyBudget(Budget):
             put(kept, token, cost <= room)
         row &= kept | table.fitting(room, self._ids) if table else kept
 
-    def _part(self, grammar_state: GrammarState) -> tuple[Budget, GrammarState] | None:
+    def _part(self, state: GrammarState) -> tuple[Budget, GrammarState] | None:
         """The part's budget has what the text before it and after it leaves over."""
-        matcher = _matcher(grammar_state)
-        inside = matcher.inside()
-        if inside is None:
+        matcher = _matcher(state)
+        active = matcher.active_part()
+        if active is None:
             return None
-        if matcher.run_key not in self._parts:
-            before = len(grammar_state.tokens) - len(inside.grammar_state.tokens)
-            after = self._grammar.start.automaton.cost(inside.part.next)
-            self._parts[matcher.run_key] = inside.part.inner.budget(self._limit - before - after)
-        return self._parts[matcher.run_key], inside.grammar_state
+        if matcher.part_key not in self._parts:
+            before = len(state.tokens) - len(active.state.tokens)
+            after = self._grammar.start.automaton.cost(active.part.next)
+            self._parts[matcher.part_key] = active.part.inner.budget(self._limit - before - after)
+        return self._parts[matcher.part_key], active.state
 
     def least(self) -> float:
         start = self._grammar.start
@@ -64,6 +64,6 @@ class ReplyBudget(Budget):
         return (table.best if table.best < math.inf else start.cost) + 2
 
 
-def _matcher(grammar_state: GrammarState) -> ReplyMatcher:
-    assert isinstance(grammar_state.matcher, ReplyMatcher)
-    return grammar_state.matcher
+def _matcher(state: GrammarState) -> ReplyMatcher:
+    assert isinstance(state.matcher, ReplyMatcher)
+    return state.matcher

@@ -11,8 +11,8 @@ from constrained_gen.grammar.backends.whitespace import PUNCTUATION
 from constrained_gen.grammar.structural.inner import ArgumentsGrammar
 from constrained_gen.grammar.structural.stages import (
     END,
+    Alternatives,
     Commit,
-    Either,
     Event,
     Part,
     Stage,
@@ -32,8 +32,8 @@ TAGS = {
 _CALL_ID = "[a-zA-Z0-9]{9}"
 
 
-class Openers(NamedTuple):
-    """The ways in which calls begin."""
+class CallStarts(NamedTuple):
+    """The stages that begin a call: as the whole reply, and in the middle of free text."""
 
     at_start: list[Stage]
     in_text: list[Stage]
@@ -58,8 +58,8 @@ class CallFormats:
         self._head = cat(self._brace, self._key("name"))
         self._tail = cat(self._gap, literal("}"))
 
-    def openers(self, name: str) -> Openers:
-        builders: dict[str, Callable[[], Openers]] = {
+    def call_starts(self, name: str) -> CallStarts:
+        builders: dict[str, Callable[[], CallStarts]] = {
             "hermes": self._hermes,
             "llama3": self._llama3,
             "mistral": self._mistral,
@@ -68,53 +68,53 @@ class CallFormats:
         }
         return builders[name]()
 
-    def _hermes(self) -> Openers:
+    def _hermes(self) -> CallStarts:
         newline = optional(literal("\n"))
-        after = Either([Text(newline, END)], loops=True)
-        close = Text(cat(self._tail, newline), self._tags.written("</tool_call>", after))
+        after = Alternatives([Text(newline, END)], loops=True)
+        close = Text(cat(self._tail, newline), self._tags.exact("</tool_call>", after))
         call = Text(cat(newline, self._head), self._named("arguments", close))
         if self._parallel:
-            after.options.append(Text(newline, self._tags.written("<tool_call>", call)))
-        return self._behind("<tool_call>", call)
+            after.options.append(Text(newline, self._tags.exact("<tool_call>", call)))
+        return self._after_tag("<tool_call>", call)
 
-    def _llama3(self) -> Openers:
+    def _llama3(self) -> CallStarts:
         kind = optional(cat(self._key("type"), self._spacing, literal('"function"'), self._comma))
         head = cat(self._brace, kind, self._key("name"))
-        after = Either([END], loops=True)
+        after = Alternatives([END], loops=True)
         named = self._named("parameters", Text(self._tail, after))
         if self._parallel:
             after.options.append(Text(cat(parse("; ?"), head), named))
-        tagged, bare = self._behind("<|python_tag|>", Text(head, named)), self._bare(head, named)
-        return Openers(tagged.at_start + bare.at_start, tagged.in_text + bare.in_text)
+        tagged, bare = self._after_tag("<|python_tag|>", Text(head, named)), self._bare(head, named)
+        return CallStarts(tagged.at_start + bare.at_start, tagged.in_text + bare.in_text)
 
-    def _mistral(self) -> Openers:
+    def _mistral(self) -> CallStarts:
         call_id = optional(cat(self._comma, self._key("id"), self._spacing, parse(f'"{_CALL_ID}"')))
         head, named = self._array(cat(call_id, self._tail))
-        return self._behind("[TOOL_CALLS]", Text(cat(optional(literal(" ")), head), named))
+        return self._after_tag("[TOOL_CALLS]", Text(cat(optional(literal(" ")), head), named))
 
-    def _mistral_v11(self) -> Openers:
-        after = Either([END], loops=True)
-        call_id, named = parse(_CALL_ID), Either([])
+    def _mistral_v11(self) -> CallStarts:
+        after = Alternatives([END], loops=True)
+        call_id, named = parse(_CALL_ID), Alternatives([])
         for tool in self._tools:
             if "[" in str(tool.tool):
                 raise ConstraintError(f"Mistral's format has no [ in a name. Rename {tool.tool!r}.")
-            rest = self._tags.written("[ARGS]", Part(tool, after))
-            with_id = self._tags.written("[CALL_ID]", Text(call_id, rest))
-            named.options.append(Text(literal(str(tool.tool)), Either([rest, with_id])))
+            rest = self._tags.exact("[ARGS]", Part(tool, after))
+            with_id = self._tags.exact("[CALL_ID]", Text(call_id, rest))
+            named.options.append(Text(literal(str(tool.tool)), Alternatives([rest, with_id])))
         if self._parallel:
-            after.options.append(self._tags.written("[TOOL_CALLS]", named))
-        return self._behind("[TOOL_CALLS]", named)
+            after.options.append(self._tags.exact("[TOOL_CALLS]", named))
+        return self._after_tag("[TOOL_CALLS]", named)
 
-    def _json(self) -> Openers:
+    def _json(self) -> CallStarts:
         one = self._bare(self._head, self._named("arguments", Text(self._tail, END)))
         if not self._parallel:
             return one
         many = self._bare(*self._array(self._tail))
-        return Openers(one.at_start + many.at_start, many.in_text + one.in_text)
+        return CallStarts(one.at_start + many.at_start, many.in_text + one.in_text)
 
     def _array(self, tail: Term) -> tuple[Term, Stage]:
         """An array of calls: the text up to the first name, and the stage from there."""
-        after = Either([Text(cat(self._gap, literal("]")), END)], loops=True)
+        after = Alternatives([Text(cat(self._gap, literal("]")), END)], loops=True)
         named = self._named("arguments", Text(tail, after))
         if self._parallel:
             after.options.append(Text(cat(self._comma, self._head), named))
@@ -131,16 +131,16 @@ class CallFormats:
                 options.append(Text(name, Text(between, Commit(Event.CALL, part))))
             else:
                 options.append(Text(name, Commit(Event.CALL, Text(between, part))))
-        return Text(self._spacing, Either(options))
+        return Text(self._spacing, Alternatives(options))
 
-    def _behind(self, tag: str, call: Stage) -> Openers:
+    def _after_tag(self, tag: str, call: Stage) -> CallStarts:
         call = Commit(Event.CALL, call)
-        return Openers([self._tags.written(tag, call)], self._tags.noticed(tag, call))
+        return CallStarts([self._tags.exact(tag, call)], self._tags.triggers(tag, call))
 
-    def _bare(self, head: Term, named: Stage) -> Openers:
+    def _bare(self, head: Term, named: Stage) -> CallStarts:
         """A reply that begins like a call is one. Later in the text it takes a known name."""
         at_start = named if self._beside_answer else Commit(Event.CALL, named)
-        return Openers([Text(head, at_start)], [Text(head, named)])
+        return CallStarts([Text(head, at_start)], [Text(head, named)])
 
     def _key(self, name: str) -> Term:
         """Up to its colon. A commit there would cut off optional whitespace."""

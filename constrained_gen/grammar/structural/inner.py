@@ -65,14 +65,14 @@ class InnerGrammar:
         return 0 if self.may_be_empty else self._ids.speller.count(self.output or b"")
 
     def budget(self, limit: float) -> Budget:
-        """It begins by holding the text that `cost` counted."""
+        """Its first planned ending is the text that `cost` counted."""
         return self.planner.budget(limit, self.output)
 
-    def cost_after(self, grammar_state: GrammarState) -> float:
+    def cost_after(self, state: GrammarState) -> float:
         """The tokens that are enough to finish a text that has just begun."""
         if (language := self.planner.language) is None:
             return self.cost + SearchedBudget.MARGIN + len(self.output or b"")
-        position = language.start().feed(self._ids.vocabulary.decode(grammar_state.tokens))
+        position = language.start().feed(self._ids.vocabulary.decode(state.tokens))
         ending = position.finish() if position else None
         return float("inf") if ending is None else self._ids.speller.count(ending)
 

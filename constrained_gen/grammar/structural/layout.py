@@ -13,10 +13,10 @@ from constrained_gen.grammar.structural.inner import ArgumentsGrammar, InnerGram
 from constrained_gen.grammar.structural.spec import Calling, ReplySpec
 from constrained_gen.grammar.structural.stages import (
     END,
+    Alternatives,
     Commit,
-    Either,
     Event,
-    Free,
+    FreeText,
     Part,
     Stage,
     Tags,
@@ -36,7 +36,7 @@ class Mode(Enum):
     REPLYING = auto()
 
 
-class Layout:
+class ReplyLayout:
     def __init__(self, spec: ReplySpec, engine: str, ids: TokenClasses, tag_ids: Mapping[str, int]):
         self.automaton = Automaton(ids.speller)
         self.answer = None if spec.answer is None else InnerGrammar(spec.answer, engine, ids)
@@ -51,12 +51,14 @@ class Layout:
         blanks = b" \n".translate(None, self.answer.starts if self.answer else b"")
         gap = repeat(words(bytes([byte]) for byte in blanks), 0, 2) if blanks else EMPTY
         closed = Text(gap, reply)
-        block = Free(tags.noticed(spec.thinking.end, Commit(Event.THOUGHT, closed)), thinking=True)
-        opening = tags.written(spec.thinking.start, Commit(Event.THINKING, block))
+        block = FreeText(
+            tags.triggers(spec.thinking.end, Commit(Event.THINKING_END, closed)), thinking=True
+        )
+        opening = tags.exact(spec.thinking.start, Commit(Event.THINKING_START, block))
         # Text is read in the first of these that fits, and a thinking block may hold anything.
         self.starts = {
             Mode.OPEN: block,
-            Mode.UNDECIDED: Either([opening, reply]),
+            Mode.UNDECIDED: Alternatives([opening, reply]),
             Mode.CLOSED: closed,
             Mode.REPLYING: reply,
         }
@@ -65,15 +67,17 @@ class Layout:
         tools = [ArgumentsGrammar(tool, engine, ids) for tool in calling.tools]
         whitespace = calling.tools[0].arguments.whitespace
         formats = CallFormats(tools, tags, whitespace, calling.parallel, self.answer is not None)
-        at_start, in_text = formats.openers(calling.format)
-        if not ids.speller.complete and self.automaton.cost(Either(at_start)) == float("inf"):
+        at_start, in_text = formats.call_starts(calling.format)
+        if not ids.speller.complete and self.automaton.cost(Alternatives(at_start)) == float("inf"):
             raise ConstraintError(
                 f'The tokenizer cannot spell a call in the "{calling.format}" format. '
                 "Use another model."
             )
         if calling.required:
-            return Either(at_start)
-        return Either([*at_start, Part(self.answer, END) if self.answer else Free([*in_text, END])])
+            return Alternatives(at_start)
+        return Alternatives(
+            [*at_start, Part(self.answer, END) if self.answer else FreeText([*in_text, END])]
+        )
 
 
 def mode_after(

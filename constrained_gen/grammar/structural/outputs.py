@@ -1,4 +1,4 @@
-"""Reading outputs that may hold a thinking block or tool calls."""
+"""Parsing outputs that may hold a thinking block or tool calls."""
 
 from __future__ import annotations
 
@@ -41,8 +41,8 @@ class ReplyParser:
         self._thinking = thinking
         self._open = grammar.start.thinking
 
-    def take(self, tokens: Iterable[int]) -> bool:
-        """Take tokens up to the first that is not allowed; return whether there was none."""
+    def accept_tokens(self, tokens: Iterable[int]) -> bool:
+        """Accept tokens up to the first that is not allowed; return whether there was none."""
         pieces = [self.data]
         try:
             for token in tokens:
@@ -57,29 +57,29 @@ class ReplyParser:
 
     @property
     def is_all_thinking(self) -> bool:
-        return self._open and not self.matcher.here.marks
+        return self._open and not self.matcher.current.marks
 
     @property
     def may_be_start_tag(self) -> bool:
         """Whether the text so far may yet turn into the tag that opens a thinking block."""
         start = self._thinking.start.encode() if self._thinking else b""
-        return self.matcher.here.state is not None and start[:-1].startswith(self.data)
+        return self.matcher.current.state is not None and start[:-1].startswith(self.data)
 
-    def reading(self) -> ParsedReply:
-        data, here = self.data, self.matcher.here
-        events = {what: at for what, at in here.marks if isinstance(what, Event)}
+    def parsed(self) -> ParsedReply:
+        data, current = self.data, self.matcher.current
+        events = {what: at for what, at in current.marks if isinstance(what, Event)}
         reasoning, body = None, 0
-        if self._thinking and (self._open or Event.THINKING in events):
-            body, end = events.get(Event.THOUGHT, len(data)), self._thinking.end.encode()
-            block = data[events.get(Event.THINKING, 0) : body]
+        if self._thinking and (self._open or Event.THINKING_START in events):
+            body, end = events.get(Event.THINKING_END, len(data)), self._thinking.end.encode()
+            block = data[events.get(Event.THINKING_START, 0) : body]
             # A tag that is still being written is no reasoning.
             begun = next(size for size in range(len(end), -1, -1) if block.endswith(end[:size]))
             reasoning = _text(block[: len(block) - begun]).strip()
-        parts = [(what, at) for what, at in here.marks if isinstance(what, InnerGrammar)]
-        ends = [at for what, at in here.marks if what is Event.PART_END] + [len(data)]
+        parts = [(what, at) for what, at in current.marks if isinstance(what, InnerGrammar)]
+        ends = [at for what, at in current.marks if what is Event.PART_END] + [len(data)]
         called = ((inner.tool, at) for inner, at in parts if inner.tool)
         calls = [(name, _text(data[at:end])) for (name, at), end in zip(called, ends, strict=False)]
-        if here.run and not here.run.part.inner.tool:
+        if current.position and not current.position.part.inner.tool:
             text = data[parts[-1][1] :]
         else:
             text = data[body:].lstrip(b" \n") if self._thinking else data
@@ -110,20 +110,20 @@ class ReplyOutputs(Outputs):
         return self._value(self._read_text(text))
 
     def incremental_parser(self, prompt: Prompt, matched: bool) -> IncrementalParser:
-        reader = ReplyParser(self._planner.for_prompt(prompt).reply_grammar, self._spec.thinking)
+        parser = ReplyParser(self._planner.for_prompt(prompt).reply_grammar, self._spec.thinking)
         values = PartialValues(self._spec.answer)
 
-        def follow(ids: list[int]) -> Output:
-            rest = ids[reader.count :]
-            taken = all(map(self._is_text, rest)) and reader.take(rest)
-            text, reasoning, calls, calling = reader.reading()
+        def parse(ids: list[int]) -> Output:
+            rest = ids[parser.count :]
+            taken = all(map(self._is_text, rest)) and parser.accept_tokens(rest)
+            text, reasoning, calls, calling = parser.parsed()
 
             def value() -> Any:
-                if not (taken and reader.matcher.accepting):
-                    raise stops_early(reader.data)
-                return self._value(reader)
+                if not (taken and parser.matcher.accepting):
+                    raise stops_early(parser.data)
+                return self._value(parser)
 
-            sure = "" if reader.may_be_start_tag else text
+            sure = "" if parser.may_be_start_tag else text
             unfinished = partial(values.answer, sure)
             return Output(
                 text,
@@ -134,7 +134,7 @@ class ReplyOutputs(Outputs):
                 calling,
             )
 
-        return follow
+        return parse
 
     def _is_text(self, token: int) -> bool:
         return super()._is_text(token) or token in self._planner.reply.names
@@ -142,33 +142,33 @@ class ReplyOutputs(Outputs):
     def _parse_ids(self, ids: list[int]) -> Any:
         reply = self._planner.reply
         try:
-            reader = self._read((planner.reply_grammar for planner in reply.planners.values()), ids)
+            parser = self._read((planner.reply_grammar for planner in reply.planners.values()), ids)
         except ConstraintError:  # tokens that no mask would allow may still spell a good text
             pieces = [self._vocabulary.spelling(token, not at) for at, token in enumerate(ids)]
             named = (piece or reply.names.get(t, b"") for t, piece in zip(ids, pieces, strict=True))
-            reader = self._read(reply.for_text.values(), self._vocabulary.byte_ids(b"".join(named)))
-        return self._value(reader)
+            parser = self._read(reply.for_text.values(), self._vocabulary.byte_ids(b"".join(named)))
+        return self._value(parser)
 
     def _read_text(self, text: str) -> ReplyParser:
         steps = self._vocabulary.byte_ids(encoded(text))
         return self._read(self._planner.reply.for_text.values(), steps)
 
     def _read(self, grammars: Iterable[ReplyGrammar], steps: list[int]) -> ReplyParser:
-        readers = []
+        parsers = []
         for grammar in grammars:
-            reader = ReplyParser(grammar, self._spec.thinking)
-            if reader.take(steps) and reader.matcher.accepting:
-                return reader
-            readers.append(reader)
+            parser = ReplyParser(grammar, self._spec.thinking)
+            if parser.accept_tokens(steps) and parser.matcher.accepting:
+                return parser
+            parsers.append(parser)
         # Any text may be thinking, so that reading explains a failure least.
-        furthest = max(readers, key=lambda one: (not one.is_all_thinking, one.count))
+        furthest = max(parsers, key=lambda one: (not one.is_all_thinking, one.count))
         if furthest.count == len(steps):
             raise stops_early(furthest.data)
         rest = b"".join(self._vocabulary.table[step] for step in steps[furthest.count :])
         raise refusal(furthest.data, rest)
 
-    def _value(self, reader: ReplyParser) -> Any:
-        text, _, calls, _ = reader.reading()
+    def _value(self, parser: ReplyParser) -> Any:
+        text, _, calls, _ = parser.parsed()
         if not calls:
             return self._spec.answer.value(text) if self._spec.answer else text
         assert self._spec.calling is not None

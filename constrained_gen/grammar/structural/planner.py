@@ -10,17 +10,17 @@ from constrained_gen.errors import ConstraintError
 from constrained_gen.grammar.budget.planner import BudgetPlanner, Prompt
 from constrained_gen.grammar.state import Budget, GrammarState
 from constrained_gen.grammar.structural.budget import ReplyBudget
-from constrained_gen.grammar.structural.layout import Layout, Mode, mode_after
+from constrained_gen.grammar.structural.layout import Mode, ReplyLayout, mode_after
 from constrained_gen.grammar.structural.matcher import ReplyContext, ReplyGrammar, ReplyState
 from constrained_gen.grammar.structural.spec import ReplySpec
-from constrained_gen.grammar.structural.tables import Tables
+from constrained_gen.grammar.structural.tables import TokenTables
 from constrained_gen.grammar.structural.transitions import Exits
 from constrained_gen.grammar.tokens import token_classes
 from constrained_gen.vocabulary import Stops, Vocabulary, per_vocabulary
 
 
-class Reply:
-    """A tag whose id lies past the model's head is spelt as text."""
+class CompiledReply:
+    """What the modes share. A tag whose id lies past the model's head is spelt as text."""
 
     def __init__(
         self, spec: ReplySpec, vocabulary: Vocabulary, engine: str, stops: Stops, width: int
@@ -36,7 +36,7 @@ class Reply:
         tags = {name: token for name, token in spec.tags if token < width}
         self._inner_ids = token_classes(vocabulary, stops, width, frozenset(), True)
         self.ids = token_classes(vocabulary, stops, width, frozenset(tags.values()), True)
-        self.layout = Layout(spec, engine, self._inner_ids, tags)
+        self.layout = ReplyLayout(spec, engine, self._inner_ids, tags)
         cap = spec.thinking.max_tokens if spec.thinking else None
         grammars = self._grammars(self.layout, math.inf if cap is None else cap)
         self.planners = {mode: ReplyPlanner(self, grammar) for mode, grammar in grammars.items()}
@@ -44,19 +44,19 @@ class Reply:
     @cached_property
     def for_text(self) -> dict[Mode, ReplyGrammar]:
         """Grammars for text, in which tags are spelt out and tokens cannot be counted."""
-        return self._grammars(Layout(self.spec, self._engine, self._inner_ids, {}), math.inf)
+        return self._grammars(ReplyLayout(self.spec, self._engine, self._inner_ids, {}), math.inf)
 
-    def _grammars(self, layout: Layout, cap: float) -> dict[Mode, ReplyGrammar]:
+    def _grammars(self, layout: ReplyLayout, cap: float) -> dict[Mode, ReplyGrammar]:
         exits = Exits(layout.automaton, self.ids.vocabulary)
-        shared = ReplyContext(self.ids, self.names, cap, Tables(self.ids), exits)
+        context = ReplyContext(self.ids, self.names, cap, TokenTables(self.ids), exits)
         starts = layout.starts.items()
-        return {mode: ReplyGrammar(layout.automaton.at(stage), shared) for mode, stage in starts}
+        return {mode: ReplyGrammar(layout.automaton.at(stage), context) for mode, stage in starts}
 
 
 class ReplyPlanner(BudgetPlanner):
     """Its figures hold for every mode, since they are asked for before a prompt is seen."""
 
-    def __init__(self, reply: Reply, grammar: ReplyGrammar):
+    def __init__(self, reply: CompiledReply, grammar: ReplyGrammar):
         super().__init__(grammar, reply.ids)
         self.reply, self.reply_grammar = reply, grammar
 
@@ -97,5 +97,5 @@ class ReplyPlanner(BudgetPlanner):
 def reply_planner(
     vocabulary: Vocabulary, spec: ReplySpec, engine: str, stops: Stops, width: int
 ) -> ReplyPlanner:
-    planners = Reply(spec, vocabulary, engine, stops, width).planners
+    planners = CompiledReply(spec, vocabulary, engine, stops, width).planners
     return planners.get(Mode.UNDECIDED) or planners[Mode.REPLYING]

@@ -12,8 +12,8 @@ from constrained_gen.schema.regular.terms import Term, literal
 
 
 class Event(Enum):
-    THINKING = auto()
-    THOUGHT = auto()
+    THINKING_START = auto()
+    THINKING_END = auto()
     CALL = auto()
     PART_END = auto()
 
@@ -24,7 +24,7 @@ class Text:
 
     term: Term
     next: Stage
-    imitation: bool = False  # a tag spelt in pieces, though it has a token of its own
+    spelt_out: bool = False  # a tag spelt in pieces, though it has a token of its own
 
 
 @dataclass(eq=False)
@@ -34,13 +34,13 @@ class Tag:
 
 
 @dataclass(eq=False)
-class Either:
+class Alternatives:
     options: list[Stage]
     loops: bool = False  # then only the first option leads out
 
 
 @dataclass(eq=False)
-class Free:
+class FreeText:
     """Any text, at any point of which an exit may begin."""
 
     exits: list[Stage]
@@ -49,7 +49,7 @@ class Free:
 
 @dataclass(eq=False)
 class Commit:
-    """The first reading of the text to get here is the only one from then on."""
+    """The first thread to get here drops all others, like a cut in a PEG."""
 
     event: Event
     next: Stage
@@ -68,23 +68,25 @@ class End:
 
 
 END = End()
-Stage = Text | Tag | Either | Free | Commit | Part | End
+Stage = Text | Tag | Alternatives | FreeText | Commit | Part | End
 
 
 class Tags:
+    """Makes the stages that match a tag. `ids` has the tags that are tokens of their own."""
+
     def __init__(self, ids: Mapping[str, int]):
         self._ids = ids
         names = sorted(ids, key=len, reverse=True)
         self._splitter = re.compile(f"({'|'.join(map(re.escape, names)) or '(?!)'})")
 
-    def written(self, tag: str, then: Stage) -> Stage:
+    def exact(self, tag: str, then: Stage) -> Stage:
         """The tag as the model learnt it: a token of its own is never spelt in pieces."""
         for piece in filter(None, reversed(self._splitter.split(tag))):
             then = Tag(self._ids[piece], then) if piece in self._ids else Text(literal(piece), then)
         return then
 
-    def noticed(self, tag: str, then: Stage) -> list[Stage]:
+    def triggers(self, tag: str, then: Stage) -> list[Stage]:
         """The tag as an exit from free text, where pieces that spell it must count too."""
         if not self._splitter.search(tag):
-            return [self.written(tag, then)]
-        return [self.written(tag, then), Text(literal(tag), then, imitation=True)]
+            return [self.exact(tag, then)]
+        return [self.exact(tag, then), Text(literal(tag), then, spelt_out=True)]

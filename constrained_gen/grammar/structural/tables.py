@@ -20,32 +20,32 @@ from constrained_gen.schema.regular.shortest import byte_classes
 from constrained_gen.schema.regular.terms import NOTHING, Term
 
 
-class Table(NamedTuple):
-    """Costs are the tokens that are enough to finish afterwards. Most ids share one."""
+class TokenTable(NamedTuple):
+    """Costs are the tokens that are enough to finish afterwards. Most ids have the default."""
 
     row: TokenBitmask
-    committing: NDArray[np.intp]  # ids after which a part under way is no reading any more
-    usual: float
-    others: NDArray[np.intp]
-    costs: NDArray[np.float64]  # of the others
+    committing: NDArray[np.intp]  # ids that pass a commit, which drops the active part
+    default_cost: float
+    exceptions: NDArray[np.intp]
+    costs: NDArray[np.float64]  # of the exceptions
     worst: float
 
     @property
     def best(self) -> float:
-        return min(self.usual, self.costs.min(initial=math.inf))
+        return min(self.default_cost, self.costs.min(initial=math.inf))
 
     def fitting(self, room: float, ids: TokenClasses) -> TokenBitmask:
-        if self.usual > room:
-            return ids.bits(self.others[self.costs <= room])
-        return self.row & ~ids.bits(self.others[self.costs > room])
+        if self.default_cost > room:
+            return ids.bits(self.exceptions[self.costs <= room])
+        return self.row & ~ids.bits(self.exceptions[self.costs > room])
 
 
-class Tables:
+class TokenTables:
     def __init__(self, ids: TokenClasses):
         self._ids = ids
         self.of = lru_cache(maxsize=256)(self._build)
 
-    def _build(self, state: State, first: bool) -> Table:
+    def _build(self, state: State, first: bool) -> TokenTable:
         """A part that begins with the token is left out, unless that reads differently there."""
         vocabulary = self._ids.vocabulary
         spelt = spellings(vocabulary, first)
@@ -54,14 +54,16 @@ class Tables:
         alone = list(vocabulary.openings) if first and state.part else []
         alone += np.flatnonzero(spelt.blank).tolist() if first else []
         for label, example in enumerate(examples, 1):
-            if _needs_engine(state, spelt.data[example]):
+            if _needs_backend(state, spelt.data[example]):
                 alone += np.flatnonzero(labels == label).tolist()
             else:
-                by_label[label] = _verdict(state, walk(state, spelt.data[example], 0, False))
+                by_label[label] = _cost_and_commit(
+                    state, walk(state, spelt.data[example], 0, False)
+                )
         own = {}
         for token in alone:
             at_once = first and token in vocabulary.openings
-            own[token] = _verdict(state, walk(state, spelt.data[token], 0, at_once))
+            own[token] = _cost_and_commit(state, walk(state, spelt.data[token], 0, at_once))
         for token in state.tags:
             following = state.after(TAG + token)
             own[token] = following.cost if following else math.nan, True
@@ -74,26 +76,26 @@ class Tables:
         row, kept = self._ids.bits(ids[taken]), taken & to_flags(self._ids.text_bits)[ids]
         allowed, (costs, committing) = ids[kept], found[kept].T
         values, counts = np.unique(costs, return_counts=True)
-        usual = values[counts.argmax()] if len(allowed) else math.inf
-        unusual = costs != usual
-        return Table(
+        default_cost = values[counts.argmax()] if len(allowed) else math.inf
+        differs = costs != default_cost
+        return TokenTable(
             row,
             allowed[committing > 0],
-            usual,
-            allowed[unusual],
-            costs[unusual],
+            default_cost,
+            allowed[differs],
+            costs[differs],
             costs.max(initial=0),
         )
 
 
-def _verdict(start: State, transition: Transition | None) -> tuple[float, bool]:
+def _cost_and_commit(start: State, transition: Transition | None) -> tuple[float, bool]:
     """The cost, NaN for a refusal; and whether a commit was passed."""
     if transition is None:
         return math.nan, False
     cost = transition.state.cost if transition.state else math.inf
-    if transition.inside:
-        part, grammar_state, _ = transition.inside
-        cost = min(cost, part.inner.cost_after(grammar_state) + start.automaton.cost(part.next))
+    if transition.active:
+        part, part_state, _ = transition.active
+        cost = min(cost, part.inner.cost_after(part_state) + start.automaton.cost(part.next))
     return cost, transition.committed
 
 
@@ -106,7 +108,7 @@ class _Key(NamedTuple):
     committed: bool
 
 
-_ENGINE = "engine"  # the token has entered a grammar that only its engine can follow
+_BACKEND = "backend"  # the token has entered a grammar that only its backend can follow
 
 
 def _steps(key: _Key | str) -> Iterator[tuple[NDArray[np.uint8], Hashable]]:
@@ -124,7 +126,7 @@ def _steps(key: _Key | str) -> Iterator[tuple[NDArray[np.uint8], Hashable]]:
         following, rest = state.after(byte) if state else None, term.after(byte)
         if inner and byte in inner.starts:
             if inner.term is None:
-                yield members, _ENGINE
+                yield members, _BACKEND
                 continue
             rest = inner.term.after(byte)
         if following and following.event:
@@ -133,7 +135,7 @@ def _steps(key: _Key | str) -> Iterator[tuple[NDArray[np.uint8], Hashable]]:
             yield members, _Key(following, rest, True, committed)
 
 
-def _needs_engine(state: State | None, data: bytes) -> bool:
+def _needs_backend(state: State | None, data: bytes) -> bool:
     for index, byte in enumerate(data):
         if state is None:
             break

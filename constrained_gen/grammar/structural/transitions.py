@@ -13,14 +13,14 @@ from constrained_gen.schema.language.scanner import Scan
 from constrained_gen.vocabulary import Vocabulary, per_vocabulary
 
 Mark = tuple[Event | InnerGrammar, int]  # what ended or began, at which byte of the reply
-FRESH = Scan(items=False)
+_START_SCAN = Scan(items=False)
 
 
 class ActivePart(NamedTuple):
-    """A part under way."""
+    """A part that is being matched."""
 
     part: Part
-    grammar_state: GrammarState
+    state: GrammarState
     scan: Scan  # for arguments, which end where their object closes
 
 
@@ -28,7 +28,7 @@ class Transition(NamedTuple):
     """Both are set while the text may yet turn out to be the answer or something else."""
 
     state: State | None
-    inside: ActivePart | None
+    active: ActivePart | None
     marks: tuple[Mark, ...] = ()
 
     @property
@@ -40,56 +40,56 @@ def walk(state: State, data: bytes, offset: int, enter_at_once: bool = True) -> 
     """None if `data`, which begins at byte `offset` of the reply, is not allowed."""
     automaton = state.automaton
     marks: list[Mark] = []
-    here: State | None = state
+    current: State | None = state
     entry: tuple[Part, int] | None = None
     for index, byte in enumerate(data):
-        if here is None:
+        if current is None:
             break
-        if here.part and (index or enter_at_once) and byte in here.part.inner.starts:
-            entry = here.part, index
-        here = here.after(byte)
-        if here and here.event:
-            marks.append((here.event, offset + index + 1))
+        if current.part and (index or enter_at_once) and byte in current.part.inner.starts:
+            entry = current.part, index
+        current = current.after(byte)
+        if current and current.event:
+            marks.append((current.event, offset + index + 1))
             entry = None
-    frame = Transition(here, None, tuple(marks)) if here else None
+    outer = Transition(current, None, tuple(marks)) if current else None
     if entry is None:
-        return frame
+        return outer
     part, index = entry
     begun: tuple[Mark, ...] = (*marks, (part.inner, offset + index))
     moved = advance_part(automaton, enter(part), data[index:], offset + index)
     if moved is None:
-        return frame
-    return Transition(moved.state or here, moved.inside, begun + moved.marks)
+        return outer
+    return Transition(moved.state or current, moved.active, begun + moved.marks)
 
 
 def enter(part: Part) -> ActivePart:
-    return ActivePart(part, GrammarState(part.inner.planner.grammar), FRESH)
+    return ActivePart(part, GrammarState(part.inner.planner.grammar), _START_SCAN)
 
 
 def advance_part(
-    automaton: Automaton, inside: ActivePart, data: bytes, offset: int, token: int | None = None
+    automaton: Automaton, active: ActivePart, data: bytes, offset: int, token: int | None = None
 ) -> Transition | None:
     """Move the part's state, by `token` if that is what spells `data`. It stays on refusal."""
-    part, grammar_state, scan = inside
-    end = closing(scan, data) if part.inner.tool else None
+    part, part_state, scan = active
+    end = _object_end(scan, data) if part.inner.tool else None
     if end is None or end == len(data):
-        steps = grammar_state.ids.vocabulary.byte_ids(data) if token is None else [token]
+        steps = part_state.ids.vocabulary.byte_ids(data) if token is None else [token]
     else:
-        steps = grammar_state.ids.vocabulary.byte_ids(data[:end])
+        steps = part_state.ids.vocabulary.byte_ids(data[:end])
     if end is None:
         after = scan.feed(data)[0] if part.inner.tool else scan
         return (
-            Transition(None, ActivePart(part, grammar_state, after))
-            if after and grammar_state.accept_steps(steps)
+            Transition(None, ActivePart(part, part_state, after))
+            if after and part_state.accept_steps(steps)
             else None
         )
     rest = walk(automaton.at(part.next), data[end:], offset + end)
-    if rest is None or not grammar_state.accept_steps(steps):
+    if rest is None or not part_state.accept_steps(steps):
         return None
     return rest._replace(marks=((Event.PART_END, offset + end), *rest.marks))
 
 
-def closing(scan: Scan, data: bytes) -> int | None:
+def _object_end(scan: Scan, data: bytes) -> int | None:
     """How many bytes of `data` close the outermost object, if any do."""
     end = data.find(b"}") + 1
     while end:
@@ -101,44 +101,48 @@ def closing(scan: Scan, data: bytes) -> int | None:
 
 
 Exit = tuple[int, float]  # a token, and the tokens that are enough to finish after it
-Spot = tuple[int, bool, bool]  # the depth, and whether a string and an escape are open
+Nesting = tuple[int, bool, bool]  # the depth, and whether a string and an escape are open
 
 
 class Exits:
+    """Finds the tokens that close a call's arguments and go on past them, such as `}}`."""
+
     def __init__(self, automaton: Automaton, vocabulary: Vocabulary):
         self._automaton, self._vocabulary = automaton, vocabulary
         self._by_head = lru_cache(maxsize=256)(self._group)
 
-    def of(self, inside: ActivePart) -> list[Exit]:
-        part, grammar_state, scan = inside
+    def of(self, active: ActivePart) -> list[Exit]:
+        part, part_state, scan = active
         if part.inner.tool is None:
             return []
-        spot = scan.depth, scan.string >= 0, scan.escaped
+        nesting = scan.depth, scan.string >= 0, scan.escaped
         found = []
-        for steps, exits in self._by_head(self._automaton.at(part.next), spot):
-            if grammar_state.matcher.accept_tokens(steps):
-                grammar_state.matcher.rollback(len(steps))
+        for steps, exits in self._by_head(self._automaton.at(part.next), nesting):
+            if part_state.matcher.accept_tokens(steps):
+                part_state.matcher.rollback(len(steps))
                 found += exits
         return found
 
-    def _group(self, state: State, spot: Spot) -> list[tuple[list[int], list[Exit]]]:
+    def _group(self, state: State, nesting: Nesting) -> list[tuple[list[int], list[Exit]]]:
         """By the piece that belongs to the arguments, the tokens whose rest `state` takes."""
         groups: dict[bytes, list[Exit]] = {}
-        for token, head, tail in _splits(self._vocabulary, spot):
+        for token, head, tail in _splits(self._vocabulary, nesting):
             if (transition := walk(state, tail, 0)) and transition.state:
                 groups.setdefault(head, []).append((token, transition.state.cost))
         return [(self._vocabulary.byte_ids(head), exits) for head, exits in groups.items()]
 
 
 @per_vocabulary(128)
-def _splits(vocabulary: Vocabulary, spot: Spot) -> list[tuple[int, bytes, bytes]]:
-    depth, quoted, escaped = spot
-    scan, _ = FRESH.feed(b"[" * depth + b'"' * quoted + b"\\" * escaped)
+def _splits(vocabulary: Vocabulary, nesting: Nesting) -> list[tuple[int, bytes, bytes]]:
+    depth, quoted, escaped = nesting
+    scan, _ = _START_SCAN.feed(b"[" * depth + b'"' * quoted + b"\\" * escaped)
     assert scan is not None
-    ends = ((token, data, closing(scan, data)) for token, data in _braced(vocabulary))
+    ends = (
+        (token, data, _object_end(scan, data)) for token, data in _with_closing_brace(vocabulary)
+    )
     return [(token, data[:end], data[end:]) for token, data, end in ends if end and data[end:]]
 
 
 @per_vocabulary(4)
-def _braced(vocabulary: Vocabulary) -> list[tuple[int, bytes]]:
+def _with_closing_brace(vocabulary: Vocabulary) -> list[tuple[int, bytes]]:
     return [(token, data) for token, data in enumerate(vocabulary.tokens) if b"}" in data[:-1]]
