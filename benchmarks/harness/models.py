@@ -18,7 +18,10 @@ SHAPES = {
 def load_tokenizer(name=None):
     """The tokenizer in a folder or on the Hub; by default Llama 3's, from `llama-models`."""
     if name is not None:
-        return AutoTokenizer.from_pretrained(name)
+        # Steering goes by position, so prompts must reach the model as they are.
+        tokenizer = AutoTokenizer.from_pretrained(name)
+        tokenizer.chat_template = None
+        return tokenizer
     package = importlib.util.find_spec("llama_models")
     if package is None:
         raise SystemExit("Install llama-models and tiktoken, or pass --tokenizer.")
