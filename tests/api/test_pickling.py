@@ -1,0 +1,82 @@
+"""Stored constraints load in every later release."""
+
+import json
+import pickle
+import pickletools
+import re
+from pathlib import Path
+
+import jsonschema
+import pytest
+
+import constrained_gen as cg
+from constrained_gen.api.constraint import restore
+from tests import toys
+from tests.api.pickles import cases
+from tests.api.pickles.cases import SCHEMA, Person
+
+CALL = '<tool_call>\n{"name": "add", "arguments": {"a": 1, "b": 2}}\n</tool_call>'
+# A complete output, its value, and a text that must be refused.
+TEXTS = {
+    "dict": ('{"n":3}', {"n": 3}, '{"n": 3}'),
+    "pydantic": ('{"name": "Ann", "age": 3}', Person(name="Ann", age=3), '{"name": "Ann"}'),
+    "regex": ("2024", "2024", "202"),
+    "choice": ("no", "no", "maybe"),
+    "lark": ("((x))", "((x))", "((x)"),
+    "tools": (f"<think>hm</think>{CALL}", [cg.ToolCall("add", {"a": 1, "b": 2})], "Three."),
+    "parser": ('ab{"n": 4}', 'ab{"n": 4}', 'ac{"n": 4}'),
+}
+JUDGES = {
+    "dict": lambda text: jsonschema.Draft202012Validator(SCHEMA).is_valid(json.loads(text)),
+    "pydantic": Person.model_validate_json,
+    "regex": re.compile("[0-9]{4}").fullmatch,
+    "choice": {"yes", "no"}.__contains__,
+    "lark": lambda text: text == "(" * (len(text) // 2) + "x" + ")" * (len(text) // 2),
+    "tools": lambda text: json.loads(re.findall("<tool_call>(.*?)</", text, re.S)[-1])["name"],
+    "parser": re.compile(r'([ab]{2}|none)\s*\{\s*"n"\s*:\s*[3-9]\s*\}\s*').fullmatch,
+}
+USERS_OWN = {"pydantic": {(cases.__name__, "Person")}, "tools": {(cases.__name__, "add")}}
+
+
+def stored(version, name):
+    """Version 1 was written by release 0.2."""
+    file = Path(cases.__file__).with_name(f"version{version}.pickle")
+    return pickle.loads(pickle.loads(file.read_bytes())[name])
+
+
+def names_in(data):
+    """The modules and names that a pickle of protocol 3 would import."""
+    found = (argument for code, argument, _ in pickletools.genops(data) if code.name == "GLOBAL")
+    return {tuple(argument.split()) for argument in found}
+
+
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("name", TEXTS)
+def test_a_stored_constraint_loads_and_works(version, name):
+    pytest.importorskip("lmformatenforcer")
+    constraint, (good, value, bad) = stored(version, name), TEXTS[name]
+    assert constraint.parse(good) == value
+    assert not constraint.accepts(bad)
+    tokenizer = cases.toy_tokenizer()
+    model, budget = toys.tiny_model(tokenizer), constraint.min_tokens + 5
+    inputs = tokenizer("Go", return_tensors="pt", return_token_type_ids=False)
+    output = model.generate(**inputs, **constraint.generate_kwargs(budget))
+    *ids, last = output[0, inputs["input_ids"].shape[1] :].tolist()
+    assert last == tokenizer.eos_token_id
+    assert JUDGES[name](tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+
+
+def test_a_new_pickle_names_one_function_and_the_users_own_objects():
+    pytest.importorskip("lmformatenforcer")
+    for name, constraint in cases.build().items():
+        # Protocol 3 spells each name out in one opcode, and has none for a frozenset.
+        names = names_in(pickle.dumps(constraint, protocol=3)) - {("builtins", "frozenset")}
+        allowed = {("constrained_gen.api.constraint", "restore"), *USERS_OWN.get(name, ())}
+        assert ("constrained_gen.api.constraint", "restore") in names
+        assert names <= allowed, name
+
+
+def test_a_pickle_from_a_newer_release_is_refused(tokenizer):
+    _, (data,) = cg.regex("a", tokenizer).__reduce__()
+    with pytest.raises(cg.ConstraintError, match="newer"):
+        restore({**data, "version": data["version"] + 1})
