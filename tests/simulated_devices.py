@@ -246,6 +246,7 @@ def _child(pipe: Connection, module: str, name: str, kwargs: dict, simulate: boo
 def in_own_process(test: Callable, *, simulate: bool = False) -> Callable:
     """Makes a module-level test run in a fresh process."""
 
+    @pytest.mark.slow
     @functools.wraps(test)
     def launch(**kwargs):
         has_gpu = torch.cuda.is_available()

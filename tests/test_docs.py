@@ -24,11 +24,13 @@ def run(page):
     exec(compile("\n".join(blocks(page, "python")), page.name, "exec"), {"__name__": "example"})
 
 
+@pytest.mark.slow
 def test_the_readme_example(capsys):
     run(README)
     assert re.fullmatch(r"name='Ann' age=31\n[0-9]{4}\n", capsys.readouterr().out)
 
 
+@pytest.mark.slow
 def test_the_readme_commands(capsys, monkeypatch, tmp_path):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     monkeypatch.chdir(tmp_path)
@@ -42,6 +44,7 @@ def test_the_readme_commands(capsys, monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+@pytest.mark.slow
 def test_a_page_of_examples(page, capsys, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     run(page)

@@ -43,6 +43,7 @@ def test_parse_takes_ids_up_to_eos(tokenizer):
 
 @settings(max_examples=50)
 @given(st.lists(st.text(max_size=6), min_size=1, max_size=4), st.text(max_size=3))
+@pytest.mark.slow
 def test_options_stay_text(tokenizer, options, other):
     constraint = cg.choice(options, tokenizer)
     assert all(constraint.parse(option) == option for option in options)

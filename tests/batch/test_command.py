@@ -51,6 +51,7 @@ def test_batches_hold_prompts_of_like_length(job, before_generate):
     assert batches == [["x" * 50] * 4, ["x"] * 4]
 
 
+@pytest.mark.slow
 def test_bad_rows_fail_alone(job, before_generate, capsys):
     def refuse(batch):
         if "poison" in batch:
@@ -94,6 +95,7 @@ def test_closed_rows_have_their_own_status(job, capsys):
 @pytest.mark.parametrize(
     "error", [torch.cuda.OutOfMemoryError(), RuntimeError("CPUAllocator: can't allocate memory")]
 )
+@pytest.mark.slow
 def test_out_of_memory_halves_the_batch(job, before_generate, error):
     write_rows(job.input, ["x"] * 32)
     sizes = []
@@ -109,6 +111,7 @@ def test_out_of_memory_halves_the_batch(job, before_generate, error):
     assert len(job.lines()) == 32
 
 
+@pytest.mark.slow
 def test_one_huge_row_does_not_shrink_later_batches(job, before_generate):
     write_rows(job.input, ["x" * 1500] + ["x"] * 19)
     sizes = []

@@ -182,6 +182,7 @@ def test_parquet_cells_become_json(rows):
 
 
 @pytest.mark.parametrize("name", ["a.csv", "a.jsonl", "a.parquet"])
+@pytest.mark.slow
 def test_reading_streams(tmp_path, name):
     def peak(count):
         texts = [f"{index} " + "x" * 1000 for index in range(count)]

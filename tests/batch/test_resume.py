@@ -17,6 +17,7 @@ def finished(job):
     return job.output.read_bytes()
 
 
+@pytest.mark.slow
 def test_kill_9_and_a_second_writer(job, capsys):
     write_rows(job.input, prompts(300))
     process = job.start("--batch-size", 1)

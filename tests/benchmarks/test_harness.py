@@ -33,6 +33,7 @@ def test_no_text_is_used_twice():
     assert len({document.text for document in first + second}) == 40
 
 
+@pytest.mark.slow
 def test_rows_that_are_invalid_or_leave_their_document_are_counted(comparison):
     _, measurements = comparison.run([DOCUMENTS] * 2, max_new_tokens=100)
     (free,), (ours,) = measurements.values()

@@ -22,6 +22,7 @@ def mistral(request):
     return transformers.MistralCommonBackend(next(DATA.glob(f"*{request.param}")))
 
 
+@pytest.mark.slow
 def test_its_calls_pass_the_masks(mistral):
     from mistral_common.protocol.instruct.messages import AssistantMessage
 
@@ -36,6 +37,7 @@ def test_its_calls_pass_the_masks(mistral):
     assert constraint.parse(ids) == [cg.ToolCall("get_weather", ARGUMENTS)] * 2
 
 
+@pytest.mark.slow
 def test_generate_and_rank(mistral):
     model = toys.tiny_model(mistral)
     result = cg.generate(model, mistral, "Hello", cg.regex(r"a b\n\d", mistral))

@@ -26,6 +26,7 @@ def folder(tmp_path_factory, model, tokenizer):
     return path
 
 
+@pytest.mark.slow
 def test_only_the_result_is_printed(folder):
     command = ["generate", "--schema", folder / "schema.json", "--model", folder, "hello"]
     done = subprocess.run(
@@ -82,6 +83,7 @@ def test_a_usage_error_is_one_line(capsys):
     assert capsys.readouterr().err.count("\n") == 1
 
 
+@pytest.mark.slow
 def test_importing_touches_neither_cuda_nor_an_extra():
     code = """
 import sys, constrained_gen as cg

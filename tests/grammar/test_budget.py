@@ -43,6 +43,7 @@ def outputs(constraint, tokenizer, slacks=(0, 1, 7, 40)):
 
 @pytest.mark.parametrize("family", ["byte_level", "byte_fallback", "sentencepiece"])
 @pytest.mark.parametrize("name", SCHEMAS)
+@pytest.mark.slow
 def test_json_ends_in_time(family, name):
     tokenizer = toys.FAMILIES[family]()
     constraint = cg.json_schema(SCHEMAS[name], tokenizer)
@@ -110,6 +111,7 @@ NAME: /[a-z]{3,}/
 
 
 @pytest.mark.parametrize("family", ["byte_level", "byte_fallback"])
+@pytest.mark.slow
 def test_lark_ends_in_time(family):
     tokenizer, judge = toys.FAMILIES[family](), lark.Lark(GRAMMAR)
     for text in outputs(cg.lark(GRAMMAR, tokenizer), tokenizer, (0, 7, 90)):
@@ -160,6 +162,7 @@ def test_too_small_a_budget_is_refused_before_any_forward_pass(tokenizer):
         cg.generate(model, tokenizer, "a", constraint, max_new_tokens=least - 1)
 
 
+@pytest.mark.slow
 def test_the_budget_steers_only_when_it_must(smol, smol_tokenizer):
     schema = record(name=STRING, city=STRING)
     prompt = "Extract as JSON: Annabelle Featherstonehaugh lives in Rio de Janeiro."

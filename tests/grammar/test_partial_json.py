@@ -34,6 +34,7 @@ def grows_into(before, after):
 
 @settings(max_examples=300)
 @given(VALUES, st.booleans(), st.sampled_from([None, 1]), st.integers(1, 4))
+@pytest.mark.slow
 def test_values_only_grow_and_never_change(value, escaped, indent, stride):
     text = json.dumps([value], ensure_ascii=escaped, indent=indent)
     parser, seen, copies = PartialJsonParser(), [], []

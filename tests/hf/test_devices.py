@@ -16,6 +16,7 @@ GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 
 
 @pytest.mark.parametrize("device", ["cpu", GPU])
+@pytest.mark.slow
 def test_a_compiled_static_cache(tokenizer, device):
     model = toys.tiny_model(tokenizer).to(device)
     # transformers takes the same path with this backend, which compiles in a few seconds.
@@ -34,6 +35,7 @@ def test_a_compiled_static_cache(tokenizer, device):
 
 
 @pytest.mark.parametrize("device", ["cpu", GPU])
+@pytest.mark.slow
 def test_no_tensor_is_left_behind(tokenizer, device, monkeypatch):
     def in_use(device):
         gc.collect()
@@ -48,6 +50,7 @@ def test_no_tensor_is_left_behind(tokenizer, device, monkeypatch):
 
 
 @pytest.mark.parametrize("engine", ["llguidance", "outlines", "lm-format-enforcer"])
+@pytest.mark.slow
 def test_old_grammars_are_let_go(tokenizer, engine):
     def use(number):
         constraint = cg.regex(f"{number}[a-z]+", tokenizer, engine=engine)

@@ -34,6 +34,7 @@ few_ids = st.integers(0, 3)
     ),
     st.lists(st.lists(few_ids, min_size=4, max_size=4), min_size=1, max_size=4),
 )
+@pytest.mark.slow
 def test_the_same_scores_as_transformers_sequence_bias(biases, rows):
     torch.manual_seed(0)
     input_ids, scores = torch.tensor(rows), torch.randn(len(rows), 6)

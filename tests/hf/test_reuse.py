@@ -32,6 +32,7 @@ def answer(model, ids, max_new_tokens=AMPLE, **options):
 @pytest.mark.parametrize(
     "options", [{}, {"num_beams": 2}, {"prompt_lookup_num_tokens": 3}], ids=str
 )
+@pytest.mark.slow
 def test_reuse_across_calls_and_chat_turns(model, tokenizer, name, options):
     constraint = cg.regex(PATTERN, tokenizer)
     reused, prompt = hook(constraint, name), tokenizer.encode(PROMPT)
@@ -110,6 +111,7 @@ def test_pipeline(batch_size, name):
 
 @engines
 @pytest.mark.parametrize("shared", ["constraint", "processor"])
+@pytest.mark.slow
 def test_threads(model, tokenizer, engine, shared):
     schema = {**SCHEMA, "title": shared}  # so that the threads meet cold caches
     constraint = cases.build(schema, tokenizer, engine=engine)

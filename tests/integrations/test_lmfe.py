@@ -126,6 +126,7 @@ def test_any_json(tokenizer):
 
 
 @pytest.mark.parametrize("name", ["object", "keys", "unique"])
+@pytest.mark.slow
 def test_a_schema_inside_a_sequence(tokenizer, name):
     parser = SequenceParser(
         [StringParser("= "), JsonSchemaParser(SOURCES[name]), StringParser(";")]
@@ -164,6 +165,7 @@ def test_its_own_keywords_and_tokenizer_data(tokenizer):
 
 
 @pytest.mark.parametrize("with_model", [False, True])
+@pytest.mark.slow
 def test_llama_vision_whose_image_token_has_no_logit(with_model):
     model, tokenizer = tiny_mllama(), wide_tokenizer()
     model.generation_config.eos_token_id = tokenizer.eos_token_id

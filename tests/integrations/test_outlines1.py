@@ -72,6 +72,7 @@ def dynamo_restored():
         yield
 
 
+@pytest.mark.slow
 def test_a_tokenizer_wider_than_the_head(monkeypatch, dynamo_restored):
     monkeypatch.setattr("torch.compile", lambda function=None, **options: function or (lambda f: f))
     tokenizer = wide_tokenizer()

@@ -79,6 +79,7 @@ def test_bad_arguments(scores, mask, message):
         apply_mask(scores, mask)
 
 
+@pytest.mark.slow
 def test_the_kernel_under_tritons_interpreter():
     run = run_interpreted("tests.masks.interpreted")
     assert run.stdout.strip() == "matched", run.stderr

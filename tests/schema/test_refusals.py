@@ -85,6 +85,7 @@ def test_impossible_and_oversized_schemas(tokenizer, schema, words):
         cg.json_schema(schema, tokenizer)
 
 
+@pytest.mark.slow
 def test_long_chains_of_rules_compile(tokenizer):
     wide = {"properties": {f"k{index}": {"type": "null"} for index in range(6000)}}
     assert cg.json_schema(wide, tokenizer).parse('{"k5999": null}') == {"k5999": None}

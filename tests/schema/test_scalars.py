@@ -54,6 +54,7 @@ BOUNDS = st.integers(-2000, 2000) | st.floats(-1e30, 1e30) | st.decimals(-9, 9, 
 
 @settings(max_examples=120)
 @given(BOUNDS, BOUNDS, st.booleans(), st.booleans(), st.lists(BOUNDS, max_size=4))
+@pytest.mark.slow
 def test_ranges_are_exact(tokenizer, low, high, low_open, high_open, others):
     low, high = sorted([low, high])
     schema = {"exclusiveMinimum" if low_open else "minimum": low}
@@ -82,6 +83,7 @@ PATTERNS = st.recursive(
 
 @settings(max_examples=200)
 @given(PATTERNS, st.lists(st.text('abA1-"\\', max_size=4), min_size=15, max_size=15))
+@pytest.mark.slow
 def test_patterns_mean_what_they_mean_to_re(tokenizer, pattern, texts):
     for schema in ({"pattern": pattern}, {"not": {"pattern": pattern, "type": "string"}}):
         try:

@@ -181,6 +181,7 @@ def test_checks_act_on_the_masks(tokenizer, schema, start, expected):
         {"type": "array", "items": {"enum": [1, 10, "a"]}},
     ],
 )
+@pytest.mark.slow
 def test_masks_agree_with_stepping_through_forks_and_rollbacks(tokenizer, schema):
     """Shortcuts (token groups, remembered masks) against taking each token in turn."""
     constraint = cg.json_schema(schema, tokenizer)

@@ -180,6 +180,7 @@ SCHEMAS = st.recursive(
 
 
 @given(SCHEMAS, st.sampled_from(["flexible", "single_line"]), st.sampled_from(["declared", "any"]))
+@pytest.mark.slow
 def test_a_plain_schema_compiles_and_takes_its_short_instance(tokenizer, schema, space, order):
     output = plain_output(json_spec(schema, space, order))
     assume(output is not None)

@@ -33,6 +33,7 @@ def alive():
 
 
 @pytest.mark.parametrize("name", BUILDERS)
+@pytest.mark.slow
 def test_tables_and_grammars_go_with_the_tokenizer_and_its_constraints(name):
     before = alive()
     tokenizer = toys.byte_level(size=333)  # a size of its own, so that it shares no tables

@@ -191,6 +191,7 @@ def test_each_row_of_a_batch_has_its_own_mode():
     assert [(one.reasoning, one.value) for one in results] == [("7", 1), (None, 7)]
 
 
+@pytest.mark.slow
 def test_the_default_budget_leaves_room_after_the_cap():
     tokenizer = tagged("special")
     result = run(

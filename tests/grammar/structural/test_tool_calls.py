@@ -62,6 +62,7 @@ def pairs(calls):
     [("special", "byte_level"), ("added", "byte_fallback"), ("plain", "byte_level")],
 )
 @formats
+@pytest.mark.slow
 def test_a_hostile_model_makes_valid_calls_at_any_budget(format, kind, family):
     format = "mistral" if (format, kind) == ("mistral-v11", "plain") else format
     for parallel in (False, True):
@@ -76,6 +77,7 @@ def test_a_hostile_model_makes_valid_calls_at_any_budget(format, kind, family):
 
 @pytest.mark.parametrize("answer", [None, Person], ids=["free", "answer"])
 @pytest.mark.parametrize("format", ["hermes", "mistral", "mistral-v11"])
+@pytest.mark.slow
 def test_under_auto_a_call_that_is_opened_is_finished(format, answer):
     thinking = cg.Thinking(max_tokens=5)
     tokenizer, constraint = build(format, parallel=True, answer=answer, thinking=thinking)

@@ -7,9 +7,9 @@ import torch
 from constrained_gen.kernels import formulas, patch, unpatch
 from constrained_gen.kernels.fused.agreement import distance
 from constrained_gen.kernels.fused.launchers import Launcher
+from tests.kernels.fused.parity import assert_parity
+from tests.kernels.fused.test_patch import FAMILIES
 from tests.kernels.models import IDS, assert_close, decoded_logits, logits, split_map, tiny
-from tests.kernels.parity import assert_parity
-from tests.kernels.test_patch import FAMILIES
 
 pytestmark = pytest.mark.gpu
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}

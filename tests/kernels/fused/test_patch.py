@@ -10,8 +10,8 @@ from transformers.activations import ACT2FN
 from constrained_gen.kernels import guard, patch, unpatch
 from constrained_gen.kernels.fused.launchers import Launcher
 from tests.kernels import foreign, simulated_triton
+from tests.kernels.fused.parity import assert_parity
 from tests.kernels.models import IDS, assert_close, assert_same_forwards, forwards, logits, tiny
-from tests.kernels.parity import assert_parity
 from tests.simulated_devices import SIM0, in_own_process, with_simulated_devices
 
 FAMILIES = ["llama", "qwen2", "qwen3", "mistral", "gemma", "gemma2", "gemma3_text"]
