@@ -10,32 +10,37 @@ from typing import Any
 
 from constrained_gen.errors import UnsupportedSchema
 from constrained_gen.schema.regular.formats import (
+    ATEXT,
     CLOCK,
     DATE,
     GROUP,
     IPV4,
     IPV6,
-    LABEL,
     OCTET,
     OFFSET,
     PERCENT,
+    idna_label,
+    subdomains,
 )
 
-URL_LENGTH = 1800  # no URL that `url` matches is longer
+URL_LENGTH = 2000  # no URL that `url` matches is longer
 
 _WHOLE = "(0|[1-9][0-9]{0,14})"
 _REAL = rf"{_WHOLE}(\.[0-9]{{1,15}})?"
 COMPLEX = f"-?{_REAL}(j|[+-]{_REAL}j)?"
 
-# Six digits a unit stay inside what a timedelta holds.
-_SECONDS = r"#(\.[0-9]{1,6})?S"
+# These many digits stay inside what pydantic reads.
+_SECONDS = r"[0-9]{1,8}(\.[0-9]{1,6})?S"
 _TIME = f"T(#H(#M)?({_SECONDS})?|#M({_SECONDS})?|{_SECONDS})"
 TIMEDELTA = f"-?P((#Y(#M)?(#D)?|#M(#D)?|#D|#W)({_TIME})?|{_TIME})".replace("#", "[0-9]{1,6}")
 
+# An address has at most 254 characters, 64 of them before the @.
+_LOCAL = r"A(\.?A){0,31}|A{1,64}|A{1,31}\.A{1,32}|A{1,20}(\.A{1,20}){2}|A{1,12}(\.A{1,12}){3,4}"
+_DOMAINS = subdomains(189 - 24, idna_label, least=1)
 # email-validator refuses reserved top-level domains.
 _EMAIL = (
-    rf"[a-zA-Z0-9_+%'-](\.?[a-zA-Z0-9_+%'-]){{0,31}}@({LABEL}\.){{1,3}}"
-    "(?!(arpa|invalid|local|localhost|onion|test)(>|$))([a-z]{2,24}|[A-Z]{2,3})"
+    f"({_LOCAL.replace('A', f'[{ATEXT}-]')})@{_DOMAINS}"
+    "(?!(?i:arpa|invalid|local|localhost|onion|test)(>|$))[a-zA-Z]{2,24}"
 )
 _V4_PREFIX = "(/(3[0-2]|[12]?[0-9]))?"
 _V6_PREFIX = "(/(12[0-8]|1[01][0-9]|[1-9]?[0-9]))?"
@@ -119,8 +124,8 @@ def uuid(version: int) -> str:
 
 def url(schemes: list[str] | None) -> str:
     # A last label that starts with a digit would be read as part of an IP address.
-    label = f"({LABEL}|[a-zA-Z0-9]{{3,20}}--[a-zA-Z0-9](-?[a-zA-Z0-9]){{0,12}})"
-    host = rf"(({label}\.){{0,3}}[a-zA-Z](-?[a-zA-Z0-9]){{0,23}}|{IPV4})"
+    last = "[a-zA-Z](-?[a-zA-Z0-9]){0,30}"
+    host = rf"({subdomains(253 - 24, idna_label)}{last}|{IPV4}|\[{IPV6}\])"
     user = "([a-zA-Z0-9._-]{1,32}(:[a-zA-Z0-9._-]{1,32})?@)?"
     port = "(:([1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}))?"
     path = f"[/?#]([a-zA-Z0-9._~!$&()*+,;=:@/?#-]|{PERCENT}){{0,480}}"

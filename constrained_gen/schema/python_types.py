@@ -17,6 +17,7 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from constrained_gen.errors import UnsupportedSchema
 from constrained_gen.schema import python_patterns as patterns
+from constrained_gen.schema.regular.ecmascript import from_python
 from constrained_gen.schema.regular.patterns import with_flags
 
 Schema = dict[str, Any]
@@ -53,11 +54,13 @@ class _Narrowing(GenerateJsonSchema):
     def str_schema(self, schema: Any) -> Schema:
         found = super().str_schema(schema)
         if isinstance(pattern := schema.get("pattern"), re.Pattern):
-            found["pattern"] = with_flags(pattern)
-        elif (
-            pattern and self._config.regex_engine != "python-re" and _SET_OPERATION.search(pattern)
-        ):
-            raise _refusal("pattern", f"{pattern!r} nests or combines classes; list the characters")
+            found["pattern"] = from_python(with_flags(pattern))
+        elif pattern:
+            rust = schema.get("regex_engine", self._config.regex_engine) != "python-re"
+            if rust and _SET_OPERATION.search(pattern):
+                reason = f"{pattern!r} nests or combines classes; list the characters"
+                raise _refusal("pattern", reason)
+            found["pattern"] = from_python(pattern, rust)
         if schema.get("ascii_only"):
             found = _with_pattern(found, r"[\x00-\x7f]*")
         stripped = schema.get("strip_whitespace") or self._config.str_strip_whitespace

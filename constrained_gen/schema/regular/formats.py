@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import string
+from collections.abc import Callable
 from functools import cache
 
 from constrained_gen.schema.regular.patterns import parse
@@ -14,12 +16,12 @@ _FOURTH = "(0[48]|[2468][048]|[13579][26])"
 _DAY = "((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
 DATE = f"({_YEAR}-{_DAY}|([0-9]{{2}}{_FOURTH}|{_FOURTH}00)-02-29)"
 _HOUR = "([01][0-9]|2[0-3]):[0-5][0-9]"
-CLOCK = rf"{_HOUR}:[0-5][0-9](\.[0-9]{{1,9}})?"
+CLOCK = rf"{_HOUR}:[0-5][0-9](\.[0-9]{{1,18}})?"
 OFFSET = f"([Zz]|[+-]{_HOUR})"
 
-# RFC 3339 skips no unit. Six digits keep every duration inside Python's timedelta.
+# RFC 3339 skips no unit. These many digits keep every duration inside Python's timedelta.
 _N = "[0-9]{1,6}"
-_TIME_PART = f"T({_N}H({_N}M({_N}S)?)?|{_N}M({_N}S)?|{_N}S)"
+_TIME_PART = "T(#H(#M(#S)?)?|#M(#S)?|#S)".replace("#", "[0-9]{1,10}")
 _DURATION = f"P(({_N}Y({_N}M({_N}D)?)?|{_N}M({_N}D)?|{_N}D)({_TIME_PART})?|{_TIME_PART}|{_N}W)"
 
 OCTET = "(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
@@ -27,26 +29,76 @@ IPV4 = rf"({OCTET}\.){{3}}{OCTET}"
 GROUP = _HEX + "{1,4}"
 
 
-def _groups(most: int) -> str:
-    return f"({GROUP}(:{GROUP}){{0,{most - 1}}})?" if most else ""
+def _ipv6(count: int, ipv4: bool) -> list[str]:
+    """The ways to write `count` groups, with a colon after them if an IPv4 address follows."""
+
+    def last(most: int) -> str:
+        if ipv4:
+            return f"({GROUP}:){{0,{most}}}"
+        return f"({GROUP}(:{GROUP}){{0,{most - 1}}})?" if most else ""
+
+    whole = f"({GROUP}:){{{count - 1}}}{GROUP}" + ":" * ipv4
+    shortened = (f"({GROUP}:){{{first}}}:{last(count - 1 - first)}" for first in range(1, count))
+    return [whole, f"::{last(count - 1)}", *shortened]
 
 
-IPV6 = "({})".format(
-    "|".join(
-        [
-            f"({GROUP}:){{7}}{GROUP}",
-            f"::{_groups(7)}",
-            *(f"({GROUP}:){{{count}}}:{_groups(7 - count)}" for count in range(1, 8)),
-            f"::([fF]{{4}}:)?{IPV4}",
-        ]
-    )
-)
+IPV6 = f"({'|'.join(_ipv6(8, False))}|({'|'.join(_ipv6(6, True))}){IPV4})"
 
-# No label has two hyphens in a row, which IDNA reserves; the lengths keep a name under 253.
-LABEL = "[a-zA-Z0-9](-?[a-zA-Z0-9]){0,23}"
-HOSTNAME = rf"({LABEL}\.){{0,4}}{LABEL}"
-_ATOM = "[a-zA-Z0-9!#$%&'*+/=?^_`{|}~-]+"
-_EMAIL = rf"{_ATOM}(\.{_ATOM})*@{HOSTNAME}"
+_ALNUM, _LDH = "[a-zA-Z0-9]", "[a-zA-Z0-9-]"
+
+
+def _label(most: int) -> str:
+    return f"{_ALNUM}({_LDH}{{0,{most - 2}}}{_ALNUM})?"
+
+
+def idna_label(most: int) -> str:
+    """IDNA reserves the labels that have hyphens in third and fourth place."""
+    if most < 5:
+        return _label(most)
+    longer = f"{_LDH}({_ALNUM}{_LDH}|-{_ALNUM}){_LDH}{{0,{most - 5}}}"
+    return f"{_ALNUM}(({_LDH}{{0,2}}|{longer}){_ALNUM})?"
+
+
+def subdomains(room: int, label: Callable[[int], str], least: int = 0) -> str:
+    """Labels, each with its dot, in `room` characters: few long ones, or many short ones.
+
+    Counting the characters beside the labels would be exact, and make masks forty times slower.
+    """
+    ways = []
+    for long, short in ((room // 64, 3), (room // 64 - 1, 4), (0, 4), (0, 7), (0, 12), (0, 36)):
+        size = (room - 64 * long) // short - 1
+        first = rf"({label(63)}\.){{{least},{long}}}" if long else ""
+        ways.append(rf"{first}({label(size)}\.){{{0 if long else least},{short}}}")
+    return f"({'|'.join(ways)})"
+
+
+def _hostname(label: Callable[[int], str]) -> str:
+    """A label has at most 63 characters, and a name 253."""
+    long = rf"({label(63)}\.){{0,2}}({label(63)}|{label(63)}\.{label(61)})"
+    return f"({long}|{subdomains(253 - 24, label)}{label(24)})"
+
+
+def _unicode_label(letters: str, most: int) -> str:
+    """It starts with a letter, and is short enough that its Punycode fits a label."""
+    inner = f"[{letters}0-9]"
+    half = most // 2
+    return f"[{letters}]({inner}{{0,{most - 1}}}|{inner}{{0,{half - 1}}}-{inner}{{1,{half - 1}}})"
+
+
+# Lower-case letters that IDNA 2008 allows anywhere, by script.
+_LATIN = "a-zß-öø-ÿāăąćčďđēėęěğģīįıķĺļľłńņňőœŕřśşšţťūůűųźżžșț"
+_EAST_ASIAN = "\u3041-\u3096\u30a1-\u30fa\u30fc\u4e00-\u9fa5\uac00-\ud7a3"
+_U_LABELS = ((_LATIN, 20), ("\u03ac-\u03ce", 20), ("\u0430-\u045f\u0491", 20), (_EAST_ASIAN, 12))
+_IDN_LABEL = "|".join([idna_label(62), *(_unicode_label(*script) for script in _U_LABELS)])
+_IDN_HOSTNAME = rf"({_hostname(idna_label)}|(({_IDN_LABEL})\.){{0,3}}({_IDN_LABEL}))"
+_HOSTNAME = _hostname(_label)
+ATEXT = "a-zA-Z0-9!#$%&'*+/=?^_`{|}~"
+
+
+def _email(extra: str, host: str) -> str:
+    atom = f"[{ATEXT}{extra}-]+"
+    return rf"{atom}(\.{atom})*@{host}"
+
 
 PLAIN = "a-zA-Z0-9._~!$&'()*+,;="
 PERCENT = f"%{_HEX}{{2}}"
@@ -65,20 +117,36 @@ def _uri(extra: str, relative: bool) -> str:
     return f"({body}|({network}|{rooted}|{run('@')}+{path})?){tail}" if relative else body + tail
 
 
-_IRI = "\u00a0-\ud7ff"
+_IRI = "\u00a0-\ud7ff\uf900-\ufdcf\ufdf0-\uffef"
 _POINTER = "(/([^~/]|~[01])*)*"
 _VARIABLE = r"[a-zA-Z0-9_]+(\.[a-zA-Z0-9_]+)*(\*|:[1-9][0-9]{0,2})?"
-_TEMPLATE = rf"([!#$&(-;=?-\[\]_a-z~]|{PERCENT}|\{{[+#./;?&]?{_VARIABLE}(,{_VARIABLE})*\}})*"
+_EXPRESSION = rf"\{{[+#./;?&]?{_VARIABLE}(,{_VARIABLE})*\}}"
+_TEMPLATE = rf"([!#$&(-;=?-\[\]_a-z~{_IRI}]|{PERCENT}|{_EXPRESSION})*"
 
-# Regexes are not a regular language; this is the part with two levels of groups.
-_ESCAPE = r"\\[dDwWsSnrt.\\/^$|?*+()\[\]{}-]"
-_CLASS = rf"\[\^?(a-z|A-Z|0-9|1-9|a-f|A-F|[a-zA-Z0-9 _.,:;/@#%+*?!=$()']|{_ESCAPE})+-?\]"
-_TIMES = r"([?*+]\??|\{[0-9]{1,3},?\}|\{[01],[1-9][0-9]{0,2}\}|\{[0-9],[1-9][0-9]{1,2}\})?"
+
+def _ascending(alphabet: str, between: str) -> str:
+    return "|".join(f"{low}{between}[{low}-{alphabet[-1]}]" for low in alphabet)
+
+
+# Regexes are not a regular language; this is the part with three levels of groups.
+_ESCAPE = rf"\\([dDwWsSfnrtv.\\/^$|?*+()\[\]{{}}-]|x{_HEX}{{2}}|u{_HEX}{{4}})"
+_ALPHABETS = (string.digits, string.ascii_lowercase, string.ascii_uppercase)
+_RANGE = "|".join(_ascending(alphabet, "-") for alphabet in _ALPHABETS)
+_MEMBER = rf"({_RANGE}|[^\\\[\]^\x00-\x1f-]|{_ESCAPE})"
+_CLASS = rf"\[\^?-?{_MEMBER}(\^?{_MEMBER})*\^?-?\]"
+_TENS = "|".join(f"{low}[0-9],[{low + 1}-9][0-9]|{low}[0-4],{low}[5-9]" for low in range(1, 9))
+_COUNTS = (
+    f"[0-9]{{1,4}},?|{_ascending(string.digits, ',')}|[0-9],[1-9][0-9]|{_TENS}"
+    "|[0-9]{1,2},[1-9][0-9]{2,3}"
+)
+_TIMES = rf"(([?*+]|\{{({_COUNTS})\}})\??)?"
 
 
 def _regex(depth: int) -> str:
     group = rf"|\((\?:)?{_regex(depth - 1)}\)" if depth else ""
-    return rf"(([^\\^$|?*+()\[\]{{}}\x00-\x1f]|{_ESCAPE}|{_CLASS}{group}){_TIMES}|[|^$])*"
+    ahead = rf"|\(\?[=!]{_regex(0)}\)" if depth == 3 else ""
+    atom = rf"([^\\^$|?*+()\[\]{{}}\x00-\x1f]|{_ESCAPE}|{_CLASS}{group})"
+    return rf"({atom}{_TIMES}|[|^$]|\\[bB]{ahead})*"
 
 
 _PATTERNS = {
@@ -86,10 +154,10 @@ _PATTERNS = {
     "time": CLOCK + OFFSET,
     "date-time": f"{DATE}[Tt]{CLOCK}{OFFSET}",
     "duration": _DURATION,
-    "email": _EMAIL,
-    "idn-email": _EMAIL,
-    "hostname": HOSTNAME,
-    "idn-hostname": HOSTNAME,
+    "email": _email("", _HOSTNAME),
+    "idn-email": _email("\u00c0-\u1fff\u3041-\ud7a3", _IDN_HOSTNAME),
+    "hostname": _HOSTNAME,
+    "idn-hostname": _IDN_HOSTNAME,
     "ipv4": IPV4,
     "ipv6": IPV6,
     "uuid": f"{_HEX}{{8}}(-{_HEX}{{4}}){{3}}-{_HEX}{{12}}",
@@ -99,8 +167,8 @@ _PATTERNS = {
     "iri-reference": _uri(_IRI, relative=True),
     "uri-template": _TEMPLATE,
     "json-pointer": _POINTER,
-    "relative-json-pointer": f"(0|[1-9][1-9]*)(#|{_POINTER})",
-    "regex": _regex(2),
+    "relative-json-pointer": f"(0|[1-9]+0?)(#|{_POINTER})",
+    "regex": _regex(3),
 }
 
 # Supersets of what any validator accepts, for text that must not have the format.
@@ -124,10 +192,12 @@ KNOWN = frozenset(_PATTERNS)
 NARROWED = {
     name: text
     for names, text in {
-        "time date-time": "no leap second, and at most nine decimal places",
-        "duration": "at most six digits per unit",
-        "hostname idn-hostname email idn-email": "at most five ASCII labels, with no '--'",
-        "iri iri-reference": "no characters beyond U+D7FF",
+        "time date-time": "no leap second, and at most 18 decimal places",
+        "duration": "at most six digits per unit of the date, and ten per unit of the time",
+        "hostname": "a name of over four labels has shorter ones",
+        "email": "no quoted name and no IP address; a domain of over four labels has shorter ones",
+        "idn-hostname idn-email": "beyond ASCII, short labels in the common left-to-right scripts",
+        "iri iri-reference": "no characters beyond U+FFFF",
         "uri-template relative-json-pointer regex": "only the common forms",
     }.items()
     for name in names.split()

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 import regex
 
 from constrained_gen.schema import limits
-from constrained_gen.schema.regular import charsets, dialects
+from constrained_gen.schema.regular import charsets, dialects, ecmascript
 from constrained_gen.schema.regular.charsets import EVERY, Ranges
+from constrained_gen.schema.regular.ecmascript import PatternError as PatternError
 from constrained_gen.schema.regular.terms import (
     ANY_CHAR,
     ANY_TEXT,
@@ -48,10 +49,6 @@ _REFUSED = {
 }
 
 
-class PatternError(ValueError):
-    """A pattern is malformed, too large, or not regular."""
-
-
 class _Rest(NamedTuple):
     """What must follow a point in the pattern. It depends on the past only through `^`."""
 
@@ -75,8 +72,9 @@ class SchemaPattern(str):
 
 
 def parse(pattern: str, *, search: bool = False, wide: bool = False) -> Term:
-    """The texts that `pattern` matches in full or, with `search`, anywhere.
+    """The texts that a regex of Python's matches in full.
 
+    With `search` it is a schema's pattern, which is ECMAScript's and may match anywhere.
     `wide` picks the reading of `dialects` for text that must not match.
     """
     if len(pattern) > limits.PATTERN_LENGTH:
@@ -84,7 +82,7 @@ def parse(pattern: str, *, search: bool = False, wide: bool = False) -> Term:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about syntax that Python may give a meaning one day
-            tree = _parser.parse(_to_python(pattern))
+            tree = _parser.parse(_to_python(ecmascript.to_python(pattern) if search else pattern))
         end = ANY_TEXT if search else EMPTY
         start = _sequence(tree, _Rest(end, end), tree.state.flags, wide)
     except (re.error, regex.error, OverflowError) as error:
