@@ -1,5 +1,5 @@
 """`doctor`: what would go wrong with a model and its tokenizer, and what to do about it."""
 
-from constrained_gen.diagnosis.examination import doctor
+from constrained_gen.diagnosis.checks import doctor
 
 __all__ = ["doctor"]

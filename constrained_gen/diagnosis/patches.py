@@ -9,8 +9,8 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
-from constrained_gen.diagnosis.layout import Layout
-from constrained_gen.diagnosis.report import Finding, some
+from constrained_gen.diagnosis.placement import Placement
+from constrained_gen.diagnosis.report import Finding, abridged
 from constrained_gen.kernels.copies import twin
 from constrained_gen.kernels.forwards import Function, method_of, swap_of
 from constrained_gen.kernels.guard.rerouting import Rerouter, undo_rerouting
@@ -21,7 +21,7 @@ from constrained_gen.kernels.rebinding import names_used
 _GUARD = "Call cg.kernels.guard(model); cg.generate does so by itself."
 
 
-class Inventory:
+class PatchInventory:
     def __init__(self, model: nn.Module):
         #: Other libraries' kernels, guarded or not, by module name.
         self.foreign = _sites(model, beneath_guard=True)
@@ -39,7 +39,7 @@ class Inventory:
                 self.out_of_reach.append(name)
                 self._unguarded.pop(name, None)
 
-    def findings(self, layout: Layout) -> Iterator[Finding]:
+    def findings(self, placement: Placement) -> Iterator[Finding]:
         by_library: dict[str, Counter[str]] = defaultdict(Counter)
         for sites in self.foreign.values():
             for site in sites:
@@ -51,29 +51,29 @@ class Inventory:
             yield Finding("ok", "kernels", f"Patched in by {library}: {listed}.")
         if not by_library and not self.out_of_reach:
             yield Finding("ok", "kernels", "No fused kernels are patched in.")
-        if lost := layout.lost_hooks():
+        if lost := placement.lost_hooks():
             yield Finding(
                 "error",
                 "kernels",
-                f"A patch has overwritten accelerate's hook on {some(lost)}. Offloaded weights "
+                f"A patch has overwritten accelerate's hook on {abridged(lost)}. Offloaded weights "
                 "stay unloaded, and a launch on them is an illegal memory access.",
                 _GUARD,
             )
-        yield from self._misplaced(layout)
+        yield from self._misplaced(placement)
         if self.out_of_reach:
-            on_cpu = any(str(layout.devices.get(name)) == "cpu" for name in self.out_of_reach)
+            on_cpu = any(str(placement.devices.get(name)) == "cpu" for name in self.out_of_reach)
             yield Finding(
                 "error" if on_cpu else "warning",
                 "kernels",
-                f"guard cannot get at the kernels of {some(self.out_of_reach)}, which are called "
-                "from custom code.",
+                f"guard cannot get at the kernels of {abridged(self.out_of_reach)}, which are "
+                "called from custom code.",
                 "Keep these modules on the current GPU, or call guard before wrapping them.",
             )
 
-    def _misplaced(self, layout: Layout) -> Iterator[Finding]:
+    def _misplaced(self, placement: Placement) -> Iterator[Finding]:
         faults = defaultdict(list)
         for name, sites in self.foreign.items():
-            device = layout.devices.get(name)
+            device = placement.devices.get(name)
             if device is None:
                 continue
             exposed = {site.name for site in self._unguarded.get(name, ())}
@@ -92,8 +92,8 @@ class Inventory:
                     continue
                 faults[f"A kernel from {site.library.name} {fault}", remedy].append(name)
         for (fault, remedy), names in faults.items():
-            yield Finding("error", "kernels", f"{fault}: {some(names)}.", remedy)
-        if self.foreign and not faults and not layout.lost_hooks() and not self.out_of_reach:
+            yield Finding("error", "kernels", f"{fault}: {abridged(names)}.", remedy)
+        if self.foreign and not faults and not placement.lost_hooks() and not self.out_of_reach:
             state = "not guarded, but safe where they are" if self._unguarded else "guarded"
             yield Finding("ok", "kernels", f"The kernels of other libraries are {state}.")
 

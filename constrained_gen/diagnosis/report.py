@@ -36,7 +36,7 @@ class Report:
     __repr__ = __str__
 
 
-def some(names: Iterable[str]) -> str:
+def abridged(names: Iterable[str]) -> str:
     """A list of module names, cut short."""
     listed = [name or "the model itself" for name in dict.fromkeys(names)]
     shown = ", ".join(listed[:2])

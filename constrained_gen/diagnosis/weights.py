@@ -9,15 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from constrained_gen.diagnosis.checkpoint import Checkpoint
-from constrained_gen.diagnosis.patches import Inventory
-from constrained_gen.diagnosis.report import Finding, some
+from constrained_gen.diagnosis.patches import PatchInventory
+from constrained_gen.diagnosis.report import Finding, abridged
 from constrained_gen.kernels.libraries import library_of
 from constrained_gen.kernels.placement import hooks
 
 _ROWS = 16
 
 
-def check_weights(model: nn.Module, inventory: Inventory) -> Iterator[Finding]:
+def check_weights(model: nn.Module, inventory: PatchInventory) -> Iterator[Finding]:
     patched = {name: model.get_submodule(name) for name in (*inventory.foreign, *inventory.ours)}
     if not patched:
         return
@@ -41,7 +41,9 @@ def check_weights(model: nn.Module, inventory: Inventory) -> Iterator[Finding]:
                     if _is_unrelated(rows, saved.float()):
                         lost.append(name)
                 # Without a checkpoint, only a module that came in after loading is a suspect.
-                elif replaced and _is_late(part, model) and _is_untouched(part, rows):
+                elif (
+                    replaced and _was_added_after_loading(part, model) and _is_untouched(part, rows)
+                ):
                     lost.append(name)
         if replaced and set(checkpoint.biases_under(name)) - kept:
             lost.append(name)
@@ -49,7 +51,7 @@ def check_weights(model: nn.Module, inventory: Inventory) -> Iterator[Finding]:
         yield Finding(
             "error",
             "weights",
-            f"A patch has lost the weights of {some(lost)}, so the text will be garbled.",
+            f"A patch has lost the weights of {abridged(lost)}, so the text will be garbled.",
             "Load the model again, and patch it with cg.kernels.patch or a current Liger.",
         )
     elif compared:
@@ -97,7 +99,7 @@ def _is_unrelated(rows: Tensor, saved: Tensor) -> bool:
     return float(torch.cosine_similarity(rows.flatten(), saved.flatten(), dim=0)) < 0.3
 
 
-def _is_late(module: nn.Module, model: nn.Module) -> bool:
+def _was_added_after_loading(module: nn.Module, model: nn.Module) -> bool:
     """transformers marks every module that it has initialised or loaded."""
     mark = "_is_hf_initialized"
     marked = any(getattr(item, mark, False) for item in (module, *module.parameters()))

@@ -35,7 +35,7 @@ class GrammarState:
         self.tokens: list[int] = []
         self._budget = budget
         self._length = 0  # how many of the tokens are text
-        self._opening = 1  # how many matcher steps the first token took
+        self._first_steps = 1  # how many matcher steps the first token took
         self._guesser: Guesser | None = None
         self._guessed = 0  # how many of the tokens the guesser has seen
 
@@ -97,7 +97,9 @@ class GrammarState:
         kept = len(self.tokens) - count
         del self.tokens[kept:]
         if kept < self._length:
-            self.matcher.rollback(self._length - kept if kept else self._length - 1 + self._opening)
+            self.matcher.rollback(
+                self._length - kept if kept else self._length - 1 + self._first_steps
+            )
             self._length = kept
         if kept < self._guessed:
             self._guesser, self._guessed = None, 0
@@ -147,8 +149,8 @@ class GrammarState:
         # A shorter token may still lead elsewhere, so each byte must be the only way on.
         matcher, every_byte = self.matcher.fork(), self.ids.vocabulary.byte_ids(bytes(range(256)))
         for byte in self.ids.vocabulary.byte_ids(data):
-            rivals = (other for other in every_byte if other != byte)
-            if matcher.accepting or any(map(matcher.accept_token, rivals)):
+            alternatives = (other for other in every_byte if other != byte)
+            if matcher.accepting or any(map(matcher.accept_token, alternatives)):
                 return False
             if not matcher.accept_token(byte):
                 return False
@@ -163,7 +165,7 @@ class GrammarState:
         else:
             data = self.ids.as_first.get(token)
             steps = [token] if data is None else self.ids.vocabulary.byte_ids(data)
-            self._opening = len(steps)
+            self._first_steps = len(steps)
             accepted = self.matcher.accept_tokens(steps)
         self._length += accepted
         return accepted
@@ -190,7 +192,7 @@ class Budget(ABC):
         self._shaped[hash(tuple(state.tokens))] = bool(shaped)
 
     def shaped(self, tokens: Sequence[int]) -> bool:
-        """Whether the model's favourite token was banned anywhere along `tokens`."""
+        """Whether the model's best token was banned anywhere along `tokens`."""
         if not any(self._shaped.values()):
             return False
         return any(self._shaped.get(hash(tuple(tokens[:count]))) for count in range(len(tokens)))
@@ -242,7 +244,7 @@ def fill_bitmasks(
 def _fill_group(
     states: dict[int, GrammarState], bitmasks: NDArray[np.int32], ids: TokenClasses
 ) -> None:
-    # NumPy's overhead per call rivals the backend's work, so rows share the calls.
+    # NumPy's overhead per call is as large as the backend's work, so rows share the calls.
     backend_rows = bitmasks[:, : ids.vocabulary.words]
     accepting, finished = [], []
     if len(states) >= FEWEST_ROWS:

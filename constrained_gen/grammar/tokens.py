@@ -15,8 +15,9 @@ from constrained_gen.vocabulary import Stops, Vocabulary, per_vocabulary
 
 # Long texts are counted in blocks from their end, so that a step recounts only the first block.
 _BLOCK = 192
-_REMEMBERED = 100_000
-_EVERYDAY = bytes([*b"\t\n\r", *range(0x20, 0x7F), *range(0x80, 0xC0), *range(0xC2, 0xF1)])
+_CACHE_SIZE = 100_000  # suffixes
+# The bytes of ordinary UTF-8 text.
+_TEXT_BYTES = bytes([*b"\t\n\r", *range(0x20, 0x7F), *range(0x80, 0xC0), *range(0xC2, 0xF1)])
 
 
 class Speller:
@@ -26,7 +27,7 @@ class Speller:
         self._tokens = tokens
         self._best: dict[bytes, tuple[float, int]] = {}
         self.alphabet = bytes(byte for byte in range(256) if bytes([byte]) in tokens)
-        self.complete = self.has_bytes(_EVERYDAY)
+        self.complete = self.has_bytes(_TEXT_BYTES)
 
     def has_bytes(self, text: bytes) -> bool:
         """Whether each byte is a token, so that the text takes at most its length."""
@@ -44,7 +45,7 @@ class Speller:
 
     def _spell(self, text: bytes) -> tuple[float, int]:
         """The fewest tokens for `text`, and the length of the first."""
-        if len(self._best) > _REMEMBERED:
+        if len(self._best) > _CACHE_SIZE:
             self._best = {}
         best = self._best
         best[b""] = 0, 0
@@ -67,7 +68,8 @@ class Speller:
 class TokenClasses:
     """The ids below `width`, sorted into text and EOS. Masks are `words` long.
 
-    `tags` are special ids that count as text. `midway`: the first token reads like any other.
+    `tags` are special ids that count as text. With `mid_text`, the first token decodes like
+    any other.
     """
 
     def __init__(
@@ -76,10 +78,10 @@ class TokenClasses:
         stops: Stops,
         width: int,
         tags: frozenset[int] = frozenset(),
-        midway: bool = False,
+        mid_text: bool = False,
     ):
         self.vocabulary = vocabulary
-        self.as_first = {} if midway else vocabulary.openings
+        self.as_first = {} if mid_text else vocabulary.openings
         self.width = width
         self.words = max(vocabulary.words, words(width))
         self.eos = frozenset(token for token in stops.eos if token < width)

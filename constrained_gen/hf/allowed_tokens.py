@@ -1,4 +1,4 @@
-"""Anybody's `prefix_allowed_tokens_fn`, made safe for the model that it meets."""
+"""Any `prefix_allowed_tokens_fn`, limited to the ids that the model has logits for."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class AllowedTokens(LogitsProcessor):
     def __init__(
         self, fn: PrefixFunction, num_beams: int = 1, *, fallback_token_id: int | None = None
     ):
-        self._screen = _Screen(fn, fallback_token_id)
+        self._filter = _IdFilter(fn, fallback_token_id)
         self._num_beams = _integer("num_beams", num_beams, at_least=1)
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
@@ -49,7 +49,7 @@ class AllowedTokens(LogitsProcessor):
         mask = host_mask(rows, words(width), scores.device)
         packed = mask.numpy()
         for row in range(rows):
-            ids = self._screen.allowed(row // self._num_beams, input_ids[row], width, row)
+            ids = self._filter.allowed(row // self._num_beams, input_ids[row], width, row)
             packed[row] = pack(ids, width)
         return apply_mask(scores, mask)
 
@@ -62,24 +62,24 @@ def clamp(
     Warns once when it drops an id. If none is left, it allows `fallback_token_id`, and without one
     raises `DeadEnd`.
     """
-    return _Clamped(_Screen(fn, fallback_token_id), model)
+    return _Clamped(_IdFilter(fn, fallback_token_id), model)
 
 
 class _Clamped:
-    def __init__(self, screen: _Screen, model: Any):
-        screen.check_fallback(head_width(model))
-        self._screen = screen
+    def __init__(self, id_filter: _IdFilter, model: Any):
+        id_filter.check_fallback(head_width(model))
+        self._filter = id_filter
         self._model = model
 
     def __call__(self, batch_id: int, input_ids: torch.Tensor) -> torch.Tensor:
         # Read each time, since `resize_token_embeddings` may have replaced the head.
-        ids = self._screen.allowed(batch_id, input_ids, head_width(self._model), batch_id)
+        ids = self._filter.allowed(batch_id, input_ids, head_width(self._model), batch_id)
         # A CPU tensor indexes scores on any device, and far faster than a list does.
         return torch.from_numpy(ids.copy())
 
 
-class _Screen:
-    """GenerateSessions the function and keeps the ids below a width."""
+class _IdFilter:
+    """Calls the function and keeps the ids below a width."""
 
     def __init__(self, fn: PrefixFunction, fallback: int | None):
         if not callable(fn):

@@ -14,7 +14,7 @@ Owner = weakref.ref[Any] | None
 
 
 def running_generate() -> Owner:
-    """A mark of the call of `generate` under way; None in somebody's own loop.
+    """What identifies the call of `generate` under way; None in somebody's own loop.
 
     Each call makes its own copy of the generation config. A draft model's call is an inner one.
     """

@@ -13,9 +13,7 @@ import torch
 from transformers import LogitsProcessor
 
 from constrained_gen.errors import DeadEnd
-from constrained_gen.masks.bias_keys import read_biases
-from constrained_gen.masks.bias_table import BiasTable
-from constrained_gen.masks.biasing import Biases, add_biases, stage
+from constrained_gen.masks.biases import Biases, BiasTable, add_biases, read_biases, stage
 from constrained_gen.masks.ids import name_ids
 from constrained_gen.masks.scores import check_step
 from constrained_gen.vocabulary import text_tokenizer

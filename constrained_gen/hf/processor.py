@@ -52,7 +52,7 @@ class ConstraintProcessor(LogitsProcessor):
         session = self._sessions.get()
         if session is None or width != session.width or not session.follow(input_ids):
             session = self._begin(input_ids, width)
-            session.listen(input_ids)
+            session.start_token_copy(input_ids)
         mask = host_mask(rows, session.words, scores.device)
         session.tracker.fill_bitmasks(mask.numpy(), partial(best_allowed, scores))
         return apply_mask(scores, mask)

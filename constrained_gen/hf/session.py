@@ -26,11 +26,11 @@ class GenerateSession:
         self.prompt = prompt
         self._generated = 0
         self._token_copy: AsyncTokenCopy | None = None
-        self._last: torch.Tensor | None = None  # followed, if there is an early copy
+        self._last: torch.Tensor | None = None  # the last `input_ids`, if tokens are copied
 
-    def listen(self, prompt: torch.Tensor) -> None:
-        """Hear of new tokens early and cheaply, where `generate`'s loop allows it."""
-        self._token_copy = AsyncTokenCopy.join(prompt)
+    def start_token_copy(self, prompt: torch.Tensor) -> None:
+        """Copy new tokens to the host ahead of the forward pass, where the loop allows it."""
+        self._token_copy = AsyncTokenCopy.attach(prompt)
         self._last = prompt if self._token_copy else None
 
     def follow(self, input_ids: torch.Tensor) -> bool:

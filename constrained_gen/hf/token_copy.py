@@ -28,7 +28,7 @@ class AsyncTokenCopy(StoppingCriteria):
         self._stream = torch.cuda.current_stream(prompt.device) if on_gpu else None
 
     @staticmethod
-    def join(prompt: torch.Tensor) -> AsyncTokenCopy | None:
+    def attach(prompt: torch.Tensor) -> AsyncTokenCopy | None:
         """A new one, among the criteria of the call of `generate` that begins with `prompt`."""
         is_plain = type(prompt) is torch.Tensor and (prompt.is_cuda or prompt.is_cpu)
         criteria = sampling_criteria(prompt) if is_plain else None

@@ -37,7 +37,7 @@ class Tracker:
         """
         if self._columns:
             for column in self._columns:
-                self._remember(column)
+                self._record_keys(column)
             self._tokens = np.hstack([self._tokens, np.array(self._columns, np.int64).T])
             self._columns = []
         before = self._tokens
@@ -50,36 +50,36 @@ class Tracker:
 
     def extend(self, last: list[int]) -> None:
         """Add a token to each row. What only `follow` needs is left for it to work out."""
-        self._push(last)
+        self._append(last)
         self._columns.append(last)
 
     def _extend(self, last: list[int]) -> None:
-        self._push(last)
-        self._remember(last)
+        self._append(last)
+        self._record_keys(last)
 
-    def _push(self, last: list[int]) -> None:
+    def _append(self, last: list[int]) -> None:
         for state, token in zip(self.states, last, strict=True):
             if state:
                 state.append(token)
 
-    def _remember(self, last: list[int]) -> None:
+    def _record_keys(self, last: list[int]) -> None:
         self._keys = [hash(pair) for pair in zip(self._keys, last, strict=True)]
         self._seen.update(self._keys)
 
     def _rearrange(self, tokens: Tokens) -> bool:
-        stems = tokens[:, :-1]
+        prefixes = tokens[:, :-1]
         rows = {
             (origin, row.tobytes()): index
             for index, (origin, row) in enumerate(zip(self._origins, self._tokens, strict=True))
         }
         # Beams take over another row whole; drafts rewind their own.
         parents = [
-            rows.get((origin, stem.tobytes()))
-            for origin, stem in zip(self._origins, stems, strict=True)
+            rows.get((origin, prefix.tobytes()))
+            for origin, prefix in zip(self._origins, prefixes, strict=True)
         ]
         keys = [
-            history_key(stem.tolist()) if parent is None else self._keys[parent]
-            for parent, stem in zip(parents, stems, strict=True)
+            history_key(prefix.tolist()) if parent is None else self._keys[parent]
+            for parent, prefix in zip(parents, prefixes, strict=True)
         ]
         if not self._seen.issuperset(keys):
             return False
@@ -92,7 +92,7 @@ class Tracker:
             if state and last_user[source] != index:
                 state = state.fork()
             if state and parents[index] is None:
-                _seek(state, self._tokens[source], stems[index])
+                _seek(state, self._tokens[source], prefixes[index])
             states.append(state)
         self.states, self._keys = states, keys
         if tokens.shape[1]:

@@ -1,4 +1,4 @@
-"""Copies of modules that share their weights, for trials that must leave a model as it is."""
+"""Copies of modules that share their weights, for code that must leave a model as it is."""
 
 from __future__ import annotations
 

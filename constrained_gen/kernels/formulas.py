@@ -29,8 +29,8 @@ def gated(gate: Tensor, up: Tensor, activation: str) -> Tensor:
 def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     """`q` and `k` are (batch, heads, tokens, width); `cos` and `sin` lack the heads."""
 
-    def turned(x: Tensor) -> Tensor:
+    def rotated(x: Tensor) -> Tensor:
         low, high = x.chunk(2, dim=-1)
         return x * cos[:, None] + torch.cat((-high, low), dim=-1) * sin[:, None]
 
-    return turned(q), turned(k)
+    return rotated(q), rotated(k)

@@ -78,6 +78,7 @@ def as_written(name: str, user: FunctionType) -> FunctionType | None:
     return plain_function(defined[name])
 
 
+# Per process, like the source files: it holds nothing of any model.
 @functools.lru_cache(maxsize=16)
 def _definition(name: str, path: str, source: str) -> CodeType | None:
     """Code that runs one `def` statement of a file, without its decorators."""

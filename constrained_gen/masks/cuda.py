@@ -8,7 +8,7 @@ import torch
 
 from constrained_gen.masks.portable import mask_portably
 
-# A failed import or compilation is slow, and would fail again at every step.
+# Per process, like Triton itself. A failed import or compilation is slow, and would fail again.
 _without_triton: set[torch.device] = set()
 
 
@@ -28,11 +28,11 @@ def mask_on_cuda(scores: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
     except Exception as error:  # Triton, its C compiler and the driver each have their own kinds.
         # This comes first so that a fault of the device is raised and not blamed on Triton.
         masked = mask_portably(scores, mask)
-        _give_up(device, error)
+        _disable_triton(device, error)
     return masked
 
 
-def _give_up(device: torch.device, error: Exception) -> None:
+def _disable_triton(device: torch.device, error: Exception) -> None:
     first = not _without_triton
     _without_triton.add(device)
     if first:

@@ -14,6 +14,7 @@ from constrained_gen.vocabulary.tokenizer import added_tokens, special_ids, text
 P = ParamSpec("P")
 T = TypeVar("T")
 
+# Both are weak: a vocabulary lives as long as its tokenizer or a constraint that uses it.
 _built: WeakKeyDictionary[Any, tuple[object, Vocabulary]] = WeakKeyDictionary()
 _restored: WeakSet[Vocabulary] = WeakSet()
 _building = threading.Lock()
@@ -22,7 +23,7 @@ _building = threading.Lock()
 class Vocabulary:
     """What each id adds to the text. Special and unused ids add nothing.
 
-    Engines see `table`: these tokens, then 256 private ones, a byte each. Those let any text be
+    Backends see `table`: these tokens, then 256 private ones, a byte each. Those let any text be
     fed to a matcher, whatever the tokenizer can spell. They never reach a model.
     """
 
@@ -62,7 +63,7 @@ class Vocabulary:
 
     @cached_property
     def words(self) -> int:
-        """The 32-bit words in an engine's mask: `table`, and a spare id for its own use."""
+        """The 32-bit words in a backend's mask: `table`, and a spare id for its own use."""
         return len(self.table) // 32 + 1
 
     def byte_ids(self, data: bytes) -> list[int]:

@@ -22,7 +22,6 @@ def mistral(request):
     return transformers.MistralCommonBackend(next(DATA.glob(f"*{request.param}")))
 
 
-@pytest.mark.slow
 def test_its_calls_pass_the_masks(mistral):
     from mistral_common.protocol.instruct.messages import AssistantMessage
 

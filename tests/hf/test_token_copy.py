@@ -16,7 +16,7 @@ MODES = ["greedy", "sampling", "static_cache", "beams", "prompt_lookup"]
 
 @pytest.fixture
 def heard(monkeypatch):
-    """What a herald told at each step."""
+    """What the early copy gave at each step."""
     seen, news = [], AsyncTokenCopy.new_tokens
     monkeypatch.setattr(
         AsyncTokenCopy, "new_tokens", lambda *given: seen.append(news(*given)) or seen[-1]
@@ -30,12 +30,12 @@ def with_and_without(monkeypatch, model, tokenizer, mode, wrap=lambda processor:
     for _ in range(2):
         hooks = {"logits_processor": [wrap(constraint.logits_processor(40))], "max_new_tokens": 40}
         found.append(cases.new_rows(model, tokenizer, prompts, **options, **hooks))
-        monkeypatch.setattr(AsyncTokenCopy, "join", lambda prompt: None)
+        monkeypatch.setattr(AsyncTokenCopy, "attach", lambda prompt: None)
     return found
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_a_bare_processor_hears_early_in_a_plain_loop(model, tokenizer, monkeypatch, heard, mode):
+def test_a_bare_processor_gets_tokens_early_in_a_plain_loop(model, tokenizer, monkeypatch, heard, mode):
     early, plain = with_and_without(monkeypatch, model, tokenizer, mode)
     assert early == plain
     expected = (

@@ -82,12 +82,12 @@ def test_forced_tokens_are_not_taken_for_a_new_generation(tokenizer):
 def test_a_stand_in_generator_draws_what_the_callers_would(monkeypatch, device):
     monkeypatch.setattr(generators, "_serves", lambda rng, device: False)
     monkeypatch.setattr(generators, "_new_generator", lambda device: torch.Generator())
-    stand_in, rng = generators.StandIn(), torch.Generator()
+    generator, rng = generators.DeviceGenerator(), torch.Generator()
     for seed in (3, 3, 4):
         rng.manual_seed(seed)
         alone = seeded(seed)
         for _ in range(3):
-            with stand_in.on(torch.device(device), rng) as local:
+            with generator.on(torch.device(device), rng) as local:
                 assert local is not rng
                 assert torch.rand(1, generator=local) == torch.rand(1, generator=alone)
 

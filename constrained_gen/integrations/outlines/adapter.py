@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from constrained_gen.errors import ConstraintError
-from constrained_gen.integrations.outlines.generators import StandIn
-from constrained_gen.integrations.outlines.samplers import Step, revive
+from constrained_gen.integrations.outlines.generators import DeviceGenerator
+from constrained_gen.integrations.outlines.samplers import Step, replace_dead_beams
 from constrained_gen.masks.scores import check_scores
 
 
@@ -34,7 +34,7 @@ class OutlinesSampler:
                 "Build one with json_schema(), regex(), choice() or lark()."
             )
         self._sampler, self._processor = sampler, constraint
-        self._generator = StandIn()
+        self._generator = DeviceGenerator()
         self.reset()
 
     def __getattr__(self, name: str) -> Any:
@@ -74,11 +74,13 @@ class OutlinesSampler:
         ids, ancestors, weights = (tensor.to(logits.device) for tensor in step)
         if self._processor is not None:
             banned = logits[ancestors, ids.flatten()].isneginf()
-            ids, ancestors, weights = revive((ids, ancestors, weights), banned, self.samples)
+            ids, ancestors, weights = replace_dead_beams(
+                (ids, ancestors, weights), banned, self.samples
+            )
             rows = self._history[ancestors.cpu()], ids.cpu().reshape(-1, 1)
             self._history: torch.Tensor = torch.cat(rows, dim=1)
         self._weights = weights
-        return ids.to(self._home), ancestors.to(self._home), weights
+        return ids.to(self._token_device), ancestors.to(self._token_device), weights
 
     def _continues(self, weights: torch.Tensor) -> bool:
         """A sampler never sees tokens. A generation begins with new weights that are all zero."""
@@ -89,7 +91,7 @@ class OutlinesSampler:
         )
 
     def _begin(self, weights: torch.Tensor) -> None:
-        self._home = _device_of_tokens() or weights.device
+        self._token_device = _device_of_tokens() or weights.device
         self._history = torch.empty(len(weights), 0, dtype=torch.long, device="cpu")
         if self._processor is not None:
             self._processor.reset()

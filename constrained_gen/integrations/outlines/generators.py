@@ -1,4 +1,4 @@
-"""A random generator that follows the logits to their device."""
+"""Random numbers on the logits' device, from a generator that may be on another."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import torch
 
 
-class StandIn:
+class DeviceGenerator:
     """Draws on another device what a generator with the caller's seed would draw there."""
 
     def __init__(self) -> None:

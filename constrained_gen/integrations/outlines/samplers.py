@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import torch
 
-from constrained_gen.integrations.outlines.generators import StandIn
+from constrained_gen.integrations.outlines.generators import DeviceGenerator
 
 Step = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 
@@ -48,7 +48,9 @@ class Multinomial:
     top_k: int | None = None
     top_p: float | None = None
     temperature: float | None = None
-    _generator: StandIn = field(default_factory=StandIn, init=False, repr=False, compare=False)
+    _generator: DeviceGenerator = field(
+        default_factory=DeviceGenerator, init=False, repr=False, compare=False
+    )
 
     def __post_init__(self) -> None:
         _check_count("samples", self.samples)
@@ -107,7 +109,7 @@ class BeamSearch:
         best, places = totals.flatten(1).topk(self.beams)
         firsts = torch.arange(0, rows, self.beams, device=logits.device)[:, None]
         step = (places % width).reshape(-1, 1), (firsts + places // width).flatten(), best.flatten()
-        return revive(step, step[2].isneginf(), self.beams)
+        return replace_dead_beams(step, step[2].isneginf(), self.beams)
 
     @property
     def sampling_params(self) -> SamplingParameters:
@@ -117,7 +119,7 @@ class BeamSearch:
 greedy, multinomial, beam_search = Greedy, Multinomial, BeamSearch
 
 
-def revive(step: Step, dead: torch.Tensor, samples: int) -> Step:
+def replace_dead_beams(step: Step, dead: torch.Tensor, samples: int) -> Step:
     """With fewer allowed tokens than beams, spare beams copy their prompt's best, at no weight."""
     ids, ancestors, weights = step
     rows = torch.arange(len(ids), device=ids.device)

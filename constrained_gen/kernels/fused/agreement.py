@@ -31,7 +31,7 @@ def distance(got: Any, expected: Any) -> float:
     return math.inf if math.isnan(error) else error
 
 
-def objection(fusion: Fusion, module: nn.Module, launcher: Launcher) -> str | None:
+def mismatch(fusion: Fusion, module: nn.Module, launcher: Launcher) -> str | None:
     """Why one of our kernels must not replace the module's own code; None if it may."""
     if launcher.device_type is None:
         launcher = Launcher(formulas, "cpu")
@@ -44,7 +44,7 @@ def objection(fusion: Fusion, module: nn.Module, launcher: Launcher) -> str | No
         if dtype not in in_use:
             continue
         try:
-            got, expected = _both_ways(fusion, launcher, device, dtype)
+            got, expected = _outputs(fusion, launcher, device, dtype)
         except Exception as error:  # Triton's compiler has errors of many kinds.
             return f"it cannot be compared ({type(error).__name__}: {error})"
         if got is None:
@@ -54,7 +54,7 @@ def objection(fusion: Fusion, module: nn.Module, launcher: Launcher) -> str | No
     return None
 
 
-def _both_ways(
+def _outputs(
     fusion: Fusion, launcher: Launcher, device: torch.device, dtype: torch.dtype
 ) -> tuple[Any, Any]:
     # A generator of our own leaves the user's random stream where it was.
@@ -64,4 +64,4 @@ def _both_ways(
         return torch.randn(shape, generator=generator, device="cpu").to(device, dtype)
 
     with torch.no_grad(), torch.autocast(device.type, enabled=False):
-        return fusion.both_ways(launcher, draw)
+        return fusion.outputs(launcher, draw)

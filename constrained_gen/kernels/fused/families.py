@@ -1,4 +1,4 @@
-"""The table of what `patch` knows. A new family of the same build is one more row."""
+"""The table of what `patch` knows. A new family with the same modules is one more row."""
 
 from __future__ import annotations
 

@@ -21,7 +21,7 @@ Draw = Callable[..., Tensor]
 _ROPE = "apply_rotary_pos_emb"
 
 
-class Unknown(Exception):
+class NoKernel(Exception):
     """No kernel fits the module; the message says why."""
 
 
@@ -31,7 +31,7 @@ class Fusion(Protocol):
     def forward(self, launcher: Launcher) -> Function:
         """A forward that uses the kernel when the launcher takes the call, and torch when not."""
 
-    def both_ways(self, launcher: Launcher, draw: Draw) -> tuple[Any, Any]:
+    def outputs(self, launcher: Launcher, draw: Draw) -> tuple[Any, Any]:
         """The kernel's and the module's own answer to random inputs and weights.
 
         The real weights may be offloaded or quantized, and a norm's may be all ones.
@@ -42,7 +42,7 @@ def fusion_for(module: nn.Module) -> Fusion | None:
     """None for the parts of a known family that have nothing to fuse."""
     family = family_of(module)
     if family is None:
-        raise Unknown("not a known class")
+        raise NoKernel("not a known class")
     role = type(module).__name__.removeprefix(family.prefix)
     if role == "RMSNorm":
         return _Norm(module, family)
@@ -70,11 +70,11 @@ class _Norm:
 
         return forward
 
-    def both_ways(self, launcher: Launcher, draw: Draw) -> tuple[Any, Any]:
+    def outputs(self, launcher: Launcher, draw: Draw) -> tuple[Any, Any]:
         norm, family = detached_copy(self._module), self._family
         width = norm.weight.shape[-1]
         weight = norm.weight = nn.Parameter(draw(width))
-        # The faint rows are the ones in which epsilon shows.
+        # Epsilon only matters in rows of small values.
         x = torch.cat([draw(1, 3, width), draw(1, 3, width) * 1e-3])
         eps = getattr(norm, family.eps)
         fused = launcher.rms_norm(x, weight, eps, family.offset, family.scale_in_fp32)
@@ -85,7 +85,7 @@ class _GatedMLP:
     def __init__(self, module: Any):
         activation = activation_of(module.act_fn)
         if activation is None:
-            raise Unknown(f"no kernel for the activation {type(module.act_fn).__name__}")
+            raise NoKernel(f"no kernel for the activation {type(module.act_fn).__name__}")
         self._module, self._activation = module, activation
         self.kernel = "SwiGLU" if activation == "silu" else "GeGLU"
 
@@ -102,7 +102,7 @@ class _GatedMLP:
 
         return forward
 
-    def both_ways(self, launcher: Launcher, draw: Draw) -> tuple[Any, Any]:
+    def outputs(self, launcher: Launcher, draw: Draw) -> tuple[Any, Any]:
         mlp = detached_copy(self._module)
         mlp.act_fn = detached_copy(mlp.act_fn)
         x, gate, up, down = draw(2, 3, 176), draw(176) * 2, draw(176), draw(176)
@@ -134,7 +134,7 @@ class _Rotary:
             if _ROPE in self._body.__code__.co_names:
                 reference = torch_version(_ROPE, self._body)
         if reference is None:
-            raise Unknown(f"its forward does not call a known {_ROPE}")
+            raise NoKernel(f"its forward does not call a known {_ROPE}")
         self._reference = reference
 
     def forward(self, launcher: Launcher) -> Function:
@@ -148,7 +148,7 @@ class _Rotary:
         namespace[_ROPE] = apply_rotary_pos_emb
         return rebinding.rebound(self._forward, namespace)
 
-    def both_ways(self, launcher: Launcher, draw: Draw) -> tuple[Any, Any]:
+    def outputs(self, launcher: Launcher, draw: Draw) -> tuple[Any, Any]:
         config, width = self._module.config, self._module.head_dim
         q = draw(2, 3, config.num_attention_heads, width).transpose(1, 2)
         k = draw(2, 3, config.num_key_value_heads, width).transpose(1, 2)

@@ -20,9 +20,9 @@ from constrained_gen.kernels.forwards import (
     swap_of,
     swap_out,
 )
-from constrained_gen.kernels.fused.agreement import objection
+from constrained_gen.kernels.fused.agreement import mismatch
 from constrained_gen.kernels.fused.families import activation_of
-from constrained_gen.kernels.fused.fusions import Unknown, fusion_for
+from constrained_gen.kernels.fused.fusions import NoKernel, fusion_for
 from constrained_gen.kernels.fused.launchers import Launcher
 from constrained_gen.kernels.guard.guarding import modules_of
 from constrained_gen.kernels.libraries import library_of, library_of_forward
@@ -93,10 +93,10 @@ def patch(model: nn.Module) -> PatchReport:
             if fusion is None:
                 continue
             previous = _replaceable_forward(module)
-        except Unknown as unknown:
+        except NoKernel as unknown:
             report.unknown[name] = f"{kind.__name__}: {unknown}"
             continue
-        if (fault := objection(fusion, module, launcher)) is not None:
+        if (fault := mismatch(fusion, module, launcher)) is not None:
             report.rejected[name] = f"{fusion.kernel} for {kind.__name__}: {fault}"
             continue
         key = (kind, previous, type(getattr(module, "act_fn", None)))
@@ -119,9 +119,9 @@ def _replaceable_forward(module: nn.Module) -> Function:
     """The module's present forward, provided that it only does what its class does."""
     own, forward = type(module).forward, method_of(module)
     if library_of(own) is not None:
-        raise Unknown("another library has replaced the forward of its class")
+        raise NoKernel("another library has replaced the forward of its class")
     if forward is None or not (
         forward is own or swap_of(forward) or library_of_forward(module, forward)
     ):
-        raise Unknown("it has been given a custom forward")
+        raise NoKernel("it has been given a custom forward")
     return forward

@@ -116,7 +116,7 @@ def _rope(  # type: ignore[no-untyped-def]
     sin_low = tl.load(sin_ptr + angle, mask=column < HALF).to(tl.float32)
     sin_high = tl.load(sin_ptr + angle + HALF, mask=column < HALF).to(tl.float32)
 
-    # The first programs of a token turn its query heads, the others its key heads.
+    # The first programs of a token rotate its query heads, the others its key heads.
     q_programs: tl.constexpr = (Q_HEADS + HEADS - 1) // HEADS
     if tl.program_id(1) < q_programs:
         source = q_ptr + token * (Q_HEADS * 2 * HALF)

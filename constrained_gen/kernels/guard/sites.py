@@ -1,6 +1,6 @@
 """The places where a module calls another library's kernel.
 
-A kernel gets in by one of three doors: as the module's `forward`, as a global that one of its
+A kernel is called in one of three ways: as the module's `forward`, as a global that one of its
 methods calls, or as a function that the module keeps in an attribute.
 """
 
@@ -14,9 +14,7 @@ from typing import Any
 from torch import nn
 
 from constrained_gen.kernels import rebinding
-from constrained_gen.kernels.forwards import (
-    Function,
-)
+from constrained_gen.kernels.forwards import Function
 from constrained_gen.kernels.guard import references
 from constrained_gen.kernels.libraries import HUB, Library, library_of
 
@@ -38,8 +36,8 @@ def torch_version(name: str, user: FunctionType) -> FunctionType | None:
     value = user.__globals__.get(name)
     if library_of(value) is not None:
         is_rope = getattr(value, "__name__", "") == "liger_rotary_pos_emb"
-        spare = rebinding.plain_function(references.liger_rotary_pos_emb) if is_rope else None
-        return rebinding.as_written(name, user) or spare
+        fallback = rebinding.plain_function(references.liger_rotary_pos_emb) if is_rope else None
+        return rebinding.as_written(name, user) or fallback
     function = rebinding.plain_function(value)
     if library_of(rebinding.captured(function).get("implementation")) is not None:
         return rebinding.plain_function(getattr(function, "__wrapped__", None))
@@ -99,9 +97,9 @@ def attribute_references(kind: type[nn.Module]) -> dict[str, Function]:
     if not isinstance(forward, FunctionType):
         return {}
     body = rebinding.body_of(forward)
-    spare = {"causal_conv1d_fn": references.causal_conv1d_fn}
+    fallback = {"causal_conv1d_fn": references.causal_conv1d_fn}
     found = {
-        name: body.__globals__.get(f"torch_{name}", spare.get(name))
+        name: body.__globals__.get(f"torch_{name}", fallback.get(name))
         for name in body.__code__.co_names
     }
     return {name: reference for name, reference in found.items() if callable(reference)}

@@ -1,4 +1,4 @@
-"""The order of the checks."""
+"""`doctor`, which runs the checks in order."""
 
 from __future__ import annotations
 
@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import nn
 
-from constrained_gen.diagnosis.layout import Layout
-from constrained_gen.diagnosis.patches import Inventory
+from constrained_gen.diagnosis.agreement import check_agreement
+from constrained_gen.diagnosis.patches import PatchInventory
+from constrained_gen.diagnosis.placement import Placement
 from constrained_gen.diagnosis.report import Report
 from constrained_gen.diagnosis.tokens import check_eos, check_width
-from constrained_gen.diagnosis.trial import check_agreement
 from constrained_gen.diagnosis.weights import check_weights
 from constrained_gen.kernels.guard.guarding import modules_of
 from constrained_gen.kernels.guard.inputs import transformers_model
@@ -28,17 +28,17 @@ def doctor(model: nn.Module, tokenizer: Any) -> Report:
     core = transformers_model(model)
     if core is None:
         raise TypeError(f"Expected a transformers model, got {type(model).__name__}.")
-    layout = Layout(core)
-    inventory = Inventory(core)
-    placement = list(layout.findings())
-    can_run = all(finding.level != "error" for finding in placement)
+    placement = Placement(core)
+    inventory = PatchInventory(core)
+    placed = list(placement.findings())
+    can_run = all(finding.level != "error" for finding in placed)
     return Report(
         (
             *check_width(core, tokenizer),
             *check_eos(core, tokenizer),
-            *placement,
-            *inventory.findings(layout),
-            *check_agreement(core, inventory, layout, can_run),
+            *placed,
+            *inventory.findings(placement),
+            *check_agreement(core, inventory, placement, can_run),
             *check_weights(core, inventory),
         )
     )

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from constrained_gen.diagnosis.layout import Layout
-from constrained_gen.diagnosis.patches import Inventory
-from constrained_gen.diagnosis.report import Finding, some
+from constrained_gen.diagnosis.patches import PatchInventory
+from constrained_gen.diagnosis.placement import Placement
+from constrained_gen.diagnosis.report import Finding, abridged
 from constrained_gen.kernels.copies import twin
 from constrained_gen.kernels.forwards import Function, hook_is_lost, restore_hook
-from constrained_gen.kernels.fused.agreement import distance, objection
-from constrained_gen.kernels.fused.fusions import Unknown, fusion_for
+from constrained_gen.kernels.fused.agreement import distance, mismatch
+from constrained_gen.kernels.fused.fusions import NoKernel, fusion_for
 from constrained_gen.kernels.fused.launchers import Launcher
 from constrained_gen.kernels.guard.references import reference_for
 from constrained_gen.kernels.guard.rerouting import Rerouter, undo_rerouting
@@ -32,7 +32,7 @@ _PROMPT_LENGTH = 8
 
 
 def check_agreement(
-    model: nn.Module, inventory: Inventory, layout: Layout, can_run: bool
+    model: nn.Module, inventory: PatchInventory, placement: Placement, can_run: bool
 ) -> Iterator[Finding]:
     if inventory.ours:
         yield from _check_ours(model, inventory)
@@ -46,9 +46,9 @@ def check_agreement(
             "Deal with the findings above, and run doctor again.",
         )
         return
-    trial = _Trial()
+    trial = _Comparison()
     if any(
-        _stand_in(site) or _can_launch(site, layout.devices.get(name))
+        _expected_output(site) or _can_launch(site, placement.devices.get(name))
         for name, sites in inventory.foreign.items()
         for site in sites
     ):
@@ -64,26 +64,26 @@ def check_agreement(
     yield from trial.findings(inventory)
 
 
-def _check_ours(model: nn.Module, inventory: Inventory) -> Iterator[Finding]:
+def _check_ours(model: nn.Module, inventory: PatchInventory) -> Iterator[Finding]:
     launcher = Launcher.for_this_machine()
     faults = defaultdict(list)
     for name, kernel in inventory.ours.items():
         module = model.get_submodule(name)
         try:
             fusion = fusion_for(module)
-        except Unknown:
+        except NoKernel:
             continue  # Its activation was replaced, and is being called again.
-        if fusion is not None and (fault := objection(fusion, module, launcher)):
+        if fusion is not None and (fault := mismatch(fusion, module, launcher)):
             faults[f"{kernel}: {fault}"].append(name)
     for fault, names in faults.items():
         remedy = "Call cg.kernels.patch(model) again, which leaves it out."
-        yield Finding("error", "agreement", f"{fault}: {some(names)}.", remedy)
+        yield Finding("error", "agreement", f"{fault}: {abridged(names)}.", remedy)
     if not faults:
         what = "kernels" if launcher.device_type else "formulas of the kernels"
         yield Finding("ok", "agreement", f"The {what} from cg.kernels.patch agree with torch.")
 
 
-class _Trial:
+class _Comparison:
     def __init__(self) -> None:
         self._launched: set[tuple[str, str]] = set()
         self._by_formula: set[tuple[str, str]] = set()
@@ -107,12 +107,12 @@ class _Trial:
             if keyword and caches and not decoder:
                 copy(input_ids=ids[:, :1], use_cache=True, **{keyword: caches[0]})
 
-    def findings(self, inventory: Inventory) -> Iterator[Finding]:
+    def findings(self, inventory: PatchInventory) -> Iterator[Finding]:
         for (library, kernel), faults in self._faults.items():
             yield Finding(
                 "error",
                 "agreement",
-                f"{kernel} from {library} {next(iter(faults.values()))}: {some(faults)}.",
+                f"{kernel} from {library} {next(iter(faults.values()))}: {abridged(faults)}.",
                 "Load the model without this kernel; cg.kernels.patch checks its own.",
             )
         every = {(name, s.name) for name, sites in inventory.foreign.items() for s in sites}
@@ -152,7 +152,7 @@ class _Trial:
             if device is not None:
                 self._launched.add((name, site.name))
                 got = call_on(device, site.fused, args, kwargs)
-            elif (formula := _stand_in(site)) is not None:
+            elif (formula := _expected_output(site)) is not None:
                 self._by_formula.add((name, site.name))
                 got = formula(*args, **kwargs)
             else:
@@ -168,7 +168,7 @@ def _can_launch(site: Site, device: torch.device | None) -> bool:
     return device is not None and device.type == device_type_for(site.library)
 
 
-def _stand_in(site: Site) -> Function | None:
+def _expected_output(site: Site) -> Function | None:
     """What the kernel computes, in torch; it shows a kernel bound to the wrong kind of module."""
     formula = reference_for(site.fused)
     return None if formula is site.reference else formula

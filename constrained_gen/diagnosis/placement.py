@@ -10,18 +10,20 @@ from typing import Any
 import torch
 from torch import nn
 
-from constrained_gen.diagnosis.report import Finding, some
+from constrained_gen.diagnosis.report import Finding, abridged
 from constrained_gen.kernels.forwards import hook_is_lost
 from constrained_gen.kernels.placement import hook_device, hooks, own_device
 
 
-class Layout:
+class Placement:
+    """The device of each module, and what is wrong with that."""
+
     def __init__(self, model: nn.Module):
         self._model = model
         #: Where each module computes; None where nothing says so.
         self.devices: dict[str, torch.device | None] = {}
-        self._stranded: list[str] = []
-        self._places = self._survey("", model, None)
+        self._unreachable: list[str] = []
+        self._places = self._locate("", model, None)
 
     def findings(self) -> Iterator[Finding]:
         by_place = defaultdict(list)
@@ -29,11 +31,12 @@ class Layout:
             by_place[place].append(name)
         for place, names in by_place.items():
             yield Finding("ok", "placement", f"On {place}: {_in_ranges(names)}.")
-        if self._stranded:
+        if self._unreachable:
             yield Finding(
                 "error",
                 "placement",
-                f"No hook brings the weights of {some(self._stranded)} to where they are needed.",
+                f"No hook brings the weights of {abridged(self._unreachable)} to where they are "
+                "needed.",
                 "Load the model again with from_pretrained(device_map=...), and do not replace "
                 "its modules afterwards.",
             )
@@ -56,7 +59,7 @@ class Layout:
     def lost_hooks(self) -> list[str]:
         return [name for name, module in self._model.named_modules() if hook_is_lost(module)]
 
-    def _survey(self, name: str, module: nn.Module, holder: nn.Module | None) -> dict[str, str]:
+    def _locate(self, name: str, module: nn.Module, holder: nn.Module | None) -> dict[str, str]:
         """The place of each largest part that has only one; `holder` has the nearest hook."""
         holder = module if hook_device(module) is not None else holder
         device = own_device(module) if holder is None else hook_device(holder)
@@ -65,13 +68,13 @@ class Layout:
         if rests:
             elsewhere = any(not _same(rest, device) for rest in rests)
             if elsewhere and not _brings_weights(holder, module):
-                self._stranded.append(name)
+                self._unreachable.append(name)
                 places[name] = str(next(iter(rests)))
             else:
                 places[name] = f"{device} (offloaded)" if elsewhere else str(next(iter(rests)))
         children = [(f"{name}.{n}".lstrip("."), child) for n, child in module.named_children()]
         for child_name, child in children:
-            places.update(self._survey(child_name, child, holder))
+            places.update(self._locate(child_name, child, holder))
         found = (self.devices[child_name] for child_name, _ in children)
         self.devices[name] = device or next(filter(None, found), None)
         if device is None:  # Modules without weights compute beside their siblings.
