@@ -51,7 +51,9 @@ def test_a_page_of_examples(page, capsys, monkeypatch, tmp_path):
     assert capsys.readouterr().out or "print(" not in "".join(blocks(page, "python"))
 
 
-@pytest.mark.parametrize("page", [README, *PAGES], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [README, ROOT / "CONTRIBUTING.md", *PAGES], ids=lambda page: page.name
+)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
