@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
@@ -38,6 +39,7 @@ class GrammarState:
         self._first_steps = 1  # how many matcher steps the first token took
         self._guesser: Guesser | None = None
         self._guessed = 0  # how many of the tokens the guesser has seen
+        self._histories = [0]  # caught up when asked for
 
     @property
     def is_finished(self) -> bool:
@@ -55,16 +57,40 @@ class GrammarState:
 
     @property
     def needs_bitmask(self) -> bool:
-        """Whether the budget may ban tokens here, which only a bitmask shows."""
+        """Whether the budget may ban tokens here in a way that `accept_token` cannot tell.
+
+        Where this is false, a bitmask still needs its `ranking` to honour the budget.
+        """
+        return self._budget is not None and not self._budget.judges_tokens and self.is_near_budget
+
+    @property
+    def is_near_budget(self) -> bool:
+        """Whether the budget may ban tokens here."""
         budget = self._budget
         return budget is not None and len(self.tokens) > budget.idle_until and budget.is_near(self)
 
+    @property
+    def histories(self) -> list[int]:
+        """A hash of each prefix of the tokens, from the empty one up."""
+        found = self._histories
+        for token in self.tokens[len(found) - 1 :]:
+            found.append(hash((found[-1], token)))
+        return found
+
     def accept_token(self, token: int) -> bool:
-        """Take the token if the grammar allows it, or return False and stay unchanged."""
-        accepted = self.matcher.accepting if token in self.ids.eos else self._accept_text(token)
-        if accepted:
-            self.tokens.append(token)
-        return accepted
+        """Take the token if it is allowed, or return False and stay unchanged.
+
+        Unless `needs_bitmask`, that covers the budget too.
+        """
+        budget, is_eos = self._budget, token in self.ids.eos
+        judged = not is_eos and budget is not None and budget.judges_tokens and self.is_near_budget
+        if not (self.matcher.accepting if is_eos else self._accept_text(token)):
+            return False
+        self.tokens.append(token)
+        if budget and judged and not budget.admits(self):
+            self.rollback(1)
+            return False
+        return True
 
     def accept_tokens(self, tokens: list[int]) -> bool:
         """Take all of the tokens in one call of the backend, or return False and stay unchanged.
@@ -95,7 +121,7 @@ class GrammarState:
     def rollback(self, count: int) -> None:
         """Undo the last `count` tokens."""
         kept = len(self.tokens) - count
-        del self.tokens[kept:]
+        del self.tokens[kept:], self._histories[kept + 1 :]
         if kept < self._length:
             self.matcher.rollback(
                 self._length - kept if kept else self._length - 1 + self._first_steps
@@ -107,7 +133,7 @@ class GrammarState:
     def fork(self) -> GrammarState:
         other = copy.copy(self)
         other.matcher, other.tokens = self.matcher.fork(), self.tokens.copy()
-        other._guesser, other._guessed = None, 0
+        other._guesser, other._guessed, other._histories = None, 0, self._histories.copy()
         return other
 
     def fill_bitmask(self, bitmask: TokenBitmask, number: int = 0) -> None:
@@ -174,9 +200,11 @@ class GrammarState:
 class Budget(ABC):
     """Serves the rows of one call that share their grammar. Its records are keyed by history."""
 
+    judges_tokens = False  # whether it has `admits`, which spares rows a bitmask
+
     def __init__(self, limit: float):
         self._limit = limit
-        self._shaped: dict[int, bool] = {}
+        self._shaped: set[int] = set()
         self.idle_until: float = -1  # rows of up to this many tokens need no look at all
 
     def is_near(self, state: GrammarState) -> bool:
@@ -188,14 +216,21 @@ class Budget(ABC):
         self.narrow(state, row, ranking)
         if not row.any():  # the row was led here from outside, or no ending is known
             row[:] = whole
-        shaped = (row != whole).any() and not has(row, ranking(whole, 1)[0])
-        self._shaped[hash(tuple(state.tokens))] = bool(shaped)
+        *earlier, history = state.histories
+        self._shaped.discard(history)
+        # A ranking copies scores from the device, and once is enough for a row.
+        is_open = row.tobytes() != whole.tobytes() and self._shaped.isdisjoint(earlier)
+        if is_open and not has(row, ranking(whole, 1)[0]):
+            self._shaped.add(history)
+
+    def admits(self, state: GrammarState) -> bool:
+        """Whether the output can still end in time, after the token just taken."""
+        raise NotImplementedError
 
     def shaped(self, tokens: Sequence[int]) -> bool:
         """Whether the model's best token was banned anywhere along `tokens`."""
-        if not any(self._shaped.values()):
-            return False
-        return any(self._shaped.get(hash(tuple(tokens[:count]))) for count in range(len(tokens)))
+        histories = itertools.accumulate(tokens[:-1], lambda *pair: hash(pair), initial=0)
+        return bool(self._shaped and tokens) and not self._shaped.isdisjoint(histories)
 
     def _room(self, state: GrammarState) -> float:
         """The tokens left for an ending, once the next token and EOS are set aside."""
@@ -237,7 +272,7 @@ def fill_bitmasks(
         index = allowed.index(0)
         raise _dead_end(states[index], index if numbers is None else numbers[index])
     for index, state in enumerate(states):
-        if ranking and state and state._budget and state.needs_bitmask:
+        if ranking and state and state._budget and state.is_near_budget:
             state._budget.restrict(state, bitmasks[index], partial(ranking, index))
 
 
@@ -249,7 +284,7 @@ def _fill_group(
     accepting, finished = [], []
     if len(states) >= FEWEST_ROWS:
         running = (one.matcher for one in states.values() if one.tokens and not one.is_finished)
-        precompute_masks(running, ids.vocabulary.words)
+        precompute_masks(running, ids.vocabulary)
     for index, state in states.items():
         if state.is_finished:
             finished.append(index)

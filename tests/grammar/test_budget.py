@@ -1,18 +1,23 @@
 import json
+import random
 import re
 
 import jsonschema
 import lark
+import numpy as np
 import pytest
 import torch
 
 import constrained_gen as cg
 from benchmarks.harness.judge import fault
 from benchmarks.harness.walks import STRATEGIES, Walker
+from constrained_gen.grammar import fill_bitmasks
+from constrained_gen.masks.bits import unpack
 from tests import toys
 
 PROMPT = torch.tensor([[5, 6, 7]])
 STRING = {"type": "string"}
+SMALL = {"type": "integer", "minimum": 1, "maximum": 12}
 
 
 def record(**properties):
@@ -29,6 +34,26 @@ SCHEMAS = {
     "unique": {"type": "array", "items": STRING, "uniqueItems": True, "minItems": 4},
     "few keys": {"type": "object", "propertyNames": {"maxLength": 1}, "minProperties": 3},
     "anything": {},
+    "lengths": record(a=STRING | {"minLength": 3, "maxLength": 8}, b=STRING | {"maxLength": 2}),
+    "lengths decide": {
+        "anyOf": [
+            record(a=STRING | {"maxLength": 4}),
+            record(a=STRING | {"maxLength": 9}, longer=STRING),
+        ]
+    },
+    "free keys": {"type": "object", "properties": {"a": SMALL}, "additionalProperties": SMALL},
+    "permutation": {"type": "array", "items": SMALL, "uniqueItems": True, "minItems": 12},
+    "unique scalars": {
+        "type": "array",
+        "items": {"type": ["number", "boolean", "string"], "maxLength": 1},
+        "uniqueItems": True,
+        "minItems": 14,
+    },
+    "multiples": record(
+        a={"type": "integer", "multipleOf": 7, "minimum": -300, "maximum": 2100},
+        b={"type": "number", "multipleOf": 0.01, "exclusiveMinimum": 0},
+        c=STRING | {"maxLength": 5},
+    ),
 }
 
 
@@ -49,6 +74,50 @@ def test_json_ends_in_time(family, name):
     constraint = cg.json_schema(SCHEMAS[name], tokenizer)
     for text in outputs(constraint, tokenizer, (2,) if name == "long minimum" else (0, 1, 30)):
         assert fault(SCHEMAS[name], text) is None
+
+
+@pytest.mark.parametrize("whitespace", ["flexible", "single_line"])
+@pytest.mark.parametrize("name", [name for name in SCHEMAS if name != "long minimum"])
+def test_tokens_taken_without_a_bitmask_still_end_in_time(tokenizer, name, whitespace):
+    compiled = cg.json_schema(SCHEMAS[name], tokenizer, whitespace=whitespace)._compiled
+    chance, budget = random.Random(0), compiled.min_tokens() + 9
+    for state in compiled.new_states([[0]] * 3, budget):
+        while not state.is_finished:
+            assert not state.needs_bitmask
+            if any(map(state.accept_token, chance.sample(range(len(tokenizer)), 40))):
+                continue
+            allowed = bitmask_ids(state)
+            assert state.accept_token(chance.choice(allowed))
+        assert len(state.tokens) <= budget
+        assert fault(SCHEMAS[name], tokenizer.decode(state.tokens[:-1])) is None
+
+
+def bitmask_ids(state):
+    row = np.zeros((1, state.bitmask_words), np.int32)
+    fill_bitmasks([state], row, lambda _, bitmask, count: unpack(bitmask)[:count].tolist())
+    return unpack(row[0]).tolist()
+
+
+@pytest.mark.parametrize("name", ["lengths", "lengths decide", "free keys", "multiples"])
+def test_bitmasks_and_single_tokens_agree_near_the_budget(tokenizer, name):
+    compiled, chance = cg.json_schema(SCHEMAS[name], tokenizer)._compiled, random.Random(0)
+    for state in compiled.new_states([[0]] * 4, compiled.min_tokens() + 12):
+        while not state.is_finished:
+            taken = [token for token in range(len(tokenizer)) if state.fork().accept_token(token)]
+            allowed = bitmask_ids(state)
+            # The bitmask adds the next token of the ending that the row holds.
+            assert set(taken) <= set(allowed) and len(allowed) <= len(taken) + 1
+            state.append(chance.choice(allowed))
+
+
+@pytest.mark.parametrize("step", [7, 12, 1001, 0.25, 0.01])
+def test_every_multiple_stays_reachable(smol_tokenizer, step):
+    kind = "integer" if isinstance(step, int) else "number"
+    schema = {"type": kind, "multipleOf": step, "minimum": -130, "maximum": 2100}
+    constraint, judge = cg.json_schema(schema, smol_tokenizer), jsonschema.Draft7Validator(schema)
+    for number in range(-150, 2200):
+        value = number if kind == "integer" else number / 100
+        assert constraint.accepts(json.dumps(value)) == judge.is_valid(value), value
 
 
 def test_endless_opening_stays_within_what_parsers_take(tokenizer):

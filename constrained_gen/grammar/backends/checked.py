@@ -19,38 +19,44 @@ from constrained_gen.schema.language.scanner import Scan
 from constrained_gen.vocabulary import Vocabulary
 
 
-def checked(grammar: Grammar, language: Language, vocabulary: Vocabulary) -> Grammar:
-    """The grammar itself where it is exact, so that such schemas pay nothing."""
+def checked(
+    grammar: Grammar, language: Language, vocabulary: Vocabulary, counts_lengths: bool = False
+) -> Grammar:
+    """The grammar itself where it is exact, so that such schemas pay nothing.
+
+    `counts_lengths`: the grammar enforces maximum lengths, so the check need not.
+    """
     if (
         language.needs_check
         or language.unique_strings
         or language.free_keys
         or language.nests_freely
     ):
-        return CheckedGrammar(grammar, language, vocabulary)
+        relaxed = counts_lengths and language.is_deterministic
+        return CheckedGrammar(grammar, language, vocabulary, relaxed)
     return grammar
 
 
 class CheckedGrammar(Grammar):
-    def __init__(self, inner: Grammar, language: Language, vocabulary: Vocabulary):
+    def __init__(self, inner: Grammar, language: Language, vocabulary: Vocabulary, relaxed: bool):
         self.language = language
-        self._inner, self._vocabulary = inner, vocabulary
+        self._inner, self._vocabulary, self._relaxed = inner, vocabulary, relaxed
 
     def matcher(self) -> Matcher:
         assert self.language is not None
-        return CheckedMatcher(self._inner.matcher(), self.language, self._vocabulary)
+        return CheckedMatcher(self._inner.matcher(), self.language, self._vocabulary, self._relaxed)
 
 
 class CheckedMatcher(Matcher):
     """Most schemas need only a scan for keys and depth. The rest look ahead on every step."""
 
-    def __init__(self, inner: Matcher, language: Language, vocabulary: Vocabulary):
+    def __init__(self, inner: Matcher, language: Language, vocabulary: Vocabulary, relaxed: bool):
         self._inner, self._language = inner, language
         self._spellings = spellings(vocabulary)
         self._quoting = quoting_tokens(vocabulary)
         self._tokens: list[int] = []
         self._scans = [Scan(items=False)]
-        self._positions = [language.start()]  # caught up only when needed
+        self._positions = [language.start(relaxed)]  # caught up only when needed
         self.lookahead: Lookahead | None = None  # for this position, if `fill_bitmask` has made one
 
     @property
@@ -101,7 +107,7 @@ class CheckedMatcher(Matcher):
             here = self._position()
             assert here is not None
             self.lookahead = look_ahead(self._language, here, self._spellings, row)
-            self.lookahead.restrict(row, lambda ending: ending is not None)
+            self.lookahead.restrict(row)
             return
         words = row.view("u4")
         for token in self._repeats(words):

@@ -2,101 +2,135 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable, Hashable, Iterable
-from functools import cached_property
+from collections.abc import Hashable
 
 import numpy as np
+from numpy.typing import NDArray
 
 from constrained_gen.grammar.backends.base import TokenBitmask
+from constrained_gen.grammar.backends.ending_checker import EndingChecker
 from constrained_gen.grammar.backends.token_groups import Spellings, Terms
+from constrained_gen.masks.bits import to_flags, unpack
 from constrained_gen.schema.language.language import Language
-from constrained_gen.schema.language.machine import State
 from constrained_gen.schema.language.position import Position
+from constrained_gen.schema.language.scanner import Scan
+from constrained_gen.vocabulary import Vocabulary, per_vocabulary
+
+Ids = NDArray[np.intp]
+_CONTEXTS = 16  # sets of earlier keys, for which one state keeps a lookahead
 
 
 class Lookahead:
-    """Endings by token; None where no ending was found. Tokens that act alike share a label."""
+    """Tokens sorted by their ending. `endings[0]` is None, for those after which none was found.
+
+    Tokens that stay inside a string go by their label in `Spellings.groups`; the rest are listed.
+    """
 
     def __init__(self, spellings: Spellings):
         self._spellings = spellings
-        self.single: dict[int, bytes | None] = {}
+        self._numbers: dict[bytes | None, int] = {None: 0}
+        self.endings: list[bytes | None] = [None]
+        self.longest = 0
         self.inside: tuple[Terms, bool] | None = None  # what the labels were made for
-        self.by_label: list[bytes | None] = []
-        self.endings: frozenset[bytes | None] = frozenset()
+        self._by_label = self._ids = self._by_id = np.zeros(0, np.intp)
+        self._has_dead = False
+        self.keys: tuple[bytes, ...] = ()  # strings in it that an open key could turn out to equal
+        self.notes: dict[Hashable, NDArray[np.float64]] = {}  # results of other modules
 
-    @cached_property
-    def longest(self) -> int:
-        return max((len(ending) for ending in self.endings if ending), default=0)
+    def set_labels(self, inside: tuple[Terms, bool], endings: list[bytes | None]) -> None:
+        self.inside, self._by_label = inside, self._numbered([None, *endings])
+        self._has_dead = True
+
+    def set_ids(self, groups: list[Ids], endings: list[bytes | None]) -> None:
+        if groups:
+            ids = np.concatenate(groups)
+            numbers = np.repeat(self._numbered(endings), [len(group) for group in groups])
+            order = ids.argsort()
+            self._ids, self._by_id = ids[order], numbers[order]
+            self._has_dead |= None in endings
 
     def ending(self, token: int) -> bytes | None:
-        if token in self.single or self.inside is None:
-            return self.single.get(token)
-        return self.by_label[int(self._spellings.groups(*self.inside).labels[token])]
+        index = self._ids.searchsorted(token)
+        if index < len(self._ids) and self._ids[index] == token:
+            return self.endings[int(self._by_id[index])]
+        if self.inside is None:
+            return None
+        return self.endings[int(self._by_label[self._spellings.groups(*self.inside).labels[token]])]
 
     def endings_in(self, row: TokenBitmask) -> set[bytes | None]:
         """The endings of the tokens that `row` allows."""
-        allowed = np.unpackbits(row.view(np.uint8), bitorder="little").view(bool)
-        found = {ending for token, ending in self.single.items() if allowed[token]}
+        allowed = to_flags(row)
+        found = set(self._by_id[allowed[self._ids]].tolist())
         if self.inside is not None:
             labels = self._spellings.groups(*self.inside).labels
-            found.update(
-                self.by_label[label] for label in np.unique(labels[allowed[: len(labels)]])
-            )
-        return found
+            found.update(self._by_label[np.unique(labels[allowed[: len(labels)]])].tolist())
+        return {self.endings[number] for number in found}
 
-    def restrict(self, row: TokenBitmask, keep: Callable[[bytes | None], bool]) -> bool:
-        """Clear the bits of tokens whose ending `keep` refuses; return whether there were any."""
-        refused = {ending for ending in self.endings if not keep(ending)}
-        if not refused:
-            return False
+    def restrict(self, row: TokenBitmask, refused: NDArray[np.bool_] | None = None) -> None:
+        """Clear the tokens that have no ending, or one of the `endings` that `refused` flags."""
+        if refused is not None or self._has_dead:
+            flags = b"\1".ljust(len(self.endings), b"\0") if refused is None else refused.tobytes()
+            kept = _bitmask(self._spellings.vocabulary, self, flags)
+            row[: len(kept)] &= kept
+
+    def bitmask(self, refused: NDArray[np.bool_]) -> TokenBitmask:
         banned = np.zeros(self._spellings.width, bool)
         if self.inside is not None:
-            verdicts = np.array([False, *(ending in refused for ending in self.by_label[1:])])
-            if verdicts.any():
-                banned = verdicts[self._spellings.groups(*self.inside).labels]
-        banned[list(self.single)] = [ending in refused for ending in self.single.values()]
-        bits = np.packbits(banned, bitorder="little").view(np.int32)
-        changed = bool((row[: len(bits)] & bits).any())
-        row[: len(bits)] &= ~bits
-        return changed
+            labels = self._spellings.groups(*self.inside).labels
+            verdicts = refused[self._by_label]
+            banned = verdicts.take(labels) if verdicts[1:].any() else labels == 0
+            banned &= self._spellings.real
+        banned[self._ids] = refused[self._by_id]
+        return ~np.packbits(banned, bitorder="little").view(np.int32)
+
+    def _numbered(self, endings: list[bytes | None]) -> Ids:
+        numbers = [self._numbers.setdefault(ending, len(self._numbers)) for ending in endings]
+        self.endings = list(self._numbers)
+        self.longest = max(len(ending or b"") for ending in self.endings)
+        return np.array(numbers, np.intp)
+
+
+@per_vocabulary(512)
+def _bitmask(vocabulary: Vocabulary, lookahead: Lookahead, refused: bytes) -> TokenBitmask:
+    return lookahead.bitmask(np.frombuffer(refused, np.bool_))
 
 
 def look_ahead(
     language: Language, position: Position, spellings: Spellings, row: TokenBitmask
 ) -> Lookahead:
-    """The lookahead for the tokens that `row` allows."""
+    """The lookahead for the tokens that `row` allows. Parser states keep those that recur."""
     state, scan = position.state, position.scan
     deep = scan is not None and near_depth_limit(language, scan.depth, spellings)
     row = row[: spellings.width // 32]
-    key = spellings, hash(row.tobytes())
-    if not deep and key in state.notes:
-        cached: Lookahead = state.notes[key]
-        return cached
-
-    lookahead, checker = Lookahead(spellings), EndingChecker(position, spellings, deep)
-    allowed = np.unpackbits(row.view(np.uint8), bitorder="little").view(bool)
-    if scan is None or scan.string >= 0:
-        lookahead.inside = state.terms, scan is not None
-        labels, examples = spellings.groups(*lookahead.inside)
-        lookahead.by_label = [None, *map(checker.ending, examples)]
-        alone = allowed & (spellings.blank if scan is None else spellings.quoted)
-        if scan is not None and state.sensitive:
-            # A group's example must make the string new, as the rest of the group does.
-            alike = checker.colliding(lookahead.by_label)
-            for label, example in enumerate(examples, 1):
-                if example in alike:
-                    others = (t for t in np.flatnonzero(labels == label).tolist() if t not in alike)
-                    lookahead.by_label[label] = checker.ending(next(others, example))
-            alone[list(alike | checker.colliding(lookahead.by_label))] = True
-        if language.needs_check:  # then the grammar also allows tokens that no term does
-            alone |= allowed & spellings.real & (labels == 0)
+    if scan is None or scan.string >= 0:  # then only these are listed
+        listed = spellings.blank if scan is None else spellings.quoted_ids
+        allowed = listed[row[listed >> 5] >> (listed & 31) & 1 != 0]
     else:
-        alone = allowed & (spellings.real | spellings.blank)
-    lookahead.single = {token: checker.ending(token) for token in np.flatnonzero(alone).tolist()}
-    lookahead.endings = frozenset([*lookahead.single.values(), *lookahead.by_label[1:]])
+        allowed = row
+    key = spellings, hash(allowed.tobytes())
+    known: Lookahead | None = None if deep else state.notes.get(key)
+    if known:
+        return known
+    # A lookahead that compared keys holds wherever the same keys have been written.
+    context = _context(scan) if scan and not (deep or scan.items) else None
+    contexts: dict[Hashable, Lookahead] = state.notes.get((key, "keys"), {})
+    written = scan.text[scan.string + 1 :] if scan and context and scan.in_key else b""
+    if known := contexts.get((context, written)):
+        return known
+    if scan and (known := contexts.get((context, None))) and _is_new(written, scan, known):
+        return known
+
+    checker = EndingChecker(position, spellings, deep)
+    if scan is None or scan.string >= 0:
+        lookahead = _in_text(position, spellings, checker, allowed)
+    else:
+        lookahead = _between_strings(position, spellings, checker, unpack(row))
     if not checker.used_text:
         state.notes[key] = lookahead
+    elif scan and context:
+        lookahead.keys = checker.strings_written(lookahead.endings)
+        contexts = state.notes[key, "keys"] = contexts if len(contexts) < _CONTEXTS else {}
+        contexts[context, None if _is_new(written, scan, lookahead) else written] = lookahead
     return lookahead
 
 
@@ -104,94 +138,70 @@ def near_depth_limit(language: Language, depth: int, spellings: Spellings) -> bo
     return depth + spellings.most_brackets + language.headroom > language.depth_limit
 
 
-_STRING = re.compile(rb'"((?:[^"\\]|\\.)*)"')
-_NUMBER = re.compile(rb"\d+(?:\.\d+)?(?:[eE][+-]?\d+)?")
-_OPEN_NUMBER = re.compile(rb"(?<![\d.eE+])(?<![eE]-)(\d+\.?\d*)?\Z")
+def _context(scan: Scan) -> Hashable:
+    found, inside = [], scan.inside
+    while inside:
+        found.append((inside.seen, inside.wants_key))
+        inside = inside.outer
+    return scan.escaped, *found
 
 
-class EndingChecker:
-    """Most endings follow from the state. Where keys or items could repeat, the text is checked.
-
-    Then one check serves all tokens that differ only in a string or number that is new anyway.
-    """
-
-    def __init__(self, position: Position, spellings: Spellings, deep: bool):
-        self._position, self._spellings, self._deep = position, spellings, deep
-        self._checked: dict[Hashable, bytes | None] = {}
-        self.used_text = deep or position.state.sensitive  # if not, results hold for the state
-
-    def ending(self, token: int) -> bytes | None:
-        data = self._spellings.data[token]
-        state, compared = self._position.state, self._deep or self._position.state.sensitive
-        for byte in data:
-            following = state.after(byte)
-            if following is None:
-                return None
-            state, compared = following, compared or following.sensitive
-        if not compared:
-            return state.completion
-        self.used_text = True
-        kind, leaf = self._equivalence_key(data, state)
-        if (state, kind) not in self._checked:
-            self._checked[state, kind] = self._check(data)
-        ending = self._checked[state, kind]
-        # The ending may itself have picked this very string or number.
-        return self._check(data) if leaf and ending and leaf in ending else ending
-
-    def colliding(self, endings: Iterable[bytes | None]) -> set[int]:
-        """Tokens after which the open string could still equal another in the document."""
-        others = self._strings.union(*(ending.split(b'"')[2:] for ending in set(endings) if ending))
-        rests = (other[len(self._open) :] for other in others if other.startswith(self._open))
-        return {token for rest in rests for token in self._spellings.prefixes_of(rest)}
-
-    def _check(self, data: bytes) -> bytes | None:
-        following = self._position.feed(data)
-        return following.finish(careful=self._deep) if following else None
-
-    def _equivalence_key(self, data: bytes, after: State) -> tuple[Hashable, bytes | None]:
-        """What matters about a token, and the new leaf that it writes, if that is all it adds."""
-        scan = self._position.scan
-        assert scan is not None
-        if scan.string >= 0:
-            head, quote, tail = data.partition(b'"')
-            leaf = self._open + head
-            if not quote or b"\\" in head or scan.escaped or leaf in self._strings:
-                return data, None
-            return ("closes", _bare(tail)), b'"%s"' % leaf
-        whole = (after.completion or b"")[:1] in b",]}"
-        if whole and data.isdigit() and scan.items and (number := self._number) is not None:
-            value = float(number + data)
-            if value not in self._numbers:
-                return "digits", b"%d" % value
-        return _bare(data), None
-
-    @cached_property
-    def _open(self) -> bytes:
-        scan = self._position.scan
-        return scan.text[scan.string + 1 :] if scan else b""
-
-    @cached_property
-    def _strings(self) -> set[bytes]:
-        scan = self._position.scan
-        assert scan is not None
-        keys = scan.inside.seen if scan.inside and scan.in_key else ()
-        found = set(_STRING.findall(scan.text[: scan.string]))
-        return found | {key for key in keys if isinstance(key, bytes)}
-
-    @cached_property
-    def _number(self) -> bytes | None:
-        """The digits of the number being written; None in an exponent."""
-        scan = self._position.scan
-        match = _OPEN_NUMBER.search(scan.text[-250:]) if scan else None
-        return match[0] if match else None
-
-    @cached_property
-    def _numbers(self) -> set[float]:
-        scan = self._position.scan
-        return set(map(float, _NUMBER.findall(scan.text))) if scan else set()
+def _is_new(written: bytes, scan: Scan, lookahead: Lookahead) -> bool:
+    """Whether a key that starts so differs from all others, however it goes on."""
+    if not written or b"\\" in written or scan.inside is None:
+        return False
+    others = (*scan.inside.seen, *lookahead.keys)
+    return not any(isinstance(other, bytes) and other.startswith(written) for other in others)
 
 
-def _bare(data: bytes) -> bytes:
-    """Between tokens of JSON, whitespace changes nothing."""
-    before, quote, after = data.partition(b'"')
-    return b"".join(before.split()) + quote + after
+def _in_text(
+    position: Position, spellings: Spellings, checker: EndingChecker, listed: Ids
+) -> Lookahead:
+    lookahead, inside = Lookahead(spellings), (position.state.terms, position.scan is not None)
+    labels, examples = spellings.groups(*inside)
+    endings, ids = [checker.ending(example) for example in examples], listed.tolist()
+    if position.scan is not None and position.state.sensitive:
+        # A group's example must make the string new, as the rest of the group does.
+        colliding = checker.colliding(endings)
+        for index, example in enumerate(examples):
+            if example in colliding:
+                members = np.flatnonzero(labels == index + 1)[: len(colliding) + 1].tolist()
+                others = (token for token in members if token not in colliding)
+                endings[index] = checker.ending(next(others, example))
+        ids = list({*ids, *colliding, *checker.colliding(endings)})
+    lookahead.set_labels(inside, endings)
+    lookahead.set_ids(*_one_by_one(np.array(ids, np.intp), spellings, checker))
+    return lookahead
+
+
+def _between_strings(
+    position: Position, spellings: Spellings, checker: EndingChecker, ids: Ids
+) -> Lookahead:
+    groups: list[Ids] = []
+    endings: list[bytes | None] = []
+    ids = ids[spellings.has_text[ids]]
+    if not checker.used_text:  # a vocabulary may have thousands of numbers, most of them alike
+        heads = spellings.numbers.head[ids]
+        for head in np.flatnonzero(np.bincount(heads)[1:]).tolist():
+            for group, ending in checker.number_endings(head):
+                groups.append(group)
+                endings.append(ending)
+        ids = ids[heads == 0]
+    more, others = _one_by_one(ids, spellings, checker, spellings.same_but_for_spaces)
+    lookahead = Lookahead(spellings)
+    lookahead.set_ids(groups + more, endings + others)
+    return lookahead
+
+
+def _one_by_one(
+    ids: Ids, spellings: Spellings, checker: EndingChecker, examples: Ids | None = None
+) -> tuple[list[Ids], list[bytes | None]]:
+    found: dict[int, bytes | None] = {}
+    groups: dict[bytes | None, list[int]] = {}
+    for token, example in zip(
+        ids.tolist(), (ids if examples is None else examples[ids]).tolist(), strict=True
+    ):
+        if example not in found:
+            found[example] = checker.ending(token)
+        groups.setdefault(found[example], []).append(token)
+    return [np.array(group, np.intp) for group in groups.values()], list(groups)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
@@ -9,13 +10,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from constrained_gen.schema.regular.shortest import byte_classes
+from constrained_gen.schema.regular.shortest import byte_classes, shortest_after
 from constrained_gen.schema.regular.terms import NOTHING, Term
 from constrained_gen.vocabulary import Vocabulary, per_vocabulary
 
 Terms = tuple[Term, ...]
 Steps = Callable[[Any], Iterable[tuple[NDArray[np.uint8], Hashable]]]
 """For a state: groups of bytes, and the state that each leads to."""
+
+_SPACES = re.compile(rb"[ \t\r\n]+")
+_DIGITS = re.compile(rb"( ?-?[0-9])([0-9]*)")
 
 
 class Groups(NamedTuple):
@@ -27,7 +31,7 @@ class Spellings:
     """The bytes of every id of `Vocabulary.table`, as the first token or as a later one."""
 
     def __init__(self, vocabulary: Vocabulary, first: bool):
-        self._table = vocabulary.table
+        self.vocabulary = vocabulary
         self.data = list(vocabulary.table)
         for token, data in vocabulary.openings.items() if first else ():
             self.data[token] = data
@@ -41,14 +45,35 @@ class Spellings:
         return self._flags([bool(data) for data in self.data])
 
     @cached_property
-    def blank(self) -> NDArray[np.bool_]:
+    def has_text(self) -> NDArray[np.bool_]:
+        return self._flags([bool(data) for data in self.vocabulary.table])
+
+    @cached_property
+    def blank(self) -> NDArray[np.intp]:
         """Text ids that spell nothing: a lone space, which SentencePiece drops at the start."""
-        return self._flags([bool(a) and not b for a, b in zip(self._table, self.data, strict=True)])
+        return np.flatnonzero(self.has_text & ~self.real)
 
     @cached_property
     def quoted(self) -> NDArray[np.bool_]:
         """The ids that could end a JSON string."""
         return self._flags([b'"' in data for data in self.data])
+
+    @cached_property
+    def quoted_ids(self) -> NDArray[np.intp]:
+        return np.flatnonzero(self.quoted)
+
+    @cached_property
+    def same_but_for_spaces(self) -> NDArray[np.intp]:
+        """By id, one that JSON reads alike outside a string, where any run of whitespace is one."""
+        examples, first = np.arange(self.width), dict[bytes, int]()
+        for token, data in enumerate(self.data):
+            if data.isspace() or (data[-1:].isspace() and b'"' not in data):
+                examples[token] = first.setdefault(_SPACES.sub(b" ", data), token)
+        return examples
+
+    @cached_property
+    def numbers(self) -> NumberTokens:
+        return NumberTokens(self.data, self.width)
 
     def prefixes_of(self, text: bytes) -> Iterator[int]:
         for end in range(1, min(len(text), len(self._columns[1])) + 1):
@@ -100,6 +125,33 @@ class Spellings:
         for token, data in enumerate(self.data):
             found.setdefault(data, []).append(token)
         return found
+
+
+class NumberTokens:
+    """Tokens that are a run of digits, by their head: the text up to and with the first digit."""
+
+    def __init__(self, data: list[bytes], width: int):
+        found: dict[bytes, dict[int, bytes]] = {}
+        for token, text in enumerate(data):
+            if text[-1:].isdigit() and (match := _DIGITS.fullmatch(text)):
+                found.setdefault(match[1], {})[token] = match[2]
+        self.heads, self._tails = list(found), list(found.values())
+        self.ids = [np.array(list(tails), np.intp) for tails in self._tails]
+        self.head = np.zeros(width, np.intp)  # by id: 1 + the index of its head, or 0
+        for index, ids in enumerate(self.ids):
+            self.head[ids] = index + 1
+        self.groups = lru_cache(maxsize=4096)(self._groups)
+
+    def _groups(
+        self, head: int, terms: Terms
+    ) -> list[tuple[NDArray[np.intp], bool, tuple[bytes | None, ...]]]:
+        """Ids, whether digits follow their head, and the shortest rest of each term after them."""
+        found: dict[tuple[bool, tuple[bytes | None, ...]], list[int]] = {}
+        tails = self._tails[head]
+        rests = [shortest_after(term, tails.values()) for term in terms]
+        for (token, tail), *row in zip(tails.items(), *rests, strict=True):
+            found.setdefault((bool(tail), tuple(row)), []).append(token)
+        return [(np.array(ids, np.intp), *key) for key, ids in found.items()]
 
 
 class _Automaton:

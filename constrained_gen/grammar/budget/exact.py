@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
+from numpy.typing import NDArray
+
 from constrained_gen.grammar.backends.base import TokenBitmask
 from constrained_gen.grammar.backends.checked import CheckedMatcher
-from constrained_gen.grammar.backends.lookahead import look_ahead
+from constrained_gen.grammar.backends.lookahead import Lookahead, look_ahead
 from constrained_gen.grammar.backends.token_groups import spellings
 from constrained_gen.grammar.budget.endings import EndingBudget, Endings
 from constrained_gen.grammar.state import GrammarState, Ranking
@@ -54,31 +57,46 @@ class ExactBudget(EndingBudget):
         matcher, tokens = state.matcher, state.tokens
         lookahead = matcher.lookahead if tokens and isinstance(matcher, CheckedMatcher) else None
         if lookahead is None:
-            position = self._position(tokens)
+            position = self._position(state)
             if position is None:
                 return lambda token: None
             spelt = self._spellings if tokens else self._first_spellings
             lookahead = look_ahead(self._language, position, spelt, row)
-        lookahead.restrict(row, lambda ending: self._fits(ending, room))
+        lookahead.restrict(row, self._too_long(lookahead, room))
         return lookahead.ending
 
+    def _too_long(self, lookahead: Lookahead, room: float) -> NDArray[np.bool_] | None:
+        """Flags for its endings; None if all fit."""
+        endings, costs = lookahead.endings, lookahead.notes.get(self._speller)
+        if costs is None:
+            is_short = lookahead.longest <= room
+            if is_short and self._speller.has_bytes(b"".join(filter(None, endings))):
+                return None
+            costs = lookahead.notes[self._speller] = np.array([*map(self._cost, endings)], float)
+        refused = costs >= room + 1
+        return refused if np.count_nonzero(refused) > 1 else None
+
     def _ending(self, state: GrammarState) -> bytes | None:
-        position = self._position(state.tokens)
+        position = self._position(state)
         return position.finish() if position else None
 
-    def _position(self, tokens: list[int]) -> Position | None:
-        ids = self._grammar.ids
-        parent = self._positions.get(hash(tuple(tokens[:-1]))) if tokens else None
-        if parent is None:
-            text = b"".join(ids.spelling(token, not index) for index, token in enumerate(tokens))
-            position = self._language.start().feed(text)
-        else:
-            position = parent.feed(ids.spelling(tokens[-1], first=len(tokens) == 1))
-        self._positions[hash(tuple(tokens))] = position
+    def _position(self, state: GrammarState) -> Position | None:
+        """The matcher enforces maximum lengths, so these positions leave them out."""
+        histories, spelling = state.histories, self._grammar.ids.spelling
+        known = len(state.tokens)
+        while known and histories[known] not in self._positions:
+            known -= 1
+        position = (
+            self._positions[histories[known]] if known else self._language.start(relaxed=True)
+        )
+        if known < len(state.tokens):
+            new = enumerate(state.tokens[known:], known)
+            text = b"".join([spelling(token, not index) for index, token in new])
+            position = self._positions[histories[-1]] = position and position.feed(text)
         return position
 
     def least(self) -> float:
-        start = self._language.start()
+        start = self._language.start(relaxed=True)
         if start.state.completion == b"":
             return 1
         allowed = self._grammar.first_mask

@@ -47,24 +47,31 @@ class SearchedBudget(EndingBudget):
     def _ending(self, state: GrammarState) -> bytes | None:
         return search_ending(state.matcher, self._grammar)
 
+    def admits(self, state: GrammarState) -> bool:
+        return self._output is None or super().admits(state)
+
+    def _ending_within(self, state: GrammarState, room: float) -> bytes | None:
+        return self._search(state, self._known(state, len(state.tokens) - 1), room)
+
     def _ending_after(
         self, state: GrammarState, token: int, held: bytes | None, room: float
     ) -> bytes | None:
-        count = len(state.tokens)
         state.append(token)
         try:
-            if state.is_finished or room < 0:
-                return None
-            data = self._grammar.ids.spelling(token, first=not count)
-            for guess in () if held is None else (b"", held.removeprefix(data), held):
-                if self._fits(guess, room) and completes(state.matcher, self._grammar, guess):
-                    return guess
-            # The walk may loop for a while before its result is cut short.
-            longest = int(min(LONGEST, 8 * room + 2 * len(held or b"") + 32))
-            ending = search_ending(state.matcher, self._grammar, longest)
-            return ending if self._fits(ending, room) else None
+            return None if state.is_finished or room < 0 else self._search(state, held, room)
         finally:
             state.rollback(1)
+
+    def _search(self, state: GrammarState, held: bytes | None, room: float) -> bytes | None:
+        """An ending that fits. `held` is the one from before the last token."""
+        data = self._grammar.ids.spelling(state.tokens[-1], first=len(state.tokens) == 1)
+        for guess in () if held is None else (b"", held.removeprefix(data), held):
+            if self._fits(guess, room) and completes(state.matcher, self._grammar, guess):
+                return guess
+        # The walk may loop for a while before its result is cut short.
+        longest = int(min(LONGEST, 8 * room + 2 * len(held or b"") + 32))
+        ending = search_ending(state.matcher, self._grammar, longest)
+        return ending if self._fits(ending, room) else None
 
     def least(self) -> float:
         text = self._output

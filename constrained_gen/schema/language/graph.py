@@ -125,6 +125,9 @@ class ObjectRule:
     start = (0, 0)
     ANY_ORDER_BITS = 64  # what a grammar can track
 
+    def __post_init__(self) -> None:
+        self.keep_members(self.members)
+
     @property
     def needs_check(self) -> bool:
         """Whether the grammar admits more than the rule does, repeated extra keys aside."""
@@ -159,11 +162,11 @@ class ObjectRule:
 
     def final(self, state: Any) -> bool:
         used, count = state
-        return count >= self.low and not any(member.required for _, member in self._unused(used))
+        return count >= self.low and not self._required & ~used
 
     def rest(self, state: Any, layout: Layout) -> list[bytes] | None:
         used, count = state
-        chosen = [entry for entry in self._unused(used) if entry[1].required]
+        chosen = list(self._unused(used | ~self._required))
         if count + len(chosen) > self.high or any(m.node.text is None for _, m in chosen):
             return None
         short = self.low - count - len(chosen)
@@ -179,8 +182,20 @@ class ObjectRule:
                 padding = [min(free, key=len)] * (short - len(spare))
         return [m.key + layout.colon + (m.node.text or b"") for _, m in chosen] + padding
 
+    def takes_extra(self, state: Any) -> bool:
+        """Whether the next key may be one that the model names."""
+        return bool(self.extras) and not (self.ordered and self._required & ~state[0])
+
+    def keep_members(self, members: list[Member]) -> None:
+        self.members = members
+        self._required = sum(1 << index for index, member in enumerate(members) if member.required)
+
     def _unused(self, used: int) -> Iterator[tuple[int, Member]]:
-        return (entry for entry in enumerate(self.members) if not used >> entry[0] & 1)
+        left = ~used & ((1 << len(self.members)) - 1)
+        while left:
+            index = (left & -left).bit_length() - 1
+            yield index, self.members[index]
+            left &= left - 1
 
 
 Rule = ArrayRule | ObjectRule

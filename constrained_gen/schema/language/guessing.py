@@ -34,7 +34,7 @@ class Guess(NamedTuple):
 
 class Guesser:
     def __init__(self, language: Language):
-        self._state: State | None = language.start().state
+        self._state: State | None = language.start(relaxed=True).state
         self._is_json = language.whitespace is not None
         self._flexible = language.whitespace == "flexible"
         self._spot = Spot()

@@ -42,7 +42,7 @@ class Language:
         self.nodes = reachable(root)
         self._document = document
         self._layout = _layout(whitespace)
-        self._machine = Machine(root, self._layout)
+        self._machines: dict[bool, Machine] = {}
 
         options = [option for node in self.nodes for option in node.options]
         rules = [option for option in options if not isinstance(option, Term)]
@@ -56,6 +56,10 @@ class Language:
         # Whether a grammar admits more than this language, repeated strings and depth aside.
         self.needs_check = multiples or (bool(loose) and not self.unique_strings)
         self.free_keys = any(isinstance(rule, ObjectRule) and rule.extras for rule in rules)
+        # Whether a grammar has the same term in mind as the machine, at every point.
+        self.is_deterministic = all(map(_is_unambiguous, self.nodes)) and not any(
+            isinstance(rule, ArrayRule) and rule.counters for rule in rules
+        )
         self.height = _height(self.nodes)
         self.nests_freely = self.height > limits.OUTPUT_DEPTH
 
@@ -88,10 +92,11 @@ class Language:
     def notes(self) -> Sequence[Note]:
         return self._document.notes if self._document else ()
 
-    def start(self) -> Position:
-        if len(self._machine.states) > _STATES:
-            self._machine = Machine(self.root, self._layout)
-        machine = self._machine
+    def start(self, relaxed: bool = False) -> Position:
+        """`relaxed`: see `Machine`."""
+        machine = self._machines.get(relaxed)
+        if machine is None or len(machine.states) > _STATES:
+            machine = self._machines[relaxed] = Machine(self.root, self._layout, relaxed)
         if self.whitespace is None:
             place = LEXEME, self.root.options[0], False
             return Position(machine.state([(place, machine.end)]), None, math.inf)

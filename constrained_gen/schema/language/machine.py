@@ -18,17 +18,20 @@ from constrained_gen.schema.language.graph import (
     Rule,
     member_text,
 )
-from constrained_gen.schema.regular.shortest import shortest
+from constrained_gen.schema.regular.shortest import shortest, without_maximum
 from constrained_gen.schema.regular.terms import EMPTY, NOTHING, Term, words
 
 # What a thread waits for. A place is one of these, then its arguments.
 END = 0  # nothing
 VALUE = 1  # node
-LEXEME = 2  # the rest of a scalar or key: term, whether it is a free key
+LEXEME = 2  # the rest of a scalar or key: term, and FREE_KEY, RELAXED or 0
 COLON = 3  # node
 OPENED = 4  # a member or the closer: rule, state
 MEMBER = 5  # a member, after a comma: rule, state
 COMMA = 6  # a comma or the closer: rule, state
+
+FREE_KEY = 1  # the model names the key
+RELAXED = 2  # the term has lost its maximum length
 
 Place = tuple[Any, ...]
 Thread = tuple[Place, "State | None"]
@@ -37,8 +40,13 @@ _WHITESPACE = b" \t\r\n"
 
 
 class Machine:
-    def __init__(self, root: Node, layout: Layout):
-        self.layout = layout
+    """`relaxed` forgets a maximum length wherever it cannot change an ending.
+
+    Then a string has one state, not one for each length. Another matcher must enforce the maximum.
+    """
+
+    def __init__(self, root: Node, layout: Layout, relaxed: bool = False):
+        self.layout, self._relaxed = layout, relaxed
         self.states: dict[tuple[Thread, ...], State] = {}
         self.notes: dict[Any, Any] = {}  # results of other modules, kept as long as the machine
         self.end = self.state([((END,), None)])
@@ -52,6 +60,11 @@ class Machine:
             if other is not parent and other and parent:
                 parents[place] = self.state(other.threads + parent.threads)
         key = tuple(parents.items())
+        if self._relaxed and len(key) == 1:
+            ((place, parent),) = key
+            if place[0] == LEXEME and not place[2] and parent and not parent.sensitive:
+                term = without_maximum(place[1])
+                key = key if term is place[1] else (((LEXEME, term, RELAXED), parent),)
         return self.states.get(key) or self.states.setdefault(key, State(self, key))
 
     def step(self, thread: Thread, byte: int, repeated: bool) -> Iterator[Thread]:
@@ -139,10 +152,10 @@ class Machine:
         return self.layout.comma.join(members) + rule.closer
 
 
-def _lexeme(term: Term, free_key: bool, parent: State) -> Iterable[Thread]:
+def _lexeme(term: Term, mark: int, parent: State) -> Iterable[Thread]:
     if term is NOTHING:
         return ()
-    return parent.threads if term is EMPTY else (((LEXEME, term, free_key), parent),)
+    return parent.threads if term is EMPTY else (((LEXEME, term, mark), parent),)
 
 
 class State:
@@ -180,6 +193,16 @@ class State:
                 endings.append(own + above)
         return min(endings, key=len, default=None)
 
+    def completion_with(self, rests: tuple[bytes | None, ...]) -> bytes | None:
+        """The shortest ending by way of `terms`, if these were their shortest texts."""
+        parents = (parent for place, parent in self.threads if place[0] == LEXEME)
+        endings = [
+            rest + parent.completion
+            for rest, parent in zip(rests, parents, strict=True)
+            if rest is not None and parent and parent.completion is not None
+        ]
+        return min(endings, key=len, default=None)
+
     @cached_property
     def doubtful(self) -> int:
         """How many bytes of `completion` could repeat something. The rest is always right."""
@@ -201,6 +224,11 @@ class State:
         ]
 
     @cached_property
+    def is_relaxed(self) -> bool:
+        """Whether it may allow more than the language does."""
+        return any(place[0] == LEXEME and place[2] == RELAXED for place, _ in self.threads)
+
+    @cached_property
     def terms(self) -> tuple[Term, ...]:
         """The scalars and keys that are being written."""
         return tuple(place[1] for place, _ in self.threads if place[0] == LEXEME)
@@ -208,10 +236,11 @@ class State:
 
 def _compares(place: Place) -> bool:
     if place[0] == LEXEME:
-        return bool(place[2])
+        return bool(place[2] == FREE_KEY)
     if place[0] < OPENED:
         return False
     rule = place[1]
     if isinstance(rule, ObjectRule):
-        return bool(rule.extras) and (place[0] != COMMA or place[2][1] < rule.low)
+        is_short = bool(rule.extras) and place[2][1] < rule.low
+        return is_short or (place[0] != COMMA and rule.takes_extra(place[2]))
     return bool(rule.unique)

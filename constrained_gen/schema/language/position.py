@@ -6,6 +6,7 @@ import heapq
 import itertools
 from typing import NamedTuple
 
+from constrained_gen.schema.language.distinct import finish_array
 from constrained_gen.schema.language.machine import State
 from constrained_gen.schema.language.scanner import Scan
 from constrained_gen.schema.regular.shortest import byte_classes
@@ -43,6 +44,14 @@ class Position(NamedTuple):
             return self.state.completion
         done, here = b"", self
         while (ending := here.state.completion) is not None:
+            if not careful and here.scan and (array := finish_array(here.state, here.scan)):
+                text, parent = array
+                if text is None or not parent.sensitive:
+                    rest = parent.completion
+                    return None if text is None or rest is None else done + text + rest
+                if past := here.feed(text):
+                    done, here = done + text, past
+                    continue
             if not careful and (past := here.feed(ending[: here.state.doubtful])):
                 rest = past.state.completion
                 if rest is not None and not past.state.sensitive:

@@ -69,7 +69,7 @@ class Scan(NamedTuple):
             elif inside:
                 seen = inside.seen
                 if items and not inside.is_object:
-                    value = _value(text[inside.start : at])
+                    value = value_of(text[inside.start : at])
                     repeats += (at - offset,) if value in seen else ()
                     seen |= {value}
                 outer, depth, is_object = inside[:3]
@@ -84,7 +84,9 @@ class Scan(NamedTuple):
         return Scan(items, inside, string, escaped, text), repeats
 
 
-def _value(text: bytes) -> Hashable:
+def value_of(text: bytes) -> Hashable:
+    if text.isdigit():
+        return int(text)
     try:
         return _frozen(json.loads(text))
     except ValueError:  # an empty array, or a token that the grammar refuses anyway

@@ -82,5 +82,5 @@ def _prune(rule: Rule) -> None:
         if [] in rule.items:
             rule.high = min(rule.high, rule.items.index([]))
     else:
-        rule.members = [member for member in rule.members if member.node.text or member.required]
+        rule.keep_members([one for one in rule.members if one.node.text or one.required])
         rule.extras = [(key, node) for key, node in rule.extras if node.text]

@@ -8,7 +8,10 @@ import itertools
 import string
 from collections.abc import Iterable
 
+from constrained_gen.schema.limits import DIGITS
+from constrained_gen.schema.regular.multiples import Multiple
 from constrained_gen.schema.regular.terms import (
+    EMPTY,
     NOTHING,
     Alt,
     Both,
@@ -18,6 +21,8 @@ from constrained_gen.schema.regular.terms import (
     Repeat,
     Term,
     Words,
+    cat,
+    repeat,
 )
 
 # Filler should look harmless, and be something that every tokenizer can spell.
@@ -27,6 +32,8 @@ _RANK = bytes(PREFERENCE.index(byte) for byte in range(256))
 _BITS = bytes.maketrans(b"01", b"\0\1")
 
 _SEARCH_STEPS = 1500
+_UNIT_STATES = 100
+_SHORT_RUN = 4
 
 
 def shortest(term: Term) -> bytes | None:
@@ -35,6 +42,70 @@ def shortest(term: Term) -> bytes | None:
         term.notes["shortest"] = _find(term)
     found: bytes | None = term.notes["shortest"]
     return found
+
+
+def shortest_after(term: Term, texts: Iterable[bytes]) -> list[bytes | None]:
+    """`shortest` of what may follow each text."""
+    if isinstance(term, Multiple):
+        return [term.find(text) for text in texts]
+    found = []
+    for text in texts:
+        rest = term
+        for byte in text:
+            rest = rest.after(byte)
+        found.append(shortest(rest))
+    return found
+
+
+def matches_by_length(term: Term, count: int) -> list[bytes]:
+    """The `count` shortest matches or more; fewer if a bounded search finds no others."""
+    known: tuple[int, list[bytes]] = term.notes.get("matches", (0, []))
+    wanted, texts = known
+    if wanted >= count:
+        return texts
+    first, order = shortest(term), itertools.count()
+    texts, queue = [], [] if first is None else [(0, 0, next(order), b"", term)]
+    while queue and len(texts) < count:
+        # Every entry has a match, so the deepest among equals reaches one without a detour.
+        *_, text, rest = heapq.heappop(queue)
+        if rest.nullable:
+            texts.append(text)
+        for group in byte_classes(rest.heads):
+            after = rest.after(group[0])
+            if (ending := shortest(after)) is not None:
+                for byte in group[:count]:
+                    cost = len(text) + len(ending), -len(text), next(order)
+                    heapq.heappush(queue, (*cost, text + bytes([byte]), after))
+    term.notes["matches"] = count, texts
+    return texts
+
+
+def without_maximum(term: Term) -> Term:
+    """`term` with no limit on a run of characters at its start, if that changes no `shortest`."""
+    parts = term.parts if isinstance(term, Cat) else (term,)
+    run = parts[0]
+    if not isinstance(run, Repeat) or run.high is None or run.high - run.low < _SHORT_RUN:
+        return term
+    unit, rest = run.parts[0], cat(*parts[1:])
+    if isinstance(unit, Chars) and unit.ranges[-1][1] <= ord("9") and run.high <= DIGITS:
+        return term  # the digits of a number have few states, which all numbers share
+    # Every byte must have one reading: within a unit, or the start of what follows the run.
+    if not _is_prefix_free(unit) or any(a & b for a in unit.heads for b in rest.heads):
+        return term
+    return cat(repeat(unit, run.low), rest)
+
+
+def _is_prefix_free(unit: Term) -> bool:
+    if "prefix free" not in unit.notes:
+        terms, seen = [unit], {unit, NOTHING, EMPTY}
+        for term in terms:
+            if (failed := term.nullable or len(seen) > _UNIT_STATES) or isinstance(unit, Chars):
+                break
+            following = {term.after(group[0]) for group in byte_classes(term.heads)} - seen
+            terms += following
+            seen |= following
+        unit.notes["prefix free"] = not failed
+    return bool(unit.notes["prefix free"])
 
 
 def is_empty(term: Term) -> bool:
@@ -50,12 +121,15 @@ def is_empty(term: Term) -> bool:
 
 def byte_classes(heads: frozenset[int]) -> tuple[bytes, ...]:
     """The bytes in `heads`, grouped by the sets that they are in, the preferred first."""
-    singles, classes = 0, []  # as bit masks; most heads are one byte, which needs no splitting
+    singles, classes = (
+        0,
+        list[int](),
+    )  # as bit masks; most heads are one byte, which needs no splitting
     for head in heads:
         if head & (head - 1) == 0:
             singles |= head
             continue
-        split = []
+        split: list[int] = []
         for known in classes:
             split += known & head, known & ~head
             head &= ~known

@@ -53,7 +53,7 @@ def compile_grammar(
     grammar: Grammar = LarkGrammar(write(language), vocabulary, language)
     if not language.needs_check:
         grammar = CachingGrammar(grammar, language, vocabulary)
-    return checked(grammar, language, vocabulary)
+    return checked(grammar, language, vocabulary, counts_lengths=True)
 
 
 class LarkGrammar(Grammar):

@@ -43,7 +43,8 @@ class CachingGrammar(Grammar):
         assert self.language is not None
         if next(self._uses) < _FIRST_USES:
             return self._inner.matcher()
-        return CachingMatcher(self._inner.matcher(), self.language.start().state, self._table)
+        start = self.language.start(relaxed=True).state
+        return CachingMatcher(self._inner.matcher(), start, self._table)
 
 
 class CachingMatcher(Matcher):
@@ -91,6 +92,8 @@ class CachingMatcher(Matcher):
             row[:] = self._here.row
             return
         self._engine().fill_bitmask(row)
+        if state.is_relaxed:  # it stands for every length of the string, and their masks differ
+            return
         data, masks = row.tobytes(), state.machine.notes
         if data in masks or len(masks) < _MASKS:
             data = masks.setdefault(data, data)

@@ -47,7 +47,7 @@ class CheckedTextMatcher(Matcher):
     def fill_bitmask(self, row: TokenBitmask) -> None:
         self._inner.fill_bitmask(row)
         lookahead = look_ahead(self._language, self._trail[-1], spellings(self._vocabulary), row)
-        lookahead.restrict(row, lambda ending: ending is not None)
+        lookahead.restrict(row)
 
     @property
     def accepting(self) -> bool:
