@@ -36,16 +36,17 @@ def parse_arguments():
     return arguments
 
 
-def compared_paths(peers, cuda):
-    on_graphs = {f"{name} on our graphs": paths.Path(name, paths.on_our_graphs) for name in peers}
+def compared_paths(peers):
+    strongest = {"xgrammar on our runtime": paths.Path("xgrammar", paths.xgrammar_on_our_runtime)}
     # Ours is first, so that its first call finds nothing warmed up by another's.
     return {
         "cg.generate": paths.Path(OURS, paths.with_runtime),
+        "cg.generate, no constraint": paths.Path(BASELINE, paths.with_runtime),
         BASELINE: paths.Path(BASELINE, paths.with_processors),
         "generate_kwargs()": paths.Path(OURS, paths.with_generate_kwargs),
         "logits_processor()": paths.Path(OURS, paths.with_processors),
         **{name: paths.Path(name, paths.with_processors) for name in peers},
-        **(on_graphs if cuda else {}),
+        **(strongest if "xgrammar" in peers else {}),
     }
 
 
@@ -80,7 +81,7 @@ def main():
     settings = {"max_new_tokens": arguments.max_new_tokens}
     settings |= {"cache_implementation": "static"} if cuda else {}
     records, wrong = [], set()
-    with options.open_comparison(arguments, compared_paths(arguments.peers, cuda)) as comparison:
+    with options.open_comparison(arguments, compared_paths(arguments.peers)) as comparison:
         kinds = document_sources(arguments, comparison)
         for batch, rounds in arguments.sizes:
             torch.compiler.reset()  # or a second size is compiled for all sizes, and runs slower

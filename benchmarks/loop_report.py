@@ -42,7 +42,7 @@ def plot(groups, file):
     panels = figure.subplots(1, len(groups), sharey=True, squeeze=False)[0]
     for axes, cases in zip(panels, groups, strict=True):
         batches, found = [case["batch"] for case in cases], list(map(ratios, cases))
-        for path, marker in zip(found[0], "os^xv+D", strict=False):
+        for path, marker in zip(found[0], "os^xv+D*", strict=False):
             axes.loglog(batches, [one[path] for one in found], marker=marker, label=path)
         axes.axhline(1, color="black", linewidth=0.8)
         axes.set(title=row(cases[0])["Documents"], xlabel="Batch")

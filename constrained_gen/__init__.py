@@ -15,10 +15,10 @@ if TYPE_CHECKING:
     from constrained_gen import kernels
     from constrained_gen.api.builders import choice, json_schema, lark, regex
     from constrained_gen.api.constraint import Constraint, logits_processor
-    from constrained_gen.api.generation import generate
+    from constrained_gen.api.generation import generate, stream
+    from constrained_gen.api.llm import LLM
     from constrained_gen.api.ranking import rank
     from constrained_gen.api.result import Result, ToolCall
-    from constrained_gen.api.streaming import stream
     from constrained_gen.api.tools import tool_call
     from constrained_gen.diagnosis import doctor
     from constrained_gen.grammar.structural.spec import Thinking
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from constrained_gen.integrations.outlines import OutlinesSampler
 
 __all__ = [
+    "LLM",
     "AllowedTokens",
     "BudgetTooSmall",
     "Constraint",
@@ -57,6 +58,7 @@ __all__ = [
 _HOMES = {
     "AllowedTokens": "hf.allowed_tokens",
     "Constraint": "api.constraint",
+    "LLM": "api.llm",
     "LogitsBias": "hf.logits_bias",
     "OutlinesSampler": "integrations.outlines",
     "Result": "api.result",
@@ -71,7 +73,7 @@ _HOMES = {
     "logits_processor": "api.constraint",
     "rank": "api.ranking",
     "regex": "api.builders",
-    "stream": "api.streaming",
+    "stream": "api.generation",
     "tool_call": "api.tools",
 }
 

@@ -3,6 +3,7 @@ import torch
 from hypothesis import settings
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from constrained_gen.runtime.model_runner import ModelRunner
 from tests import toys
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -36,3 +37,16 @@ def smol_tokenizer():
 @pytest.fixture(scope="session")
 def smol():
     return AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """Gains, for each pass of our runtime, how many tokens each of its sequences brought."""
+    seen, forward = [], ModelRunner.forward
+
+    def noting(runner, cache, tokens, segments, wanted):
+        seen.append([segment.length for segment in segments])
+        return forward(runner, cache, tokens, segments, wanted)
+
+    monkeypatch.setattr(ModelRunner, "forward", noting)
+    return seen

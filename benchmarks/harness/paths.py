@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import constrained_gen as cg
-from benchmarks.harness.steering import decode_on_graphs
+from benchmarks.harness.steering import masked_by_xgrammar, without_drafts
 
 
 class Path(NamedTuple):
@@ -37,10 +37,9 @@ def with_runtime(library, prompts, compiled, stopwatch, cache_implementation=Non
     return [result.token_ids for result in results]
 
 
-def on_our_graphs(library, prompts, compiled, stopwatch, cache_implementation=None, **options):
-    """The library's logits processors between the runtime's passes."""
-    inputs = _tokenized(library.tokenizer, prompts)
-    return decode_on_graphs(library.model, inputs, library.processors(compiled), **options)
+def xgrammar_on_our_runtime(library, prompts, compiled, stopwatch, **options):
+    with masked_by_xgrammar(compiled, len(library.tokenizer)), without_drafts():
+        return with_runtime(library, prompts, None, stopwatch, **options)
 
 
 def _stock(library, prompts, stopwatch, logits_processor, **options):

@@ -1,18 +1,22 @@
 """Makes random weights write given tokens. The one file that knows the runtime's internals.
 
-The bias is applied inside the model, so every decoding loop gets the same one, with no host sync.
+Every path gets the same bias on the device, with no host sync: stock `generate` inside the model,
+and our runtime on the logits of each pass, which costs it one more copy and one more kernel.
 """
 
 import functools
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from unittest.mock import patch
 
 import torch
-from transformers import LlamaForCausalLM, TopKLogitsWarper
+from transformers import LlamaForCausalLM
 
 from benchmarks.harness.clocks import timed
-from constrained_gen.models import support
-from constrained_gen.runtime import graphs, loop, passes
+from constrained_gen.kernels.attention.cache import to_device
+from constrained_gen.runtime import runtime
+from constrained_gen.runtime.model_runner import ModelRunner
+
+BIAS = 1000.0
 
 
 class Steered(LlamaForCausalLM):
@@ -21,78 +25,95 @@ class Steered(LlamaForCausalLM):
     @functools.wraps(LlamaForCausalLM.forward)
     def forward(self, *args, **kwargs):
         output = LlamaForCausalLM.forward(self, *args, **kwargs)
-        rows, kept, _ = output.logits.shape
-        positions = kwargs["position_ids"][:, -kept:].expand(rows, -1)
-        packed = kwargs["attend"].keywords if "attend" in kwargs else {}
-        if "longest" in packed:  # our graphs lay the rows end to end
-            wanted = self.targets[packed["first"] // packed["longest"], positions]
-        else:
-            wanted = self.targets[:rows].gather(1, positions)
-        output.logits.scatter_(2, wanted[..., None], 1000.0)
+        if kwargs.get("position_ids") is not None:  # our runtime gives its head none
+            rows, kept, _ = output.logits.shape
+            positions = kwargs["position_ids"][:, -kept:].expand(rows, -1)
+            output.logits.scatter_(2, self.table[0][:rows].gather(1, positions)[..., None], BIAS)
         return output
 
     def set_targets(self, prompts, rows):
         """Each row of tokens is to follow its prompt. Graphs hold the table, so it stays put."""
-        table = torch.full(self.targets.shape, self.config.eos_token_id)
+        self.targets[:] = rows
+        table = torch.full(self.table[0].shape, self.config.eos_token_id)
         for index, (prompt, row) in enumerate(zip(prompts, rows, strict=True)):
             table[index, len(prompt) - 1 : len(prompt) - 1 + len(row)] = torch.tensor(row)
-        self.targets.copy_(table)
-
-
-def _as_llama(model, check=support.of_model):
-    model.__class__ = LlamaForCausalLM
-    reason = check(model)
-    model.__class__ = Steered
-    return reason
+        self.table[0].copy_(table)
 
 
 @contextmanager
 def steered(model, rows, positions):
-    """`model`, changed in place. Meanwhile the runtime takes it for the Llama that it is."""
+    """`model`, changed in place, and our runtime with it."""
     model.__class__ = Steered
-    targets = torch.zeros(2 * rows, positions, dtype=torch.long, device=model.device)
-    model.register_buffer("targets", targets, persistent=False)
-    # The bias goes by a row's index, so ended rows must stay in the batch.
-    with patch.object(support, "of_model", _as_llama), patch.object(passes, "_DROP_AT", 0):
+    # Not a buffer, whose every change would count as new weights.
+    model.table = [torch.zeros(rows, positions, dtype=torch.long, device=model.device)]
+    torch._dynamo.mark_static_address(model.table[0])
+    model.targets = []
+    with steered_runtime(model.targets):
         yield model
+
+
+def steered_runtime(targets):
+    """Output number n of each call follows `targets[n]`, a list of tokens that ends in EOS."""
+
+    def steer(logits, rows):
+        wanted = []
+        for row in rows:
+            target = targets[row.sequence.number]
+            start = row.position + 1 - row.sequence.prompt_length
+            part = target[start : start + row.count]
+            wanted += part + target[-1:] * (row.count - len(part))
+        logits.scatter_(1, to_device(wanted, logits.device)[:, None], BIAS)
+
+    return _before_sampling(steer)
+
+
+def masked_by_xgrammar(grammars, width):
+    """The peer at its best: in our runtime, with its masks made in parallel during the pass."""
+    import xgrammar
+
+    matchers = [xgrammar.GrammarMatcher(grammar) for grammar in grammars]
+    batch = xgrammar.BatchGrammarMatcher(max_threads=min(8, torch.get_num_threads()))
+
+    def mask(logits, rows):
+        own = [matchers[row.sequence.number] for row in rows]
+        for matcher, row in zip(own, rows, strict=True):
+            if row.position >= row.sequence.prompt_length:
+                matcher.accept_token(row.sequence.tokens[-1])
+        shape = xgrammar.get_bitmask_shape(len(rows), width)
+        bitmask = torch.empty(shape, dtype=torch.int32, pin_memory=logits.is_cuda)
+        if len(own) < 4:
+            for index, matcher in enumerate(own):
+                matcher.fill_next_token_bitmask(bitmask, index)
+        else:
+            batch.batch_fill_next_token_bitmask(own, bitmask)
+        xgrammar.apply_token_bitmask_inplace(logits, bitmask.to(logits.device, non_blocking=True))
+
+    return _before_sampling(mask)
+
+
+def without_drafts():
+    return patch.object(runtime.Runtime, "_new_proposer", lambda self: None)
 
 
 @contextmanager
 def timed_passes(device):
-    """A list that gains the seconds of each of the runtime's passes after the prefill."""
-    runner = graphs.GraphPasses if device.type == "cuda" else passes.EagerPasses
-    seconds, run = [], runner.run
+    """A list that gains the seconds of each of the runtime's passes."""
+    seconds, forward = [], ModelRunner.forward
 
-    def timed_run(*given):
-        logits, spent = timed(device, functools.partial(run, *given))
+    def timed_forward(*given):
+        logits, spent = timed(device, functools.partial(forward, *given))
         seconds.append(spent)
         return logits
 
-    with patch.object(runner, "run", timed_run):
+    with patch.object(ModelRunner, "forward", timed_forward):
         yield seconds
 
 
-@torch.no_grad()
-def decode_on_graphs(model, inputs, processors, max_new_tokens, do_sample=False, top_k=None):
-    """A peer at its best: on our passes, and with ids on the host, so masks overlap them."""
-    ids, start = inputs["input_ids"], inputs["input_ids"].shape[1]
-    processors = [*processors, TopKLogitsWarper(top_k)] if do_sample else processors
-    firsts = (start - inputs["attention_mask"].sum(-1)).tolist()
-    feeds = [passes.Feed(row, at, at, ids[row, at:].tolist()) for row, at in enumerate(firsts)]
-    ended = torch.zeros(len(ids), dtype=torch.bool)
-    with closing(loop._passes(model)) as runner:
-        given = (inputs[key].to(model.device) for key in ("input_ids", "attention_mask"))
-        logits, places = runner.begin(*given, feeds)
-        logits = logits[places]
-        while True:
-            scores = logits.float()
-            for processor in processors:
-                scores = processor(ids, scores)
-            new = scores.softmax(-1).multinomial(1)[:, 0] if do_sample else scores.argmax(-1)
-            new, slot = new.cpu(), ids.shape[1]
-            ids = torch.cat([ids, new[:, None]], dim=1)
-            ended |= new == model.config.eos_token_id
-            if ended.all() or slot + 1 - start == max_new_tokens:
-                return ids[:, start:].tolist()
-            tokens = enumerate(zip(firsts, new.tolist(), strict=True))
-            logits, _ = runner.run([passes.Feed(row, at, slot, [one]) for row, (at, one) in tokens])
+def _before_sampling(edit):
+    verifier = runtime.DraftVerifier
+
+    def edited(logits, rows, *more):
+        edit(logits, rows)
+        return verifier(logits, rows, *more)
+
+    return patch.object(runtime, "DraftVerifier", edited)

@@ -7,17 +7,19 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
-from transformers import LogitsProcessor, LogitsProcessorList
+from transformers import LogitsProcessor
 
+from constrained_gen.api.executions import collect, run_seeded
 from constrained_gen.api.explanation import Explanation, Kind, Token
 from constrained_gen.api.output_processor import OutputProcessor
-from constrained_gen.api.request import SCHEMA_KEYWORDS, Request, built_already, stock_rows
+from constrained_gen.api.request import SCHEMA_KEYWORDS, Request, built_already
 from constrained_gen.chat import prompts as prompting
 from constrained_gen.chat.prompts import Prompt
 from constrained_gen.grammar import CompiledConstraint, GrammarState, TokenBitmask
 from constrained_gen.hf.processor import ConstraintProcessor, session_of
 from constrained_gen.hf.settings import Settings
 from constrained_gen.hf.tracker import history_key
+from constrained_gen.kernels import guard
 from constrained_gen.masks.bits import unpack
 from constrained_gen.vocabulary import text_tokenizer
 
@@ -27,22 +29,23 @@ def explain(
 ) -> Explanation:
     """Generate as `generate` does, with its keywords, and say what decided each token."""
     if not prompting.split(prompt)[1]:
-        raise TypeError("explain() takes one prompt. GenerateSession it once for each.")
+        raise TypeError("explain() takes one prompt. Call it once for each.")
     if kwargs.pop("fast", False):
         raise ValueError("explain() always runs model.generate. Leave out fast=True.")
     if taken := [name for name in SCHEMA_KEYWORDS if name in kwargs]:
         raise built_already(taken)
     guard_kernels = kwargs.pop("guard_kernels", True)
-    request = Request(
-        Settings(model, kwargs), tokenizer, [prompt], [constraint], True, guard_kernels
-    )
-    if (request.settings.value("num_return_sequences") or 1) > 1:
+    request = Request(Settings(model, kwargs), tokenizer, [prompt], [constraint])
+    if request.copies > 1:
         raise ValueError("explain() follows one output. Pass num_return_sequences=1.")
-    observer = _Observer(request.processor)
-    processors = LogitsProcessorList([*(kwargs.get("logits_processor") or ()), observer])
-    result = OutputProcessor(request, "explain").results(
-        stock_rows(request, logits_processor=processors)
-    )
+    if error := request.rows[0].error:
+        raise ValueError(error)
+    if guard_kernels:
+        guard(model)
+    batch, outputs = request.stock_batch([0]), OutputProcessor(request, "explain")
+    observer = _Observer(batch.processor)
+    collect(batch, [0], outputs, run_seeded(batch, request, request.rows[0], processor=observer))
+    result = outputs.result(0)
     tokens = _tokens(result.token_ids, observer.steps, text_tokenizer(tokenizer))
     return Explanation(result=result, tokens=tuple(tokens))
 

@@ -4,103 +4,130 @@ from __future__ import annotations
 
 from dataclasses import replace
 from itertools import cycle, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from constrained_gen.api.request import Request
-from constrained_gen.api.result import Result
+from constrained_gen.api.result import Result, Usage
 from constrained_gen.errors import ConstraintError, Incomplete
 from constrained_gen.grammar import CompiledConstraint, IncrementalParser, Output
-from constrained_gen.hf.processor import session_of
 from constrained_gen.vocabulary import text_tokenizer
 
 
+class RowOutput(NamedTuple):
+    """What either path knows of one output."""
+
+    tokens: list[int]  # the new ones, perhaps with padding
+    prompt: Any  # the ids before them, as the grammar saw them
+    was_shaped: bool = False  # by the budget
+    error: str | None = None
+    cached_tokens: int = 0
+
+
 class OutputProcessor:
-    """Serves one call. Rows may be shown again and again as they grow."""
+    """Serves one call. Outputs are numbered prompt by prompt, and may be shown as they grow."""
 
     def __init__(self, request: Request, path_reason: str | None):
-        self._request = request
-        self._path_reason = path_reason
-        self._followers: dict[int, IncrementalParser] = {}
-        self._finished: dict[int, Result] = {}
+        self._request, self._path_reason = request, path_reason
+        self._parsers: dict[int, IncrementalParser] = {}
+        self._results: dict[int, Result] = {}
+        rows, copies = request.rows, request.copies
+        self.refused = [at for at in range(len(rows) * copies) if rows[at // copies].error]
+        for index in self.refused:
+            row = rows[index // copies]
+            self.update(index, RowOutput([], row.ids, error=row.error))
 
-    def results(self, rows: list[list[int]], final: bool = True) -> Any:
-        """In the shape that `generate` returns. Until `final`, an unfinished row is partial."""
-        request = self._request
-        copies = len(rows) // len(request.constraints)
-        grouped: list[Any] = [
-            self._finished.get(index) or self._result(index, index // copies, row, final)
-            for index, row in enumerate(rows)
-        ]
-        if copies > 1:
-            grouped = [grouped[start : start + copies] for start in range(0, len(rows), copies)]
-            if request.settings.beams_run_to_the_end:
-                grouped = list(map(_without_filler, grouped, request.constraints))
-        return grouped[0] if request.single else grouped
+    def update(self, index: int, output: RowOutput, final: bool = True) -> Result:
+        """Until `final`, an output that has not ended is partial."""
+        known = self._results.get(index)
+        if known is None or known.finish == "partial" or final:
+            known = self._results[index] = self._result(index, output, final)
+        if final:
+            self._parsers.pop(index, None)
+        return known
 
-    def finished(self, index: int, row: list[int]) -> None:
-        """Work out ahead of `results` the Result of a row that will grow no more."""
-        if index not in self._finished:
-            copies = self._request.settings.value("num_return_sequences") or 1
-            self._finished[index] = self._result(index, index // copies, row, final=True)
+    def result(self, index: int) -> Result:
+        if index not in self._results:
+            ids = self._request.rows[index // self._request.copies].ids
+            self.update(index, RowOutput([], ids), final=False)
+            del self._parsers[index]  # an encoder-decoder's grammar sees another prompt
+        return self._results[index]
 
-    def _result(self, index: int, prompt: int, row: list[int], final: bool) -> Result:
-        request = self._request
-        end = next((at for at, token in enumerate(row) if token in request.ends.eos), len(row))
-        if index not in self._followers:
-            self._followers[index] = self._follower(prompt)
-        output, ids = self._followers[index](row[:end]), row[: end + 1]
-        error = f"Generation stopped after {len(ids)} tokens, before the output was complete."
+    def results(self) -> list[Any]:
+        """A Result for each prompt, or with several outputs per prompt a list of them."""
+        request, copies = self._request, self._request.copies
+        flat = [self.result(index) for index in range(len(request.rows) * copies)]
+        if copies == 1:
+            return flat
+        grouped = [flat[start : start + copies] for start in range(0, len(flat), copies)]
+        if request.settings.beams_run_to_the_end:
+            return list(map(_without_filler, grouped, (row.constraint for row in request.rows)))
+        return grouped
+
+    def _result(self, index: int, given: RowOutput, final: bool) -> Result:
+        request, row = self._request, self._request.rows[index // self._request.copies]
+        ids, ending = self._trimmed(given, final)
+        if index not in self._parsers or ending == "stop":
+            # Only where our runtime takes EOS is the text known to be complete.
+            matched = not self._path_reason and ending != "stop"
+            self._parsers[index] = self._parser(row.constraint, given.prompt, matched)
+        output = self._parsers[index](ids[:-1] if ending == "eos" else ids)
+        early = f"Generation stopped after {len(ids)} tokens, before the output was complete."
         found = Result(
             value=None,
             text=output.text,
             token_ids=ids,
             finish="truncated",
-            error=error,
+            error=given.error or early,
             reasoning=output.reasoning,
             path="stock" if self._path_reason else "fast",
             path_reason=self._path_reason,
+            usage=Usage(len(row.ids), given.cached_tokens, len(ids)),
         )
-        if end < len(row):
-            self._finished[index] = self._ended(found, output, prompt)
-            return self._finished[index]
-        if final:
+        if given.error or (final and not ending):
             return found
-        found = replace(found, finish="partial", text=output.partial_text)
-        return _with_value(found, output.partial_value(), output)
-
-    def _ended(self, truncated: Result, output: Output, prompt: int) -> Result:
-        request, ids = self._request, truncated.token_ids
+        if not ending:
+            found = replace(found, finish="partial", text=output.partial_text)
+            return _with_value(found, output.partial_value(), output)
         try:
-            result = _with_value(truncated, output.value(), output)
+            result = _with_value(found, output.value(), output)
         except Incomplete:
-            return truncated
+            return found
         except ConstraintError as error:
-            result = replace(truncated, error=str(error))
+            result = replace(found, error=str(error))
         # With no single favourite per step, an output that just fits was likely led there.
-        just_fits = len(ids) == request.budget and not request.settings.greedy
-        shaped = just_fits or self._was_shaped(prompt, ids)
-        return replace(
-            result, finish="closed" if shaped and request.constraints[prompt] else "complete"
-        )
+        just_fits = len(ids) == row.budget and not request.settings.greedy
+        closed = row.constraint and (just_fits or given.was_shaped)
+        return replace(result, finish="closed" if closed else "complete")
 
-    def _was_shaped(self, prompt: int, ids: list[int]) -> bool:
-        session = session_of(self._request.processor)
-        states = session.tracker.states if session else [None]
-        state = states[prompt * len(states) // len(self._request.constraints)]
-        return state is not None and state.was_shaped(ids)
+    def _trimmed(self, given: RowOutput, final: bool) -> tuple[list[int], str | None]:
+        """The tokens without padding, and whether "eos" or a "stop" of the caller's ended them."""
+        request, ids = self._request, given.tokens
+        end = min((ids.index(token) for token in request.eos if token in ids), default=None)
+        ids = ids if end is None else ids[: end + 1]
+        if final and request.stop_strings:
+            whole, start = [*map(int, given.prompt), *ids], len(given.prompt)
+            for count in range(1, len(ids) + (end is None)):
+                if request.stop_strings.end_in_last(whole, start + count):
+                    return ids[:count], "stop"
+        if end is not None:
+            return ids, "eos"
+        if final and request.settings.kwargs.get("stopping_criteria"):
+            padded = len(ids)
+            while len(ids) > 1 and ids[-1] == request.pad:
+                ids = ids[:-1]
+            if len(ids) < padded or padded < max(row.budget for row in request.rows):
+                return ids, "stop"
+        return ids, None
 
-    def _follower(self, prompt: int) -> IncrementalParser:
-        request = self._request
-        if constraint := request.constraints[prompt]:
-            call = session_of(request.processor)
-            assert call is not None
-            row = prompt * len(call.prompt) // len(request.constraints)
-            return constraint.outputs.incremental_parser(
-                call.prompt[row], matched=not self._path_reason
-            )
+    def _parser(
+        self, constraint: CompiledConstraint | None, prompt: Any, matched: bool
+    ) -> IncrementalParser:
+        if constraint:
+            return constraint.outputs.incremental_parser(prompt, matched)
+        tokenizer = text_tokenizer(self._request.tokenizer)
 
         def follow(ids: list[int]) -> Output:
-            text = text_tokenizer(request.tokenizer).decode(ids, skip_special_tokens=True)
+            text = tokenizer.decode(ids, skip_special_tokens=True)
             whole = text.rstrip("\ufffd")  # what a tokenizer makes of half a character
             return Output(text, lambda: text, lambda: whole, whole)
 
@@ -115,7 +142,6 @@ def _without_filler(beams: list[Result], constraint: CompiledConstraint | None) 
     """Beam search pads out its answer when too few beams finish. The finished ones are repeated."""
     if constraint is None:
         return beams
-    real = [
-        one for one in beams if one.finish != "truncated" and constraint.outputs.accepts(one.text)
-    ]
+    accepts = constraint.outputs.accepts
+    real = [one for one in beams if one.finish != "truncated" and accepts(one.text)]
     return list(islice(cycle(real or beams), len(beams)))

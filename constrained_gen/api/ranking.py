@@ -7,6 +7,10 @@ from typing import Any
 
 import torch
 
+from constrained_gen.api.executions import Steps
+from constrained_gen.api.executor import Executor
+from constrained_gen.api.request import unknown_token
+from constrained_gen.api.waiting import run_with_bar
 from constrained_gen.chat import media
 from constrained_gen.chat import prompts as prompting
 from constrained_gen.chat.prompts import Prompt
@@ -16,6 +20,7 @@ from constrained_gen.grammar.tokens import token_classes
 from constrained_gen.hf.scoring import log_probabilities
 from constrained_gen.hf.settings import Settings
 from constrained_gen.kernels import guard
+from constrained_gen.runtime.scoring import score
 from constrained_gen.schema.text import distinct_options
 from constrained_gen.vocabulary import Vocabulary, head_width, stops
 
@@ -27,44 +32,61 @@ def rank(
     options: Iterable[str],
     *,
     eos_token_id: int | Sequence[int] | None = None,
+    max_memory: int | str | None = None,
 ) -> Any:
     """A list of `(option, probability)`, best first; for a list of prompts, one such list each.
 
     An option's probability is that of the model writing it and then ending, among these options.
-    `eos_token_id` replaces the ids that count as the end.
+    `eos_token_id` replaces the ids that count as the end. `max_memory` limits the KV cache.
     """
-    listed, single = prompting.split(prompt)
-    texts = distinct_options(options, "rank", "All prompts share one list.")
-    if media.is_in(listed):
-        raise TypeError("rank() takes only text. For images, use generate() with choice().")
-    encoder_decoder = _settings(model, 1).encoder_decoder
-    ends = stops(tokenizer, model, eos_token_id)
-    ids = token_classes(Vocabulary.of(tokenizer), ends, head_width(model))
-    reader = ReplyStarts(tokenizer, ids, encoder_decoder)
+    return run_ranking(Executor(model, tokenizer, max_memory), prompt, options, eos_token_id)
 
-    # Everything is checked before the first forward pass.
-    openings = [reader.opening(one) for one in listed]
-    spellings = {gaps: reader.spellings(texts, gaps) for gaps in {one.gaps for one in openings}}
-    for index, opening in enumerate(openings):
-        longest = max(len(row) for rows in spellings[opening.gaps] for row in rows)
-        _check_fit(model, index, opening.ids, longest)
 
-    guard(model)
-    rankings = [
-        _ranking(model, opening.ids, texts, spellings[opening.gaps], sorted(ids.eos))
-        for opening in openings
-    ]
+def run_ranking(
+    executor: Executor,
+    prompt: Prompt | Sequence[Prompt],
+    options: Iterable[str],
+    eos_token_id: int | Sequence[int] | None,
+) -> Any:
+    model, tokenizer = executor.model, executor.tokenizer
+    with executor.preparing():
+        listed, single = prompting.split(prompt)
+        texts = distinct_options(options, "rank", "All prompts share one list.")
+        if media.is_in(listed):
+            raise TypeError("rank() takes only text. For images, use generate() with choice().")
+        settings = Settings(model, {"cache_implementation": "dynamic"})
+        ends = stops(tokenizer, model, eos_token_id)
+        ids = token_classes(Vocabulary.of(tokenizer), ends, head_width(model))
+        reader = ReplyStarts(tokenizer, ids, settings.encoder_decoder)
+
+        # Everything is checked before the first forward pass.
+        starts = [reader.opening(one) for one in listed]
+        spellings = {gaps: reader.spellings(texts, gaps) for gaps in {one.gaps for one in starts}}
+        rows = {gaps: [row for some in spelt for row in some] for gaps, spelt in spellings.items()}
+        longest = max((len(row) for some in rows.values() for row in some), default=0)
+        for index, start in enumerate(starts):
+            _check_fit(settings, index, start.ids, longest)
+        guard(model)
+        submit = executor.submitter(max((len(one.ids) for one in starts), default=0) + longest)
+
+    eos, totals = sorted(ids.eos), list[torch.Tensor]()
+    work = [(start.ids, rows[start.gaps]) for start in starts]
+
+    def on_stock() -> Steps:
+        for index, (context, continuations) in enumerate(work):
+            totals.append(log_probabilities(model, context, continuations, eos))
+            yield [index]
+
+    steps = on_stock() if isinstance(submit, str) else score(work, eos, submit, totals)
+    run_with_bar(steps, len(work))
+    pairs = zip(totals, starts, strict=True)
+    rankings = [_ranking(total, texts, spellings[start.gaps]) for total, start in pairs]
     return rankings[0] if single else rankings
 
 
 def _ranking(
-    model: Any,
-    prompt: list[int],
-    options: list[str],
-    spellings: list[list[list[int]]],
-    eos: list[int],
+    totals: torch.Tensor, options: list[str], spellings: list[list[list[int]]]
 ) -> list[tuple[str, float]]:
-    totals = log_probabilities(model, prompt, [row for rows in spellings for row in rows], eos)
     parts = totals.split([len(rows) for rows in spellings])
     scores = torch.stack([part.logsumexp(0) for part in parts])
     shares = scores.softmax(0)
@@ -74,29 +96,20 @@ def _ranking(
             "float32; doctor() looks for other causes."
         )
     # By score, which still tells options apart where their probabilities round to 0.
-    order = scores.argsort(descending=True, stable=True).tolist()
-    return [(options[index], shares[index].item()) for index in order]
+    order, found = scores.argsort(descending=True, stable=True).tolist(), shares.tolist()
+    return [(options[index], found[index]) for index in order]
 
 
-def _settings(model: Any, budget: int) -> Settings:
-    return Settings(model, {"max_new_tokens": budget, "cache_implementation": "dynamic"})
-
-
-def _check_fit(model: Any, index: int, prompt: list[int], longest: int) -> None:
+def _check_fit(settings: Settings, index: int, prompt: list[int], longest: int) -> None:
     """An id or a position past its table is an index error, and on CUDA a fatal one."""
     if not prompt:
         raise ValueError(f"Prompt {index} is empty. Give the model some text to start from.")
-    known = getattr(model.get_input_embeddings(), "num_embeddings", None)
+    known = getattr(settings.model.get_input_embeddings(), "num_embeddings", None)
     if known is not None and max(prompt) >= known:
-        raise ValueError(
-            f"Prompt {index} holds token {max(prompt)}, and the model has {known} embeddings. "
-            "Use the model's own tokenizer, or call model.resize_token_embeddings()."
-        )
-    forced = model.generation_config.forced_bos_token_id is not None
-    settings = _settings(model, longest + 1 + forced)
-    extra = 1 + (forced and settings.encoder_decoder)
-    room = settings.max_new_tokens(len(prompt), lambda: 1) - extra
-    if room < longest:
+        raise ValueError(f"Prompt {index}: {unknown_token(max(prompt), known)}")
+    forced = settings.model.generation_config.forced_bos_token_id is not None
+    room = settings.room_in_table(len(prompt))
+    if room is not None and (room := room - 1 - (forced and settings.encoder_decoder)) < longest:
         raise ValueError(
             f"The longest option has {longest} tokens, and the model has positions for {room} "
             f"after prompt {index}. Shorten the prompt or the option."

@@ -1,105 +1,133 @@
-"""One call of `generate` or `stream`, checked and compiled."""
+"""One call's prompts and settings, checked and encoded."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
-from transformers import LogitsProcessorList
-
-from constrained_gen.chat import media, templates
-from constrained_gen.chat import prompts as prompting
-from constrained_gen.chat.prompts import Chat, Prompt
-from constrained_gen.errors import ConstraintError
+from constrained_gen.chat import media
+from constrained_gen.chat.prompts import Chat, Prompt, chats_for, token_ids
+from constrained_gen.errors import BudgetTooSmall
 from constrained_gen.grammar import CompiledConstraint
-from constrained_gen.hf.processor import ConstraintProcessor, session_of
+from constrained_gen.hf.fallback import StockBatch, padded
+from constrained_gen.hf.processor import check_budget
 from constrained_gen.hf.settings import Settings
-from constrained_gen.kernels import guard
-from constrained_gen.kernels.placement import input_device
 from constrained_gen.vocabulary import Stops, Vocabulary, head_width, stops, text_tokenizer
+from constrained_gen.vocabulary.stop_strings import StopStrings
 
 SCHEMA_KEYWORDS = ("engine", "whitespace", "key_order", "documents", "thinking")
-_OURS_TO_SET = ("tokenize", "return_dict", "return_tensors", "padding")
+
+
+@dataclass
+class RequestRow:
+    """One prompt."""
+
+    chat: Chat
+    ids: list[int]
+    constraint: CompiledConstraint | None
+    seed: int | None
+    budget: int = 0
+    error: str | None = None  # why it cannot run
 
 
 class Request:
+    """With `fails_alone`, a row whose shortest answer does not fit the context gets an error, and
+    every budget stays inside the context. Without, that holds only for a table of positions, and
+    raises, as the module's functions always have."""
+
     def __init__(
         self,
         settings: Settings,
         tokenizer: Any,
         prompts: list[Prompt],
         constraints: list[CompiledConstraint | None],
-        single: bool,
-        guard_kernels: bool,
+        fails_alone: bool = False,
     ):
-        model, kwargs, listed = settings.model, settings.kwargs, prompts
-        self.model, self.tokenizer, self.kwargs = model, tokenizer, kwargs
-        self.settings, self.single = settings, single
-        images, templating = kwargs.pop("images", None), kwargs.pop("chat_template_kwargs", None)
-        self.constraints: list[CompiledConstraint | None] = []
-        if not listed:
+        self.settings, self.tokenizer, self.model = settings, tokenizer, settings.model
+        images = settings.kwargs.pop("images", None)
+        templating = settings.kwargs.pop("chat_template_kwargs", None)
+        seeds = _seeds(settings.kwargs.pop("seed", None), len(prompts))
+        self.copies: int = settings.value("num_return_sequences") or 1
+        self.rows: list[RequestRow] = []
+        if not prompts:
             return
-        self.ends = _ends(tokenizer, settings, constraints)
-        vocabulary, width = Vocabulary.of(tokenizer), head_width(model)
-        fitted = {one: one.for_model(vocabulary, self.ends, width) for one in {*constraints} if one}
-        self.constraints = [one and fitted[one] for one in constraints]
-        self._pad = settings.pad_token_id(text_tokenizer(tokenizer), self.ends.eos[0])
-        self.inputs = self._encode(self._chats(listed, templating or {}), images)
+        self.eos = _eos(tokenizer, settings, constraints)
+        self.pad = settings.pad_token_id(text_tokenizer(tokenizer), self.eos[0])
+        strings = settings.value("stop_strings")
+        self.stop_strings = StopStrings(strings, tokenizer) if strings else None
+        vocabulary, ends = Vocabulary.of(tokenizer), Stops(self.eos, self.eos)
+        width = head_width(self.model)
+        fitted = {one: one.for_model(vocabulary, ends, width) for one in {*constraints} if one}
+        constraints = [one and fitted[one] for one in constraints]
 
-        bound = {constraint for constraint in self.constraints if constraint}
-        thinking = (one.thinking for one in bound)
-        self.budget = settings.max_new_tokens(
-            self.inputs["input_ids"].shape[1],
-            lambda: max((one.enough_tokens() for one in bound), default=1),
-            max((one.max_tokens or 0 for one in thinking if one), default=0),
-        )
-        self.processor = ConstraintProcessor(self.constraints, self.budget)
-        if guard_kernels:
-            guard(model)
+        chats = chats_for(prompts, constraints, tokenizer, templating or {})
+        self.has_media = images is not None or media.is_in(prompts)
+        if self.has_media:
+            pictured = media.with_images([chat.prompt for chat in chats], images)
+            chats = [Chat(one, chat.options) for one, chat in zip(pictured, chats, strict=True)]
+            ids = [self._encode_media([chat])["input_ids"][0].tolist() for chat in chats]
+        else:
+            ids = token_ids(chats, tokenizer)
+        self.rows = list(map(RequestRow, chats, ids, constraints, seeds))
+        self._set_budgets(fails_alone)
 
-    def arguments(self) -> dict[str, Any]:
-        """For `model.generate`."""
-        # Ours comes last, so that it wins over the caller's bans.
-        processors = [*(self.kwargs.get("logits_processor") or ()), self.processor]
-        device, settings = input_device(self.model), self.settings
-        return dict(
-            **{name: media.moved(value, device) for name, value in self.inputs.items()},
-            **({"tokenizer": text_tokenizer(self.tokenizer)} if settings.needs_tokenizer else {}),
-            **settings.for_generate(
-                logits_processor=LogitsProcessorList(processors),
-                max_new_tokens=self.budget,
-                eos_token_id=list(self.ends.eos),
-                pad_token_id=self._pad,
-            ),
-        )
+    def stock_batch(self, numbers: list[int]) -> StockBatch:
+        rows, side = [self.rows[number] for number in numbers], self._padding_side
+        budget = min(row.budget for row in rows)
+        for row in rows:
+            row.budget = budget
+        if self.has_media:
+            inputs = self._encode_media([row.chat for row in rows])
+        else:
+            inputs = padded([row.ids for row in rows], self.pad, side)
+        constraints = [row.constraint for row in rows]
+        return StockBatch(self.settings, self.tokenizer, inputs, constraints, budget, self.eos)
 
-    def _chats(self, prompts: list[Prompt], templating: Any) -> list[Chat]:
-        if not isinstance(templating, Mapping):
-            raise TypeError(f"chat_template_kwargs must be a dict, got {templating!r:.60}.")
-        if taken := [name for name in _OURS_TO_SET if name in templating]:
-            raise TypeError(f"chat_template_kwargs cannot set {taken[0]}. Leave it out.")
-        listed = any(one and one.calling for one in self.constraints) and templates.lists_tools(
-            self.tokenizer
-        )
-        chats = []
-        for prompt, constraint in zip(prompts, self.constraints, strict=True):
-            chat = Chat(prompt, {})
-            if constraint and constraint.calling:
-                chat = prompting.with_tools(
-                    prompt, constraint.calling, constraint.tools or [], listed
-                )
-            chats.append(Chat(chat.prompt, {**chat.options, **templating}))
-        return chats
+    @property
+    def _padding_side(self) -> str:
+        return "right" if self.settings.encoder_decoder else "left"
 
-    def _encode(self, chats: list[Chat], images: Any) -> dict[str, Any]:
-        side = "right" if self.settings.encoder_decoder else "left"
-        prompts, options = [chat.prompt for chat in chats], chats[0].options
-        if images is None and not media.is_in(prompts):
-            return prompting.encode(chats, self.tokenizer, self._pad, side)
+    def _encode_media(self, chats: list[Chat]) -> dict[str, Any]:
+        options = chats[0].options
         if any(chat.options != options for chat in chats):
             raise ValueError("Prompts with images share one list of tools. Make a call for each.")
-        pictured = media.with_images(prompts, images)
-        return media.encode(pictured, self.tokenizer, self._pad, side, self.model.dtype, **options)
+        prompts: list[Any] = [chat.prompt for chat in chats]
+        side, dtype = self._padding_side, self.model.dtype
+        return media.encode(prompts, self.tokenizer, self.pad, side, dtype, **options)
+
+    def _set_budgets(self, fails_alone: bool) -> None:
+        settings, check = self.settings, cache(lambda one, budget: check_budget([one], budget))
+        embeddings = getattr(self.model.get_input_embeddings(), "num_embeddings", None)
+        context = settings.context
+        if fails_alone:
+            context = context or text_tokenizer(self.tokenizer).model_max_length
+        for number, row in enumerate(self.rows):
+            if not row.ids:
+                raise ValueError(
+                    f"Prompt {number} is empty. Give the model some text to start from."
+                )
+            constraint, length = row.constraint, len(row.ids)
+            cap = constraint.thinking.max_tokens if constraint and constraint.thinking else 0
+            least = constraint.enough_tokens if constraint else lambda: 1
+            row.budget = settings.wanted_tokens(length, least, cap or 0)
+            room = None if fails_alone else settings.room_in_table(length)
+            check(constraint, row.budget)
+            if room is not None and room < row.budget:
+                check(constraint, room)
+                row.budget = room
+            if context and (fails_alone or length > context):
+                _fit(row, context, 1 if settings.encoder_decoder else length)
+            if embeddings and not self.has_media and (highest := max(row.ids)) >= embeddings:
+                row.error = unknown_token(highest, embeddings)
+
+
+def unknown_token(token: int, embeddings: int) -> str:
+    return (
+        f"The prompt holds token {token}, and the model has {embeddings} embeddings. Use the "
+        "model's own tokenizer, or call model.resize_token_embeddings()."
+    )
 
 
 def built_already(keywords: Iterable[str]) -> TypeError:
@@ -109,26 +137,41 @@ def built_already(keywords: Iterable[str]) -> TypeError:
     )
 
 
-def _ends(
+def _fit(row: RequestRow, context: int, used: int) -> None:
+    length, room = len(row.ids), context - used
+    if length <= context and room >= row.budget:
+        return
+    row.budget = room
+    try:
+        if length <= context and room > 0:
+            check_budget([row.constraint], room)
+            return
+    except BudgetTooSmall:
+        pass
+    row.error = (
+        f"The prompt has {length:,} tokens, which leaves no room for an answer in the model's "
+        f"context of {context:,}. Shorten it."
+    )
+
+
+def _seeds(given: Any, count: int) -> list[int | None]:
+    seeds = list(given) if isinstance(given, list | tuple) else [given] * count
+    if len(seeds) != count:
+        raise ValueError(
+            f"There are {len(seeds)} seeds for {count} prompts. Give one for all, or one each."
+        )
+    for seed in seeds:
+        if seed is not None and (isinstance(seed, bool) or not hasattr(seed, "__index__")):
+            raise TypeError(f"seed must be a whole number, got {seed!r:.60}.")
+    return [None if seed is None else int(seed) for seed in seeds]
+
+
+def _eos(
     tokenizer: Any, settings: Settings, constraints: list[CompiledConstraint | None]
-) -> Stops:
-    """The ids that end every row. `generate` is told to stop on all of them."""
+) -> tuple[int, ...]:
+    """The ids that end every row."""
     given = settings.given("eos_token_id")
     eos = stops(tokenizer, settings.model, given).eos
-    if given is None:
-        eos = tuple(
-            dict.fromkeys([*eos, *(t for one in constraints if one for t in one.stops.eos)])
-        )
-    return Stops(eos, eos)
-
-
-def stock_rows(request: Request, **more: Any) -> list[list[int]]:
-    """Each row's new tokens, from `model.generate`."""
-    sequences = request.model.generate(**request.arguments() | more)
-    if (call := session_of(request.processor)) is None:
-        raise ConstraintError(
-            "The model's generate never called its logits processors, so nothing was constrained. "
-            "Use one of transformers' own decoding methods."
-        )
-    rows: list[list[int]] = sequences[:, call.prompt.shape[1] :].tolist()
-    return rows
+    if given is not None:
+        return eos
+    return tuple(dict.fromkeys([*eos, *(t for one in constraints if one for t in one.stops.eos)]))

@@ -7,7 +7,15 @@ from typing import Any, Literal
 
 from constrained_gen.grammar import ToolCall
 
-__all__ = ["Result", "ToolCall"]
+__all__ = ["Result", "ToolCall", "Usage"]
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    """Those of the prompt that came from the prefix cache, and were not read again."""
+    completion_tokens: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,12 +30,13 @@ class Result:
     """"closed": the budget shaped the output. "truncated": it stops early and has no value.
     "partial": `stream` has more to come, and the value is not validated."""
     error: str | None = None
-    """Why there is no value: the output is truncated, or a pydantic validator refused it."""
+    """Why there is no value: the row failed, its output is truncated, or a validator refused it."""
     reasoning: str | None = None
     """The text of the thinking block, if there was one."""
     calls: list[ToolCall] = field(default_factory=list)
     """The tools that the model called. If there are any, `value` is this list too."""
     path: Literal["fast", "stock"] = field(default="stock", compare=False)
-    """Which decoding loop ran: ours, or `model.generate`."""
+    """What ran: our runtime, or `model.generate`."""
     path_reason: str | None = field(default=None, compare=False)
     """Why it was not ours."""
+    usage: Usage = field(default=Usage(), compare=False)

@@ -30,7 +30,7 @@ def tool_call(
     whitespace: Literal["flexible", "single_line", "compact"] = "flexible",
     key_order: Literal["declared", "any"] = "declared",
 ) -> Constraint:
-    """GenerateSessions of `tools`: typed functions, pydantic models or OpenAI-style dicts.
+    """Calls of `tools`: typed functions, pydantic models or OpenAI-style dicts.
 
     `format` is read from the chat template when not given. `tool_choice` is "auto", "required" or
     a tool's name. Under "auto", a reply that calls no tool is free text, or fits `answer`: a

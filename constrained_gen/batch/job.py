@@ -17,11 +17,15 @@ from constrained_gen.batch.reading.table import Row
 if TYPE_CHECKING:
     from constrained_gen.batch.worker import Worker
 
-# Rows are sorted by length within this many batches. More would save a little padding, and lose
-# more work when the job is killed.
-WINDOW_BATCHES = 8
+# Rows go to the runtime a window at a time. A larger one keeps it fuller, and loses more work when
+# the job is killed.
+_WINDOW_BATCHES, _DEFAULT_BATCH = 8, 128
 
 Answered = list[tuple[Row, Answer]]
+
+
+def window_size(batch_size: int | None) -> int:
+    return (batch_size or _DEFAULT_BATCH) * _WINDOW_BATCHES
 
 
 def windows(rows: Iterator[Row], size: int) -> Iterator[list[Row]]:
@@ -29,8 +33,8 @@ def windows(rows: Iterator[Row], size: int) -> Iterator[list[Row]]:
         yield window
 
 
-def in_process(rows: Iterator[Row], worker: Worker, batch_size: int) -> Iterator[Answered]:
-    for window in windows(rows, batch_size * WINDOW_BATCHES):
+def in_process(rows: Iterator[Row], worker: Worker, batch_size: int | None) -> Iterator[Answered]:
+    for window in windows(rows, window_size(batch_size)):
         for answers in worker.answers([row.prompt for row in window]):
             yield [(window[place], answer) for place, answer in answers.items()]
 

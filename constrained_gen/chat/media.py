@@ -78,10 +78,6 @@ def encode(
     return inputs
 
 
-def moved(value: Any, device: torch.device) -> Any:
-    return value.to(device) if isinstance(value, torch.Tensor) else value
-
-
 def _as_chat(prompt: Prompt) -> Chat:
     chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     return [{**message, "content": _content(message.get("content"))} for message in chat]

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from constrained_gen.chat import templates
-from constrained_gen.chat.prompts import Prompt, token_ids
+from constrained_gen.chat.prompts import Chat, Prompt, token_ids
 from constrained_gen.errors import ConstraintError
 from constrained_gen.grammar.tokens import TokenClasses
 from constrained_gen.vocabulary import is_mistral_common, text_tokenizer
@@ -37,7 +37,9 @@ class ReplyStarts:
     def opening(self, prompt: Prompt) -> ReplyStart:
         if is_mistral_common(self._owner):
             # Its text does not encode back, so its own ids serve.
-            return ReplyStart(token_ids(prompt, self._owner), (" " if self._drops_space else "",))
+            return ReplyStart(
+                token_ids([Chat(prompt, {})], self._owner)[0], (" " if self._drops_space else "",)
+            )
         text = self._render(prompt)
         plain = self._owner is None
         if self._encoder_decoder:

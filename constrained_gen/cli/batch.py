@@ -35,7 +35,9 @@ def register(commands: Any) -> None:
     source.add_argument("--column", metavar="NAME", help="holds the prompts; default: prompt")
     source.add_argument("--template", metavar="TEXT", help="a prompt with {column} in it")
     add("--encoding", metavar="NAME", help="default: UTF-8, UTF-16 or Windows-1252, as found")
-    add("--batch-size", metavar="N", type=count, default=16, help="default: %(default)s")
+    add(
+        "--batch-size", metavar="N", type=count, help="rows that run at once; default: all that fit"
+    )
     add("--ray", metavar="ADDRESS", nargs="?", const="local", help="default: start a local Ray")
     add("--workers", metavar="N", type=count, help="with --ray; default: one per GPU, or one")
     parser.set_defaults(run=run, fail=parser.error)

@@ -6,16 +6,7 @@ import argparse
 from typing import Any
 
 import constrained_gen as cg
-from constrained_gen.batch.loading import load_model, load_tokenizer
-
-__all__ = [
-    "DEFAULT_MODEL",
-    "add_options",
-    "build_constraint",
-    "load",
-    "load_model",
-    "load_tokenizer",
-]
+from constrained_gen.models import pretrained
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -44,6 +35,16 @@ def build_constraint(args: argparse.Namespace, tokenizer: Any) -> cg.Constraint:
     if args.regex is not None:
         return cg.regex(args.regex, tokenizer)
     return cg.choice(args.choice, tokenizer)
+
+
+def load_tokenizer(name: str) -> Any:
+    pretrained.quieten()
+    return pretrained.load_tokenizer(name)
+
+
+def load_model(name: str, device: str | None = None) -> Any:
+    pretrained.quieten()
+    return pretrained.load_model(name, device)
 
 
 def load(name: str, device: str | None = None) -> tuple[Any, Any]:

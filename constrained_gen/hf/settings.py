@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import copy
+import inspect
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
+
+from transformers import GenerationConfig, GenerationMixin
 
 from constrained_gen.errors import BudgetTooSmall
 from constrained_gen.hf.refusals import refuse_other_tokenizer, refuse_paged
 
 DEFAULT_MAX_NEW_TOKENS = 512
 
+_UNSET_MAX_LENGTH = GenerationConfig().max_length
 _POSITION_TABLES = ("wpe", "embed_positions", "position_embeddings")
 _EXTRA_OUTPUTS = (
     "return_dict_in_generate",
@@ -36,7 +41,7 @@ class Settings:
         for name in _EXTRA_OUTPUTS:
             if kwargs.get(name):
                 raise TypeError(
-                    f"A Result has no place for {name}. GenerateSession model.generate with "
+                    f"A Result has no place for {name}. Call model.generate with "
                     "constraint.generate_kwargs(...) instead."
                 )
 
@@ -74,42 +79,67 @@ class Settings:
         )
         return next((int(pad) for pad in candidates if pad is not None and 0 <= pad < rows), 0)
 
-    def max_new_tokens(
-        self, prompt_length: int, least: Callable[[], int], thinking: int = 0
-    ) -> int:
-        """The budget. Without one from the caller, it is at least `least()`.
-
-        Our own default leaves the answer its room after `thinking` tokens.
-        """
-        wanted = self._wanted(prompt_length, least, DEFAULT_MAX_NEW_TOKENS + thinking)
-        context = _learned_positions(self.model)
-        if context is None or not isinstance(wanted, int):
-            return wanted
-        # One position past the table is an index error, and on CUDA a fatal one.
-        room = context - (1 if self.encoder_decoder else prompt_length - 1)
-        if prompt_length > context:
-            raise ValueError(
-                f"A prompt has {prompt_length} tokens, and the model takes {context}. Shorten it."
-            )
-        return min(wanted, room)
-
-    def _wanted(self, prompt_length: int, least: Callable[[], int], default: int) -> int:
+    def wanted_tokens(self, prompt_length: int, least: Callable[[], int], thinking: int = 0) -> int:
+        """The budget, before any table of positions. Without one from the caller, it is at least
+        `least()`, and our own default leaves the answer its room after `thinking` tokens."""
         used = 1 if self.encoder_decoder else prompt_length
         if (budget := self.given("max_new_tokens")) is not None:
             return budget  # type: ignore[no-any-return]
-        # transformers 4 fills in a max_length of 20, which nobody asked for.
-        total = self.given("max_length")
-        if total is not None and (total != 20 or "max_length" in self.kwargs):
+        total = self.kwargs.get("max_length") or _max_length(self.kwargs.get("generation_config"))
+        if total is not None:
             if total <= used:
                 raise BudgetTooSmall(
                     f"max_length={total} leaves no room after a prompt of {used} tokens. "
                     "Pass max_new_tokens instead."
                 )
             return int(total - used)
-        default = self.model.generation_config.max_new_tokens or default
+        own = self.model.generation_config
+        left = max((_max_length(own) or 0) - used, 0)
+        default = own.max_new_tokens or left or DEFAULT_MAX_NEW_TOKENS + thinking
+        return max(least(), min(default, self.context - used) if self.context else default)
+
+    def room_in_table(self, prompt_length: int) -> int | None:
+        """The new tokens that the model's table of positions has room for, if it has a table.
+
+        One position past it is an index error, and on CUDA a fatal one.
+        """
+        if self.context is None or not self.has_position_table:
+            return None
+        if prompt_length > self.context:
+            raise ValueError(
+                f"A prompt has {prompt_length} tokens, and the model takes {self.context}. "
+                "Shorten it."
+            )
+        return self.context - (1 if self.encoder_decoder else prompt_length - 1)
+
+    @cached_property
+    def context(self) -> int | None:
+        """The most tokens that the model is made for."""
         config = self.model.config.get_text_config()
-        context = getattr(config, "max_position_embeddings", None)
-        return max(least(), min(default, context - used) if context else default)
+        length = getattr(config, "max_position_embeddings", None)
+        if not length or length < 0:
+            return None
+        rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None)
+        kind = rope and (rope.get("rope_type") or rope.get("type"))
+        if kind in ("dynamic", "linear", "yarn"):  # these are set on top of a config, to extend it
+            base = rope.get("original_max_position_embeddings") or length  # type: ignore[union-attr]
+            return int(max(length, base * (rope.get("factor") or 1)))  # type: ignore[union-attr]
+        return int(length)
+
+    @cached_property
+    def has_position_table(self) -> bool:
+        config = self.model.config.get_text_config()
+        rotary = getattr(config, "rope_parameters", None) or getattr(config, "rope_theta", None)
+        names = (name for name, _ in self.model.named_modules())
+        return not rotary and any(name.endswith(_POSITION_TABLES) for name in names)
+
+    def check_keywords(self) -> None:
+        """Refuse a misspelt keyword at once, as `generate` would only when it runs."""
+        config = self.model.generation_config
+        own = {*inspect.signature(GenerationMixin.generate).parameters, "tokenizer"}
+        others = {k: v for k, v in self.kwargs.items() if k not in own and not hasattr(config, k)}
+        if others and getattr(type(self.model), "generate", None) is GenerationMixin.generate:
+            self.model._validate_model_kwargs(others)
 
     def for_generate(self, logits_processor: Any, **ours: Any) -> dict[str, Any]:
         """The caller's keywords with ours on top."""
@@ -126,10 +156,7 @@ class Settings:
         return kwargs
 
 
-def _learned_positions(model: Any) -> int | None:
-    """How many positions the model has a table for; None if it computes them."""
-    config = model.config.get_text_config()
-    rotary = getattr(config, "rope_parameters", None) or getattr(config, "rope_theta", None)
-    if not rotary and any(name.endswith(_POSITION_TABLES) for name, _ in model.named_modules()):
-        return getattr(config, "max_position_embeddings", None)
-    return None
+def _max_length(config: Any) -> int | None:
+    """transformers 4 fills in 20, which nobody asked for."""
+    total: int | None = getattr(config, "max_length", None)
+    return None if total == _UNSET_MAX_LENGTH else total

@@ -1,96 +1,154 @@
-"""Which calls our own loop covers. Each function returns why not, or None."""
+"""Whether the runtime may take a model as it is now, and telling when it has changed."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from transformers import GenerationMixin, PreTrainedModel
 
 from constrained_gen.kernels.forwards import method_of, swap_of
+from constrained_gen.kernels.libraries import library_of_forward
+from constrained_gen.kernels.placement import hooks
+from constrained_gen.models.attention import Unsupported
 
-# Dense decoders with rotary positions, whose forward takes any mask and never reads a tensor.
-FAMILIES = ("gemma", "granite", "llama", "mistral", "olmo", "olmo2", "qwen2", "qwen3", "smollm3")
-_FIXED_ROPE = ("default", "linear", "llama3", "yarn")  # the others change with a text's length
-_KEYWORDS = {
-    *("max_new_tokens", "max_length", "eos_token_id", "pad_token_id", "generation_config"),
-    *("do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty"),
-    *("epsilon_cutoff", "eta_cutoff", "num_return_sequences", "num_beams", "renormalize_logits"),
-}
-_NEUTRAL = {"use_cache": True, "min_length": 0, "min_new_tokens": 0, "no_repeat_ngram_size": 0}
-# Settings for which `generate` would do work, or need more, before we could see them.
-_OTHER_WAYS = (
-    *("cache_implementation", "prompt_lookup_num_tokens", "assistant_early_exit", "penalty_alpha"),
-    *("stop_strings", "token_healing", "max_time", "guidance_scale", "prefill_chunk_size"),
-)
-_HOMES = ("torch.", "transformers.")
+_SCALARS = {bool, int, float, str}
+# What PEFT keeps in containers, on each layer that it adapts.
+_ADAPTER_STATE = ("_active_adapter", "merged_adapters", "scaling")
+# transformers' own record outputs on request, and ours move inputs to the model.
+_HARMLESS_HOOKS = ("transformers.utils", "constrained_gen.")
+_SAMPLES = 4  # values of each weight
 
 
-def of_arguments(kwargs: Mapping[str, Any], value: Any) -> str | None:
-    """`value` gives a setting by name, from the arguments or the model."""
-    if (value("num_beams") or 1) > 1:
-        return "beam search"
-    others = {name: given for name, given in kwargs.items() if name not in _KEYWORDS}
-    unknown = (name for name, given in others.items() if not _is_neutral(name, given))
-    name = next(chain(unknown, filter(value, _OTHER_WAYS)), None)
-    return None if name is None else f"the setting {name}"
+class ModelState(NamedTuple):
+    """What a model is at one moment."""
+
+    model: Any  # without the wrappers of PEFT and `torch.compile`
+    autocast: torch.dtype | None
+    key: tuple[Any, ...]  # the same for as long as copies of the modules, and graphs, are right
+    tensors: list[Tensor]
 
 
-def _is_neutral(name: str, given: Any) -> bool:
-    return given is None or (name in _NEUTRAL and given == _NEUTRAL[name])
-
-
-def of_model(model: Any) -> str | None:
-    kind, config = type(model), model.config
-    is_stock = kind.__module__.startswith("transformers.") and kind.__name__.endswith("ForCausalLM")
-    if not is_stock or config.model_type not in FAMILIES or "generate" in vars(model):
-        return f"the model's class, {kind.__name__}"
-    layers = set(getattr(config, "layer_types", None) or ())
-    # Mistral goes by its window alone.
-    by_window = not layers or config.model_type == "mistral"
-    if layers - {"full_attention"} or (by_window and getattr(config, "sliding_window", None)):
-        return "a sliding or hybrid cache"
-    rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
-    if (rope_type := rope.get("rope_type", rope.get("type", "default"))) not in _FIXED_ROPE:
-        return f"{rope_type} RoPE scaling"
-    if not getattr(config, "is_causal", True) or getattr(
-        config, "use_bidirectional_attention", None
-    ):
-        return "attention that is not causal"
+def inspect_model(model: Any) -> ModelState:
+    """Raises `Unsupported` for what shows without a forward pass."""
+    model = _unwrapped(model)
+    config = model.config.get_text_config()
+    if getattr(model.config, "is_encoder_decoder", False):
+        raise Unsupported("an encoder-decoder")
+    if not getattr(config, "is_causal", True):
+        raise Unsupported("attention that is not causal")
     if config.output_hidden_states or config.output_attentions:
-        return "a config that asks for hidden states or attentions"
+        raise Unsupported("a config that asks for hidden states or attentions")
     modules = list(model.modules())
-    return next(filter(None, map(_of_module, modules)), None) or _of_tensors(modules)
+    key: list[Any] = [_scalars(config)]
+    tensors: list[Tensor] = []
+    for module in modules:
+        state = vars(module)
+        key.append((id(module), _checked_forward(module), _scalars(module)))
+        if "_active_adapter" in state:
+            key.append(repr([state.get(name) for name in _ADAPTER_STATE]))
+        held = chain(module._parameters.values(), module._buffers.values())
+        tensors += [tensor for tensor in held if tensor is not None]
+    device = _device_of([one for one in tensors if isinstance(one, nn.Parameter)])
+    casting = torch.is_autocast_enabled(device.type)
+    autocast = torch.get_autocast_dtype(device.type) if casting else None
+    key += [autocast, *map(id, tensors), *(tensor.data_ptr() for tensor in tensors)]
+    return ModelState(model, autocast, tuple(key), tensors)
 
 
-def _of_module(module: nn.Module) -> str | None:
-    name = type(module).__name__
-    if "_hf_hook" in vars(module):
-        return "offloading or several devices"
-    if module.training and not isinstance(module, nn.Linear | nn.Embedding):
-        return "training mode; call model.eval()"
-    hooks = chain(module._forward_hooks.values(), module._forward_pre_hooks.values())
-    if any(not getattr(hook, "__module__", "").startswith("transformers.utils") for hook in hooks):
-        return f"a hook on {name}"
+def weights_version(state: ModelState) -> bytes:
+    """Changes with the weights' values.
+
+    torch counts edits in place, but not those through `.data`, so some values are read as well.
+    """
+    counts = [0 if one.is_inference() else one._version for one in state.tensors]
+    samples: dict[torch.dtype, list[Tensor]] = {}
+    with torch.no_grad():
+        for one in state.tensors:
+            if type(one) is nn.Parameter and one.is_contiguous() and (size := one.numel()):
+                step = max((size - 1) // _SAMPLES, 1)
+                sample = one.as_strided((min(size, _SAMPLES),), (step,))
+                samples.setdefault(one.dtype, []).append(sample)
+        joined = [torch.cat(same).view(torch.uint8).cpu() for same in samples.values()]
+    return repr(counts).encode() + b"".join(one.numpy().tobytes() for one in joined)
+
+
+def _unwrapped(model: Any) -> Any:
+    while not isinstance(model, PreTrainedModel):
+        _checked_forward(model)
+        if hasattr(model, "_orig_mod"):
+            model = model._orig_mod
+        elif hasattr(model, "get_base_model") and hasattr(model, "peft_config"):
+            for config in model.peft_config.values():
+                # Others act on the inputs, and not only inside the layers that they replace.
+                is_plain = getattr(config.peft_type, "value", None) in ("LORA", "IA3")
+                if not is_plain or getattr(config, "alora_invocation_tokens", None):
+                    raise Unsupported(f"the adapter's kind, {type(config).__name__}")
+            model = model.get_base_model()
+        else:
+            raise Unsupported(f"the model's class, {type(model).__name__}")
+    if (
+        "generate" in vars(model)
+        or getattr(type(model), "generate", None) is not GenerationMixin.generate
+    ):
+        raise Unsupported(f"a generate of its own in {type(model).__name__}")
+    return model
+
+
+def _checked_forward(module: nn.Module) -> Any:
+    """The function that the module runs. Hooks and wrappers would not run in a CUDA graph."""
+    state, kind = vars(module), type(module)
+    if module._forward_hooks or module._forward_pre_hooks:
+        for hook in chain(module._forward_hooks.values(), module._forward_pre_hooks.values()):
+            if not getattr(hook, "__module__", "").startswith(_HARMLESS_HOOKS):
+                raise Unsupported(f"a hook on {kind.__name__}")
+    if module.training and (isinstance(module, PreTrainedModel) or state.get("p")):
+        raise Unsupported("training mode; call model.eval()")
+    if "forward" not in state and "_hf_hook" not in state:
+        return kind.forward
+    for hook in hooks(module):
+        if type(hook).__name__ != "AlignDevicesHook" or hook.offload:
+            raise Unsupported("offloading or several devices")
     forward = method_of(module)
-    if (swap := swap_of(forward)) and swap.author == "patch":
-        forward = swap.previous
-    is_own = forward is type(module).forward and module._compiled_call_impl is None
-    if not is_own or not getattr(forward, "__module__", "").startswith(_HOMES):
-        return f"a replaced or compiled forward of {name}"
-    return None
+    if forward is None and _is_compiled(module):
+        return kind.forward
+    if forward is None or not (
+        forward is kind.forward
+        or swap_of(forward)
+        or library_of_forward(module, forward)
+        or str(getattr(forward, "__module__", "")).startswith("liger_kernel.")
+    ):
+        raise Unsupported(f"a replaced forward of {kind.__name__}")
+    return forward
 
 
-def _of_tensors(modules: list[nn.Module]) -> str | None:
-    weights = [one for module in modules for one in module._parameters.values() if one is not None]
-    if any(type(one) is not nn.Parameter or not one.is_floating_point() for one in weights):
-        return "quantised or sharded weights"
-    devices = {one.device for one in weights}
-    if len(devices) > 1:
-        return "offloading or several devices"
-    device = devices.pop().type
-    if device not in ("cpu", "cuda"):
-        return f"the device {device}"
-    return "autocast" if torch.is_autocast_enabled(device) else None
+def _is_compiled(module: nn.Module) -> bool:
+    """Whether its `forward` is what `torch.compile` made of its own."""
+    wrapped = getattr(module.forward, "_torchdynamo_orig_callable", None)
+    return (
+        hasattr(module, "_orig_mod") or getattr(wrapped, "__func__", None) is type(module).forward
+    )
+
+
+def _device_of(weights: list[nn.Parameter]) -> torch.device:
+    if any(type(one).__name__ == "DTensor" for one in weights):
+        raise Unsupported("sharded weights")
+    device, *others = {one.device for one in weights}
+    if others or device.type == "meta":
+        raise Unsupported("offloading or several devices")
+    if device.type not in ("cpu", "cuda"):
+        raise Unsupported(f"the device {device.type}")
+    return device
+
+
+def _scalars(holder: Any) -> tuple[Any, ...]:
+    return tuple(_public_scalars(vars(holder)))
+
+
+def _public_scalars(state: dict[str, Any]) -> Iterator[Any]:
+    for name, value in state.items():
+        if type(value) in _SCALARS and (name[0] != "_" or name == "_disable_adapters"):
+            yield value

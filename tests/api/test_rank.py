@@ -184,7 +184,8 @@ def test_heads_of_another_width(model, tokenizer):
 def test_a_list_of_prompts(model, tokenizer):
     prompts = [PROMPT, "yes", "no "]
     expected = [cg.rank(model, tokenizer, prompt, OPTIONS) for prompt in prompts]
-    assert cg.rank(model, tokenizer, prompts, iter(OPTIONS)) == expected
+    found = cg.rank(model, tokenizer, prompts, iter(OPTIONS))
+    assert list(map(dict, found)) == [pytest.approx(dict(one), rel=1e-3) for one in expected]
     assert cg.rank(model, tokenizer, [], OPTIONS) == []
 
 

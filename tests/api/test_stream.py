@@ -7,7 +7,7 @@ import torch
 from pydantic import BaseModel
 
 import constrained_gen as cg
-from constrained_gen.models.kv_cache import Store
+from constrained_gen.kernels.attention.cache import KVCache
 from tests import toys
 from tests.cases import PROMPT, PROMPTS, SCHEMA
 from tests.grammar.structural.cases import TOOLS, Script, tagged
@@ -100,7 +100,7 @@ def test_leaving_early_stops_stock_generate(model, tokenizer):
 
 def test_leaving_early_frees_the_cache(model, tokenizer):
     def stores():
-        return sum(type(one) is Store for one in gc.get_objects())
+        return sum(type(one) is KVCache for one in gc.get_objects())
 
     before = stores()
     for count, _ in enumerate(cg.stream(model, tokenizer, "a", SCHEMA)):

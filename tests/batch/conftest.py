@@ -1,6 +1,6 @@
 import pytest
 
-from constrained_gen.batch import worker
+from constrained_gen.api.executor import Executor
 from tests.batch.jobs import Job
 
 
@@ -19,14 +19,14 @@ def job(tmp_path, saved_model):
 
 @pytest.fixture
 def before_generate(monkeypatch):
-    """Installs a function that sees each batch's prompts first, and may raise."""
-    real = worker.generate
+    """Installs a function that sees each window's prompts first, and may raise."""
+    real = Executor.prepare
 
     def install(hook):
-        def generate(model, tokenizer, prompts, *args, **kwargs):
+        def prepare(executor, prompts, *args, **kwargs):
             hook(prompts)
-            return real(model, tokenizer, prompts, *args, **kwargs)
+            return real(executor, prompts, *args, **kwargs)
 
-        monkeypatch.setattr(worker, "generate", generate)
+        monkeypatch.setattr(Executor, "prepare", prepare)
 
     return install

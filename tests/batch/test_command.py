@@ -9,6 +9,7 @@ import torch
 from transformers import GenerationConfig, GPT2Config, GPT2LMHeadModel
 
 import constrained_gen as cg
+from constrained_gen.runtime.model_runner import ModelRunner
 from tests.batch.jobs import PATTERN, SCHEMA, prompts, write_rows
 
 
@@ -43,15 +44,13 @@ def test_jobs_take_the_fast_loop(job, model, monkeypatch):
     assert job.run() == 0
 
 
-def test_batches_hold_prompts_of_like_length(job, before_generate):
-    write_rows(job.input, ["x" * 50, "x"] * 4)
-    batches = []
-    before_generate(batches.append)
+def test_the_batch_size_limits_the_rows_and_an_instruction_is_read_once(job, passes):
+    write_rows(job.input, ["Q" * 160 + "W" * n for n in range(1, 41)])
     assert job.run("--batch-size", 4) == 0
-    assert batches == [["x" * 50] * 4, ["x"] * 4]
+    assert max(map(len, passes)) == 4
+    assert sum(length > 100 for lengths in passes for length in lengths) == 1
 
 
-@pytest.mark.slow
 def test_bad_rows_fail_alone(job, before_generate, capsys):
     def refuse(batch):
         if "poison" in batch:
@@ -95,36 +94,17 @@ def test_closed_rows_have_their_own_status(job, capsys):
 @pytest.mark.parametrize(
     "error", [torch.cuda.OutOfMemoryError(), RuntimeError("CPUAllocator: can't allocate memory")]
 )
-@pytest.mark.slow
-def test_out_of_memory_halves_the_batch(job, before_generate, error):
-    write_rows(job.input, ["x"] * 32)
-    sizes = []
-
-    def limit(batch):
-        sizes.append(len(batch))
-        if len(batch) > 5:
-            raise error
-
-    before_generate(limit)
-    assert job.run("--batch-size", 16) == 0
-    assert sizes == [16, 8] + [4] * 8
-    assert len(job.lines()) == 32
-
-
-@pytest.mark.slow
-def test_one_huge_row_does_not_shrink_later_batches(job, before_generate):
+def test_running_out_of_memory_costs_no_row(job, monkeypatch, error):
     write_rows(job.input, ["x" * 1500] + ["x"] * 19)
-    sizes = []
+    forward = ModelRunner.forward
 
-    def limit(batch):
-        sizes.append(len(batch))
-        if sum(map(len, batch)) > 1000:
-            raise MemoryError
+    def limited(runner, cache, tokens, *more):
+        if len(tokens) > 200:
+            raise error
+        return forward(runner, cache, tokens, *more)
 
-    before_generate(limit)
-    assert job.run("--batch-size", 4, "--max-new-tokens", 8) == 3
-    assert "Out of memory on this row alone" in job.lines()[0]["error"]
-    assert sizes[-4:] == [4] * 4
+    monkeypatch.setattr(ModelRunner, "forward", limited)
+    assert job.run() == 0 and len(job.lines()) == 20
 
 
 def test_a_lost_device_stops_the_job_and_blames_no_row(job, before_generate, capsys):

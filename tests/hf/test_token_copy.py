@@ -35,7 +35,9 @@ def with_and_without(monkeypatch, model, tokenizer, mode, wrap=lambda processor:
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_a_bare_processor_gets_tokens_early_in_a_plain_loop(model, tokenizer, monkeypatch, heard, mode):
+def test_a_bare_processor_gets_tokens_early_in_a_plain_loop(
+    model, tokenizer, monkeypatch, heard, mode
+):
     early, plain = with_and_without(monkeypatch, model, tokenizer, mode)
     assert early == plain
     expected = (

@@ -1,79 +1,39 @@
-"""Our own loop gives what `model.generate` gives, and leaves to it what it does not cover."""
+"""The runtime gives what `model.generate` gives, and leaves to it what it does not cover."""
 
 import copy
+import json
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+from transformers import GenerationConfig
 
 import constrained_gen as cg
-from constrained_gen.models.adapter import ModelAdapter
-from constrained_gen.models.support import FAMILIES
-from constrained_gen.runtime import loop, passes
+from constrained_gen.runtime.model_runner import ModelRunner
 from tests import toys
-from tests.cases import PATTERN, PROMPTS, SCHEMA
-from tests.grammar.structural.cases import TOOLS, tagged
-
-NESTED = {
-    "type": "object",
-    "properties": {
-        "items": {"type": "array", "items": SCHEMA, "minItems": 2},
-        "set": {
-            "type": "array",
-            "items": {"type": "integer", "multipleOf": 3},
-            "uniqueItems": True,
-        },
-    },
-    "required": ["items"],
-}
-CONSTRAINTS = {
-    "schema": lambda tokenizer: cg.json_schema(SCHEMA, tokenizer),
-    "nested": lambda tokenizer: cg.json_schema(NESTED, tokenizer, whitespace="single_line"),
-    "open": lambda tokenizer: cg.json_schema({"type": "object"}, tokenizer, key_order="any"),
-    "regex": lambda tokenizer: cg.regex(PATTERN, tokenizer),
-    "lark": lambda tokenizer: cg.lark('start: "yes (" start ")" | /[a-c]+/', tokenizer),
-    "outlines": lambda tokenizer: cg.json_schema(SCHEMA, tokenizer, engine="outlines"),
-    "tools": lambda tokenizer: cg.tool_call(
-        TOOLS, tokenizer, tool_choice="required", parallel=True, thinking=cg.Thinking(max_tokens=4)
-    ),
-}
+from tests.cases import PROMPTS, SCHEMA
+from tests.grammar.structural.cases import tagged
+from tests.runtime.cases import (
+    CONSTRAINTS,
+    KINDS,
+    NESTED,
+    both,
+    family_model,
+    model_of_kind,
+    one_by_one,
+    text,
+)
 
 
-@pytest.fixture(autouse=True)
-def widths(monkeypatch):
-    """Drafts cost nothing, so that they are used. Gives the tokens per row of each pass."""
-    seen, call = [], ModelAdapter.__call__
-    monkeypatch.setitem(passes._FREE_TOKENS, "cpu", 1000)
-    monkeypatch.setattr(passes, "_ONE_TOKEN", 1)
-    monkeypatch.setattr(loop, "_LEAST_LOAD", 2000)
-    monkeypatch.setattr(ModelAdapter, "__call__", lambda *a: seen.append(a[2].shape[2]) or call(*a))
-    return seen
+@pytest.fixture(params=["as shipped", "every draft"])
+def drafts(request, monkeypatch):
+    """Random weights soon teach the proposer to give up, so it is also tried with free drafts."""
+    if request.param == "every draft":
+        monkeypatch.setattr(ModelRunner, "cost", lambda self, rows, tokens: 1)
 
 
-def both(model, tokenizer, prompts, constraint, **options):
-    found = []
-    for fast in (True, False):
-        torch.manual_seed(0)
-        found.append(cg.generate(model, tokenizer, prompts, constraint, fast=fast, **options))
-    first = found[0]
-    while isinstance(first, list):
-        first = first[0]
-    assert (first.path, first.path_reason) == ("fast", None)
-    return found
-
-
-def family_model(family, tokenizer, **options):
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "head_dim": 8}
-    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.3}
-    ids = {"bos_token_id": 0, "eos_token_id": tokenizer.eos_token_id, "pad_token_id": 0}
-    options = {"sliding_window": None, "vocab_size": len(tokenizer) + 9, **options}
-    config = AutoConfig.for_model(family, **sizes | heads | ids | options)
-    return AutoModelForCausalLM.from_config(config).eval()
-
-
+@pytest.mark.usefixtures("drafts")
 @pytest.mark.parametrize("spare", [0, 7, 90])
 @pytest.mark.parametrize("family", ["byte_level", "byte_fallback"])
 @pytest.mark.parametrize("name", CONSTRAINTS)
@@ -87,18 +47,23 @@ def test_greedy_output_is_that_of_stock_generate(name, family, spare):
     assert ours == stock and all(result.error is None for result in ours)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_each_family(tokenizer, family, widths):
-    model = family_model(family, tokenizer)
-    ours, stock = both(model, tokenizer, PROMPTS, [NESTED, None, SCHEMA], max_new_tokens=110)
-    assert ours == stock and max(widths) > 2
+@pytest.mark.usefixtures("drafts")
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_kind_of_cache_with_shared_prefixes(tokenizer, kind):
+    model = model_of_kind(kind, tokenizer)
+    prompts = [text(0, 100) + text(n, 3 + 11 * n) for n in range(1, 6)] + PROMPTS
+    ours = cg.generate(model, tokenizer, prompts, NESTED, max_new_tokens=90)
+    assert ours == one_by_one(model, tokenizer, prompts, NESTED, max_new_tokens=90)
+    assert [one.usage.cached_tokens for one in ours[:5]] == [0] + [96] * 4
 
 
+@pytest.mark.usefixtures("drafts")
 @pytest.mark.parametrize(
     "options",
     [
         {"repetition_penalty": 1.7, "use_cache": True, "no_repeat_ngram_size": 0},
         {"generation_config": GenerationConfig(repetition_penalty=1.3, pad_token_id=70)},
+        {"stop_strings": ["18", ": ["]},
         {"do_sample": True, "top_k": 1, "num_return_sequences": 2},
     ],
 )
@@ -107,13 +72,18 @@ def test_settings_mean_the_same(model, tokenizer, options):
     assert ours == stock
 
 
-@pytest.mark.parametrize("options", [{}, {"temperature": 0.7, "top_p": 0.9, "min_p": 0.01}])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"temperature": 0.7, "top_p": 0.9, "min_p": 0.01}, {"typical_p": 0.8, "top_k": 0}],
+)
+@pytest.mark.usefixtures("drafts")
 def test_one_sampled_row_draws_the_same_numbers(model, tokenizer, options):
     ours, stock = both(model, tokenizer, "a", NESTED, max_new_tokens=120, do_sample=True, **options)
     assert ours == stock
 
 
-def test_sampling_in_a_batch_keeps_the_distribution(model, tokenizer, widths):
+@pytest.mark.usefixtures("drafts")
+def test_sampling_in_a_batch_keeps_the_distribution(model, tokenizer):
     constraint = cg.regex("(yes|no), (1|2), (a|b)", tokenizer)
     options = {"do_sample": True, "top_k": 4, "temperature": 2.0, "num_return_sequences": 1500}
     ours, stock = (
@@ -124,18 +94,21 @@ def test_sampling_in_a_batch_keeps_the_distribution(model, tokenizer, widths):
         (ours[text] - stock[text]) ** 2 / count for text, count in (ours + stock).items()
     )
     # The 99.9th percentile for the seven degrees of freedom.
-    assert len(ours + stock) == 8 and chi_square < 24.3 and max(widths) > 1
+    assert len(ours + stock) == 8 and chi_square < 24.3
 
 
-def test_forced_text_takes_few_passes(model, tokenizer, widths):
+def test_forced_text_takes_few_passes(tokenizer, passes):
     text = "yes no maybe, the year 2024 and 1999"
     steered = toys.tiny_model(tokenizer)
     ids = tokenizer.encode(text, add_special_tokens=False)
     # A model that likes the tokenizer's own tokens, as trained ones do.
     steered.lm_head.bias = torch.nn.Parameter(torch.zeros(len(tokenizer)))
     steered.lm_head.bias.data[ids] = torch.tensor([100.0 * len(tokenizer.decode(t)) for t in ids])
-    result = cg.generate(steered, tokenizer, "a", cg.choice([text], tokenizer))
-    assert result.token_ids[:-1] == ids and len(ids) > 5 and len(widths) == 1
+    constraint = cg.choice([text], tokenizer)
+    cg.generate(steered, tokenizer, "a", constraint)
+    passes.clear()
+    result = cg.generate(steered, tokenizer, "a", constraint)
+    assert result.token_ids[:-1] == ids and len(ids) > 5 and len(passes) == 2
 
 
 def test_the_model_is_left_as_it_was(tokenizer):
@@ -169,7 +142,7 @@ def test_a_patched_model_and_threads(tokenizer):
         ({"min_new_tokens": 3}, "the setting min_new_tokens"),
         ({"logits_processor": [lambda ids, scores: scores]}, "the setting logits_processor"),
         ({"generation_config": GenerationConfig(prompt_lookup_num_tokens=2)}, "prompt_lookup"),
-        ({"generation_config": GenerationConfig(no_repeat_ngram_size=2)}, "NoRepeatNGram"),
+        ({"generation_config": GenerationConfig(no_repeat_ngram_size=2)}, "no_repeat_ngram"),
     ],
 )
 def test_other_arguments_take_stock_generate(model, tokenizer, options, reason):
@@ -189,11 +162,69 @@ def test_other_models_take_stock_generate(tokenizer):
     assert reason(hooked) == "a hook on Linear"
     assert "forward of LlamaRMSNorm" in reason(replaced)
     assert "training" in reason(toys.tiny_model(tokenizer).train())
-    assert "sliding" in reason(family_model("mistral", tokenizer, sliding_window=4))
-    full = {"layer_types": ["full_attention"] * 2, "sliding_window": 4}
-    assert "sliding" in reason(family_model("mistral", tokenizer, **full))
-    assert "Gemma2" in reason(family_model("gemma2", tokenizer, sliding_window=4))
-    dynamic = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
-    assert "RoPE" in reason(family_model("llama", tokenizer, rope_scaling=dynamic))
+
+
+def test_a_true_value_means_sampling(model, tokenizer):
+    def run(flag):
+        return cg.generate(model, tokenizer, PROMPTS, SCHEMA, do_sample=flag, seed=1)
+
+    assert run(1) == run(True) != run(False)
+
+
+@pytest.mark.parametrize("fast", [True, False])
+def test_the_models_own_max_length_is_the_budget(tokenizer, fast):
+    model = toys.tiny_model(tokenizer)
+    model.generation_config.max_length = 17
+    results = cg.generate(
+        model, tokenizer, [text(0, 5), text(1, 9)], None, fast=fast, eos_token_id=0
+    )
+    assert [len(result.token_ids) for result in results] == [12, 8]
+
+
+@pytest.mark.parametrize("fast", [True, False])
+def test_an_output_that_is_complete_at_a_stop_string_has_its_value(model, tokenizer, fast):
+    flat = {"type": "object", "properties": {"a": {"enum": [1]}}, "additionalProperties": False}
+    options = {"fast": fast, "pad_token_id": 0, "whitespace": "compact"}
+    for one in cg.generate(model, tokenizer, PROMPTS, flat, stop_strings=["}"], **options):
+        assert (one.finish, one.value) == ("complete", json.loads(one.text))
+        assert tokenizer.decode(one.token_ids) == one.text
+    for one in cg.generate(model, tokenizer, PROMPTS, SCHEMA, stop_strings="age", **options):
+        assert (one.finish, one.value) == ("truncated", None) and "age" in one.text[-9:]
+    whole = cg.generate(model, tokenizer, "a", None, max_new_tokens=20)
+    stop = tokenizer.decode(next(t for t in whole.token_ids[5:] if tokenizer.decode(t).isascii()))
+    free = cg.generate(model, tokenizer, "a", None, stop_strings=stop, fast=fast)
+    assert free.error is None and stop in free.value and len(free.token_ids) <= 20
+
+
+def test_under_autocast(tokenizer):
+    model = toys.tiny_model(tokenizer)
     with torch.autocast("cpu"):
-        assert reason(toys.tiny_model(tokenizer)) == "autocast"
+        result = cg.generate(model, tokenizer, "a", SCHEMA)
+    assert (result.path, result.error) == ("fast", None)
+
+
+@pytest.mark.parametrize("kind", ["dynamic", "longrope"])
+def test_rope_that_changes_with_the_length(tokenizer, kind):
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    family, options = "llama", {"max_position_embeddings": 100}
+    if kind == "longrope":
+        rope = {
+            "type": kind,
+            "short_factor": [1.0, 1.1, 1.2, 1.3],
+            "long_factor": [1.0, 3.0, 5.0, 9.0],
+        }
+        family, options = "phi3", {"original_max_position_embeddings": 64}
+    model = family_model(family, tokenizer, rope_scaling=rope, **options)
+    prompts = [text(0, 10), text(0, 70)]
+    ours = cg.generate(model, tokenizer, prompts, None, max_new_tokens=25)
+    assert ours == one_by_one(model, tokenizer, prompts, None, max_new_tokens=25)
+    assert ours[0].path == "fast"
+    crossing = cg.generate(model, tokenizer, text(1, 55), None, max_new_tokens=55)
+    if kind == "dynamic":
+        assert "RoPE" in crossing.path_reason
+        return
+    # Each token is the one that a forward pass over all before it gives.
+    ids = tokenizer.encode(text(1, 55))
+    for token in crossing.token_ids:
+        assert model(torch.tensor([ids])).logits[0, -1].argmax() == token
+        ids.append(token)

@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow
 
 from constrained_gen.batch.answer import Answer
-from constrained_gen.batch.job import WINDOW_BATCHES
+from constrained_gen.batch.job import window_size
 from constrained_gen.batch.reading.prompts import listed, matching
 from constrained_gen.integrations.ray.library import import_ray
 
@@ -25,7 +25,7 @@ def stage(
     column: str = "prompt",
     workers: int | None = None,
     device: str | None = None,
-    batch_size: int = 16,
+    batch_size: int | None = None,
     max_new_tokens: int | None = None,
 ) -> dict[str, Any]:
     """Keywords for `Dataset.map_batches` that add the columns `output`, `finish` and `error`.
@@ -33,19 +33,20 @@ def stage(
     `model` is a Hub name, or a folder that every node has. `constraint` is a `Constraint` or
     anything that `json_schema` takes. Each of `workers` actors loads the model and compiles the
     constraint once, on a GPU of its own if the cluster has any; `device` ("cpu" or "cuda")
-    overrides that. By default there is one actor per GPU, or one in all.
+    overrides that. By default there is one actor per GPU, or one in all. `batch_size` limits
+    the rows that an actor runs at once.
     """
     ray = import_ray()
     if not isinstance(model, str | Path):
         raise TypeError("stage() takes a model's name or folder, since each actor loads its own.")
     counts = {"workers": workers, "batch_size": batch_size, "max_new_tokens": max_new_tokens}
     for name, count in counts.items():
-        if (count is not None or name == "batch_size") and (type(count) is not int or count < 1):
+        if count is not None and (type(count) is not int or count < 1):
             raise ValueError(f"{name} must be a whole number of 1 or more, got {count!r}.")
     if device not in (None, "cpu", "cuda"):
         raise ValueError(f"Ray assigns the GPUs, so the device is cpu or cuda, not {device!r}.")
     if not ray.is_initialized():
-        raise RuntimeError("stage() looks at the cluster's GPUs. GenerateSession ray.init() first.")
+        raise RuntimeError("stage() looks at the cluster's GPUs. Call ray.init() first.")
     gpus = 0 if device == "cpu" else int(ray.cluster_resources().get("GPU", 0))
     device = device or ("cuda" if gpus else "cpu")
     name = str(Path(model).resolve() if Path(model).is_dir() else model)
@@ -55,7 +56,7 @@ def stage(
         "fn": Actor,
         "fn_constructor_args": (name, recipe, column, device, batch_size, max_new_tokens),
         "compute": ray.data.ActorPoolStrategy(size=workers or gpus or 1),
-        "batch_size": batch_size * WINDOW_BATCHES,
+        "batch_size": window_size(batch_size),
         "batch_format": "pyarrow",
         "num_cpus": 1,
         "num_gpus": int(device == "cuda"),
@@ -80,7 +81,7 @@ class Actor:
         recipe: bytes,
         column: str,
         device: str,
-        batch_size: int,
+        batch_size: int | None,
         max_new_tokens: int | None,
     ):
         from constrained_gen.batch.worker import load_worker

@@ -1,1 +1,1 @@
-"""Attention over our cache."""
+"""A paged cache, and attention over it for the packed tokens of many sequences."""

@@ -1,0 +1,174 @@
+"""A model and its tokenizer, and for each call the choice between our runtime and `generate`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from hashlib import blake2b
+from typing import Any, NamedTuple
+
+import pydantic
+
+from constrained_gen.api.builders import json_schema
+from constrained_gen.api.constraint import Constraint, compiled_of
+from constrained_gen.api.executions import Steps, on_runtime, on_stock, sequences_of
+from constrained_gen.api.output_processor import OutputProcessor
+from constrained_gen.api.request import SCHEMA_KEYWORDS, Request, built_already
+from constrained_gen.api.sampling import sampling_params, uncovered_setting
+from constrained_gen.chat.prompts import Prompt, split
+from constrained_gen.grammar import CompiledConstraint
+from constrained_gen.hf.settings import Settings
+from constrained_gen.kernels import guard
+from constrained_gen.models.attention import Unsupported
+from constrained_gen.models.support import inspect_model, weights_version
+from constrained_gen.runtime.driver import BackgroundDriver, Job, run_inline
+from constrained_gen.runtime.loading import forget_runners, runner_for
+from constrained_gen.runtime.runtime import Limits
+from constrained_gen.vocabulary import stops
+
+
+class Call(NamedTuple):
+    """Checked and compiled. Nothing runs until `steps` is iterated."""
+
+    steps: Steps
+    outputs: OutputProcessor
+    size: int  # the number of outputs
+    single: bool  # whether the caller gave one prompt, and not a list
+
+    def answer(self) -> Any:
+        """In the shape that `generate` returns."""
+        results = self.outputs.results()
+        return results[0] if self.single else results
+
+
+class Executor:
+    """If `persistent`, a thread serves all callers and keeps their prefixes. Otherwise each call
+    has a cache of its own, and runs on the caller's thread."""
+
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        max_memory: int | str | None = None,
+        max_rows: int | None = None,
+        persistent: bool = False,
+    ):
+        self.model, self.tokenizer = model, tokenizer
+        self.limits = Limits(_bytes(max_memory), max_rows)
+        self.driver = BackgroundDriver(tokenizer, self.limits) if persistent else None
+        self._is_closed = False
+
+    def prepare(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        constraint: Any,
+        stream: bool,
+        guard_kernels: bool = True,
+        fast: bool = True,
+        **kwargs: Any,
+    ) -> Call:
+        with self.preparing():
+            listed, single = split(prompts)
+            options = {name: kwargs.pop(name) for name in SCHEMA_KEYWORDS if name in kwargs}
+            settings = Settings(self.model, kwargs)
+            if stream:
+                _check_streamable(settings)
+            constraints = self._compile(constraint, len(listed), settings, options)
+            request = Request(settings, self.tokenizer, listed, constraints, bool(self.driver))
+            if guard_kernels and listed:
+                guard(self.model)
+            path = self._path(request) if fast and listed else "fast=False"
+            outputs = OutputProcessor(request, path if isinstance(path, str) else None)
+            if isinstance(path, str):
+                settings.check_keywords()
+                steps = on_stock(request, outputs, self.limits, stream)
+            else:
+                sequences = sequences_of(request, sampling_params(settings))
+                steps = on_runtime(sequences, outputs, path, stream)
+            return Call(steps, outputs, len(listed) * request.copies, single)
+
+    def preparing(self) -> AbstractContextManager[None]:
+        """The context for a call's work before its first pass."""
+        if self._is_closed:
+            raise RuntimeError("This LLM is closed. Make a new one.")
+        return self.driver.yielding() if self.driver else nullcontext()
+
+    def submitter(self, longest: int) -> Callable[[Job], None] | str:
+        """A way to run sequences of up to that length on the runtime, or why there is none."""
+        try:
+            state = inspect_model(self.model)
+            runner = runner_for(state)
+        except Unsupported as reason:
+            return str(reason)
+        if longest > (runner.adapter.rope.longest or longest):
+            return "RoPE that changes with the length, past the model's own context"
+        if self.driver is None:
+            return partial(run_inline, runner=runner, tokenizer=self.tokenizer, limits=self.limits)
+        salt = blake2b(runner.identity + weights_version(state), digest_size=16).digest()
+        return partial(self.driver.submit, runner=runner, salt=salt)
+
+    def reset_cache(self) -> None:
+        forget_runners(self.model)
+        if self.driver and not self._is_closed:
+            self.driver.release()
+
+    def close(self) -> None:
+        if self.driver and not self._is_closed:
+            self.driver.close()
+        self._is_closed = True
+
+    def _path(self, request: Request) -> Callable[[Job], None] | str:
+        if reason := uncovered_setting(request.settings):
+            return reason
+        if request.has_media:
+            return "images, audio or video"
+        lengths = (len(row.ids) + row.budget - 1 for row in request.rows if not row.error)
+        return self.submitter(max(lengths, default=0))
+
+    def _compile(
+        self, constraint: Any, count: int, settings: Settings, options: dict[str, Any]
+    ) -> list[CompiledConstraint | None]:
+        sources = list(constraint) if isinstance(constraint, list | tuple) else [constraint] * count
+        if len(sources) != count:
+            raise ValueError(
+                f"There are {len(sources)} constraints for {count} prompts. Give one for all, or "
+                "one per prompt. For a choice between strings, use choice(options, tokenizer)."
+            )
+        if options and count and all(one is None or isinstance(one, Constraint) for one in sources):
+            raise built_already(options)
+        model, tokenizer = self.model, self.tokenizer
+
+        def compile_one(source: Any) -> CompiledConstraint | None:
+            if source is not None and not isinstance(source, Constraint):
+                eos = stops(tokenizer, model, settings.given("eos_token_id")).eos
+                source = json_schema(source, tokenizer, model=model, eos_token_id=eos, **options)
+            return None if source is None else compiled_of(source)
+
+        distinct = {id(source): source for source in sources}
+        compiled = {key: compile_one(source) for key, source in distinct.items()}
+        return [compiled[id(source)] for source in sources]
+
+
+def _check_streamable(settings: Settings) -> None:
+    if (settings.value("num_beams") or 1) > 1:
+        raise ValueError(
+            "Beam search changes its mind about text that is already written, so it cannot be "
+            "streamed. Pass num_beams=1, or use generate()."
+        )
+    if settings.kwargs.get("streamer") is not None:
+        raise TypeError("stream() is the streamer. Leave streamer= out, or use generate().")
+
+
+def _bytes(size: int | str | None) -> int | None:
+    if size is None:
+        return None
+    try:
+        count = int(pydantic.TypeAdapter(pydantic.ByteSize).validate_python(size))
+    except pydantic.ValidationError:
+        count = 0
+    if count < 1024:
+        raise ValueError(
+            f'max_memory takes a number of bytes, or text such as "2GB"; got {size!r}.'
+        )
+    return count

@@ -1,0 +1,111 @@
+"""Rows that the runtime does not cover, through stock `generate`, in batches that fit."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any
+
+import torch
+from transformers import LogitsProcessorList
+
+from constrained_gen.errors import ConstraintError
+from constrained_gen.grammar import CompiledConstraint
+from constrained_gen.hf.processor import ConstraintProcessor, session_of
+from constrained_gen.hf.session import GenerateSession
+from constrained_gen.hf.settings import Settings
+from constrained_gen.kernels.placement import input_device
+from constrained_gen.vocabulary import head_width, text_tokenizer
+
+# These see the batch, and may go by a row's place in it.
+_BATCH_KEYWORDS = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "streamer")
+_ACTIVATIONS = 24  # per token, in hidden sizes, while a prompt is read
+
+
+class StockBatch:
+    """One call of `model.generate`. `inputs` are padded, and on any device."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        tokenizer: Any,
+        inputs: dict[str, Any],
+        constraints: list[CompiledConstraint | None],
+        budget: int,
+        eos: tuple[int, ...],
+    ):
+        self.processor = ConstraintProcessor(constraints, budget)
+        self._settings, self._tokenizer = settings, text_tokenizer(tokenizer)
+        self._inputs, self._budget, self._eos = inputs, budget, eos
+
+    def run(self, processor: Any = None, **more: Any) -> list[list[int]]:
+        """Each row's new tokens. `processor` takes the place of ours, which it must call."""
+        settings, device = self._settings, input_device(self._settings.model)
+        # Ours comes last, so that it wins over the caller's bans.
+        processors = [*(settings.kwargs.get("logits_processor") or ()), processor or self.processor]
+        sequences = settings.model.generate(
+            **{name: _moved(value, device) for name, value in self._inputs.items()},
+            **({"tokenizer": self._tokenizer} if settings.needs_tokenizer else {}),
+            **settings.for_generate(
+                logits_processor=LogitsProcessorList(processors),
+                max_new_tokens=self._budget,
+                eos_token_id=list(self._eos),
+                pad_token_id=settings.pad_token_id(self._tokenizer, self._eos[0]),
+            )
+            | more,
+        )
+        rows: list[list[int]] = sequences[:, self.session().prompt.shape[1] :].tolist()
+        return rows
+
+    def session(self) -> GenerateSession:
+        """On the thread that runs it."""
+        if (session := session_of(self.processor)) is None:
+            raise ConstraintError(
+                "The model's generate never called its logits processors, so nothing was "
+                "constrained. Use one of transformers' own decoding methods."
+            )
+        return session
+
+
+def padded(rows: Sequence[list[int]], pad: int, side: str) -> dict[str, torch.Tensor]:
+    longest = max(map(len, rows))
+    input_ids = torch.full((len(rows), longest), pad)
+    attention_mask = torch.zeros_like(input_ids)
+    for index, row in enumerate(rows):
+        span = slice(longest - len(row), None) if side == "left" else slice(len(row))
+        input_ids[index, span] = torch.tensor(row)
+        attention_mask[index, span] = 1
+    return {"input_ids": input_ids, "attention_mask": attention_mask}
+
+
+def must_stay_together(settings: Settings) -> bool:
+    given = settings.kwargs
+    by_row = any(isinstance(value, torch.Tensor) and value.ndim > 1 for value in given.values())
+    return by_row or any(given.get(name) for name in _BATCH_KEYWORDS)
+
+
+def plan_batches(
+    settings: Settings, sizes: dict[int, tuple[int, int]], memory: int, most_rows: int | None
+) -> list[list[int]]:
+    """Rows by number, from their `sizes`: the budget, and the prompt's length.
+
+    A batch has one budget and prompts of like length. Batches and their rows keep their order.
+    """
+    model, config = settings.model, settings.model.config.get_text_config()
+    layers, hidden = getattr(config, "num_hidden_layers", 32), getattr(config, "hidden_size", 4096)
+    token_bytes = (2 * layers + _ACTIVATIONS) * hidden * model.dtype.itemsize
+    copies = max(settings.value("num_beams") or 1, settings.value("num_return_sequences") or 1)
+    scores_bytes, batches = 16 * head_width(model), list[list[int]]()
+    for budget, alike in groupby(sorted(sizes, key=sizes.__getitem__), lambda row: sizes[row][0]):
+        batches.append([])
+        for row in alike:
+            row_bytes = copies * ((sizes[row][1] + budget) * token_bytes + scores_bytes)
+            count = len(batches[-1])
+            if count and ((count + 1) * row_bytes > memory or count == most_rows):
+                batches.append([])
+            batches[-1].append(row)
+    return sorted(map(sorted, batches))
+
+
+def _moved(value: Any, device: torch.device) -> Any:
+    return value.to(device) if isinstance(value, torch.Tensor) else value

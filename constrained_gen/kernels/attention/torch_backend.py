@@ -1,0 +1,224 @@
+"""Paged attention in plain torch: for the CPU, and for a GPU without Triton.
+
+Keys have to be gathered from their blocks. Decoding rows that share a prefix gather it once and
+attend to it in one matrix product, which is known as cascade attention.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from constrained_gen.kernels.attention.cache import (
+    BLOCK_SIZE,
+    KVCache,
+    Segment,
+    Window,
+    to_device,
+)
+
+_SHORT = 16  # tokens; longer segments are worth a call of their own
+_LEAST_SHARED = 4  # blocks
+_MOST_SCORES = 2**19  # per head and call
+
+Ints = NDArray[np.int64]
+
+
+class _Rows(NamedTuple):
+    """Segments that are computed together, padded to the same number of queries and of keys."""
+
+    tokens: Tensor  # rows by queries: their places in the pass
+    shared: slice | Tensor | None  # the slots that every query sees
+    slots: slice | Tensor  # the others, row after row
+    mask: Tensor  # rows, 1, 1, queries, slots: those that a query sees
+
+
+class TorchAttention:
+    def __init__(self, cache: KVCache, segments: list[Segment]):
+        self._cache, self._segments = cache, segments
+        self._offsets = [0, *accumulate(segment.length for segment in segments)]
+        self._plans: dict[int, tuple[Tensor, list[_Rows]]] = {}
+
+    def attend(
+        self,
+        index: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        softcap: float | None,
+        sinks: Tensor | None,
+    ) -> Tensor:
+        cache = self._cache
+        spec, group = cache.layout.attention[index], cache.layout.groups[index]
+        if group not in self._plans:
+            self._plans[group] = self._plan(group, spec.window)
+        written, plan = self._plans[group]
+        keys, values = cache.keys[spec.source], cache.values[spec.source]
+        if spec.source == index:
+            keys.index_copy_(0, written, key)
+            values.index_copy_(0, written, value)
+        output = query.new_empty((len(query), spec.heads, spec.value_dim))
+        for rows in plan:
+            # Rows, key heads, the heads that share those, queries, features.
+            folded = torch.unflatten(query[rows.tokens], 2, (spec.kv_heads, -1)).permute(
+                0, 2, 3, 1, 4
+            )
+            if rows.shared is None and softcap is None and sinks is None:
+                found = _fused(folded, keys, values, rows, scale)
+            else:
+                found = _unfused(folded * scale, keys, values, rows, softcap, sinks)
+            output[rows.tokens] = found.flatten(1, 2).transpose(1, 2)
+        return output
+
+    def read_state(self, index: int, slots: Tensor) -> Tensor:
+        return self._cache.states[index].index_select(0, slots)
+
+    def write_state(self, index: int, slots: Tensor, state: Tensor) -> None:
+        self._cache.states[index].index_copy_(0, slots, state)
+
+    def _plan(self, group: int, window: Window) -> tuple[Tensor, list[_Rows]]:
+        """The slots that the pass writes, and its work. All layers of a group share both."""
+        written, plan = [], []
+        by_first_block = defaultdict(list)
+        for number, segment in enumerate(self._segments):
+            end = segment.start + segment.length
+            written.append(_slots(segment, group, np.arange(segment.start, end)))
+            if segment.length <= _SHORT:
+                by_first_block[-1 if window.size else segment.tables[group][0]].append(number)
+                continue
+            step = max(_SHORT * 8, _MOST_SCORES // (end - window.first(segment.start)))
+            for skip in range(0, segment.length, step):
+                plan.append(self._rows([number], group, window, 0, skip, step))
+        alone = []
+        for numbers in by_first_block.values():
+            if not window.size and (shared := self._shared_length(numbers, group)):
+                plan += self._batched(numbers, group, window, shared)
+            else:
+                alone += numbers
+        plan += self._batched(alone, group, window, 0)
+        return to_device(np.concatenate(written), self._cache.device), plan
+
+    def _shared_length(self, numbers: list[int], group: int) -> int:
+        """The positions for which all have the same blocks; 0 if that would not pay."""
+        segments = [self._segments[number] for number in numbers]
+        most = min(segment.start for segment in segments) // BLOCK_SIZE
+        if most < _LEAST_SHARED or len(numbers) == 1:
+            return 0
+        tables = np.array([segment.tables[group][:most] for segment in segments])
+        same = int(np.argmin(np.append((tables == tables[0]).all(axis=0), False)))
+        return same * BLOCK_SIZE if same >= _LEAST_SHARED else 0
+
+    def _batched(
+        self, numbers: list[int], group: int, window: Window, shared: int
+    ) -> Iterator[_Rows]:
+        """Rows of like length go together, so that padding at most doubles the work."""
+
+        def keys(number: int) -> int:
+            segment = self._segments[number]
+            return int(segment.start + segment.length - max(shared, window.first(segment.start)))
+
+        pending = sorted(numbers, key=keys)
+        while pending:
+            longest, batch = keys(pending[-1]), [pending.pop()]
+            most = _MOST_SCORES // (4 * (longest + shared))
+            while pending and len(batch) < most and keys(pending[-1]) + 64 >= longest / 2:
+                batch.append(pending.pop())
+            yield self._rows(batch, group, window, shared, 0, _SHORT)
+
+    def _rows(
+        self, numbers: list[int], group: int, window: Window, shared: int, skip: int, most: int
+    ) -> _Rows:
+        """For at most `most` tokens of each segment, after its first `skip`."""
+        segments, device = [self._segments[number] for number in numbers], self._cache.device
+        lengths = np.array([min(segment.length - skip, most) for segment in segments])
+        # Padding repeats a row's last query, and its last key.
+        steps = skip + np.minimum(np.arange(lengths.max()), lengths[:, None] - 1)
+        positions = np.array([segment.start for segment in segments])[:, None] + steps
+        first, last = np.maximum(window.first(positions), shared), positions.copy()
+        for row, segment in enumerate(segments):
+            for low, high in segment.spans:
+                last[row, (positions[row] >= low) & (positions[row] < high)] = high - 1
+        seen = first[:, :1] + np.arange((last[:, -1] - first[:, 0]).max() + 1)
+        mask = (seen[:, None] >= first[..., None]) & (seen[:, None] <= last[..., None])
+        seen = np.minimum(seen, last[:, -1:])
+        slots = [_slots(one, group, row) for one, row in zip(segments, seen, strict=True)]
+        tokens = np.array([self._offsets[number] for number in numbers])[:, None] + steps
+        common = _slots(segments[0], group, np.arange(shared))
+        return _Rows(
+            to_device(tokens, device),
+            _index(common, device) if shared else None,
+            _index(np.concatenate(slots), device),
+            to_device(mask[:, None, None], device, torch.bool),
+        )
+
+
+def _slots(segment: Segment, group: int, positions: Ints) -> Ints:
+    blocks = np.array(segment.tables[group])[positions // BLOCK_SIZE]
+    slots: Ints = blocks * BLOCK_SIZE + positions % BLOCK_SIZE
+    return slots
+
+
+def _index(slots: Ints, device: torch.device) -> slice | Tensor:
+    """Slots that follow each other need no copy."""
+    if (np.diff(slots) == 1).all():
+        return slice(int(slots[0]), int(slots[-1]) + 1)
+    return to_device(slots, device)
+
+
+def _gather(cache: Tensor, slots: slice | Tensor, rows: int) -> Tensor:
+    """Rows by heads by slots by features."""
+    found = cache[slots] if isinstance(slots, slice) else cache.index_select(0, slots)
+    return found.view(rows, -1, *cache.shape[1:]).transpose(1, 2)
+
+
+def _fused(query: Tensor, keys: Tensor, values: Tensor, rows: _Rows, scale: float) -> Tensor:
+    """Heads that share keys go in as more queries, which spares a copy of the keys per head."""
+    count, _, sharing, queries, _ = query.shape
+    found = nn.functional.scaled_dot_product_attention(
+        query.flatten(2, 3),
+        _gather(keys, rows.slots, count),
+        _gather(values, rows.slots, count),
+        rows.mask.expand(-1, -1, sharing, -1, -1).flatten(2, 3),
+        scale=scale,
+    )
+    return torch.unflatten(found, 2, (sharing, queries))
+
+
+def _unfused(
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    rows: _Rows,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    count, kv_heads, sharing, queries, _ = query.shape
+    query = query.flatten(2, 3).float()
+
+    def across_rows(left: Tensor, right: Tensor) -> Tensor:
+        product = left.transpose(0, 1).flatten(1, 2) @ right[0].float()
+        return torch.unflatten(product, 1, (count, -1)).transpose(0, 1)
+
+    parts = [query @ _gather(keys, rows.slots, count).float().mT]
+    if rows.shared is not None:
+        parts.append(across_rows(query, _gather(keys, rows.shared, 1).mT))
+    if softcap is not None:
+        parts = [(part / softcap).tanh() * softcap for part in parts]
+    own = torch.unflatten(parts[0], 2, (sharing, queries))
+    parts[0] = own.masked_fill(~rows.mask, -torch.inf).flatten(2, 3)
+    if sinks is not None:
+        per_query = sinks.float().view(kv_heads, sharing, 1).repeat_interleave(queries, 1)
+        parts.append(per_query.expand(count, -1, -1, -1))
+    weights = torch.cat(parts, -1).softmax(-1).split_with_sizes([p.shape[-1] for p in parts], -1)
+    found = weights[0] @ _gather(values, rows.slots, count).float()
+    if rows.shared is not None:
+        found += across_rows(weights[1], _gather(values, rows.shared, 1))
+    return torch.unflatten(found.to(values.dtype), 2, (sharing, queries))

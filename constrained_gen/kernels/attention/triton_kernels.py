@@ -1,0 +1,184 @@
+"""The kernels of `triton_backend`. Importing this file needs Triton.
+
+They find the cache by addresses in `meta`, the pass's one array of integers. So a CUDA graph holds
+no address of the cache, and serves any cache of the same layout.
+"""
+
+# Triton reads the annotations of a kernel itself, and ships no types for mypy.
+# mypy: ignore-errors
+
+import triton
+import triton.language as tl
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def _tensor(meta, at, like):
+    return tl.multiple_of(tl.load(meta + at).to(tl.pointer_type(like.dtype.element_ty)), 16)
+
+
+@triton.jit(do_not_specialize=["address", "positions", "tables"])
+def store_kv(
+    key,
+    value,
+    meta,
+    address,
+    positions,
+    tables,
+    key_stride,
+    value_stride,
+    KEY: tl.constexpr,
+    VALUE: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    PAGE: tl.constexpr,
+):
+    token = tl.program_id(0).to(tl.int64)
+    position = tl.load(meta + positions + token)
+    block = tl.load(meta + tl.load(meta + tables + token) + position // PAGE)
+    slot, column = block * PAGE + position % PAGE, tl.arange(0, COLUMNS)
+    new_key = tl.load(key + token * key_stride + column, mask=column < KEY)
+    new_value = tl.load(value + token * value_stride + column, mask=column < VALUE)
+    tl.store(_tensor(meta, address, key) + slot * KEY + column, new_key, mask=column < KEY)
+    values = _tensor(meta, address + 1, value)
+    tl.store(values + slot * VALUE + column, new_value, mask=column < VALUE)
+
+
+@triton.jit(do_not_specialize=["address", "positions", "lasts", "tables", "tiles"])
+def attend(
+    query,
+    out,
+    partial,
+    sinks,
+    meta,
+    address,
+    positions,
+    lasts,
+    tables,
+    tiles,
+    query_stride,
+    scale,
+    SOFTCAP: tl.constexpr,
+    SINKS: tl.constexpr,
+    WINDOW: tl.constexpr,
+    CHUNKED: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    SHARING: tl.constexpr,
+    KEY: tl.constexpr,
+    VALUE: tl.constexpr,
+    KEY_COLUMNS: tl.constexpr,
+    VALUE_COLUMNS: tl.constexpr,
+    PAGE: tl.constexpr,
+    LINES: tl.constexpr,
+    KEYS: tl.constexpr,
+    PARTS: tl.constexpr,
+):
+    """A program takes a tile of one sequence's tokens, with all heads that share a key head."""
+    head, tile, part = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS, tl.program_id(1)
+    count = tl.load(meta + tiles + 2 * tile + 1).to(tl.int32)
+    if count > 0:
+        start = tl.load(meta + tiles + 2 * tile)
+        table = meta + tl.load(meta + tables + start)
+        keys, values = _tensor(meta, address, query), _tensor(meta, address + 1, query)
+        line = tl.arange(0, LINES)
+        real = line // SHARING < count
+        token = start + tl.minimum(line // SHARING, count - 1)
+        own_head = head * SHARING + line % SHARING
+        position = tl.load(meta + positions + token).to(tl.int32)
+        last = tl.load(meta + lasts + token).to(tl.int32)
+        if WINDOW == 0:
+            first = position * 0
+        elif CHUNKED:
+            first = position - position % WINDOW
+        else:
+            first = tl.maximum(position - WINDOW + 1, 0)
+        lowest, end = tl.min(first), tl.max(last) + 1
+        begin = lowest - lowest % PAGE
+        if PARTS > 1:
+            share = tl.cdiv(tl.cdiv(end - begin, PARTS), KEYS) * KEYS
+            begin += part * share
+            end = tl.minimum(begin + share, end)
+
+        key_column, value_column = tl.arange(0, KEY_COLUMNS), tl.arange(0, VALUE_COLUMNS)
+        at = (token * query_stride + own_head * KEY)[:, None] + key_column[None, :]
+        q = tl.load(query + at, mask=key_column[None, :] < KEY, other=0.0)
+        # Not -inf, which would give NaN for a part with no keys.
+        top = tl.full((LINES,), -1e30, tl.float32)
+        total = tl.zeros((LINES,), tl.float32)
+        if SINKS:
+            top = tl.where(part == 0, tl.load(sinks + own_head).to(tl.float32) * LOG2_E, top)
+            total = tl.where(part == 0, total + 1.0, total)
+        found = tl.zeros((LINES, VALUE_COLUMNS), tl.float32)
+        for base in range(begin, end, KEYS):
+            seen = base + tl.arange(0, KEYS)
+            # Slots outside the range are read as its ends, since they may hold anything.
+            inside = tl.minimum(tl.maximum(seen, lowest), end - 1)
+            slot = (tl.load(table + inside // PAGE) * PAGE + inside % PAGE) * KV_HEADS + head
+            key_at = keys + slot[:, None] * KEY + key_column[None, :]
+            value_at = values + slot[:, None] * VALUE + value_column[None, :]
+            if KEY == KEY_COLUMNS and VALUE == VALUE_COLUMNS:
+                k, v = tl.load(key_at), tl.load(value_at)
+            else:
+                k = tl.load(key_at, mask=key_column[None, :] < KEY, other=0.0)
+                v = tl.load(value_at, mask=value_column[None, :] < VALUE, other=0.0)
+            scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+            if SOFTCAP > 0:
+                scores = (2 * tl.sigmoid(scores * (2 * scale / SOFTCAP)) - 1) * (SOFTCAP * LOG2_E)
+            else:
+                scores *= scale * LOG2_E
+            visible = seen[None, :] <= last[:, None]
+            if WINDOW > 0:
+                visible &= seen[None, :] >= first[:, None]
+            scores = tl.where(visible, scores, -float("inf"))
+            new_top = tl.maximum(top, tl.max(scores, axis=1))
+            shares, kept = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+            total = total * kept + tl.sum(shares, axis=1)
+            found = tl.dot(shares.to(v.dtype), v, found * kept[:, None], input_precision="ieee")
+            top = new_top
+
+        total = tl.maximum(total, 1e-30)
+        found = found / total[:, None]
+        stored = real[:, None] & (value_column[None, :] < VALUE)
+        place = token * (KV_HEADS * SHARING) + own_head
+        if PARTS > 1:
+            # Each part's result, and after it the logarithm of its weight.
+            place = (place * PARTS + part) * (VALUE + 4)
+            tl.store(partial + place[:, None] + value_column[None, :], found, mask=stored)
+            tl.store(partial + place + VALUE, top + tl.log2(total), mask=real)
+        else:
+            tl.store(out + place[:, None] * VALUE + value_column[None, :], found, mask=stored)
+
+
+@triton.jit(do_not_specialize=["split"])
+def merge_parts(
+    partial,
+    out,
+    meta,
+    split,
+    HEADS: tl.constexpr,
+    VALUE: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    PARTS: tl.constexpr,
+):
+    place = tl.program_id(0).to(tl.int64)
+    if tl.load(meta + split + place // HEADS) != 0:
+        at, column = (place * PARTS + tl.arange(0, PARTS)) * (VALUE + 4), tl.arange(0, COLUMNS)
+        weight = tl.load(partial + at + VALUE)
+        weight = tl.exp2(weight - tl.max(weight))
+        parts = tl.load(partial + at[:, None] + column[None, :], mask=column[None, :] < VALUE)
+        merged = tl.sum(parts * weight[:, None], axis=0) / tl.sum(weight)
+        tl.store(out + place * VALUE + column, merged, mask=column < VALUE)
+
+
+@triton.jit(do_not_specialize=["address"])
+def copy_state(
+    rows, slots, meta, address, SIZE: tl.constexpr, COLUMNS: tl.constexpr, WRITE: tl.constexpr
+):
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    stored = _tensor(meta, address, rows) + tl.load(slots + row) * SIZE + column
+    given, inside = rows + row * SIZE + column, column < SIZE
+    if WRITE:
+        tl.store(stored, tl.load(given, mask=inside), mask=inside)
+    else:
+        tl.store(given, tl.load(stored, mask=inside), mask=inside)

@@ -1,0 +1,57 @@
+"""Rotary embeddings that change with the length of the text.
+
+transformers picks them by the longest row of a batch, which in a packed pass would let one
+sequence change the others. So they are worked out ahead, by the model's own module, as a table:
+a part for short texts, and one for long texts, whose position ids are shifted into it.
+"""
+
+from __future__ import annotations
+
+import copy
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from constrained_gen.models.attention import Unsupported
+
+
+class RopeLimits(NamedTuple):
+    switch: int | None = None  # texts longer than this take LongRoPE's other factors
+    longest: int | None = None  # the tokens that the table covers
+
+
+def tabulate_rope(decoder: nn.Module, like: Tensor) -> RopeLimits:
+    """`like` has the device and the type of the hidden states."""
+    limits = RopeLimits()
+    for module in decoder.modules():
+        kind = vars(module).get("rope_type")
+        if "longrope" not in str(kind) and "dynamic" not in str(kind):
+            continue
+        if not isinstance(kind, str):
+            raise Unsupported("RoPE that changes with the length, by layer")
+        config: Any = module.config
+        longest = config.max_position_embeddings
+        if kind == "longrope":
+            given = getattr(config, "rope_parameters", None) or vars(config)
+            switch = given.get("original_max_position_embeddings") or longest
+            limits = RopeLimits(switch, max(longest, switch + 1))
+        else:
+            limits = RopeLimits(None, longest)
+        _replace(module, [length for length in limits if length], like)
+    return limits
+
+
+def _replace(module: Any, lengths: list[int], like: Tensor) -> None:
+    parts = []
+    for length in lengths:
+        scratch = copy.deepcopy(module)  # it rewrites its own buffers
+        positions = torch.arange(length, device=like.device)[None]
+        scratch(like, positions[:, :1])  # undoes what a long text may have left
+        parts.append(scratch(like, positions))
+    tables = [torch.cat(same, dim=1)[0] for same in zip(*parts, strict=True)]
+
+    def forward(x: Tensor, position_ids: Tensor) -> tuple[Tensor, ...]:
+        return tuple(table[position_ids].to(x.dtype) for table in tables)
+
+    module.forward = forward

@@ -1,0 +1,90 @@
+"""How large passes and caches are."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from dataclasses import dataclass
+
+import torch
+
+from constrained_gen.kernels.attention.cache import (
+    BLOCK_SIZE,
+    ZERO_STATE,
+    CacheLayout,
+    CacheSize,
+)
+
+_LOGITS_BYTES = 2**28
+_SNAPSHOTS = 32  # state slots beside those of running rows
+
+
+@dataclass(frozen=True)
+class RuntimeConfig:
+    max_tokens: int  # in a pass
+    max_logits: int  # positions of a pass that get logits
+    max_rows: int  # that run at once
+    cache_tokens: int  # the most that a cache of the default size holds
+    free_tokens: int  # a pass over this many takes twice as long as reading the weights does
+    pipeline_rows: int | None  # from this many, rows take turns, so that host and device overlap
+
+    @staticmethod
+    def of(weight: torch.Tensor, width: int) -> RuntimeConfig:
+        logits = max(_LOGITS_BYTES // (width * weight.dtype.itemsize), 16)
+        if weight.is_cuda:
+            small = torch.cuda.get_device_properties(weight.device).total_memory < 2**34
+            return RuntimeConfig(2048 if small else 8192, logits, 512, 2**20, 256, 64)
+        native = getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
+        emulated = weight.dtype.itemsize < 4 and not (native and weight.dtype == torch.bfloat16)
+        return RuntimeConfig(1024, min(logits, 256), 64, 2**16, 2 if emulated else 24, None)
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_SIZE)
+
+
+def size_for_row(layout: CacheLayout, tokens: int) -> CacheSize:
+    """The least that lets one row of that length run."""
+    held = (
+        min(tokens, window.size + BLOCK_SIZE) if window.size else tokens
+        for window in layout.windows
+    )
+    return CacheSize(tuple(blocks_for(count) + 2 for count in held), _slots(layout, 1))
+
+
+def resized(
+    layout: CacheLayout, size: CacheSize, needed: CacheSize, memory: int
+) -> CacheSize | None:
+    """At least `needed`, and as much of `size` as `memory` holds; None if it cannot."""
+    larger = CacheSize(tuple(map(max, size.blocks, needed.blocks)), size.state_slots)
+    if larger.bytes(layout) <= memory:
+        return larger
+    if (spare := memory - needed.bytes(layout)) < 0:
+        return None
+    slots = needed.state_slots + spare // max(layout.state_bytes, 1)
+    return CacheSize(needed.blocks, min(slots, size.state_slots))
+
+
+def cache_size(layout: CacheLayout, memory: int, tokens: int, rows: int) -> CacheSize:
+    """Enough for `rows` with `tokens` in all, or else the most that `memory` holds."""
+    slots = min(rows + min(rows + 4, _SNAPSHOTS), memory // max(2 * layout.state_bytes, 1))
+    if not any(layout.block_bytes):
+        slots = min(rows + _SNAPSHOTS, memory // layout.state_bytes - ZERO_STATE - 1)
+    most = blocks_for(tokens) + 2 * rows + 2
+    is_hybrid = len(layout.windows) > 1
+
+    def size(blocks: int) -> CacheSize:
+        # Windows free their old blocks, so beside full layers they need fewer.
+        counts = (
+            min(blocks, blocks // 3 + blocks_for(window.size) + 4)
+            if window.size and is_hybrid
+            else blocks
+            for window in layout.windows
+        )
+        return CacheSize(tuple(min(count, most) for count in counts), _slots(layout, max(slots, 1)))
+
+    fitting = bisect_right(range(3 * most), memory, key=lambda blocks: size(blocks).bytes(layout))
+    return size(max(fitting - 1, 1))
+
+
+def _slots(layout: CacheLayout, rows: int) -> int:
+    return ZERO_STATE + 1 + rows if layout.states else 0

@@ -1,0 +1,170 @@
+"""Who steps the runtime: the caller of a single job, or a thread that serves many callers."""
+
+from __future__ import annotations
+
+import asyncio
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext, suppress
+from typing import Any, NamedTuple
+
+from constrained_gen.runtime.model_runner import ModelRunner
+from constrained_gen.runtime.runtime import Limits, Runtime
+from constrained_gen.runtime.sequence import Sequence
+
+_SWITCH_INTERVAL = 5e-5  # seconds
+
+
+class Job:
+    """The sequences of one call. With `streaming`, new tokens count as news too."""
+
+    def __init__(self, sequences: list[Sequence], streaming: bool):
+        self.sequences, self.remaining = sequences, len(sequences)
+        self.runtime: Runtime | None = None  # once it has one
+        self.step: Callable[[], None] | None = None  # if the caller is to do the work
+        self._streaming = streaming
+        self._finished: deque[Sequence] = deque()
+        self._news = threading.Event()
+        self._wake: Callable[[], object] | None = None
+        for sequence in sequences:
+            sequence.on_progress = self._note
+
+    def wait(self) -> None:
+        while self.step and not self._news.is_set():
+            self.step()
+        self._news.wait()
+        self._news.clear()
+
+    async def await_news(self) -> None:
+        loop, news = asyncio.get_running_loop(), asyncio.Event()
+        self._wake = lambda: loop.call_soon_threadsafe(news.set)
+        if not self._news.is_set():
+            await news.wait()
+        self._wake = None
+        self._news.clear()
+
+    def take_finished(self) -> Iterator[Sequence]:
+        """Those that have ended since the last call. Raises what the runtime failed with."""
+        while self._finished:
+            sequence = self._finished.popleft()
+            self.remaining -= 1
+            if sequence.exception:
+                raise sequence.exception
+            yield sequence
+
+    def close(self) -> None:
+        """Cancel what is left."""
+        for sequence in self.sequences if self.remaining else ():
+            sequence.is_cancelled = True
+        if self.remaining and (runtime := self.runtime):
+            runtime.note_cancelled()
+        self.runtime = self.step = None
+
+    def _note(self, sequence: Sequence) -> None:
+        if sequence.is_finished:
+            self._finished.append(sequence)
+        if (sequence.is_finished or self._streaming) and not self._news.is_set():
+            self._news.set()
+            if wake := self._wake:
+                with suppress(RuntimeError):  # its event loop has closed
+                    wake()
+
+
+def run_inline(job: Job, runner: ModelRunner, tokenizer: Any, limits: Limits) -> None:
+    """On a runtime of its own, which works only while the job is waited for."""
+    runtime = Runtime(runner, tokenizer, limits, job.sequences)
+    runtime.add(job.sequences)
+    job.runtime, job.step = runtime, runtime.step
+
+
+class _Submission(NamedTuple):
+    job: Job
+    runner: ModelRunner
+    salt: bytes
+
+
+class BackgroundDriver:
+    """Jobs share passes and prefixes, as long as their `salt`, the model's state, is the same."""
+
+    def __init__(self, tokenizer: Any, limits: Limits):
+        self.runtime: Runtime | None = None
+        self._tokenizer, self._limits = tokenizer, limits
+        self._pending: deque[_Submission] = deque()
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="constrained_gen")
+        self._is_working = self._is_closed = False
+
+    def submit(self, job: Job, runner: ModelRunner, salt: bytes) -> None:
+        self._pending.append(_Submission(job, runner, salt))
+        self._thread.submit(self._work)
+
+    def release(self) -> None:
+        """Free the cache, once the jobs under way are over."""
+        self._thread.submit(setattr, self, "runtime", None)
+
+    def close(self) -> None:
+        """Jobs under way raise."""
+        self._is_closed = True
+        self.release()
+        self._thread.shutdown()
+
+    @contextmanager
+    def yielding(self) -> Iterator[None]:
+        """For a caller's long work in Python, such as compiling a schema.
+
+        A pass gives up the GIL at each of its thousands of operations, and by default would wait
+        5 ms each time to get it back.
+        """
+        with _short_switch_interval() if self._is_working else nullcontext():
+            yield
+
+    def _work(self) -> None:
+        self._is_working = True
+        try:
+            while self._pending or not (self.runtime is None or self.runtime.is_idle):
+                while self._pending and self._can_join(self._pending[0]):
+                    self._join(self._pending.popleft())
+                if self.runtime and self._is_closed:
+                    self.runtime.fail(RuntimeError("The LLM was closed during this request."))
+                elif self.runtime:
+                    self.runtime.step()
+        finally:
+            self._is_working = False
+
+    def _can_join(self, new: _Submission) -> bool:
+        runtime = self.runtime
+        if runtime is None or runtime.is_idle:
+            return True
+        return runtime.runner is new.runner and runtime.scheduler.blocks.salt == new.salt
+
+    def _join(self, new: _Submission) -> None:
+        job, runner, salt = new
+        if self.runtime and not self.runtime.can_switch(runner):
+            self.runtime = None
+        try:
+            self.runtime = self.runtime or Runtime(runner, self._tokenizer, self._limits)
+        except Exception as error:  # no memory for the cache, say
+            for sequence in job.sequences:
+                sequence.fail(error)
+            return
+        self.runtime.switch(runner, salt)
+        job.runtime = self.runtime
+        self.runtime.add(job.sequences)
+
+
+_switching = threading.Lock()
+_intervals: list[float] = []  # the process's own comes first
+
+
+@contextmanager
+def _short_switch_interval() -> Iterator[None]:
+    with _switching:
+        _intervals.append(sys.getswitchinterval())
+        sys.setswitchinterval(min(_SWITCH_INTERVAL, _intervals[0]))
+    try:
+        yield
+    finally:
+        with _switching:
+            sys.setswitchinterval(_intervals.pop())

@@ -1,0 +1,114 @@
+"""One model's forward passes over a paged cache."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from constrained_gen.kernels.attention.cache import KVCache, Segment, to_device
+from constrained_gen.kernels.attention.torch_backend import TorchAttention
+from constrained_gen.kernels.attention.triton_backend import PassEncoder, PassShape, TritonAttention
+from constrained_gen.models.adapter import ModelAdapter, PassInputs
+from constrained_gen.models.recurrent import RowGroup, row_groups
+from constrained_gen.runtime.config import RuntimeConfig
+from constrained_gen.runtime.cuda_graph import LARGEST_GRAPH, CudaGraphCache, padded_size
+from constrained_gen.vocabulary import head_width
+
+_FEWEST_TOKENS = 16  # in a graph; fewer take no less time
+_ONE_TOKEN = 0.7  # a CPU multiplies by one vector much faster than by two
+
+
+class ModelRunner:
+    """Serves any number of caches, and of threads. `by_kernel`: whether Triton attends."""
+
+    def __init__(self, adapter: ModelAdapter, by_kernel: bool):
+        self.adapter, self.by_kernel = adapter, by_kernel
+        self.layout, self.device = adapter.layout, adapter.device
+        self.identity = os.urandom(16)  # no other runner's prefixes serve this one
+        self.width = head_width(adapter.model)
+        weights = list(adapter.model.parameters())
+        self.weight_bytes = sum(weight.nbytes for weight in weights)
+        self.config = RuntimeConfig.of(adapter.model.get_input_embeddings().weight, self.width)
+        self._encoder = PassEncoder(self.layout)
+        on_gpu = self.device.type == "cuda"
+        self._graphs = CudaGraphCache(self.device) if by_kernel and on_gpu else None
+        self._lock = threading.Lock()
+        # Each token of padding has a state to update, and may wake other experts.
+        is_dense = not self.layout.states and not any(weight.ndim == 3 for weight in weights)
+        self._fewest = _FEWEST_TOKENS if is_dense else 1
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """The context for `forward`, and for all other work on its cache and its logits."""
+        # A graph recorded in inference mode would make later recordings outside it fail.
+        device = self.device
+        with ExitStack() as stack:
+            stack.enter_context(torch.inference_mode(device.type == "cpu"))
+            stack.enter_context(torch.no_grad())
+            stack.enter_context(torch.autocast(device.type, enabled=False))
+            if device.type == "cuda":
+                stack.enter_context(torch.cuda.device(device))
+                stack.enter_context(torch.cuda.stream(torch.cuda.default_stream(device)))
+            yield
+
+    def cost(self, rows: int, tokens: int) -> float:
+        """The relative time of a pass in which so many rows decode."""
+        free = self.config.free_tokens
+        if self._graphs:
+            # A row costs attention over its whole context, and the host's work on it.
+            return 1 + (padded_size(tokens, self._fewest) + 3 * rows) / free
+        alone = tokens == 1 and self.device.type == "cpu" and free > 2
+        return (1 + tokens / free) * (_ONE_TOKEN if alone else 1)
+
+    def forward(
+        self, cache: KVCache, tokens: list[int], segments: list[Segment], wanted: list[int]
+    ) -> Tensor | None:
+        """The logits after the `wanted` tokens, if there are any."""
+        with self._lock:
+            run = self._by_kernel if self.by_kernel else self._by_torch
+            hidden = run(cache, tokens, segments)
+            if not wanted:
+                return None
+            is_leading = wanted[-1] == len(wanted) - 1
+            hidden = hidden[: len(wanted)] if is_leading else hidden[to_device(wanted, self.device)]
+            return self.adapter.logits(hidden)
+
+    def _by_torch(self, cache: KVCache, tokens: list[int], segments: list[Segment]) -> Tensor:
+        positions = [np.arange(one.length) + one.start + one.shift for one in segments]
+        inputs = PassInputs(
+            to_device(tokens, self.device),
+            to_device(np.concatenate(positions), self.device),
+            TorchAttention(cache, segments),
+            row_groups(segments, self.device) if self.layout.states else [],
+        )
+        return self.adapter.hidden_states(inputs)
+
+    def _by_kernel(self, cache: KVCache, tokens: list[int], segments: list[Segment]) -> Tensor:
+        count = len(tokens)
+        is_ragged = bool(self.layout.states) and count > len(segments)
+        graphs = None if is_ragged or count > LARGEST_GRAPH else self._graphs
+        size = padded_size(count, self._fewest) if graphs else count
+        shape, meta = self._encoder.encode(cache, tokens, segments, size)
+        groups = row_groups(segments, self.device) if is_ragged else None
+        run = partial(self._run_encoded, shape, groups)
+        if graphs is None:
+            return run(to_device(meta, self.device))
+        return graphs.run(shape, _pinned(meta), run)
+
+    def _run_encoded(self, shape: PassShape, groups: list[RowGroup] | None, meta: Tensor) -> Tensor:
+        paged = TritonAttention(self._encoder, shape, meta)
+        groups = groups or [RowGroup(paged.field("state_slots"), None)]
+        inputs = PassInputs(paged.field("tokens"), paged.field("position_ids"), paged, groups)
+        return self.adapter.hidden_states(inputs)
+
+
+def _pinned(values: Any) -> Tensor:
+    return torch.from_numpy(values).pin_memory()

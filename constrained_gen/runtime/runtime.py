@@ -1,0 +1,251 @@
+"""The loop: schedule a batch, run it, and accept the tokens of the one before."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+
+from constrained_gen.errors import ConstraintError
+from constrained_gen.kernels.attention.cache import CacheSize, KVCache
+from constrained_gen.models.memory import default_memory, free_memory, is_out_of_memory
+from constrained_gen.runtime import config as sizes
+from constrained_gen.runtime.block_manager import BlockManager
+from constrained_gen.runtime.model_runner import ModelRunner
+from constrained_gen.runtime.sampler import NoiseSource
+from constrained_gen.runtime.scheduler import Batch, Scheduler
+from constrained_gen.runtime.sequence import Sequence
+from constrained_gen.runtime.spec_decode import DraftProposer
+from constrained_gen.runtime.verifier import DraftVerifier, Scorer
+from constrained_gen.vocabulary import Vocabulary, encoder
+
+_LARGEST_SHARE = 0.8  # of free memory, that a default cache may grow by for one long row
+_FEWEST_TOKENS = 16  # that a pass is cut down to when memory runs out
+
+
+class Limits(NamedTuple):
+    max_memory: int | None = None  # for the cache, in bytes
+    max_rows: int | None = None
+
+
+class _Launched(NamedTuple):
+    batch: Batch
+    verifier: DraftVerifier | None
+    scorer: Scorer | None
+
+
+class Runtime:
+    """Any thread may call `note_cancelled`. One thread at a time calls the rest.
+
+    `job` is all that it will ever run, if that is known. Then its cache is no larger than needed.
+    """
+
+    def __init__(
+        self, runner: ModelRunner, tokenizer: Any, limits: Limits, job: list[Sequence] | None = None
+    ):
+        self.runner, self._tokenizer, self._limits = runner, tokenizer, limits
+        config = replace(runner.config, max_rows=limits.max_rows or runner.config.max_rows)
+        tokens = 2**40 if limits.max_memory else config.cache_tokens
+        rows, self._keeps_prefixes = config.max_rows, job is None
+        if job is not None:
+            lengths = sorted(len(one.tokens) + one.max_new_tokens for one in job)[-rows:]
+            tokens, rows = min(tokens, sum(lengths)), len(lengths)
+        memory = limits.max_memory or default_memory(runner.device)
+        if not any(runner.layout.block_bytes):
+            tokens = min(tokens, config.cache_tokens)
+        size = sizes.cache_size(runner.layout, memory, tokens, rows)
+        with runner.running():
+            self.cache = KVCache(runner.layout, size, runner.device)
+        self._proposer = self._new_proposer()
+        blocks = BlockManager(runner.layout, size, self._keeps_prefixes)
+        self.scheduler = Scheduler(config, blocks, self._proposer, runner.adapter.rope.switch)
+        self._noise = NoiseSource(runner.by_kernel)
+        on_gpu = runner.device.type == "cuda"
+        self._stream: Any = torch.cuda.Stream(runner.device, priority=-1) if on_gpu else None
+        self._has_cancelled = False
+        self._launched: _Launched | None = None
+
+    @property
+    def is_idle(self) -> bool:
+        scheduler = self.scheduler
+        return not (scheduler.waiting or scheduler.running or self._launched)
+
+    def can_switch(self, runner: ModelRunner) -> bool:
+        ours, theirs = (
+            (one.layout, one.device, one.width, one.adapter.rope) for one in (self.runner, runner)
+        )
+        return ours == theirs
+
+    def switch(self, runner: ModelRunner, salt: bytes) -> None:
+        """While it is idle, take another adapter or other weights. Prefixes go by `salt`."""
+        self.runner, self.scheduler.blocks.salt = runner, salt
+
+    def add(self, sequences: Iterable[Sequence]) -> None:
+        for sequence in sequences:
+            self.scheduler.add(sequence)
+            self._has_cancelled |= sequence.is_cancelled
+
+    def note_cancelled(self) -> None:
+        """Sequences that have been marked as cancelled end at the next step."""
+        self._has_cancelled = True
+
+    def step(self) -> None:
+        """A failure that is not one row's ends every sequence, with `exception` set."""
+        try:
+            with self.runner.running():
+                self._step()
+            return
+        except Exception as error:
+            if not (is_out_of_memory(error) and self._can_shrink()):
+                self.fail(error)
+                return
+        gc.collect()  # the traceback's frames held the pass's tensors
+        self._shrink()
+
+    def _step(self) -> None:
+        scheduler = self.scheduler
+        if self._has_cancelled:
+            self._has_cancelled = False
+            scheduler.drop_cancelled()
+        before, batch = self._launched, scheduler.schedule(is_idle=self._launched is None)
+        self._launched = self._launch(batch) if batch.tokens else None
+        if before:
+            self._accept(before)
+        elif not batch.tokens and (scheduler.running or scheduler.waiting):
+            self._make_room()
+        if self._launched and not self._can_overlap():
+            before, self._launched = self._launched, None
+            self._accept(before)
+
+    def _can_overlap(self) -> bool:
+        """Whether it pays to launch the next pass before this one is over."""
+        config, running = self.scheduler.config, self.scheduler.running
+        if config.pipeline_rows is None:
+            return False
+        if len(running) >= config.pipeline_rows:
+            return True
+        is_reading = any(not one.in_flight and not one.is_decoding for one in running)
+        return is_reading or bool(self.scheduler.waiting and len(running) < config.max_rows)
+
+    def _launch(self, batch: Batch) -> _Launched:
+        cache, copies = self.cache, batch.copies
+        for group, pairs in copies.blocks.items():
+            cache.copy_blocks(group, pairs)
+        if copies.states:
+            cache.copy_states(copies.states)
+        logits = self.runner.forward(cache, batch.tokens, batch.segments, batch.wanted)
+        if copies.snapshots:
+            cache.copy_states(copies.snapshots)
+        if logits is None:
+            return _Launched(batch, None, None)
+        scoring = [row for row in batch.rows if row.sequence.scoring]
+        scorer = Scorer(logits, scoring) if scoring else None
+        # Grammars start while the device works on the prompts.
+        rows = [row for row in batch.rows if not row.sequence.scoring and self._start(row.sequence)]
+        if len(rows) < len(batch.rows):
+            logits = logits[[row.place + at for row in rows for at in range(row.count)]]
+            place = 0
+            for row in rows:
+                row.place, place = place, place + row.count
+        verifier = DraftVerifier(logits, rows, self._noise, self._stream) if rows else None
+        return _Launched(batch, verifier, scorer)
+
+    def _start(self, sequence: Sequence) -> bool:
+        try:
+            if len(sequence.tokens) == sequence.prompt_length:
+                sequence.start()
+        except ConstraintError as error:
+            self.scheduler.finish(sequence, str(error))
+        return not sequence.is_finished
+
+    def _accept(self, launched: _Launched) -> None:
+        batch, verifier, scorer = launched
+        if verifier:
+            verifier.accept()
+        if scorer:
+            scorer.accept()
+        ended = verifier.ended if verifier else {}
+        for row in batch.rows:
+            sequence = row.sequence
+            if sequence.is_finished:
+                continue
+            if sequence.scoring:
+                if row.position + row.count == len(sequence.tokens):
+                    self.scheduler.finish(sequence)
+                continue
+            sequence.in_flight, sequence.computed = False, row.position + max(row.taken, 1)
+            if self._proposer and row.proposal.tokens:
+                self._proposer.note(row.proposal, sequence.tokens[row.position + 1 :])
+            if sequence in ended:
+                self.scheduler.finish(sequence, ended[sequence])
+            elif sequence.on_progress:
+                sequence.on_progress(sequence)
+
+    def _make_room(self) -> None:
+        """Nothing could be scheduled, so the first sequence does not fit even by itself."""
+        scheduler, layout = self.scheduler, self.runner.layout
+        if len(scheduler.running) > 1:
+            return
+        sequence = next(iter(scheduler.running or scheduler.waiting))
+        longest = len(sequence.tokens) + sequence.tokens_left
+        needed, size = sizes.size_for_row(layout, longest), self.cache.size
+        room = self._limits.max_memory or size.bytes(layout) + int(
+            _LARGEST_SHARE * free_memory(self.runner.device)
+        )
+        resized = sizes.resized(layout, size, needed, room)
+        if resized not in (None, size):
+            sequences = self._restart(scheduler.config, resized)
+            for one in sequences:
+                one.leave_cache()
+            self.add(sequences)
+            return
+        error = (
+            f"The row needs up to {needed.bytes(layout):,} bytes of cache for its {longest:,} "
+            f"tokens, and there are {room:,}. Shorten it, or raise max_memory."
+        )
+        if scheduler.running:
+            scheduler.finish(sequence, error)
+        else:
+            scheduler.drop_waiting(scheduler.waiting.popleft(), error)
+
+    def _can_shrink(self) -> bool:
+        return self.scheduler.config.max_tokens > _FEWEST_TOKENS
+
+    def _shrink(self) -> None:
+        """After running out of memory: smaller passes, and every sequence is read again."""
+        config = self.scheduler.config
+        tokens, logits = config.max_tokens // 2, max(config.max_logits // 2, 1)
+        for sequence in self._restart(replace(config, max_tokens=tokens, max_logits=logits)):
+            sequence.leave_cache()
+            if sequence.has_ended:  # in the pass that failed
+                sequence.finish()
+            else:
+                self.scheduler.add(sequence)
+
+    def fail(self, error: Exception) -> None:
+        for sequence in self._restart(self.scheduler.config):
+            sequence.fail(error)
+
+    def _restart(
+        self, config: sizes.RuntimeConfig, size: CacheSize | None = None
+    ) -> list[Sequence]:
+        """Forget the cache's contents, which a failed pass may have left half written."""
+        old, self._launched = self.scheduler, None
+        if size:
+            layout, device = self.cache.layout, self.cache.device
+            self.cache = KVCache(layout, CacheSize((1,) * len(size.blocks), 0), device)  # frees it
+            self.cache = KVCache(layout, size, device)
+        blocks = BlockManager(self.runner.layout, self.cache.size, self._keeps_prefixes)
+        blocks.salt = old.blocks.salt
+        self.scheduler = Scheduler(config, blocks, self._proposer, self.runner.adapter.rope.switch)
+        return [one for one in (*old.running, *old.waiting) if not one.is_finished]
+
+    def _new_proposer(self) -> DraftProposer | None:
+        runner, tokenizer = self.runner, self._tokenizer
+        if runner.layout.states:  # a recurrent state cannot give back a rejected token
+            return None
+        vocabulary, encode = Vocabulary.of(tokenizer), encoder(tokenizer)
+        return DraftProposer(vocabulary, encode, runner.width, runner.cost, runner.weight_bytes)

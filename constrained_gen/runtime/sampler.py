@@ -1,0 +1,175 @@
+"""The token that each position of a pass gives, without a bitmask and with one.
+
+Most tokens need no bitmask: the best of all tokens, if the grammar takes it, is also the best of
+those that the grammar takes. We sample with the Gumbel-max trick, so that holds for sampling too.
+The noise depends only on a row's seed and position, so no batch, draft or preemption changes it.
+"""
+
+from __future__ import annotations
+
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from constrained_gen.kernels.attention.cache import to_device
+from constrained_gen.masks.apply import apply_mask
+from constrained_gen.runtime.cuda_graph import exclusive
+from constrained_gen.runtime.scheduler import Row
+from constrained_gen.runtime.sequence import SamplingParams, Sequence
+
+UNSURE = -1
+_ODD = 0x9E3779B97F4A7C15  # spreads a row's positions over the seeds
+
+
+class NoiseSource:
+    """Exponential noise. A probability divided by it is a logit plus Gumbel noise."""
+
+    def __init__(self, by_kernel: bool):
+        self._by_kernel = by_kernel
+        self._drawn: WeakKeyDictionary[Sequence, dict[int, Tensor]] = WeakKeyDictionary()
+
+    def draw(self, rows: list[Row], like: Tensor) -> Tensor:
+        """For each position; ones where the row is greedy."""
+        places = [(row.sequence, row.position + at) for row in rows for at in range(row.count)]
+        seeds = [((one.seed or 0) + _ODD * position) % 2**63 for one, position in places]
+        if self._by_kernel:
+            from constrained_gen.kernels.fused.triton_noise import exponential
+
+            noise: Tensor = exponential(to_device(seeds, like.device), like.shape[1])
+        else:
+            noise = like.new_empty(like.shape, dtype=torch.float32)
+        for index, (sequence, position) in enumerate(places):
+            if not sequence.params.temperature:
+                noise[index] = 1
+            elif sequence.seed is None:
+                noise[index] = self._from_global(sequence, position, noise[index])
+            elif not self._by_kernel:
+                noise[index] = _from_seed(seeds[index], noise[index])
+        return noise
+
+    def _from_global(self, sequence: Sequence, position: int, like: Tensor) -> Tensor:
+        """Token by token, as `torch.multinomial` draws, to give what `generate` gives."""
+        drawn = self._drawn.setdefault(sequence, {})
+        for passed in [at for at in drawn if at < len(sequence.tokens) - 1]:
+            del drawn[passed]
+        if position not in drawn:
+            with exclusive:
+                drawn[position] = torch.empty_like(like).exponential_()
+        return drawn[position]
+
+
+def _from_seed(seed: int, like: Tensor) -> Tensor:
+    # torch's generator for the CPU keeps only 32 bits of a seed, and is slower.
+    draws = np.random.Generator(np.random.SFC64(seed)).standard_exponential(len(like), np.float32)
+    return torch.from_numpy(draws).clamp_(min=1e-10)
+
+
+class Sampler:
+    """Serves one pass. Its methods take places among the logits, or None for all of them."""
+
+    def __init__(self, logits: Tensor, rows: list[Row], noise: NoiseSource):
+        self._params = [row.sequence.params for row in rows for _ in range(row.count)]
+        distinct = {id(row.sequence.params): row.sequence.params for row in rows}.values()
+        penalised = any(params.repetition_penalty != 1 for params in distinct)
+        self.scores = _penalised(logits, rows) if penalised else logits
+        self._noise = None
+        if any(params.temperature for params in distinct):
+            self._noise = noise.draw(rows, logits)
+
+    def unmasked(self, places: list[int] | None) -> Tensor:
+        """The token that `masked` would give if its bitmask has it; or `UNSURE`."""
+        if self._noise is None:
+            return self._select(places, self.scores)[0].argmax(-1)
+        scores, noise = self._select(places, self.scores, self._noise)
+        params = self._params_at(places)
+        temperature, top_k, top_p, min_p = self._settings(params)
+        chances = (scores / temperature).softmax(-1)
+        winners = (chances / noise).argmax(-1, keepdim=True)
+        own = chances.gather(1, winners)
+        sure = own > 0
+        # A bitmask can only take rivals away, so the winner fares no worse under one than here.
+        if any(one.top_k or one.top_p < 1 or one.warpers for one in params):
+            better = chances > own
+            sure &= better.sum(-1, keepdim=True) < top_k
+            if any(one.top_p < 1 for one in params):
+                ahead = (chances * better).sum(-1, keepdim=True)
+                sure &= ahead < top_p * (ahead + own)
+        if any(one.min_p for one in params):
+            sure &= own >= min_p * chances.amax(-1, keepdim=True)
+        if rare := [index for index, one in enumerate(params) if one.warpers]:
+            sure.index_fill_(0, to_device(rare, sure.device), False)
+        return winners.where(sure, UNSURE)[:, 0]
+
+    def masked(self, places: list[int] | None, bitmasks: Tensor | None) -> Tensor:
+        """The final choice; `UNSURE` only where the logits leave nothing to sample from."""
+        if self._noise is None:
+            (scores,) = self._select(places, self.scores)
+            return (scores if bitmasks is None else apply_mask(scores, bitmasks)).argmax(-1)
+        scores, noise = self._select(places, self.scores, self._noise)
+        params = self._params_at(places)
+        temperature, top_k, top_p, min_p = self._settings(params)
+        scores = (scores if bitmasks is None else apply_mask(scores, bitmasks)) / temperature
+        if any(one.top_k or one.top_p < 1 or one.min_p for one in params):
+            least = _least_kept(scores, params, top_k, top_p, min_p)
+            scores = scores.masked_fill(scores < least, -torch.inf)
+        for index, one in enumerate(params):
+            for warper in one.warpers:
+                scores[index] = warper(None, scores[index : index + 1])
+        speeds, winners = (scores.softmax(-1) / noise).max(-1)
+        return winners.where(speeds > 0, UNSURE)
+
+    def _select(self, places: list[int] | None, *tensors: Tensor) -> tuple[Tensor, ...]:
+        if places is None:
+            return tensors
+        index = to_device(places, self.scores.device)
+        return tuple(tensor.index_select(0, index) for tensor in tensors)
+
+    def _params_at(self, places: list[int] | None) -> list[SamplingParams]:
+        return self._params if places is None else [self._params[place] for place in places]
+
+    def _settings(self, params: list[SamplingParams]) -> tuple[Tensor, ...]:
+        """As columns in float32, which lifts the scores to that type too."""
+        width = self.scores.shape[1]
+        rows = [
+            (one.temperature or 1, one.top_k or width, one.top_p if one.top_p < 1 else 2, one.min_p)
+            for one in params
+        ]
+        return to_device(rows, self.scores.device, torch.float32).split(1, dim=1)  # type: ignore[no-any-return]
+
+
+def _least_kept(
+    scores: Tensor, params: list[SamplingParams], top_k: Tensor, top_p: Tensor, min_p: Tensor
+) -> Tensor:
+    """Each row's lowest score that top-k, then top-p, and then min-p leave."""
+    width = scores.shape[1]
+    most = min(max(one.top_k or (width if one.top_p < 1 else 1) for one in params), width)
+    best = scores.topk(most).values if most < width else scores.sort(descending=True).values
+    kept = torch.arange(most, device=scores.device) < top_k
+    if any(one.top_p < 1 for one in params):
+        chances = best.masked_fill(~kept, -torch.inf).softmax(-1)
+        kept &= chances.cumsum(-1) - chances <= top_p * (1 - 1e-6)
+    least = best.masked_fill(~kept, torch.inf).amin(-1, keepdim=True)
+    least = least.masked_fill((top_k >= width) & (top_p > 1), -torch.inf)
+    return least.maximum(best[:, :1] + min_p.log())
+
+
+def _penalised(logits: Tensor, rows: list[Row]) -> Tensor:
+    """Each position is penalised for the tokens before it, those of the draft included."""
+    scores, width = logits.float(), logits.shape[1]
+    cells, penalties = [], []
+    for row in rows:
+        if (penalty := row.sequence.params.repetition_penalty) != 1:
+            seen = row.sequence.distinct
+            ids = np.fromiter([*seen, *row.draft], np.int64)
+            for column in range(row.count):
+                before = ids[: len(seen) + column]
+                cells.append(before[before < width] + (row.place + column) * width)
+                penalties.append(np.full(len(cells[-1]), penalty, np.float32))
+    index = to_device(np.concatenate(cells), scores.device)
+    factors = to_device(np.concatenate(penalties), scores.device, torch.float32)
+    flat = scores.reshape(-1)
+    found = flat[index]
+    flat[index] = torch.where(found < 0, found * factors, found / factors)
+    return flat.view(scores.shape)

@@ -1,0 +1,204 @@
+"""Which tokens of which sequences go into the next pass."""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from constrained_gen.kernels.attention.cache import Segment
+from constrained_gen.runtime.block_manager import BlockManager, CacheCopies
+from constrained_gen.runtime.config import RuntimeConfig
+from constrained_gen.runtime.sequence import Sequence
+from constrained_gen.runtime.spec_decode import NO_DRAFT, Draft, DraftProposer
+
+_MOST_PASSED_OVER = 512  # waiting sequences that one step looks past
+
+
+@dataclass(eq=False)
+class Row:
+    """A sequence that gets logits from a pass."""
+
+    sequence: Sequence
+    position: int  # of the token that its first logits follow
+    place: int  # of those among the pass's logits
+    count: int
+    draft: list[int]  # as far as it is in the pass
+    proposal: Draft = NO_DRAFT
+    taken: int = 0  # tokens that it has taken from the pass
+
+
+@dataclass
+class Batch:
+    tokens: list[int] = field(default_factory=list)
+    segments: list[Segment] = field(default_factory=list)
+    wanted: list[int] = field(default_factory=list)  # the tokens that get logits
+    rows: list[Row] = field(default_factory=list)
+    copies: CacheCopies = field(default_factory=CacheCopies)
+
+
+class Scheduler:
+    """First come, first served. Decoding goes first, and prompts fill up the pass in chunks.
+
+    When the cache is full, the newest sequence gives up its blocks and is read again later.
+    """
+
+    def __init__(
+        self,
+        config: RuntimeConfig,
+        blocks: BlockManager,
+        proposer: DraftProposer | None,
+        rope_switch: int | None,
+    ):
+        self.config, self.blocks = config, blocks
+        self.waiting: deque[Sequence] = deque()
+        self.running: dict[Sequence, None] = {}  # the oldest first
+        self._proposer, self._rope_switch = proposer, rope_switch
+
+    def add(self, sequence: Sequence) -> None:
+        self._set_shift(sequence)
+        self.blocks.expect(sequence)
+        self.waiting.append(sequence)
+
+    def schedule(self, is_idle: bool) -> Batch:
+        """Only while no pass is under way can sequences be preempted."""
+        batch = Batch()
+        ready = [one for one in self.running if not one.in_flight]
+        if self._rope_switch:
+            ready = [one for one in ready if not self._restart_if_long(one)]
+        decoding = [one for one in ready if one.is_decoding]
+        prefilling = [one for one in ready if not one.is_decoding]
+        most, turns = min(self.config.max_logits, self.config.max_tokens), self.config.pipeline_rows
+        if turns and len(self.running) >= turns:
+            most = min(most, (len(self.running) + 1) // 2)
+        del decoding[most:]
+
+        has_room = self._reserve_next(decoding + prefilling, is_idle)
+        decoding = [one for one in decoding if one in has_room]
+        for sequence, (proposal, count) in zip(decoding, self._drafts(decoding), strict=True):
+            self._add_decode(batch, sequence, proposal, count)
+        for sequence in prefilling:
+            if sequence in has_room:
+                self._add_prefill(batch, sequence)
+        if len(has_room) == len(ready) or len(decoding) == most:
+            self._admit(batch)
+        batch.copies = self.blocks.end_batch()
+        return batch
+
+    def finish(self, sequence: Sequence, error: str | None = None) -> None:
+        self.blocks.free(sequence)
+        self.running.pop(sequence, None)
+        sequence.block_keys = []
+        sequence.finish(error)
+
+    def drop_cancelled(self) -> None:
+        for sequence in [one for one in self.running if one.is_cancelled]:
+            self.finish(sequence, "The request was cancelled.")
+        cancelled = dict.fromkeys(one for one in self.waiting if one.is_cancelled)
+        self.waiting = deque(one for one in self.waiting if one not in cancelled)
+        for sequence in cancelled:
+            self.drop_waiting(sequence, "The request was cancelled.")
+
+    def drop_waiting(self, sequence: Sequence, error: str) -> None:
+        """For one that has been taken out of `waiting`."""
+        self.blocks.expect(sequence, -1)
+        self.finish(sequence, error)
+
+    def preempt(self, sequence: Sequence) -> None:
+        self.blocks.free(sequence)
+        del self.running[sequence]
+        self._set_shift(sequence)
+        self.blocks.expect(sequence)
+        self.waiting.appendleft(sequence)
+
+    def _reserve_next(self, sequences: list[Sequence], is_idle: bool) -> set[Sequence]:
+        """Those that have room for one more token."""
+        has_room = set()
+        for sequence in sequences:
+            while sequence in self.running:
+                if self.blocks.reserve(sequence, 1):
+                    has_room.add(sequence)
+                elif is_idle and len(self.running) > 1:
+                    has_room.discard(newest := next(reversed(self.running)))
+                    self.preempt(newest)
+                    continue
+                break
+        return has_room
+
+    def _drafts(self, sequences: list[Sequence]) -> list[tuple[Draft, int]]:
+        if self._proposer is None:
+            return [(NO_DRAFT, 0)] * len(sequences)
+        most = min(self.config.max_logits, self.config.max_tokens)
+        return self._proposer.propose(sequences, most)
+
+    def _add_decode(self, batch: Batch, sequence: Sequence, proposal: Draft, count: int) -> None:
+        draft: list[int] = []
+        if count:
+            count = min(count, sequence.tokens_left - 1)
+            if self._rope_switch and not sequence.shift:
+                count = min(count, self._rope_switch - len(sequence.tokens))
+            draft = proposal.tokens[: self.blocks.reserve(sequence, 1 + count) - 1]
+        count, first = 1 + len(draft), len(batch.tokens)
+        batch.rows.append(
+            Row(sequence, sequence.computed, len(batch.wanted), count, draft, proposal)
+        )
+        batch.wanted += range(first, first + count)
+        batch.tokens.append(sequence.tokens[-1])
+        batch.tokens += draft
+        batch.segments.append(_segment(sequence, count))
+        sequence.computed += 1
+        sequence.in_flight = True
+
+    def _add_prefill(self, batch: Batch, sequence: Sequence) -> None:
+        start, first = sequence.computed, max(sequence.most_cached, sequence.computed)
+        logits_left = self.config.max_logits - len(batch.wanted)
+        end = min(len(sequence.tokens), first + logits_left)
+        count = min(end - start, self.config.max_tokens - len(batch.tokens))
+        if count <= 0 or not (count := self.blocks.reserve(sequence, count)):
+            return
+        end = start + count
+        if end > first:
+            batch.rows.append(Row(sequence, first, len(batch.wanted), end - first, []))
+            batch.wanted += range(len(batch.tokens) + first - start, len(batch.tokens) + count)
+        batch.tokens += sequence.tokens[start:end]
+        batch.segments.append(_segment(sequence, count))
+        sequence.computed, sequence.in_flight = end, end == len(sequence.tokens)
+        self.blocks.note_prefill(sequence)
+
+    def _admit(self, batch: Batch) -> None:
+        config, passed_over = self.config, list[Sequence]()
+        while (
+            self.waiting
+            and len(self.running) < config.max_rows
+            and len(batch.tokens) < config.max_tokens
+            and len(batch.wanted) < config.max_logits
+            and len(passed_over) < _MOST_PASSED_OVER
+        ):
+            sequence = self.waiting.popleft()
+            if self.blocks.must_wait(sequence):
+                passed_over.append(sequence)
+                continue
+            self.blocks.expect(sequence, -1)
+            if not self.blocks.admit(sequence, len(self.running)):
+                self.blocks.expect(sequence)
+                passed_over.append(sequence)
+                break
+            self.running[sequence] = None
+            if sequence.cached_tokens is None:
+                sequence.cached_tokens = sequence.computed
+            self._add_prefill(batch, sequence)
+        self.waiting.extendleft(reversed(passed_over))
+
+    def _restart_if_long(self, sequence: Sequence) -> bool:
+        """Past its switch, LongRoPE gives every position other angles."""
+        crossed = not sequence.shift and len(sequence.tokens) > (self._rope_switch or 0)
+        if crossed:
+            self.preempt(sequence)
+        return crossed
+
+    def _set_shift(self, sequence: Sequence) -> None:
+        if self._rope_switch and len(sequence.tokens) > self._rope_switch and not sequence.shift:
+            sequence.shift, sequence.block_keys = self._rope_switch, []
+
+
+def _segment(sequence: Sequence, count: int) -> Segment:
+    return Segment(sequence.computed, count, sequence.tables, sequence.state_slot, sequence.shift)

@@ -1,0 +1,124 @@
+"""One row of a request, from its prompt to its last token."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from constrained_gen.grammar import CompiledConstraint, GrammarState
+from constrained_gen.kernels.attention.cache import SCRATCH
+from constrained_gen.vocabulary.stop_strings import StopStrings
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    """The settings mean what they do to transformers. A temperature of 0 is greedy."""
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    warpers: tuple[Any, ...] = ()  # transformers' own, for the rarer cuts
+
+
+class Scoring(NamedTuple):
+    """Asks for log-probabilities in place of new tokens."""
+
+    start: int  # the first position whose logits count
+    targets: list[list[int]]  # from there to the end: the ids to look up
+
+
+@dataclass(eq=False)
+class Sequence:
+    tokens: list[int]  # the prompt, and then the output
+    max_new_tokens: int = 0
+    eos: frozenset[int] = frozenset()
+    constraint: CompiledConstraint | None = None
+    params: SamplingParams = field(default_factory=SamplingParams)
+    seed: int | None = None  # None draws from torch's global generator
+    stop_strings: StopStrings | None = None
+    scoring: Scoring | None = None
+    shared_length: int = 0  # its siblings begin with the same so many tokens
+    number: int = 0  # for messages
+    on_progress: Callable[[Sequence], None] | None = None  # after new tokens, and at the end
+
+    def __post_init__(self) -> None:
+        self.prompt_length = len(self.tokens)
+        self.has_ended = False  # whether it has its last token
+        self.is_finished = False  # whether the runtime is done with it
+        self.is_cancelled = False
+        self.error: str | None = None
+        self.exception: BaseException | None = None  # a failure of the runtime, not of the row
+        self.cached_tokens: int | None = None  # of the prompt, once it has been admitted
+        self.was_shaped = False  # by the budget
+        self.log_probs: dict[int, list[float]] = {}  # by position, for `scoring`
+        self.grammar_state: GrammarState | None = None  # while it runs
+
+        self.block_keys: list[bytes] = []
+        self.shift = 0  # of its position ids
+        self.leave_cache()
+        self.early_bitmasks = 0  # for so many more passes, its bitmask is made during the pass
+        self.history = ""  # its tokens as characters, for finding repeats
+        self.distinct: dict[int, None] = {}  # its tokens once each, for the repetition penalty
+
+    def leave_cache(self) -> None:
+        self.computed = 0  # tokens whose keys and values are in the cache, or on their way
+        self.tables: list[array[int]] = []
+        self.released: list[int] = []  # by group: the blocks that its window has left behind
+        self.state_slot = SCRATCH
+        self.published = 0  # blocks that the prefix cache knows
+        self.snapshots: dict[int, bytes] = {}  # those that it is yet to take, by position
+        self.in_flight = False  # whether it waits for the logits of a pass under way
+
+    @property
+    def output(self) -> list[int]:
+        return self.tokens[self.prompt_length :]
+
+    @property
+    def tokens_left(self) -> int:
+        return self.prompt_length + self.max_new_tokens - len(self.tokens)
+
+    @property
+    def is_decoding(self) -> bool:
+        return self.computed == len(self.tokens) - 1 >= self.prompt_length
+
+    @property
+    def most_cached(self) -> int:
+        """The tokens that may come from the prefix cache. The others' logits are needed."""
+        return self.scoring.start if self.scoring else len(self.tokens) - 1
+
+    def start(self) -> None:
+        """What a row needs only once it runs, so that waiting ones stay small."""
+        if self.constraint and self.grammar_state is None:
+            (self.grammar_state,) = self.constraint.new_states([self.tokens], self.max_new_tokens)
+        if self.params.repetition_penalty != 1:
+            self.distinct = dict.fromkeys(self.tokens)
+
+    def append(self, token: int) -> bool:
+        """Add a token that the grammar has taken. Return whether it is the last."""
+        self.tokens.append(token)
+        if self.distinct:
+            self.distinct[token] = None
+        stops = self.stop_strings
+        self.has_ended = (
+            token in self.eos
+            or len(self.tokens) == self.prompt_length + self.max_new_tokens
+            or (stops is not None and stops.end_in_last(self.tokens))
+        )
+        return self.has_ended
+
+    def fail(self, exception: BaseException) -> None:
+        self.exception = exception
+        self.finish(str(exception))
+
+    def finish(self, error: str | None = None) -> None:
+        if self.grammar_state:
+            self.was_shaped = self.grammar_state.was_shaped(self.output)
+        self.grammar_state, self.history, self.distinct = None, "", {}
+        self.error, self.is_finished = error, True
+        if self.on_progress:
+            self.on_progress(self)
+        self.on_progress = None

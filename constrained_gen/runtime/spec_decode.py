@@ -1,0 +1,149 @@
+"""Guessing each row's next tokens, for the model to check in one pass.
+
+Drafts come from the grammar, or repeat the row's own text, which is known as prompt lookup. They
+decide only how many tokens a pass can give, never which.
+"""
+
+from __future__ import annotations
+
+import sys
+from bisect import bisect_right
+from collections.abc import Callable
+from functools import lru_cache, partial
+from operator import itemgetter
+from typing import NamedTuple
+
+from constrained_gen.grammar import Basis, Guess
+from constrained_gen.runtime.sequence import Sequence
+from constrained_gen.vocabulary import Vocabulary
+
+LONGEST = 15
+Source = Basis | int  # a number is how many tokens of a repeat have matched
+# The chance that a draft's first token is right, until the rows have shown better.
+_PRIORS: dict[Source, float] = {
+    Basis.GRAMMAR: 0.9,
+    Basis.STRING_ENDS: 0.35,
+    Basis.NUMBER_ENDS: 0.6,
+    1: 0.3,
+    2: 0.5,
+    3: 0.7,
+}
+_MEMORY, _PRIOR_WEIGHT = 2000, 6  # tries
+# Past some load, guessing takes the host longer than the passes that it saves. A row counts 1, and
+# a grammar 3 more, since its rows share most of the work. Larger models' passes are worth more.
+_PER_GRAMMAR, _LEAST_LOAD, _BYTES_PER_LOAD = 3, 80, 30_000_000
+
+Encoder = Callable[[str], list[int]]
+Cost = Callable[[int, int], float]
+"""The relative time of a pass, from its rows and its tokens."""
+
+
+class Draft(NamedTuple):
+    tokens: list[int]
+    source: Source
+
+
+NO_DRAFT = Draft([], Basis.GRAMMAR)
+
+
+class DraftProposer:
+    def __init__(
+        self, vocabulary: Vocabulary, encode: Encoder, width: int, cost: Cost, weight_bytes: int
+    ):
+        self._spell = lru_cache(maxsize=4096)(partial(_spell, vocabulary, encode, width))
+        self._cost = cost
+        self._most_load = max(_LEAST_LOAD, weight_bytes // _BYTES_PER_LOAD)
+        self._tries = dict.fromkeys(_PRIORS, float(_PRIOR_WEIGHT))
+        self._hits = {source: prior * _PRIOR_WEIGHT for source, prior in _PRIORS.items()}
+
+    def propose(self, sequences: list[Sequence], most_tokens: int) -> list[tuple[Draft, int]]:
+        """Each one's draft, and how many of its tokens are worth a place in the pass."""
+        grammars = {sequence.constraint for sequence in sequences}
+        if not sequences or len(sequences) + _PER_GRAMMAR * len(grammars) > self._most_load:
+            return [(NO_DRAFT, 0)] * len(sequences)
+        chances = {source: self._hits[source] / tries for source, tries in self._tries.items()}
+        drafts = [self._draft(sequence, chances) for sequence in sequences]
+        kept = worthwhile(drafts, chances, partial(self._cost, len(drafts)), most_tokens)
+        return [(draft, min(len(draft.tokens), kept[draft.source])) for draft in drafts]
+
+    def note(self, draft: Draft, written: list[int]) -> None:
+        """Learn from what the model went on to write, whether or not it was shown the draft."""
+        source = draft.source
+        for guessed, token in zip(draft.tokens, written, strict=False):
+            self._tries[source] += 1
+            self._hits[source] += guessed == token
+            if self._tries[source] > _MEMORY:  # the next job may be another kind
+                self._tries[source] /= 2
+                self._hits[source] /= 2
+            source = _after_first(source)
+
+    def _draft(self, sequence: Sequence, chances: dict[Source, float]) -> Draft:
+        state = sequence.grammar_state
+        guess = state.likely_text() if state else None
+        ids = self._spell(guess) if guess and guess.text else None
+        found = Draft(ids, guess.basis) if guess and ids else NO_DRAFT
+        if ids and found.source is Basis.GRAMMAR:
+            return found
+        # As text, since searching that is far faster than searching a list.
+        tokens = sequence.tokens
+        history = sequence.history = sequence.history + _as_text(tokens[len(sequence.history) :])
+        for size in (3, 2, 1):
+            if ids and chances[found.source] > chances[size]:
+                break
+            if (at := history.rfind(history[-size:], 0, -1)) >= 0:
+                return Draft(tokens[at + size : at + size + LONGEST], size)
+        return found
+
+
+def worthwhile(
+    drafts: list[Draft], chances: dict[Source, float], cost: Callable[[int], float], most: int
+) -> dict[Source, int]:
+    """By source, how many tokens of each draft give the most tokens for the pass's `cost`."""
+    lengths: dict[Source, list[int]] = {}
+    for tokens, source in drafts:
+        lengths.setdefault(source, []).append(len(tokens))
+    columns = []  # the chance that it is reached, its number, its source, its tokens
+    for source, sizes in lengths.items():
+        first, later = chances[source], chances[_after_first(source)]
+        sizes.sort()
+        for column in range(sizes[-1]):
+            count = len(sizes) - bisect_right(sizes, column)
+            columns.append((first * later**column, column + 1, source, count))
+    columns.sort(key=itemgetter(0), reverse=True)
+    total, expected = len(drafts), float(len(drafts))
+    price = cost(total)
+    best = expected / price
+    for chance, _, _, count in columns:
+        total, expected = total + count, expected + chance * count
+        if total <= most and expected / (now := cost(total)) > best:
+            best, price = expected / now, now
+    # At that price, less likely tokens may still fill up the pass.
+    total, kept = len(drafts), dict.fromkeys(lengths, 0)
+    for _, column, source, count in columns:
+        if column == kept[source] + 1 and total + count <= most and cost(total + count) <= price:
+            total, kept[source] = total + count, column
+    return kept
+
+
+def _spell(vocabulary: Vocabulary, encode: Encoder, width: int, guess: Guess) -> list[int]:
+    """The tokenizer's own tokens for as much of the text as they spell exactly."""
+    tokens, text = vocabulary.tokens, guess.text
+    # SentencePiece would put a space before the text, but not behind a line break.
+    anchor = "\n" if vocabulary.openings else ""
+    ids = encode(anchor + (text + guess.sample).decode(errors="ignore"))
+    found = []
+    for token in ids[len(encode(anchor)) if anchor else 0 :][:LONGEST]:
+        if token >= width or not tokens[token] or not text.startswith(tokens[token]):
+            break
+        found.append(token)
+        text = text[len(tokens[token]) :]
+    return found
+
+
+def _after_first(source: Source) -> Source:
+    """Once a value has ended as guessed, the rest of the draft is the grammar's."""
+    return source if isinstance(source, int) else Basis.GRAMMAR
+
+
+def _as_text(tokens: list[int]) -> str:
+    return "".join([chr(token % sys.maxunicode) for token in tokens])

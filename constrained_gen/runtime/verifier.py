@@ -1,0 +1,181 @@
+"""Taking each row's tokens from one pass, for as long as they agree with its draft.
+
+Every token is the one that `generate` would choose from its masked logits. A draft decides only
+whether the logits for the token after it are at hand already.
+"""
+
+from __future__ import annotations
+
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from constrained_gen.errors import ConstraintError
+from constrained_gen.grammar import fill_bitmasks
+from constrained_gen.kernels.attention.cache import to_device
+from constrained_gen.masks.apply import host_mask
+from constrained_gen.masks.scores import best_allowed
+from constrained_gen.runtime.sampler import UNSURE, NoiseSource, Sampler
+from constrained_gen.runtime.scheduler import Row
+from constrained_gen.runtime.sequence import Sequence
+
+# A model that has just wanted a forbidden token will likely do so again. On a GPU, its next
+# bitmasks are made during the pass, which saves a round trip.
+_EARLY_BITMASKS = 8
+_NOT_FINITE = (
+    "The model's logits hold NaN or infinity, so there is nothing to sample from. Load it in "
+    "bfloat16 or float32, or run doctor(model, tokenizer)."
+)
+
+
+class AsyncCopy:
+    """A tensor on its way to the host. Reading it does not wait for work that was queued later."""
+
+    def __init__(self, tensor: Tensor):
+        self._host = tensor.to("cpu", non_blocking=True)
+        self._done: Any = torch.cuda.current_stream().record_event() if tensor.is_cuda else None
+
+    def tolist(self) -> Any:
+        if self._done:
+            self._done.synchronize()
+        return self._host.tolist()
+
+
+class DraftVerifier:
+    """Made while the pass is still running. `stream` is for work beside the pass after it."""
+
+    def __init__(self, logits: Tensor, rows: list[Row], noise: NoiseSource, stream: Any):
+        self.ended: dict[Sequence, str | None] = {}  # with the error, if there was one
+        self._rows, self._stream, self._device = rows, stream, logits.device
+        self._sampler = sampler = Sampler(logits, rows, noise)
+        early = [row for row in rows if row.sequence.early_bitmasks and self._is_far(row)]
+        early, bitmasks = self._bitmasks(early)
+        free = [row for row in rows if row.sequence.grammar_state is None]
+        self._final = {row.place for row in early}
+        loose = [row.place + at for row in free for at in range(row.count)]
+        self._final.update(loose)
+        unsure = [place for place in range(len(logits)) if place not in self._final]
+        self._order: list[int] = []
+        picks = []
+        for places, pick in (
+            ([row.place for row in early], partial(sampler.masked, bitmasks=bitmasks)),
+            (loose, partial(sampler.masked, bitmasks=None)),
+            (unsure, sampler.unmasked),
+        ):
+            if places:
+                picks.append(pick(None if len(places) == len(logits) else places))
+                self._order += places
+        self._picks = AsyncCopy(picks[0] if len(picks) == 1 else torch.cat(picks))
+
+    def accept(self) -> None:
+        """Append the tokens to their sequences."""
+        picks = dict(zip(self._order, self._picks.tolist(), strict=True))
+        waiting = [row for row in self._rows if not row.sequence.is_finished]
+        while waiting := [row for row in waiting if self._needs_bitmask(row, picks)]:
+            with torch.cuda.stream(self._stream) if self._stream else nullcontext():
+                waiting, bitmasks = self._bitmasks(waiting)
+                places = [row.place + row.taken for row in waiting]
+                if places:
+                    tokens = self._sampler.masked(places, bitmasks).tolist()
+                    picks.update(zip(places, tokens, strict=True))
+            self._final.update(places)
+
+    def _is_far(self, row: Row) -> bool:
+        """Whether its bitmask can be made without the scores, which a budget may ask for."""
+        row.sequence.early_bitmasks -= 1
+        state = row.sequence.grammar_state
+        try:
+            return state is not None and not state.needs_bitmask
+        except ConstraintError:  # it comes again once the row takes its token
+            return False
+
+    def _needs_bitmask(self, row: Row, picks: dict[int, int]) -> bool:
+        try:
+            return row.sequence not in self.ended and self._take_allowed(row, picks)
+        except ConstraintError as error:
+            self.ended[row.sequence] = str(error)
+            return False
+
+    def _take_allowed(self, row: Row, picks: dict[int, int]) -> bool:
+        sequence, draft = row.sequence, row.draft
+        state = sequence.grammar_state
+        if len(draft) > 1 and not row.taken and state and not sequence.stop_strings:
+            right = 0
+            while right < len(draft) and draft[right] == picks[row.place + right]:
+                right += 1
+            if right > 1 and state.accept_tokens(draft[:right]):  # in one call of the backend
+                for token in draft[:right]:
+                    sequence.append(token)
+                row.taken = right
+        while True:
+            place = row.place + row.taken
+            token = picks[place]
+            if place in self._final:
+                if token == UNSURE:
+                    raise ConstraintError(_NOT_FINITE)
+                if state:
+                    state.append(token)
+            elif state is None or state.needs_bitmask:
+                return True
+            elif token == UNSURE or not state.accept_token(token):
+                sequence.early_bitmasks = _EARLY_BITMASKS if self._stream else 0
+                return True
+            row.taken += 1
+            if sequence.append(token):
+                self.ended[sequence] = None
+                return False
+            if row.taken > len(draft) or draft[row.taken - 1] != token:
+                return False
+
+    def _bitmasks(self, rows: list[Row]) -> tuple[list[Row], Tensor | None]:
+        """The rows that have a next token, and the bitmask of each."""
+        if not rows:
+            return rows, None
+        try:
+            return rows, self._filled(rows)
+        except ConstraintError:
+            for row in rows:
+                try:
+                    self._filled([row])
+                except ConstraintError as error:
+                    self.ended[row.sequence] = str(error)
+        rows = [row for row in rows if row.sequence not in self.ended]
+        return rows, self._filled(rows) if rows else None
+
+    def _filled(self, rows: list[Row]) -> Tensor:
+        states = [row.sequence.grammar_state for row in rows]
+        words = max(state.bitmask_words for state in states if state)
+        bitmasks = host_mask(len(rows), words, self._device)
+
+        def ranking(index: int, bitmask: Any, count: int) -> list[int]:
+            row = rows[index]
+            return best_allowed(self._sampler.scores, row.place + row.taken, bitmask, count)
+
+        fill_bitmasks(states, bitmasks.numpy(), ranking, [row.sequence.number for row in rows])
+        return bitmasks
+
+
+class Scorer:
+    """Looks up the log-probabilities that rows with a `Scoring` ask for."""
+
+    def __init__(self, logits: Tensor, rows: list[Row]):
+        self._lookups: list[tuple[Sequence, int, int]] = []
+        cells: list[tuple[int, int]] = []
+        for row in rows:
+            scoring = row.sequence.scoring
+            assert scoring is not None
+            for at in range(row.count):
+                ids = scoring.targets[row.position + at - scoring.start]
+                self._lookups.append((row.sequence, row.position + at, len(ids)))
+                cells += [(row.place + at, token) for token in ids]
+        places, tokens = to_device(cells, logits.device).T
+        self._values = AsyncCopy(logits.log_softmax(-1, dtype=torch.float32)[places, tokens])
+
+    def accept(self) -> None:
+        values, start = self._values.tolist(), 0
+        for sequence, position, count in self._lookups:
+            sequence.log_probs[position] = values[start : start + count]
+            start += count

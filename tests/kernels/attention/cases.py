@@ -1,0 +1,124 @@
+"""Both backends against attention written out in float64, on scattered blocks full of NaN."""
+
+import random
+from array import array
+
+import torch
+
+from constrained_gen.kernels.attention.cache import (
+    AttentionSpec,
+    CacheLayout,
+    CacheSize,
+    KVCache,
+    Segment,
+    StateSpec,
+    Window,
+)
+from constrained_gen.kernels.attention.torch_backend import TorchAttention
+from constrained_gen.kernels.attention.triton_backend import PassEncoder, TritonAttention
+
+# Heads, key heads, the widths of keys and values, the window, the soft cap, and sinks.
+CASES = {
+    "plain": (4, 1, 64, 64, Window(), None, False),
+    "odd sizes": (6, 2, 24, 12, Window(), None, False),
+    "sliding": (2, 2, 16, 16, Window(21), None, True),
+    "chunked": (2, 1, 16, 16, Window(24, True), 3.0, False),
+    "cap and sinks": (4, 2, 16, 16, Window(), 2.0, True),
+}
+WIDE_CASES = {
+    "llama 8b": (32, 8, 128, 128, Window(), None, False),
+    "gemma": (4, 1, 256, 256, Window(512), None, False),
+    "gemma 4": (8, 1, 512, 512, Window(), None, False),
+    "latent": (4, 4, 192, 128, Window(), None, False),
+}
+SHARED = 80
+
+
+def error(case, backend, device="cpu", dtype=torch.float32, longest=530):
+    """The largest relative error over a few passes of three sequences that share a prefix."""
+    heads, kv_heads, key_dim, value_dim, window, softcap, has_sinks = case
+    torch.manual_seed(0)
+    spec = AttentionSpec(heads, kv_heads, key_dim, value_dim, dtype, window, 0)
+    layout, each = CacheLayout((spec,), ()), longest // 16 + 2
+    cache = KVCache(layout, CacheSize((3 * each + 1,), 0), torch.device(device))
+    cache.keys[0].fill_(torch.nan)
+    cache.values[0].fill_(torch.nan)
+    blocks = random.Random(0).sample(range(1, 3 * each + 1), 3 * each)
+    tables = [blocks[: SHARED // 16] + blocks[n * each + SHARED // 16 :][:each] for n in range(3)]
+    shapes = (heads, key_dim), (kv_heads, key_dim), (kv_heads, value_dim)
+    texts = [torch.randn(3, longest + 9, *shape).to(device, dtype) for shape in shapes]
+    for part in texts:
+        part[1:, :SHARED] = part[0, :SHARED]
+    sinks = torch.randn(heads).to(device, dtype) if has_sinks else None
+    image = (90, 99)
+    starts, errors = [0, SHARED, SHARED], []
+    for ends in ([longest, 120, 81], [longest + 1, 125, 82], [longest + 8, 126, 83]):
+        spans = list(enumerate(zip(starts, ends, strict=True)))
+        segments = [
+            Segment(a, b - a, [array("q", tables[n])], spans=[image] * (n == 1 and a == SHARED))
+            for n, (a, b) in spans
+        ]
+        count = sum(segment.length for segment in segments)
+        size = count + 3 * (backend == "triton")
+        packed = [
+            torch.cat([*(part[n, a:b] for n, (a, b) in spans), part[0, : size - count]])
+            for part in texts
+        ]
+        paged = _paged(backend, cache, segments, size)
+        found = paged.attend(0, *packed, 0.2, softcap, sinks)
+        expected = torch.cat(
+            [
+                _reference([part[n, :b] for part in texts], window, softcap, sinks, one.spans)[a:]
+                for (n, (a, b)), one in zip(spans, segments, strict=True)
+            ]
+        )
+        assert found.isfinite().all()
+        errors.append(((found[:count] - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
+        starts = ends
+    return float(max(errors))
+
+
+def states_come_back(backend, device="cpu"):
+    layout = CacheLayout((), (StateSpec((3, 900), torch.float32),))
+    cache = KVCache(layout, CacheSize((2,), 6), torch.device(device))
+    paged = _paged(backend, cache, [Segment(0, 1, [array("q", [1])])], 1)
+    states, slots = torch.randn(2, 3, 900, device=device), torch.tensor([5, 2], device=device)
+    paged.write_state(0, slots, states)
+    stored = torch.equal(cache.states[0][slots], states)
+    return stored and torch.equal(paged.read_state(0, slots.flip(0)), states.flip(0))
+
+
+def _paged(backend, cache, segments, size):
+    if backend == "torch":
+        return TorchAttention(cache, segments)
+    encoder, count = PassEncoder(cache.layout), sum(segment.length for segment in segments)
+    shape, meta = encoder.encode(cache, [0] * count, segments, size)
+    return TritonAttention(encoder, shape, torch.from_numpy(meta).to(cache.device))
+
+
+def _reference(text, window, softcap, sinks, spans):
+    query, key, value = (part.double().transpose(0, 1) for part in text)
+    key, value = (part.repeat_interleave(len(query) // len(key), 0) for part in (key, value))
+    scores = 0.2 * query @ key.mT
+    scores = softcap * (scores / softcap).tanh() if softcap else scores
+    at = torch.arange(scores.shape[1], device=scores.device)
+    seen = at[None] <= at[:, None]
+    for low, high in spans:
+        seen[low:high, low:high] = True
+    if window.chunked:
+        seen &= at[None] // window.size >= at[:, None] // window.size
+    elif window.size:
+        seen &= at[:, None] - at[None] < window.size
+    weights = scores.exp() * seen
+    total = weights.sum(-1, keepdim=True) + (
+        0 if sinks is None else sinks.double().exp()[:, None, None]
+    )
+    return (weights / total @ value).transpose(0, 1)
+
+
+if __name__ == "__main__":
+    for name, case in CASES.items():
+        longest = 530 if name == "plain" else 130
+        assert (found := error(case, "triton", longest=longest)) < 1e-4, (name, found)
+    assert states_come_back("triton")
+    print("all agree")
