@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from constrained_gen.errors import UnsupportedSchema
-from constrained_gen.schema import files, limits, python_types
+from constrained_gen.schema import files, limits, python
 from constrained_gen.schema.specs import JsonSpec
 
 _WHITESPACE = ("flexible", "single_line", "compact")
@@ -50,7 +50,7 @@ def _load(source: Any) -> tuple[Any, Any]:
             "tokenizer)."
         )
     elif not isinstance(source, Mapping):
-        return python_types.schema_of(source), source
+        return python.schema_of(source), source
     if not isinstance(source, Mapping | bool):
         raise TypeError(
             f"A schema is a dict, JSON text, a path or a type, not {type(source).__name__}. "

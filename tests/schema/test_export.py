@@ -4,8 +4,10 @@ import datetime
 import json
 import warnings
 from decimal import Decimal
+from pathlib import Path
 from typing import Annotated, Literal
 
+import pydantic as p
 import pytest
 from jsonschema import Draft202012Validator
 from pydantic import BaseModel, Field, create_model
@@ -118,7 +120,43 @@ def test_the_meaning_is_kept_in_draft_2020(schema, good, bad):
 
 
 @pytest.mark.parametrize(
-    "source", [Annotated[Decimal, Field(decimal_places=2)], dict[Annotated[int, Field(gt=3)], str]]
+    ("python_type", "rules", "value"),
+    [
+        (p.EmailStr, {"format": "email"}, "josé@münchen.de"),
+        (p.condate(gt=datetime.date(2020, 1, 1)), {"format": "date"}, "2020-01-02"),
+        (p.PastDatetime, {"format": "date-time"}, "2020-01-02T00:00:00Z"),
+        (datetime.time, {"format": "time"}, "10:00:00Z"),
+        (datetime.timedelta, {"format": "duration"}, "P1234567D"),
+        (p.UUID4, {"format": "uuid"}, "a8098c1a-f86e-41da-bd1a-00112444be1e"),
+        (p.constr(strip_whitespace=True, min_length=1), {"minLength": 1}, " a "),
+        (p.constr(pattern=r"\Aa+\z"), {"pattern": "^a+$"}, "aa"),
+        (p.Base64Bytes, {}, "/w=="),
+        (p.SecretStr, {}, ""),
+        (Path, {}, "a"),
+    ],
+)
+def test_our_narrowing_is_not_exported(python_type, rules, value):
+    model = create_model("M", a=(python_type, ...))
+    described, admits, _ = export(model)
+    assert described["strict"] and admits({"a": value}) and model(a=value)
+    assert described["schema"]["properties"]["a"] == {"title": "A", "type": "string", **rules}
+
+
+def test_a_naive_time_gets_no_offset():
+    described, admits, said = export(create_model("M", a=(p.NaiveDatetime, ...)))
+    assert described["strict"] and not said
+    assert admits({"a": "2020-01-02T03:04:05"}) and not admits({"a": "2020-01-02T03:04:05Z"})
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        Annotated[Decimal, Field(decimal_places=2)],
+        dict[Annotated[int, Field(gt=3)], str],
+        p.FutureDate,
+        p.IPvAnyNetwork,
+        p.ByteSize,
+    ],
 )
 def test_a_limit_that_is_lost_is_announced(source):
     assert "admits more" in export(source)[2]
@@ -138,6 +176,11 @@ def test_a_limit_that_is_lost_is_announced(source):
         (closed(a={"anyOf": [TEXT | {"not": {"const": ""}}]}), "anyOf/0 has 'not'"),
         (closed(a=TEXT | {"format": "uri"}), "'uri'"),
         (closed(a=TEXT | {"pattern": "^(?!a)"}), "lookaround"),
+        (create_model("M", a=(Literal['6" nail', "b"], ...)), "quote"),
+        (create_model("M", a=(Literal["a\nb"], ...)), "control character"),
+        (closed(**{'a"': TEXT}), "quote"),
+        (closed(a={"type": "array", "items": TEXT, "const": []}), "lists an array"),
+        (create_model("M", a=(p.HttpUrl, ...)), "'uri'"),
     ],
 )
 def test_what_is_not_strict_says_why(source, reason):
@@ -152,7 +195,10 @@ def test_what_is_not_strict_says_why(source, reason):
         (lambda n: closed(**{f"k{index}": TEXT for index in range(n)}), 5_000),
         (lambda n: closed(a={"type": "integer", "enum": list(range(n))}), 1_000),
         (lambda n: closed(a=TEXT | {"const": "x" * (n - 1)}), 120_000),
-        (lambda n: closed(a=TEXT | {"enum": [*map(chr, range(250)), "x" * (n - 250)]}), 15_000),
+        (
+            lambda n: closed(a=TEXT | {"enum": [*map(chr, range(256, 506)), "x" * (n - 250)]}),
+            15_000,
+        ),
     ],
 )
 def test_the_size_limits_of_strict_mode(make, limit):

@@ -5,17 +5,21 @@ import datetime as dt
 import enum
 import ipaddress
 import re
-from collections import deque
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Hashable, Mapping, Sequence
 from decimal import Decimal
 from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Any, Generic, Literal, NamedTuple, TypeVar
 from uuid import UUID
+from zoneinfo import ZoneInfo
 
 import pydantic as p
 import pytest
 from pydantic import BaseModel, Field, TypeAdapter
-from typing_extensions import NotRequired, TypedDict
+from pydantic.alias_generators import to_camel
+from pydantic.json_schema import SkipJsonSchema
+from typing_extensions import NotRequired, TypeAliasType, TypedDict
 
 import constrained_gen as cg
 from benchmarks.harness.walks import STRATEGIES, Walker
@@ -88,7 +92,97 @@ class Pair(NamedTuple):
     right: str = ""
 
 
+class Sizes(BaseModel, val_json_bytes="base64"):
+    data: bytes = Field(min_length=4, max_length=5)
+    secret: p.SecretBytes = Field(max_length=2)
+
+
+class Unhashable(BaseModel, frozen=True):
+    tags: list[int]
+
+
+@dataclasses.dataclass
+class Inherits:
+    text: str
+    data: bytes
+    hidden: int = dataclasses.field(default=0, init=False)
+
+
+Name = TypeAliasType("Name", str)
+
+
+class Configured(BaseModel, str_min_length=2, str_max_length=4, str_strip_whitespace=True):
+    model_config = p.ConfigDict(val_json_bytes="hex", extra="forbid")
+    inner: Inherits
+    first: Name
+    last: Name
+
+
+class TypedExtras(BaseModel, extra="allow"):
+    __pydantic_extra__: dict[p.constr(max_length=1), int]
+    long_name: bool
+
+
+class Strict(BaseModel, strict=True):
+    counts: dict[int, Level]
+    when: dt.datetime
+    price: Decimal
+    pair: tuple[Colour, p.ByteSize]
+
+
+class ByName(BaseModel, extra="allow", populate_by_name=True):
+    user_id: int = Field(0, alias="userId")
+
+
+class Leaf(BaseModel, alias_generator=to_camel):
+    node_kind: Literal["leaf"] = "leaf"
+
+
+class Branch(BaseModel, alias_generator=to_camel):
+    node_kind: Literal["branch"] = "branch"
+    child: "Leaf | Branch" = Field(discriminator="node_kind")
+
+
+SAME = p.AfterValidator(lambda value: value)
+
 TYPES = [
+    Sizes,
+    Configured,
+    TypedExtras,
+    Strict,
+    Branch,
+    p.ByteSize,
+    Annotated[p.ByteSize, Field(le=1000)],
+    Annotated[p.Base64Bytes, Field(min_length=4, max_length=4)],
+    Annotated[p.Base64Str, Field(min_length=5)],
+    Annotated[p.SecretBytes, Field(max_length=3)],
+    Annotated[Decimal, SAME, Field(gt=100)],
+    Annotated[int | str, Field(gt=5)],
+    Annotated[int | str, Field(min_length=1)],
+    dict[Annotated[int, SAME, Field(gt=100)], None],
+    dict[Annotated[bytes, Field(max_length=2)], None],
+    dict[p.EmailStr, None],
+    Counter[int],
+    OrderedDict[int, None],
+    defaultdict[Level, list[int]],
+    Mapping[p.UUID4, int],
+    Sequence[p.NonPositiveInt],
+    Hashable,
+    set[Hashable],
+    set[Pair],
+    set[tuple[int, Frozen | None]],
+    re.Pattern,
+    p.Secret[dt.date],
+    p.RedisDsn,
+    p.MongoDsn,
+    p.AnyWebsocketUrl,
+    p.UUID1,
+    p.FiniteFloat,
+    p.PastDatetime,
+    p.FutureDate,
+    ipaddress.IPv6Network,
+    ipaddress.IPv6Interface,
+    ZoneInfo,
     set[str],
     set[Any],
     Annotated[frozenset[Colour], Field(min_length=2)],
@@ -205,6 +299,12 @@ def test_pydantic_accepts_what_is_generated(tokenizer, walker, python_type):
         (dt.time, ['"10:30:00"', '"10:30:00Z"'], ['"24:00:00"']),
         (p.NaiveDatetime, ['"2024-01-02T03:04:05"'], ['"2024-01-02T03:04:05Z"']),
         (Annotated[Cat | Dog, Field(discriminator="kind")], ['{"kind": "cat"}'], ["{}"]),
+        (Branch, ['{"child": {"nodeKind": "leaf"}}'], ['{"child": {}}']),
+        (ByName, ['{"userId": 1, "other": "x"}'], ['{"user_id": "x"}']),
+        (TypedExtras, ['{"long_name": true, "a": 1}'], ['{"long_name": true, "ab": 1}']),
+        (p.ByteSize, ['"1.5 GiB"', '"10kb"', '"7"', "12"], ['"1 apples"', '"kb"', "-1"]),
+        (Annotated[p.Base64Str, Field(min_length=2, max_length=2)], ['"YWI="'], ['"YQ=="']),
+        (Counter[int], ['{"1": 2}'], ['{"a": 2}']),
         (Cat, ["{}"], ['{"unknown": 1}']),
         (Open, ['{"a": 1, "unknown": 1}'], ["{}"]),
     ],
@@ -214,16 +314,38 @@ def test_everyday_values_are_admitted_and_known_traps_are_not(tokenizer, python_
     assert [text for text in good + bad if constraint.accepts(text)] == good
 
 
+class Overlapping(BaseModel):
+    names: list[str]
+    first: int = Field(validation_alias=p.AliasChoices(p.AliasPath("names", 0), "first"))
+
+
+class Skipped(BaseModel):
+    a: SkipJsonSchema[int]
+
+
 class Nested(BaseModel):
     a: int = Field(validation_alias=p.AliasPath("b", "c"))
 
 
+@pytest.mark.filterwarnings("ignore:The `PaymentCardNumber` class is deprecated")
 @pytest.mark.parametrize(
     ("python_type", "words"),
     [
         (Annotated[dt.time, Field(gt=dt.time(9))], "'gt' on a time"),
         (p.Json[int], "Json"),
         (Nested, "AliasPath"),
+        (Overlapping, "inside the field 'names'"),
+        (Skipped, "'a' is required"),
+        (p.FilePath, "FilePath"),
+        (p.DirectoryPath, "DirectoryPath"),
+        (p.NewPath, "NewPath"),
+        (p.ImportString, "ImportString"),
+        (p.ImportString[int], "ImportString"),
+        (p.types.PaymentCardNumber, "PaymentCardNumber"),
+        (re.Pattern[bytes], "no bytes"),
+        (set[Unhashable], "hashed"),
+        (set[tuple[int, Any]], "hashed"),
+        (set[int | Sequence[int]], "hashed"),
         (p.constr(pattern="[a-z&&[^aeiou]]"), "combines classes"),
         (set[list[int]], "hashed"),
         (set[Cat], "hashed"),

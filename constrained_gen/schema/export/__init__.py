@@ -29,8 +29,9 @@ def response_format(spec: object, name: str | None = None) -> dict[str, Any]:
         raise ValueError(f"name must be 1 to 64 ASCII letters, digits, _ or -; got {name!r:.80}.")
     if bundle.loose:
         warnings.warn(
-            "JSON Schema cannot limit a number's digits, or the range of a number in a string, so "
-            "the response_format admits more than the constraint. Validate the server's replies.",
+            "JSON Schema has no keyword for some of the limits, such as a date's bounds or a "
+            "number's digits, so the response_format admits more than the constraint. Validate "
+            "the server's replies.",
             stacklevel=3,
         )
     if violation := next(violations(bundle.schema), None):

@@ -7,9 +7,9 @@ import re
 from collections import Counter
 from typing import Any
 
-from constrained_gen.schema import python_patterns
 from constrained_gen.schema.algebra import syntax
 from constrained_gen.schema.algebra.document import Document, Subschema, draft_of
+from constrained_gen.schema.python import portable_schema_of
 from constrained_gen.schema.specs import JsonSpec
 
 Schema = dict[str, Any]
@@ -23,7 +23,6 @@ _NESTED = {
     *("items", "prefixItems", "additionalItems", "unevaluatedItems"),
     *("additionalProperties", "unevaluatedProperties"),
 }
-_FLOAT_DIGITS = python_patterns.decimal(15, None, False)  # longer numbers are valid too
 _INTEGER = "-?(0|[1-9][0-9]*)"
 
 
@@ -31,10 +30,12 @@ class Bundle:
     """The schema in draft 2020-12, with all that it refers to under `$defs`."""
 
     def __init__(self, spec: JsonSpec):
-        root = json.loads(spec.schema)
+        root, self.loose = json.loads(spec.schema), False  # whether a limit was lost
+        if spec.python_type is not None:
+            portable, self.loose = portable_schema_of(spec.python_type)
+            root = json.loads(json.dumps(portable))  # so that no two subschemas are one object
         self._document = Document(root, json.loads(spec.documents))
         self._draft = draft_of(root.get("$schema", "") if isinstance(root, dict) else "")[1]
-        self.loose = False  # whether a limit was lost
         subschema = self._document.root
         # pydantic gives a recursive model as a bare reference, and OpenAI wants the object.
         if isinstance(root, dict) and syntax.keywords(self._document, subschema).keys() == {"$ref"}:
@@ -59,12 +60,6 @@ class Bundle:
                 references.append({"$ref": self._uri(subschema, key)})
             elif key in _BY_KEY:
                 found[key] = {name: self._child(subschema, one) for name, one in value.items()}
-            elif key == "anyOf":
-                # A Decimal's string form cannot keep its bounds, and adds no value to the number.
-                kept = [
-                    b for b in value if not (isinstance(b, dict) and b.get("x-number") in value)
-                ]
-                found[key] = self._child(subschema, kept)
             else:
                 found[key] = self._child(subschema, value) if key in _NESTED else value
         self._spell_numbers(found)
@@ -119,7 +114,7 @@ class Bundle:
 
     def _spell_numbers(self, node: Schema) -> None:
         """Our own keywords mean nothing to a server."""
-        self.loose |= node.pop("x-spelling", _FLOAT_DIGITS) != _FLOAT_DIGITS
+        self.loose |= node.pop("x-spelling", None) is not None
         if isinstance(number := node.pop("x-number", None), dict):
             self.loose |= bool(number.keys() - {"type", "x-spelling"})
             plain = _INTEGER + ("" if number.get("type") == "integer" else r"(\.[0-9]+)?")

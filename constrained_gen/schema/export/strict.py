@@ -18,8 +18,10 @@ _STRICT_KEYWORDS = {
 _STRICT_FORMATS = {
     *("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid"),
 }
-# Lookarounds, flags and Python's anchors.
-_UNPORTABLE = re.compile(r"(?<!\\)(\\\\)*(\(\?[^:]|\\[AZz])")
+# Lookarounds, flags, and escapes that only some dialects have.
+_UNPORTABLE = re.compile(r"(?<!\\)(\\\\)*(\(\?[^:]|\\[AZzpP]|\\u\{)")
+# The API rejects quotes and line breaks in a schema's strings. Other escapes are treated alike.
+_ESCAPED = re.compile(r'["\\\x00-\x1f]')
 
 
 def violations(root: Schema) -> Iterator[str]:
@@ -62,14 +64,20 @@ def _faults(node: Schema) -> Iterator[str]:
             yield "is an open object. List its properties, and set additionalProperties to false"
         if odd := sorted(node.get("properties", {}).keys() ^ set(node.get("required", ()))):
             yield f"must require all its keys, also {odd[0]!r}. Drop the default, and allow null"
-    elif "required" in node:
-        yield "has 'required' outside an object. Move it into each branch"
+    elif odd := sorted(node.keys() & {"required", "properties", "additionalProperties"}):
+        yield f"has {odd[-1]!r} outside an object. Move it into each branch"
+    listed = [*node.get("enum", ()), node.get("const"), *node.get("properties", ())]
+    for value in listed:
+        if isinstance(value, list | dict):
+            yield "lists an array or an object as a value. Describe it with a schema"
+        elif isinstance(value, str) and _ESCAPED.search(value):
+            yield f"has {value!r:.40}, with a quote, backslash or control character. Rename it"
     if "array" in types(node) and "items" not in node:
         yield "does not describe its items. Add `items`"
     if node.get("format", "date") not in _STRICT_FORMATS:
         yield f"has the format {node['format']!r}, which strict mode lacks. Use a pattern"
     if _UNPORTABLE.search(node.get("pattern", "")):
-        yield "has a pattern with a lookaround, a flag or Python's own syntax. Use a plainer one"
+        yield "has a pattern with a lookaround, a flag or a rare escape. Use a plainer one"
 
 
 def _walk(node: Any, pointer: str, level: int = 0) -> Iterator[tuple[str, Schema, int]]:

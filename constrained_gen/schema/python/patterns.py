@@ -8,6 +8,8 @@ import string
 import zoneinfo
 from typing import Any
 
+from pydantic import ByteSize
+
 from constrained_gen.errors import UnsupportedSchema
 from constrained_gen.schema.regular.formats import (
     ATEXT,
@@ -56,8 +58,8 @@ _V6_NETWORK = "|".join(
 )
 
 
-def _base64(extra: str) -> str:
-    """Of ASCII text, which suits the types that decode to bytes and those that decode to str."""
+def _base64(extra: str, low: int = 0, high: int | None = None) -> str:
+    """Of `low` to `high` ASCII characters, which suits both bytes and str."""
     digits = string.ascii_uppercase + string.ascii_lowercase + string.digits + extra
 
     def without(bits: int) -> str:
@@ -66,8 +68,21 @@ def _base64(extra: str) -> str:
         )
 
     first, second = without(32), without(8)
-    tail = f"{first}({without(15)}==|{second}{without(3)}=)"
-    return f"({first}{second}{without(2)}{without(0)})*({tail})?"
+    three = f"{first}{second}{without(2)}{without(0)}"
+    tails = ["", f"{first}{without(15)}==", f"{first}{second}{without(3)}="]
+    if not low and high is None:
+        return f"({three})*({'|'.join(tails)})"
+    return _blocks(three, tails, low, high)
+
+
+def _blocks(three: str, tails: list[str], low: int, high: int | None) -> str:
+    """`low` to `high` bytes: blocks of three, and then the tail for none, one or two more."""
+    ways = []
+    for size, tail in enumerate(tails):
+        least, most = max(0, -((size - low) // 3)), "" if high is None else (high - size) // 3
+        if isinstance(most, str) or least <= most:
+            ways.append(f"({three}){{{least},{most}}}{tail}")
+    return "|".join(ways) or "[^\\s\\S]"
 
 
 _FORMATS = {
@@ -93,13 +108,23 @@ def for_format(name: Any) -> str | None:
     return _FORMATS.get(name) if isinstance(name, str) else None
 
 
+def for_byte_size(schema: Any) -> str | None:
+    """For the core schema of a `ByteSize`; None for that of another validator."""
+    kind = getattr(schema["function"]["function"], "__self__", None)
+    if not (isinstance(kind, type) and issubclass(kind, ByteSize)):
+        return None
+    return f"{_REAL}( ?(?i:{'|'.join(map(re.escape, kind.byte_sizes))}))?"
+
+
 def encoded(encoding: str, low: int, high: int | None) -> str:
-    """`low` to `high` bytes in hex or in base64."""
+    """`low` to `high` bytes: "hex", any "bytes" in base64, or ASCII in "base64" or "base64url"."""
     if encoding == "hex":
         return f"([0-9a-fA-F]{{2}}){{{low},{'' if high is None else high}}}"
-    if not low and high is None:
-        return _FORMATS["base64url"]
-    return f"([a-zA-Z0-9_-]{{4}}){{{-(-low // 3)},{'' if high is None else high // 3}}}"
+    if encoding == "bytes":
+        digit = "[a-zA-Z0-9_-]"
+        tails = ["", f"{digit}[AQgw]==", f"{digit}{{2}}[AEIMQUYcgkosw048]="]
+        return _blocks(f"{digit}{{4}}", tails, low, high)
+    return _base64("+/" if encoding == "base64" else "-_", low, high)
 
 
 def decimal(digits: int, places: int | None, fixed: bool) -> str:

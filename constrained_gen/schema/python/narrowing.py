@@ -1,0 +1,260 @@
+"""A JSON schema for a Python type, such that pydantic accepts every value in it.
+
+pydantic's own schema describes a type for readers and admits much that its validator refuses:
+any string for a Decimal, any key for `dict[int, ...]`. This one narrows those.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from enum import Enum
+from typing import Any
+
+from constrained_gen.errors import UnsupportedSchema
+from constrained_gen.schema.python import patterns
+from constrained_gen.schema.python.keys import Schema, refusal
+from constrained_gen.schema.python.structure import (
+    BOUNDS,
+    Structure,
+    bounded_number,
+    generate,
+    with_pattern,
+)
+
+# Left on a schema until annotations have added their lengths.
+_URL, _ENCODING, _DECODED = "x-url", "x-encoding", "x-decoded"
+_SCALAR = {"type": ["string", "number", "boolean", "null"]}
+_ASCII = r"[\x00-\x7f]*"
+_ON_DISK = "it depends on what is on the disk; use Path, or a Literal of the paths"
+# pydantic's validators that no grammar can stand in for, by their qualified names.
+_UNENFORCEABLE = {
+    "PathType.validate_file": ("FilePath", _ON_DISK),
+    "PathType.validate_directory": ("DirectoryPath", _ON_DISK),
+    "PathType.validate_new": ("NewPath", _ON_DISK),
+    "PathType.validate_socket": ("SocketPath", _ON_DISK),
+    "import_string": ("ImportString", "it imports what the model names; use a Literal"),
+    "PaymentCardNumber.validate": ("PaymentCardNumber", "it has a checksum; use a pattern"),
+    "pattern_bytes_validator": ("Pattern[bytes]", "JSON has no bytes; use Pattern[str]"),
+}
+_UNHASHABLE = {"list", "dict", "set", "deque", "typed-dict", "counter", "ordered-dict", "any"}
+
+
+def schema_of(python_type: Any) -> Schema:
+    return generate(python_type, _Narrowing, _narrow_text)
+
+
+def _narrow_text(node: Schema) -> None:
+    name, encoding = node.get("format"), node.pop(_ENCODING, None)
+    decoded = node.pop(_DECODED, {})
+    if name in ("base64", "base64url"):
+        if encoding not in (None, "utf8"):
+            raise refusal("Base64Bytes", "val_json_bytes would decode it twice; use bytes")
+        for key, length in decoded.items():
+            if node.get(key) == length:
+                del node[key]
+        pattern = patterns.encoded(name, decoded.get("minLength", 0), decoded.get("maxLength"))
+    elif encoding in ("base64", "hex"):
+        low, high = node.pop("minLength", 0), node.pop("maxLength", None)
+        pattern = patterns.encoded("hex" if encoding == "hex" else "bytes", low, high)
+    elif encoding and "maxLength" in node:  # the limit counts bytes, and the schema's characters
+        pattern = _ASCII
+    elif (known := patterns.for_format(name)) is not None:
+        pattern = known
+    else:
+        if node.pop(_URL, False) and "maxLength" in node:
+            node["maxLength"] -= 2  # pydantic adds a slash to a bare host, or a zero to an address
+        return
+    node.pop("format", None)
+    node.update(with_pattern(node, pattern))
+
+
+class _Narrowing(Structure):
+    def generate_inner(self, schema: Any) -> Schema:
+        found = super().generate_inner(schema)
+        function = _function(schema)
+        ours = str(getattr(function, "__module__", "")).startswith("pydantic")
+        known = _UNENFORCEABLE.get(getattr(function, "__qualname__", "")) if ours else None
+        if known and not found.keys() & {"enum", "const"}:  # unless the user lists the values
+            raise refusal(*known)
+        return found
+
+    def function_after_schema(self, schema: Any) -> Schema:
+        if pattern := patterns.for_byte_size(schema):
+            text = with_pattern(self.str_schema({"type": "str"}), pattern)
+            return {"anyOf": [text, {"type": "integer", "minimum": 0}]}
+        found = super().function_after_schema(schema)
+        # A length that is checked after validation counts what a Base64 type has decoded.
+        given = getattr(_function(schema), "keywords", {})
+        ends = (end for end in ("min", "max") if f"{end}_length" in given)
+        lengths = {f"{end}Length": given[f"{end}_length"] for end in ends}
+        return found | {_DECODED: found.get(_DECODED, {}) | lengths} if lengths else found
+
+    def str_schema(self, schema: Any) -> Schema:
+        found = super().str_schema(schema)
+        if schema.get("ascii_only"):
+            found = with_pattern(found, _ASCII)
+        stripped = schema.get("strip_whitespace") or self.config.get("str_strip_whitespace")
+        if stripped and found.keys() & {"minLength", "pattern"}:
+            return with_pattern(found, r"(\S([\s\S]*\S)?)?")
+        return found
+
+    def chain_schema(self, schema: Any) -> Schema:
+        hashed = any(step.get("cls") is Hashable for step in schema["steps"])
+        return dict(_SCALAR) if hashed else super().chain_schema(schema)
+
+    def literal_schema(self, schema: Any) -> Schema:
+        _refuse_odd_values(schema["expected"])
+        return super().literal_schema(schema)
+
+    def enum_schema(self, schema: Any) -> Schema:
+        _refuse_odd_values(schema["members"])
+        return super().enum_schema(schema)
+
+    def is_subclass_schema(self, schema: Any) -> Schema:
+        raise refusal("type", "no JSON value is a class")
+
+    def bytes_schema(self, schema: Any) -> Schema:
+        found = {"type": "string", _ENCODING: self.config.get("val_json_bytes", "utf8")}
+        self.update_with_validations(found, schema, self.ValidationsMapping.bytes)
+        return found
+
+    def decimal_schema(self, schema: Any) -> Schema:
+        number = bounded_number(schema)
+        digits, places = schema.get("max_digits"), schema.get("decimal_places")
+        # A JSON number reaches pydantic as a float, which keeps 15 digits.
+        number["x-spelling"] = patterns.decimal(min(digits or 15, 15), places, digits is not None)
+        if "multipleOf" in number:
+            return number
+        text = {**number, "x-spelling": patterns.decimal(digits or 28, places, digits is not None)}
+        return {"anyOf": [number, _spelt(number if number.keys() & BOUNDS.values() else text)]}
+
+    def fraction_schema(self, schema: Any) -> Schema:
+        number = bounded_number(schema) | {"x-spelling": patterns.decimal(15, None, False)}
+        if number.keys() & BOUNDS.values():
+            return number
+        return {"anyOf": [number, {"type": "string", "format": "fraction"}]}
+
+    def complex_schema(self, schema: Any) -> Schema:
+        return _string(patterns.COMPLEX)
+
+    def date_schema(self, schema: Any) -> Schema:
+        return _dated({"type": "string", "format": "date"}, schema, margin=0)
+
+    def datetime_schema(self, schema: Any) -> Schema:
+        # Two days cover any difference between time zones.
+        return _dated(_zoned(schema, "date-time"), schema, margin=2)
+
+    def time_schema(self, schema: Any) -> Schema:
+        _refuse_bounds(schema, "time")
+        return _zoned(schema, "time")
+
+    def timedelta_schema(self, schema: Any) -> Schema:
+        _refuse_bounds(schema, "timedelta")
+        return _string(patterns.TIMEDELTA)
+
+    def url_schema(self, schema: Any) -> Schema:
+        found = _string(patterns.url(schema.get("allowed_schemes"))) | {_URL: True}
+        if (longest := schema.get("max_length") or patterns.URL_LENGTH) < patterns.URL_LENGTH:
+            found["maxLength"] = longest
+        return found
+
+    def multi_host_url_schema(self, schema: Any) -> Schema:
+        return self.url_schema(schema)
+
+    def uuid_schema(self, schema: Any) -> Schema:
+        if schema.get("version") is None:
+            return super().uuid_schema(schema)
+        return _string(patterns.uuid(schema["version"]))
+
+    def json_schema(self, schema: Any) -> Schema:
+        raise UnsupportedSchema(
+            "Cannot enforce pydantic's Json type. Use the type inside it.", "Json"
+        )
+
+    def set_schema(self, schema: Any) -> Schema:
+        return self._of_hashable(super().set_schema(schema), schema)
+
+    def frozenset_schema(self, schema: Any) -> Schema:
+        return self._of_hashable(super().frozenset_schema(schema), schema)
+
+    def _of_hashable(self, found: Schema, schema: Any) -> Schema:
+        if not found.get("items"):
+            return found | {"items": dict(_SCALAR)}
+        if not self._is_hashable(schema["items_schema"], set()):
+            raise refusal("set", "its items cannot be hashed; use tuples or frozen models")
+        return found
+
+    def _is_hashable(self, schema: Any, seen: set[str]) -> bool:
+        kind = schema["type"]
+        if kind == "definition-ref":
+            new = schema["schema_ref"] not in seen
+            seen.add(schema["schema_ref"])
+            return not new or self._is_hashable(self.core_definitions[schema["schema_ref"]], seen)
+        if kind in ("model", "dataclass"):
+            method = schema["cls"].__hash__
+            # The methods that pydantic and dataclasses write hash the fields. Others we trust.
+            origin = getattr(getattr(method, "__code__", None), "co_filename", "")
+            written = origin == "<string>" or getattr(method, "__name__", "") == "hash_func"
+            if not written:
+                return method is not None
+        if kind in ("frozenset", "function-after", "function-wrap", "function-plain"):
+            return True  # what a validator returns is up to it
+        return kind not in _UNHASHABLE and all(
+            self._is_hashable(part, seen) for part in _parts(schema)
+        )
+
+
+def _parts(schema: Any) -> Iterator[Any]:
+    """The core schemas inside one, as far as they make up its value."""
+    yield from (schema[name] for name in ("schema", "lax_schema", "json_schema") if name in schema)
+    for name in ("choices", "fields", "items_schema", "arguments_schema"):
+        inner = schema.get(name, ())
+        if isinstance(inner, dict):
+            inner = [inner] if name.endswith("schema") else inner.values()
+        for part in inner:
+            part = part[0] if isinstance(part, tuple) else part  # a choice with a label
+            if isinstance(part, dict):
+                yield part if "type" in part else part["schema"]
+
+
+def _function(schema: Any) -> Any:
+    """The validator of a core schema that has one."""
+    holder = schema.get("function")
+    return holder.get("function") if isinstance(holder, dict) else None
+
+
+def _refuse_odd_values(values: list[Any]) -> None:
+    for value in values:
+        plain = value.value if isinstance(value, Enum) else value
+        if not isinstance(plain, str | int | float | list | dict | None):
+            raise refusal("Enum or Literal", f"pydantic does not read {value!r} from JSON")
+
+
+def _string(pattern: str) -> Schema:
+    return with_pattern({"type": "string"}, pattern)
+
+
+def _spelt(number: Schema) -> Schema:
+    return {"type": "string", "x-number": number}
+
+
+def _zoned(schema: Any, name: str) -> Schema:
+    zone = schema.get("tz_constraint")
+    return (
+        {"type": "string", "format": name}
+        if zone == "aware"
+        else _string(patterns.clock(name, zone))
+    )
+
+
+def _dated(found: Schema, schema: Any, margin: int) -> Schema:
+    pattern = patterns.days(schema, margin)
+    return found if pattern is None else with_pattern(found, pattern + ".*")
+
+
+def _refuse_bounds(schema: Any, name: str) -> None:
+    for key in BOUNDS:
+        if schema.get(key) is not None:
+            raise UnsupportedSchema(
+                f"Cannot enforce {key!r} on a {name}. Check it in a validator instead.", key
+            )
