@@ -13,7 +13,7 @@ from constrained_gen.errors import (
 
 if TYPE_CHECKING:
     from constrained_gen import kernels
-    from constrained_gen.api.builders import choice, json_schema, lark, regex
+    from constrained_gen.api.builders import choice, gbnf, json_schema, lark, regex
     from constrained_gen.api.constraint import Constraint, logits_processor
     from constrained_gen.api.generation import generate, stream
     from constrained_gen.api.llm import LLM
@@ -43,6 +43,7 @@ __all__ = [
     "choice",
     "clamp",
     "doctor",
+    "gbnf",
     "generate",
     "json_schema",
     "kernels",
@@ -70,6 +71,7 @@ _HOMES = {
     "generate": "api.generation",
     "json_schema": "api.builders",
     "lark": "api.builders",
+    "gbnf": "api.builders",
     "logits_processor": "api.constraint",
     "rank": "api.ranking",
     "regex": "api.builders",

@@ -15,7 +15,7 @@ from constrained_gen.grammar.structural.spec import Calling, ReplySpec, Thinking
 from constrained_gen.schema import sources
 from constrained_gen.schema.foreign import foreign_spec
 from constrained_gen.schema.regular.patterns import with_flags
-from constrained_gen.schema.specs import ChoiceSpec, JsonSpec, LarkSpec, RegexSpec, Spec
+from constrained_gen.schema.specs import ChoiceSpec, GbnfSpec, JsonSpec, LarkSpec, RegexSpec, Spec
 from constrained_gen.schema.text import distinct_options
 from constrained_gen.vocabulary import Vocabulary, head_width, stops, tag_tokens
 
@@ -91,12 +91,27 @@ def lark(
     engine: str | None = None,
     thinking: Thinking | None = None,
 ) -> Constraint:
-    """Text in the language of a grammar in llguidance's dialect of Lark."""
+    """Text that the `lark` package parses with this grammar. llguidance's dialect serves too."""
     if foreign := foreign_spec(grammar):
         return build(foreign, tokenizer, model, eos_token_id, engine, thinking)
     if not isinstance(grammar, str):
         raise TypeError(f"lark() takes the grammar's text, got {type(grammar).__name__}.")
     return build(LarkSpec(grammar), tokenizer, model, eos_token_id, engine, thinking)
+
+
+def gbnf(
+    grammar: str,
+    tokenizer: Any,
+    *,
+    model: Any = None,
+    eos_token_id: EosIds = None,
+    engine: str | None = None,
+    thinking: Thinking | None = None,
+) -> Constraint:
+    """Text in the language of a grammar in GBNF, the notation of llama.cpp."""
+    if not isinstance(grammar, str):
+        raise TypeError(f"gbnf() takes the grammar's text, got {type(grammar).__name__}.")
+    return build(GbnfSpec(grammar), tokenizer, model, eos_token_id, engine, thinking)
 
 
 def _with_options(foreign: Spec, options: Spec) -> Spec:

@@ -23,6 +23,7 @@ _CLASSES: dict[str, Any] = {
     "regex": specs.RegexSpec,
     "choice": specs.ChoiceSpec,
     "lark": specs.LarkSpec,
+    "gbnf": specs.GbnfSpec,
     "parser": specs.ParserSpec,
     "automaton": specs.Automaton,
     "combination": specs.Combination,

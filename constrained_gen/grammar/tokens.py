@@ -33,6 +33,9 @@ class Speller:
         """Whether each byte is a token, so that the text takes at most its length."""
         return not text.translate(None, self.alphabet)
 
+    def can_spell(self, text: bytes) -> bool:
+        return self.has_bytes(text) or self.count(text) < math.inf
+
     def count(self, text: bytes) -> float:
         """Infinite if the tokens cannot spell it."""
         ends = range(len(text), 0, -_BLOCK)

@@ -33,6 +33,11 @@ class LarkSpec(TextSpec):
 
 
 @dataclass(frozen=True)
+class GbnfSpec(TextSpec):
+    grammar: str
+
+
+@dataclass(frozen=True)
 class JsonSpec:
     schema: str  # JSON text, so that equal schemas hash alike and nobody can change it
     whitespace: str = "flexible"
@@ -83,4 +88,4 @@ class ParserSpec(TextSpec):
     root: Part
 
 
-Spec = JsonSpec | RegexSpec | ChoiceSpec | LarkSpec | ParserSpec
+Spec = JsonSpec | RegexSpec | ChoiceSpec | LarkSpec | GbnfSpec | ParserSpec

@@ -193,7 +193,7 @@ def test_lark_finds_its_way_out_of_free_text(tokenizer):
 
 
 def test_lark_says_so_when_no_ending_is_found(tokenizer):
-    constraint = cg.lark("start: /a{5000}/", tokenizer)
+    constraint = cg.lark("%llguidance {}\nstart: /a{5000}/", tokenizer)
     with pytest.warns(UserWarning, match="may cut its output off"):
         constraint.logits_processor(max_new_tokens=10)
     with pytest.raises(cg.ConstraintError, match="min_tokens is unknown"):

@@ -46,6 +46,11 @@ class Matcher(ABC):
         """Whether the text so far is complete."""
 
     @property
+    def ending(self) -> bytes | None:
+        """A short text that completes this one, if the backend knows of one without a search."""
+        return None
+
+    @property
     def native(self) -> Any:
         """The matcher of llguidance that `fill_bitmask` asks, if another thread may run it."""
         return None

@@ -23,6 +23,8 @@ LONGEST = 2000
 
 def search_ending(matcher: Matcher, grammar: TokenGrammar, longest: int = LONGEST) -> bytes | None:
     """A text that the matcher, which is left as it was, takes and accepts."""
+    if (known := matcher.ending) is not None and grammar.ids.speller.can_spell(known):
+        return known
     walk = _Walk(matcher, grammar)
     while not matcher.accepting and len(walk.text) < longest and walk.step():
         pass

@@ -99,7 +99,7 @@ class BudgetPlanner:
         return found if found is not None and (known is None or self._spells(found)) else known
 
     def _spells(self, text: bytes) -> bool:
-        if self._speller.has_bytes(text) or self._speller.count(text) < math.inf:
+        if self._speller.can_spell(text):
             return True
         return bool(self.ids.openings) and self._speller.count(b" " + text) < math.inf
 

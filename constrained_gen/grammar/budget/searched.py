@@ -64,6 +64,8 @@ class SearchedBudget(EndingBudget):
 
     def _search(self, state: GrammarState, held: bytes | None, room: float) -> bytes | None:
         """An ending that fits. `held` is the one from before the last token."""
+        if self._fits(known := state.matcher.ending, room):
+            return known
         data = self._grammar.ids.spelling(state.tokens[-1], first=len(state.tokens) == 1)
         for guess in () if held is None else (b"", held.removeprefix(data), held):
             if self._fits(guess, room) and completes(state.matcher, self._grammar, guess):

@@ -36,6 +36,10 @@ _LIMITS = LLParserLimits(
 )
 # llguidance cannot roll these back.
 _IRREVERSIBLE = re.compile(r"[\[,]\s*(stop|max_tokens)\s*=")
+_LITERAL = re.compile(r'"(?:[^"\\\n]|\\.)*"i?|/(?:[^/\\\n]|\\.)+/[a-z]*')
+_GROUP = re.compile(r"\([^()\[\]]*\)|\[[^()\[\]]*\]")
+_OPTIONALS = re.compile(r"(?:\b\w+[?*] *)+")
+_OPTIONAL_PARTS = 1000
 # Copies of a matcher share one lexer, which only grows, so it is replaced now and then.
 _COPIES_PER_LEXER = 4096
 
@@ -48,12 +52,30 @@ def compile_grammar(
     spec: JsonSpec | RegexSpec | ChoiceSpec | LarkSpec, vocabulary: Vocabulary
 ) -> Grammar:
     if isinstance(spec, LarkSpec):
+        _check_optional_parts(spec.grammar)
         return LarkGrammar(spec.grammar, vocabulary)
     language = language_of(spec, vocabulary)
     grammar: Grammar = LarkGrammar(write(language), vocabulary, language)
     if not language.needs_check:
         grammar = CachingGrammar(grammar, language, vocabulary)
     return checked(grammar, language, vocabulary, counts_lengths=True)
+
+
+def _check_optional_parts(text: str) -> None:
+    """llguidance takes minutes over a long run of them."""
+    bare = _LITERAL.sub("x", text)
+    for _ in range(20):  # groups, from the innermost out
+        bare = _GROUP.sub(lambda group: _as_one_part(group[0]), bare)
+    _as_one_part(bare)
+
+
+def _as_one_part(group: str) -> str:
+    if any(len(re.findall("[?*]", run)) > _OPTIONAL_PARTS for run in _OPTIONALS.findall(group)):
+        raise ConstraintError(
+            f"The grammar has over {_OPTIONAL_PARTS} optional parts in a row, which is too many "
+            "for llguidance's dialect. Write it in plain Lark, or use a repeat."
+        )
+    return " x?" if group[:1] == "[" else " x"
 
 
 class LarkGrammar(Grammar):

@@ -1,0 +1,1 @@
+"""Context-free grammars: reading Lark and GBNF, and parsing text under them."""
