@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import json
 import re
+import warnings
 from collections.abc import Iterator
 from functools import cache, cached_property, partial
 from typing import Any
 
 import pydantic
+import regex
 from referencing import Registry
 from referencing.exceptions import Unresolvable
 
@@ -16,6 +18,14 @@ from constrained_gen.errors import ConstraintError
 from constrained_gen.schema.algebra.document import draft_of
 from constrained_gen.schema.regular import formats
 from constrained_gen.schema.regular.patterns import PatternError, SchemaPattern
+
+_BY_NAME = {"properties", "patternProperties", "$defs", "definitions"}
+_BY_NAME |= {"dependencies", "dependentSchemas", "dependentRequired"}
+# From references that loop, and from what is malformed in a part that the grammar had no need of.
+_UNREADABLE = (
+    *(RecursionError, Unresolvable, AttributeError, TypeError),
+    *(re.error, regex.error, TimeoutError),
+)
 
 
 class TypeValidator:
@@ -32,6 +42,8 @@ class TypeValidator:
 
 
 class SchemaValidator:
+    """jsonschema, taught to read a schema as we do. Where it still cannot, a warning says so."""
+
     def __init__(self, schema: str, documents: str):
         self._schema, self._documents = schema, documents
 
@@ -39,8 +51,13 @@ class SchemaValidator:
         value = json.loads(text)
         try:
             error = next(self._validator.iter_errors(value), None)
-        except (re.error, PatternError, RecursionError, Unresolvable, AttributeError, TypeError):
-            # jsonschema cannot read all that we enforce: `\p{L}`, reference loops, mixed drafts.
+        except _UNREADABLE as cause:
+            # The value has passed the grammar, so it is not thrown away.
+            warnings.warn(
+                "The output follows the constraint, but jsonschema could not check it once more: "
+                f"{type(cause).__name__}: {cause!s:.200}",
+                stacklevel=2,
+            )
             return value
         if error is not None:
             path = error.json_path
@@ -49,46 +66,60 @@ class SchemaValidator:
 
     @cached_property
     def _validator(self) -> Any:
-        contents = json.loads(self._schema)
-        uri = contents.pop("$schema", "") if isinstance(contents, dict) else ""
-        draft, specification = draft_of(uri)
-        others = json.loads(self._documents).items()
+        root = json.loads(self._schema)
+        declared = root.get("$schema", "") if isinstance(root, dict) else ""
+        draft, specification = draft_of(declared)
         registry: Registry[Any] = Registry().with_resources(
-            (uri, specification.create_resource(_with_patterns(document)))
-            for uri, document in others
+            (uri, specification.create_resource(_prepared(document)))
+            for name, document in json.loads(self._documents).items()
+            for uri in (name, f"./{name}")
         )
-        return _validator_class(draft, not uri)(_with_patterns(contents), registry=registry)
+        return _validator_class(draft, not declared)(_prepared(root), registry=registry)
 
 
-def _with_patterns(node: Any) -> Any:
-    """Each pattern is parsed once, and kept with the schema."""
+def _prepared(node: Any) -> Any:
+    """With patterns that keep their terms, and no `$schema`, which would change the validator."""
     if isinstance(node, list):
-        return list(map(_with_patterns, node))
-    if isinstance(node, dict):
-        return {
-            key: SchemaPattern(one)
-            if key == "pattern" and isinstance(one, str)
-            else _with_patterns(one)
-            for key, one in node.items()
-        }
-    return node
+        return list(map(_prepared, node))
+    if not isinstance(node, dict):
+        return node
+    found = {}
+    for key, value in node.items():
+        if key in _BY_NAME and isinstance(value, dict):
+            kind = SchemaPattern if key == "patternProperties" else str
+            found[key] = {kind(name): _prepared(one) for name, one in value.items()}
+        elif key == "pattern" and isinstance(value, str):
+            found[key] = SchemaPattern(value)
+        elif key != "$schema":
+            found[key] = value if key in ("const", "enum") else _prepared(value)
+    return found
 
 
-@cache  # making one takes far longer than a validation
+@cache  # making one takes far longer than a validation, and there are five drafts
 def _validator_class(draft: int, nullable: bool) -> Any:
     # With its optional format checkers, jsonschema takes seconds to import.
     import jsonschema
 
     name = {2019: 201909, 2020: 202012}.get(draft, draft)
     kind = getattr(jsonschema, f"Draft{name}Validator")
-    names = ("type", "$ref", "allOf", "anyOf", "oneOf") if nullable else ()
-    checks = {name: partial(_unless_null, kind.VALIDATORS[name]) for name in names}
-    extend: Any = jsonschema.validators.extend
+    old, new = jsonschema.Draft7Validator.VALIDATORS, jsonschema.Draft202012Validator.VALIDATORS
+    checks = {
+        "pattern": _pattern,
+        "patternProperties": _pattern_properties,
+        "additionalProperties": partial(_additional_properties, new["additionalProperties"]),
+        "items": partial(_items, old["items"], new["items"]),
+        "additionalItems": partial(_additional_items, old["additionalItems"]),
+    }
+    for key in kind.VALIDATORS.keys() & {"exclusiveMinimum", "exclusiveMaximum"}:
+        checks[key] = partial(_unless_flag, kind.VALIDATORS[key])
+    for key in ("type", "$ref", "allOf", "anyOf", "oneOf") if nullable else ():
+        checks[key] = partial(_unless_null, kind.VALIDATORS[key])
     # Formats tell the branches of a `oneOf` apart, whichever checkers are installed.
     checker = jsonschema.FormatChecker(())
     for known in formats.KNOWN:
         checker.checks(known)(partial(_has_format, known))
-    return partial(extend(kind, {**checks, "pattern": _pattern}), format_checker=checker)
+    extend: Any = jsonschema.validators.extend
+    return partial(extend(kind, checks), format_checker=checker)
 
 
 def _unless_null(check: Any, validator: Any, rule: Any, value: Any, schema: Any) -> Iterator[Any]:
@@ -97,12 +128,46 @@ def _unless_null(check: Any, validator: Any, rule: Any, value: Any, schema: Any)
         yield from check(validator, rule, value, schema) or ()
 
 
+def _unless_flag(check: Any, validator: Any, rule: Any, value: Any, schema: Any) -> Any:
+    """Draft 4's `"exclusiveMinimum": true` is not the bound 1."""
+    return () if isinstance(rule, bool) else check(validator, rule, value, schema)
+
+
+def _items(as_tuple: Any, for_all: Any, validator: Any, rule: Any, value: Any, schema: Any) -> Any:
+    """A list describes a tuple, in whichever draft."""
+    return (as_tuple if isinstance(rule, list) else for_all)(validator, rule, value, schema)
+
+
+def _additional_items(check: Any, validator: Any, rule: Any, value: Any, schema: Any) -> Any:
+    return check(validator, rule, value, schema) if isinstance(schema.get("items"), list) else ()
+
+
 def _pattern(validator: Any, pattern: SchemaPattern, value: Any, schema: Any) -> Iterator[Any]:
-    """`re` can backtrack for hours on a branch that fails; a term takes linear time."""
     from jsonschema import ValidationError
 
-    if isinstance(value, str) and not pattern.finds(value, wide=False):
+    if isinstance(value, str) and not _finds(pattern, value):
         yield ValidationError(f"{value!r} does not match {pattern!r}")
+
+
+def _pattern_properties(validator: Any, rule: Any, value: Any, schema: Any) -> Iterator[Any]:
+    for pattern, subschema in rule.items() if isinstance(value, dict) else ():
+        for key in filter(partial(_finds, pattern), value):
+            yield from validator.descend(value[key], subschema, path=key, schema_path=pattern)
+
+
+def _additional_properties(check: Any, validator: Any, rule: Any, value: Any, schema: Any) -> Any:
+    if isinstance(value, dict) and (patterns := schema.get("patternProperties")):
+        value = {k: v for k, v in value.items() if not any(_finds(one, k) for one in patterns)}
+        schema = {"properties": schema.get("properties", {})}
+    return check(validator, rule, value, schema)
+
+
+def _finds(pattern: SchemaPattern, text: str) -> bool:
+    """`re` has another dialect, and can backtrack for hours; a term takes linear time."""
+    try:
+        return pattern.finds(text, wide=False)
+    except PatternError:  # in a branch that the grammar had no need of
+        return regex.search(pattern, text, timeout=1) is not None
 
 
 def _has_format(name: str, value: Any) -> bool:
