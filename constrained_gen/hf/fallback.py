@@ -11,6 +11,7 @@ from transformers import LogitsProcessorList
 
 from constrained_gen.errors import ConstraintError
 from constrained_gen.grammar import CompiledConstraint
+from constrained_gen.hf.adapters import padding_shifts_prompts
 from constrained_gen.hf.processor import ConstraintProcessor, session_of
 from constrained_gen.hf.session import GenerateSession
 from constrained_gen.hf.settings import Settings
@@ -19,7 +20,14 @@ from constrained_gen.vocabulary import head_width, text_tokenizer
 
 # These see the batch, and may go by a row's place in it.
 _BATCH_KEYWORDS = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "streamer")
+_ROW_KEYWORDS = ("task_ids", "adapter_names", "language")  # may hold an entry for each row
 _ACTIVATIONS = 24  # per token, in hidden sizes, while a prompt is read
+
+
+class _Processors(LogitsProcessorList):
+    def __deepcopy__(self, memo: Any) -> _Processors:
+        """PEFT copies the keywords of `generate`, and we read the session from our processor."""
+        return self
 
 
 class StockBatch:
@@ -47,7 +55,7 @@ class StockBatch:
             **{name: _moved(value, device) for name, value in self._inputs.items()},
             **({"tokenizer": self._tokenizer} if settings.needs_tokenizer else {}),
             **settings.for_generate(
-                logits_processor=LogitsProcessorList(processors),
+                logits_processor=_Processors(processors),
                 max_new_tokens=self._budget,
                 eos_token_id=list(self._eos),
                 pad_token_id=settings.pad_token_id(self._tokenizer, self._eos[0]),
@@ -81,6 +89,9 @@ def padded(rows: Sequence[list[int]], pad: int, side: str) -> dict[str, torch.Te
 def must_stay_together(settings: Settings) -> bool:
     given = settings.kwargs
     by_row = any(isinstance(value, torch.Tensor) and value.ndim > 1 for value in given.values())
+    by_row |= any(
+        isinstance(given.get(name), list | tuple | torch.Tensor) for name in _ROW_KEYWORDS
+    )
     return by_row or any(given.get(name) for name in _BATCH_KEYWORDS)
 
 
@@ -96,7 +107,9 @@ def plan_batches(
     token_bytes = (2 * layers + _ACTIVATIONS) * hidden * model.dtype.itemsize
     copies = max(settings.value("num_beams") or 1, settings.value("num_return_sequences") or 1)
     scores_bytes, batches = 16 * head_width(model), list[list[int]]()
-    for budget, alike in groupby(sorted(sizes, key=sizes.__getitem__), lambda row: sizes[row][0]):
+    shared = 2 if padding_shifts_prompts(model) else 1  # the length too, or only the budget
+    ordered = sorted(sizes, key=sizes.__getitem__)
+    for (budget, *_), alike in groupby(ordered, lambda row: sizes[row][:shared]):
         batches.append([])
         for row in alike:
             row_bytes = copies * ((sizes[row][1] + budget) * token_bytes + scores_bytes)

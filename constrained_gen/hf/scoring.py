@@ -12,6 +12,7 @@ from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from transformers.modeling_outputs import BaseModelOutput
 
+from constrained_gen.hf.adapters import adapter_kind, virtual_tokens
 from constrained_gen.kernels.placement import input_device
 from constrained_gen.models.keywords import cache_keyword, takes
 from constrained_gen.vocabulary import head_width
@@ -79,15 +80,29 @@ class _Reader(ABC):
 
 
 def _read(model: Any, prompt: list[int]) -> _Reader:
-    ids = torch.tensor([prompt]).to(input_device(model))
+    ids, kind = torch.tensor([prompt]).to(input_device(model)), adapter_kind(model)
+    if kind in ("MULTITASK_PROMPT_TUNING", "POLY"):
+        raise TypeError(
+            f"A {kind} adapter needs task_ids, which rank() does not take. Use generate() with "
+            "choice() and task_ids=."
+        )
     if getattr(model.config, "is_encoder_decoder", False):
+        if getattr(model, "main_input_name", "input_ids") != "input_ids":
+            raise TypeError(
+                f"The model's encoder reads {model.main_input_name}, and rank() gives it text. "
+                "Use generate() with choice()."
+            )
         return _Encoded(model, ids)
     name = cache_keyword(model)
     # A recurrent state may take only one token at a time, or live in the model's own modules.
-    if name is not None and not getattr(model, "_is_stateful", False):
+    is_stateful = getattr(model, "_is_stateful", False)
+    # These adapters choose their weights by the whole text.
+    if name is not None and not is_stateful and kind not in ("ALORA", "XLORA"):
         output = model(input_ids=ids, use_cache=True, return_dict=True, **_last(model, 1))
         if _is_plain(output.get(name)):
-            return _Cached(model, name, output[name], output.logits[:, -1:].clone())
+            # The cache holds the virtual tokens, which PEFT would put in again at every pass.
+            rest = model.get_base_model() if virtual_tokens(model) else model
+            return _Cached(rest, name, output[name], output.logits[:, -1:].clone())
     return _Repeated(model, ids)
 
 
@@ -140,7 +155,6 @@ class _Encoded(_Reader):
 
     def __init__(self, model: Any, prompt: torch.Tensor):
         super().__init__(model)
-        self._states = model.get_encoder()(input_ids=prompt, return_dict=True).last_hidden_state
         config = model.generation_config
         start = config.decoder_start_token_id
         # As in `generate`. BART and its kin force a second token before the text.
@@ -151,12 +165,21 @@ class _Encoded(_Reader):
                 "model.generation_config.decoder_start_token_id."
             )
         self._start = torch.tensor([[t for t in opening if t is not None]]).to(self.device)
+        # Only PEFT's own forward adds the virtual tokens, and it counts rows by their prompts.
+        self._prompt = prompt if virtual_tokens(model) else None
+        if self._prompt is None:
+            self._states = model.get_encoder()(input_ids=prompt, return_dict=True).last_hidden_state
+        else:
+            output = model(input_ids=prompt, decoder_input_ids=self._start, return_dict=True)
+            self._states = output.encoder_last_hidden_state
         # One layer at a time makes keys and values from the states.
         self._row_bytes = 4 * self._states.nbytes
 
     def logits(self, ids: torch.Tensor) -> torch.Tensor:
         states = self._states.expand(len(ids), -1, -1)
+        prompts = {} if self._prompt is None else {"input_ids": self._prompt.expand(len(ids), -1)}
         logits: torch.Tensor = self._model(
+            **prompts,
             encoder_outputs=BaseModelOutput(last_hidden_state=states),
             decoder_input_ids=torch.cat([self._start.expand(len(ids), -1), ids], dim=1),
             use_cache=False,

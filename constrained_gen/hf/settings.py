@@ -11,6 +11,7 @@ from typing import Any
 from transformers import GenerationConfig, GenerationMixin
 
 from constrained_gen.errors import BudgetTooSmall
+from constrained_gen.hf.adapters import virtual_tokens
 from constrained_gen.hf.refusals import refuse_other_tokenizer, refuse_paged
 
 DEFAULT_MAX_NEW_TOKENS = 512
@@ -114,7 +115,7 @@ class Settings:
 
     @cached_property
     def context(self) -> int | None:
-        """The most tokens that the model is made for."""
+        """The most tokens that the model is made for, less an adapter's virtual ones."""
         config = self.model.config.get_text_config()
         length = getattr(config, "max_position_embeddings", None)
         if not length or length < 0:
@@ -123,8 +124,8 @@ class Settings:
         kind = rope and (rope.get("rope_type") or rope.get("type"))
         if kind in ("dynamic", "linear", "yarn"):  # these are set on top of a config, to extend it
             base = rope.get("original_max_position_embeddings") or length  # type: ignore[union-attr]
-            return int(max(length, base * (rope.get("factor") or 1)))  # type: ignore[union-attr]
-        return int(length)
+            length = max(length, base * (rope.get("factor") or 1))  # type: ignore[union-attr]
+        return int(length) - virtual_tokens(self.model)
 
     @cached_property
     def has_position_table(self) -> bool:

@@ -29,6 +29,9 @@ class TurnTakingStreamer(Generic[T]):
         self._answers: queue.SimpleQueue[tuple[T | BaseException, bool]] = queue.SimpleQueue()
         self._go_on: queue.SimpleQueue[bool] = queue.SimpleQueue()
 
+    def __deepcopy__(self, memo: Any) -> TurnTakingStreamer[T]:
+        return self  # PEFT copies the keywords of `generate`
+
     def answers(self, generate: Callable[..., Rows], device: str) -> Generator[T, None, None]:
         """After each step of `generate(streamer=self)`, what `parse` makes of the rows."""
         # Autocast is set per thread.
