@@ -21,7 +21,8 @@ test-notebooks: .venv/.installed-dev
 test-transformers4: .venv-transformers4/.installed
 	$(<D)/bin/python -m pytest tests/hf tests/runtime tests/grammar/test_backends.py tests/api/test_rank.py \
 		tests/api/test_stream.py tests/api/test_real_models.py tests/integrations/test_lmfe.py \
-		tests/integrations/test_outlines_samplers.py
+		tests/integrations/test_outlines_samplers.py tests/schema/test_python_types.py \
+		tests/schema/test_random_models.py tests/schema/test_export.py tests/schema/test_tools.py
 
 test-outlines0: .venv-outlines0/.installed
 	$(<D)/bin/python -c "import outlines.samplers"
@@ -45,7 +46,8 @@ lint: .venv/.installed-dev
 	touch $@
 
 # Older libraries, each in an install of its own.
-WITH_transformers4 := "transformers==4.57.*" lm-format-enforcer outlines_core pillow
+WITH_transformers4 := "transformers==4.57.*" lm-format-enforcer outlines_core pillow \
+	pydantic==2.12.0 email-validator "jsonschema[format-nongpl]"
 WITH_outlines0 := outlines==0.2.3
 
 .venv-%/.installed: setup.cfg constraints-dev.txt Makefile

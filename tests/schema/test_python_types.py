@@ -305,6 +305,15 @@ def test_pydantic_accepts_what_is_generated(tokenizer, walker, python_type):
         (p.ByteSize, ['"1.5 GiB"', '"10kb"', '"7"', "12"], ['"1 apples"', '"kb"', "-1"]),
         (Annotated[p.Base64Str, Field(min_length=2, max_length=2)], ['"YWI="'], ['"YQ=="']),
         (Counter[int], ['{"1": 2}'], ['{"a": 2}']),
+        (p.confloat(lt=1e17), ["9" * 16], ["9" * 17]),
+        (p.confloat(multiple_of=3), ["3" * 15], ["3" * 17]),
+        (p.condecimal(le=Decimal("0." + "9" * 20)), ["0.99"], ["1"]),
+        (dict[enum.Enum("Plain", "a b"), int], ["{}"], ['{"1": 1}']),
+        (Annotated[int, SAME, Field(gt=5), Field(gt=1)], ["6"], ["2"]),
+        (Annotated[str, Field(min_length=3), SAME, Field(min_length=1)], ['"abc"'], ['"a"']),
+        (Annotated[p.HttpUrl, Field(min_length=15)], ['"http://a.co/b.c"'], ['"http://a.co/././"']),
+        (Annotated[p.KafkaDsn, Field(max_length=30)], ['"kafka://a"'], [f'"kafka://{"a" * 20}"']),
+        (Annotated[p.AnyUrl, p.UrlConstraints(host_required=True)], ['"a://b"'], ['"file:///a"']),
         (Cat, ["{}"], ['{"unknown": 1}']),
         (Open, ['{"a": 1, "unknown": 1}'], ["{}"]),
     ],
@@ -312,6 +321,8 @@ def test_pydantic_accepts_what_is_generated(tokenizer, walker, python_type):
 def test_everyday_values_are_admitted_and_known_traps_are_not(tokenizer, python_type, good, bad):
     constraint = cg.json_schema(python_type, tokenizer)
     assert [text for text in good + bad if constraint.accepts(text)] == good
+    for text in good:
+        TypeAdapter(python_type).validate_json(text)
 
 
 class Overlapping(BaseModel):
@@ -349,6 +360,7 @@ class Nested(BaseModel):
         (p.constr(pattern="[a-z&&[^aeiou]]"), "combines classes"),
         (set[list[int]], "hashed"),
         (set[Cat], "hashed"),
+        (dict[p.RootModel[int], int], "hashed"),
         (Literal[b"a"], "does not read"),
         (Walker, "no JSON schema"),
     ],

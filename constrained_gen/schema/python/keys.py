@@ -12,6 +12,7 @@ Schema = dict[str, Any]
 
 # Left on a class's schema until all definitions are known: its fields' `[name, key]` pairs.
 FIELD_KEYS = "x-field-keys"
+NUMBER_ENUM = "x-number-enum"  # likewise, on an Enum that is an int or a float
 _SCALARS = ("string", "integer", "number", "boolean", "null")
 
 
@@ -112,7 +113,7 @@ def as_key(schema: Schema, definitions: Schema) -> Schema:
         return {"type": "string", "x-number": schema}
     if "$ref" in schema:
         target = definitions[schema["$ref"].rpartition("/")[2]]
-        if target.get("type") in ("integer", "number") and "enum" in target:  # an Enum
+        if NUMBER_ENUM in target:
             return {"enum": [json.dumps(value) for value in target["enum"]]}
         rules = {key: value for key, value in schema.items() if key != "$ref"}
         found = as_key(target, definitions)
@@ -121,4 +122,4 @@ def as_key(schema: Schema, definitions: Schema) -> Schema:
         return {**schema, "anyOf": [as_key(branch, definitions) for branch in schema["anyOf"]]}
     if schema.get("type") == "boolean" and not schema.keys() & {"enum", "const"}:
         return {"enum": ["true", "false"]}
-    return schema  # pydantic reads no key as a Literal of another type
+    return schema  # pydantic reads no key as a Literal or a plain Enum of another type

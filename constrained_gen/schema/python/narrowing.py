@@ -6,6 +6,7 @@ any string for a Decimal, any key for `dict[int, ...]`. This one narrows those.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Iterator
 from enum import Enum
 from typing import Any
@@ -18,12 +19,14 @@ from constrained_gen.schema.python.structure import (
     Structure,
     bounded_number,
     generate,
+    merged,
     with_pattern,
 )
 
 # Left on a schema until annotations have added their lengths.
 _URL, _ENCODING, _DECODED = "x-url", "x-encoding", "x-decoded"
 _SCALAR = {"type": ["string", "number", "boolean", "null"]}
+_EXACT = 2**53
 _ASCII = r"[\x00-\x7f]*"
 _ON_DISK = "it depends on what is on the disk; use Path, or a Literal of the paths"
 # pydantic's validators that no grammar can stand in for, by their qualified names.
@@ -61,11 +64,19 @@ def _narrow_text(node: Schema) -> None:
     elif (known := patterns.for_format(name)) is not None:
         pattern = known
     else:
-        if node.pop(_URL, False) and "maxLength" in node:
-            node["maxLength"] -= 2  # pydantic adds a slash to a bare host, or a zero to an address
+        _narrow_url(node)
         return
     node.pop("format", None)
     node.update(with_pattern(node, pattern))
+
+
+def _narrow_url(node: Schema) -> None:
+    """Lengths are checked after pydantic has normalized the URL."""
+    if (growth := node.pop(_URL, None)) is not None:
+        if "maxLength" in node:
+            node["maxLength"] = max(0, node["maxLength"] - growth)
+        if node.get("minLength", 0) > 1:
+            node.update(with_pattern(node, patterns.NORMAL_URL))
 
 
 class _Narrowing(Structure):
@@ -118,6 +129,16 @@ class _Narrowing(Structure):
         self.update_with_validations(found, schema, self.ValidationsMapping.bytes)
         return found
 
+    def float_schema(self, schema: Any) -> Schema:
+        """Past 2**53, pydantic rounds an integer before it checks it."""
+        found = super().float_schema(schema)
+        for name, inward in (("Minimum", math.inf), ("Maximum", -math.inf)):
+            if abs(bound := found.get(f"exclusive{name}", 0)) >= _EXACT:
+                found = merged(found, {name.lower(): math.nextafter(bound, inward)})
+        if "multipleOf" in found:
+            return merged(found, {"minimum": -_EXACT, "maximum": _EXACT})
+        return found
+
     def decimal_schema(self, schema: Any) -> Schema:
         number = bounded_number(schema)
         digits, places = schema.get("max_digits"), schema.get("decimal_places")
@@ -153,7 +174,11 @@ class _Narrowing(Structure):
         return _string(patterns.TIMEDELTA)
 
     def url_schema(self, schema: Any) -> Schema:
-        found = _string(patterns.url(schema.get("allowed_schemes"))) | {_URL: True}
+        # It may gain a slash, a zero in an IPv6 address, and its defaults.
+        defaults = (f":{schema.get(f'default_{part}') or ''}" for part in ("host", "port", "path"))
+        growth = 2 + sum(len(text) for text in defaults if text != ":")
+        pattern = patterns.url(schema.get("allowed_schemes"), schema.get("host_required", False))
+        found = _string(pattern) | {_URL: growth}
         if (longest := schema.get("max_length") or patterns.URL_LENGTH) < patterns.URL_LENGTH:
             found["maxLength"] = longest
         return found
@@ -170,6 +195,12 @@ class _Narrowing(Structure):
         raise UnsupportedSchema(
             "Cannot enforce pydantic's Json type. Use the type inside it.", "Json"
         )
+
+    def dict_schema(self, schema: Any) -> Schema:
+        keys = schema.get("keys_schema", {})
+        if keys.get("type") in ("model", "definition-ref") and not self._is_hashable(keys, set()):
+            raise refusal("dict", "its keys cannot be hashed; use frozen models")
+        return super().dict_schema(schema)
 
     def set_schema(self, schema: Any) -> Schema:
         return self._of_hashable(super().set_schema(schema), schema)

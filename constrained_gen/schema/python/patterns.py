@@ -26,7 +26,10 @@ from constrained_gen.schema.regular.formats import (
 )
 
 URL_LENGTH = 2000  # no URL that `url` matches is longer
+# With no port, user, IPv6 address or dot segment, which pydantic might shorten.
+NORMAL_URL = r"[^:]+://[a-zA-Z0-9.-]*(/[^./%][^/]*)*/?"
 
+_NOTHING = r"[^\s\S]"
 _WHOLE = "(0|[1-9][0-9]{0,14})"
 _REAL = rf"{_WHOLE}(\.[0-9]{{1,15}})?"
 COMPLEX = f"-?{_REAL}(j|[+-]{_REAL}j)?"
@@ -82,7 +85,7 @@ def _blocks(three: str, tails: list[str], low: int, high: int | None) -> str:
         least, most = max(0, -((size - low) // 3)), "" if high is None else (high - size) // 3
         if isinstance(most, str) or least <= most:
             ways.append(f"({three}){{{least},{most}}}{tail}")
-    return "|".join(ways) or "[^\\s\\S]"
+    return "|".join(ways) or _NOTHING
 
 
 _FORMATS = {
@@ -147,20 +150,21 @@ def uuid(version: int) -> str:
     )
 
 
-def url(schemes: list[str] | None) -> str:
+def url(schemes: list[str] | None, host_required: bool = False) -> str:
     # A last label that starts with a digit would be read as part of an IP address.
     last = "[a-zA-Z](-?[a-zA-Z0-9]){0,30}"
     host = rf"({subdomains(253 - 24, idna_label)}{last}|{IPV4}|\[{IPV6}\])"
     user = "([a-zA-Z0-9._-]{1,32}(:[a-zA-Z0-9._-]{1,32})?@)?"
     port = "(:([1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}))?"
-    path = f"[/?#]([a-zA-Z0-9._~!$&()*+,;=:@/?#-]|{PERCENT}){{0,480}}"
+    rest = f"([a-zA-Z0-9._~!$&()*+,;=:@/?#-]|{PERCENT}){{0,480}}"
+    path = f"[/?#]{rest}"
     listed = schemes or ["http", "https", "ftp", "ws", "wss", "file"]
-    ways = [f"file://(?=/){path}"] if "file" in listed else []
+    ways = [f"file:///{rest}"] if "file" in listed and not host_required else []
     if networked := "|".join(re.escape(scheme) for scheme in listed if scheme != "file"):
         ways.append(f"({networked})://{user}{host}{port}({path})?")
     if not schemes:
         ways.append(f"[a-z][a-z0-9+.-]{{0,30}}://{host}({path})?")
-    return "|".join(ways).replace("(?=/)[/?#]", "/")
+    return "|".join(ways) or _NOTHING
 
 
 def clock(name: str, zone: str | int | None) -> str:

@@ -5,8 +5,11 @@ Both the schema that we enforce and the one that we export start from this.
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable, Iterator, Mapping
+from decimal import Decimal
+from fractions import Fraction
 from typing import Any
 
 from pydantic import PydanticUserError, TypeAdapter
@@ -14,7 +17,7 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from constrained_gen.errors import UnsupportedSchema
 from constrained_gen.schema.python import keys
-from constrained_gen.schema.python.keys import FIELD_KEYS, Schema, refusal
+from constrained_gen.schema.python.keys import FIELD_KEYS, NUMBER_ENUM, Schema, refusal
 from constrained_gen.schema.regular.ecmascript import from_python
 from constrained_gen.schema.regular.patterns import with_flags
 
@@ -51,6 +54,8 @@ def generate(
             names = keys.as_key(node.pop(_KEY_TYPE), definitions)
             declared = list(node.get("properties", ()))
             node["propertyNames"] = {"anyOf": [{"enum": declared}, names]} if declared else names
+    for node in nodes:
+        node.pop(NUMBER_ENUM, None)
     return schema
 
 
@@ -96,7 +101,14 @@ class Structure(GenerateJsonSchema):
             inner = step.get("schema", step)
             if inner["type"] == "str" and (rules := self.str_schema(inner)).keys() - {"type"}:
                 found = merged(found, rules)
-        return found
+        return _keeping_limits(found, schema)
+
+    def function_after_schema(self, schema: Any) -> Schema:
+        return _keeping_limits(super().function_after_schema(schema), schema)
+
+    def enum_schema(self, schema: Any) -> Schema:
+        found = super().enum_schema(schema)
+        return found | {NUMBER_ENUM: True} if schema.get("sub_type") in ("int", "float") else found
 
     def dict_schema(self, schema: Any) -> Schema:
         values = self.generate_inner(schema["values_schema"]) if "values_schema" in schema else {}
@@ -198,11 +210,24 @@ def with_pattern(schema: Schema, pattern: str) -> Schema:
 
 
 def bounded_number(schema: Any) -> Schema:
-    names = {**BOUNDS, "multiple_of": "multipleOf"}
-    limits = {
-        name: float(schema[key]) for key, name in names.items() if schema.get(key) is not None
-    }
-    return {"type": "number", **limits}
+    """For a Decimal or a Fraction. A bound that no float spells moves inward."""
+    found: Schema = {"type": "number"}
+    for key, name in {**BOUNDS, "multiple_of": "multipleOf"}.items():
+        if (bound := schema.get(key)) is not None:
+            found[name] = float(bound)
+            if key in BOUNDS and isinstance(bound, Decimal | Fraction) and math.isfinite(bound):
+                inward = 1 if key[0] == "g" else -1
+                if (Fraction(repr(found[name])) - Fraction(bound)) * inward < 0:
+                    found[name] = math.nextafter(found[name], inward * math.inf)
+    return found
+
+
+def _keeping_limits(found: Schema, schema: Any) -> Schema:
+    """pydantic is about to write a later limit over an earlier one, though both hold."""
+    later = schema.get("metadata", {}).get("pydantic_js_updates", {})
+    names = (key for key in later if key in BOUNDS or key.startswith(("min", "max", "multiple")))
+    earlier = {key: found[key] for key in names if found.get(key, later[key]) != later[key]}
+    return found | {"allOf": [*found.get("allOf", ()), earlier]} if earlier else found
 
 
 def _close(node: Schema) -> None:
