@@ -48,6 +48,7 @@ class Request:
         self.settings, self.tokenizer, self.model = settings, tokenizer, settings.model
         images = settings.kwargs.pop("images", None)
         templating = settings.kwargs.pop("chat_template_kwargs", None)
+        as_text = settings.kwargs.pop("split_special_tokens", True)
         seeds = _seeds(settings.kwargs.pop("seed", None), len(prompts))
         self.copies: int = settings.value("num_return_sequences") or 1
         self.rows: list[RequestRow] = []
@@ -62,11 +63,11 @@ class Request:
         fitted = {one: one.for_model(vocabulary, ends, width) for one in {*constraints} if one}
         constraints = [one and fitted[one] for one in constraints]
 
-        chats = chats_for(prompts, constraints, tokenizer, templating or {})
+        chats = chats_for(prompts, constraints, templating or {}, as_text)
         self.has_media = images is not None or media.is_in(prompts)
         if self.has_media:
             pictured = media.with_images([chat.prompt for chat in chats], images)
-            chats = [Chat(one, chat.options) for one, chat in zip(pictured, chats, strict=True)]
+            chats = [chat._replace(prompt=one) for one, chat in zip(pictured, chats, strict=True)]
             ids = [self._encode_media([chat])["input_ids"][0].tolist() for chat in chats]
         else:
             ids = token_ids(chats, tokenizer)
@@ -90,12 +91,7 @@ class Request:
         return "right" if self.settings.encoder_decoder else "left"
 
     def _encode_media(self, chats: list[Chat]) -> dict[str, Any]:
-        options = chats[0].options
-        if any(chat.options != options for chat in chats):
-            raise ValueError("Prompts with images share one list of tools. Make a call for each.")
-        prompts: list[Any] = [chat.prompt for chat in chats]
-        side, dtype = self._padding_side, self.model.dtype
-        return media.encode(prompts, self.tokenizer, self.pad, side, dtype, **options)
+        return media.encode(chats, self.tokenizer, self.pad, self._padding_side, self.model.dtype)
 
     def _set_budgets(self, fails_alone: bool) -> None:
         settings, check = self.settings, cache(lambda one, budget: check_budget([one], budget))

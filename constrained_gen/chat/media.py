@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from itertools import groupby
 from typing import Any
 
 import torch
 
+from constrained_gen.chat import prompts as prompting
+from constrained_gen.chat import tokenization
 from constrained_gen.chat.prompts import Prompt
-from constrained_gen.vocabulary import text_tokenizer
+from constrained_gen.chat.templates import ChatTemplate
+from constrained_gen.vocabulary import Vocabulary, text_tokenizer
 
 Chat = list[dict[str, Any]]
 
@@ -47,35 +51,65 @@ def with_images(prompts: list[Prompt], images: Any) -> list[Chat]:
 
 
 def encode(
-    chats: list[Chat], processor: Any, pad: int, side: str, dtype: torch.dtype, **options: Any
+    chats: list[prompting.Chat], processor: Any, pad: int, side: str, dtype: torch.dtype
 ) -> dict[str, Any]:
+    """The model's inputs for chats whose prompts come from `with_images`."""
     if text_tokenizer(processor) is processor:
         raise TypeError(
             "A tokenizer cannot encode images, audio or video. Pass the model's processor, from "
             "AutoProcessor.from_pretrained(name), in its place."
         )
+    template = prompting.template_for(chats[0], processor)
+    messages, options = zip(
+        *(prompting.template_inputs(one, template) for one in chats), strict=True
+    )
+    if any(one != options[0] for one in options):
+        raise ValueError("Prompts with images share one list of tools. Make a call for each.")
+    ours = {"tokenize": True, "return_dict": True, "return_tensors": "pt"}
     inputs = dict(
-        processor.apply_chat_template(
-            chats,
-            tokenize=True,
-            return_dict=True,
-            return_tensors="pt",
-            padding=len(chats) > 1,
-            **{"add_generation_prompt": not options.get("continue_final_message"), **options},
-        )
+        processor.apply_chat_template(list(messages), padding=len(chats) > 1, **ours, **options[0])
     )
     # The processor pads on its tokenizer's side, which is the caller's to set.
-    real = inputs["attention_mask"].bool()
-    order = (real if side == "left" else ~real).int().argsort(dim=1, stable=True)
-    inputs["input_ids"] = inputs["input_ids"].masked_fill(~real, pad)
+    shape, rows = inputs["input_ids"].shape, []
+    for ids, mask in zip(inputs["input_ids"], inputs["attention_mask"].bool(), strict=True):
+        pairs = list(zip(ids[mask].tolist(), mask.nonzero()[:, 0].tolist(), strict=True))
+        rows.append(torch.tensor(_with_text_restored(pairs, template)))
+    table = _padded(rows, side)
+    ids, places, real = table[..., 0], table[..., 1], table[..., 0] >= 0
     for name, value in inputs.items():
         if not isinstance(value, torch.Tensor):
             continue
         if value.is_floating_point():
             inputs[name] = value.to(dtype)
-        elif value.shape[:2] == real.shape and name.endswith(("_ids", "attention_mask")):
-            inputs[name] = value[torch.arange(len(order))[:, None], order]
-    return inputs
+        elif value.shape[:2] == shape and name.endswith(("_ids", "attention_mask")):
+            inputs[name] = value[torch.arange(len(rows))[:, None], places]
+            inputs[name][~real] = 0
+    return inputs | {"input_ids": ids.masked_fill(~real, pad)}
+
+
+def _with_text_restored(
+    tokens: list[tuple[int, int]], template: ChatTemplate
+) -> list[tuple[int, int]]:
+    """A processor tokenizes escapes as they stand. Each id comes with its place in that row."""
+    escaper, restored = tokenization.escaper_of(template), []
+    controls, vocabulary = set(escaper.controls.values()), Vocabulary.of(template.tokenizer)
+    for is_control, group in groupby(tokens, key=lambda pair: pair[0] in controls):
+        run = list(group)
+        known = (token for token, _ in run if not is_control and token < len(vocabulary))
+        text = b"".join(vocabulary.tokens[token] for token in known).decode(errors="replace")
+        if escaper.escapes.occur_in(text):
+            ids = tokenization.literal_ids(template, escaper.escapes.restore(text))
+            run = [(token, run[0][1]) for token in ids]
+        restored += run
+    return restored
+
+
+def _padded(rows: list[torch.Tensor], side: str) -> torch.Tensor:
+    table = torch.full((len(rows), max(map(len, rows)), 2), -1)
+    for target, row in zip(table, rows, strict=True):
+        start = len(target) - len(row) if side == "left" else 0
+        target[start : start + len(row)] = row
+    return table
 
 
 def _as_chat(prompt: Prompt) -> Chat:

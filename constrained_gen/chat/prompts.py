@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
-from constrained_gen.chat import templates
+from constrained_gen.chat import templates, tokenization
+from constrained_gen.chat.templates import ChatTemplate
 from constrained_gen.grammar import CompiledConstraint
-from constrained_gen.grammar.structural.spec import Calling
-from constrained_gen.vocabulary import is_mistral_common, text_tokenizer
 
 Prompt = str | Sequence[Mapping[str, Any]]
 
@@ -46,70 +46,84 @@ def _is_prompt(value: Any) -> bool:
 class Chat(NamedTuple):
     """How one prompt goes through the chat template."""
 
-    prompt: Prompt
+    prompt: Prompt  # as the caller gave it
     options: dict[str, Any]  # for `apply_chat_template`
-
-
-def with_tools(prompt: Prompt, calling: Calling, tools: list[dict[str, Any]], taken: bool) -> Chat:
-    """Tools that are not `taken` by the template are told of in the first message."""
-    if taken:
-        return Chat(prompt, {"tools": tools})
-    words = templates.instructions(calling, tools)
-    if isinstance(prompt, str):
-        return Chat(f"{words}\n\n{prompt}", {})
-    content = prompt[0].get("content") or ""
-    if isinstance(content, str):
-        content = f"{words}\n\n{content}"
-    else:
-        content = [{"type": "text", "text": f"{words}\n\n"}, *content]
-    return Chat([{**prompt[0], "content": content}, *prompt[1:]], {})
+    constraint: CompiledConstraint | None = None  # whose tools the model is told of
+    split_special_tokens: bool = True  # whether others' text stays text
 
 
 def chats_for(
     prompts: list[Prompt],
-    constraints: list[CompiledConstraint | None],
-    tokenizer: Any,
+    constraints: Sequence[CompiledConstraint | None],
     options: Any,
+    split_special_tokens: Any = True,
 ) -> list[Chat]:
-    """The prompts with their tools. `options` is the caller's `chat_template_kwargs`."""
+    """`options` is the caller's `chat_template_kwargs`."""
     if not isinstance(options, Mapping):
         raise TypeError(f"chat_template_kwargs must be a dict, got {options!r:.60}.")
     if taken := [name for name in _OURS_TO_SET if name in options]:
         raise TypeError(f"chat_template_kwargs cannot set {taken[0]}. Leave it out.")
-    listed = any(one and one.calling for one in constraints) and templates.lists_tools(tokenizer)
-    chats = []
-    for prompt, constraint in zip(prompts, constraints, strict=True):
-        chat = Chat(prompt, {})
-        if constraint and constraint.calling:
-            chat = with_tools(prompt, constraint.calling, constraint.tools or [], listed)
-        chats.append(Chat(chat.prompt, {**chat.options, **options}))
-    return chats
+    if not isinstance(split_special_tokens, bool):
+        raise TypeError(f"split_special_tokens is True or False, got {split_special_tokens!r:.60}.")
+    pairs = zip(prompts, constraints, strict=True)
+    return [Chat(prompt, dict(options), one, split_special_tokens) for prompt, one in pairs]
 
 
 def token_ids(chats: list[Chat], tokenizer: Any) -> list[list[int]]:
-    inner, owner = text_tokenizer(tokenizer), templates.owner(tokenizer)
-    rendered = [_render(chat, tokenizer, owner) for chat in chats]
-    if is_mistral_common(owner):
-        return rendered
+    """The chats are those of one call, so they share their template."""
+    template = template_for(chats[0], tokenizer)
+    if template.is_code:  # its text does not encode back
+        encode = partial(template.owner.apply_chat_template, return_dict=True)
+        given = (template_inputs(chat, template) for chat in chats)
+        return [list(encode(messages, **options)["input_ids"]) for messages, options in given]
     rows: list[list[int]] = []
-    for start in range(0, len(rendered), _BATCH):
-        texts = rendered[start : start + _BATCH]
-        found = inner(texts, add_special_tokens=owner is None, return_attention_mask=False)
-        rows += found["input_ids"]
+    for start in range(0, len(chats), _BATCH):
+        texts = [render(chat, template) for chat in chats[start : start + _BATCH]]
+        rows += tokenization.encode(template, texts)
     return rows
 
 
-def _render(chat: Chat, tokenizer: Any, owner: Any) -> Any:
-    """Its text; or with mistral-common, whose text does not encode back, its ids."""
-    prompt, options = chat
-    if owner is None:
-        if not isinstance(prompt, str):
-            raise ValueError("The tokenizer has no chat template. Pass the prompt as text.")
-        if options:
-            raise ValueError("The tokenizer has no chat template. Leave chat_template_kwargs out.")
-        return prompt
-    messages = [templates.turn(tokenizer, "user", prompt)] if isinstance(prompt, str) else prompt
+def template_for(chat: Chat, tokenizer: Any) -> ChatTemplate:
+    return ChatTemplate(tokenizer, chat.options.get("chat_template"))
+
+
+def render(chat: Chat, template: ChatTemplate) -> str:
+    """The text for `tokenization.encode`."""
+    if template.owner is not None:
+        messages, options = template_inputs(chat, template)
+        return template.render(messages, **options)
+    if not isinstance(chat.prompt, str):
+        raise ValueError("The tokenizer has no chat template. Pass the prompt as text.")
+    if chat.options:
+        raise ValueError("The tokenizer has no chat template. Leave chat_template_kwargs out.")
+    if chat.constraint and (calling := chat.constraint.calling):
+        return f"{templates.instructions(calling, chat.constraint.tools or [])}\n\n{chat.prompt}"
+    return chat.prompt
+
+
+def template_inputs(chat: Chat, template: ChatTemplate) -> tuple[list[Any], dict[str, Any]]:
+    """The messages and keywords for `apply_chat_template`."""
+    prompt, options, constraint = chat[:3]
+    messages: list[Any] = (
+        [templates.turn(template.owner, "user", prompt)] if isinstance(prompt, str) else [*prompt]
+    )
     options = {"add_generation_prompt": not options.get("continue_final_message"), **options}
-    if is_mistral_common(owner):
-        return list(owner.apply_chat_template(messages, return_dict=True, **options)["input_ids"])
-    return owner.apply_chat_template(list(messages), tokenize=False, **options)
+    tools = constraint.tools if constraint else None
+    if chat.split_special_tokens and not template.is_code:
+        escaper = tokenization.escaper_of(template)
+        messages, options = list(map(escaper.message, messages)), escaper.options(options)
+        tools = escaper.data(tools)
+    if constraint and constraint.calling and tools:
+        if _lists_tools(template):
+            return messages, {"tools": tools, **options}
+        words = f"{templates.instructions(constraint.calling, tools)}\n\n"
+        content = messages[0].get("content") or ""
+        is_text = isinstance(content, str)
+        content = words + content if is_text else [{"type": "text", "text": words}, *content]
+        messages[0] = {**messages[0], "content": content}
+    return messages, options
+
+
+@templates.remembered
+def _lists_tools(template: ChatTemplate) -> bool:
+    return templates.lists_tools(template.owner)

@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from jinja2 import TemplateError
 
 from constrained_gen.errors import ConstraintError
 from constrained_gen.grammar.structural.formats import TAGS
 from constrained_gen.grammar.structural.spec import Calling, Thinking
-from constrained_gen.vocabulary import is_mistral_common, tag_tokens, text_tokenizer
+from constrained_gen.vocabulary import (
+    Vocabulary,
+    is_mistral_common,
+    per_vocabulary,
+    tag_tokens,
+    text_tokenizer,
+)
 
 _PROBE = "qzprobe"
+_ROLES = ("system", "user", "assistant", "user")
 _TOOL = {
     "type": "function",
     "function": {
@@ -31,6 +38,67 @@ _EXAMPLES = {
 }
 # Families that put XML or tags of their own between `<tool_call>` and `</tool_call>`.
 _NOT_HERMES = ("<function=", "<arg_key>")
+
+
+P = ParamSpec("P")
+T = TypeVar("T")
+_FACTS = 256  # that are remembered of one template
+
+
+class ChatTemplate:
+    """A tokenizer's or a processor's template, or the one `given` in its place. Cheap to make."""
+
+    def __init__(self, tokenizer: Any, given: str | None = None):
+        self.tokenizer, self.owner = text_tokenizer(tokenizer), owner(tokenizer)
+        self._given = {} if given is None else {"chat_template": given}
+        own = getattr(self.owner, "chat_template", None) or ""
+        if isinstance(own, Mapping):
+            own = own.get(given) or "".join(own.values())
+            given = None if given in self.owner.chat_template else given
+        self.source: str = given or own
+        self.is_code = is_mistral_common(self.owner)
+        self.facts = _facts(Vocabulary.of(tokenizer), self.source, type(self.owner).__name__)
+
+    def render(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> str:
+        options = {**self._given, **options, "tokenize": False}
+        return str(self.owner.apply_chat_template(list(messages), **options))
+
+    def probe(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> str:
+        """Empty without a template in text, or if that refuses the chat."""
+        if self.owner is None or self.is_code:
+            return ""
+        try:
+            return self.render(messages, **options)
+        except (TemplateError, TypeError, ValueError, LookupError, AttributeError):
+            return ""
+
+    def plain_chat(self) -> str:
+        """A few turns without tools, which show the tokens that begin and end one."""
+        turns = [turn(self.owner or self.tokenizer, role, "a") for role in _ROLES]
+        return "".join(self.probe(turns[start:], add_generation_prompt=True) for start in (0, 1))
+
+
+def remembered(
+    learn: Callable[Concatenate[ChatTemplate, P], T],
+) -> Callable[Concatenate[ChatTemplate, P], T]:
+    """Keeps what a function learns of a template. That must not refer to the tokenizer."""
+
+    def recall(template: ChatTemplate, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        facts, key = template.facts, (learn, *args, *kwargs.items())
+        try:
+            found: T = facts[key]
+        except KeyError:
+            found = learn(template, *args, **kwargs)
+            if len(facts) < _FACTS:
+                found = facts.setdefault(key, found)
+        return found
+
+    return recall
+
+
+@per_vocabulary(8)
+def _facts(vocabulary: Vocabulary, source: str, owner: str) -> dict[Any, Any]:
+    return {}
 
 
 def owner(tokenizer: Any) -> Any:

@@ -1,0 +1,106 @@
+"""Tokenizing rendered prompts, so that others' text in them stays text."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from constrained_gen.chat.control_tokens import Escapes, any_of, control_tokens, media_placeholders
+from constrained_gen.chat.encoding import PromptEncoder
+from constrained_gen.chat.templates import ChatTemplate, remembered
+
+_DATA_OPTIONS = ("tools", "xml_tools", "python_tools", "documents")
+_ENCODING_METHODS = ("__call__", "_encode_plus", "_batch_encode_plus")
+
+
+class Escaper:
+    """Takes control tokens out of what users and tools wrote."""
+
+    def __init__(self, template: ChatTemplate):
+        self.controls = control_tokens(template.tokenizer, template.source)
+        self.escapes = Escapes(self.controls)
+        escaped = self.controls.keys() - media_placeholders(template.tokenizer, template.owner)
+        self._others = any_of(escaped)
+        # A system prompt may name tags, as of thinking or tools. It may not end its turn.
+        turns = template.plain_chat() + (template.tokenizer.eos_token or "")
+        self._system = any_of(one for one in escaped if one in turns and "think" not in one)
+
+    def message(self, message: Mapping[str, Any]) -> dict[str, Any]:
+        escape, role = self.escapes.escape, message.get("role")
+        if role == "assistant":
+            calls = {key: message[key] for key in ("tool_calls",) if key in message}
+            return {**message, **escape(calls, self._others)}
+        tokens = self._system if role in ("system", "developer") else self._others
+        return dict(escape(message, tokens))
+
+    def options(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        data = {name: options[name] for name in _DATA_OPTIONS if name in options}
+        return {**options, **self.data(data)}
+
+    def data(self, value: Any) -> Any:
+        return self.escapes.escape(value, self._others)
+
+
+escaper_of = remembered(Escaper)
+
+
+def encode(template: ChatTemplate, texts: list[str]) -> list[list[int]]:
+    """Texts without a template get the special tokens that the tokenizer adds."""
+    tokenizer, is_raw = template.tokenizer, template.owner is None
+    if _is_backend_alone(tokenizer) and (encoder := _encoder(template)):
+        return encoder.encode(texts, is_raw)
+    return [
+        _encode_escaped(template, text)
+        if not is_raw and escaper_of(template).escapes.occur_in(text)
+        else list(tokenizer(text, add_special_tokens=is_raw)["input_ids"])
+        for text in texts
+    ]
+
+
+def literal_ids(template: ChatTemplate, text: str, is_first: bool = False) -> list[int]:
+    """Ids for `text` among which is no control token."""
+    if encoder := _encoder(template):
+        return encoder.literal_ids(text, is_first)
+    found = template.tokenizer(text, add_special_tokens=False, split_special_tokens=True)
+    return list(found["input_ids"])
+
+
+def _encode_escaped(template: ChatTemplate, text: str) -> list[int]:
+    if encoder := _encoder(template):
+        return encoder.encode([text])[0]
+    escaper, ids = escaper_of(template), []
+    for index, piece in enumerate(any_of(escaper.controls).split(text)):
+        if index % 2:
+            ids.append(escaper.controls[piece])
+        elif piece:
+            ids += literal_ids(template, escaper.escapes.restore(piece))
+    return ids
+
+
+def _is_backend_alone(tokenizer: Any) -> bool:
+    """Whether calling the tokenizer does nothing but ask its backend."""
+    methods = filter(None, (getattr(type(tokenizer), name, None) for name in _ENCODING_METHODS))
+    is_stock = all(one.__module__.startswith("transformers.tokenization_utils") for one in methods)
+    return is_stock and not getattr(tokenizer, "split_special_tokens", False)
+
+
+def _encoder(template: ChatTemplate) -> PromptEncoder | None:
+    backend = getattr(template.tokenizer, "backend_tokenizer", None)
+    if backend is None:
+        return None
+    # Settings such as `add_bos_token` replace these.
+    steps = backend.normalizer, backend.pre_tokenizer, backend.post_processor
+    return _encoder_for(template, tuple(map(_described, steps)))
+
+
+@remembered
+def _encoder_for(template: ChatTemplate, steps: tuple[str, ...]) -> PromptEncoder:
+    escaper = escaper_of(template)
+    return PromptEncoder(template.tokenizer.backend_tokenizer, escaper.controls, escaper.escapes)
+
+
+def _described(step: Any) -> str:
+    try:
+        return repr(step)
+    except Exception:  # tokenizers raises just that, for a step written in Python
+        return type(step).__name__
