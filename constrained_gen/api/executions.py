@@ -103,9 +103,8 @@ def on_stock(request: Request, outputs: OutputProcessor, limits: Limits, stream:
     elif is_seeded:  # the rows of a batch share one generator
         pending = [[number] for number in rows]
     else:
-        sizes = {number: (row.budget, len(row.ids)) for number, row in rows.items()}
         memory = limits.max_memory or default_memory(device)
-        pending = plan_batches(settings, sizes, memory, limits.max_rows)
+        pending = plan_batches(settings, rows, memory, limits.max_rows)
     pending = [batch for batch in reversed(pending) if batch]
     if outputs.refused:
         yield outputs.refused

@@ -27,7 +27,7 @@ def generate(
     or None per prompt. With `num_return_sequences` above 1, each prompt gets a list of Results.
     Keywords of `json_schema` apply to schemas, `chat_template_kwargs` go to the chat template,
     `seed` fixes what is sampled, and the others mean what they do to `model.generate`.
-    With a processor for `tokenizer`, messages may hold images, or `images` gives them per prompt.
+    With a processor for `tokenizer`, messages may hold media, or `images` and `audio` give them.
     `guard_kernels=False` skips `kernels.guard(model)`. `fast=False` always runs `model.generate`.
     `max_memory` limits the KV cache.
     """

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from constrained_gen.chat import media
+from constrained_gen.chat import audio, media
 from constrained_gen.chat.prompts import Chat, Prompt, chats_for, token_ids
 from constrained_gen.errors import BudgetTooSmall
 from constrained_gen.grammar import CompiledConstraint
@@ -46,6 +46,7 @@ class Request:
         fails_alone: bool = False,
     ):
         self.settings, self.tokenizer, self.model = settings, tokenizer, settings.model
+        sounds = audio.entries(settings.kwargs.pop("audio", None))
         images = settings.kwargs.pop("images", None)
         templating = settings.kwargs.pop("chat_template_kwargs", None)
         as_text = settings.kwargs.pop("split_special_tokens", True)
@@ -65,10 +66,13 @@ class Request:
 
         chats = chats_for(prompts, constraints, templating or {}, as_text)
         self.has_media = images is not None or media.is_in(prompts)
+        self.has_media |= sounds is not None or settings.speech
         if self.has_media:
-            pictured = media.with_images([chat.prompt for chat in chats], images)
+            pictured = media.with_media([chat.prompt for chat in chats], images, "image")
+            heard = media.with_media(pictured, sounds, "audio")
+            pictured = [audio.checked(one, tokenizer) for one in heard]
             chats = [chat._replace(prompt=one) for one, chat in zip(pictured, chats, strict=True)]
-            ids = [self._encode_media([chat])["input_ids"][0].tolist() for chat in chats]
+            ids = list(map(self._media_ids, chats))
         else:
             ids = token_ids(chats, tokenizer)
         self.rows = list(map(RequestRow, chats, ids, constraints, seeds))
@@ -79,12 +83,19 @@ class Request:
         budget = min(row.budget for row in rows)
         for row in rows:
             row.budget = budget
-        if self.has_media:
+        if self.settings.speech:
+            inputs = audio.encode([r.chat.prompt for r in rows], self.tokenizer, self.model.dtype)
+        elif self.has_media:
             inputs = self._encode_media([row.chat for row in rows])
         else:
             inputs = padded([row.ids for row in rows], self.pad, side)
         constraints = [row.constraint for row in rows]
         return StockBatch(self.settings, self.tokenizer, inputs, constraints, budget, self.eos)
+
+    def _media_ids(self, chat: Chat) -> list[int]:
+        if self.settings.speech:
+            return self.settings.speech_prompt(audio.context_ids(chat.prompt, self.tokenizer))
+        return list(self._encode_media([chat])["input_ids"][0].tolist())
 
     @property
     def _padding_side(self) -> str:
@@ -114,7 +125,7 @@ class Request:
                 check(constraint, room)
                 row.budget = room
             if context and (fails_alone or length > context):
-                _fit(row, context, 1 if settings.encoder_decoder else length)
+                _fit(row, context, settings.decoder_length(length))
             if embeddings and not self.has_media and (highest := max(row.ids)) >= embeddings:
                 row.error = unknown_token(highest, embeddings)
 

@@ -19,41 +19,44 @@ Chat = list[dict[str, Any]]
 
 def is_in(prompts: list[Prompt]) -> bool:
     parts = (part for prompt in prompts for part in _parts(_as_chat(prompt)))
-    return any(str(part.get("type")).startswith(("image", "audio", "video")) for part in parts)
+    kinds = ("image", "audio", "input_audio", "video")
+    return any(str(part.get("type")).startswith(kinds) for part in parts)
 
 
-def with_images(prompts: list[Prompt], images: Any) -> list[Chat]:
-    """Copies of the prompts as chats. `images` has an image, a list or None for each."""
+def with_media(prompts: list[Any], items: Any, kind: str) -> list[Chat]:
+    """Copies of the prompts as chats. `items` has one of that `kind`, a list or None for each."""
+    keyword = "images" if kind == "image" else kind
     chats = [_as_chat(prompt) for prompt in prompts]
-    if images is None:
+    if items is None:
         return chats
-    entries = _listed(images)
+    entries = _listed(items)
     if len(chats) == 1 and len(entries) != 1:
         entries = [entries]
     if len(entries) != len(chats):
         raise ValueError(
-            f"images has {len(entries)} entries for {len(chats)} prompts. Give an image, a list "
-            "of images or None for each prompt."
+            f"{keyword} has {len(entries)} entries for {len(chats)} prompts. Give one item, a list "
+            "of them or None for each prompt."
         )
     for index, (chat, entry) in enumerate(zip(chats, entries, strict=True)):
         given = _listed(entry)
-        slots = [part for part in _parts(chat) if part == {"type": "image"}]
+        slots = [part for part in _parts(chat) if part == {"type": kind}]
         if not slots:
-            slots = [{"type": "image"} for _ in given]
+            slots = [{"type": kind} for _ in given]
             chat[-1]["content"][:0] = slots
         if len(slots) != len(given):
             raise ValueError(
-                f"Prompt {index} has {len(slots)} places for images, but images gives {len(given)}."
+                f"Prompt {index} has {len(slots)} places for {keyword}, but {keyword} gives "
+                f"{len(given)}."
             )
-        for slot, image in zip(slots, given, strict=True):
-            slot["image"] = image
+        for slot, item in zip(slots, given, strict=True):
+            slot[kind] = item
     return chats
 
 
 def encode(
     chats: list[prompting.Chat], processor: Any, pad: int, side: str, dtype: torch.dtype
 ) -> dict[str, Any]:
-    """The model's inputs for chats whose prompts come from `with_images`."""
+    """The model's inputs for chats whose prompts come from `with_media`."""
     if text_tokenizer(processor) is processor:
         raise TypeError(
             "A tokenizer cannot encode images, audio or video. Pass the model's processor, from "

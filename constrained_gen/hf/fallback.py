@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import groupby
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from transformers import LogitsProcessorList
 
 from constrained_gen.errors import ConstraintError
 from constrained_gen.grammar import CompiledConstraint
+from constrained_gen.hf import whisper
 from constrained_gen.hf.adapters import padding_shifts_prompts
 from constrained_gen.hf.processor import ConstraintProcessor, session_of
 from constrained_gen.hf.session import GenerateSession
@@ -22,6 +23,12 @@ from constrained_gen.vocabulary import head_width, text_tokenizer
 _BATCH_KEYWORDS = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "streamer")
 _ROW_KEYWORDS = ("task_ids", "adapter_names", "language")  # may hold an entry for each row
 _ACTIVATIONS = 24  # per token, in hidden sizes, while a prompt is read
+
+
+class Row(Protocol):
+    ids: list[int]
+    budget: int
+    constraint: CompiledConstraint | None
 
 
 class _Processors(LogitsProcessorList):
@@ -45,22 +52,26 @@ class StockBatch:
         self.processor = ConstraintProcessor(constraints, budget)
         self._settings, self._tokenizer = settings, text_tokenizer(tokenizer)
         self._inputs, self._budget, self._eos = inputs, budget, eos
+        self._is_constrained = any(constraints)
 
     def run(self, processor: Any = None, **more: Any) -> list[list[int]]:
         """Each row's new tokens. `processor` takes the place of ours, which it must call."""
         settings, device = self._settings, input_device(self._settings.model)
         # Ours comes last, so that it wins over the caller's bans.
         processors = [*(settings.kwargs.get("logits_processor") or ()), processor or self.processor]
+        ours = {
+            "max_new_tokens": self._budget,
+            "eos_token_id": list(self._eos),
+            "pad_token_id": settings.pad_token_id(self._tokenizer, self._eos[0]),
+        }
+        if whisper.is_whisper(settings.model):
+            config = settings.model.generation_config
+            ours |= whisper.call_keywords(config, settings.given, self._eos, self._is_constrained)
+            more["force_unique_generate_call"] = True  # which returns start tokens and EOS too
         sequences = settings.model.generate(
             **{name: _moved(value, device) for name, value in self._inputs.items()},
             **({"tokenizer": self._tokenizer} if settings.needs_tokenizer else {}),
-            **settings.for_generate(
-                logits_processor=_Processors(processors),
-                max_new_tokens=self._budget,
-                eos_token_id=list(self._eos),
-                pad_token_id=settings.pad_token_id(self._tokenizer, self._eos[0]),
-            )
-            | more,
+            **settings.for_generate(_Processors(processors), **ours) | more,
         )
         rows: list[list[int]] = sequences[:, self.session().prompt.shape[1] :].tolist()
         return rows
@@ -96,23 +107,29 @@ def must_stay_together(settings: Settings) -> bool:
 
 
 def plan_batches(
-    settings: Settings, sizes: dict[int, tuple[int, int]], memory: int, most_rows: int | None
+    settings: Settings, rows: Mapping[int, Row], memory: int, most_rows: int | None
 ) -> list[list[int]]:
-    """Rows by number, from their `sizes`: the budget, and the prompt's length.
-
-    A batch has one budget and prompts of like length. Batches and their rows keep their order.
-    """
+    """Rows by number, in order. A batch has one budget, and prompts of like length."""
     model, config = settings.model, settings.model.config.get_text_config()
     layers, hidden = getattr(config, "num_hidden_layers", 32), getattr(config, "hidden_size", 4096)
     token_bytes = (2 * layers + _ACTIVATIONS) * hidden * model.dtype.itemsize
     copies = max(settings.value("num_beams") or 1, settings.value("num_return_sequences") or 1)
     scores_bytes, batches = 16 * head_width(model), list[list[int]]()
-    shared = 2 if padding_shifts_prompts(model) else 1  # the length too, or only the budget
-    ordered = sorted(sizes, key=sizes.__getitem__)
-    for (budget, *_), alike in groupby(ordered, lambda row: sizes[row][:shared]):
+    source = getattr(config, "max_source_positions", 0) if settings.speech else 0
+    same_length = padding_shifts_prompts(model)
+
+    def shared(number: int) -> tuple[Any, ...]:
+        row = rows[number]
+        if settings.speech:  # Whisper has one prompt text and one list of suppressed tokens
+            return row.budget, row.ids, row.constraint is None
+        return row.budget, len(row.ids) if same_length else 0
+
+    ordered = sorted(rows, key=lambda number: (shared(number), len(rows[number].ids)))
+    for (budget, *_), alike in groupby(ordered, shared):
         batches.append([])
         for row in alike:
-            row_bytes = copies * ((sizes[row][1] + budget) * token_bytes + scores_bytes)
+            length = source + len(rows[row].ids) + budget
+            row_bytes = copies * (length * token_bytes + scores_bytes)
             count = len(batches[-1])
             if count and ((count + 1) * row_bytes > memory or count == most_rows):
                 batches.append([])

@@ -11,6 +11,7 @@ from typing import Any
 from transformers import GenerationConfig, GenerationMixin
 
 from constrained_gen.errors import BudgetTooSmall
+from constrained_gen.hf import whisper
 from constrained_gen.hf.adapters import virtual_tokens
 from constrained_gen.hf.refusals import refuse_other_tokenizer, refuse_paged
 
@@ -37,6 +38,10 @@ class Settings:
         self.model = model
         self.kwargs = kwargs
         self.encoder_decoder = bool(getattr(model.config, "is_encoder_decoder", False))
+        main_input = getattr(model, "main_input_name", None)
+        self.speech = self.encoder_decoder and main_input in ("input_features", "input_values")
+        if whisper.is_whisper(model):
+            kwargs |= whisper.checked_keywords(self.given, self.value)
         refuse_paged(self.value("cache_implementation"))
         refuse_other_tokenizer(kwargs.get("assistant_tokenizer"))
         for name in _EXTRA_OUTPUTS:
@@ -80,10 +85,28 @@ class Settings:
         )
         return next((int(pad) for pad in candidates if pad is not None and 0 <= pad < rows), 0)
 
+    def speech_prompt(self, context: list[int]) -> list[int]:
+        """As many ids as a speech model's decoder starts with. It picks the last ones itself."""
+        start = [self.value("decoder_start_token_id") or 0]
+        if (given := self.kwargs.get("prompt_ids")) is not None:
+            if context:
+                raise ValueError('The prompt is Whisper\'s prompt_ids. Leave it out, or pass "".')
+            context = given.tolist()
+        if (given := self.kwargs.get("decoder_input_ids")) is not None:
+            if context:
+                raise ValueError('decoder_input_ids replace the prompt. Pass "" as the prompt.')
+            return start * given.shape[-1]  # type: ignore[no-any-return]
+        count = whisper.start_length(self.value) if whisper.is_whisper(self.model) else 1
+        return context + start * count
+
+    def decoder_length(self, prompt_length: int) -> int:
+        """The tokens that the decoder starts with."""
+        return 1 if self.encoder_decoder and not self.speech else prompt_length
+
     def wanted_tokens(self, prompt_length: int, least: Callable[[], int], thinking: int = 0) -> int:
         """The budget, before any table of positions. Without one from the caller, it is at least
         `least()`, and our own default leaves the answer its room after `thinking` tokens."""
-        used = 1 if self.encoder_decoder else prompt_length
+        used = self.decoder_length(prompt_length)
         if (budget := self.given("max_new_tokens")) is not None:
             return budget  # type: ignore[no-any-return]
         total = self.kwargs.get("max_length") or _max_length(self.kwargs.get("generation_config"))
@@ -111,13 +134,15 @@ class Settings:
                 f"A prompt has {prompt_length} tokens, and the model takes {self.context}. "
                 "Shorten it."
             )
-        return self.context - (1 if self.encoder_decoder else prompt_length - 1)
+        return self.context - self.decoder_length(prompt_length) + (not self.encoder_decoder)
 
     @cached_property
     def context(self) -> int | None:
         """The most tokens that the model is made for, less an adapter's virtual ones."""
         config = self.model.config.get_text_config()
         length = getattr(config, "max_position_embeddings", None)
+        if self.speech:
+            length = getattr(config, "max_target_positions", length)
         if not length or length < 0:
             return None
         rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None)
