@@ -1,4 +1,4 @@
-"""Refusing what no grammar can: repeated keys and items, counts, multiples, and deep nesting."""
+"""Refusing what no grammar can: repeats, counts, multiples, hard patterns and deep nesting."""
 
 from __future__ import annotations
 
@@ -33,25 +33,32 @@ def checked(
         or language.nests_freely
     ):
         relaxed = counts_lengths and language.is_deterministic
-        return CheckedGrammar(grammar, language, vocabulary, relaxed)
+        return CheckedGrammar(grammar, language, vocabulary, relaxed, language.needs_check)
     return grammar
 
 
 class CheckedGrammar(Grammar):
-    def __init__(self, inner: Grammar, language: Language, vocabulary: Vocabulary, relaxed: bool):
+    def __init__(
+        self, inner: Grammar, language: Language, vocabulary: Vocabulary, relaxed: bool, exact: bool
+    ):
         self.language = language
-        self._inner, self._vocabulary, self._relaxed = inner, vocabulary, relaxed
+        self._inner, self._vocabulary = inner, vocabulary
+        self._relaxed, self._exact = relaxed, exact
 
     def matcher(self) -> Matcher:
         assert self.language is not None
-        return CheckedMatcher(self._inner.matcher(), self.language, self._vocabulary, self._relaxed)
+        return CheckedMatcher(
+            self._inner.matcher(), self.language, self._vocabulary, self._relaxed, self._exact
+        )
 
 
 class CheckedMatcher(Matcher):
-    """Most schemas need only a scan for keys and depth. The rest look ahead on every step."""
+    """Most schemas need only a scan for keys and depth. With `exact`, every step looks ahead."""
 
-    def __init__(self, inner: Matcher, language: Language, vocabulary: Vocabulary, relaxed: bool):
-        self._inner, self._language = inner, language
+    def __init__(
+        self, inner: Matcher, language: Language, vocabulary: Vocabulary, relaxed: bool, exact: bool
+    ):
+        self._inner, self._language, self._exact = inner, language, exact
         self._spellings = spellings(vocabulary)
         self._quoting = quoting_tokens(vocabulary)
         self._tokens: list[int] = []
@@ -72,7 +79,8 @@ class CheckedMatcher(Matcher):
         before, self.lookahead = len(self._tokens), None
         exact = self._is_exact() or self._language.unique_strings
         for token in tokens:
-            scan, _ = self._scans[-1].feed(self._spellings.data[token])
+            is_json = self._language.whitespace is not None
+            scan, _ = self._scans[-1].feed(self._spellings.data[token] if is_json else b"")
             if scan is None or scan.depth > self._language.depth_limit:
                 break
             self._tokens.append(token)
@@ -133,7 +141,7 @@ class CheckedMatcher(Matcher):
     def accepting(self) -> bool:
         if not self._inner.accepting:
             return False
-        here = self._position() if self._language.needs_check else None
+        here = self._position() if self._exact else None
         return here is None or here.state.completion == b""
 
     @property
@@ -144,7 +152,7 @@ class CheckedMatcher(Matcher):
         return near_depth_limit(self._language, self.depth, self._spellings)
 
     def _is_exact(self) -> bool:
-        return self._language.needs_check or self._is_deep()
+        return self._exact or self._is_deep()
 
     def _position(self) -> Position | None:
         for token in self._tokens[len(self._positions) - 1 :]:

@@ -6,9 +6,18 @@ from constrained_gen.errors import ConstraintError
 from constrained_gen.schema.language.language import Language
 from constrained_gen.schema.regular import charsets
 from constrained_gen.schema.regular.charsets import Ranges
+from constrained_gen.schema.regular.counted import determinized, is_hard
 from constrained_gen.schema.regular.patterns import PatternError, parse
-from constrained_gen.schema.regular.shortest import shortest
-from constrained_gen.schema.regular.terms import Chars, Term, chars, rebuild, words
+from constrained_gen.schema.regular.shortest import is_empty, shortest
+from constrained_gen.schema.regular.terms import (
+    ANY_TEXT,
+    Chars,
+    Repeat,
+    Term,
+    chars,
+    rebuild,
+    words,
+)
 from constrained_gen.schema.specs import ChoiceSpec, JsonSpec, RegexSpec
 from constrained_gen.vocabulary import Vocabulary, per_vocabulary
 
@@ -22,8 +31,6 @@ def language_of(spec: JsonSpec | RegexSpec | ChoiceSpec, vocabulary: Vocabulary)
         term = parse(spec.pattern)
     except PatternError as error:
         raise ConstraintError(f"Cannot enforce the regex {spec.pattern!r:.80}: {error}.") from None
-    if shortest(term) is None:
-        raise ConstraintError(f"No text was found that matches the regex {spec.pattern!r:.80}.")
 
     def spellable(leaf: Term) -> Term:
         if isinstance(leaf, Chars):
@@ -32,8 +39,17 @@ def language_of(spec: JsonSpec | RegexSpec | ChoiceSpec, vocabulary: Vocabulary)
 
     # Branches that the tokenizer cannot spell would be dead ends. If none is left, the whole
     # pattern stays, and the check for spelling names the character that is missing.
-    narrowed = rebuild(term, spellable)
-    return Language.of_text(term if shortest(narrowed) is None else narrowed)
+    for whole in map(_tractable, [rebuild(term, spellable), term]):
+        if shortest(whole) is not None:
+            return Language.of_text(whole)
+    raise ConstraintError(f"No text was found that matches the regex {spec.pattern!r:.80}.")
+
+
+def _tractable(term: Term) -> Term:
+    if term.simple or not (is_hard([term]) or (shortest(term) is None and not is_empty(term))):
+        return term
+    assert isinstance(ANY_TEXT, Repeat)
+    return determinized([term], ANY_TEXT) or term
 
 
 @per_vocabulary(4)

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from constrained_gen.grammar.backends.base import TokenBitmask
 from constrained_gen.grammar.backends.ending_checker import EndingChecker
-from constrained_gen.grammar.backends.token_groups import Spellings, Terms
+from constrained_gen.grammar.backends.token_groups import DfaGroups, Groups, Spellings
 from constrained_gen.masks.bits import to_flags, unpack
 from constrained_gen.schema.language.language import Language
 from constrained_gen.schema.language.position import Position
 from constrained_gen.schema.language.scanner import Scan
+from constrained_gen.schema.regular.counted import Counted
+from constrained_gen.schema.regular.shortest import shortest
+from constrained_gen.schema.regular.terms import Cat, cat
 from constrained_gen.vocabulary import Vocabulary, per_vocabulary
 
 Ids = NDArray[np.intp]
@@ -31,14 +35,17 @@ class Lookahead:
         self._numbers: dict[bytes | None, int] = {None: 0}
         self.endings: list[bytes | None] = [None]
         self.longest = 0
-        self.inside: tuple[Terms, bool] | None = None  # what the labels were made for
+        self._groups: Callable[[], Groups | DfaGroups] | None = None  # too large to keep here
         self._by_label = self._ids = self._by_id = np.zeros(0, np.intp)
         self._has_dead = False
         self.keys: tuple[bytes, ...] = ()  # strings in it that an open key could turn out to equal
         self.notes: dict[Hashable, NDArray[np.float64]] = {}  # results of other modules
 
-    def set_labels(self, inside: tuple[Terms, bool], endings: list[bytes | None]) -> None:
-        self.inside, self._by_label = inside, self._numbered([None, *endings])
+    def set_labels(
+        self, groups: Callable[[], Groups | DfaGroups], endings: list[bytes | None], by_label: Ids
+    ) -> None:
+        """`by_label` has an index of `endings` for each label from 1 up."""
+        self._groups, self._by_label = groups, np.append(0, self._numbered(endings)[by_label])
         self._has_dead = True
 
     def set_ids(self, groups: list[Ids], endings: list[bytes | None]) -> None:
@@ -53,16 +60,16 @@ class Lookahead:
         index = self._ids.searchsorted(token)
         if index < len(self._ids) and self._ids[index] == token:
             return self.endings[int(self._by_id[index])]
-        if self.inside is None:
+        if self._groups is None:
             return None
-        return self.endings[int(self._by_label[self._spellings.groups(*self.inside).labels[token]])]
+        return self.endings[int(self._by_label[self._groups().labels[token]])]
 
     def endings_in(self, row: TokenBitmask) -> set[bytes | None]:
         """The endings of the tokens that `row` allows."""
         allowed = to_flags(row)
         found = set(self._by_id[allowed[self._ids]].tolist())
-        if self.inside is not None:
-            labels = self._spellings.groups(*self.inside).labels
+        if self._groups is not None:
+            labels = self._groups().labels
             found.update(self._by_label[np.unique(labels[allowed[: len(labels)]])].tolist())
         return {self.endings[number] for number in found}
 
@@ -75,8 +82,8 @@ class Lookahead:
 
     def bitmask(self, refused: NDArray[np.bool_]) -> TokenBitmask:
         banned = np.zeros(self._spellings.width, bool)
-        if self.inside is not None:
-            labels = self._spellings.groups(*self.inside).labels
+        if self._groups is not None:
+            labels = self._groups().labels
             verdicts = refused[self._by_label]
             banned = verdicts.take(labels) if verdicts[1:].any() else labels == 0
             banned &= self._spellings.real
@@ -122,7 +129,8 @@ def look_ahead(
 
     checker = EndingChecker(position, spellings, deep)
     if scan is None or scan.string >= 0:
-        lookahead = _in_text(position, spellings, checker, allowed)
+        lookahead = _in_counted(position, spellings, checker, allowed)
+        lookahead = lookahead or _in_text(position, spellings, checker, allowed)
     else:
         lookahead = _between_strings(position, spellings, checker, unpack(row))
     if not checker.used_text:
@@ -154,6 +162,31 @@ def _is_new(written: bytes, scan: Scan, lookahead: Lookahead) -> bool:
     return not any(isinstance(other, bytes) and other.startswith(written) for other in others)
 
 
+def _in_counted(
+    position: Position, spellings: Spellings, checker: EndingChecker, listed: Ids
+) -> Lookahead | None:
+    """Inside a `Counted` term, whose tables judge thousands of groups at once."""
+    state = position.state
+    if len(state.threads) != 1 or not state.terms or checker.used_text:
+        return None
+    term, *others = state.terms[0].parts if isinstance(state.terms[0], Cat) else state.terms
+    after = state.completion_with((shortest(cat(*others)),))
+    if not isinstance(term, Counted) or after is None:
+        return None
+    groups = partial(spellings.dfa_groups, term.endings, term.state, position.scan is not None)
+    _, states, counts = groups()
+    levels, tables = np.maximum(term.low - counts, 0), term.endings
+    live = tables.can_end(states, levels, None if term.high is None else term.high - counts)
+    kinds = np.where(live, levels * len(tables.table) + tables.kind[levels, states], -1)
+    _, firsts, by_label = np.unique(kinds, return_index=True, return_inverse=True)
+    examples = zip(live[firsts], states[firsts].tolist(), levels[firsts].tolist(), strict=True)
+    endings = [tables.text(one, level) + after if ok else None for ok, one, level in examples]
+    lookahead = Lookahead(spellings)
+    lookahead.set_labels(groups, endings, by_label)
+    lookahead.set_ids(*_one_by_one(listed, spellings, checker))
+    return lookahead
+
+
 def _in_text(
     position: Position, spellings: Spellings, checker: EndingChecker, listed: Ids
 ) -> Lookahead:
@@ -169,7 +202,7 @@ def _in_text(
                 others = (token for token in members if token not in colliding)
                 endings[index] = checker.ending(next(others, example))
         ids = list({*ids, *colliding, *checker.colliding(endings)})
-    lookahead.set_labels(inside, endings)
+    lookahead.set_labels(partial(spellings.groups, *inside), endings, np.arange(len(endings)))
     lookahead.set_ids(*_one_by_one(np.array(ids, np.intp), spellings, checker))
     return lookahead
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from constrained_gen.schema.regular.counted import Endings
 from constrained_gen.schema.regular.shortest import byte_classes, shortest_after
 from constrained_gen.schema.regular.terms import NOTHING, Term
 from constrained_gen.vocabulary import Vocabulary, per_vocabulary
@@ -27,6 +28,12 @@ class Groups(NamedTuple):
     examples: list[int]  # an id for each label from 1 up
 
 
+class DfaGroups(NamedTuple):
+    labels: NDArray[Any]  # per id
+    states: NDArray[np.intp]  # for each label from 1 up: where it leads, after how many characters
+    counts: NDArray[np.intp]
+
+
 class Spellings:
     """The bytes of every id of `Vocabulary.table`, as the first token or as a later one."""
 
@@ -38,6 +45,7 @@ class Spellings:
         self.width = vocabulary.words * 32
         self.most_brackets = max(data.count(b"[") + data.count(b"{") for data in self.data)
         self.groups = lru_cache(maxsize=128)(self._groups)
+        self.dfa_groups = lru_cache(maxsize=128)(self._dfa_groups)
         self._steps = lru_cache(maxsize=4096)(_steps)
 
     @cached_property
@@ -81,6 +89,26 @@ class Spellings:
 
     def _groups(self, terms: Terms, in_json: bool) -> Groups:
         return self.sort(terms, self._steps, in_json)
+
+    def _dfa_groups(self, endings: Endings, start: int, in_json: bool) -> DfaGroups:
+        by_length, columns = self._columns
+        table, size = endings.table.ravel(), len(endings.table)
+        states, counts = (
+            np.full(len(by_length), start, np.int32),
+            np.zeros(len(by_length), np.int32),
+        )
+        for column in columns:
+            reached = states[: len(column)] = table.take(states[: len(column)] << 8 | column)
+            counts[: len(column)] += endings.counts.take(reached)
+        pairs = counts * size + states
+        found = np.flatnonzero(np.bincount(pairs))
+        label = np.zeros(found[-1] + 1, np.uint16 if len(found) < 2**16 - 1 else np.uint32)
+        label[found] = np.arange(1, len(found) + 1)
+        labels = np.zeros(self.width, label.dtype)
+        labels[by_length] = label.take(pairs)
+        if in_json:
+            labels[self.quoted_ids] = 0
+        return DfaGroups(labels, found % size, found // size)
 
     def sort(self, start: Hashable, steps: Steps, in_json: bool = False) -> Groups:
         """Step all tokens at once, a byte at a time, through an automaton."""

@@ -25,10 +25,8 @@ from constrained_gen.schema.regular.terms import (
     NOTHING,
     Alt,
     Cat,
-    Chars,
     Repeat,
     Term,
-    Words,
     alt,
     cat,
     chars,
@@ -137,7 +135,8 @@ class FirstMatch(Term):
             threads.append(self._pattern.thread(items, None))
         return self._pattern.of(tuple(dict.fromkeys(filter(None, threads))), self.nullable)
 
-    def characters(self) -> list[Term]:
+    @property
+    def inner(self) -> Sequence[Term]:
         items = list(self._pattern.items)
         for item in items:
             if not isinstance(item, Term):
@@ -175,22 +174,6 @@ def within(term: Term, length: int) -> Term:
 def _counts(low: int, high: int | None, length: int) -> tuple[int, None] | None:
     is_long = (low if high is None else high) > length + 1
     return (min(low, length + 1), None) if is_long else None
-
-
-def byte_sets(term: Term) -> frozenset[int]:
-    """As `Term.heads`, but for every byte of a match and not only the first."""
-    found, terms, seen = set[int](), [term], {term}
-    for one in terms:
-        parts: Sequence[Term] = one.parts
-        if isinstance(one, FirstMatch | Chars):
-            parts = one.characters() if isinstance(one, FirstMatch) else [one.encoded]
-        elif isinstance(one, Words):
-            found.update(1 << byte for byte in set(b"".join(one.texts)))
-        elif not parts:
-            found |= one.heads
-        terms += set(parts) - seen
-        seen.update(parts)
-    return frozenset(found)
 
 
 class RegexReader:

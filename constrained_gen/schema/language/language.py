@@ -26,6 +26,7 @@ from constrained_gen.schema.language.position import Position
 from constrained_gen.schema.language.scanner import Scan
 from constrained_gen.schema.language.shortest_values import assign_shortest
 from constrained_gen.schema.regular import strings
+from constrained_gen.schema.regular.counted import holds_counted
 from constrained_gen.schema.regular.multiples import Multiple
 from constrained_gen.schema.regular.shortest import shortest
 from constrained_gen.schema.regular.terms import Term
@@ -48,13 +49,14 @@ class Language:
         rules = [option for option in options if not isinstance(option, Term)]
         self._unique = any(isinstance(rule, ArrayRule) and rule.unique for rule in rules)
         loose = [rule for rule in rules if rule.needs_check]
-        multiples = any(isinstance(option, Multiple) for option in options)
+        terms = (option for option in options if isinstance(option, Term))
+        inexact = any(isinstance(term, Multiple) or holds_counted(term) for term in terms)
         # The common `set[str]` is as easy as keys are: a repeat can always go on to be new.
         self.unique_strings = (
-            self._unique and not multiples and all(map(_is_set_of_strings, loose))
+            self._unique and not inexact and all(map(_is_set_of_strings, loose))
         ) and all(map(_is_unambiguous, self.nodes))
         # Whether a grammar admits more than this language, repeated strings and depth aside.
-        self.needs_check = multiples or (bool(loose) and not self.unique_strings)
+        self.needs_check = inexact or (bool(loose) and not self.unique_strings)
         self.free_keys = any(isinstance(rule, ObjectRule) and rule.extras for rule in rules)
         # Whether a grammar has the same term in mind as the machine, at every point.
         self.is_deterministic = all(map(_is_unambiguous, self.nodes)) and not any(

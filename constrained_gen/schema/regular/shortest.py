@@ -90,12 +90,12 @@ def without_maximum(term: Term) -> Term:
     if isinstance(unit, Chars) and unit.ranges[-1][1] <= ord("9") and run.high <= DIGITS:
         return term  # the digits of a number have few states, which all numbers share
     # Every byte must have one reading: within a unit, or the start of what follows the run.
-    if not _is_prefix_free(unit) or any(a & b for a in unit.heads for b in rest.heads):
+    if not is_prefix_free(unit) or any(a & b for a in unit.heads for b in rest.heads):
         return term
     return cat(repeat(unit, run.low), rest)
 
 
-def _is_prefix_free(unit: Term) -> bool:
+def is_prefix_free(unit: Term) -> bool:
     if "prefix free" not in unit.notes:
         terms, seen = [unit], {unit, NOTHING, EMPTY}
         for term in terms:

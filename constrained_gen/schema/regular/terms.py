@@ -8,7 +8,7 @@ Build terms with the functions at the end, which simplify and share them.
 from __future__ import annotations
 
 from bisect import bisect, bisect_left
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cached_property
 from operator import itemgetter
 from typing import Any
@@ -47,6 +47,11 @@ class Term:
         """Sets of bytes, as bit masks. Two bytes in just the same sets have one derivative."""
         return frozenset().union(*(part.heads for part in self.parts))
 
+    @property
+    def inner(self) -> Sequence[Term]:
+        """The terms that it is spelt with."""
+        return self.parts
+
     def _derive(self, byte: int) -> Term:
         return NOTHING
 
@@ -79,6 +84,10 @@ class Chars(Term):
     @cached_property
     def heads(self) -> frozenset[int]:
         return self.encoded.heads
+
+    @property
+    def inner(self) -> Sequence[Term]:
+        return [self.encoded]
 
     def _derive(self, byte: int) -> Term:
         return self.encoded.after(byte)
@@ -312,6 +321,20 @@ def negate(term: Term) -> Term:
 def _distinct(terms: Iterable[Term], kind: type[Term], neutral: Term) -> tuple[Term, ...]:
     flat = (part for term in terms for part in (term.parts if isinstance(term, kind) else (term,)))
     return tuple(part for part in dict.fromkeys(flat) if part is not neutral)
+
+
+def byte_sets(term: Term) -> frozenset[int]:
+    """As `Term.heads`, but for every byte of a match and not only the first."""
+    found, terms, seen = set[int](), [term], {term}
+    for one in terms:
+        if isinstance(one, Words):
+            found.update(1 << byte for byte in set(b"".join(one.texts)))
+        elif isinstance(one, Byte):
+            found.add(one.mask)
+        new = set(one.inner) - seen
+        terms += new
+        seen |= new
+    return frozenset(found)
 
 
 def rebuild(term: Term, leaf: Callable[[Term], Term]) -> Term:

@@ -22,10 +22,10 @@ from constrained_gen.grammar.backends.earley.token_bytes import (
 from constrained_gen.masks.bits import pack
 from constrained_gen.schema.context_free.boundaries import banned_after
 from constrained_gen.schema.context_free.earley import Column, Lexeme, State
-from constrained_gen.schema.context_free.first_match import byte_sets, within
+from constrained_gen.schema.context_free.first_match import within
 from constrained_gen.schema.context_free.rules import Rules, Symbol, members
 from constrained_gen.schema.regular.shortest import byte_classes
-from constrained_gen.schema.regular.terms import NOTHING, Term
+from constrained_gen.schema.regular.terms import NOTHING, Term, byte_sets
 from constrained_gen.vocabulary import Vocabulary
 
 _DENSE = 1000  # from this many ids, a bitmask is the quicker form

@@ -15,10 +15,11 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from constrained_gen.errors import ConstraintError, UnsupportedSchema
 from constrained_gen.grammar.backends.base import Grammar, Matcher, TokenBitmask
-from constrained_gen.grammar.backends.checked import checked
+from constrained_gen.grammar.backends.checked import CheckedGrammar, checked
 from constrained_gen.grammar.backends.languages import language_of
-from constrained_gen.grammar.backends.llguidance.lark_writer import write
+from constrained_gen.grammar.backends.llguidance.lark_writer import has_patterns, write
 from constrained_gen.grammar.backends.llguidance.mask_cache import CachingGrammar
+from constrained_gen.grammar.backends.llguidance.retrying import RetryingGrammar
 from constrained_gen.schema.language.language import Language
 from constrained_gen.schema.specs import ChoiceSpec, JsonSpec, LarkSpec, RegexSpec
 from constrained_gen.vocabulary import Vocabulary, per_vocabulary
@@ -56,9 +57,16 @@ def compile_grammar(
         return LarkGrammar(spec.grammar, vocabulary)
     language = language_of(spec, vocabulary)
     grammar: Grammar = LarkGrammar(write(language), vocabulary, language)
+    if has_patterns(language):
+        grammar = RetryingGrammar(grammar, partial(_without_patterns, language, vocabulary))
     if not language.needs_check:
         grammar = CachingGrammar(grammar, language, vocabulary)
     return checked(grammar, language, vocabulary, counts_lengths=True)
+
+
+def _without_patterns(language: Language, vocabulary: Vocabulary) -> Grammar:
+    loose = LarkGrammar(write(language, without_patterns=True), vocabulary, language)
+    return CheckedGrammar(loose, language, vocabulary, relaxed=False, exact=True)
 
 
 def _check_optional_parts(text: str) -> None:
@@ -155,7 +163,10 @@ class LarkMatcher(Matcher):
 
     @property
     def accepting(self) -> bool:
-        return self._inner.is_accepting()
+        accepting = self._inner.is_accepting()
+        if not accepting:
+            self._check()
+        return accepting
 
     @property
     def native(self) -> LLMatcher | None:

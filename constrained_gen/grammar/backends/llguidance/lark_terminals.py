@@ -5,9 +5,12 @@ from __future__ import annotations
 import json
 import re
 
+from constrained_gen.schema.regular.counted import Counted
 from constrained_gen.schema.regular.multiples import Multiple
+from constrained_gen.schema.regular.shortest import is_prefix_free
 from constrained_gen.schema.regular.strings import KEY_TEXT
 from constrained_gen.schema.regular.terms import (
+    NOTHING,
     Alt,
     Both,
     Cat,
@@ -34,7 +37,7 @@ class Terminals:
         self._names: dict[Term, str] = {}
 
     def name(self, term: Term) -> str:
-        if isinstance(term, Multiple):
+        if isinstance(term, Multiple | Counted):
             return self.name(term.spelling)  # `CheckedMatcher` does the rest
         if term not in self._names:
             self._names[term] = self._define(self._body(term))
@@ -88,6 +91,14 @@ def _other_than(term: Term) -> tuple[Term, Term] | None:
     if not isinstance(other, Not) or not isinstance(taken := other.parts[0], Words):
         return None
     return cat(mark, KEY_TEXT, mark), words(b'"%s"' % text for text in taken.texts)
+
+
+def has_pattern(term: Term) -> bool:
+    """Whether it is a JSON string with rules for its characters. Those may take endless states."""
+    if isinstance(term, Words) or term.after(ord('"')) is NOTHING or _other_than(term):
+        return False
+    run = term.parts[1] if isinstance(term, Cat) and len(term.parts) == 3 else None
+    return not (isinstance(run, Repeat) and run.simple and is_prefix_free(run.parts[0]))
 
 
 def quote(text: str) -> str:

@@ -7,20 +7,29 @@ from __future__ import annotations
 
 import math
 
-from constrained_gen.grammar.backends.llguidance.lark_terminals import Terminals, quote
+from constrained_gen.grammar.backends.llguidance.lark_terminals import Terminals, has_pattern, quote
 from constrained_gen.grammar.backends.whitespace import PUNCTUATION
 from constrained_gen.schema.language.graph import ArrayRule, Node, ObjectRule
 from constrained_gen.schema.language.language import Language
-from constrained_gen.schema.regular.terms import Term
+from constrained_gen.schema.regular.strings import any_spelling
+from constrained_gen.schema.regular.terms import ANY_TEXT, Term, Words
 
 
-def write(language: Language) -> str:
-    return _Writer(language).text()
+def write(language: Language, without_patterns: bool = False) -> str:
+    return _Writer(language, without_patterns).text()
+
+
+def has_patterns(language: Language) -> bool:
+    if language.whitespace is None:
+        return not isinstance(language.root.options[0], Words)
+    options = [option for node in language.nodes for option in node.options]
+    keys = (key for rule in options if isinstance(rule, ObjectRule) for key, _ in rule.extras)
+    return any(isinstance(term, Term) and has_pattern(term) for term in {*options, *keys})
 
 
 class _Writer:
-    def __init__(self, language: Language):
-        self._language = language
+    def __init__(self, language: Language, without_patterns: bool):
+        self._language, self._without_patterns = language, without_patterns
         self._terminals = Terminals()
         self._names = {node: self._name(node, i) for i, node in enumerate(language.nodes)}
         self._lines = [f"start: {self._names[language.root]}"]
@@ -29,9 +38,14 @@ class _Writer:
     def _name(self, node: Node, index: int) -> str:
         """llguidance takes 65,000 symbols, so a value that is one terminal gets no rule."""
         first, *others = node.options
-        return (
-            self._terminals.name(first) if isinstance(first, Term) and not others else f"v{index}"
-        )
+        return self._terminal(first) if isinstance(first, Term) and not others else f"v{index}"
+
+    def _terminal(self, term: Term) -> str:
+        if self._without_patterns and self._language.whitespace is None:
+            term = ANY_TEXT
+        elif self._without_patterns and has_pattern(term):
+            term = any_spelling(0, None)
+        return self._terminals.name(term)
 
     def text(self) -> str:
         if self._language.whitespace is not None:
@@ -46,7 +60,7 @@ class _Writer:
 
     def _option(self, option: Term | ArrayRule | ObjectRule) -> str:
         if isinstance(option, Term):
-            return self._terminals.name(option)
+            return self._terminal(option)
         if isinstance(option, ArrayRule):
             kind, body = "ARRAY", self._items(option)
         else:
@@ -82,7 +96,7 @@ class _Writer:
 
     def _members(self, rule: ObjectRule) -> str:
         """One or more members; empty if there can be none."""
-        extra = " | ".join(self._pair(self._terminals.name(k), node) for k, node in rule.extras)
+        extra = " | ".join(self._pair(self._terminal(k), node) for k, node in rule.extras)
         extra = self._rule(extra) if extra else ""
         if not rule.ordered and len(rule.members) + bool(extra) > 1 and rule.members:
             return self._any_order(rule, extra)

@@ -12,7 +12,6 @@ from constrained_gen.grammar.backends.base import Grammar, Matcher, TokenBitmask
 from constrained_gen.grammar.backends.checked import checked
 from constrained_gen.grammar.backends.indentation import bound_indentation
 from constrained_gen.grammar.backends.languages import language_of
-from constrained_gen.grammar.backends.outlines.checked_text import CheckedTextGrammar
 from constrained_gen.grammar.backends.outlines.finite import finite
 from constrained_gen.grammar.backends.outlines.regex_writer import RegexWriter, TooLarge
 from constrained_gen.schema.language.language import Language
@@ -39,9 +38,7 @@ def compile_grammar(spec: JsonSpec | RegexSpec | ChoiceSpec, vocabulary: Vocabul
         ) from None
     language.needs_check |= not writer.exact
     grammar: Grammar = IndexGrammar(writer.regex.text, vocabulary, language)
-    if isinstance(spec, JsonSpec):
-        return checked(bound_indentation(grammar, vocabulary), language, vocabulary)
-    return grammar if writer.exact else CheckedTextGrammar(grammar, language, vocabulary)
+    return checked(bound_indentation(grammar, vocabulary), language, vocabulary)
 
 
 class IndexGrammar(Grammar):
