@@ -166,7 +166,9 @@ def test_text_beside_an_image_stays_text():
     from PIL import Image
 
     processor = transformers.AutoProcessor.from_pretrained("HuggingFaceTB/SmolVLM-256M-Instruct")
-    prompts = media.with_images(["a<end_of_utterance>b", "a"], [Image.new("RGB", (8, 8))] * 2)
+    prompts = media.with_media(
+        ["a<end_of_utterance>b", "a"], [Image.new("RGB", (8, 8))] * 2, "image"
+    )
     inputs = media.encode([Chat(one, {}) for one in prompts], processor, 0, "left", torch.float32)
     ids, end = inputs["input_ids"], processor.tokenizer.convert_tokens_to_ids("<end_of_utterance>")
     assert (ids == end).sum(1).tolist() == [1, 1]
