@@ -83,7 +83,7 @@ def _prepared(node: Any) -> Any:
         return list(map(_prepared, node))
     if not isinstance(node, dict):
         return node
-    found = {}
+    found: dict[str, Any] = {}
     for key, value in node.items():
         if key in _BY_NAME and isinstance(value, dict):
             kind = SchemaPattern if key == "patternProperties" else str
