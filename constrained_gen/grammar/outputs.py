@@ -143,16 +143,21 @@ class PartialValues:
 
     def __init__(self, answer: Spec | None):
         self._answer = PartialJsonParser() if isinstance(answer, JsonSpec) else None
-        self._arguments: list[PartialJsonParser] = []
+        self._arguments = PartialJsonParser()
+        self._ended: list[ToolCall] = []
 
     def answer(self, text: str) -> Any:
         """Plain data for JSON, and None before any has begun; otherwise the text."""
         return self._answer.value(text) if self._answer else text
 
     def calls(self, calls: list[tuple[str, str]]) -> list[ToolCall]:
-        self._arguments += (PartialJsonParser() for _ in calls[len(self._arguments) :])
-        pairs = zip(calls, self._arguments, strict=False)
-        return [ToolCall(name, parser.value(text) or {}) for (name, text), parser in pairs]
+        """Only the last call can still grow."""
+        ended = self._ended
+        ended += map(self._call, calls[len(ended) : -1])
+        return [*ended[: len(calls) - 1], self._call(calls[-1])] if calls else []
+
+    def _call(self, call: tuple[str, str]) -> ToolCall:
+        return ToolCall(call[0], self._arguments.value(call[1]) or {})
 
 
 def encoded(text: str) -> bytes:

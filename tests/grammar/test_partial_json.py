@@ -81,13 +81,15 @@ def test_a_stream_never_loses_a_member(calling):
     constraint = cg.json_schema(schema, tokenizer)
     if calling:
         tools = [{"name": "f", "parameters": schema}]
-        constraint = cg.tool_call(tools, tokenizer, format="hermes")
-        script = f'<tool_call>\n{{"name": "f", "arguments": {text}}}\n</tool_call>'
-    options = {"logits_processor": [Script(tokenizer, script)], "max_new_tokens": 200}
+        constraint = cg.tool_call(tools, tokenizer, format="hermes", parallel=True)
+        first = '<tool_call>\n{"name": "f", "arguments": {"n": 1}}\n</tool_call>\n'
+        script = first + f'<tool_call>\n{{"name": "f", "arguments": {text}}}\n</tool_call>'
+    options = {"logits_processor": [Script(tokenizer, script)], "max_new_tokens": 300}
     results = list(cg.stream(toys.tiny_model(tokenizer), tokenizer, "a", constraint, **options))
     values = [one.value for one in results]
     if calling:
-        begun = itertools.dropwhile(lambda one: not one.calls, results)
-        values = [one.calls[0].arguments for one in begun]
+        begun = itertools.dropwhile(lambda one: len(one.calls) < 2, results)
+        values = [one.calls[1].arguments for one in begun]
+        assert {one.calls[0].arguments["n"] for one in results[-20:]} == {1}
     assert values[-1] == json.loads(text) and len(values) > 20
     assert all(itertools.starmap(grows_into, itertools.pairwise(values)))

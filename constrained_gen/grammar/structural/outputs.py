@@ -40,6 +40,10 @@ class ReplyParser:
         self.count = 0  # of the tokens taken
         self._thinking = thinking
         self._open = grammar.start.thinking
+        self._marks_read = 0
+        self._events: dict[Event, int] = {}
+        self._part: tuple[str | None, int] = (None, 0)  # the open part's tool, and the last start
+        self._calls: list[tuple[str, str]] = []  # that have ended
 
     def accept_tokens(self, tokens: Iterable[int]) -> bool:
         """Accept tokens up to the first that is not allowed; return whether there was none."""
@@ -67,7 +71,8 @@ class ReplyParser:
 
     def parsed(self) -> ParsedReply:
         data, current = self.data, self.matcher.current
-        events = {what: at for what, at in current.marks if isinstance(what, Event)}
+        self._read_marks()
+        events = self._events
         reasoning, body = None, 0
         if self._thinking and (self._open or Event.THINKING_START in events):
             body, end = events.get(Event.THINKING_END, len(data)), self._thinking.end.encode()
@@ -75,15 +80,27 @@ class ReplyParser:
             # A tag that is still being written is no reasoning.
             begun = next(size for size in range(len(end), -1, -1) if block.endswith(end[:size]))
             reasoning = _text(block[: len(block) - begun]).strip()
-        parts = [(what, at) for what, at in current.marks if isinstance(what, InnerGrammar)]
-        ends = [at for what, at in current.marks if what is Event.PART_END] + [len(data)]
-        called = ((inner.tool, at) for inner, at in parts if inner.tool)
-        calls = [(name, _text(data[at:end])) for (name, at), end in zip(called, ends, strict=False)]
+        tool, start = self._part
+        calls = self._calls + ([(tool, _text(data[start:]))] if tool else [])
         if current.position and not current.position.part.inner.tool:
-            text = data[parts[-1][1] :]
+            text = data[start:]
         else:
             text = data[body:].lstrip(b" \n") if self._thinking else data
         return ParsedReply(_text(text), reasoning, calls, Event.CALL in events)
+
+    def _read_marks(self) -> None:
+        """Each once, so that a step costs no more after many calls."""
+        marks = self.matcher.current.marks
+        for what, at in marks[self._marks_read :]:
+            tool, start = self._part
+            if isinstance(what, InnerGrammar):
+                self._part = what.tool, at
+            elif isinstance(what, Event):
+                self._events[what] = at
+                if what is Event.PART_END and tool:
+                    self._calls.append((tool, _text(self.data[start:at])))
+                    self._part = None, start
+        self._marks_read = len(marks)
 
 
 def _text(data: bytes) -> str:
