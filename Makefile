@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-quick test-cluster test-notebooks test-transformers4 test-outlines0 lint
+.PHONY: demo test test-quick census test-cluster test-notebooks test-transformers4 test-outlines0 lint
 
 demo: .venv/.installed
 	$(BIN)/constrained-gen generate --schema examples/invoice.json - < examples/invoice.txt
@@ -11,6 +11,9 @@ test: .venv/.installed-dev
 
 test-quick: .venv/.installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -p tests.quick -q --ignore tests/notebooks
+
+census: .venv/.installed-dev
+	$(BIN)/python -m benchmarks.census
 
 test-cluster: .venv/.installed-dev
 	$(BIN)/python -m pytest -m cluster tests/batch

@@ -4,28 +4,32 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers import PretrainedConfig, PreTrainedModel, cache_utils
+from transformers import PretrainedConfig
 
 from constrained_gen.kernels.attention.cache import CacheLayout, PagedAttention
 from constrained_gen.kernels.copies import twin
 from constrained_gen.models import attention
-from constrained_gen.models.attention import CurrentPass, LayoutProbe, Unsupported
+from constrained_gen.models.attention import (
+    CurrentPass,
+    LayoutProbe,
+    NoAttention,
+    OwnMask,
+    Unsupported,
+)
+from constrained_gen.models.inline_attention import InlineLayer, InlinePass, probe_inline
+from constrained_gen.models.keywords import cache_keyword, takes
 from constrained_gen.models.recurrent import RecurrentLayers, RowGroup
 from constrained_gen.models.rope import tabulate_rope
+from constrained_gen.models.tracing import probing, trace
 
 # Lengths past which a model acts differently.
 _THRESHOLDS = ("sliding_window", "attention_chunk_size", "floor_scale")
-_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
-_CACHE_LAYERS = (
-    *("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer", "LinearAttentionLayer"),
-    "LinearAttentionAndFullAttentionLayer",
-    "LinearAttentionAndSlidingWindowAttentionLayer",
-)
+_PROBE_TOKENS = 16
 
 
 class PassInputs(NamedTuple):
@@ -59,22 +63,26 @@ class ModelAdapter:
         self.is_quantised = any(type(one) is not nn.Parameter for one in weights)
         # As the model's own attention does.
         self._applies_softcap = implementation != "sdpa"
-        with self.casting():
-            self.decoder, self._output, cache = _trace(self.model, self.device)
-            for module in self.decoder.modules():
-                if isinstance(config := vars(module).get("config"), PretrainedConfig):
-                    config._attn_implementation_internal = attention.NAME
-            if fuse:
+        # Given any mask of four dimensions, models make none of their own.
+        self._mask = torch.empty((0, 0, 0, 0), device=self.device)
+        self._zero = torch.zeros((), dtype=torch.int64, device=self.device)
+        self._inline: list[InlineLayer] = []
+        self._reads_length = False  # of its cache
+        with self.casting(), probing(self.model):
+            self.decoder, self._output, self._cache = trace(self.model, self.device)
+        if fuse:
+            with self.casting():
                 fuse(self.decoder)
+        self._cache_keyword = cache_keyword(self.decoder) or "cache_params"
+        self._takes_cache_position = takes(self.decoder, "cache_position")
+        with self.casting(), probing(self.model):
             self.rope = tabulate_rope(self.decoder, self._output.last_hidden_state)
             self._decode = self.decoder.forward
-            self._recurrent = RecurrentLayers(self.decoder, cache)
+            self._recurrent = RecurrentLayers(self.decoder, self._cache)
             self.layout = self._probe_layout()
         # From here on, the outer model computes only its head.
         output = self._output
         self.decoder.forward = lambda *args, **kwargs: output
-        # Given any mask of four dimensions, models make none of their own.
-        self._mask = torch.empty((0, 0, 0, 0), device=self.device)
 
     def casting(self) -> AbstractContextManager[Any]:
         enabled = self._autocast is not None
@@ -82,6 +90,10 @@ class ModelAdapter:
 
     def hidden_states(self, inputs: PassInputs) -> Tensor:
         """Tokens by features."""
+        if self._inline:
+            inline = InlinePass(self._inline, inputs.paged, len(inputs.tokens))
+            with self.casting():
+                return self._run_inline(inputs.tokens, inputs.positions, inline)
         self._recurrent.current = inputs.paged, inputs.row_groups
         current = CurrentPass(self.layout, inputs.paged, self._applies_softcap)
         try:
@@ -93,23 +105,84 @@ class ModelAdapter:
     def logits(self, hidden_states: Tensor) -> Tensor:
         """By the model's own `forward`, which may scale or cap them."""
         self._output.last_hidden_state = hidden_states[None]
-        tokens = self._mask.new_empty((1, len(hidden_states)), dtype=torch.int64)
+        tokens = self._zero.expand(1, len(hidden_states))
         with self.casting():
             logits: Tensor = self.model(input_ids=tokens, use_cache=False, return_dict=True).logits
         return logits[0]
 
     def _run(self, tokens: Tensor, positions: Tensor, mask: Tensor) -> Tensor:
-        given = {"input_ids": tokens[None], "position_ids": positions[None], "attention_mask": mask}
-        hidden_states: Tensor = self._decode(**given, use_cache=False).last_hidden_state
-        return hidden_states[0]
+        cache = self._offsets(positions) if self._reads_length else None
+        return self._call(tokens[None], positions[None], mask, cache)[0]
+
+    def _run_inline(self, tokens: Tensor, positions: Tensor, paged: InlinePass) -> Tensor:
+        rows = tokens[:, None]
+        with paged:
+            return self._call(rows, positions[:, None], torch.ones_like(rows), None)[:, 0]
+
+    def _call(self, tokens: Tensor, positions: Tensor, mask: Tensor | None, cache: Any) -> Tensor:
+        given = {"input_ids": tokens, "attention_mask": mask, "use_cache": False}
+        given["position_ids"] = positions
+        if self._takes_cache_position and len(tokens) == 1:
+            given["cache_position"] = positions[0]
+        if cache is not None:
+            given[self._cache_keyword] = cache
+        hidden_states: Tensor = self._decode(**given).last_hidden_state
+        return hidden_states
+
+    def _offsets(self, positions: Tensor) -> Any:
+        """A cache for models that add its length to a token's place, to get its position."""
+
+        def offsets(*args: Any, **kwargs: Any) -> Tensor:
+            self._reads_length = True
+            return positions - torch.arange(len(positions), device=self.device)
+
+        cache = copy.copy(self._cache)
+        cache.get_seq_length = offsets
+        cache.get_query_offset = lambda *args, **kwargs: 0
+        cache.update = lambda key, value, *args, **kwargs: (key, value)
+        return cache
 
     def _probe_layout(self) -> CacheLayout:
-        positions, probe = torch.arange(2, device=self.device), LayoutProbe(self._autocast)
-        with attention.running(probe):
-            self._run(positions, positions, torch.ones_like(positions)[None])
-        if not probe.specs and not self._recurrent.specs:
-            raise Unsupported("attention that does not go through transformers' AttentionInterface")
-        return CacheLayout(tuple(probe.specs), tuple(self._recurrent.specs))
+        """All tokens but the first are alike, position included, and here none sees another."""
+        tokens = torch.arange(_PROBE_TOKENS, device=self.device).clamp(max=1)
+        self._name_attention(attention.NAME)
+        # A model that stumbles over this cache before it reads the length has no need of it.
+        with suppress(Exception), attention.running(NoAttention()):
+            self._call(tokens[None, :2], tokens[None, :2], self._mask, self._offsets(tokens[:2]))
+        probe, outcome = LayoutProbe(self._autocast, self._cache), []
+        try:
+            with attention.running(probe):
+                outcome = [self._run(tokens, tokens, torch.ones_like(tokens)[None])]
+        except Exception as error:
+            is_refusal = isinstance(error, Unsupported) and not isinstance(error, OwnMask)
+            if is_refusal or probe.specs or self._recurrent.specs:
+                raise
+        specs, seen = probe.specs, probe.inputs
+        if not specs and not self._recurrent.specs:
+            self._name_attention("eager")
+            config = self.model.config.get_text_config()
+            self._inline = probe_inline(
+                self._call, self._cache, config, self.device, self._autocast
+            )
+            inline = InlinePass(self._inline, None, len(tokens))
+            outcome = [self._run_inline(tokens, tokens, inline)]
+            specs, seen = [layer.spec for layer in self._inline], inline.inputs
+        _check_alike([*seen, *outcome], self._autocast)
+        return CacheLayout(tuple(specs), tuple(self._recurrent.specs))
+
+    def _name_attention(self, name: str) -> None:
+        for module in self.decoder.modules():
+            if isinstance(config := vars(module).get("config"), PretrainedConfig):
+                config._attn_implementation_internal = name
+
+
+def _check_alike(tensors: list[Tensor], autocast: torch.dtype | None) -> None:
+    """Rows differ if experts have a capacity, tokens mix, or positions come from elsewhere."""
+    for tensor in tensors:
+        rows = tensor[1:].flatten(1).float()
+        allowed = max(8 * torch.finfo(autocast or tensor.dtype).eps, 1e-4) * rows[0].norm()
+        if ((rows - rows[0]).norm(dim=1) > allowed).any():
+            raise Unsupported("layers that treat a token by its place in the batch")
 
 
 def module_copy(model: Any, shortened: int | None = None) -> Any:
@@ -124,7 +197,9 @@ def module_copy(model: Any, shortened: int | None = None) -> Any:
             state["forward"] = state.pop("_old_forward")
             del state["_hf_hook"]
         if isinstance(state.get("config"), PretrainedConfig):
-            state["config"] = copy.deepcopy(state["config"], configs)
+            state["config"] = config = copy.deepcopy(state["config"], configs)
+            if getattr(config, "output_router_logits", False):  # which only a loss needs
+                config.output_router_logits = False
         for holder in (state, vars(state.get("config") or module)):
             for name in _THRESHOLDS:
                 if shortened and type(holder.get(name)) is int and holder[name] > 0:
@@ -135,25 +210,3 @@ def module_copy(model: Any, shortened: int | None = None) -> Any:
 def has_thresholds(model: Any) -> bool:
     config = model.config.get_text_config()
     return any(vars(config).get(name) for name in _THRESHOLDS)
-
-
-def _trace(model: Any, device: torch.device) -> tuple[nn.Module, Any, Any]:
-    """From a forward pass: the innermost model that it runs, that one's output, and its cache."""
-    outputs: list[tuple[nn.Module, Any]] = []
-    inner = (
-        one for one in model.modules() if isinstance(one, PreTrainedModel) and one is not model
-    )
-    hooks = [one.register_forward_hook(lambda m, _, out: outputs.append((m, out))) for one in inner]
-    tokens = torch.arange(2, device=device)[None]
-    whole = model(input_ids=tokens, use_cache=True, return_dict=True)
-    for hook in hooks:
-        hook.remove()
-    if not outputs or getattr(outputs[0][1], "last_hidden_state", None) is None:
-        raise Unsupported("a model with no decoder apart from its head")
-    cache = next((whole[name] for name in _CACHE_NAMES if name in whole), None)
-    if type(cache) is not cache_utils.DynamicCache:
-        raise Unsupported("no cache" if cache is None else f"the cache {type(cache).__name__}")
-    for layer in cache.layers:
-        if type(layer).__name__ not in _CACHE_LAYERS:
-            raise Unsupported(f"the cache layer {type(layer).__name__}")
-    return *outputs[0], cache

@@ -9,7 +9,8 @@ from __future__ import annotations
 import copy
 import inspect
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -62,6 +63,7 @@ class RecurrentLayers:
         self.specs: list[StateSpec] = []
         self.current: tuple[PagedAttention, list[RowGroup]] | None = None
         self._cache = cache
+        self._resumes: dict[type, bool] = {}
         self._places: dict[int, list[tuple[str, int | None, int]]] = {}
         for number, layer in enumerate(cache.layers):
             for name, key, state in _states_of(layer):
@@ -78,15 +80,30 @@ class RecurrentLayers:
     def _wrap(self, mixer: Any, number: int) -> None:
         original, keyword = mixer.forward, _cache_keyword(mixer)
 
+        def run(rows: Tensor, cache: Any) -> Tensor:
+            found = original(rows, **{str(keyword): cache})
+            if not isinstance(found, Tensor):
+                raise Unsupported("a recurrent layer with several outputs")
+            return found
+
+        def advance(rows: Tensor, cache: Any) -> Tensor:
+            states = (state for *_, state in _states_of(cache.layers[number]))
+            if rows.shape[1] == 1 or self._resumes[type(mixer)] or not any(map(Tensor.any, states)):
+                return run(rows, cache)
+            return torch.cat([run(one, cache) for one in rows.unsqueeze(2).unbind(1)], dim=1)
+
         def forward(hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-            if self.current is None:  # the probe of attention's layout
+            if self.current is None:  # a probe
+                if type(mixer) not in self._resumes:
+                    rows = hidden_states[:, :2]
+                    self._resumes[type(mixer)] = self._reads_states(number, run, rows)
                 return torch.zeros_like(hidden_states)
             paged, groups = self.current
             packed, output = hidden_states[0], None
             for slots, tokens in groups:
-                cache = self._loaded(number, paged, slots)
+                cache = self._loaded(number, partial(paged.read_state, slots=slots))
                 rows = packed[:, None] if tokens is None else packed[tokens]
-                found: Tensor = original(rows, **{str(keyword): cache})
+                found = advance(rows, cache)
                 for name, key, index in self._places[number]:
                     state = getattr(cache.layers[number], name)
                     paged.write_state(index, slots, state if key is None else state[key])
@@ -100,7 +117,19 @@ class RecurrentLayers:
 
         mixer.forward = forward
 
-    def _loaded(self, number: int, paged: PagedAttention, slots: Tensor) -> Any:
+    def _reads_states(
+        self, number: int, run: Callable[[Tensor, Any], Tensor], rows: Tensor
+    ) -> bool:
+        """Some layers start afresh on several tokens, and so go on only one token at a time."""
+
+        def read(spoilt: int, index: int) -> Tensor:
+            shape, dtype = self.specs[index]
+            return rows.new_full((1, *shape), torch.nan if index == spoilt else 0, dtype=dtype)
+
+        caches = (self._loaded(number, partial(read, index)) for *_, index in self._places[number])
+        return all(run(rows, cache).isnan().any() for cache in caches)
+
+    def _loaded(self, number: int, read: Callable[[int], Tensor]) -> Any:
         """A state of zeros is the same as none, so every row counts as begun."""
         cache = copy.copy(self._cache)
         cache.layers = list(cache.layers)
@@ -108,9 +137,9 @@ class RecurrentLayers:
         vars(layer).update({k: dict(v) for k, v in vars(layer).items() if isinstance(v, dict)})
         for name, key, index in self._places[number]:
             if key is None:
-                setattr(layer, name, paged.read_state(index, slots))
+                setattr(layer, name, read(index))
             else:
-                getattr(layer, name)[key] = paged.read_state(index, slots)
+                getattr(layer, name)[key] = read(index)
         return cache
 
 

@@ -38,6 +38,8 @@ class _Rows(NamedTuple):
     shared: slice | Tensor | None  # the slots that every query sees
     slots: slice | Tensor  # the others, row after row
     mask: Tensor  # rows, 1, 1, queries, slots: those that a query sees
+    firsts: Ints  # by row: the position of its first slot
+    positions: Ints  # rows by queries
 
 
 class TorchAttention:
@@ -55,6 +57,7 @@ class TorchAttention:
         scale: float,
         softcap: float | None,
         sinks: Tensor | None,
+        slopes: Tensor | None = None,
     ) -> Tensor:
         cache = self._cache
         spec, group = cache.layout.attention[index], cache.layout.groups[index]
@@ -71,10 +74,10 @@ class TorchAttention:
             folded = torch.unflatten(query[rows.tokens], 2, (spec.kv_heads, -1)).permute(
                 0, 2, 3, 1, 4
             )
-            if rows.shared is None and softcap is None and sinks is None:
+            if rows.shared is None and softcap is None and sinks is None and slopes is None:
                 found = _fused(folded, keys, values, rows, scale)
             else:
-                found = _unfused(folded * scale, keys, values, rows, softcap, sinks)
+                found = _unfused(folded * scale, keys, values, rows, softcap, sinks, slopes)
             output[rows.tokens] = found.flatten(1, 2).transpose(1, 2)
         return output
 
@@ -157,6 +160,8 @@ class TorchAttention:
             _index(common, device) if shared else None,
             _index(np.concatenate(slots), device),
             to_device(mask[:, None, None], device, torch.bool),
+            first[:, 0],
+            positions,
         )
 
 
@@ -199,6 +204,7 @@ def _unfused(
     rows: _Rows,
     softcap: float | None,
     sinks: Tensor | None,
+    slopes: Tensor | None,
 ) -> Tensor:
     count, kv_heads, sharing, queries, _ = query.shape
     query = query.flatten(2, 3).float()
@@ -212,6 +218,13 @@ def _unfused(
         parts.append(across_rows(query, _gather(keys, rows.shared, 1).mT))
     if softcap is not None:
         parts = [(part / softcap).tanh() * softcap for part in parts]
+    if slopes is not None:
+        for part, firsts in zip(parts, (rows.firsts, 0 * rows.firsts), strict=False):
+            behind = to_device(rows.positions - firsts[:, None], query.device)
+            distances = behind[:, None, None, :, None] - torch.arange(
+                part.shape[-1], device=query.device
+            )
+            part.sub_((slopes.view(kv_heads, sharing, 1, 1) * distances).flatten(2, 3))
     own = torch.unflatten(parts[0], 2, (sharing, queries))
     parts[0] = own.masked_fill(~rows.mask, -torch.inf).flatten(2, 3)
     if sinks is not None:

@@ -1,0 +1,143 @@
+"""Which architectures take the fast path, and whether their tokens are those of stock `generate`.
+
+    python -m benchmarks.census            # all of them; writes docs/models.md
+    python -m benchmarks.census gemma2 opt # only these
+
+It exits with 1 on a wrong token, or if under 80% of the architectures that run are fast.
+"""
+
+import argparse
+import io
+import random
+import sys
+import warnings
+from contextlib import redirect_stdout
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+import constrained_gen as cg
+from benchmarks.harness.architectures import EOS, NAMES, WINDOW, small_model
+
+LEAST_COVERAGE = 0.8
+NEW_TOKENS = 10
+PAGE = Path(__file__).parents[1] / "docs" / "models.md"
+HEADING = "## Architectures"
+
+
+class Entry(NamedTuple):
+    name: str
+    path: str  # "fast", "stock", "wrong" or "not built"
+    reason: str = ""
+
+
+@cache
+def byte_tokenizer():
+    pieces = ["<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    backend = Tokenizer(models.BPE({piece: at for at, piece in enumerate(pieces)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token="</s>"
+    )
+
+
+def _text(seed, length):
+    return "".join(random.Random(seed).choices("abcdefghijklmnopqrstuvwxyz", k=length))
+
+
+# Two share a prefix that is longer than the window, and one outgrows the window as it decodes.
+PROMPTS = [_text(0, 50) + _text(1, 3), _text(0, 50) + _text(2, 26), _text(3, WINDOW - 4)]
+
+
+def stock_tokens(model):
+    """One prompt at a time, so that padding plays no part."""
+    found = []
+    for prompt in PROMPTS:
+        ids = torch.tensor([byte_tokenizer().encode(prompt)], device=model.device)
+        given = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "eos_token_id": EOS}
+        output = model.generate(**given, max_new_tokens=NEW_TOKENS, do_sample=False)
+        found.append(output[0, ids.shape[1] :].tolist())
+    return found
+
+
+def our_results(model):
+    options = {"max_new_tokens": NEW_TOKENS, "do_sample": False, "eos_token_id": EOS}
+    return cg.generate(model, byte_tokenizer(), PROMPTS, None, **options)
+
+
+def examine(name, **options):
+    try:
+        model = small_model(name, **options)
+        model.generation_config = transformers.GenerationConfig(pad_token_id=0, bos_token_id=0)
+        expected = stock_tokens(model)
+    except Exception as error:  # each architecture rejects a config in a way of its own
+        return Entry(name, "not built", _describe(error))
+    try:
+        results = our_results(model)
+    except Exception as error:
+        return Entry(name, "wrong", _describe(error))
+    if results[0].path == "stock":
+        return Entry(name, "stock", results[0].path_reason)
+    if [list(result.token_ids) for result in results] != expected:
+        return Entry(name, "wrong", "other tokens than those of stock `generate`")
+    return Entry(name, "fast")
+
+
+def _describe(error):
+    return f"{type(error).__name__}: {' '.join(str(error).split()):.200}"
+
+
+def write_page(entries, summary):
+    """The text above the heading is written by hand."""
+    rows = [f"| `{one.name}` | {one.path} | {one.reason} |" for one in entries if _ran(one)]
+    missing = ", ".join(f"`{one.name}`" for one in entries if not _ran(one))
+    lines = [
+        PAGE.read_text().partition(HEADING)[0] + HEADING,
+        f"\n{summary}\n",
+        "| Architecture | Path | Reason for the fallback |",
+        "|---|---|---|",
+        *rows,
+        f"\nNot built from a small config, or not run by stock `generate`: {missing}.",
+    ]
+    PAGE.write_text("\n".join(lines) + "\n")
+
+
+def _ran(entry):
+    return entry.path != "not built"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("names", nargs="*", metavar="ARCHITECTURE")
+    names = parser.parse_args().names
+    if unknown := sorted(set(names) - set(NAMES)):
+        parser.error(f"transformers has no causal architecture named {', '.join(unknown)}")
+    transformers.logging.set_verbosity_error()
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)  # more only slow such small models down
+    entries = []
+    for name in names or NAMES:
+        with redirect_stdout(io.StringIO()):  # some models print
+            entries.append(examine(name))
+        print("{:<28}{:<11}{}".format(*entries[-1]), flush=True)
+    paths = [entry.path for entry in entries if _ran(entry)]
+    fast, wrong = paths.count("fast"), paths.count("wrong")
+    coverage = fast / max(len(paths), 1)
+    summary = (
+        f"Of {len(paths)} architectures that run on transformers {transformers.__version__}, "
+        f"{fast} take the fast path ({coverage:.0%}), and {wrong or 'none'} of them "
+        f"{'give' if wrong > 1 else 'gives'} a wrong token."
+    )
+    print(summary)
+    if not names:
+        write_page(entries, summary)
+    return int(wrong > 0 or (not names and coverage < LEAST_COVERAGE))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,101 @@
+"""A runner's logits against those of the model under stock `generate`, on one short text."""
+
+from __future__ import annotations
+
+from array import array
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, LogitsProcessorList
+
+from constrained_gen.kernels.attention.cache import ZERO_STATE, CacheSize, KVCache, Segment
+from constrained_gen.models.attention import Unsupported
+from constrained_gen.models.tracing import probing
+from constrained_gen.runtime.model_runner import ModelRunner
+
+# The lengths that two sequences reach in each pass of the check: chunks, a prompt beside a decoding
+# row, and decoding alone, twice so that a CUDA graph is replayed.
+_PASSES = ((19, 5), (28, 6), (29, 7), (30, 8))
+# The rows of each kind of work: two first chunks, a later one, and decoding.
+_KINDS_OF_ROWS = (19, 5, 9, 5)
+LENGTH = max(_PASSES[-1])
+_DECODED = 2  # tokens that stock `generate` takes from its cache
+
+
+def compare(runner: ModelRunner, reference: Any) -> None:
+    """Raises `Unsupported` if they differ. `reference` is a copy of the model, to be used up."""
+    generator = torch.Generator().manual_seed(0)
+    # From the middle of the vocabulary, since special ids sit at its ends.
+    ids = torch.randint(runner.width // 4, runner.width * 3 // 4, (LENGTH,), generator=generator)
+    with runner.adapter.casting(), probing(reference):
+        logits = _stock_logits(reference, ids.to(runner.device))
+    with runner.running():
+        positions, found = _paged_logits(runner, ids.tolist())
+    if not logits.isfinite().any():  # then the model itself is at fault, and rows will say so
+        return
+    expected = logits[positions].float()
+    both = expected.isfinite() | found.isfinite()
+    errors = (found.float() - expected).where(both, 0).norm(dim=1)
+    # What all rows have in common can be large enough to hide any fault, so it is left out.
+    expected = expected.nan_to_num(0, 0, 0).where(expected > torch.finfo(logits.dtype).min, 0)
+    spread, size = (expected - expected.mean(0)).norm(dim=1), expected.norm(dim=1)
+    types = {spec.dtype for spec in runner.layout.attention} | {logits.dtype}
+    if types <= {torch.float32, torch.float64} and not runner.adapter.is_quantised:
+        coarse = runner.device.type == "cuda"  # where convolutions take TF32 by default
+        agrees = bool((errors <= (2e-2 if coarse else 1e-3) * (spread + size / 20)).all())
+    else:  # rounding may send a few tokens to other experts, but not most of those of one kind
+        is_close = errors <= 0.15 * spread + torch.finfo(torch.bfloat16).eps * size
+        kinds = is_close.split_with_sizes(_KINDS_OF_ROWS)
+        agrees = all(2 * int(rows.sum()) >= len(rows) - 1 for rows in kinds)
+    if not agrees:
+        raise Unsupported("logits that differ from those of the model's own forward pass")
+
+
+def _stock_logits(model: Any, ids: Tensor) -> Tensor:
+    """Through `generate`, since the inputs and the cache that it makes may change a pass."""
+    passes: list[Tensor] = []
+
+    def keep_all(module: Any, args: Any, given: dict[str, Any]) -> None:
+        if "logits_to_keep" in given:
+            given["logits_to_keep"] = 0
+
+    def force(so_far: Tensor, scores: Tensor) -> Tensor:
+        return torch.zeros_like(scores).index_fill(1, ids[so_far.shape[1] % len(ids)], 1)
+
+    model.register_forward_pre_hook(keep_all, with_kwargs=True)
+    model.register_forward_hook(lambda module, args, output: passes.append(output.logits[0]))
+    model.generation_config = GenerationConfig(max_new_tokens=_DECODED + 1, use_cache=True)
+    prompt = ids[None, :-_DECODED]
+    model.generate(
+        input_ids=prompt,
+        attention_mask=torch.ones_like(prompt),
+        generation_config=model.generation_config,
+        logits_processor=LogitsProcessorList([force]),
+    )
+    if list(map(len, passes[: _DECODED + 1])) != [prompt.shape[1]] + [1] * _DECODED:
+        raise Unsupported("inputs that the model's generate lays out in a way of its own")
+    return torch.cat(passes)[: len(ids)]
+
+
+def _paged_logits(runner: ModelRunner, tokens: list[int]) -> tuple[list[int], Tensor]:
+    groups, slots = len(runner.layout.windows), (ZERO_STATE + 1, ZERO_STATE + 2)
+    cache = KVCache(runner.layout, CacheSize((5,) * groups, slots[-1] + 1), runner.device)
+    cache.copy_states([(ZERO_STATE, slot) for slot in slots])
+    tables = [[array("q", blocks)] * groups for blocks in ((3, 1), (2, 4))]
+    switch = runner.adapter.rope.switch or len(tokens)
+    shift = switch if len(tokens) > switch else 0
+    positions, found, starts = [], [], (0, 0)
+    for ends in _PASSES:
+        spans = list(zip(starts, ends, strict=True))
+        segments = [
+            Segment(start, end - start, table, slot, shift)
+            for (start, end), table, slot in zip(spans, tables, slots, strict=True)
+        ]
+        now = [position for span in spans for position in range(*span)]
+        logits = runner.forward(cache, [tokens[at] for at in now], segments, [*range(len(now))])
+        assert logits is not None
+        positions += now
+        found.append(logits)
+        starts = ends
+    return positions, torch.cat(found)
