@@ -75,6 +75,23 @@ def invoices(seed, sentences):
         yield Document(schema, json.dumps(invoice, ensure_ascii=False))
 
 
+def words(rng, count):
+    return " ".join(rng.choices(f"{NOUNS} {_ADJECTIVES} {_VERBS}".split(), k=max(1, int(count))))
+
+
+def document_job(rows, seed):
+    """Prompts, and the invoice that the model is to write for each.
+
+    They share an instruction of 750 words. Each adds a document of log-normal length.
+    """
+    rng = random.Random(seed)
+    instruction = words(rng, 750)
+    sentences = [min(30, 1 + int(rng.expovariate(1 / 5))) for _ in range(rows)]
+    answers = [next(invoices(row, count)) for row, count in enumerate(sentences)]
+    texts = [words(rng, min(2500, rng.lognormvariate(5.7, 0.8))) for _ in answers]
+    return [f"{instruction}\n{text}" for text in texts], answers
+
+
 def from_file(path, prefixes, seed):
     """One valid instance per schema of a file in MaskBench's layout, shuffled.
 

@@ -28,11 +28,12 @@ class RuntimeConfig:
     pipeline_rows: int | None  # from this many, rows take turns, so that host and device overlap
 
     @staticmethod
-    def of(weight: torch.Tensor, width: int) -> RuntimeConfig:
+    def of(weight: torch.Tensor, width: int, is_recurrent: bool) -> RuntimeConfig:
         logits = max(_LOGITS_BYTES // (width * weight.dtype.itemsize), 16)
         if weight.is_cuda:
-            small = torch.cuda.get_device_properties(weight.device).total_memory < 2**34
-            return RuntimeConfig(2048 if small else 8192, logits, 512, 2**20, 256, 64)
+            # Short passes spread the prompts over the job, so the host's work on decoding rows hides
+            # behind them. Recurrent layers read prompts outside graphs, and need long ones.
+            return RuntimeConfig(8192 if is_recurrent else 2048, logits, 512, 2**20, 256, 64)
         native = getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
         emulated = weight.dtype.itemsize < 4 and not (native and weight.dtype == torch.bfloat16)
         return RuntimeConfig(1024, min(logits, 256), 64, 2**16, 2 if emulated else 24, None)

@@ -7,13 +7,17 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from constrained_gen.kernels.attention.cache import KVCache, Segment, to_device
+from constrained_gen.kernels.attention.cache import (
+    KVCache,
+    Segment,
+    pinned,
+    position_ids,
+    to_device,
+)
 from constrained_gen.kernels.attention.torch_backend import TorchAttention
 from constrained_gen.kernels.attention.triton_backend import PassEncoder, PassShape, TritonAttention
 from constrained_gen.models.adapter import ModelAdapter, PassInputs
@@ -36,7 +40,9 @@ class ModelRunner:
         self.width = head_width(adapter.model)
         weights = list(adapter.model.parameters())
         self.weight_bytes = sum(weight.nbytes for weight in weights)
-        self.config = RuntimeConfig.of(adapter.model.get_input_embeddings().weight, self.width)
+        self.config = RuntimeConfig.of(
+            adapter.model.get_input_embeddings().weight, self.width, bool(self.layout.states)
+        )
         self._encoder = PassEncoder(self.layout)
         on_gpu = self.device.type == "cuda"
         self._graphs = CudaGraphCache(self.device) if by_kernel and on_gpu else None
@@ -82,10 +88,9 @@ class ModelRunner:
             return self.adapter.logits(hidden)
 
     def _by_torch(self, cache: KVCache, tokens: list[int], segments: list[Segment]) -> Tensor:
-        positions = [np.arange(one.length) + one.start + one.shift for one in segments]
         inputs = PassInputs(
             to_device(tokens, self.device),
-            to_device(np.concatenate(positions), self.device),
+            to_device(position_ids(segments), self.device),
             TorchAttention(cache, segments),
             row_groups(segments, self.device) if self.layout.states else [],
         )
@@ -101,14 +106,10 @@ class ModelRunner:
         run = partial(self._run_encoded, shape, groups)
         if graphs is None:
             return run(to_device(meta, self.device))
-        return graphs.run(shape, _pinned(meta), run)
+        return graphs.run(shape, pinned(meta), run)
 
     def _run_encoded(self, shape: PassShape, groups: list[RowGroup] | None, meta: Tensor) -> Tensor:
         paged = TritonAttention(self._encoder, shape, meta)
         groups = groups or [RowGroup(paged.field("state_slots"), None)]
         inputs = PassInputs(paged.field("tokens"), paged.field("position_ids"), paged, groups)
         return self.adapter.hidden_states(inputs)
-
-
-def _pinned(values: Any) -> Tensor:
-    return torch.from_numpy(values).pin_memory()

@@ -97,16 +97,15 @@ class Sequence:
         if self.params.repetition_penalty != 1:
             self.distinct = dict.fromkeys(self.tokens)
 
-    def append(self, token: int) -> bool:
-        """Add a token that the grammar has taken. Return whether it is the last."""
-        self.tokens.append(token)
+    def extend(self, tokens: list[int]) -> bool:
+        """Add tokens that the grammar has taken. Only the last may end the output; say if it does."""
+        self.tokens += tokens
         if self.distinct:
-            self.distinct[token] = None
-        stops = self.stop_strings
+            self.distinct.update(dict.fromkeys(tokens))
         self.has_ended = (
-            token in self.eos
+            tokens[-1] in self.eos
             or len(self.tokens) == self.prompt_length + self.max_new_tokens
-            or (stops is not None and stops.end_in_last(self.tokens))
+            or (self.stop_strings is not None and self.stop_strings.end_in_last(self.tokens))
         )
         return self.has_ended
 

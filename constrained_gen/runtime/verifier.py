@@ -67,21 +67,45 @@ class DraftVerifier:
         ):
             if places:
                 picks.append(pick(None if len(places) == len(logits) else places))
-                self._order += places
+                self._order += places if len(places) < len(logits) else ()
         self._picks = AsyncCopy(picks[0] if len(picks) == 1 else torch.cat(picks))
 
     def accept(self) -> None:
         """Append the tokens to their sequences."""
-        picks = dict(zip(self._order, self._picks.tolist(), strict=True))
-        waiting = [row for row in self._rows if not row.sequence.is_finished]
+        picks = self._picks.tolist()
+        if self._order:
+            picks = [token for _, token in sorted(zip(self._order, picks, strict=True))]
+        waiting = [row for row in self._rows if not self._take_at_once(row, picks)]
         while waiting := [row for row in waiting if self._needs_bitmask(row, picks)]:
             with torch.cuda.stream(self._stream) if self._stream else nullcontext():
                 waiting, bitmasks = self._bitmasks(waiting)
                 places = [row.place + row.taken for row in waiting]
                 if places:
                     tokens = self._sampler.masked(places, bitmasks).tolist()
-                    picks.update(zip(places, tokens, strict=True))
+                    for place, token in zip(places, tokens, strict=True):
+                        picks[place] = token
             self._final.update(places)
+
+    def _take_at_once(self, row: Row, picks: list[int]) -> bool:
+        """The usual case, in one call of the backend: text that needs no bitmask."""
+        sequence, draft, place = row.sequence, row.draft, row.place
+        state = sequence.grammar_state
+        if state is None or sequence.stop_strings or place in self._final:
+            return sequence.is_finished
+        right = 0
+        while right < len(draft) and draft[right] == picks[place + right]:
+            right += 1
+        tokens = picks[place : place + right + 1]
+        try:
+            if tokens[-1] == UNSURE or not state.accept_tokens(tokens):
+                return False
+        except ConstraintError as error:
+            self.ended[sequence] = str(error)
+            return True
+        row.taken = right + 1
+        if sequence.extend(tokens):
+            self.ended[sequence] = None
+        return True
 
     def _is_far(self, row: Row) -> bool:
         """Whether its bitmask can be made without the scores, which a budget may ask for."""
@@ -92,24 +116,16 @@ class DraftVerifier:
         except ConstraintError:  # it comes again once the row takes its token
             return False
 
-    def _needs_bitmask(self, row: Row, picks: dict[int, int]) -> bool:
+    def _needs_bitmask(self, row: Row, picks: list[int]) -> bool:
         try:
             return row.sequence not in self.ended and self._take_allowed(row, picks)
         except ConstraintError as error:
             self.ended[row.sequence] = str(error)
             return False
 
-    def _take_allowed(self, row: Row, picks: dict[int, int]) -> bool:
+    def _take_allowed(self, row: Row, picks: list[int]) -> bool:
         sequence, draft = row.sequence, row.draft
         state = sequence.grammar_state
-        if len(draft) > 1 and not row.taken and state and not sequence.stop_strings:
-            right = 0
-            while right < len(draft) and draft[right] == picks[row.place + right]:
-                right += 1
-            if right > 1 and state.accept_tokens(draft[:right]):  # in one call of the backend
-                for token in draft[:right]:
-                    sequence.append(token)
-                row.taken = right
         while True:
             place = row.place + row.taken
             token = picks[place]
@@ -124,7 +140,7 @@ class DraftVerifier:
                 sequence.early_bitmasks = _EARLY_BITMASKS if self._stream else 0
                 return True
             row.taken += 1
-            if sequence.append(token):
+            if sequence.extend([token]):
                 self.ended[sequence] = None
                 return False
             if row.taken > len(draft) or draft[row.taken - 1] != token:

@@ -9,7 +9,9 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 BLOCK_SIZE = 16  # tokens
@@ -141,6 +143,19 @@ class Segment(NamedTuple):
     spans: Sequence[tuple[int, int]] = ()  # positions, such as an image's, that all see each other
 
 
+def position_ids(segments: list[Segment]) -> NDArray[np.int64]:
+    return np.concatenate([np.arange(one.length) + one.start + one.shift for one in segments])
+
+
+def last_seen(segments: list[Segment]) -> NDArray[np.int64]:
+    """For each token, the last position that it attends to: its own, or the end of its span."""
+    parts = [np.arange(one.length) + one.start for one in segments]
+    for segment, part in zip(segments, parts, strict=True):
+        for low, high in segment.spans:
+            part[(part >= low) & (part < high)] = high - 1
+    return np.concatenate(parts)
+
+
 class PagedAttention(Protocol):
     """The cache as one pass sees it."""
 
@@ -163,5 +178,14 @@ class PagedAttention(Protocol):
 
 def to_device(values: Any, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
     """A plain copy would wait for the pass under way, while the host has work to do."""
-    host = torch.as_tensor(values, dtype=dtype, device="cpu")
-    return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host
+    if device.type != "cuda":
+        return torch.tensor(np.asarray(values), dtype=dtype, device=device)
+    return pinned(values, dtype).to(device, non_blocking=True)
+
+
+def pinned(values: Any, dtype: torch.dtype = torch.int64) -> Tensor:
+    """`Tensor.pin_memory` takes ten times as long."""
+    given = np.asarray(values)
+    host = torch.empty(given.shape, dtype=dtype, device="cpu", pin_memory=True)
+    host.numpy()[...] = given
+    return host

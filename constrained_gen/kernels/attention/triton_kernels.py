@@ -49,6 +49,7 @@ def attend(
     query,
     out,
     partial,
+    prefix,
     sinks,
     meta,
     address,
@@ -72,12 +73,22 @@ def attend(
     LINES: tl.constexpr,
     KEYS: tl.constexpr,
     PARTS: tl.constexpr,
+    WIDE: tl.constexpr,
 ):
-    """A program takes a tile of one sequence's tokens, with all heads that share a key head."""
+    """A program takes a tile of tokens, with all heads that share a key head.
+
+    A wide tile with a shared prefix holds many sequences' tokens, and attends to that prefix alone.
+    Their narrow tiles go on from its result, which is in `prefix`.
+    """
     head, tile, part = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS, tl.program_id(1)
-    count = tl.load(meta + tiles + 2 * tile + 1).to(tl.int32)
+    count = tl.load(meta + tiles + 3 * tile + 1).to(tl.int32)
+    shared = tl.load(meta + tiles + 3 * tile + 2).to(tl.int32)
+    if WINDOW > 0:  # each sequence sees its own part of the prefix
+        if WIDE:
+            count = tl.where(shared > 0, 0, count)
+        shared *= 0
     if count > 0:
-        start = tl.load(meta + tiles + 2 * tile)
+        start = tl.load(meta + tiles + 3 * tile)
         table = meta + tl.load(meta + tables + start)
         keys, values = _tensor(meta, address, query), _tensor(meta, address + 1, query)
         line = tl.arange(0, LINES)
@@ -93,6 +104,11 @@ def attend(
         else:
             first = tl.maximum(position - WINDOW + 1, 0)
         lowest, end = tl.min(first), tl.max(last) + 1
+        if WIDE:
+            end = tl.where(shared > 0, shared, end)
+            last = tl.minimum(last, end - 1)
+        else:
+            lowest = tl.maximum(lowest, shared)
         begin = lowest - lowest % PAGE
         if PARTS > 1:
             share = tl.cdiv(tl.cdiv(end - begin, PARTS), KEYS) * KEYS
@@ -109,6 +125,13 @@ def attend(
             top = tl.where(part == 0, tl.load(sinks + own_head).to(tl.float32) * LOG2_E, top)
             total = tl.where(part == 0, total + 1.0, total)
         found = tl.zeros((LINES, VALUE_COLUMNS), tl.float32)
+        place, is_value = token * (KV_HEADS * SHARING) + own_head, value_column[None, :] < VALUE
+        # Results are followed by the logarithm of their weight.
+        begun = prefix + place * (VALUE + 4)
+        if not WIDE:  # noqa: SIM102
+            if (shared > 0) & (part == 0):
+                top, total = tl.load(begun + VALUE), total * 0 + 1
+                found = tl.load(begun[:, None] + value_column[None, :], mask=is_value, other=0.0)
         for base in range(begin, end, KEYS):
             seen = base + tl.arange(0, KEYS)
             # Slots outside the range are read as its ends, since they may hold anything.
@@ -138,13 +161,14 @@ def attend(
 
         total = tl.maximum(total, 1e-30)
         found = found / total[:, None]
-        stored = real[:, None] & (value_column[None, :] < VALUE)
-        place = token * (KV_HEADS * SHARING) + own_head
+        stored = real[:, None] & is_value
         if PARTS > 1:
-            # Each part's result, and after it the logarithm of its weight.
-            place = (place * PARTS + part) * (VALUE + 4)
-            tl.store(partial + place[:, None] + value_column[None, :], found, mask=stored)
-            tl.store(partial + place + VALUE, top + tl.log2(total), mask=real)
+            own = partial + (place * PARTS + part) * (VALUE + 4)
+            tl.store(own[:, None] + value_column[None, :], found, mask=stored)
+            tl.store(own + VALUE, top + tl.log2(total), mask=real)
+        elif WIDE and shared > 0:
+            tl.store(begun[:, None] + value_column[None, :], found, mask=stored)
+            tl.store(begun + VALUE, top + tl.log2(total), mask=real)
         else:
             tl.store(out + place[:, None] * VALUE + value_column[None, :], found, mask=stored)
 

@@ -31,28 +31,31 @@ WIDE_CASES = {
     "gemma 4": (8, 1, 512, 512, Window(), None, False),
     "latent": (4, 4, 192, 128, Window(), None, False),
 }
-SHARED = 80
+SHARED, ROWS = 128, 10
 
 
-def error(case, backend, device="cpu", dtype=torch.float32, longest=530):
-    """The largest relative error over a few passes of three sequences that share a prefix."""
+def error(case, backend, device="cpu", dtype=torch.float32, longest=660):
+    """The largest relative error over a few passes of sequences that share a prefix."""
     heads, kv_heads, key_dim, value_dim, window, softcap, has_sinks = case
     torch.manual_seed(0)
     spec = AttentionSpec(heads, kv_heads, key_dim, value_dim, dtype, window, 0)
     layout, each = CacheLayout((spec,), ()), longest // 16 + 2
-    cache = KVCache(layout, CacheSize((3 * each + 1,), 0), torch.device(device))
+    cache = KVCache(layout, CacheSize((ROWS * each + 1,), 0), torch.device(device))
     cache.keys[0].fill_(torch.nan)
     cache.values[0].fill_(torch.nan)
-    blocks = random.Random(0).sample(range(1, 3 * each + 1), 3 * each)
-    tables = [blocks[: SHARED // 16] + blocks[n * each + SHARED // 16 :][:each] for n in range(3)]
+    blocks = random.Random(0).sample(range(1, ROWS * each + 1), ROWS * each)
+    tables = [
+        blocks[: SHARED // 16] + blocks[n * each + SHARED // 16 :][:each] for n in range(ROWS)
+    ]
     shapes = (heads, key_dim), (kv_heads, key_dim), (kv_heads, value_dim)
-    texts = [torch.randn(3, longest + 9, *shape).to(device, dtype) for shape in shapes]
+    texts = [torch.randn(ROWS, longest + 9, *shape).to(device, dtype) for shape in shapes]
     for part in texts:
         part[1:, :SHARED] = part[0, :SHARED]
     sinks = torch.randn(heads).to(device, dtype) if has_sinks else None
-    image = (90, 99)
-    starts, errors = [0, SHARED, SHARED], []
-    for ends in ([longest, 120, 81], [longest + 1, 125, 82], [longest + 8, 126, 83]):
+    image = (138, 147)
+    starts, errors = [0] + [SHARED] * (ROWS - 1), []
+    for ends in ([longest, 168, 129], [longest + 1, 173, 130], [longest + 8, 174, 131]):
+        ends += ends[-1:] * (ROWS - 3)
         spans = list(enumerate(zip(starts, ends, strict=True)))
         segments = [
             Segment(a, b - a, [array("q", tables[n])], spans=[image] * (n == 1 and a == SHARED))
@@ -93,7 +96,7 @@ def _paged(backend, cache, segments, size):
         return TorchAttention(cache, segments)
     encoder, count = PassEncoder(cache.layout), sum(segment.length for segment in segments)
     shape, meta = encoder.encode(cache, [0] * count, segments, size)
-    return TritonAttention(encoder, shape, torch.from_numpy(meta).to(cache.device))
+    return TritonAttention(encoder, shape, torch.tensor(meta, device=cache.device))
 
 
 def _reference(text, window, softcap, sinks, spans):
@@ -118,7 +121,7 @@ def _reference(text, window, softcap, sinks, spans):
 
 if __name__ == "__main__":
     for name, case in CASES.items():
-        longest = 530 if name == "plain" else 130
+        longest = 660 if name == "cap and sinks" else 170
         assert (found := error(case, "triton", longest=longest)) < 1e-4, (name, found)
     assert states_come_back("triton")
     print("all agree")
