@@ -14,9 +14,10 @@ from constrained_gen.api.explanation import Explanation
 from constrained_gen.errors import ConstraintError
 from constrained_gen.grammar import CompiledConstraint
 from constrained_gen.grammar.structural.spec import ReplySpec
+from constrained_gen.hf.continuous_batching import generate_batch
+from constrained_gen.hf.generate_kwargs import GenerateKwargs, Keyword
 from constrained_gen.hf.prefix_function import PrefixFunction
 from constrained_gen.hf.processor import ConstraintProcessor
-from constrained_gen.hf.refusals import NotPaged
 from constrained_gen.schema import export
 from constrained_gen.schema.specs import Spec
 from constrained_gen.vocabulary import Stops, Vocabulary
@@ -75,10 +76,19 @@ class Constraint:
         processor = self.logits_processor(max_new_tokens)
         kwargs = {
             "logits_processor": LogitsProcessorList([processor]),
-            "stopping_criteria": NotPaged(),
             "max_new_tokens": max_new_tokens,
+            "eos_token_id": list(self._compiled.stops.eos),
         }
-        return kwargs | {"eos_token_id": list(self._compiled.stops.eos)}
+        return GenerateKwargs({Keyword(name): value for name, value in kwargs.items()})
+
+    def generate_batch(
+        self, model: Any, inputs: list[list[int]], max_new_tokens: int, **kwargs: Any
+    ) -> Any:
+        """`model.generate_batch`, transformers' continuous batching, under this constraint.
+
+        It takes that method's keywords, and generation settings such as `do_sample`.
+        """
+        return generate_batch(self._compiled, model, inputs, max_new_tokens, kwargs)
 
     def prefix_allowed_tokens_fn(self) -> PrefixFunction:
         """A function for `model.generate(prefix_allowed_tokens_fn=...)`."""

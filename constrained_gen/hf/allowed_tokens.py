@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 from transformers import LogitsProcessor
 
 from constrained_gen.errors import DeadEnd
+from constrained_gen.hf.call_stack import ensemble_weight
+from constrained_gen.hf.refusals import refuse_ensemble
 from constrained_gen.masks.apply import apply_mask, host_mask
 from constrained_gen.masks.bits import pack, words
 from constrained_gen.masks.ids import name_ids, read_ids
@@ -95,6 +97,8 @@ class _IdFilter:
         self, batch_id: int, input_ids: torch.Tensor, width: int, row: int
     ) -> NDArray[np.int64]:
         self.check_fallback(width)
+        if row == 0:
+            refuse_ensemble(ensemble_weight())
         returned = self._fn(batch_id, input_ids)
         try:
             ids = read_ids(returned)

@@ -33,6 +33,13 @@ def assistant_tokenizer() -> Any:
     return frames[-1].f_locals.get("assistant_tokenizer") if frames else None
 
 
+def ensemble_weight() -> float | None:
+    """The `assistant_ensemble_weight` of the assisted decoding under way, wherever it was set."""
+    frames = list(_frames("_assisted_decoding"))
+    config = frames[-1].f_locals.get("generation_config") if frames else None
+    return getattr(config, "assistant_ensemble_weight", None)
+
+
 def running_model() -> Any:
     """The model whose `generate` is under way, if there is one."""
     frames = list(_frames("generate"))

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from constrained_gen.grammar import CompiledConstraint
-from constrained_gen.hf.call_stack import assistant_tokenizer, running_model
-from constrained_gen.hf.refusals import refuse_other_tokenizer
+from constrained_gen.hf.call_stack import running_model
+from constrained_gen.hf.refusals import refuse_running_drafts
 from constrained_gen.hf.session import GenerateSession, GenerateSessions, to_host
 from constrained_gen.hf.tracker import Tracker
 from constrained_gen.masks.bits import unpack
@@ -36,7 +36,7 @@ class PrefixFunction:
         return torch.from_numpy(unpack(mask[0]))
 
     def _begin(self, batch_id: int, prompt: torch.Tensor) -> GenerateSession:
-        refuse_other_tokenizer(assistant_tokenizer())
+        refuse_running_drafts()
         host = to_host(prompt)
         states = self._constraint.new_states(host, None, width := self._width())
         return GenerateSession(host, Tracker(states, batch_id), width, states[0].bitmask_words)

@@ -12,8 +12,7 @@ from transformers import LogitsProcessor
 
 from constrained_gen.errors import ConstraintError
 from constrained_gen.grammar import CompiledConstraint, GrammarState
-from constrained_gen.hf.call_stack import assistant_tokenizer
-from constrained_gen.hf.refusals import refuse_other_tokenizer
+from constrained_gen.hf.refusals import refuse_running_drafts
 from constrained_gen.hf.session import GenerateSession, GenerateSessions, to_host
 from constrained_gen.hf.tracker import Tracker
 from constrained_gen.masks.apply import apply_mask, host_mask
@@ -61,7 +60,7 @@ class ConstraintProcessor(LogitsProcessor):
     __call__.__signature__ = inspect.signature(__call__)  # type: ignore[attr-defined]
 
     def _begin(self, prompt: torch.Tensor, width: int) -> GenerateSession:
-        refuse_other_tokenizer(assistant_tokenizer())
+        refuse_running_drafts()
         # Beams and return sequences repeat each prompt in place.
         repeats, extra = divmod(len(prompt), len(self._constraints))
         if extra or not repeats:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from constrained_gen.hf.call_stack import is_same, running_generate
+from constrained_gen.hf.refusals import refuse_running_drafts
 from constrained_gen.hf.token_copy import AsyncTokenCopy
 from constrained_gen.hf.tracker import Tokens, Tracker
 
@@ -39,6 +40,7 @@ class GenerateSession:
         same = is_same(owner, self.owner)
         if not same:  # its last tensor is the output, which may come back as a prompt
             self._token_copy = self._last = None
+            refuse_running_drafts()
         if self._token_copy:
             before, self._last = self._last, input_ids
             if (new_tokens := self._token_copy.new_tokens(before, input_ids)) is not None:

@@ -13,12 +13,13 @@ from transformers import GenerationConfig, GenerationMixin
 from constrained_gen.errors import BudgetTooSmall
 from constrained_gen.hf import whisper
 from constrained_gen.hf.adapters import virtual_tokens
-from constrained_gen.hf.refusals import refuse_other_tokenizer, refuse_paged
+from constrained_gen.hf.refusals import refuse_ensemble, refuse_other_tokenizer, refuse_paged
 
 DEFAULT_MAX_NEW_TOKENS = 512
 
 _UNSET_MAX_LENGTH = GenerationConfig().max_length
 _POSITION_TABLES = ("wpe", "embed_positions", "position_embeddings")
+_OWN_DRAFTS = ("assistant_early_exit", "use_mtp")
 _EXTRA_OUTPUTS = (
     "return_dict_in_generate",
     "output_scores",
@@ -44,6 +45,9 @@ class Settings:
             kwargs |= whisper.checked_keywords(self.given, self.value)
         refuse_paged(self.value("cache_implementation"))
         refuse_other_tokenizer(kwargs.get("assistant_tokenizer"))
+        if kwargs.get("assistant_model") is not None or any(map(self.value, _OWN_DRAFTS)):
+            name = "assistant_ensemble_weight"  # None as a keyword unsets the model's
+            refuse_ensemble(kwargs.get(name, self.value(name)))
         for name in _EXTRA_OUTPUTS:
             if kwargs.get(name):
                 raise TypeError(

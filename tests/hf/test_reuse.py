@@ -174,6 +174,32 @@ def test_a_draft_with_another_tokenizer_is_refused(model, tokenizer, name, sampl
             answer(model, tokenizer.encode(PROMPT), **draft, **options)
 
 
+@pytest.mark.skipif(
+    not hasattr(GenerationConfig(), "assistant_ensemble_weight"), reason="it is new"
+)
+@pytest.mark.parametrize("sample", [False, True])
+@pytest.mark.parametrize("where", ["keyword", "config", "model"])
+@pytest.mark.parametrize("name", [*HOOKS, "budget", "generate", "allowed", "clamp"])
+def test_an_ensemble_with_the_draft_model_is_refused(tokenizer, name, where, sample):
+    model, constraint = toys.tiny_model(tokenizer), cg.regex(PATTERN, tokenizer)
+    options = {"assistant_ensemble_weight": 0.1, "do_sample": sample}
+    if where == "config":
+        options = {"generation_config": GenerationConfig(**options)}
+    elif where == "model":
+        model.generation_config.assistant_ensemble_weight = options.pop("assistant_ensemble_weight")
+    options["assistant_model"] = toys.tiny_model(tokenizer, seed=1)
+    hooks = {
+        "budget": constraint.generate_kwargs(20),
+        "allowed": {"logits_processor": [cg.AllowedTokens(lambda *_: [5])]},
+        "clamp": {"prefix_allowed_tokens_fn": cg.clamp(lambda *_: [5], model)},
+    } | {one: hook(constraint, one) for one in HOOKS}
+    with pytest.raises(cg.ConstraintError, match="assistant_ensemble_weight"):
+        if name == "generate":
+            cg.generate(model, tokenizer, PROMPT, constraint, **options)
+        else:
+            model.generate(torch.tensor([[5, 6]]), **options, **hooks[name])
+
+
 def test_our_generate_refuses_paged_batching(tokenizer):
     model = toys.tiny_model(tokenizer)
     config = GenerationConfig()

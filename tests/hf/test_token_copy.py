@@ -66,8 +66,9 @@ def test_a_wrapper_may_show_other_tokens_in_between(model, tokenizer, monkeypatc
 
 def test_the_callers_criteria_stay_as_they_were(model, tokenizer):
     hooks = cases.build(cases.SCHEMA, tokenizer).generate_kwargs(40)
+    criteria = hooks["stopping_criteria"]
     cases.new_rows(model, tokenizer, cases.PROMPTS, **hooks)
-    assert hooks["stopping_criteria"] == [] and hooks["stopping_criteria"]
+    assert criteria == []
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
