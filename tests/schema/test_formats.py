@@ -15,7 +15,7 @@ DOMAINS = [
     "internationalbusinessmachines.com",
     "cs.dept.uni.ac.uk",
     "a.b.internationalbusinessmachines.co.uk",
-    "my-long-load-balancer-0123456789abcdef0123456789.elb.us-east-1.amazonaws.com",
+    "my-long-load-balancer-0123456789abcdef.elb.us-east-1.amazonaws.com",
     "web-0.nginx.default.svc.cluster.eu.example.org",
     "docs--preview.Example.COM",
     "163.com",

@@ -64,17 +64,14 @@ def subdomains(room: int, label: Callable[[int], str], least: int = 0) -> str:
 
     Counting the characters beside the labels would be exact, and make masks forty times slower.
     """
-    ways = []
-    for long, short in ((room // 64, 3), (room // 64 - 1, 4), (0, 4), (0, 7), (0, 12), (0, 36)):
-        size = (room - 64 * long) // short - 1
-        first = rf"({label(63)}\.){{{least},{long}}}" if long else ""
-        ways.append(rf"{first}({label(size)}\.){{{0 if long else least},{short}}}")
+    counts = (room // 64, 4, 7, 12, 36)
+    ways = (rf"({label(min(63, room // n - 1))}\.){{{least},{n}}}" for n in counts)
     return f"({'|'.join(ways)})"
 
 
 def _hostname(label: Callable[[int], str]) -> str:
     """A label has at most 63 characters, and a name 253."""
-    long = rf"({label(63)}\.){{0,2}}({label(63)}|{label(63)}\.{label(61)})"
+    long = rf"({label(63)}\.){{0,2}}{label(63)}(\.{label(61)})?"
     return f"({long}|{subdomains(253 - 24, label)}{label(24)})"
 
 
