@@ -110,6 +110,20 @@ class ModelAdapter:
             logits: Tensor = self.model(input_ids=tokens, use_cache=False, return_dict=True).logits
         return logits[0]
 
+    def plain_head(self) -> Callable[[Tensor], Tensor] | None:
+        """The output layer, if `logits` only calls it, which then spares the host some work."""
+        head = self.model.get_output_embeddings()
+        if type(head) is not nn.Linear or self._autocast:
+            return None
+        like = self._output.last_hidden_state
+        # Large values too, at which a cap would show.
+        given = torch.linspace(-1, 1, like.shape[-1]).outer(torch.tensor([1.0, 1e3])).T.to(like)
+        given = given.contiguous()
+        if given.shape[-1] == head.in_features and given.dtype == head.weight.dtype:
+            ours, theirs = head(given), self.logits(given)
+            return head if ours.shape == theirs.shape and bool((ours == theirs).all()) else None
+        return None
+
     def _run(self, tokens: Tensor, positions: Tensor, mask: Tensor) -> Tensor:
         cache = self._offsets(positions) if self._reads_length else None
         return self._call(tokens[None], positions[None], mask, cache)[0]

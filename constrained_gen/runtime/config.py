@@ -31,8 +31,8 @@ class RuntimeConfig:
     def of(weight: torch.Tensor, width: int, is_recurrent: bool) -> RuntimeConfig:
         logits = max(_LOGITS_BYTES // (width * weight.dtype.itemsize), 16)
         if weight.is_cuda:
-            # Short passes spread the prompts over the job, so the host's work on decoding rows hides
-            # behind them. Recurrent layers read prompts outside graphs, and need long ones.
+            # Short passes spread the prompts over the job, and the host's work on decoding rows
+            # hides behind them. Recurrent layers read prompts outside graphs, so need long ones.
             return RuntimeConfig(8192 if is_recurrent else 2048, logits, 512, 2**20, 256, 64)
         native = getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
         emulated = weight.dtype.itemsize < 4 and not (native and weight.dtype == torch.bfloat16)

@@ -46,6 +46,8 @@ class ModelRunner:
         self._encoder = PassEncoder(self.layout)
         on_gpu = self.device.type == "cuda"
         self._graphs = CudaGraphCache(self.device) if by_kernel and on_gpu else None
+        self._stream = torch.cuda.default_stream(self.device) if on_gpu else None
+        self._head = adapter.plain_head() or adapter.logits
         self._lock = threading.Lock()
         # Each token of padding has a state to update, and may wake other experts.
         is_dense = not self.layout.states and not any(weight.ndim == 3 for weight in weights)
@@ -57,12 +59,15 @@ class ModelRunner:
         # A graph recorded in inference mode would make later recordings outside it fail.
         device = self.device
         with ExitStack() as stack:
-            stack.enter_context(torch.inference_mode(device.type == "cpu"))
-            stack.enter_context(torch.no_grad())
-            stack.enter_context(torch.autocast(device.type, enabled=False))
-            if device.type == "cuda":
+            stack.enter_context(torch.inference_mode() if device.type == "cpu" else torch.no_grad())
+            if device.type == "cuda" and torch.is_inference_mode_enabled():
+                stack.enter_context(torch.inference_mode(False))
+                stack.enter_context(torch.no_grad())
+            if torch.is_autocast_enabled(device.type):
+                stack.enter_context(torch.autocast(device.type, enabled=False))
+            if self._stream and torch.cuda.current_stream() != self._stream:
                 stack.enter_context(torch.cuda.device(device))
-                stack.enter_context(torch.cuda.stream(torch.cuda.default_stream(device)))
+                stack.enter_context(torch.cuda.stream(self._stream))
             yield
 
     def cost(self, rows: int, tokens: int) -> float:
@@ -85,7 +90,7 @@ class ModelRunner:
                 return None
             is_leading = wanted[-1] == len(wanted) - 1
             hidden = hidden[: len(wanted)] if is_leading else hidden[to_device(wanted, self.device)]
-            return self.adapter.logits(hidden)
+            return self._head(hidden)
 
     def _by_torch(self, cache: KVCache, tokens: list[int], segments: list[Segment]) -> Tensor:
         inputs = PassInputs(

@@ -176,9 +176,9 @@ class Runtime:
                 if row.position + row.count == len(sequence.tokens):
                     self.scheduler.finish(sequence)
                 continue
-            sequence.in_flight, sequence.computed = False, row.position + max(row.taken, 1)
-            if self._proposer and row.proposal.tokens:
-                self._proposer.note(row.proposal, sequence.tokens[row.position + 1 :])
+            sequence.in_flight, sequence.computed = False, row.position + (row.taken or 1)
+            if self._proposer and row.proposal.tokens and row.taken:
+                self._proposer.note(sequence, row.proposal, sequence.tokens[row.position + 1 :])
             if sequence in ended:
                 self.scheduler.finish(sequence, ended[sequence])
             elif sequence.on_progress:

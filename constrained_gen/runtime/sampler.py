@@ -70,13 +70,13 @@ class Sampler:
     """Serves one pass. Its methods take places among the logits, or None for all of them."""
 
     def __init__(self, logits: Tensor, rows: list[Row], noise: NoiseSource):
-        self._params = [row.sequence.params for row in rows for _ in range(row.count)]
         distinct = {id(row.sequence.params): row.sequence.params for row in rows}.values()
         penalised = any(params.repetition_penalty != 1 for params in distinct)
         self.scores = _penalised(logits, rows) if penalised else logits
         self._noise = None
         if any(params.temperature for params in distinct):
             self._noise = noise.draw(rows, logits)
+            self._params = [row.sequence.params for row in rows for _ in range(row.count)]
 
     def unmasked(self, places: list[int] | None) -> Tensor:
         """The token that `masked` would give if its bitmask has it; or `UNSURE`."""

@@ -66,7 +66,7 @@ class Scheduler:
         if self._rope_switch:
             ready = [one for one in ready if not self._restart_if_long(one)]
         decoding = [one for one in ready if one.is_decoding]
-        prefilling = [one for one in ready if not one.is_decoding]
+        prefilling = [one for one in ready if not one.is_decoding] if decoding != ready else []
         most, turns = min(self.config.max_logits, self.config.max_tokens), self.config.pipeline_rows
         if turns and len(self.running) >= turns:
             most = min(most, (len(self.running) + 1) // 2)

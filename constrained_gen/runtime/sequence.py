@@ -62,6 +62,7 @@ class Sequence:
         self.leave_cache()
         self.early_bitmasks = 0  # for so many more passes, its bitmask is made during the pass
         self.history = ""  # its tokens as characters, for finding repeats
+        self.is_repeating = False  # whether its last draft was a repeat, and right
         self.distinct: dict[int, None] = {}  # its tokens once each, for the repetition penalty
 
     def leave_cache(self) -> None:
@@ -98,7 +99,7 @@ class Sequence:
             self.distinct = dict.fromkeys(self.tokens)
 
     def extend(self, tokens: list[int]) -> bool:
-        """Add tokens that the grammar has taken. Only the last may end the output; say if it does."""
+        """Add tokens that the grammar has taken. Return whether the last ends the output."""
         self.tokens += tokens
         if self.distinct:
             self.distinct.update(dict.fromkeys(tokens))

@@ -7,6 +7,7 @@ decide only how many tokens a pass can give, never which.
 from __future__ import annotations
 
 import sys
+from array import array
 from bisect import bisect_right
 from collections.abc import Callable
 from functools import lru_cache, partial
@@ -18,6 +19,7 @@ from constrained_gen.runtime.sequence import Sequence
 from constrained_gen.vocabulary import Vocabulary
 
 LONGEST = 15
+_UTF32 = "utf-32-le" if sys.byteorder == "little" else "utf-32-be"
 Source = Basis | int  # a number is how many tokens of a repeat have matched
 # The chance that a draft's first token is right, until the rows have shown better.
 _PRIORS: dict[Source, float] = {
@@ -29,9 +31,11 @@ _PRIORS: dict[Source, float] = {
     3: 0.7,
 }
 _MEMORY, _PRIOR_WEIGHT = 2000, 6  # tries
-# Past some load, guessing takes the host longer than the passes that it saves. A row counts 1, and
-# a grammar 3 more, since its rows share most of the work. Larger models' passes are worth more.
-_PER_GRAMMAR, _LEAST_LOAD, _BYTES_PER_LOAD = 3, 80, 30_000_000
+# From this many rows, the host's work on a guess costs as much as the tokens that it may save.
+# Then a row gets none in the middle of a phrase, unless it is repeating itself. A grammar that few
+# rows share gets none at all, since its places are each met once.
+_BUSY_ROWS, _FEW_GRAMMARS, _ROWS_PER_GRAMMAR = 24, 20, 4
+_BYTES_PER_ROW = 10**8  # a larger model's passes are worth more guesses
 
 Encoder = Callable[[str], list[int]]
 Cost = Callable[[int, int], float]
@@ -52,23 +56,36 @@ class DraftProposer:
     ):
         self._spell = lru_cache(maxsize=4096)(partial(_spell, vocabulary, encode, width))
         self._cost = cost
-        self._most_load = max(_LEAST_LOAD, weight_bytes // _BYTES_PER_LOAD)
+        self._is_word = lru_cache(maxsize=2**16)(partial(_is_word, vocabulary))
+        self._busy_rows = max(_BUSY_ROWS, weight_bytes // _BYTES_PER_ROW)
         self._tries = dict.fromkeys(_PRIORS, float(_PRIOR_WEIGHT))
         self._hits = {source: prior * _PRIOR_WEIGHT for source, prior in _PRIORS.items()}
 
     def propose(self, sequences: list[Sequence], most_tokens: int) -> list[tuple[Draft, int]]:
         """Each one's draft, and how many of its tokens are worth a place in the pass."""
-        grammars = {sequence.constraint for sequence in sequences}
-        if not sequences or len(sequences) + _PER_GRAMMAR * len(grammars) > self._most_load:
-            return [(NO_DRAFT, 0)] * len(sequences)
         chances = {source: self._hits[source] / tries for source, tries in self._tries.items()}
-        drafts = [self._draft(sequence, chances) for sequence in sequences]
+        if len(sequences) < self._busy_rows:
+            drafts = [self._draft(sequence, chances) for sequence in sequences]
+        else:
+            grammars = len({sequence.constraint for sequence in sequences})
+            if grammars > max(_FEW_GRAMMARS, len(sequences) // _ROWS_PER_GRAMMAR):
+                return [(NO_DRAFT, 0)] * len(sequences)
+            is_word = self._is_word
+            drafts = [
+                NO_DRAFT
+                if is_word(one.tokens[-1]) and not one.is_repeating
+                else self._draft(one, chances)
+                for one in sequences
+            ]
+        if not drafts:
+            return []
         kept = worthwhile(drafts, chances, partial(self._cost, len(drafts)), most_tokens)
         return [(draft, min(len(draft.tokens), kept[draft.source])) for draft in drafts]
 
-    def note(self, draft: Draft, written: list[int]) -> None:
+    def note(self, sequence: Sequence, draft: Draft, written: list[int]) -> None:
         """Learn from what the model went on to write, whether or not it was shown the draft."""
         source = draft.source
+        sequence.is_repeating = draft.tokens[0] == written[0] and isinstance(source, int)
         for guessed, token in zip(draft.tokens, written, strict=False):
             self._tries[source] += 1
             self._hits[source] += guessed == token
@@ -101,7 +118,8 @@ def worthwhile(
     """By source, how many tokens of each draft give the most tokens for the pass's `cost`."""
     lengths: dict[Source, list[int]] = {}
     for tokens, source in drafts:
-        lengths.setdefault(source, []).append(len(tokens))
+        if tokens:
+            lengths.setdefault(source, []).append(len(tokens))
     columns = []  # the chance that it is reached, its number, its source, its tokens
     for source, sizes in lengths.items():
         first, later = chances[source], chances[_after_first(source)]
@@ -118,7 +136,7 @@ def worthwhile(
         if total <= most and expected / (now := cost(total)) > best:
             best, price = expected / now, now
     # At that price, less likely tokens may still fill up the pass.
-    total, kept = len(drafts), dict.fromkeys(lengths, 0)
+    total, kept = len(drafts), dict.fromkeys(_PRIORS, 0)
     for _, column, source, count in columns:
         if column == kept[source] + 1 and total + count <= most and cost(total + count) <= price:
             total, kept[source] = total + count, column
@@ -140,10 +158,18 @@ def _spell(vocabulary: Vocabulary, encode: Encoder, width: int, guess: Guess) ->
     return found
 
 
+def _is_word(vocabulary: Vocabulary, token: int) -> bool:
+    """With its space, so that the first word of a value does not count."""
+    piece = vocabulary.tokens[token] if token < len(vocabulary) else b""
+    return piece[:1] == b" " and piece[1:].isalpha()
+
+
 def _after_first(source: Source) -> Source:
     """Once a value has ended as guessed, the rest of the draft is the grammar's."""
     return source if isinstance(source, int) else Basis.GRAMMAR
 
 
 def _as_text(tokens: list[int]) -> str:
-    return "".join([chr(token % sys.maxunicode) for token in tokens])
+    if len(tokens) < 32 or max(tokens) > sys.maxunicode:
+        return "".join([chr(token % sys.maxunicode) for token in tokens])
+    return array("I", tokens).tobytes().decode(_UTF32, "surrogatepass")

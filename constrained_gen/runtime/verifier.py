@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from contextlib import nullcontext
 from functools import partial
+from itertools import filterfalse
 from typing import Any
 
 import torch
@@ -54,10 +55,9 @@ class DraftVerifier:
         early = [row for row in rows if row.sequence.early_bitmasks and self._is_far(row)]
         early, bitmasks = self._bitmasks(early)
         free = [row for row in rows if row.sequence.grammar_state is None]
-        self._final = {row.place for row in early}
         loose = [row.place + at for row in free for at in range(row.count)]
-        self._final.update(loose)
-        unsure = [place for place in range(len(logits)) if place not in self._final]
+        self._final = {*loose, *(row.place for row in early)}
+        unsure = list(filterfalse(self._final.__contains__, range(len(logits))))
         self._order: list[int] = []
         picks = []
         for places, pick in (
@@ -112,7 +112,7 @@ class DraftVerifier:
         row.sequence.early_bitmasks -= 1
         state = row.sequence.grammar_state
         try:
-            return state is not None and not state.needs_bitmask
+            return state is not None and not state.is_near_budget
         except ConstraintError:  # it comes again once the row takes its token
             return False
 

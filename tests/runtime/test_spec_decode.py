@@ -30,5 +30,5 @@ def test_a_source_that_keeps_missing_is_given_up():
     ((draft, count),) = proposer.propose([repeating], 100)
     assert draft.tokens[:2] == [4, 5] and count
     for _ in range(50):
-        proposer.note(draft, [9])
+        proposer.note(repeating, draft, [9])
     assert proposer.propose([repeating], 100) == [(draft, 0)]
