@@ -144,7 +144,7 @@ def test_the_gpu_gives_what_the_cpu_gives(beams):
 
 def test_masks_made_on_other_threads_are_the_same(model, tokenizer, monkeypatch):
     def outputs(executor):
-        monkeypatch.setattr(parallel, "_executor", lambda process: executor)
+        monkeypatch.setattr(parallel, "_executor", lambda vocabulary, process: executor)
         torch.manual_seed(0)
         schemas = [{"required": [f"k{row}"], "type": "object"} for row in range(6)]
         constraints = [cg.json_schema(one | {"title": str(executor)}, tokenizer) for one in schemas]
