@@ -49,6 +49,31 @@ SCHEMAS = {
         "uniqueItems": True,
         "minItems": 14,
     },
+    "unique objects": {
+        "type": "array",
+        "items": {"type": "object", "properties": {"a": SMALL, "b": STRING}, "required": ["a"]},
+        "uniqueItems": True,
+        "minItems": 5,
+    },
+    "all pairs": {
+        "type": "array",
+        "items": {"type": "array", "items": {"enum": [1, "a"]}, "minItems": 2, "maxItems": 2},
+        "uniqueItems": True,
+        "minItems": 4,
+    },
+    "counted": {
+        "type": "array",
+        "items": SMALL,
+        "contains": {"minimum": 10},
+        "minContains": 3,
+        "maxContains": 4,
+        "minItems": 6,
+        "maxItems": 7,
+    },
+    "pattern and lengths": record(
+        a=STRING | {"pattern": "^[a-z ]+\\.$", "minLength": 10, "maxLength": 14},
+        b=STRING | {"minLength": 9, "maxLength": 15},
+    ),
     "multiples": record(
         a={"type": "integer", "multipleOf": 7, "minimum": -300, "maximum": 2100},
         b={"type": "number", "multipleOf": 0.01, "exclusiveMinimum": 0},
@@ -98,7 +123,9 @@ def bitmask_ids(state):
     return unpack(row[0]).tolist()
 
 
-@pytest.mark.parametrize("name", ["lengths", "lengths decide", "free keys", "multiples"])
+@pytest.mark.parametrize(
+    "name", ["lengths", "lengths decide", "free keys", "multiples", "pattern and lengths"]
+)
 def test_bitmasks_and_single_tokens_agree_near_the_budget(tokenizer, name):
     compiled, chance = cg.json_schema(SCHEMAS[name], tokenizer)._compiled, random.Random(0)
     for state in compiled.new_states([[0]] * 4, compiled.min_tokens() + 12):
@@ -118,6 +145,27 @@ def test_every_multiple_stays_reachable(smol_tokenizer, step):
     for number in range(-150, 2200):
         value = number if kind == "integer" else number / 100
         assert constraint.accepts(json.dumps(value)) == judge.is_valid(value), value
+
+
+@pytest.mark.parametrize("name", ["all pairs", "counted"])
+def test_every_valid_array_stays_reachable(tokenizer, name):
+    constraint, chance = cg.json_schema(SCHEMAS[name], tokenizer), random.Random(0)
+    items, valid = [1, 12] if name == "counted" else [[a, b] for a in (1, "a") for b in (1, "a")], 0
+    for _ in range(300):
+        array = chance.choices(items, k=chance.randint(3, 8 if name == "counted" else 5))
+        text = json.dumps(array, indent=1, separators=(" , ", ":")).replace(" \n", "\n")
+        valid += (is_valid := fault(SCHEMAS[name], text) is None)
+        (state,) = constraint._compiled.new_states([[0]], None)
+        ids = [*tokenizer.encode(text), tokenizer.eos_token_id]
+        assert all(map(state.accept_token, ids)) == is_valid, text
+    assert valid
+
+
+def test_space_after_a_unique_number(tokenizer):
+    constraint = cg.json_schema(SCHEMAS["permutation"], tokenizer)
+    (state,) = constraint._compiled.new_states([[0]], None)
+    assert all(map(state.accept_token, tokenizer.convert_tokens_to_ids([*"[1Ġ,1"])))
+    assert not state.accept_token(tokenizer.convert_tokens_to_ids("Ġ"))
 
 
 def test_endless_opening_stays_within_what_parsers_take(tokenizer):

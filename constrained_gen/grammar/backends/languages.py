@@ -10,9 +10,7 @@ from constrained_gen.schema.regular.counted import determinized, is_hard
 from constrained_gen.schema.regular.patterns import PatternError, parse
 from constrained_gen.schema.regular.shortest import is_empty, shortest
 from constrained_gen.schema.regular.terms import (
-    ANY_TEXT,
     Chars,
-    Repeat,
     Term,
     chars,
     rebuild,
@@ -48,8 +46,7 @@ def language_of(spec: JsonSpec | RegexSpec | ChoiceSpec, vocabulary: Vocabulary)
 def _tractable(term: Term) -> Term:
     if term.simple or not (is_hard([term]) or (shortest(term) is None and not is_empty(term))):
         return term
-    assert isinstance(ANY_TEXT, Repeat)
-    return determinized([term], ANY_TEXT) or term
+    return determinized([term]) or term
 
 
 @per_vocabulary(4)

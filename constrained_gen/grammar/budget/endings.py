@@ -97,6 +97,6 @@ class EndingBudget(Budget):
     def _ending(self, state: GrammarState) -> bytes | None:
         """An ending found afresh."""
 
+    @abstractmethod
     def _ending_within(self, state: GrammarState, room: float) -> bytes | None:
-        ending = self._ending(state)
-        return ending if self._fits(ending, room) else None
+        """An ending that fits in `room` tokens, found quickly."""

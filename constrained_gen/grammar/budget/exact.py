@@ -77,8 +77,15 @@ class ExactBudget(EndingBudget):
         return refused if np.count_nonzero(refused) > 1 else None
 
     def _ending(self, state: GrammarState) -> bytes | None:
-        position = self._position(state)
-        return position.finish() if position else None
+        # Bounds and the parts of a reply count on the ending that the plain machine finds.
+        spelling = self._grammar.ids.spelling
+        text = b"".join(spelling(token, not index) for index, token in enumerate(state.tokens))
+        positions = self._position(state), self._language.start(relaxed=True).feed(text)
+        return min((one.finish() for one in positions if one), key=self._cost, default=None)
+
+    def _ending_within(self, state: GrammarState, room: float) -> bytes | None:
+        ending = position.finish() if (position := self._position(state)) else None
+        return ending if self._fits(ending, room) else None
 
     def _position(self, state: GrammarState) -> Position | None:
         """The matcher enforces maximum lengths, so these positions leave them out."""
@@ -86,17 +93,18 @@ class ExactBudget(EndingBudget):
         known = len(state.tokens)
         while known and histories[known] not in self._positions:
             known -= 1
-        position = (
-            self._positions[histories[known]] if known else self._language.start(relaxed=True)
-        )
+        position = self._positions[histories[known]] if known else self._start()
         if known < len(state.tokens):
             new = enumerate(state.tokens[known:], known)
             text = b"".join([spelling(token, not index) for index, token in new])
             position = self._positions[histories[-1]] = position and position.feed(text)
         return position
 
+    def _start(self) -> Position:
+        return self._language.start(relaxed=True, tabulated=True)
+
     def least(self) -> float:
-        start = self._language.start(relaxed=True)
+        start = self._start()
         if start.state.completion == b"":
             return 1
         allowed = self._grammar.first_mask

@@ -85,11 +85,15 @@ class ArrayRule:
         return index >= self.low and all(enough)
 
     def rest(self, state: Any, layout: Layout) -> list[bytes] | None:
+        last = len(self.items) - 1
         if not self.counters:
-            last = len(self.items) - 1
-            choices = (self.items[min(index, last)] for index in range(state[0], self.low))
-            texts = [entry[0].node.text if entry else None for entry in choices]
+            texts = [entry[0].node.text if entry else None for entry in self.items]
+            texts = texts[state[0] : min(self.low, last)] + texts[-1:] * (
+                self.low - max(state[0], last)
+            )
             return None if None in texts else texts  # type: ignore[return-value]
+        if len(self.counters) == 1 and state[0] >= last:
+            return self._rest_by_count(state[0], state[1][0])
         queue: list[tuple[int, Any, list[bytes]]] = [(0, state, [])]
         seen: set[Any] = set()
         while queue and len(seen) < 20_000:
@@ -102,6 +106,18 @@ class ArrayRule:
                     text = move.node.text or b""
                     heapq.heappush(queue, (cost + len(text) + 1, move.state, [*found, text]))
         return None
+
+    def _rest_by_count(self, index: int, count: int) -> list[bytes] | None:
+        """With one counter and items that are all alike, only the number of hits is open."""
+        texts = {hits[0]: node.text for node, hits in self.items[-1] if node.text}
+        (low, high), hit, miss = self.counters[0], texts.get(1, b""), texts.get(0, b"")
+        total = max(0, self.low - index, low - count)
+        fewest = max(0, low - count) if miss else total
+        most = int(min(total if hit else 0, high - count))
+        if fewest > most or index + total > self.high:
+            return None
+        hits = most if len(hit) < len(miss) else fewest
+        return [hit] * hits + [miss] * (total - hits)
 
 
 class Member(NamedTuple):

@@ -26,7 +26,7 @@ from constrained_gen.schema.language.position import Position
 from constrained_gen.schema.language.scanner import Scan
 from constrained_gen.schema.language.shortest_values import assign_shortest
 from constrained_gen.schema.regular import strings
-from constrained_gen.schema.regular.counted import holds_counted
+from constrained_gen.schema.regular.counted import holds_counted, tabulated_text
 from constrained_gen.schema.regular.multiples import Multiple
 from constrained_gen.schema.regular.shortest import shortest
 from constrained_gen.schema.regular.terms import Term
@@ -43,7 +43,7 @@ class Language:
         self.nodes = reachable(root)
         self._document = document
         self._layout = _layout(whitespace)
-        self._machines: dict[bool, Machine] = {}
+        self._machines: dict[tuple[bool, bool], Machine] = {}
 
         options = [option for node in self.nodes for option in node.options]
         rules = [option for option in options if not isinstance(option, Term)]
@@ -94,13 +94,15 @@ class Language:
     def notes(self) -> Sequence[Note]:
         return self._document.notes if self._document else ()
 
-    def start(self, relaxed: bool = False) -> Position:
-        """`relaxed`: see `Machine`."""
-        machine = self._machines.get(relaxed)
+    def start(self, relaxed: bool = False, tabulated: bool = False) -> Position:
+        """`Machine` explains the options."""
+        machine = self._machines.get(key := (relaxed, tabulated))
         if machine is None or len(machine.states) > _STATES:
-            machine = self._machines[relaxed] = Machine(self.root, self._layout, relaxed)
+            machine = self._machines[key] = Machine(self.root, self._layout, *key)
         if self.whitespace is None:
-            place = LEXEME, self.root.options[0], False
+            (term,) = self.root.options
+            assert isinstance(term, Term)
+            place = LEXEME, tabulated_text(term) if tabulated else term, False
             return Position(machine.state([(place, machine.end)]), None, math.inf)
         return Position(machine.start, Scan(self._unique), self.depth_limit)
 

@@ -26,7 +26,12 @@ from constrained_gen.schema.algebra.shapes import (
 from constrained_gen.schema.algebra.solver import Solver
 from constrained_gen.schema.language.graph import ArrayRule, Item, Member, Node, ObjectRule, Rule
 from constrained_gen.schema.regular import strings
-from constrained_gen.schema.regular.counted import determinized, holds_counted, is_hard
+from constrained_gen.schema.regular.counted import (
+    determinized_string,
+    holds_counted,
+    is_hard,
+    is_string,
+)
 from constrained_gen.schema.regular.patterns import parse
 from constrained_gen.schema.regular.shortest import is_empty, shortest
 from constrained_gen.schema.regular.terms import (
@@ -41,7 +46,6 @@ from constrained_gen.schema.regular.terms import (
     Words,
     alt,
     both,
-    cat,
     literal,
     negate,
     shared,
@@ -128,7 +132,7 @@ class Lowering:
             assert isinstance(shape, String)
             term = scalars.string(shape, compared)
             if not term.simple and shortest(term) is None and not is_empty(term):
-                term = _determinized([term]) or term
+                term = determinized_string([term]) or term
             if not term.simple and shortest(term) is None and not is_empty(term):
                 reason = "no string that fits was found; simplify its patterns and lengths"
                 raise self._refuse(wanted, ("pattern", "format"), reason)
@@ -240,7 +244,7 @@ def _own(keys: Keys) -> tuple[str, ...]:
 def _merged(options: list[Term | Rule]) -> list[Term | Rule]:
     """All literals as one term, and all hard strings, so that a long `anyOf` is one step."""
     texts = [one for one in options if isinstance(one, Term) and _is_intersection(one)]
-    if is_hard(texts) and (joined := _determinized(texts)):
+    if is_hard(texts) and (joined := determinized_string(texts)):
         options = [one for one in options if one not in texts] + [joined] * (joined is not NOTHING)
     literals = [option for option in options if isinstance(option, Words)]
     others = dict.fromkeys(option for option in options if not isinstance(option, Words))
@@ -248,15 +252,7 @@ def _merged(options: list[Term | Rule]) -> list[Term | Rule]:
 
 
 def _is_intersection(term: Term) -> bool:
-    quote = literal('"')
-    is_string = isinstance(term, Cat) and term.parts[0] is quote and term.parts[-1] is quote
-    return is_string and not term.simple and not holds_counted(term)
-
-
-def _determinized(texts: list[Term]) -> Term | None:
-    assert isinstance(strings.KEY_TEXT, Repeat)
-    inside = determinized([cat(*term.parts[1:-1]) for term in texts], strings.KEY_TEXT)
-    return inside and cat(literal('"'), inside, literal('"'))
+    return is_string(term) and not term.simple and not holds_counted(term)
 
 
 def _endless(term: Term) -> bool:

@@ -18,6 +18,7 @@ from constrained_gen.schema.language.graph import (
     Rule,
     member_text,
 )
+from constrained_gen.schema.regular.counted import tabulated_string
 from constrained_gen.schema.regular.shortest import shortest, without_maximum
 from constrained_gen.schema.regular.terms import EMPTY, NOTHING, Term, words
 
@@ -43,12 +44,14 @@ class Machine:
     """`relaxed` forgets a maximum length wherever it cannot change an ending.
 
     Then a string has one state, not one for each length. Another matcher must enforce the maximum.
+    `tabulated` builds a DFA for each string whose endings would take a search at every step.
     """
 
-    def __init__(self, root: Node, layout: Layout, relaxed: bool = False):
-        self.layout, self._relaxed = layout, relaxed
+    def __init__(self, root: Node, layout: Layout, relaxed: bool = False, tabulated: bool = False):
+        self.layout, self._relaxed, self._tabulated = layout, relaxed, tabulated
         self.states: dict[tuple[Thread, ...], State] = {}
         self.notes: dict[Any, Any] = {}  # results of other modules, kept as long as the machine
+        self.items: dict[Rule, Machine | None] = {}  # for one item of each array of unique items
         self.end = self.state([((END,), None)])
         self.start = self.state([((VALUE, root), self.end)])
 
@@ -82,7 +85,9 @@ class Machine:
         elif kind == VALUE:
             for option in place[1].options:
                 if isinstance(option, Term):
-                    yield from _lexeme(option.after(byte), False, parent)
+                    is_opening = self._tabulated and byte == ord('"')
+                    term = tabulated_string(option) if is_opening else option
+                    yield from _lexeme(term.after(byte), False, parent)
                 elif byte == option.opener[0]:
                     yield (OPENED, option, option.start), parent
         elif kind == COLON:
@@ -148,7 +153,7 @@ class Machine:
                 return None
             members = [min((member_text(m.key, m.node, self.layout) for m in moves), key=len)]
         if kind == COMMA:
-            return b"".join(self.layout.comma + text for text in members) + rule.closer
+            return self.layout.comma.join([b"", *members]) + rule.closer
         return self.layout.comma.join(members) + rule.closer
 
 

@@ -6,13 +6,11 @@ import heapq
 import itertools
 from typing import NamedTuple
 
-from constrained_gen.schema.language.distinct import finish_array
+from constrained_gen.schema.language.distinct import finish_array, next_bytes
 from constrained_gen.schema.language.machine import State
 from constrained_gen.schema.language.scanner import Scan
-from constrained_gen.schema.regular.shortest import byte_classes
 
 _SEARCH_STEPS = 1000
-_STRUCTURE = b'"0123456789-.tfn,:[]{}'
 
 
 class Position(NamedTuple):
@@ -91,7 +89,7 @@ class Position(NamedTuple):
             inside = here.scan.inside
             if inside is None or (inside.depth, -len(inside.seen)) < (depth, -size):
                 return text, here
-            for byte in here._next_bytes(size + 1):
+            for byte in next_bytes(here.state, size + 1):
                 state = here.state.after(byte)
                 if state and (ending := state.completion) is not None:
                     cost = len(text) + len(ending)
@@ -99,14 +97,6 @@ class Position(NamedTuple):
                         queue, (cost, -len(text), next(order), text + bytes([byte]), here)
                     )
         return None
-
-    def _next_bytes(self, most: int) -> bytes:
-        """Bytes worth trying: of those that act alike, `most` are enough to find an unused one."""
-        heads = frozenset().union(*(term.heads for term in self.state.terms))
-        found = b"".join(group[:most] for group in byte_classes(heads))
-        if self.scan is not None and self.scan.string < 0:
-            found += _STRUCTURE.translate(None, found)
-        return found
 
 
 def _member_start(trail: list[Position]) -> int:

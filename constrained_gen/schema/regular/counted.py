@@ -15,7 +15,9 @@ from numpy.typing import NDArray
 
 from constrained_gen.schema.regular.determinize import Determinizer, Dfa, TooManyStates, product
 from constrained_gen.schema.regular.shortest import byte_classes, is_prefix_free
+from constrained_gen.schema.regular.strings import KEY_TEXT
 from constrained_gen.schema.regular.terms import (
+    ANY_TEXT,
     NOTHING,
     Alt,
     Both,
@@ -26,11 +28,16 @@ from constrained_gen.schema.regular.terms import (
     alt,
     both,
     byte_sets,
+    cat,
+    literal,
     repeat,
     shared,
 )
 
 _HARD = 12  # matches that may be under way at once; from here llguidance's masks get slow
+_STATES, _FEW_STATES = 30_000, 2000  # where the DFA is needed, and where it only saves time
+_SHORT = 8  # a minimum length with few enough states to do without
+_QUOTE = literal('"')
 _CELLS = 20_000_000  # states times the minimum length
 _TEXT_BYTES = 20_000_000
 _NEVER = 1 << 30
@@ -63,16 +70,47 @@ def _is_wide_loop(term: Term) -> bool:
     return is_loop and all(term.parts[0].after(byte).nullable for byte in b"aZ0 ")
 
 
-def determinized(terms: Sequence[Term], text: Repeat) -> Term | None:
+def determinized_string(terms: Sequence[Term], most: int = _STATES) -> Term | None:
+    """For JSON strings, with their quotes."""
+    inside = determinized([cat(*term.parts[1:-1]) for term in terms], KEY_TEXT, most)
+    return inside and cat(_QUOTE, inside, _QUOTE)
+
+
+def is_string(term: Term) -> bool:
+    return isinstance(term, Cat) and term.parts[0] is _QUOTE and term.parts[-1] is _QUOTE
+
+
+def tabulated_string(term: Term) -> Term:
+    """The same JSON strings, as a small DFA if that makes endings cheaper to find."""
+    if "tabulated" not in term.notes:
+        pays = is_string(term) and _is_slow(cat(*term.parts[1:-1]))
+        term.notes["tabulated"] = determinized_string([term], _FEW_STATES) if pays else None
+    return term.notes["tabulated"] or term
+
+
+def tabulated_text(term: Term) -> Term:
+    if "tabulated text" not in term.notes:
+        found = determinized([term], ANY_TEXT, _FEW_STATES) if _is_slow(term) else None
+        term.notes["tabulated text"] = found
+    return term.notes["tabulated text"] or term
+
+
+def _is_slow(term: Term) -> bool:
+    is_long = isinstance(term, Repeat) and term.low > _SHORT and is_prefix_free(term.parts[0])
+    return is_long or not (term.simple or holds_counted(term))
+
+
+def determinized(terms: Sequence[Term], text: Term = ANY_TEXT, most: int = _STATES) -> Term | None:
     """The alternatives as `Counted` terms; None if too large. `text` is any run of characters."""
     by_length: dict[Repeat, list[Term]] = {}
+    assert isinstance(text, Repeat)
     for term in terms:
         parts = term.parts if isinstance(term, Both) else (term,)
         runs = [p for p in parts if isinstance(p, Repeat) and is_prefix_free(p.parts[0])]
         run = max(runs, key=lambda run: max(run.low, run.high or 0), default=text)
         by_length.setdefault(run, []).append(both(*(part for part in parts if part is not run)))
     try:
-        found = [(Endings(alt(*rests), run), run) for run, rests in by_length.items()]
+        found = [(Endings(alt(*rests), run, most), run) for run, rests in by_length.items()]
     except (TooManyStates, RecursionError):
         return None
     return alt(*(endings.term(0, run.low, run.high) for endings, run in found))
@@ -84,11 +122,12 @@ class Endings:
     A `level` is how many characters are still required.
     """
 
-    def __init__(self, pattern: Term, run: Repeat):
+    def __init__(self, pattern: Term, run: Repeat, most: int):
+        self.is_free = pattern is both()  # of any rule but the length
         (self.unit,), every_byte = run.parts, (1 << 256) - 1
         classes = byte_classes(byte_sets(pattern) | byte_sets(self.unit) | {every_byte})
-        compiler = Determinizer(classes)
-        dfa = product(compiler.dfa(pattern), compiler.dfa(repeat(self.unit)), _marks)
+        compiler = Determinizer(classes, most)
+        dfa = product(compiler.dfa(pattern), compiler.dfa(repeat(self.unit)), _marks, most)
         if len(dfa.table) * run.low > _CELLS:
             raise TooManyStates
         self.heads = frozenset(sum(1 << byte for byte in group) for group in classes)
@@ -188,6 +227,10 @@ class Counted(Term):
     def spelling(self) -> Term:
         """At the start: what a backend may allow, if a check does the rest."""
         return repeat(self.endings.unit, self.low, self.high)
+
+    def unbounded(self) -> Term:
+        """Without its maximum, if that changes no ending."""
+        return self.endings.term(self.state, self.low, None) if self.endings.is_free else self
 
     def find(self) -> bytes:
         return self.endings.text(self.state, self.low)

@@ -16,7 +16,6 @@ from numpy.typing import NDArray
 from constrained_gen.schema.regular.terms import Alt, Both, Byte, Cat, Not, Repeat, Term, Words
 
 _POSITIONS = 50_000
-_STATES = 30_000
 
 
 class TooManyStates(Exception):
@@ -30,7 +29,7 @@ class Dfa(NamedTuple):
     marks: NDArray[Any]  # by state: nonzero if it accepts. States with other marks stay apart
 
 
-def product(first: Dfa, second: Dfa, mark: Callable[[Any, Any], Any]) -> Dfa:
+def product(first: Dfa, second: Dfa, mark: Callable[[Any, Any], Any], most: int) -> Dfa:
     size, numbers, pairs, rows = len(second.table), {0: 0}, [0], []
     for pair in pairs:
         row = (first.table[pair // size] * np.int64(size) + second.table[pair % size]).tolist()
@@ -38,7 +37,7 @@ def product(first: Dfa, second: Dfa, mark: Callable[[Any, Any], Any]) -> Dfa:
             numbers[new] = len(pairs)
             pairs.append(new)
         rows.append([numbers[one] for one in row])
-        if len(pairs) > _STATES:
+        if len(pairs) > most:
             raise TooManyStates
     left, right = np.divmod(pairs, size)
     return _minimal(np.array(rows, np.int32), mark(first.marks[left], second.marks[right]))
@@ -60,10 +59,10 @@ def _minimal(table: NDArray[np.int32], marks: NDArray[Any]) -> Dfa:
 
 
 class Determinizer:
-    """`classes` must keep apart all bytes that the terms do. Raises `TooManyStates`."""
+    """`classes` must keep apart all bytes that the terms do. Past `most` states it gives up."""
 
-    def __init__(self, classes: tuple[bytes, ...]):
-        self._classes = classes
+    def __init__(self, classes: tuple[bytes, ...], most: int):
+        self._classes, self._most = classes, most
         self._done: dict[Term, Dfa] = {}
 
     def dfa(self, term: Term) -> Dfa:
@@ -74,9 +73,11 @@ class Determinizer:
             elif isinstance(term, Both) or (isinstance(term, Alt) and not term.simple):
                 mark = np.logical_and if isinstance(term, Both) else np.logical_or
                 parts = map(self.dfa, term.parts)
-                self._done[term] = reduce(lambda one, other: product(one, other, mark), parts)
+                self._done[term] = reduce(
+                    lambda one, other: product(one, other, mark, self._most), parts
+                )
             else:
-                self._done[term] = _Glushkov(self._classes, self.dfa).determinized(term)
+                self._done[term] = _Glushkov(self._classes, self.dfa).determinized(term, self._most)
         return self._done[term]
 
 
@@ -94,7 +95,7 @@ class _Glushkov:
         self._follow = [0]
         self._positions: dict[int, int] = {}  # by the bytes that they read, as a bit mask
 
-    def determinized(self, term: Term) -> Dfa:
+    def determinized(self, term: Term, most: int) -> Dfa:
         start = self._join(self._fragment(term), _Fragment(1, 0, False)).first
         reading = [
             sum(positions for mask, positions in self._positions.items() if mask >> byte & 1)
@@ -113,7 +114,7 @@ class _Glushkov:
                     states += [after] * (targets[read] == len(states))
                 row.append(targets[read])
             rows.append(row)
-            if len(states) > _STATES:
+            if len(states) > most:
                 raise TooManyStates
         return _minimal(np.array(rows, np.int32), np.array([bool(state & 1) for state in states]))
 

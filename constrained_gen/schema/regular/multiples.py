@@ -54,6 +54,13 @@ class Divisors:
         return period if (period := math.lcm(*whole)) <= _LONGEST_PERIOD else None
 
     @cached_property
+    def modulus(self) -> int | None:
+        """Where the number is whole, and has only to be a multiple of whole numbers."""
+        whole = [step for step in self.steps if isinstance(step, int)]
+        is_plain = 1 in whole and len(whole) == len(self.steps) and not self.misses
+        return math.lcm(*whole) if is_plain else None
+
+    @cached_property
     def bounds(self) -> dict[str, tuple[int, int, float]]:
         """By sign: the least magnitude as a ratio, and the greatest."""
         spans = {"": self.span, "-": self.span.mirrored()}
@@ -114,6 +121,12 @@ class Multiple(Term):
             return None
         if spelling.nullable and holds(_parse(start)):
             return b""
+        if (modulus := self.divisors.modulus) and start.lstrip("-").isdigit():
+            rest, power, digits = -abs(int(start)) * 10 % modulus, 10, 1
+            while rest >= power:
+                rest, power, digits = rest * 10 % modulus, power * 10, digits + 1
+            if spelling.matches(ending := b"%0*d" % (digits, rest)):
+                return ending
         for text in itertools.islice(self._candidates(start), 5 * _TRIES):
             ending = text[len(start) :].encode()
             if text.startswith(start) and spelling.matches(ending) and holds(_parse(text)):

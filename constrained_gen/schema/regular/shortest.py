@@ -22,6 +22,7 @@ from constrained_gen.schema.regular.terms import (
     Term,
     Words,
     cat,
+    literal,
     repeat,
 )
 
@@ -57,33 +58,12 @@ def shortest_after(term: Term, texts: Iterable[bytes]) -> list[bytes | None]:
     return found
 
 
-def matches_by_length(term: Term, count: int) -> list[bytes]:
-    """The `count` shortest matches or more; fewer if a bounded search finds no others."""
-    known: tuple[int, list[bytes]] = term.notes.get("matches", (0, []))
-    wanted, texts = known
-    if wanted >= count:
-        return texts
-    first, order = shortest(term), itertools.count()
-    texts, queue = [], [] if first is None else [(0, 0, next(order), b"", term)]
-    while queue and len(texts) < count:
-        # Every entry has a match, so the deepest among equals reaches one without a detour.
-        *_, text, rest = heapq.heappop(queue)
-        if rest.nullable:
-            texts.append(text)
-        for group in byte_classes(rest.heads):
-            after = rest.after(group[0])
-            if (ending := shortest(after)) is not None:
-                for byte in group[:count]:
-                    cost = len(text) + len(ending), -len(text), next(order)
-                    heapq.heappush(queue, (*cost, text + bytes([byte]), after))
-    term.notes["matches"] = count, texts
-    return texts
-
-
 def without_maximum(term: Term) -> Term:
     """`term` with no limit on a run of characters at its start, if that changes no `shortest`."""
     parts = term.parts if isinstance(term, Cat) else (term,)
     run = parts[0]
+    if hasattr(run, "unbounded"):
+        return cat(run.unbounded(), *parts[1:]) if parts[1:] == (literal('"'),) else term
     if not isinstance(run, Repeat) or run.high is None or run.high - run.low < _SHORT_RUN:
         return term
     unit, rest = run.parts[0], cat(*parts[1:])
