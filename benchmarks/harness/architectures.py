@@ -1,5 +1,6 @@
 """Every causal architecture of transformers as a tiny model with the real one's features."""
 
+import copy
 import inspect
 import math
 
@@ -19,9 +20,13 @@ def _each(value, names):
 # For the settings that a config has, and that are on by default.
 _SIZES = {
     **_each(LAYERS, "num_hidden_layers n_layer n_layers num_layers decoder_layers num_blocks"),
-    **_each(LAYERS, "encoder_layers num_decoder_layers num_encoder_layers"),
+    **_each(LAYERS, "depth encoder_layers num_decoder_layers num_encoder_layers"),
     **_each(WIDTH, "hidden_size d_model n_embd emb_dim embedding_size embedding_dim lru_width"),
-    **_each(WIDTH, "word_embed_proj_dim input_embedding_size output_embedding_size ple_embed_dim"),
+    **_each(WIDTH, "embed_dim out_hidden_size"),
+    **_each(
+        WIDTH,
+        "word_embed_proj_dim input_embedding_size output_embedding_size ple_embed_dim",
+    ),
     **_each(96, "intermediate_size ffn_dim ffn_hidden_size dff d_inner dim_ff decoder_ffn_dim"),
     **_each(96, "encoder_ffn_dim dense_intermediate_size intermediate_size_mlp"),
     **_each(96, "first_dense_intermediate_size mlp_only_intermediate_size feed_forward_size"),
@@ -66,6 +71,7 @@ _EXPERTS = {"n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok":
 _QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": WINDOW}
 _SHARED_KV = {"layer_types": _SLIDING, "num_kv_shared_layers": 2}
 _ROPE = {"rope_type": "default", "rope_theta": 1e4}
+_MROPE = {"rope_scaling": _ROPE | {"mrope_section": [2, 3, 3]}}
 _OWN = {
     "bamba": {"attn_layer_indices": [1, 3]},
     "cohere_compass_text": {
@@ -98,6 +104,9 @@ _OWN = {
     "ministral": {"head_dim": 16},
     "nemotron": {"num_key_value_heads": 2},
     "qwen2": _QWEN_WINDOW | {"layer_types": _SLIDING},
+    "qwen2_5_vl_text": _MROPE,
+    "qwen2_vl_text": _MROPE,
+    "qwen3_vl_text": _MROPE,
     "qwen3_moe": _QWEN_WINDOW,
     "qwen4_exp_text": {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 16}
     | {"indexer_budget": WINDOW, "indexer_compress_ratio": 4},
@@ -108,18 +117,18 @@ _OWN = {
 }
 
 
-def small_model(name, **options):
+def small_model(name, loader=AutoModelForCausalLM, **options):
     """In float32, with weights so large that a fault in any layer changes the tokens."""
     kind = CONFIG_MAPPING[name]
-    config = kind(**_small_settings(kind()) | options)
+    config = kind(**copy.deepcopy(_small_settings(kind()) | options))
     with torch.device("meta"):
-        weights = AutoModelForCausalLM.from_config(config).num_parameters()
+        weights = loader.from_config(config).num_parameters()
     if weights > _MOST_WEIGHTS:
         raise ValueError("no small config")
     # Only eager attention applies a soft cap.
     capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(
+    model = loader.from_config(
         config, dtype=torch.float32, **{"attn_implementation": "eager"} if capped else {}
     )
     return randomised(model.eval())

@@ -8,6 +8,7 @@ from torch import nn
 
 from constrained_gen.diagnosis.agreement import check_agreement
 from constrained_gen.diagnosis.patches import PatchInventory
+from constrained_gen.diagnosis.path import check_path
 from constrained_gen.diagnosis.placement import Placement
 from constrained_gen.diagnosis.report import Report
 from constrained_gen.diagnosis.tokens import check_eos, check_width
@@ -18,7 +19,7 @@ from constrained_gen.vocabulary import text_tokenizer
 
 
 def doctor(model: nn.Module, tokenizer: Any) -> Report:
-    """Checks vocabulary sizes, EOS ids, placement and fused kernels. Print the result.
+    """Checks vocabulary sizes, EOS ids, placement, fused kernels and the path. Print the result.
 
     `report.ok` is false if anything would crash or corrupt generation. The model is not changed,
     and no kernel is launched where it could fail.
@@ -40,5 +41,6 @@ def doctor(model: nn.Module, tokenizer: Any) -> Report:
             *inventory.findings(placement),
             *check_agreement(core, inventory, placement, can_run),
             *check_weights(core, inventory),
+            *check_path(model, inventory, can_run),
         )
     )

@@ -10,7 +10,7 @@ from typing import Literal
 @dataclass(frozen=True)
 class Finding:
     level: Literal["ok", "warning", "error"]
-    topic: Literal["vocabulary", "eos", "placement", "kernels", "agreement", "weights"]
+    topic: Literal["vocabulary", "eos", "placement", "kernels", "agreement", "weights", "path"]
     message: str
     #: What to do; every warning and error has one.
     remedy: str | None = None

@@ -21,9 +21,12 @@ def detached_copy(module: nn.Module) -> Any:
 
 def twin(module: nn.Module) -> Any:
     """A copy of a whole tree of modules, with its patches and hooks bound to the copies."""
+    while "_orig_mod" in module._modules:  # `torch.compile`'s wrapper
+        module = module.get_submodule("_orig_mod")
     copy = _shallow(module)
     state = vars(copy)
     state["_compiled_call_impl"] = None
+    state.pop("_compiled_call", None)  # of transformers; it holds the original
     for name, value in list(state.items()):
         if isinstance(value, MethodType) and value.__self__ is module:
             state[name] = MethodType(value.__func__, copy)

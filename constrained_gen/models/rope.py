@@ -21,12 +21,16 @@ class RopeLimits(NamedTuple):
     longest: int | None = None  # the tokens that the table covers
 
 
+def changes_with_length(rope_type: Any) -> bool:
+    return rope_type is not None and ("longrope" in str(rope_type) or "dynamic" in str(rope_type))
+
+
 def tabulate_rope(decoder: nn.Module, like: Tensor) -> RopeLimits:
     """`like` has the device and the type of the hidden states."""
     limits = RopeLimits()
     for module in decoder.modules():
         kind = vars(module).get("rope_type")
-        if "longrope" not in str(kind) and "dynamic" not in str(kind):
+        if not changes_with_length(kind):
             continue
         if not isinstance(kind, str):
             raise Unsupported("RoPE that changes with the length, by layer")

@@ -2,24 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules import module as torch_modules
 from transformers import GenerationMixin, PreTrainedModel
 
 from constrained_gen.kernels.forwards import method_of, swap_of
 from constrained_gen.kernels.libraries import library_of_forward
 from constrained_gen.kernels.placement import hooks
 from constrained_gen.models.attention import Unsupported
+from constrained_gen.models.rope import changes_with_length
 
 _SCALARS = {bool, int, float, str}
 # What PEFT keeps in containers, on each layer that it adapts.
-_ADAPTER_STATE = ("_active_adapter", "merged_adapters", "scaling")
+_ADAPTER_STATE = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")
 # transformers' own record outputs on request, and ours move inputs to the model.
 _HARMLESS_HOOKS = ("transformers.utils", "constrained_gen.")
+# Gradient checkpointing leaves these on the embeddings.
+_GRADIENT_HOOKS = (
+    "transformers.modeling_utils.make_inputs_require_grads",
+    "peft.peft_model.make_inputs_require_grad",
+    "peft.utils.other.make_inputs_require_grad",
+)
 _SAMPLES = 4  # values of each weight
 
 
@@ -42,16 +49,25 @@ def inspect_model(model: Any) -> ModelState:
         raise Unsupported("attention that is not causal")
     if config.output_hidden_states or config.output_attentions:
         raise Unsupported("a config that asks for hidden states or attentions")
-    modules = list(model.modules())
-    key: list[Any] = [_scalars(config)]
+    if torch_modules._global_forward_hooks or torch_modules._global_forward_pre_hooks:
+        raise Unsupported("a hook on all modules")
+    key: list[Any] = _scalars(vars(config))
     tensors: list[Tensor] = []
-    for module in modules:
+    modules = [model]
+    for module in modules:  # a third of the time of `model.modules()`
+        if module is None:
+            continue
         state = vars(module)
-        key.append((id(module), _checked_forward(module), _scalars(module)))
+        modules += state["_modules"].values()
+        key += id(module), _checked_forward(module)
+        if changes_with_length(state.get("rope_type")):
+            continue  # it rewrites itself as stock `generate` runs, and we have its table
+        key += _scalars(state)
         if "_active_adapter" in state:
             key.append(repr([state.get(name) for name in _ADAPTER_STATE]))
-        held = chain(module._parameters.values(), module._buffers.values())
-        tensors += [tensor for tensor in held if tensor is not None]
+        tensors += state["_parameters"].values()
+        tensors += state["_buffers"].values()
+    tensors = [one for one in tensors if one is not None]
     device = _device_of([one for one in tensors if isinstance(one, nn.Parameter)])
     casting = torch.is_autocast_enabled(device.type)
     autocast = torch.get_autocast_dtype(device.type) if casting else None
@@ -82,11 +98,7 @@ def _unwrapped(model: Any) -> Any:
         if hasattr(model, "_orig_mod"):
             model = model._orig_mod
         elif hasattr(model, "get_base_model") and hasattr(model, "peft_config"):
-            for config in model.peft_config.values():
-                # Others act on the inputs, and not only inside the layers that they replace.
-                is_plain = getattr(config.peft_type, "value", None) in ("LORA", "IA3")
-                if not is_plain or getattr(config, "alora_invocation_tokens", None):
-                    raise Unsupported(f"the adapter's kind, {type(config).__name__}")
+            _check_adapters(model.peft_config)
             model = model.get_base_model()
         else:
             raise Unsupported(f"the model's class, {type(model).__name__}")
@@ -95,7 +107,16 @@ def _unwrapped(model: Any) -> Any:
         or getattr(type(model), "generate", None) is not GenerationMixin.generate
     ):
         raise Unsupported(f"a generate of its own in {type(model).__name__}")
+    _check_adapters(vars(model).get("peft_config", {}))
     return model
+
+
+def _check_adapters(configs: dict[str, Any]) -> None:
+    for config in configs.values():
+        # Others act on the inputs, and not only inside the layers that they replace.
+        is_plain = getattr(config.peft_type, "value", None) in ("LORA", "IA3")
+        if not is_plain or getattr(config, "alora_invocation_tokens", None):
+            raise Unsupported(f"the adapter's kind, {type(config).__name__}")
 
 
 def _checked_forward(module: nn.Module) -> Any:
@@ -103,7 +124,8 @@ def _checked_forward(module: nn.Module) -> Any:
     state, kind = vars(module), type(module)
     if module._forward_hooks or module._forward_pre_hooks:
         for hook in chain(module._forward_hooks.values(), module._forward_pre_hooks.values()):
-            if not getattr(hook, "__module__", "").startswith(_HARMLESS_HOOKS):
+            name = f"{getattr(hook, '__module__', '')}.{getattr(hook, '__name__', '')}"
+            if not name.startswith(_HARMLESS_HOOKS) and name not in _GRADIENT_HOOKS:
                 raise Unsupported(f"a hook on {kind.__name__}")
     if module.training and (isinstance(module, PreTrainedModel) or state.get("p")):
         raise Unsupported("training mode; call model.eval()")
@@ -113,7 +135,7 @@ def _checked_forward(module: nn.Module) -> Any:
         if type(hook).__name__ != "AlignDevicesHook" or hook.offload:
             raise Unsupported("offloading or several devices")
     forward = method_of(module)
-    if forward is None and _is_compiled(module):
+    if _is_compiled(module):
         return kind.forward
     if forward is None or not (
         forward is kind.forward
@@ -144,11 +166,5 @@ def _device_of(weights: list[nn.Parameter]) -> torch.device:
     return device
 
 
-def _scalars(holder: Any) -> tuple[Any, ...]:
-    return tuple(_public_scalars(vars(holder)))
-
-
-def _public_scalars(state: dict[str, Any]) -> Iterator[Any]:
-    for name, value in state.items():
-        if type(value) in _SCALARS and (name[0] != "_" or name == "_disable_adapters"):
-            yield value
+def _scalars(state: dict[str, Any]) -> list[Any]:
+    return [value for name, value in state.items() if type(value) in _SCALARS and name[0] != "_"]

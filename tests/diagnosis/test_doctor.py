@@ -39,11 +39,17 @@ def test_a_healthy_model():
         "Generation stops at [1].",
         "On cpu: the whole model.",
         "No fused kernels are patched in.",
+        "The model takes the fast path.",
     ]
     cg.kernels.patch(model)
     text = str(cg.doctor(model, tokenizer()))
     assert "Patched in by cg.kernels.patch: 2 × RoPE, 2 × SwiGLU, 5 × RMSNorm." in text
     assert "agree with torch" in text
+
+
+def test_the_reason_for_a_fallback():
+    assert "Reason: training mode; call model.eval()." in problems(healthy().train(), "path")
+    assert "Reason: a context of under" in problems(healthy(max_position_embeddings=9), "path")
 
 
 def test_vocabulary_sizes():
