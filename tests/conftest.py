@@ -44,9 +44,9 @@ def passes(monkeypatch):
     """Gains, for each pass of our runtime, how many tokens each of its sequences brought."""
     seen, forward = [], ModelRunner.forward
 
-    def noting(runner, cache, tokens, segments, wanted):
+    def noting(runner, cache, tokens, segments, *more):
         seen.append([segment.length for segment in segments])
-        return forward(runner, cache, tokens, segments, wanted)
+        return forward(runner, cache, tokens, segments, *more)
 
     monkeypatch.setattr(ModelRunner, "forward", noting)
     return seen

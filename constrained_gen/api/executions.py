@@ -47,6 +47,7 @@ def sequences_of(request: Request, params: SamplingParams) -> list[Sequence]:
                 params,
                 None if seed is None else _mixed(seed, row, copy),
                 request.stop_strings,
+                images=row.images,
                 shared_length=len(row.ids) - 1 if copies > 1 else 0,
                 number=number * copies + copy,
             )

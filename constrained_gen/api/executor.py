@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from hashlib import blake2b
@@ -23,8 +23,10 @@ from constrained_gen.kernels import guard
 from constrained_gen.models.attention import Unsupported
 from constrained_gen.models.support import inspect_model, weights_version
 from constrained_gen.runtime.driver import BackgroundDriver, Job, run_inline
+from constrained_gen.runtime.images import check_images
 from constrained_gen.runtime.loading import forget_runners, runner_for
 from constrained_gen.runtime.runtime import Limits
+from constrained_gen.runtime.sequence import Images
 from constrained_gen.vocabulary import stops
 
 
@@ -94,11 +96,13 @@ class Executor:
             raise RuntimeError("This LLM is closed. Make a new one.")
         return self.driver.yielding() if self.driver else nullcontext()
 
-    def submitter(self, longest: int) -> Callable[[Job], None] | str:
+    def submitter(self, longest: int, images: Iterable[Images] = ()) -> Callable[[Job], None] | str:
         """A way to run sequences of up to that length on the runtime, or why there is none."""
         try:
             state = inspect_model(self.model)
             runner = runner_for(state)
+            for one in images:
+                check_images(runner, state.model, one)
         except Unsupported as reason:
             return str(reason)
         if longest > (runner.adapter.rope.longest or longest):
@@ -121,10 +125,10 @@ class Executor:
     def _path(self, request: Request) -> Callable[[Job], None] | str:
         if reason := uncovered_setting(request.settings):
             return reason
-        if request.has_media:
-            return "images, audio or video"
         lengths = (len(row.ids) + row.budget - 1 for row in request.rows if not row.error)
-        return self.submitter(max(lengths, default=0))
+        return self.submitter(
+            max(lengths, default=0), filter(None, (row.images for row in request.rows))
+        )
 
     def _compile(
         self, constraint: Any, count: int, settings: Settings, options: dict[str, Any]

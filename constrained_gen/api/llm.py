@@ -13,7 +13,7 @@ from constrained_gen.api.ranking import run_ranking
 from constrained_gen.api.waiting import answers, answers_async, ended_outputs_async, run_with_bar
 from constrained_gen.chat.prompts import Prompt
 from constrained_gen.hf.settings import Settings
-from constrained_gen.models.pretrained import load_model, load_tokenizer
+from constrained_gen.models.pretrained import load_model, load_processor
 from constrained_gen.vocabulary import text_tokenizer
 
 Prompts = Prompt | Sequence[Prompt]
@@ -37,7 +37,7 @@ class LLM:
     ):
         if isinstance(model, str | os.PathLike):
             name = os.fspath(model)
-            tokenizer = load_tokenizer(name) if tokenizer is None else tokenizer
+            tokenizer = load_processor(name) if tokenizer is None else tokenizer
             model = load_model(name, device)
         elif device is not None:
             raise TypeError("device applies to a model's name. Move a loaded one with model.to().")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from constrained_gen.chat import audio, media
@@ -14,10 +14,13 @@ from constrained_gen.grammar import CompiledConstraint
 from constrained_gen.hf.fallback import StockBatch, padded
 from constrained_gen.hf.processor import check_budget
 from constrained_gen.hf.settings import Settings
+from constrained_gen.runtime.images import images_of
+from constrained_gen.runtime.sequence import Images
 from constrained_gen.vocabulary import Stops, Vocabulary, head_width, stops, text_tokenizer
 from constrained_gen.vocabulary.stop_strings import StopStrings
 
 SCHEMA_KEYWORDS = ("engine", "whitespace", "key_order", "documents", "thinking")
+_KEPT_BYTES = 2**30  # of pixels; those of further prompts are made again when they run
 
 
 @dataclass
@@ -28,6 +31,7 @@ class RequestRow:
     ids: list[int]
     constraint: CompiledConstraint | None
     seed: int | None
+    images: Images | None = None
     budget: int = 0
     error: str | None = None  # why it cannot run
 
@@ -53,6 +57,7 @@ class Request:
         seeds = _seeds(settings.kwargs.pop("seed", None), len(prompts))
         self.copies: int = settings.value("num_return_sequences") or 1
         self.rows: list[RequestRow] = []
+        self._kept_bytes = 0
         if not prompts:
             return
         self.eos = _eos(tokenizer, settings, constraints)
@@ -72,10 +77,10 @@ class Request:
             heard = media.with_media(pictured, sounds, "audio")
             pictured = [audio.checked(one, tokenizer) for one in heard]
             chats = [chat._replace(prompt=one) for one, chat in zip(pictured, chats, strict=True)]
-            ids = list(map(self._media_ids, chats))
+            ids, pixels = zip(*map(self._with_images, chats), strict=True)
         else:
-            ids = token_ids(chats, tokenizer)
-        self.rows = list(map(RequestRow, chats, ids, constraints, seeds))
+            ids, pixels = tuple(token_ids(chats, tokenizer)), (None,) * len(chats)
+        self.rows = list(map(RequestRow, chats, ids, constraints, seeds, pixels))
         self._set_budgets(fails_alone)
 
     def stock_batch(self, numbers: list[int]) -> StockBatch:
@@ -92,10 +97,17 @@ class Request:
         constraints = [row.constraint for row in rows]
         return StockBatch(self.settings, self.tokenizer, inputs, constraints, budget, self.eos)
 
-    def _media_ids(self, chat: Chat) -> list[int]:
+    def _with_images(self, chat: Chat) -> tuple[list[int], Images | None]:
         if self.settings.speech:
-            return self.settings.speech_prompt(audio.context_ids(chat.prompt, self.tokenizer))
-        return list(self._encode_media([chat])["input_ids"][0].tolist())
+            return self.settings.speech_prompt(audio.context_ids(chat.prompt, self.tokenizer)), None
+        inputs = self._encode_media([chat])
+        ids = inputs["input_ids"][0].tolist()
+        if not media.is_in([chat.prompt]):
+            return ids, None
+        self._kept_bytes += sum(getattr(value, "nbytes", 0) for value in inputs.values())
+        is_kept = self._kept_bytes <= _KEPT_BYTES
+        load = partial(dict, inputs) if is_kept else partial(self._encode_media, [chat])
+        return ids, images_of(inputs, self.model.config, load)
 
     @property
     def _padding_side(self) -> str:
@@ -126,7 +138,7 @@ class Request:
                 row.budget = room
             if context and (fails_alone or length > context):
                 _fit(row, context, settings.decoder_length(length))
-            if embeddings and not self.has_media and (highest := max(row.ids)) >= embeddings:
+            if embeddings and not row.images and (highest := max(row.ids)) >= embeddings:
                 row.error = unknown_token(highest, embeddings)
 
 

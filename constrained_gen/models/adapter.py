@@ -37,6 +37,7 @@ class PassInputs(NamedTuple):
     positions: Tensor
     paged: PagedAttention
     row_groups: list[RowGroup]
+    embedded: dict[str, Any] | None = None  # the decoder's keywords, if the pass reads images
 
 
 class ModelAdapter:
@@ -98,6 +99,11 @@ class ModelAdapter:
         current = CurrentPass(self.layout, inputs.paged, self._applies_softcap)
         try:
             with self.casting(), attention.running(current):
+                if inputs.embedded:
+                    output = self._decode(
+                        **inputs.embedded, attention_mask=self._mask, use_cache=False
+                    )
+                    return torch.squeeze(output.last_hidden_state, 0)
                 return self._run(inputs.tokens, inputs.positions, self._mask)
         finally:
             self._recurrent.current = None

@@ -24,6 +24,17 @@ def load_tokenizer(name: str) -> Any:
         raise _unloadable(name, error) from error
 
 
+def load_processor(name: str) -> Any:
+    """For a model that takes images or audio, if their libraries are there; else the tokenizer."""
+    import transformers
+
+    with suppress(OSError, ValueError, ImportError):
+        config = transformers.AutoConfig.from_pretrained(name)
+        if type(config) in transformers.PROCESSOR_MAPPING:
+            return transformers.AutoProcessor.from_pretrained(name)
+    return load_tokenizer(name)
+
+
 def load_model(name: str, device: str | None = None) -> Any:
     import torch
     import transformers
@@ -35,7 +46,9 @@ def load_model(name: str, device: str | None = None) -> Any:
         base = _base_of_adapter(name)
         config = transformers.AutoConfig.from_pretrained(base or name)
         loader: Any = transformers.AutoModelForCausalLM
-        if config.is_encoder_decoder:
+        if type(config) in transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING:
+            loader = transformers.AutoModelForSpeechSeq2Seq
+        elif config.is_encoder_decoder:
             loader = transformers.AutoModelForSeq2SeqLM
         elif type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
             loader = transformers.AutoModelForImageTextToText

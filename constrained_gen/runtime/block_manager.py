@@ -285,16 +285,19 @@ class BlockManager:
         if len(keys) < count:
             tokens = array("i", sequence.tokens[len(keys) * BLOCK_SIZE : count * BLOCK_SIZE])
             data, step = tokens.tobytes(), BLOCK_SIZE * tokens.itemsize
-            key = keys[-1] if keys else self._root(sequence)
+            key, images = keys[-1] if keys else self._root(sequence), sequence.images
             for start in range(0, len(data), step):
-                keys.append(
-                    key := blake2b(key + data[start : start + step], digest_size=16).digest()
-                )
+                if images and len(keys) == images.first // BLOCK_SIZE:
+                    key += images.digest
+                key = blake2b(key + data[start : start + step], digest_size=16).digest()
+                keys.append(key)
         return keys
 
     def _key(self, sequence: Sequence, length: int) -> bytes:
         whole = length // BLOCK_SIZE
         key = self._keys(sequence, whole)[whole - 1] if whole else self._root(sequence)
+        if length % BLOCK_SIZE and sequence.images:
+            key += sequence.images.digest
         return key + array("i", sequence.tokens[whole * BLOCK_SIZE : length]).tobytes()
 
     def _root(self, sequence: Sequence) -> bytes:

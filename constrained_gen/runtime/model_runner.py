@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from constrained_gen.kernels.attention.cache import (
     KVCache,
+    PagedAttention,
     Segment,
     pinned,
     position_ids,
@@ -22,6 +24,7 @@ from constrained_gen.kernels.attention.torch_backend import TorchAttention
 from constrained_gen.kernels.attention.triton_backend import PassEncoder, PassShape, TritonAttention
 from constrained_gen.models.adapter import ModelAdapter, PassInputs
 from constrained_gen.models.recurrent import RowGroup, row_groups
+from constrained_gen.models.vision import EmbeddedPrompt, decoder_inputs, embed_prompt
 from constrained_gen.runtime.config import RuntimeConfig
 from constrained_gen.runtime.cuda_graph import LARGEST_GRAPH, CudaGraphCache, padded_size
 from constrained_gen.vocabulary import head_width
@@ -48,6 +51,7 @@ class ModelRunner:
         self._graphs = CudaGraphCache(self.device) if by_kernel and on_gpu else None
         self._stream = torch.cuda.default_stream(self.device) if on_gpu else None
         self._head = adapter.plain_head() or adapter.logits
+        self.image_faults: dict[frozenset[str], str | None] = {}  # see `check_images`
         self._lock = threading.Lock()
         # Each token of padding has a state to update, and may wake other experts.
         is_dense = not self.layout.states and not any(weight.ndim == 3 for weight in weights)
@@ -79,42 +83,59 @@ class ModelRunner:
         alone = tokens == 1 and self.device.type == "cpu" and free > 2
         return (1 + tokens / free) * (_ONE_TOKEN if alone else 1)
 
-    def forward(
-        self, cache: KVCache, tokens: list[int], segments: list[Segment], wanted: list[int]
-    ) -> Tensor | None:
-        """The logits after the `wanted` tokens, if there are any."""
+    def embed(self, inputs: Mapping[str, Any]) -> EmbeddedPrompt:
+        """A prompt with images, from what the processor made of it."""
         with self._lock:
-            run = self._by_kernel if self.by_kernel else self._by_torch
-            hidden = run(cache, tokens, segments)
+            return embed_prompt(self.adapter, inputs)
+
+    def forward(
+        self,
+        cache: KVCache,
+        tokens: list[int],
+        segments: list[Segment],
+        wanted: list[int],
+        prompts: Mapping[int, EmbeddedPrompt] | None = None,
+    ) -> Tensor | None:
+        """The logits after the `wanted` tokens, if there are any.
+
+        `prompts` has, by segment, those with images of which the pass reads a part.
+        """
+        with self._lock:
+            hidden = self._hidden_states(cache, tokens, segments, prompts)
             if not wanted:
                 return None
             is_leading = wanted[-1] == len(wanted) - 1
             hidden = hidden[: len(wanted)] if is_leading else hidden[to_device(wanted, self.device)]
             return self._head(hidden)
 
-    def _by_torch(self, cache: KVCache, tokens: list[int], segments: list[Segment]) -> Tensor:
-        inputs = PassInputs(
-            to_device(tokens, self.device),
-            to_device(position_ids(segments), self.device),
-            TorchAttention(cache, segments),
-            row_groups(segments, self.device) if self.layout.states else [],
-        )
-        return self.adapter.hidden_states(inputs)
-
-    def _by_kernel(self, cache: KVCache, tokens: list[int], segments: list[Segment]) -> Tensor:
-        count = len(tokens)
+    def _hidden_states(
+        self,
+        cache: KVCache,
+        tokens: list[int],
+        segments: list[Segment],
+        prompts: Mapping[int, EmbeddedPrompt] | None,
+    ) -> Tensor:
+        count, device = len(tokens), self.device
         is_ragged = bool(self.layout.states) and count > len(segments)
-        graphs = None if is_ragged or count > LARGEST_GRAPH else self._graphs
-        size = padded_size(count, self._fewest) if graphs else count
-        shape, meta = self._encoder.encode(cache, tokens, segments, size)
-        groups = row_groups(segments, self.device) if is_ragged else None
-        run = partial(self._run_encoded, shape, groups)
-        if graphs is None:
-            return run(to_device(meta, self.device))
-        return graphs.run(shape, pinned(meta), run)
+        if self._graphs and not (is_ragged or prompts or count > LARGEST_GRAPH):
+            size = padded_size(count, self._fewest)
+            shape, meta = self._encoder.encode(cache, tokens, segments, size)
+            return self._graphs.run(shape, pinned(meta), partial(self._run_encoded, shape))
+        paged: PagedAttention
+        if self.by_kernel:
+            shape, meta = self._encoder.encode(cache, tokens, segments, count)
+            paged = TritonAttention(self._encoder, shape, to_device(meta, device))
+        else:
+            paged = TorchAttention(cache, segments)
+        ids, positions = to_device(tokens, device), to_device(position_ids(segments), device)
+        groups = row_groups(segments, device) if self.layout.states else []
+        embedded = (
+            decoder_inputs(self.adapter, ids, positions, segments, prompts) if prompts else None
+        )
+        return self.adapter.hidden_states(PassInputs(ids, positions, paged, groups, embedded))
 
-    def _run_encoded(self, shape: PassShape, groups: list[RowGroup] | None, meta: Tensor) -> Tensor:
+    def _run_encoded(self, shape: PassShape, meta: Tensor) -> Tensor:
         paged = TritonAttention(self._encoder, shape, meta)
-        groups = groups or [RowGroup(paged.field("state_slots"), None)]
+        groups = [RowGroup(paged.field("state_slots"), None)]
         inputs = PassInputs(paged.field("tokens"), paged.field("position_ids"), paged, groups)
         return self.adapter.hidden_states(inputs)

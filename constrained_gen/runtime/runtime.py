@@ -60,8 +60,7 @@ class Runtime:
         with runner.running():
             self.cache = KVCache(runner.layout, size, runner.device)
         self._proposer = self._new_proposer()
-        blocks = BlockManager(runner.layout, size, self._keeps_prefixes)
-        self.scheduler = Scheduler(config, blocks, self._proposer, runner.adapter.rope.switch)
+        self.scheduler = self._new_scheduler(config, b"")
         self._noise = NoiseSource(runner.by_kernel)
         on_gpu = runner.device.type == "cuda"
         self._stream: Any = torch.cuda.Stream(runner.device, priority=-1) if on_gpu else None
@@ -81,7 +80,7 @@ class Runtime:
 
     def switch(self, runner: ModelRunner, salt: bytes) -> None:
         """While it is idle, take another adapter or other weights. Prefixes go by `salt`."""
-        self.runner, self.scheduler.blocks.salt = runner, salt
+        self.runner, self.scheduler.embed, self.scheduler.blocks.salt = runner, runner.embed, salt
 
     def add(self, sequences: Iterable[Sequence]) -> None:
         for sequence in sequences:
@@ -136,7 +135,9 @@ class Runtime:
             cache.copy_blocks(group, pairs)
         if copies.states:
             cache.copy_states(copies.states)
-        logits = self.runner.forward(cache, batch.tokens, batch.segments, batch.wanted)
+        logits = self.runner.forward(
+            cache, batch.tokens, batch.segments, batch.wanted, batch.prompts
+        )
         if copies.snapshots:
             cache.copy_states(copies.snapshots)
         if logits is None:
@@ -238,10 +239,14 @@ class Runtime:
             layout, device = self.cache.layout, self.cache.device
             self.cache = KVCache(layout, CacheSize((1,) * len(size.blocks), 0), device)  # frees it
             self.cache = KVCache(layout, size, device)
-        blocks = BlockManager(self.runner.layout, self.cache.size, self._keeps_prefixes)
-        blocks.salt = old.blocks.salt
-        self.scheduler = Scheduler(config, blocks, self._proposer, self.runner.adapter.rope.switch)
+        self.scheduler = self._new_scheduler(config, old.blocks.salt)
         return [one for one in (*old.running, *old.waiting) if not one.is_finished]
+
+    def _new_scheduler(self, config: sizes.RuntimeConfig, salt: bytes) -> Scheduler:
+        runner = self.runner
+        blocks = BlockManager(runner.layout, self.cache.size, self._keeps_prefixes)
+        blocks.salt = salt
+        return Scheduler(config, blocks, self._proposer, runner.adapter.rope.switch, runner.embed)
 
     def _new_proposer(self) -> DraftProposer | None:
         runner, tokenizer = self.runner, self._tokenizer

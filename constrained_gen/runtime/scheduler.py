@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from constrained_gen.kernels.attention.cache import Segment
+from constrained_gen.models.attention import Unsupported
+from constrained_gen.models.vision import EmbeddedPrompt
 from constrained_gen.runtime.block_manager import BlockManager, CacheCopies
 from constrained_gen.runtime.config import RuntimeConfig
 from constrained_gen.runtime.sequence import Sequence
@@ -33,6 +37,7 @@ class Batch:
     segments: list[Segment] = field(default_factory=list)
     wanted: list[int] = field(default_factory=list)  # the tokens that get logits
     rows: list[Row] = field(default_factory=list)
+    prompts: dict[int, EmbeddedPrompt] = field(default_factory=dict)  # by segment
     copies: CacheCopies = field(default_factory=CacheCopies)
 
 
@@ -48,11 +53,12 @@ class Scheduler:
         blocks: BlockManager,
         proposer: DraftProposer | None,
         rope_switch: int | None,
+        embed: Callable[[Any], EmbeddedPrompt],
     ):
         self.config, self.blocks = config, blocks
         self.waiting: deque[Sequence] = deque()
         self.running: dict[Sequence, None] = {}  # the oldest first
-        self._proposer, self._rope_switch = proposer, rope_switch
+        self._proposer, self._rope_switch, self.embed = proposer, rope_switch, embed
 
     def add(self, sequence: Sequence) -> None:
         self._set_shift(sequence)
@@ -153,9 +159,11 @@ class Scheduler:
         logits_left = self.config.max_logits - len(batch.wanted)
         end = min(len(sequence.tokens), first + logits_left)
         count = min(end - start, self.config.max_tokens - len(batch.tokens))
-        if count <= 0 or not (count := self.blocks.reserve(sequence, count)):
+        if count <= 0 or not (count := self._reserve_chunk(sequence, count, not batch.tokens)):
             return
         end = start + count
+        if sequence.embedded and start < sequence.prompt_length:
+            batch.prompts[len(batch.segments)] = sequence.embedded
         if end > first:
             batch.rows.append(Row(sequence, first, len(batch.wanted), end - first, []))
             batch.wanted += range(len(batch.tokens) + first - start, len(batch.tokens) + count)
@@ -164,8 +172,24 @@ class Scheduler:
         sequence.computed, sequence.in_flight = end, end == len(sequence.tokens)
         self.blocks.note_prefill(sequence)
 
+    def _reserve_chunk(self, sequence: Sequence, count: int, is_alone: bool) -> int:
+        """The tokens of an image may all see each other, and then must be in one pass."""
+        start, spans = sequence.computed, sequence.embedded.spans if sequence.embedded else ()
+        for low, high in spans:
+            if is_alone and low <= start < high:
+                count = max(count, high - start)
+        end = start + self.blocks.reserve(sequence, count)
+        return max(next((low for low, high in spans if low < end < high), end) - start, 0)
+
     def _admit(self, batch: Batch) -> None:
-        config, passed_over = self.config, list[Sequence]()
+        passed_over: list[Sequence] = []
+        try:
+            self._admit_waiting(batch, passed_over)
+        finally:
+            self.waiting.extendleft(reversed(passed_over))
+
+    def _admit_waiting(self, batch: Batch, passed_over: list[Sequence]) -> None:
+        config = self.config
         while (
             self.waiting
             and len(self.running) < config.max_rows
@@ -173,10 +197,12 @@ class Scheduler:
             and len(batch.wanted) < config.max_logits
             and len(passed_over) < _MOST_PASSED_OVER
         ):
-            sequence = self.waiting.popleft()
-            if self.blocks.must_wait(sequence):
-                passed_over.append(sequence)
+            if self.blocks.must_wait(self.waiting[0]):
+                passed_over.append(self.waiting.popleft())
                 continue
+            if not self._embed_first():
+                continue
+            sequence = self.waiting.popleft()
             self.blocks.expect(sequence, -1)
             if not self.blocks.admit(sequence, len(self.running)):
                 self.blocks.expect(sequence)
@@ -186,7 +212,16 @@ class Scheduler:
             if sequence.cached_tokens is None:
                 sequence.cached_tokens = sequence.computed
             self._add_prefill(batch, sequence)
-        self.waiting.extendleft(reversed(passed_over))
+
+    def _embed_first(self) -> bool:
+        """Encode the images of the first that waits. If that fails, it leaves the queue."""
+        sequence = self.waiting[0]
+        try:
+            if sequence.images and sequence.embedded is None:
+                sequence.embedded = self.embed(sequence.images.load())
+        except (Unsupported, ValueError) as error:
+            self.drop_waiting(self.waiting.popleft(), f"The images cannot be read: {error}")
+        return not sequence.is_finished
 
     def _restart_if_long(self, sequence: Sequence) -> bool:
         """Past its switch, LongRoPE gives every position other angles."""
@@ -201,4 +236,7 @@ class Scheduler:
 
 
 def _segment(sequence: Sequence, count: int) -> Segment:
-    return Segment(sequence.computed, count, sequence.tables, sequence.state_slot, sequence.shift)
+    start, tables, slot = sequence.computed, sequence.tables, sequence.state_slot
+    if (prompt := sequence.embedded) is None:
+        return Segment(start, count, tables, slot, sequence.shift)
+    return Segment(start, count, tables, slot, prompt.shift, prompt.spans)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from constrained_gen.grammar import CompiledConstraint, GrammarState
 from constrained_gen.kernels.attention.cache import SCRATCH
+from constrained_gen.models.vision import EmbeddedPrompt
 from constrained_gen.vocabulary.stop_strings import StopStrings
 
 
@@ -31,6 +32,15 @@ class Scoring(NamedTuple):
     targets: list[list[int]]  # from there to the end: the ids to look up
 
 
+class Images(NamedTuple):
+    """Those of one prompt. Pixels are large, so they are made again when it is about to run."""
+
+    digest: bytes
+    first: int  # the position from which the cache depends on them
+    kind: frozenset[str]  # the names of the model's inputs
+    load: Callable[[], Any]  # the processor's output
+
+
 @dataclass(eq=False)
 class Sequence:
     tokens: list[int]  # the prompt, and then the output
@@ -41,6 +51,7 @@ class Sequence:
     seed: int | None = None  # None draws from torch's global generator
     stop_strings: StopStrings | None = None
     scoring: Scoring | None = None
+    images: Images | None = None
     shared_length: int = 0  # its siblings begin with the same so many tokens
     number: int = 0  # for messages
     on_progress: Callable[[Sequence], None] | None = None  # after new tokens, and at the end
@@ -57,6 +68,7 @@ class Sequence:
         self.log_probs: dict[int, list[float]] = {}  # by position, for `scoring`
         self.grammar_state: GrammarState | None = None  # while it runs
 
+        self.embedded: EmbeddedPrompt | None = None  # its images, while it runs
         self.block_keys: list[bytes] = []
         self.shift = 0  # of its position ids
         self.leave_cache()
@@ -117,7 +129,7 @@ class Sequence:
     def finish(self, error: str | None = None) -> None:
         if self.grammar_state:
             self.was_shaped = self.grammar_state.was_shaped(self.output)
-        self.grammar_state, self.history, self.distinct = None, "", {}
+        self.grammar_state, self.embedded, self.history, self.distinct = None, None, "", {}
         self.error, self.is_finished = error, True
         if self.on_progress:
             self.on_progress(self)

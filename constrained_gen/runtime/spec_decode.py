@@ -55,7 +55,7 @@ class DraftProposer:
         self, vocabulary: Vocabulary, encode: Encoder, width: int, cost: Cost, weight_bytes: int
     ):
         self._spell = lru_cache(maxsize=4096)(partial(_spell, vocabulary, encode, width))
-        self._cost = cost
+        self._cost, self._width = cost, width
         self._is_word = lru_cache(maxsize=2**16)(partial(_is_word, vocabulary))
         self._busy_rows = max(_BUSY_ROWS, weight_bytes // _BYTES_PER_ROW)
         self._tries = dict.fromkeys(_PRIORS, float(_PRIOR_WEIGHT))
@@ -108,7 +108,11 @@ class DraftProposer:
             if ids and chances[found.source] > chances[size]:
                 break
             if (at := history.rfind(history[-size:], 0, -1)) >= 0:
-                return Draft(tokens[at + size : at + size + LONGEST], size)
+                repeat = tokens[at + size : at + size + LONGEST]
+                # An image's placeholder may have no embedding.
+                return (
+                    found if sequence.images and max(repeat) >= self._width else Draft(repeat, size)
+                )
         return found
 
 

@@ -90,6 +90,7 @@ def test_smolvlm_in_our_generate_sees_each_image(vlm):
     images = [None, Image.new("RGB", (64, 64), "red")]
     results = cg.generate(*vlm, prompts, COLOUR, images=images, max_new_tokens=8)
     assert [result.value for result in results] == ["blue", "red"]
+    assert [result.path_reason for result in results] == [None, None]
 
 
 def test_images_need_a_processor(model, tokenizer):
