@@ -21,8 +21,6 @@ def detached_copy(module: nn.Module) -> Any:
 
 def twin(module: nn.Module) -> Any:
     """A copy of a whole tree of modules, with its patches and hooks bound to the copies."""
-    while "_orig_mod" in module._modules:  # `torch.compile`'s wrapper
-        module = module.get_submodule("_orig_mod")
     copy = _shallow(module)
     state = vars(copy)
     state["_compiled_call_impl"] = None
@@ -37,6 +35,8 @@ def twin(module: nn.Module) -> Any:
             state[name] = MethodType(type(module).forward, copy)
     for name, child in module._modules.items():
         copy._modules[name] = None if child is None else twin(child)
+    if "_orig_mod" in copy._modules:  # `torch.compile`'s wrapper
+        state["forward"] = copy._modules["_orig_mod"]
     return copy
 
 

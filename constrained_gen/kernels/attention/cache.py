@@ -168,8 +168,12 @@ class PagedAttention(Protocol):
         scale: float,
         softcap: float | None,
         sinks: Tensor | None,
+        slopes: Tensor | None = None,
     ) -> Tensor:
-        """Stores the keys and values of that call. All tensors are tokens by heads by features."""
+        """Stores the keys and values of that call. Those are tokens by heads by features.
+
+        `sinks` and ALiBi's `slopes` have one number per head.
+        """
 
     def read_state(self, index: int, slots: Tensor) -> Tensor: ...
 

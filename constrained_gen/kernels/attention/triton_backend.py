@@ -178,6 +178,7 @@ class TritonAttention:
         scale: float,
         softcap: float | None,
         sinks: Tensor | None,
+        slopes: Tensor | None = None,
     ) -> Tensor:
         encoder, meta, (size, parts) = self._encoder, self._meta, self._shape
         spec = encoder.layout.attention[index]
@@ -208,9 +209,10 @@ class TritonAttention:
             keys, warps, stages = _tuning(name, lines, spec)
             self._kernels.attend[(tiles * spec.kv_heads, split)](
                 *(query, out, partial if split > 1 else prefix, prefix),
-                *(out if sinks is None else sinks, meta),
+                *(out if sinks is None else sinks, out if slopes is None else slopes, meta),
                 *(2 * index, positions, encoder.at("lasts", size), tables, encoder.at(name, size)),
                 *(query.stride(0), float(scale), float(softcap or 0), sinks is not None),
+                slopes is not None,
                 *(*spec.window, spec.kv_heads, sharing, spec.key_dim, spec.value_dim),
                 *(_power_of_two(spec.key_dim), columns, BLOCK_SIZE, lines),
                 *(keys, split, name == "wide"),

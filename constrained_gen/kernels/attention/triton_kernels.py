@@ -51,6 +51,7 @@ def attend(
     partial,
     prefix,
     sinks,
+    slopes,
     meta,
     address,
     positions,
@@ -61,6 +62,7 @@ def attend(
     scale,
     SOFTCAP: tl.constexpr,
     SINKS: tl.constexpr,
+    ALIBI: tl.constexpr,
     WINDOW: tl.constexpr,
     CHUNKED: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -149,6 +151,9 @@ def attend(
                 scores = (2 * tl.sigmoid(scores * (2 * scale / SOFTCAP)) - 1) * (SOFTCAP * LOG2_E)
             else:
                 scores *= scale * LOG2_E
+            if ALIBI:
+                slope = tl.load(slopes + own_head) * LOG2_E
+                scores += slope[:, None] * (seen[None, :] - position[:, None])
             visible = seen[None, :] <= last[:, None]
             if WINDOW > 0:
                 visible &= seen[None, :] >= first[:, None]

@@ -17,13 +17,14 @@ from constrained_gen.kernels.attention.cache import (
 from constrained_gen.kernels.attention.torch_backend import TorchAttention
 from constrained_gen.kernels.attention.triton_backend import PassEncoder, TritonAttention
 
-# Heads, key heads, the widths of keys and values, the window, the soft cap, and sinks.
+# Heads, key heads, the widths of keys and values, the window, the soft cap, sinks, and ALiBi.
 CASES = {
     "plain": (4, 1, 64, 64, Window(), None, False),
     "odd sizes": (6, 2, 24, 12, Window(), None, False),
     "sliding": (2, 2, 16, 16, Window(21), None, True),
     "chunked": (2, 1, 16, 16, Window(24, True), 3.0, False),
     "cap and sinks": (4, 2, 16, 16, Window(), 2.0, True),
+    "alibi": (4, 2, 16, 16, Window(), None, False, True),
 }
 WIDE_CASES = {
     "llama 8b": (32, 8, 128, 128, Window(), None, False),
@@ -36,7 +37,7 @@ SHARED, ROWS = 128, 10
 
 def error(case, backend, device="cpu", dtype=torch.float32, longest=660):
     """The largest relative error over a few passes of sequences that share a prefix."""
-    heads, kv_heads, key_dim, value_dim, window, softcap, has_sinks = case
+    heads, kv_heads, key_dim, value_dim, window, softcap, has_sinks, *alibi = case
     torch.manual_seed(0)
     spec = AttentionSpec(heads, kv_heads, key_dim, value_dim, dtype, window, 0)
     layout, each = CacheLayout((spec,), ()), longest // 16 + 2
@@ -52,6 +53,7 @@ def error(case, backend, device="cpu", dtype=torch.float32, longest=660):
     for part in texts:
         part[1:, :SHARED] = part[0, :SHARED]
     sinks = torch.randn(heads).to(device, dtype) if has_sinks else None
+    slopes = torch.rand(heads).to(device) / 20 if alibi else None
     image = (138, 147)
     starts, errors = [0] + [SHARED] * (ROWS - 1), []
     for ends in ([longest, 168, 129], [longest + 1, 173, 130], [longest + 8, 174, 131]):
@@ -68,10 +70,12 @@ def error(case, backend, device="cpu", dtype=torch.float32, longest=660):
             for part in texts
         ]
         paged = _paged(backend, cache, segments, size)
-        found = paged.attend(0, *packed, 0.2, softcap, sinks)
+        found = paged.attend(0, *packed, 0.2, softcap, sinks, slopes)
         expected = torch.cat(
             [
-                _reference([part[n, :b] for part in texts], window, softcap, sinks, one.spans)[a:]
+                _reference(
+                    [part[n, :b] for part in texts], window, softcap, sinks, slopes, one.spans
+                )[a:]
                 for (n, (a, b)), one in zip(spans, segments, strict=True)
             ]
         )
@@ -99,12 +103,14 @@ def _paged(backend, cache, segments, size):
     return TritonAttention(encoder, shape, torch.tensor(meta, device=cache.device))
 
 
-def _reference(text, window, softcap, sinks, spans):
+def _reference(text, window, softcap, sinks, slopes, spans):
     query, key, value = (part.double().transpose(0, 1) for part in text)
     key, value = (part.repeat_interleave(len(query) // len(key), 0) for part in (key, value))
     scores = 0.2 * query @ key.mT
     scores = softcap * (scores / softcap).tanh() if softcap else scores
     at = torch.arange(scores.shape[1], device=scores.device)
+    if slopes is not None:
+        scores = scores + slopes[:, None, None] * (at[None] - at[:, None])
     seen = at[None] <= at[:, None]
     for low, high in spans:
         seen[low:high, low:high] = True
