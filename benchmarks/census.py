@@ -72,7 +72,7 @@ def our_results(model):
 
 def examine(name, **options):
     try:
-        model = small_model(name, **options)
+        model = cg.kernels.guard(small_model(name, **options))  # fla has no CPU path
         model.generation_config = transformers.GenerationConfig(pad_token_id=0, bos_token_id=0)
         expected = stock_tokens(model)
     except Exception as error:  # each architecture rejects a config in a way of its own
