@@ -95,8 +95,8 @@ _OWN = {
     "hunyuan_v1_moe": {"head_dim": 16, "num_experts": 8, "moe_topk": 2},
     "hy_v4": {"indexer_types": ["full", "shared"] * 2},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
-    "kolibri1_1": {"kv_source_layers": None, "index_layers": None, "layer_types": None}
-    | {"index_num_heads": 2},
+    "kolibri1_1": {"kv_source_layers": None, "index_layers": None, "index_num_heads": 2}
+    | {"layer_types": ["sliding_attention", "indexed_attention"] * 2},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "longcat_flash": {"head_dim": 8, "num_layers": 2},

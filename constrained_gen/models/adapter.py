@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from typing import Any, NamedTuple
@@ -21,10 +22,16 @@ from constrained_gen.models.attention import (
     OwnMask,
     Unsupported,
 )
-from constrained_gen.models.inline_attention import InlineLayer, InlinePass, probe_inline
+from constrained_gen.models.inline_attention import (
+    CacheLength,
+    InlineLayer,
+    InlinePass,
+    probe_inline,
+)
 from constrained_gen.models.keywords import cache_keyword, takes
 from constrained_gen.models.recurrent import RecurrentLayers, RowGroup
 from constrained_gen.models.rope import tabulate_rope
+from constrained_gen.models.sparse import bypass_indexers
 from constrained_gen.models.tracing import probing, trace
 
 # Lengths past which a model acts differently.
@@ -78,6 +85,10 @@ class ModelAdapter:
         self._takes_cache_position = takes(self.decoder, "cache_position")
         with self.casting(), probing(self.model):
             self.rope = tabulate_rope(self.decoder, self._output.last_hidden_state)
+            self._dense_up_to = bypass_indexers(self.decoder, self._cache, self._zero)
+            if self._dense_up_to and self._dense_up_to < (self.rope.longest or math.inf):
+                reason = f"sparse attention, past the {self._dense_up_to:,} tokens that it selects"
+                self.rope = self.rope._replace(longest=self._dense_up_to, reason=reason)
             self._decode = self.decoder.forward
             self._recurrent = RecurrentLayers(self.decoder, self._cache)
             self.layout = self._probe_layout()
@@ -104,7 +115,7 @@ class ModelAdapter:
                         **inputs.embedded, attention_mask=self._mask, use_cache=False
                     )
                     return torch.squeeze(output.last_hidden_state, 0)
-                return self._run(inputs.tokens, inputs.positions, self._mask)
+                return self._run(inputs.tokens, inputs.positions)
         finally:
             self._recurrent.current = None
 
@@ -130,14 +141,24 @@ class ModelAdapter:
             return head if ours.shape == theirs.shape and bool((ours == theirs).all()) else None
         return None
 
-    def _run(self, tokens: Tensor, positions: Tensor, mask: Tensor) -> Tensor:
+    def _run(self, tokens: Tensor, positions: Tensor, mask: Tensor | None = None) -> Tensor:
         cache = self._offsets(positions) if self._reads_length else None
+        mask = self._mask_for(tokens) if mask is None else mask
         return self._call(tokens[None], positions[None], mask, cache)[0]
 
+    def _mask_for(self, tokens: Tensor) -> Tensor:
+        # Sparse models count the tokens in their mask, whatever its dimensions.
+        return torch.ones_like(tokens)[None] if self._dense_up_to else self._mask
+
     def _run_inline(self, tokens: Tensor, positions: Tensor, paged: InlinePass) -> Tensor:
-        rows = tokens[:, None]
+        rows, cache = tokens[:, None], None
+        if self._reads_length:
+            length = CacheLength()
+            length.positions = positions
+            cache = _stand_in(self._cache, lambda: length)
+            cache.get_mask_sizes = lambda *args, **kwargs: (1, 0)
         with paged:
-            return self._call(rows, positions[:, None], torch.ones_like(rows), None)[:, 0]
+            return self._call(rows, positions[:, None], torch.ones_like(rows), cache)[:, 0]
 
     def _call(self, tokens: Tensor, positions: Tensor, mask: Tensor | None, cache: Any) -> Tensor:
         given = {"input_ids": tokens, "attention_mask": mask, "use_cache": False}
@@ -152,15 +173,11 @@ class ModelAdapter:
     def _offsets(self, positions: Tensor) -> Any:
         """A cache for models that add its length to a token's place, to get its position."""
 
-        def offsets(*args: Any, **kwargs: Any) -> Tensor:
+        def offsets() -> Tensor:
             self._reads_length = True
             return positions - torch.arange(len(positions), device=self.device)
 
-        cache = copy.copy(self._cache)
-        cache.get_seq_length = offsets
-        cache.get_query_offset = lambda *args, **kwargs: 0
-        cache.update = lambda key, value, *args, **kwargs: (key, value)
-        return cache
+        return _stand_in(self._cache, offsets)
 
     def _probe_layout(self) -> CacheLayout:
         """All tokens but the first are alike, position included, and here none sees another."""
@@ -168,8 +185,9 @@ class ModelAdapter:
         self._name_attention(attention.NAME)
         # A model that stumbles over this cache before it reads the length has no need of it.
         with suppress(Exception), attention.running(NoAttention()):
-            self._call(tokens[None, :2], tokens[None, :2], self._mask, self._offsets(tokens[:2]))
-        probe, outcome = LayoutProbe(self._autocast, self._cache), []
+            two = tokens[:2]
+            self._call(two[None], two[None], self._mask_for(two), self._offsets(two))
+        probe, outcome = LayoutProbe(self._autocast, self._cache, self._zero), []
         try:
             with attention.running(probe):
                 outcome = [self._run(tokens, tokens, torch.ones_like(tokens)[None])]
@@ -184,10 +202,11 @@ class ModelAdapter:
             self._inline = probe_inline(
                 self._call, self._cache, config, self.device, self._autocast
             )
+            self._reads_length = not takes(self.decoder, "position_ids")
             inline = InlinePass(self._inline, None, len(tokens))
             outcome = [self._run_inline(tokens, tokens, inline)]
             specs, seen = [layer.spec for layer in self._inline], inline.inputs
-        _check_alike([*seen, *outcome], self._autocast)
+        _check_alike([*seen, *outcome], bool(self._autocast) or self.is_quantised)
         return CacheLayout(tuple(specs), tuple(self._recurrent.specs))
 
     def _name_attention(self, name: str) -> None:
@@ -196,11 +215,20 @@ class ModelAdapter:
                 config._attn_implementation_internal = name
 
 
-def _check_alike(tensors: list[Tensor], autocast: torch.dtype | None) -> None:
+def _stand_in(cache: Any, length: Callable[[], Tensor | int]) -> Any:
+    """A cache of the same kind that keeps nothing, and whose length differs by token."""
+    cache = copy.copy(cache)
+    cache.get_seq_length = lambda *args, **kwargs: length()
+    cache.get_query_offset = lambda *args, **kwargs: 0
+    cache.update = lambda key, value, *args, **kwargs: (key, value)
+    return cache
+
+
+def _check_alike(tensors: list[Tensor], is_coarse: bool) -> None:
     """Rows differ if experts have a capacity, tokens mix, or positions come from elsewhere."""
     for tensor in tensors:
         rows = tensor[1:].flatten(1).float()
-        allowed = max(8 * torch.finfo(autocast or tensor.dtype).eps, 1e-4) * rows[0].norm()
+        allowed = (0.06 if is_coarse or tensor.itemsize < 4 else 1e-3) * rows[0].norm()
         if ((rows - rows[0]).norm(dim=1) > allowed).any():
             raise Unsupported("layers that treat a token by its place in the batch")
 

@@ -71,13 +71,14 @@ class NoAttention:
 class LayoutProbe:
     """Stands in for a pass, and notes what each call of attention asks for.
 
-    `dtype` is that of autocast, and `cache` one that the model has filled.
+    `dtype` is that of autocast, and `cache` one that the model has filled. Indices that are
+    views of `everything` select all tokens.
     """
 
-    def __init__(self, dtype: torch.dtype | None, cache: Any):
+    def __init__(self, dtype: torch.dtype | None, cache: Any, everything: Tensor):
         self.specs: list[AttentionSpec] = []
         self.inputs: list[Tensor] = []  # tokens first
-        self._dtype, self._cache = dtype, cache
+        self._dtype, self._cache, self._everything = dtype, cache, everything
         self._masks: list[tuple[Tensor, Window | None]] = []
         self._sources: list[tuple[Tensor, Tensor]] = []
 
@@ -95,6 +96,9 @@ class LayoutProbe:
         # It may be a view of a stand-in.
         address = mask.data_ptr() if isinstance(mask, Tensor) and not mask.any() else None
         window = next((window for made, window in self._masks if made.data_ptr() == address), None)
+        indices = given.get("indices")
+        if isinstance(indices, Tensor) and indices.data_ptr() == self._everything.data_ptr():
+            window, given["indices"] = Window(), None
         if window is None:
             raise OwnMask("attention with a mask of its own")
         for layer in self._cache.layers[getattr(module, "layer_idx", None) or 0 :][:1]:
@@ -106,7 +110,7 @@ class LayoutProbe:
             raise Unsupported("attention whose sliding_window is not that of its mask")
         if given.pop("dropout"):
             raise Unsupported("dropout in attention")
-        for name in given.keys() - _UNUSED - {"scaling", "softcap", "s_aux"}:
+        for name in sorted(given.keys() - _UNUSED - {"scaling", "softcap", "s_aux"}):
             if given[name] is not None and given[name] is not False:
                 raise Unsupported(f"the attention argument {name}")
         batch, heads, tokens, key_dim = query.shape

@@ -30,6 +30,12 @@ class InlineLayer(NamedTuple):
     slopes: Tensor | None
 
 
+class CacheLength(int):
+    """Zero. A model that counts positions from it gets `positions` from `InlinePass`."""
+
+    positions: Tensor
+
+
 class _Interceptor(TorchFunctionMode):
     """Finds attention among torch's calls, where each row has one query."""
 
@@ -51,6 +57,8 @@ class _Interceptor(TorchFunctionMode):
             return self._fused(*args, **kwargs)
         if func is torch.tensor and type(args[0]) in (int, float):
             return torch.full((), args[0], **kwargs)  # a graph cannot copy from the host
+        if func is torch.arange and args and isinstance(args[0], CacheLength):
+            return args[0].positions[:, None]
         if name == "softmax" and self._operands and args[0].shape[-2:] == (1, self.length):
             self._scores = args[0]
         elif name in _PRODUCTS:
@@ -171,8 +179,13 @@ def probe_inline(
     long.get_mask_sizes = lambda *args, **kwargs: (length, 0)
     zeros = torch.zeros((2, 1), dtype=torch.int64, device=device)
     probe = _ScoreProbe(length, autocast)
-    with probe:
-        decode(zeros, zeros, zeros.new_ones((2, length)), long)
+    try:
+        with probe:
+            decode(zeros, zeros, zeros.new_ones((2, length)), long)
+    except torch.cuda.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise Unsupported("attention of an unknown build") from error
     if len(probe.layers) != len(cache.layers):
         raise Unsupported("attention of an unknown build")
     return probe.layers

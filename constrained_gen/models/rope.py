@@ -19,6 +19,8 @@ from constrained_gen.models.attention import Unsupported
 class RopeLimits(NamedTuple):
     switch: int | None = None  # texts longer than this take LongRoPE's other factors
     longest: int | None = None  # the tokens that the table covers
+    # Why longer texts fall back.
+    reason: str = "RoPE that changes with the length, past the model's own context"
 
 
 def changes_with_length(rope_type: Any) -> bool:
@@ -42,7 +44,7 @@ def tabulate_rope(decoder: nn.Module, like: Tensor) -> RopeLimits:
             limits = RopeLimits(switch, max(longest, switch + 1))
         else:
             limits = RopeLimits(None, longest)
-        _replace(module, [length for length in limits if length], like)
+        _replace(module, [length for length in limits[:2] if length], like)
     return limits
 
 

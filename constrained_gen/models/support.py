@@ -17,8 +17,7 @@ from constrained_gen.models.attention import Unsupported
 from constrained_gen.models.rope import changes_with_length
 
 _SCALARS = {bool, int, float, str}
-# What PEFT keeps in containers, on each layer that it adapts.
-_ADAPTER_STATE = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")
+_CONTAINERS = {nn.ModuleDict, nn.ModuleList, nn.ParameterDict}
 # transformers' own record outputs on request, and ours move inputs to the model.
 _HARMLESS_HOOKS = ("transformers.utils", "constrained_gen.")
 # Gradient checkpointing leaves these on the embeddings.
@@ -51,7 +50,7 @@ def inspect_model(model: Any) -> ModelState:
         raise Unsupported("a config that asks for hidden states or attentions")
     if torch_modules._global_forward_hooks or torch_modules._global_forward_pre_hooks:
         raise Unsupported("a hook on all modules")
-    key: list[Any] = _scalars(vars(config))
+    key: list[Any] = [config._attn_implementation, *_scalars(vars(config))]
     tensors: list[Tensor] = []
     modules = [model]
     for module in modules:  # a third of the time of `model.modules()`
@@ -59,12 +58,15 @@ def inspect_model(model: Any) -> ModelState:
             continue
         state = vars(module)
         modules += state["_modules"].values()
+        if type(module) in _CONTAINERS:  # PEFT adds seven to each layer that it adapts
+            tensors += state["_parameters"].values()
+            continue
         key += id(module), _checked_forward(module)
         if changes_with_length(state.get("rope_type")):
             continue  # it rewrites itself as stock `generate` runs, and we have its table
         key += _scalars(state)
         if "_active_adapter" in state:
-            key.append(repr([state.get(name) for name in _ADAPTER_STATE]))
+            key += _adapter_state(state)
         tensors += state["_parameters"].values()
         tensors += state["_buffers"].values()
     tensors = [one for one in tensors if one is not None]
@@ -164,6 +166,17 @@ def _device_of(weights: list[nn.Parameter]) -> torch.device:
     if device.type not in ("cpu", "cuda"):
         raise Unsupported(f"the device {device.type}")
     return device
+
+
+def _adapter_state(state: dict[str, Any]) -> tuple[Any, ...]:
+    """What PEFT keeps beside the weights, on each layer that it adapts."""
+    scaling = state.get("scaling")
+    return (
+        tuple(state["_active_adapter"] or ()),
+        state.get("_disable_adapters"),
+        tuple(state.get("merged_adapters", ())),
+        tuple(scaling.values()) if isinstance(scaling, dict) else None,
+    )
 
 
 def _scalars(state: dict[str, Any]) -> list[Any]:

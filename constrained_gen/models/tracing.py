@@ -20,7 +20,7 @@ from constrained_gen.models.keywords import cache_keyword, takes
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 _CACHE_LAYERS = (
     *("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer", "LinearAttentionLayer"),
-    "LinearAttentionAndFullAttentionLayer",
+    *("DynamicCompressedLayer", "LinearAttentionAndFullAttentionLayer"),
     "LinearAttentionAndSlidingWindowAttentionLayer",
 )
 

@@ -6,6 +6,7 @@ import threading
 import warnings
 import weakref
 from collections import OrderedDict
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -52,6 +53,8 @@ def runner_for(state: ModelState) -> ModelRunner:
             entry = entries[state.key] = _Entry(_load(state), watches, state.tensors)
             while len(entries) > _KEPT:
                 entries.popitem(last=False)
+        with suppress(KeyError):  # a freed weight may have emptied it
+            entries.move_to_end(state.key)
     if isinstance(entry.runner, str):
         raise Unsupported(entry.runner)
     return entry.runner
@@ -109,6 +112,8 @@ def _checked_runner(state: ModelState, by_kernel: bool) -> ModelRunner:
     if 0 < (getattr(config, "max_position_embeddings", None) or LENGTH) < LENGTH:
         raise Unsupported(f"a context of under {LENGTH} tokens")
     runner = build(None)
+    if (runner.adapter.rope.longest or LENGTH) < LENGTH:
+        raise Unsupported(runner.adapter.rope.reason)
     shortened = _SHORT_WINDOW if has_thresholds(state.model) else None
     compare(build(shortened) if shortened else runner, module_copy(state.model, shortened))
     return runner

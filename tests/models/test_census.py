@@ -1,10 +1,9 @@
 """A sample of the census: the architectures in most use, and one for each kind of layer."""
 
 import pytest
-import transformers
 
 from benchmarks.census import examine
-from benchmarks.harness.architectures import NAMES
+from benchmarks.harness.architectures import NAMES, small_model
 
 DENSE = "gemma2 gemma3_text phi3 olmo3 gpt2 qwen2 gemma3"
 EXPERTS = "qwen3_moe gpt_oss mixtral glm4_moe deepseek_v3 llama4_text gemma4_text"
@@ -12,14 +11,17 @@ RECURRENT = "qwen3_next qwen3_5_text granitemoehybrid lfm2 mamba"
 INLINE = "bloom mpt gpt_neo"
 
 
-@pytest.mark.parametrize("name", f"{DENSE} {EXPERTS} {RECURRENT} {INLINE} bart".split())
+@pytest.mark.parametrize("name", f"{DENSE} {EXPERTS} {RECURRENT} {INLINE} bart trocr".split())
 def test_the_tokens_are_those_of_stock_generate(name):
     if name not in NAMES:
         pytest.skip(f"this transformers has no {name}")
     entry = examine(name)
-    # transformers 4 keeps recurrent states in a class per model.
-    may_fall_back = transformers.__version__ < "5" and name in RECURRENT.split()
-    assert entry.path == "fast" or (may_fall_back and entry.path == "stock"), entry
+    assert entry.path == "fast", entry
+
+
+def test_small_configs_keep_each_kind_of_layer():
+    for name in ("gemma3_text", "llama4_text", "gpt_oss", "qwen3_next"):
+        assert len(set(small_model(name).config.layer_types)) == 2
 
 
 def test_alibi_inside_a_mask():

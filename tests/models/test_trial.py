@@ -138,6 +138,26 @@ def test_a_placeholder_in_the_text():
     assert fast_tokens(model) == stock_tokens(model)
 
 
+def test_a_soft_cap_is_applied_as_the_models_attention_does():
+    model = small_model("gemma2")
+    capped = checked_tokens(model)
+    try:
+        model.set_attn_implementation("sdpa")  # which drops the cap
+    except ValueError:
+        pytest.skip("this transformers refuses sdpa for a soft cap")
+    assert checked_tokens(model) != capped
+
+
+@pytest.mark.parametrize(
+    ("name", "setting"), [("glm_moe_dsa", "index_topk"), ("qwen4_text", "indexer_budget")]
+)
+def test_sparse_attention_is_fast_while_it_skips_nothing(name, setting):
+    pytest.importorskip("transformers.models.qwen4")
+    # The longest prompt has 76 tokens, and 9 more are read.
+    assert examine(name, **{setting: 88}).path == "fast"
+    assert examine(name, **{setting: 84}).path == "stock"
+
+
 def test_a_config_that_asks_for_router_logits():
     model = small_model("mixtral", output_router_logits=True)
     assert our_results(model) == our_results(small_model("mixtral"))
