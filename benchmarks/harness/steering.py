@@ -58,10 +58,11 @@ def steered_runtime(targets):
     def steer(logits, rows):
         wanted = []
         for row in rows:
-            target = targets[row.sequence.number]
-            start = row.position + 1 - row.sequence.prompt_length
-            part = target[start : start + row.count]
-            wanted += part + target[-1:] * (row.count - len(part))
+            sequence = row.sequence
+            start = row.position + 1 - sequence.prompt_length
+            wanted += targets[sequence.number][start : start + row.count]
+            while len(wanted) < row.place + row.count:  # a draft may run past the end
+                wanted.append(targets[sequence.number][-1])
         logits.scatter_(1, to_device(wanted, logits.device)[:, None], BIAS)
 
     return _before_sampling(steer)

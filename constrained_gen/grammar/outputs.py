@@ -128,11 +128,11 @@ class IncrementalDecoder:
     def text(self, ids: list[int]) -> str:
         if len(ids) < self._count:
             self._reset()
-        pieces = []
-        for token in ids[self._count :]:
-            if token < len(self._vocabulary):
-                pieces.append(self._vocabulary.spelling(token, self._first))
-                self._first = False
+        tokens = self._vocabulary.tokens
+        known = [token for token in ids[self._count :] if token < len(tokens)]
+        pieces = [tokens[token] for token in known]
+        if known and self._first:
+            pieces[0], self._first = self._vocabulary.spelling(known[0], True), False
         self._count = len(ids)
         self._text += self._utf8.decode(b"".join(pieces))
         return self._text

@@ -14,9 +14,10 @@ from numpy.typing import NDArray
 from constrained_gen.errors import DeadEnd
 from constrained_gen.grammar.backends.base import TokenBitmask
 from constrained_gen.grammar.backends.llguidance.executor import FEWEST_ROWS, precompute_masks
+from constrained_gen.grammar.guess_table import GuessNode
 from constrained_gen.grammar.tokens import TokenClasses, TokenGrammar
 from constrained_gen.masks.bits import has, unpack
-from constrained_gen.schema.language.guessing import Guess, Guesser
+from constrained_gen.schema.language.guessing import Guess
 
 Ranking = Callable[[TokenBitmask, int], list[int]]
 """The best-scoring ids of a bitmask, at most so many, best first."""
@@ -37,8 +38,8 @@ class GrammarState:
         self._budget = budget
         self._length = 0  # how many of the tokens are text
         self._first_steps = 1  # how many matcher steps the first token took
-        self._guesser: Guesser | None = None
-        self._guessed = 0  # how many of the tokens the guesser has seen
+        self._guess_node: GuessNode | None = None
+        self._guessed = 0  # how many of the tokens lead to it
         self._histories = [0]  # caught up when asked for
 
     @property
@@ -97,10 +98,13 @@ class GrammarState:
 
         That works for text after the first token, far from the end of the budget.
         """
-        is_text, budget = self.ids.is_text, self._budget
-        is_far = budget is None or len(self.tokens) + len(tokens) <= budget.idle_until
-        plain = all(token < len(is_text) and is_text[token] for token in tokens)
-        return bool(self.tokens) and is_far and plain and self.accept_steps(tokens)
+        is_text, budget, count = self.ids.is_text, self._budget, len(self.tokens)
+        if not count or (budget is not None and count + len(tokens) > budget.idle_until):
+            return False
+        for token in tokens:
+            if token >= len(is_text) or not is_text[token]:
+                return False
+        return self.accept_steps(tokens)
 
     def accept_steps(self, steps: list[int]) -> bool:
         """As `accept_tokens`, for ids of `Vocabulary.table`, and whatever the budget."""
@@ -128,12 +132,12 @@ class GrammarState:
             )
             self._length = kept
         if kept < self._guessed:
-            self._guesser, self._guessed = None, 0
+            self._guessed = 0
 
     def fork(self) -> GrammarState:
         other = copy.copy(self)
         other.matcher, other.tokens = self.matcher.fork(), self.tokens.copy()
-        other._guesser, other._guessed, other._histories = None, 0, self._histories.copy()
+        other._histories = self._histories.copy()
         return other
 
     def fill_bitmask(self, bitmask: TokenBitmask, number: int = 0) -> None:
@@ -146,14 +150,13 @@ class GrammarState:
 
     def likely_text(self) -> Guess | None:
         """Text to draft: what the grammar forces next, or else suggests."""
-        language = self.grammar.backend.language
-        if language is None:
+        if (table := self.grammar.guesses) is None:
             return None
-        self._guesser = self._guesser or Guesser(language)
-        new, spelling = enumerate(self.tokens[self._guessed :], self._guessed), self.ids.spelling
-        self._guesser.feed(b"".join([spelling(token, not index) for index, token in new]))
+        self._guess_node = table.after(
+            self._guess_node if self._guessed else None, self.tokens[self._guessed :]
+        )
         self._guessed = len(self.tokens)
-        return self._guesser.guess()
+        return self._guess_node.guess
 
     def token_bytes(self, token: int) -> bytes | None:
         """What the token would add to the text; None for EOS, a special tag or an unknown id."""

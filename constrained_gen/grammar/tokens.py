@@ -10,6 +10,7 @@ import numpy as np
 
 from constrained_gen.errors import ConstraintError
 from constrained_gen.grammar.backends.base import Grammar, TokenBitmask
+from constrained_gen.grammar.guess_table import GuessTable
 from constrained_gen.masks.bits import pack, words
 from constrained_gen.vocabulary import Stops, Vocabulary, per_vocabulary
 
@@ -132,6 +133,11 @@ class TokenGrammar:
     def __init__(self, backend: Grammar, ids: TokenClasses):
         self.backend = backend
         self.ids = ids
+
+    @cached_property
+    def guesses(self) -> GuessTable | None:
+        language = self.backend.language
+        return None if language is None else GuessTable(language, self.ids.spelling)
 
     @cached_property
     def first_mask(self) -> TokenBitmask:

@@ -25,12 +25,11 @@ class Job:
         self.sequences, self.remaining = sequences, len(sequences)
         self.runtime: Runtime | None = None  # once it has one
         self.step: Callable[[], None] | None = None  # if the caller is to do the work
-        self._streaming = streaming
         self._finished: deque[Sequence] = deque()
         self._news = threading.Event()
         self._wake: Callable[[], object] | None = None
         for sequence in sequences:
-            sequence.on_progress = self._note
+            sequence.on_progress, sequence.is_streamed = self._note, streaming
 
     def wait(self) -> None:
         while self.step and not self._news.is_set():
@@ -66,7 +65,7 @@ class Job:
     def _note(self, sequence: Sequence) -> None:
         if sequence.is_finished:
             self._finished.append(sequence)
-        if (sequence.is_finished or self._streaming) and not self._news.is_set():
+        if not self._news.is_set():
             self._news.set()
             if wake := self._wake:
                 with suppress(RuntimeError):  # its event loop has closed

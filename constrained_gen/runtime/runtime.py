@@ -145,7 +145,9 @@ class Runtime:
         scoring = [row for row in batch.rows if row.sequence.scoring]
         scorer = Scorer(logits, scoring) if scoring else None
         # Grammars start while the device works on the prompts.
-        rows = [row for row in batch.rows if not row.sequence.scoring and self._start(row.sequence)]
+        rows = [
+            row for row in batch.rows if row.sequence.grammar_state or self._start(row.sequence)
+        ]
         if len(rows) < len(batch.rows):
             logits = logits[[row.place + at for row in rows for at in range(row.count)]]
             place = 0
@@ -155,6 +157,9 @@ class Runtime:
         return _Launched(batch, verifier, scorer)
 
     def _start(self, sequence: Sequence) -> bool:
+        """Whether it takes tokens from the pass."""
+        if sequence.scoring:
+            return False
         try:
             if len(sequence.tokens) == sequence.prompt_length:
                 sequence.start()
@@ -182,7 +187,7 @@ class Runtime:
                 self._proposer.note(sequence, row.proposal, sequence.tokens[row.position + 1 :])
             if sequence in ended:
                 self.scheduler.finish(sequence, ended[sequence])
-            elif sequence.on_progress:
+            elif sequence.is_streamed and sequence.on_progress:
                 sequence.on_progress(sequence)
 
     def _make_room(self) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from constrained_gen.kernels.attention.cache import Segment
+from constrained_gen.kernels.attention.cache import BLOCK_SIZE, Segment
 from constrained_gen.models.attention import Unsupported
 from constrained_gen.models.vision import EmbeddedPrompt
 from constrained_gen.runtime.block_manager import BlockManager, CacheCopies
@@ -18,7 +18,7 @@ from constrained_gen.runtime.spec_decode import NO_DRAFT, Draft, DraftProposer
 _MOST_PASSED_OVER = 512  # waiting sequences that one step looks past
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Row:
     """A sequence that gets logits from a pass."""
 
@@ -82,6 +82,7 @@ class Scheduler:
         decoding = [one for one in decoding if one in has_room]
         for sequence, (proposal, count) in zip(decoding, self._drafts(decoding), strict=True):
             self._add_decode(batch, sequence, proposal, count)
+        batch.wanted += range(len(batch.tokens))
         for sequence in prefilling:
             if sequence in has_room:
                 self._add_prefill(batch, sequence)
@@ -120,6 +121,9 @@ class Scheduler:
         """Those that have room for one more token."""
         has_room = set()
         for sequence in sequences:
+            if sequence.computed % BLOCK_SIZE:  # it is inside a block
+                has_room.add(sequence)
+                continue
             while sequence in self.running:
                 if self.blocks.reserve(sequence, 1):
                     has_room.add(sequence)
@@ -137,20 +141,17 @@ class Scheduler:
         return self._proposer.propose(sequences, most)
 
     def _add_decode(self, batch: Batch, sequence: Sequence, proposal: Draft, count: int) -> None:
-        draft: list[int] = []
+        tokens, draft = batch.tokens, NO_DRAFT.tokens
+        place = len(tokens)  # decoding comes first in a pass, and all its tokens get logits
+        tokens.append(sequence.tokens[-1])
         if count:
             count = min(count, sequence.tokens_left - 1)
             if self._rope_switch and not sequence.shift:
                 count = min(count, self._rope_switch - len(sequence.tokens))
-            draft = proposal.tokens[: self.blocks.reserve(sequence, 1 + count) - 1]
-        count, first = 1 + len(draft), len(batch.tokens)
-        batch.rows.append(
-            Row(sequence, sequence.computed, len(batch.wanted), count, draft, proposal)
-        )
-        batch.wanted += range(first, first + count)
-        batch.tokens.append(sequence.tokens[-1])
-        batch.tokens += draft
-        batch.segments.append(_segment(sequence, count))
+            count = self.blocks.reserve(sequence, 1 + count) - 1
+            tokens += (draft := proposal.tokens[:count])
+        batch.rows.append(Row(sequence, sequence.computed, place, 1 + count, draft, proposal))
+        batch.segments.append(_segment(sequence, 1 + count))
         sequence.computed += 1
         sequence.in_flight = True
 

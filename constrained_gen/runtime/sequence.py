@@ -54,7 +54,8 @@ class Sequence:
     images: Images | None = None
     shared_length: int = 0  # its siblings begin with the same so many tokens
     number: int = 0  # for messages
-    on_progress: Callable[[Sequence], None] | None = None  # after new tokens, and at the end
+    on_progress: Callable[[Sequence], None] | None = None  # at the end
+    is_streamed: bool = False  # and then after new tokens too
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)

@@ -103,10 +103,11 @@ class DraftProposer:
             return found
         # As text, since searching that is far faster than searching a list.
         tokens = sequence.tokens
-        history = sequence.history = sequence.history + _as_text(tokens[len(sequence.history) :])
         for size in (3, 2, 1):
             if ids and chances[found.source] > chances[size]:
                 break
+            if len(history := sequence.history) < len(tokens):
+                history = sequence.history = history + _as_text(tokens[len(history) :])
             if (at := history.rfind(history[-size:], 0, -1)) >= 0:
                 repeat = tokens[at + size : at + size + LONGEST]
                 # An image's placeholder may have no embedding.

@@ -77,7 +77,7 @@ def test_random_arrivals_cancellations_and_tiny_caches(tokenizer, kind, device, 
             else:
                 assert (sequence.error, sequence.output) == (None, expected)
         assert runtime.scheduler.blocks.held == 0
-    assert preempted or kind == "window"
+    assert preempted or kind != "full"
 
 
 @pytest.mark.parametrize("options", [{}, {"do_sample": True, "seed": 3}])

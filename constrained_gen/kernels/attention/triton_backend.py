@@ -10,11 +10,13 @@ from __future__ import annotations
 import math
 from array import array
 from bisect import bisect_left
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from constrained_gen.kernels.attention.cache import (
@@ -24,8 +26,9 @@ from constrained_gen.kernels.attention.cache import (
     KVCache,
     Segment,
     last_seen,
-    position_ids,
 )
+
+Ints = NDArray[np.int64]
 
 # Lines are tokens times the heads that share a key head. Decoding is bound by memory, and gets
 # narrow tiles; prompts are bound by arithmetic, and get wide ones.
@@ -51,7 +54,10 @@ class PassEncoder:
         sharing = max((spec.heads // spec.kv_heads for spec in specs), default=1)
         line_bytes = max((_line_bytes(spec) for spec in specs), default=1)
         self.narrow = max(_NARROW_LINES // sharing, 1)  # tokens in a tile
-        self.wide = max(min(_WIDE_LINES, 2**15 // line_bytes) // sharing, self.narrow)
+        self.wide = max(
+            (_WIDE_LINES if line_bytes <= 128 else 64 if line_bytes <= 512 else 32) // sharing,
+            self.narrow,
+        )
         self._kv_heads = min((spec.kv_heads for spec in specs), default=1)
         addresses = 2 * len(specs) + len(layout.states)
         self._start = addresses + addresses % 2  # of the fields, which torch wants aligned
@@ -67,92 +73,92 @@ class PassEncoder:
 
     def encode(
         self, cache: KVCache, tokens: list[int], segments: list[Segment], size: int
-    ) -> tuple[PassShape, array[int]]:
-        """In lists, since most passes are so small that NumPy's calls would take longer."""
-        groups, narrow = len(self.layout.windows), self.narrow
+    ) -> tuple[PassShape, Ints]:
+        groups, count, narrow = len(self.layout.windows), len(tokens), self.narrow
+        starts, lengths, tables, slots, shifts, spans = zip(*segments, strict=True)
         head = self.at("tables", size, groups)
-        meta = array("q", bytes(8 * (head + 1)))  # after the fields, the table of `SCRATCH`
+        # After the fields come the table of padding, which is `SCRATCH`, and those of the segments.
+        by_group = [own[group] for group in range(groups) for own in tables]
+        begins = [*accumulate(map(len, by_group), initial=head + 1)]
+        meta = np.zeros(begins[-1], np.int64)
+        meta[: len(cache.addresses)] = cache.addresses
+        meta[head + 1 :] = np.frombuffer(b"".join(by_group), np.int64)
+        fields = meta[self._start : head].reshape(-1, size)
 
-        def put(field: str, values: list[int], group: int = 0) -> None:
-            start = self.at(field, size, group)
-            meta[start : start + len(values)] = array("q", values)
+        offsets = [*accumulate(lengths, initial=0)]
+        per_segment = [starts, offsets[:-1], lengths, shifts]
+        per_segment += (
+            begins[at : at + len(starts)] for at in range(0, len(by_group), len(starts))
+        )
+        spread = np.array(per_segment).repeat(lengths, axis=1)
+        positions = np.arange(count) + spread[0] - spread[1]
+        fields[_OFFSETS["tokens"], :count] = tokens
+        fields[_OFFSETS["position_ids"], :count] = positions + spread[3]
+        fields[_OFFSETS["positions"], :count] = positions
+        fields[_OFFSETS["lasts"], :count] = last_seen(segments) if any(spans) else positions
+        fields[_OFFSETS["tables"] :, :count], fields[_OFFSETS["tables"] :, count:] = (
+            spread[4:],
+            head,
+        )
+        if self.layout.states:
+            fields[_OFFSETS["state_slots"], : len(slots)] = slots
 
-        meta[: len(cache.addresses)] = array("q", cache.addresses)
-        padding = size - len(tokens)
-        for group in range(groups):
-            begins = []
-            for segment in segments:
-                begins += [len(meta)] * segment.length
-                meta += segment.tables[group]
-            put("tables", begins + [head] * padding, group)
-
-        positions: list[int] = []
         narrow_tiles: list[int] = []
         wide_tiles: list[tuple[int, int, int]] = []
-        split, longest = [1] * size, 0
-        for run, shared in self._runs(segments, size):
-            first = len(positions)
-            for start, length, *_ in run:
-                offset = len(positions)
-                positions += range(start, start + length)
-                if length > 2 * narrow:
+        longest = 0
+        for first, end, shared in self._runs(starts, lengths, by_group, size):
+            for index in range(first, end):
+                offset, length = offsets[index], lengths[index]
+                if length <= narrow:
+                    narrow_tiles += offset, length, shared
+                elif length <= 2 * narrow:
+                    narrow_tiles += offset, narrow, shared, offset + narrow, length - narrow, shared
+                else:
                     wide_tiles += _tiles(offset, length, self.wide, 0)
-                    split[offset : offset + length] = [0] * length
                     continue
-                longest = max(longest, start - shared)
-                narrow_tiles += offset, min(length, narrow), shared
-                if length > narrow:
-                    narrow_tiles += offset + narrow, length - narrow, shared
+                if starts[index] - shared > longest:
+                    longest = starts[index] - shared
             if shared:
-                wide_tiles += _tiles(first, len(positions) - first, self.wide, shared)
+                wide_tiles += _tiles(
+                    offsets[first], offsets[end] - offsets[first], self.wide, shared
+                )
         is_idle = len(narrow_tiles) // 3 * self._kv_heads * 2 <= _PROGRAMS
-        # Each token of padding is a sequence of its own, so that its output is defined.
-        for offset in range(len(tokens), size):
-            narrow_tiles += offset, 1, 0
+        # Padding attends to the first slot of `SCRATCH`, so that its output is defined.
+        narrow_tiles += chain.from_iterable(_tiles(count, size - count, narrow, 0))
         wide_tiles.sort(key=lambda tile: -(tile[2] or positions[tile[0]]))  # the longest first
-        put("narrow", narrow_tiles)
-        put("wide", [number for tile in wide_tiles for number in tile])
-        put("tokens", tokens)
-        put("positions", positions)
-        for field in ("position_ids", "lasts"):
-            start, source = self.at(field, size), self.at("positions", size)
-            meta[start : start + size] = meta[source : source + size]
-        if any([one.shift or one.spans for one in segments]):  # noqa: C419
-            put("position_ids", position_ids(segments).tolist())
-            put("lasts", last_seen(segments).tolist())
-        if self.layout.states:
-            put("state_slots", [segment.state_slot for segment in segments])
+        for name, numbers in (("narrow", narrow_tiles), ("wide", [*chain(*wide_tiles)])):
+            meta[self.at(name, size) :][: len(numbers)] = numbers
         if not (is_idle and longest >= _LEAST_SPLIT and size <= 512):
             return PassShape(size, 1), meta
-        put("split", split)
+        fields[_OFFSETS["split"]] = 1
+        fields[_OFFSETS["split"], :count] = spread[2] <= 2 * narrow
         return PassShape(size, 32 if size <= 16 else 8), meta
 
-    def _runs(self, segments: list[Segment], size: int) -> Iterator[tuple[list[Segment], int]]:
-        """Neighbours, and the tokens that they share, if attending to those once would pay.
+    def _runs(
+        self, starts: Sequence[int], lengths: Sequence[int], tables: list[array[int]], size: int
+    ) -> Iterator[tuple[int, int, int]]:
+        """Ranges of segments, and the tokens that they share, if attending to those once would pay.
 
         That is known as cascade attention. Tables with the same block have the same text up to it.
         """
-        index, can_share = 0, self.most_wide_tiles(size) and not self.layout.windows[0].size
-        while index < len(segments) - _LEAST_SHARING + 1 and can_share:
-            table, blocks, end = (
-                segments[index].tables[0],
-                segments[index].start // BLOCK_SIZE,
-                index,
-            )
-            for start, length, tables, *_ in islice(segments, index, None):
-                if length > 2 * self.narrow:
-                    break
-                own, most = tables[0], min(blocks, start // BLOCK_SIZE)
-                if most and own[most - 1] != table[most - 1]:
-                    most = _common(own, table, most)
-                # Two rows may share much more than all do, but a long run keeps what it has.
-                if most < _LEAST_SHARED or (end - index >= _LEAST_SHARING and 2 * most < blocks):
-                    break
-                blocks, end = most, end + 1
-            is_run, end = end - index >= _LEAST_SHARING, max(end, index + 1)
-            yield segments[index:end], blocks * BLOCK_SIZE * is_run
-            index = end
-        yield segments[index:], 0
+        first, count, short = 0, len(starts), 2 * self.narrow
+        can_share = self.most_wide_tiles(size) and not self.layout.windows[0].size
+        while can_share and count - first >= _LEAST_SHARING:
+            table, blocks, end = tables[first], starts[first] // BLOCK_SIZE, first
+            while end < count and lengths[end] <= short and blocks >= _LEAST_SHARED:
+                own = tables[end]
+                if starts[end] < blocks * BLOCK_SIZE or own[blocks - 1] != table[blocks - 1]:
+                    most = _common(own, table, min(blocks, starts[end] // BLOCK_SIZE))
+                    # Two rows may share much more than all do, but a long run keeps what it has.
+                    is_long = end - first >= _LEAST_SHARING
+                    if most < _LEAST_SHARED or (is_long and 2 * most < blocks):
+                        break
+                    blocks = most
+                end += 1
+            is_run, end = end - first >= _LEAST_SHARING, max(end, first + 1)
+            yield first, end, blocks * BLOCK_SIZE * is_run
+            first = end
+        yield first, count, 0
 
 
 class TritonAttention:
@@ -206,7 +212,7 @@ class TritonAttention:
             if not tiles:
                 continue
             lines = _power_of_two(tokens * sharing)
-            keys, warps, stages = _tuning(name, lines, spec)
+            keys, warps, stages = _tuning(lines, spec)
             self._kernels.attend[(tiles * spec.kv_heads, split)](
                 *(query, out, partial if split > 1 else prefix, prefix),
                 *(out if sinks is None else sinks, out if slopes is None else slopes, meta),
@@ -244,10 +250,11 @@ class TritonAttention:
         launch(state, slots, self._meta, address, size, 2048, write)
 
 
-def _tuning(name: str, lines: int, spec: AttentionSpec) -> tuple[int, int, int]:
+def _tuning(lines: int, spec: AttentionSpec) -> tuple[int, int, int]:
     """The keys per turn of the loop, the warps, and the stages of loads."""
-    keys = min(max(2**14 // _line_bytes(spec), 16), 64)
-    return keys, 8 if lines * _power_of_two(spec.value_dim) > 2**13 else 4, 3
+    columns = _power_of_two(spec.value_dim)
+    keys = min(max(2**14 // _line_bytes(spec), 16), 128)
+    return keys, 8 if lines * columns > 2**13 else 4, 2 if keys == 128 else 3
 
 
 def _tiles(first: int, count: int, most: int, shared: int) -> list[tuple[int, int, int]]:

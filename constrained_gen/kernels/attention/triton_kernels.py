@@ -134,6 +134,7 @@ def attend(
             if (shared > 0) & (part == 0):
                 top, total = tl.load(begun + VALUE), total * 0 + 1
                 found = tl.load(begun[:, None] + value_column[None, :], mask=is_value, other=0.0)
+        seen_by_all = tl.min(last) + 1
         for base in range(begin, end, KEYS):
             seen = base + tl.arange(0, KEYS)
             # Slots outside the range are read as its ends, since they may hold anything.
@@ -154,10 +155,11 @@ def attend(
             if ALIBI:
                 slope = tl.load(slopes + own_head) * LOG2_E
                 scores += slope[:, None] * (seen[None, :] - position[:, None])
-            visible = seen[None, :] <= last[:, None]
             if WINDOW > 0:
-                visible &= seen[None, :] >= first[:, None]
-            scores = tl.where(visible, scores, -float("inf"))
+                visible = (seen[None, :] <= last[:, None]) & (seen[None, :] >= first[:, None])
+                scores = tl.where(visible, scores, -float("inf"))
+            elif base + KEYS > seen_by_all:
+                scores = tl.where(seen[None, :] <= last[:, None], scores, -float("inf"))
             new_top = tl.maximum(top, tl.max(scores, axis=1))
             shares, kept = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
             total = total * kept + tl.sum(shares, axis=1)

@@ -42,6 +42,16 @@ class Guesser:
         self._escape = b""  # a backslash that ended the last text
         self._key = b""  # as far as it has come; the state stays before it, which saves many
 
+    def __copy__(self) -> Guesser:
+        other = object.__new__(Guesser)
+        other.__dict__ = self.__dict__.copy()
+        return other
+
+    @property
+    def place(self) -> tuple[object, ...]:
+        """Guessers at equal places act alike."""
+        return self._state, self._spot, self._quoted, self._escape, self._key
+
     def feed(self, data: bytes) -> None:
         if not self._is_json:
             self._step(data)
