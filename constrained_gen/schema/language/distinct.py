@@ -78,7 +78,7 @@ def _item_start(machine: Machine, rule: ArrayRule) -> State | None:
         node = rule.items[0][0].node if is_uniform else None
         is_plain = node and not any(map(_needs_distinct, reachable(node)))
         machine.items[rule] = Machine(node, machine.layout) if node and is_plain else None
-    return (item := machine.items[rule]) and item.start
+    return item.start if (item := machine.items[rule]) else None
 
 
 def _needs_distinct(node: Node) -> bool:
