@@ -8,9 +8,11 @@ The `budget` rows compare a batch near the end of its budget with the same batch
 """
 
 import argparse
+import itertools
 import random
 import re
 import string
+import sys
 import time
 import warnings
 from statistics import median
@@ -183,7 +185,7 @@ class Bench:
         first, first_steps = run(short, 0)
         near, far = [], []
         for seed in range(1, self.args.rounds + 1):
-            (taken, steps), (longer, more) = run(short, seed), run(short + 96, seed)
+            (taken, steps), (longer, more) = run(short, seed), run(short + max(96, short), seed)
             near.append(taken / steps)
             far.append((longer - taken) / (more - steps))
         return {
@@ -217,11 +219,10 @@ def main():
     kinds = (GENERATED, bench.generated), (COMPILED, bench.compiled), (BATCHED, bench.batched)
     for names, measure in kinds:
         chosen = [name for name in names if re.search(args.only, name)]
-        rows = [
-            {"Input": name, "Size": f"×{scale}", **measure(name, scale)}
-            for name in chosen
-            for scale in args.scales
-        ]
+        rows = []
+        for name, scale in itertools.product(chosen, args.scales):
+            rows.append({"Input": name, "Size": f"×{scale}", **measure(name, scale)})
+            print(*rows[-1].values(), file=sys.stderr)
         if rows:
             print(table(rows), flush=True)
 

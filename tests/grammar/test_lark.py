@@ -3,6 +3,7 @@
 import itertools
 import pickle
 import random
+import warnings
 
 import lark
 import numpy as np
@@ -182,6 +183,14 @@ def test_bitmasks_of_a_real_vocabulary(smol_tokenizer, grammar):
         state.fill_bitmask(row)
         taken = [token for token in tokens if state.accept_token(token) and not state.rollback(1)]
         assert unpack(row).tolist() == taken
+
+
+def test_that_dialect_says_that_it_has_no_lazy_repeats(tokenizer):
+    with pytest.warns(UserWarning, match="as greedy"):
+        cg.lark('start: /".*?"/{2}', tokenizer)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        cg.lark(r'start: /[*?]\+?\p{L}?/{2} "*?"', tokenizer)
 
 
 def test_deep_and_long_texts(tokenizer):

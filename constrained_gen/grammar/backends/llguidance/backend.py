@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 import threading
+import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -54,6 +55,7 @@ def compile_grammar(
 ) -> Grammar:
     if isinstance(spec, LarkSpec):
         _check_optional_parts(spec.grammar)
+        _warn_of_lazy_repeats(spec.grammar)
         return LarkGrammar(spec.grammar, vocabulary)
     language = language_of(spec, vocabulary)
     grammar: Grammar = LarkGrammar(write(language), vocabulary, language)
@@ -67,6 +69,16 @@ def compile_grammar(
 def _without_patterns(language: Language, vocabulary: Vocabulary) -> Grammar:
     loose = LarkGrammar(write(language, without_patterns=True), vocabulary, language)
     return CheckedGrammar(loose, language, vocabulary, relaxed=False, exact=True)
+
+
+def _warn_of_lazy_repeats(text: str) -> None:
+    for regex in (found for found in _LITERAL.findall(text) if found.startswith("/")):
+        if re.search(r"[*+?}]\?", re.sub(r"\\[pPx]\{\w*\}|\\.|\[(?:\\.|[^]\\])*\]", "x", regex)):
+            warnings.warn(
+                f"The grammar is in llguidance's dialect, which reads the lazy repeat in "
+                f"{regex:.60} as greedy. Use [lazy] on a rule, or write plain Lark.",
+                stacklevel=2,
+            )
 
 
 def _check_optional_parts(text: str) -> None:
@@ -117,8 +129,8 @@ class LarkGrammar(Grammar):
             too_large = "grammar.symbols.len()" in _message(inner)
             cause = "it has over 65,000 symbols; split it up" if too_large else _message(inner)
             raise kind(f"The grammar does not compile: {cause}")
-        if warnings := inner.get_grammar_warnings():
-            raise ConstraintError(f"Part of the grammar would be ignored: {'; '.join(warnings)}")
+        if ignored := inner.get_grammar_warnings():
+            raise ConstraintError(f"Part of the grammar would be ignored: {'; '.join(ignored)}")
         return inner
 
 
