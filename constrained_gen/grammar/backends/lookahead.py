@@ -110,7 +110,7 @@ def look_ahead(
     deep = scan is not None and near_depth_limit(language, scan.depth, spellings)
     row = row[: spellings.width // 32]
     if scan is None or scan.string >= 0:  # then only these are listed
-        listed = spellings.blank if scan is None else spellings.quoted_ids
+        listed = spellings.blank_ids if scan is None else spellings.quoted_ids
         allowed = listed[row[listed >> 5] >> (listed & 31) & 1 != 0]
     else:
         allowed = row

@@ -57,9 +57,13 @@ class Spellings:
         return self._flags([bool(data) for data in self.vocabulary.table])
 
     @cached_property
-    def blank(self) -> NDArray[np.intp]:
+    def blank(self) -> NDArray[np.bool_]:
         """Text ids that spell nothing: a lone space, which SentencePiece drops at the start."""
-        return np.flatnonzero(self.has_text & ~self.real)
+        return self.has_text & ~self.real
+
+    @cached_property
+    def blank_ids(self) -> NDArray[np.intp]:
+        return np.flatnonzero(self.blank)
 
     @cached_property
     def quoted(self) -> NDArray[np.bool_]:
