@@ -91,10 +91,11 @@ def test_the_image_is_part_of_the_prefix(monkeypatch, family, device):
     config = AutoConfig.for_model(
         family, **CONFIGS[family], **{marker: IMAGE}, tie_word_embeddings=False
     )
-    model = AutoModelForImageTextToText.from_config(config).eval().to(device)
+    model = AutoModelForImageTextToText.from_config(config).eval()
     for name, weight in model.named_parameters():
         if "language_model" not in name and weight.ndim > 1:
             torch.nn.init.normal_(weight, std=0.2)
+    model.to(device)
     monkeypatch.setattr(media, "encode", lambda chats, *_: processed(family, tokenizer, chats))
     # Passes shorter than an image.
     monkeypatch.setattr(RuntimeConfig, "of", lambda *_: RuntimeConfig(12, 12, 8, 4096, 24, None))

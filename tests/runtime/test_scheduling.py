@@ -31,6 +31,17 @@ def preempted(monkeypatch):
     return seen
 
 
+def parts_at_a_tie(model, sequence, expected):
+    """fla multiplies float32 on tensor cores, with ten bits of precision."""
+    for index, (ours, theirs) in enumerate(zip(sequence.output, expected, strict=False)):
+        if ours != theirs:
+            ids = torch.tensor([sequence.tokens[: sequence.prompt_length + index]])
+            logits = model(ids.to(model.device)).logits[0, -1]
+            assert abs(logits[ours] - logits[theirs]) < 0.01 * logits.std()
+            return True
+    return False
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("kind", KINDS)
@@ -72,6 +83,10 @@ def test_random_arrivals_cancellations_and_tiny_caches(tokenizer, kind, device, 
             runtime.step()
         for sequence, expected in added.items():
             assert sequence.is_finished and sequence.exception is None, sequence.exception
+            if (kind, device) == ("delta net", "cuda") and parts_at_a_tie(
+                model, sequence, expected
+            ):
+                continue
             if sequence.is_cancelled:
                 assert sequence.output == expected[: len(sequence.output)]
             else:

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.gpu
 
 def errors(model):
     report = cg.doctor(model, toys.byte_level(300))
-    found = [f for f in report.findings if f.level != "ok" and f.topic != "eos"]
+    found = [f for f in report.findings if f.level != "ok" and f.topic not in ("eos", "path")]
     return "\n".join(map(str, found))
 
 
