@@ -10,6 +10,8 @@ EXPERTS = "qwen3_moe gpt_oss mixtral glm4_moe deepseek_v3 llama4_text gemma4_tex
 RECURRENT = "qwen3_next qwen3_5_text granitemoehybrid lfm2 mamba"
 INLINE = "bloom mpt gpt_neo"
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("name", f"{DENSE} {EXPERTS} {RECURRENT} {INLINE} bart trocr".split())
 def test_the_tokens_are_those_of_stock_generate(name):
