@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from constrained_gen.schema.regular.determinize import Determinizer, Dfa, TooManyStates, product
+from constrained_gen.schema.regular.determinize import Determinizer, Dfa, NoDfa, product
 from constrained_gen.schema.regular.shortest import byte_classes, is_prefix_free
 from constrained_gen.schema.regular.strings import KEY_TEXT
 from constrained_gen.schema.regular.terms import (
@@ -101,7 +101,7 @@ def _is_slow(term: Term) -> bool:
 
 
 def determinized(terms: Sequence[Term], text: Term = ANY_TEXT, most: int = _STATES) -> Term | None:
-    """The alternatives as `Counted` terms; None if too large. `text` is any run of characters."""
+    """The alternatives as `Counted` terms; None if they get no DFA. `text` is any run of characters."""
     by_length: dict[Repeat, list[Term]] = {}
     assert isinstance(text, Repeat)
     for term in terms:
@@ -111,7 +111,7 @@ def determinized(terms: Sequence[Term], text: Term = ANY_TEXT, most: int = _STAT
         by_length.setdefault(run, []).append(both(*(part for part in parts if part is not run)))
     try:
         found = [(Endings(alt(*rests), run, most), run) for run, rests in by_length.items()]
-    except (TooManyStates, RecursionError):
+    except (NoDfa, RecursionError):
         return None
     return alt(*(endings.term(0, run.low, run.high) for endings, run in found))
 
@@ -129,7 +129,7 @@ class Endings:
         compiler = Determinizer(classes, most)
         dfa = product(compiler.dfa(pattern), compiler.dfa(repeat(self.unit)), _marks, most)
         if len(dfa.table) * run.low > _CELLS:
-            raise TooManyStates
+            raise NoDfa
         self.heads = frozenset(sum(1 << byte for byte in group) for group in classes)
         self.table = np.zeros((len(dfa.table), 256), np.int32)  # by state and byte
         for column, group in zip(dfa.table.T, classes, strict=True):

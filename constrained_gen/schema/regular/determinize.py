@@ -13,13 +13,24 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from constrained_gen.schema.regular.terms import Alt, Both, Byte, Cat, Not, Repeat, Term, Words
+from constrained_gen.schema.regular.terms import (
+    NOTHING,
+    Alt,
+    Both,
+    Byte,
+    Cat,
+    Chars,
+    Not,
+    Repeat,
+    Term,
+    Words,
+)
 
 _POSITIONS = 50_000
 
 
-class TooManyStates(Exception):
-    pass
+class NoDfa(Exception):
+    """It would be too large, or the term is of an unknown kind."""
 
 
 class Dfa(NamedTuple):
@@ -38,7 +49,7 @@ def product(first: Dfa, second: Dfa, mark: Callable[[Any, Any], Any], most: int)
             pairs.append(new)
         rows.append([numbers[one] for one in row])
         if len(pairs) > most:
-            raise TooManyStates
+            raise NoDfa
     left, right = np.divmod(pairs, size)
     return _minimal(np.array(rows, np.int32), mark(first.marks[left], second.marks[right]))
 
@@ -115,7 +126,7 @@ class _Glushkov:
                 row.append(targets[read])
             rows.append(row)
             if len(states) > most:
-                raise TooManyStates
+                raise NoDfa
         return _minimal(np.array(rows, np.int32), np.array([bool(state & 1) for state in states]))
 
     def _fragment(self, term: Term) -> _Fragment:
@@ -130,8 +141,10 @@ class _Glushkov:
         if isinstance(term, Words):
             texts = ([self._position(1 << byte) for byte in text] for text in term.texts)
             ways = [reduce(self._join, text, _Fragment(0, 0, True)) for text in texts]
-        else:
+        elif isinstance(term, Alt | Chars) or term is NOTHING:
             ways = [self._fragment(part) for part in term.inner]
+        else:  # another module's own automaton, which shows no parts
+            raise NoDfa
         firsts, lasts = sum(way.first for way in ways), sum(way.last for way in ways)
         return _Fragment(firsts, lasts, any(way.nullable for way in ways))
 
@@ -163,7 +176,7 @@ class _Glushkov:
 
     def _position(self, mask: int) -> _Fragment:
         if len(self._follow) > _POSITIONS:
-            raise TooManyStates
+            raise NoDfa
         bit = 1 << len(self._follow)
         self._follow.append(0)
         self._positions[mask] = self._positions.get(mask, 0) | bit
