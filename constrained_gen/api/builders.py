@@ -8,9 +8,10 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from constrained_gen.api.constraint import Constraint
-from constrained_gen.chat import templates
+from constrained_gen.chat.reply_shape import shape_of, thinking_of
+from constrained_gen.chat.templates import ChatTemplate
 from constrained_gen.grammar.backends import default_engine
-from constrained_gen.grammar.structural.formats import TAGS
+from constrained_gen.grammar.structural.layout import fixed_texts
 from constrained_gen.grammar.structural.spec import Calling, ReplySpec, Thinking
 from constrained_gen.schema import sources
 from constrained_gen.schema.foreign import foreign_spec
@@ -29,7 +30,7 @@ def json_schema(
     model: Any = None,
     eos_token_id: EosIds = None,
     engine: str | None = None,
-    thinking: Thinking | None = None,
+    thinking: Thinking | bool | None = None,
     whitespace: Literal["flexible", "single_line", "compact"] = "flexible",
     key_order: Literal["declared", "any"] = "declared",
     documents: Mapping[str, Any] | None = None,
@@ -53,7 +54,7 @@ def regex(
     model: Any = None,
     eos_token_id: EosIds = None,
     engine: str | None = None,
-    thinking: Thinking | None = None,
+    thinking: Thinking | bool | None = None,
 ) -> Constraint:
     """Text that `pattern` matches in full."""
     if foreign := foreign_spec(pattern):
@@ -72,7 +73,7 @@ def choice(
     model: Any = None,
     eos_token_id: EosIds = None,
     engine: str | None = None,
-    thinking: Thinking | None = None,
+    thinking: Thinking | bool | None = None,
 ) -> Constraint:
     """Exactly one of `options`, each taken literally."""
     if foreign := foreign_spec(options):
@@ -89,7 +90,7 @@ def lark(
     model: Any = None,
     eos_token_id: EosIds = None,
     engine: str | None = None,
-    thinking: Thinking | None = None,
+    thinking: Thinking | bool | None = None,
 ) -> Constraint:
     """Text that the `lark` package parses with this grammar. llguidance's dialect serves too."""
     if foreign := foreign_spec(grammar):
@@ -106,7 +107,7 @@ def gbnf(
     model: Any = None,
     eos_token_id: EosIds = None,
     engine: str | None = None,
-    thinking: Thinking | None = None,
+    thinking: Thinking | bool | None = None,
 ) -> Constraint:
     """Text in the language of a grammar in GBNF, the notation of llama.cpp."""
     if not isinstance(grammar, str):
@@ -132,19 +133,23 @@ def build(
     model: Any,
     eos_token_id: EosIds,
     engine: str | None,
-    thinking: Thinking | None,
+    thinking: Thinking | bool | None,
     calling: Calling | None = None,
 ) -> Constraint:
-    if thinking is not None and not isinstance(thinking, Thinking):
-        raise TypeError(f"thinking takes a Thinking(start, end, max_tokens), got {thinking!r:.60}.")
+    if not isinstance(thinking, Thinking | bool | None):
+        raise TypeError(
+            f"thinking takes True or a Thinking(start, end, max_tokens), got {thinking!r:.60}."
+        )
     if engine is None:
         engine = "llguidance" if spec is None else default_engine(spec)
     width = None if model is None else head_width(model)
     ends = stops(tokenizer, model, eos_token_id)
     whole: Spec | ReplySpec | None = spec
     if whole is None or thinking or calling:
-        texts = [thinking.start, thinking.end] if thinking else []
-        tags = tag_tokens(tokenizer, [*texts, *(TAGS[calling.format] if calling else ())])
-        turn = templates.turn_marker(tokenizer, thinking) if thinking else ""
-        whole = ReplySpec(spec, calling, thinking, tags, turn)
+        template = ChatTemplate(tokenizer)
+        shape = shape_of(template)
+        block = thinking_of(template) if thinking is True else thinking or None
+        turn = shape.turn_marker(block) if block else ""
+        whole = ReplySpec(spec, calling, block, (), turn, shape.lead, shape.trail, thinking is True)
+        whole = replace(whole, tags=tag_tokens(tokenizer, fixed_texts(whole)))
     return Constraint(whole, Vocabulary.of(tokenizer), engine, ends, width)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import secrets
 from dataclasses import replace
+from hashlib import blake2b
 from itertools import cycle, islice
 from typing import Any, NamedTuple
 
@@ -30,6 +32,7 @@ class OutputProcessor:
         self._request, self._path_reason = request, path_reason
         self._parsers: dict[int, IncrementalParser] = {}
         self._results: dict[int, Result] = {}
+        self._salt = secrets.token_hex(8)  # of the ids of calls, which stay as a stream goes on
         rows, copies = request.rows, request.copies
         self.refused = [at for at in range(len(rows) * copies) if rows[at // copies].error]
         for index in self.refused:
@@ -87,9 +90,9 @@ class OutputProcessor:
             return found
         if not ending:
             found = replace(found, finish="partial", text=output.partial_text)
-            return _with_value(found, output.partial_value(), output)
+            return _with_value(found, output.partial_value(), output, f"{self._salt} {index}")
         try:
-            result = _with_value(found, output.value(), output)
+            result = _with_value(found, output.value(), output, f"{self._salt} {index}")
         except Incomplete:
             return found
         except ConstraintError as error:
@@ -134,8 +137,13 @@ class OutputProcessor:
         return follow
 
 
-def _with_value(result: Result, value: Any, output: Output) -> Result:
-    return replace(result, value=value, error=None, calls=value if output.calling else [])
+def _with_value(result: Result, value: Any, output: Output, salt: str) -> Result:
+    if not output.calling:
+        return replace(result, value=value, error=None)
+    # Nine letters and digits, which is all that Mistral's templates take.
+    ids = (blake2b(f"{salt} {at}".encode()).hexdigest()[:9] for at in range(len(value)))
+    calls = [replace(call, id=id) for call, id in zip(value, ids, strict=True)]
+    return replace(result, value=calls, error=None, calls=calls, preface=output.preface)
 
 
 def _without_filler(beams: list[Result], constraint: CompiledConstraint | None) -> list[Result]:

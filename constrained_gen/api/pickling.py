@@ -12,7 +12,14 @@ from typing import Any
 
 from constrained_gen.errors import ConstraintError
 from constrained_gen.grammar import CompiledConstraint
-from constrained_gen.grammar.structural.spec import Calling, ReplySpec, Thinking
+from constrained_gen.grammar.structural.spec import (
+    ArgumentStyle,
+    CallFormat,
+    Calling,
+    Frame,
+    ReplySpec,
+    Thinking,
+)
 from constrained_gen.schema import specs
 from constrained_gen.schema.tools import Tool
 from constrained_gen.vocabulary import Stops, restore_vocabulary
@@ -30,6 +37,9 @@ _CLASSES: dict[str, Any] = {
     "opaque parser": specs.OpaqueParser,
     "reply": ReplySpec,
     "calling": Calling,
+    "call format": CallFormat,
+    "argument style": ArgumentStyle,
+    "frame": Frame,
     "thinking": Thinking,
     "tool": Tool,
 }

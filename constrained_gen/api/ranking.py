@@ -15,6 +15,7 @@ from constrained_gen.chat import media
 from constrained_gen.chat import prompts as prompting
 from constrained_gen.chat.prompts import Prompt
 from constrained_gen.chat.reply_start import ReplyStarts
+from constrained_gen.chat.templates import ChatTemplate
 from constrained_gen.errors import ConstraintError
 from constrained_gen.grammar.tokens import token_classes
 from constrained_gen.hf.scoring import log_probabilities
@@ -57,10 +58,10 @@ def run_ranking(
         settings = Settings(model, {"cache_implementation": "dynamic"})
         ends = stops(tokenizer, model, eos_token_id)
         ids = token_classes(Vocabulary.of(tokenizer), ends, head_width(model))
-        reader = ReplyStarts(tokenizer, ids, settings.encoder_decoder)
+        reader = ReplyStarts(ChatTemplate(tokenizer), ids, settings.encoder_decoder)
 
         # Everything is checked before the first forward pass.
-        starts = [reader.opening(one) for one in listed]
+        starts = [reader.opening(prompting.Chat(one, {})) for one in listed]
         spellings = {gaps: reader.spellings(texts, gaps) for gaps in {one.gaps for one in starts}}
         rows = {gaps: [row for some in spelt for row in some] for gaps, spelt in spellings.items()}
         longest = max((len(row) for some in rows.values() for row in some), default=0)

@@ -8,7 +8,7 @@ from functools import cache, partial
 from typing import Any
 
 from constrained_gen.chat import audio, media
-from constrained_gen.chat.prompts import Chat, Prompt, chats_for, token_ids
+from constrained_gen.chat.prompts import Chat, Prompt, chats_for, continued, token_ids
 from constrained_gen.errors import BudgetTooSmall
 from constrained_gen.grammar import CompiledConstraint
 from constrained_gen.hf.fallback import StockBatch, padded
@@ -80,6 +80,7 @@ class Request:
             ids, pixels = zip(*map(self._with_images, chats), strict=True)
         else:
             ids, pixels = tuple(token_ids(chats, tokenizer)), (None,) * len(chats)
+        constraints = [continued(*pair, vocabulary) for pair in zip(chats, ids, strict=True)]
         self.rows = list(map(RequestRow, chats, ids, constraints, seeds, pixels))
         self._set_budgets(fails_alone)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -35,8 +36,25 @@ class Result:
     """The text of the thinking block, if there was one."""
     calls: list[ToolCall] = field(default_factory=list)
     """The tools that the model called. If there are any, `value` is this list too."""
+    preface: str = field(default="", compare=False)
+    """What it wrote before its first call."""
     path: Literal["fast", "stock"] = field(default="stock", compare=False)
     """What ran: our runtime, or `model.generate`."""
     path_reason: str | None = field(default=None, compare=False)
     """Why it was not ours."""
     usage: Usage = field(default=Usage(), compare=False)
+
+    def message(self) -> dict[str, Any]:
+        """The reply as an assistant's turn, to append to the chat. It is plain data."""
+        found: dict[str, Any] = {"role": "assistant", "content": self.text}
+        if self.reasoning:
+            found["reasoning_content"] = self.reasoning
+        if self.calls:
+            found |= {"content": self.preface, "tool_calls": list(map(_as_data, self.calls))}
+        return found
+
+
+def _as_data(call: ToolCall) -> dict[str, Any]:
+    arguments = json.loads(call.json) if call.json else call.arguments
+    function = {"name": call.name, "arguments": arguments}
+    return {"id": call.id, "type": "function", "function": function}

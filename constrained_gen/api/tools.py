@@ -8,8 +8,9 @@ from typing import Any, Literal
 
 from constrained_gen.api.builders import EosIds, build
 from constrained_gen.api.constraint import Constraint, compiled_of
-from constrained_gen.chat import templates
-from constrained_gen.grammar.structural.spec import Calling, ReplySpec, Thinking
+from constrained_gen.chat.templates import ChatTemplate
+from constrained_gen.chat.tool_formats import tool_format
+from constrained_gen.grammar.structural.spec import CallFormat, Calling, ReplySpec, Thinking
 from constrained_gen.schema.sources import json_spec
 from constrained_gen.schema.specs import Spec
 from constrained_gen.schema.tools import Tool, read_tools
@@ -26,18 +27,20 @@ def tool_call(
     model: Any = None,
     eos_token_id: EosIds = None,
     engine: str | None = None,
-    thinking: Thinking | None = None,
+    thinking: Thinking | bool | None = None,
     whitespace: Literal["flexible", "single_line", "compact"] = "flexible",
     key_order: Literal["declared", "any"] = "declared",
 ) -> Constraint:
     """Calls of `tools`: typed functions, pydantic models or OpenAI-style dicts.
 
-    `format` is read from the chat template when not given. `tool_choice` is "auto", "required" or
-    a tool's name. Under "auto", a reply that calls no tool is free text, or fits `answer`: a
+    `format` is read from the chat template when not given. `tool_choice` is "auto", "required",
+    "none" or a tool's name. A reply that calls no tool is free text, or fits `answer`: a
     `Constraint`, or anything that `json_schema` takes.
     """
-    offered = read_tools(tools, whitespace, key_order)
-    required = tool_choice != "auto"
+    found = tool_format(ChatTemplate(tokenizer), format)
+    is_sorted = isinstance(found, CallFormat) and found.sorts_keys and key_order == "declared"
+    offered = read_tools(tools, whitespace, "any" if is_sorted else key_order)
+    required = tool_choice not in ("auto", "none")
     if not isinstance(parallel, bool):
         raise TypeError(f"parallel must be True or False, got {parallel!r}.")
     if required and answer is not None:
@@ -45,10 +48,10 @@ def tool_call(
             f"With tool_choice={tool_choice!r} every reply is a call, so answer would never "
             'apply. Leave it out, or pass tool_choice="auto".'
         )
-    allowed = offered if tool_choice in ("auto", "required") else (_named(offered, tool_choice),)
-    calling = Calling(
-        allowed, templates.tool_format(tokenizer, format), required, parallel, offered
-    )
+    allowed = () if tool_choice == "none" else offered
+    if required and tool_choice != "required":
+        allowed = (_named(offered, tool_choice),)
+    calling = Calling(allowed, found, required, parallel, offered)
     spec = None if answer is None else _answer(answer, whitespace, key_order)
     return build(spec, tokenizer, model, eos_token_id, engine, thinking, calling)
 
@@ -61,8 +64,8 @@ def _named(tools: tuple[Tool, ...], choice: Any) -> Tool:
         return by_name[choice]
     nearest = difflib.get_close_matches(str(choice), by_name, n=1, cutoff=0)[0]
     raise ValueError(
-        f'tool_choice must be "auto", "required" or the name of a tool, such as {nearest!r}; '
-        f"got {choice!r:.60}."
+        f'tool_choice must be "auto", "required", "none" or the name of a tool, such as '
+        f"{nearest!r}; got {choice!r:.60}."
     )
 
 

@@ -10,6 +10,8 @@ import torch
 
 from constrained_gen.chat import prompts as prompting
 from constrained_gen.chat import tokenization
+from constrained_gen.chat.adaptation import check_nothing_is_lost
+from constrained_gen.chat.messages import MEDIA, standardized
 from constrained_gen.chat.prompts import Prompt
 from constrained_gen.chat.templates import ChatTemplate
 from constrained_gen.vocabulary import Vocabulary, text_tokenizer
@@ -18,9 +20,9 @@ Chat = list[dict[str, Any]]
 
 
 def is_in(prompts: list[Prompt]) -> bool:
-    parts = (part for prompt in prompts for part in _parts(_as_chat(prompt)))
-    kinds = ("image", "audio", "input_audio", "video")
-    return any(str(part.get("type")).startswith(kinds) for part in parts)
+    contents = (one.get("content") for chat in prompts if not isinstance(chat, str) for one in chat)
+    parts = (part for content in contents for part in _listed(content) if isinstance(part, Mapping))
+    return any(str(part.get("type")).startswith(MEDIA) for part in parts)
 
 
 def with_media(prompts: list[Any], items: Any, kind: str) -> list[Chat]:
@@ -64,7 +66,7 @@ def encode(
         )
     template = prompting.template_for(chats[0], processor)
     messages, options = zip(
-        *(prompting.template_inputs(one, template) for one in chats), strict=True
+        *(prompting.template_inputs(one, template, True) for one in chats), strict=True
     )
     if any(one != options[0] for one in options):
         raise ValueError("Prompts with images share one list of tools. Make a call for each.")
@@ -74,8 +76,14 @@ def encode(
     )
     # The processor pads on its tokenizer's side, which is the caller's to set.
     shape, rows = inputs["input_ids"].shape, []
-    for ids, mask in zip(inputs["input_ids"], inputs["attention_mask"].bool(), strict=True):
+    for index, mask in enumerate(inputs["attention_mask"].bool()):
+        ids, text = inputs["input_ids"][index], template.render(messages[index], **options[0])
+        check_nothing_is_lost(messages[index], text)
         pairs = list(zip(ids[mask].tolist(), mask.nonzero()[:, 0].tolist(), strict=True))
+        cut, added = prompting.answer_start(chats[index], template, text)
+        if added:
+            more = tokenization.encode(template, [added.removeprefix(text[len(text) - cut :])])[0]
+            pairs += [(token, pairs[-1][1]) for token in more]
         rows.append(torch.tensor(_with_text_restored(pairs, template)))
     table = _padded(rows, side)
     ids, places, real = table[..., 0], table[..., 1], table[..., 0] >= 0
@@ -117,7 +125,7 @@ def _padded(rows: list[torch.Tensor], side: str) -> torch.Tensor:
 
 def _as_chat(prompt: Prompt) -> Chat:
     chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    return [{**message, "content": _content(message.get("content"))} for message in chat]
+    return [{**message, "content": _content(message["content"])} for message in standardized(chat)]
 
 
 def _content(content: Any) -> list[dict[str, Any]]:

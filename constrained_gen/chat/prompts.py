@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from constrained_gen.chat import templates, tokenization
-from constrained_gen.chat.templates import ChatTemplate
+from constrained_gen.chat import tokenization
+from constrained_gen.chat.adaptation import adapted, check_nothing_is_lost
+from constrained_gen.chat.messages import joined, standardized, text_of
+from constrained_gen.chat.reply_shape import shape_of, thinking_switches
+from constrained_gen.chat.templates import ChatTemplate, Message, message
+from constrained_gen.chat.tool_formats.probes import tools_field
+from constrained_gen.chat.tool_formats.writing import instructions
 from constrained_gen.grammar import CompiledConstraint
+from constrained_gen.vocabulary import Vocabulary
 
 Prompt = str | Sequence[Mapping[str, Any]]
 
@@ -91,39 +98,71 @@ def render(chat: Chat, template: ChatTemplate) -> str:
     """The text for `tokenization.encode`."""
     if template.owner is not None:
         messages, options = template_inputs(chat, template)
-        return template.render(messages, **options)
+        text = template.render(messages, **options)
+        check_nothing_is_lost(messages, text)
+        cut, added = answer_start(chat, template, text)
+        return text[: len(text) - cut] + added
     if not isinstance(chat.prompt, str):
         raise ValueError("The tokenizer has no chat template. Pass the prompt as text.")
     if chat.options:
         raise ValueError("The tokenizer has no chat template. Leave chat_template_kwargs out.")
     if chat.constraint and (calling := chat.constraint.calling):
-        return f"{templates.instructions(calling, chat.constraint.tools or [])}\n\n{chat.prompt}"
+        return f"{instructions(calling, chat.constraint.tools or [])}\n\n{chat.prompt}"
     return chat.prompt
 
 
-def template_inputs(chat: Chat, template: ChatTemplate) -> tuple[list[Any], dict[str, Any]]:
-    """The messages and keywords for `apply_chat_template`."""
+def answer_start(chat: Chat, template: ChatTemplate, text: str) -> tuple[int, str]:
+    """What puts a constrained answer in its place: characters to take off, and text to add.
+
+    That is behind a block of thinking that the template opens, and in the channel for answers.
+    """
+    constraint, options = chat.constraint, chat.options
+    is_new_turn = options.get("add_generation_prompt", not options.get("continue_final_message"))
+    if constraint is None or constraint.thinking or not is_new_turn:
+        return 0, ""
+    shape = shape_of(template)
+    cut, closing = shape.closing(text)
+    return cut, closing + ("" if constraint.is_structural else shape.lead)
+
+
+def template_inputs(
+    chat: Chat, template: ChatTemplate, in_parts: bool = False
+) -> tuple[list[Message], dict[str, Any]]:
+    """The messages and keywords for `apply_chat_template`. A processor needs them `in_parts`."""
     prompt, options, constraint = chat[:3]
-    messages: list[Any] = (
-        [templates.turn(template.owner, "user", prompt)] if isinstance(prompt, str) else [*prompt]
-    )
+    messages = standardized([message("user", prompt)] if isinstance(prompt, str) else prompt)
     options = {"add_generation_prompt": not options.get("continue_final_message"), **options}
-    tools = constraint.tools if constraint else None
+    if constraint and constraint.asks_to_think:
+        options = {**thinking_switches(template), **options}
+    calling, tools = (constraint.calling, constraint.tools) if constraint else (None, None)
     if chat.split_special_tokens and not template.is_code:
         escaper = tokenization.escaper_of(template)
         messages, options = list(map(escaper.message, messages)), escaper.options(options)
         tools = escaper.data(tools)
-    if constraint and constraint.calling and tools:
-        if _lists_tools(template):
-            return messages, {"tools": tools, **options}
-        words = f"{templates.instructions(constraint.calling, tools)}\n\n"
-        content = messages[0].get("content") or ""
-        is_text = isinstance(content, str)
-        content = words + content if is_text else [{"type": "text", "text": words}, *content]
-        messages[0] = {**messages[0], "content": content}
-    return messages, options
+    messages = adapted(messages, template, calling.format if calling else None)
+    if calling and tools:
+        first, field = messages[0], tools_field(template)
+        if field == "option":
+            options = {"tools": tools, **options}
+        elif field:
+            system = messages.pop(0) if first["role"] == "system" else message("system", "")
+            listed = json.dumps([tool["function"] for tool in tools], ensure_ascii=False)
+            messages.insert(0, {field: listed, **system})
+        else:
+            messages[0] = first | {
+                "content": joined(instructions(calling, tools), first["content"])
+            }
+    return template.with_parts(messages, in_parts), options
 
 
-@templates.remembered
-def _lists_tools(template: ChatTemplate) -> bool:
-    return templates.lists_tools(template.owner)
+def continued(chat: Chat, ids: list[int], vocabulary: Vocabulary) -> CompiledConstraint | None:
+    """The constraint for what follows `ids`, which may end in the beginning of the reply."""
+    constraint, field = chat.constraint, chat.options.get("continue_final_message")
+    if constraint is None or field not in (True, "content") or isinstance(chat.prompt, str):
+        return constraint
+    last = standardized(chat.prompt[-1:])[0]
+    if last["role"] != "assistant":
+        return constraint
+    text = text_of(last)
+    ending = b"".join(vocabulary.tokens[token] for token in ids[-1:] if token < len(vocabulary))
+    return constraint.after(text if ending[-1:].isspace() else text.rstrip())  # templates may trim

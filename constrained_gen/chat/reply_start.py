@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Iterator
-from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from constrained_gen.chat import templates
-from constrained_gen.chat.prompts import Chat, Prompt, token_ids
+from constrained_gen.chat import tokenization
+from constrained_gen.chat.prompts import Chat, render, token_ids
+from constrained_gen.chat.reply_shape import shape_of
+from constrained_gen.chat.templates import ChatTemplate
 from constrained_gen.errors import ConstraintError
 from constrained_gen.grammar.tokens import TokenClasses
-from constrained_gen.vocabulary import is_mistral_common, text_tokenizer
+from constrained_gen.vocabulary import is_mistral_common
 
 _PROBE = "yes"
-_OPEN_THINKING = re.compile(r"<think>\s*\Z")
 # Many tokenizers put a space before a text. Behind one of these, they leave it as it is.
 _ANCHORS = ("", "\n", ".")
 
@@ -26,34 +25,39 @@ class ReplyStart(NamedTuple):
 
 
 class ReplyStarts:
-    def __init__(self, tokenizer: Any, ids: TokenClasses, encoder_decoder: bool):
-        self._tokenizer = text_tokenizer(tokenizer)
-        self._owner = templates.owner(tokenizer)
-        self._turn = partial(templates.turn, tokenizer)
+    def __init__(self, template: ChatTemplate, ids: TokenClasses, encoder_decoder: bool):
+        self._template, self._tokenizer = template, template.tokenizer
         self._ids = ids
         self._encoder_decoder = encoder_decoder
         self._spelt: dict[str, list[int] | None] = {}
 
-    def opening(self, prompt: Prompt) -> ReplyStart:
-        if is_mistral_common(self._owner):
-            # Its text does not encode back, so its own ids serve.
-            return ReplyStart(
-                token_ids([Chat(prompt, {})], self._owner)[0], (" " if self._drops_space else "",)
-            )
-        text = self._render(prompt)
-        plain = self._owner is None
-        if self._encoder_decoder:
-            return ReplyStart(self._encode(text, plain), (" " if self._drops_space else "",))
-        if not plain:
-            text += self._lead()
-        if _OPEN_THINKING.search(text):
-            text = f"{text.rstrip()}\n\n</think>\n\n"
+    def opening(self, chat: Chat) -> ReplyStart:
+        template = self._template
+        if template.is_code or self._encoder_decoder:
+            # mistral-common's text does not encode back, so its own ids serve.
+            ids = token_ids([chat], template.owner or template.tokenizer)[0]
+            return ReplyStart(ids, (" " if self._drops_space else "",))
+        text, plain = render(chat, template), template.owner is None
+        if not chat.options.get("continue_final_message"):
+            text = self.before_answer(text)
         # The template or the tokenizer may put a space here. It belongs to the reply's first token.
-        spaced = self._bytes(self._encode(text + _PROBE)).endswith(f" {_PROBE}".encode())
+        ids, probed = tokenization.encode(template, [text.removesuffix(" "), text + _PROBE])
+        spaced = self._bytes(probed[-8:]).rstrip(b"\xff").endswith(f" {_PROBE}".encode())
         gaps: tuple[str, ...] = (" " if spaced else "",)
-        if plain and not text[-1:].isspace():
+        if (plain or chat.options.get("continue_final_message")) and not text[-1:].isspace():
             gaps = ("", " ")  # "Answer:" wants a space, an opening quote or Chinese text does not
-        return ReplyStart(self._encode(text.removesuffix(" "), plain), gaps)
+        return ReplyStart(ids, gaps)
+
+    def before_answer(self, text: str) -> str:
+        """A prompt, and what the template writes between such a one and a finished answer.
+
+        That may be a space, an empty thinking block or the name of a channel.
+        """
+        shape = shape_of(self._template)
+        if text.endswith(shape.prompt) and shape.before_answer.startswith(shape.prompt):
+            text += shape.before_answer[len(shape.prompt) :]
+        cut, closing = shape.closing(text)
+        return text[: len(text) - cut] + closing
 
     def spellings(self, options: list[str], gaps: tuple[str, ...]) -> list[list[list[int]]]:
         """For each option, the rows of tokens that count as it. No row counts for two."""
@@ -79,30 +83,8 @@ class ReplyStarts:
     def _drops_space(self) -> bool:
         return bool(self._ids.vocabulary.openings)
 
-    def _render(self, prompt: Prompt) -> str:
-        if self._owner is not None:
-            return self._chat([self._turn("user", prompt)] if isinstance(prompt, str) else prompt)
-        if not isinstance(prompt, str):
-            raise ValueError("The tokenizer has no chat template. Pass the prompt as text.")
-        return prompt
-
-    def _lead(self) -> str:
-        """What the template writes before a finished reply, beyond its generation prompt.
-
-        That may be a space, an empty thinking block or the name of a channel.
-        """
-        question = self._turn("user", "?")
-        asked = self._chat([question])
-        answered = self._chat([question, self._turn("assistant", _PROBE)], prompting=False)
-        lead, found, _ = answered[len(asked) :].rpartition(_PROBE)
-        return lead if found and answered.startswith(asked) else ""
-
-    def _chat(self, messages: Any, prompting: bool = True) -> str:
-        options = {"tokenize": False, "add_generation_prompt": prompting}
-        return str(self._owner.apply_chat_template(list(messages), **options))
-
-    def _encode(self, text: str, specials: bool = False, **options: bool) -> list[int]:
-        return list(self._tokenizer(text, add_special_tokens=specials, **options)["input_ids"])
+    def _encode(self, text: str, **options: bool) -> list[int]:
+        return list(self._tokenizer(text, add_special_tokens=False, **options)["input_ids"])
 
     def _bytes(self, ids: list[int]) -> bytes:
         """Ids that are no text for this model read as a byte that no text holds."""

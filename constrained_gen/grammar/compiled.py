@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -14,6 +15,7 @@ from constrained_gen.grammar.outputs import Outputs, PlainOutputs
 from constrained_gen.grammar.state import GrammarState
 from constrained_gen.grammar.structural.outputs import ReplyOutputs
 from constrained_gen.grammar.structural.planner import ReplyPlanner, reply_planner
+from constrained_gen.grammar.structural.prefill import output_in
 from constrained_gen.grammar.structural.spec import Calling, ReplySpec, Thinking
 from constrained_gen.grammar.tokens import token_classes
 from constrained_gen.schema.specs import ChoiceSpec, Spec
@@ -55,6 +57,11 @@ class CompiledConstraint:
     @property
     def thinking(self) -> Thinking | None:
         return self.spec.thinking if isinstance(self.spec, ReplySpec) else None
+
+    @property
+    def asks_to_think(self) -> bool:
+        """Whether the chat template's switch for thinking is to be on."""
+        return isinstance(self.spec, ReplySpec) and self.spec.asks_to_think
 
     @property
     def calling(self) -> Calling | None:
@@ -108,13 +115,33 @@ class CompiledConstraint:
         backend = self._backend if shared else None  # a batch shares one vocabulary's tables
         return CompiledConstraint(self.spec, vocabulary, self.engine, stops, width, backend)
 
+    def after(self, prefill: str) -> CompiledConstraint:
+        """The constraint for the rest of a reply that begins with `prefill`. Values are the whole.
+
+        Plain words that only lead up to the output change nothing. Raises `ConstraintError` if
+        the output has begun and cannot go on.
+        """
+        spec = self.spec
+        if not isinstance(spec, ReplySpec):
+            spec = ReplySpec(spec, None, None, ())
+        # The template has written any lead already.
+        spec = replace(spec, lead="")
+        settings = self.vocabulary, self.engine, self.stops, self.width
+        planner = CompiledConstraint(spec, *settings)._planner()
+        assert isinstance(planner, ReplyPlanner)
+        begun = output_in(prefill, planner.reply)
+        if not begun and not (isinstance(self.spec, ReplySpec) and self.spec.lead):
+            return self
+        return CompiledConstraint(replace(spec, prefill=begun), *settings)
+
     def _planner(self, width: int | None = None) -> BudgetPlanner:
         spec, vocabulary, stops = self.spec, self.vocabulary, self.stops
         width = width or self.width or max(len(vocabulary), max(stops.eos) + 1)
         if planner := self._planners.get(width):
             return planner
         if isinstance(spec, ReplySpec):
-            planner = reply_planner(vocabulary, spec, self.engine, stops, width)
+            whole = reply_planner(vocabulary, replace(spec, prefill=""), self.engine, stops, width)
+            planner = whole.after(spec.prefill.encode()) if spec.prefill else whole
         else:
             self._backend = self._backend or compile_grammar(vocabulary, spec, self.engine)
             ids = token_classes(vocabulary, stops, width)

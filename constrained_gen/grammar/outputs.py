@@ -5,7 +5,7 @@ from __future__ import annotations
 import codecs
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -21,6 +21,10 @@ class ToolCall:
     name: str
     arguments: Any
     """Validated: a dict that suits `function(**arguments)`, or an instance of the tool's model."""
+    id: str = field(default="", compare=False, repr=False)
+    """For the `tool_call_id` of its result. The calls of a `Result` have one."""
+    json: str = field(default="", compare=False, repr=False)
+    """The arguments of a complete call as JSON text, in whatever style the model wrote them."""
 
 
 class Output(NamedTuple):
@@ -32,6 +36,7 @@ class Output(NamedTuple):
     partial_text: str  # without an end that may yet turn out to be something else
     reasoning: str | None = None
     calling: bool = False  # whether the values are lists of `ToolCall`
+    preface: str = ""  # the words before the first call
 
 
 IncrementalParser = Callable[[list[int]], Output]

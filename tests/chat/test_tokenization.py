@@ -102,7 +102,7 @@ def test_only_others_text_is_split(smol_tokenizer):
         )
         return ids.count(smol_tokenizer.convert_tokens_to_ids("<|im_start|>"))
 
-    assert [turns(role) for role in ("user", "tool", "system", "assistant")] == [3, 3, 3, 4]
+    assert [turns(role) for role in ("user", "system", "assistant")] == [3, 3, 4]
     assert turns("user", split=False) == 4
 
 

@@ -6,10 +6,13 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import cached_property
+from typing import Any
 
+from constrained_gen.grammar.structural.arguments import Cursor
 from constrained_gen.grammar.structural.stages import (
     END,
     Alternatives,
+    Arguments,
     Commit,
     Event,
     FreeText,
@@ -22,21 +25,23 @@ from constrained_gen.grammar.tokens import Speller
 from constrained_gen.schema.regular.shortest import shortest
 from constrained_gen.schema.regular.terms import EMPTY, NOTHING, Term
 
-Thread = tuple[Stage, Term]  # for a `Text` stage, the term is what remains to be matched
+Thread = tuple[Stage, Any]  # with a `Text`, the term that remains; with `Arguments`, a `Cursor`
+Cause = Event | Arguments  # of a commit
 TAG = 256  # symbols are bytes, then token ids from here up
 _ANY_BYTE = 2**256 - 1
+_STATES = 50_000  # lengths and nesting in arguments give ever new ones
 
 
 class Automaton:
     def __init__(self, speller: Speller):
         self._speller = speller
-        self._states: dict[tuple[tuple[Thread, ...], Event | None], State] = {}
+        self._states: dict[tuple[tuple[Thread, ...], Cause | None], State] = {}
         self._costs: dict[Stage, float] = {}
 
     def at(self, stage: Stage) -> State:
         return self.state([_entering(stage)])
 
-    def state(self, threads: Iterable[Thread], event: Event | None = None) -> State:
+    def state(self, threads: Iterable[Thread], event: Cause | None = None) -> State:
         """The state of these threads and of all that they lead to without a symbol."""
         found: dict[Thread, None] = {}
         stack = list(threads)[::-1]
@@ -51,8 +56,12 @@ class Automaton:
                     found[thread] = None
                 if isinstance(stage, FreeText):
                     stack += map(_entering, reversed(stage.exits))
-                elif isinstance(stage, Text) and term.nullable:
+                elif isinstance(stage, Text | Arguments) and _may_end(stage, term):
                     stack.append(_entering(stage.next))
+        if len(self._states) > _STATES:
+            old, self._states = self._states, {}
+            for state in list(old.values()):
+                state.forget_transitions()
         key = tuple(found), event
         return self._states.get(key) or self._states.setdefault(key, State(self, *key))
 
@@ -77,6 +86,8 @@ class Automaton:
             return 1 + self.cost(stage.next)
         if isinstance(stage, Part):
             return stage.inner.cost + self.cost(stage.next)
+        if isinstance(stage, Arguments):
+            return stage.cost + self.cost(stage.next)
         if isinstance(stage, Alternatives):
             return min(map(self.cost, stage.options[:1] if stage.loops else stage.options))
         if isinstance(stage, FreeText) and END not in stage.exits:
@@ -87,7 +98,7 @@ class Automaton:
 class State:
     """Threads come oldest first. Equal states are one object, which caches its transitions."""
 
-    def __init__(self, automaton: Automaton, threads: tuple[Thread, ...], event: Event | None):
+    def __init__(self, automaton: Automaton, threads: tuple[Thread, ...], event: Cause | None):
         self.automaton = automaton
         self.event = event  # that of the commit which the last symbol passed
         self._threads = threads
@@ -95,6 +106,13 @@ class State:
         stages = [stage for stage, _ in threads]
         self.part = next((stage for stage in stages if isinstance(stage, Part)), None)
         self.tags = {stage.token for stage in stages if isinstance(stage, Tag)}
+        self.cursor: Cursor | None = None  # of the arguments that are being read
+        self.is_doubtful = False  # as `Cursor.is_doubtful`
+        for stage, cursor in threads:
+            if isinstance(stage, Arguments):
+                self.tags |= stage.tags.starting(cursor.literals)
+                self.cursor = None if cursor.is_done else cursor
+                self.is_doubtful = cursor.is_doubtful
         self._free = [stage for stage in stages if isinstance(stage, FreeText)]
         self.thinking = any(stage.thinking for stage in self._free)
         self.accepting = END in stages or bool(self.part and self.part.inner.may_be_empty)
@@ -106,8 +124,12 @@ class State:
             moved = [new for old in self._threads_for(symbol) if (new := _step(old, symbol))]
             # Free text spawns the newest threads, so it goes last.
             moved.sort(key=lambda thread: isinstance(thread[0], FreeText))
-            state = self._next[symbol] = self.automaton.state(moved) if moved else None
+            state = self.automaton.state(moved) if moved else None
+            state = self._next[symbol] = state if state and state._threads else None
             return state
+
+    def forget_transitions(self) -> None:
+        self._next = {}
 
     def _threads_for(self, symbol: int) -> Iterable[Thread]:
         """Of hundreds of tools' names, few go on with any one byte."""
@@ -146,16 +168,27 @@ class State:
         # Of a tag begun twice, the older would be complete first, and cut the other short.
         oldest = dict(reversed(self._threads))
         return min(
-            self.automaton.text_cost(term, stage.next)
-            if isinstance(stage, Text)
-            else self.automaton.cost(stage)
+            self._thread_cost(stage, term)
             for stage, term in oldest.items()
             if not isinstance(stage, FreeText) and not _is_spelt_out(stage)
         )
 
+    def _thread_cost(self, stage: Stage, term: Any) -> float:
+        if isinstance(stage, Text):
+            return self.automaton.text_cost(term, stage.next)
+        if isinstance(stage, Arguments):
+            return float(term.cost) + self.automaton.cost(stage.next)
+        return self.automaton.cost(stage)
+
 
 def _entering(stage: Stage) -> Thread:
+    if isinstance(stage, Arguments):
+        return stage, stage.cursor
     return stage, stage.term if isinstance(stage, Text) else EMPTY
+
+
+def _may_end(stage: Text | Arguments, term: Any) -> bool:
+    return bool(term.nullable if isinstance(stage, Text) else term.is_done)
 
 
 def _is_spelt_out(stage: Stage) -> bool:
@@ -164,6 +197,12 @@ def _is_spelt_out(stage: Stage) -> bool:
 
 def _step(thread: Thread, symbol: int) -> Thread | None:
     stage, term = thread
+    if isinstance(stage, Arguments):
+        is_expected = symbol < TAG or symbol - TAG in stage.tags.starting(term.literals)
+        if term.is_done or not is_expected:
+            return None
+        cursor = term.feed(bytes([symbol]) if symbol < TAG else stage.tags.names[symbol - TAG])
+        return (stage, cursor) if cursor else None
     if symbol >= TAG:
         matches = isinstance(stage, Tag) and stage.token == symbol - TAG
         return _entering(stage.next) if matches else None  # type: ignore[union-attr]

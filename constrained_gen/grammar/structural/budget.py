@@ -9,18 +9,22 @@ from constrained_gen.grammar.state import Budget, GrammarState, Ranking
 from constrained_gen.grammar.structural.matcher import ReplyGrammar, ReplyMatcher
 from constrained_gen.masks.bits import put
 
+_DISTINCT = 4  # tokens
+
 
 class ReplyBudget(Budget):
     def __init__(self, grammar: ReplyGrammar, limit: float):
         super().__init__(limit)
         self._grammar, self._ids = grammar, grammar.context.ids
         self._parts: dict[int, Budget] = {}
+        self._endings: dict[int, bytes] = {}  # of arguments in a style, by history
 
     def is_far(self, state: GrammarState) -> bool:
         matcher, room = _matcher(state), self._room(state)
         table, part = matcher.table(), self._part(state)
         return (
-            (table is None or table.worst <= room)
+            (table is None or table.worst <= room - _surcharge(matcher))
+            and not any(cost > room for cost in matcher.verdicts.values())
             and all(cost <= room for _, cost in matcher.exits)
             and (part is None or part[0].is_far(part[1]))
         )
@@ -40,7 +44,28 @@ class ReplyBudget(Budget):
             part[0].narrow(part[1], kept, ranking)
         for token, cost in matcher.exits:
             put(kept, token, cost <= room)
-        row &= kept | table.fitting(room, self._ids) if table else kept
+        if table:
+            kept |= table.fitting(room - _surcharge(matcher), self._ids)
+        for token, cost in matcher.verdicts.items():
+            put(kept, token, cost <= room)
+        if (token := self._held_token(matcher, room)) is not None:
+            put(kept, token, True)
+        row &= kept
+
+    def _held_token(self, matcher: ReplyMatcher, room: float) -> int | None:
+        """The next of an ending that fits. One found afresh after it might take more tokens."""
+        current = matcher.current
+        if current.arguments is None:
+            return None
+        stage, cursor = current.arguments
+        endings = filter(None, (self._endings.get(current.key), cursor.ending))
+        ending = min(endings, key=stage.tags.count, default=None)
+        after = self._grammar.start.automaton.cost(stage.next)
+        if ending is None or stage.tags.count(ending) + after > room + 1:
+            return None
+        token, rest = stage.tags.first(ending)
+        self._endings[hash((current.key, token))] = rest
+        return token
 
     def _part(self, state: GrammarState) -> tuple[Budget, GrammarState] | None:
         """The part's budget has what the text before it and after it leaves over."""
@@ -56,12 +81,22 @@ class ReplyBudget(Budget):
 
     def least(self) -> float:
         start = self._grammar.start
+        if self._grammar.prefill:
+            return self._grammar.matcher().cost + 1
         if start.accepting or not self._ids.vocabulary.openings:
             return start.cost + 1
         # A first token may read differently, which only the table knows.
         table = self._grammar.matcher().table()
         assert table is not None
         return (table.best if table.best < math.inf else start.cost) + 2
+
+
+def _surcharge(matcher: ReplyMatcher) -> float:
+    """What keys and items that must differ may add to the costs in a table."""
+    state, arguments = matcher.current.state, matcher.current.arguments
+    if not (state and arguments and arguments.cursor.is_sensitive):
+        return 0
+    return max(0, matcher.cost - state.cost) + _DISTINCT
 
 
 def _matcher(state: GrammarState) -> ReplyMatcher:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
 from constrained_gen.errors import ConstraintError
 from constrained_gen.grammar.backends.whitespace import PUNCTUATION
 from constrained_gen.grammar.structural.inner import ArgumentsGrammar
+from constrained_gen.grammar.structural.spec import CALL_ID, INDEX, CallFormat, leading_tag
 from constrained_gen.grammar.structural.stages import (
     END,
     Alternatives,
@@ -30,6 +32,14 @@ TAGS = {
     "json": (),
 }
 _CALL_ID = "[a-zA-Z0-9]{9}"
+
+
+def openers(format: str | CallFormat) -> list[str]:
+    """The texts with which a call mostly begins, in the middle of free text."""
+    if isinstance(format, CallFormat):
+        text = leading_tag(format.opening) or re.split(f"[{CALL_ID}{INDEX}]", format.opening)[0]
+        return [text] if text.strip() else []
+    return [*TAGS[format][:1], *(['{"name":'] if format in ("llama3", "json") else [])]
 
 
 class CallStarts(NamedTuple):

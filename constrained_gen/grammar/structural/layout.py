@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Collection, Mapping
 from enum import Enum, auto
 
 from constrained_gen.errors import ConstraintError
 from constrained_gen.grammar.budget.planner import Prompt
 from constrained_gen.grammar.structural.automaton import Automaton
-from constrained_gen.grammar.structural.formats import CallFormats
+from constrained_gen.grammar.structural.formats import TAGS, CallFormats, CallStarts, openers
 from constrained_gen.grammar.structural.inner import ArgumentsGrammar, InnerGrammar
-from constrained_gen.grammar.structural.spec import Calling, ReplySpec
+from constrained_gen.grammar.structural.learnt_formats import call_starts
+from constrained_gen.grammar.structural.spec import CallFormat, Calling, ReplySpec
 from constrained_gen.grammar.structural.stages import (
     END,
     Alternatives,
@@ -36,14 +38,46 @@ class Mode(Enum):
     REPLYING = auto()
 
 
+def required_texts(spec: ReplySpec) -> list[str]:
+    """The fixed texts that a reply may have to get past."""
+    texts = [spec.lead, *([spec.thinking.start, spec.thinking.end] if spec.thinking else [])]
+    format = spec.calling.format if spec.calling else "json"
+    return [*texts, *(TAGS[format] if isinstance(format, str) else format.required_texts)]
+
+
+def fixed_texts(spec: ReplySpec) -> list[str]:
+    """Those, and the ones that an EOS token may cut short."""
+    texts, format = [*required_texts(spec), spec.trail], spec.calling and spec.calling.format
+    if isinstance(format, CallFormat):
+        texts += [format.separator or "", *format.endings]
+    return texts
+
+
 class ReplyLayout:
-    def __init__(self, spec: ReplySpec, engine: str, ids: TokenClasses, tag_ids: Mapping[str, int]):
+    """`eos` has the names of EOS tokens. `for_text`: an answer may come without its lead."""
+
+    def __init__(
+        self,
+        spec: ReplySpec,
+        engine: str,
+        ids: TokenClasses,
+        tag_ids: Mapping[str, int],
+        eos: Collection[str],
+        for_text: bool = False,
+    ):
         self.automaton = Automaton(ids.speller)
         self.answer = None if spec.answer is None else InnerGrammar(spec.answer, engine, ids)
-        tags = Tags(tag_ids)
-        reply: Stage = Part(self.answer, END) if self.answer else END
-        if spec.calling:
-            reply = self._with_calls(spec.calling, engine, ids, tags)
+        tags = Tags(tag_ids, ids.speller, eos)
+        calls = self._calls(spec, spec.calling, engine, ids, tags) if spec.calling else None
+        exits: list[Stage] = [*(calls.in_text if calls else []), END]
+        if spec.trail and tags.before_eos(spec.trail):
+            exits += tags.triggers(spec.trail, Commit(Event.ANSWER_END, END))
+        reply: Stage = Part(self.answer, END) if self.answer else FreeText(exits)
+        if spec.lead:
+            led = tags.exact(spec.lead, Commit(Event.ANSWER_START, reply))
+            reply = Alternatives([led, reply]) if for_text else led
+        if spec.calling and calls:
+            reply = Alternatives(calls.at_start + ([] if spec.calling.required else [reply]))
         self.starts: dict[Mode, Stage] = {Mode.REPLYING: reply}
         if spec.thinking is None:
             return
@@ -63,21 +97,26 @@ class ReplyLayout:
             Mode.REPLYING: reply,
         }
 
-    def _with_calls(self, calling: Calling, engine: str, ids: TokenClasses, tags: Tags) -> Stage:
-        tools = [ArgumentsGrammar(tool, engine, ids) for tool in calling.tools]
-        whitespace = calling.tools[0].arguments.whitespace
-        formats = CallFormats(tools, tags, whitespace, calling.parallel, self.answer is not None)
-        at_start, in_text = formats.call_starts(calling.format)
-        if not ids.speller.complete and self.automaton.cost(Alternatives(at_start)) == float("inf"):
-            raise ConstraintError(
-                f'The tokenizer cannot spell a call in the "{calling.format}" format. '
-                "Use another model."
-            )
-        if calling.required:
-            return Alternatives(at_start)
-        return Alternatives(
-            [*at_start, Part(self.answer, END) if self.answer else FreeText([*in_text, END])]
-        )
+    def _calls(
+        self, spec: ReplySpec, calling: Calling, engine: str, ids: TokenClasses, tags: Tags
+    ) -> CallStarts:
+        if not calling.tools:  # text that opens a call leads nowhere
+            banned = Commit(Event.CALL, Alternatives([]))
+            texts = () if spec.lead else openers(calling.format)
+            return CallStarts([], [one for text in texts for one in tags.triggers(text, banned)])
+        if isinstance(calling.format, CallFormat):
+            starts = call_starts(calling, calling.format, engine, ids, tags, bool(spec.lead))
+        else:
+            tools = [ArgumentsGrammar(tool, engine, ids) for tool in calling.tools]
+            whitespace, beside_answer = calling.tools[0].arguments.whitespace, bool(self.answer)
+            formats = CallFormats(tools, tags, whitespace, calling.parallel, beside_answer)
+            starts = formats.call_starts(calling.format)
+        if (
+            not ids.speller.complete
+            and self.automaton.cost(Alternatives(starts.at_start)) == math.inf
+        ):
+            raise ConstraintError("The tokenizer cannot spell a tool call. Use another model.")
+        return starts
 
 
 def mode_after(

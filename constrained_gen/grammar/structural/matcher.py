@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import copy
+import math
+import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from constrained_gen.grammar.backends.base import Grammar, Matcher, TokenBitmask
+from constrained_gen.grammar.backends.token_groups import spellings
 from constrained_gen.grammar.state import GrammarState
+from constrained_gen.grammar.structural.arguments import Cursor
 from constrained_gen.grammar.structural.automaton import TAG, State
-from constrained_gen.grammar.structural.stages import Part
+from constrained_gen.grammar.structural.stages import Arguments, Part
 from constrained_gen.grammar.structural.tables import TokenTable, TokenTables
 from constrained_gen.grammar.structural.transitions import (
     ActivePart,
@@ -38,11 +42,33 @@ class ReplyContext(NamedTuple):
 
 
 class ReplyGrammar(Grammar):
-    def __init__(self, start: State, context: ReplyContext):
-        self.start, self.context = start, context
+    """With a `prefill`, its matchers start behind that text. Check it with `prefilled` first."""
+
+    def __init__(self, start: State, context: ReplyContext, prefill: bytes = b""):
+        self.start, self.context, self.prefill = start, context, prefill
+        self._prefilled = self.prefilled(prefill) if prefill else None
 
     def matcher(self) -> ReplyMatcher:
-        return ReplyMatcher(self.start, self.context)
+        return self._prefilled.fork() if self._prefilled else ReplyMatcher(self.start, self.context)
+
+    def prefilled(self, text: bytes) -> ReplyMatcher | None:
+        """A matcher behind `text`, or None if a reply cannot begin so."""
+        matcher, vocabulary = ReplyMatcher(self.start, self.context), self.context.ids.vocabulary
+        tags = {name: token for token, name in self.context.names.items()}
+        names = b"|".join(map(re.escape, sorted(tags, key=len, reverse=True))) or b"(?!)"
+        for piece in re.split(b"(%s)" % names, text):
+            state = matcher.current.state
+            is_tag = state and tags.get(piece) in state.tags
+            if not matcher.accept_tokens([tags[piece]] if is_tag else vocabulary.byte_ids(piece)):
+                return None
+        return matcher
+
+
+class OpenArguments(NamedTuple):
+    """Beside the automaton's cursor, an exact one."""
+
+    stage: Arguments
+    cursor: Cursor
 
 
 class PartPosition(NamedTuple):
@@ -63,6 +89,7 @@ class Checkpoint(NamedTuple):
     size: int = 0  # bytes
     marks: tuple[Mark, ...] = ()
     key: int = 0  # a hash of the history
+    arguments: OpenArguments | None = None
 
 
 class ReplyMatcher(Matcher):
@@ -75,6 +102,7 @@ class ReplyMatcher(Matcher):
         self._part_states: dict[int, GrammarState] = {}
         self._entry: ActivePart | None = None
         self._exits: list[Exit] | None = None
+        self._verdicts: dict[int, float] | None = None
 
     @property
     def current(self) -> Checkpoint:
@@ -92,6 +120,9 @@ class ReplyMatcher(Matcher):
         transition, part_key = self._transition(token, data, key)
         if transition is None:
             return False
+        if (followed := self._follow(transition, data)) is None:
+            return False
+        arguments, marks = followed
         position = None
         if transition.active:
             part, part_state, scan = transition.active
@@ -101,18 +132,64 @@ class ReplyMatcher(Matcher):
         state = transition.state and self._capped(transition.state, thinking_tokens)
         self._checkpoints.append(
             Checkpoint(
-                state, position, thinking_tokens, size, current.marks + transition.marks, key
+                state, position, thinking_tokens, size, current.marks + marks, key, arguments
             )
         )
-        self._entry = self._exits = None
+        self._entry = self._exits = self._verdicts = None
         return True
+
+    def _follow(
+        self, transition: Transition, data: bytes
+    ) -> tuple[OpenArguments | None, tuple[Mark, ...]] | None:
+        """The arguments that stay open, and the marks; None if a key or an item is repeated."""
+        arguments, offset = self.current.arguments, self.current.size
+        rest, marks = data, list[Mark]()
+        for mark in (*transition.marks, None):
+            if arguments and (mark is None or isinstance(mark[0], Arguments)):
+                if (cursor := arguments.cursor.feed(rest)) is None:
+                    return None
+                marks += [(cursor.json, offset + len(data))] if cursor.is_done else []
+                arguments = None if cursor.is_done else arguments._replace(cursor=cursor)
+            if mark and isinstance(stage := mark[0], Arguments):
+                arguments = OpenArguments(stage, stage.cursor.reader.start(exact=True))
+                rest = stage.delimiter + data[mark[1] - offset :]
+            marks += [mark] if mark else []
+        return arguments, tuple(marks)
+
+    @property
+    def verdicts(self) -> dict[int, float]:
+        """What tokens cost that the table may misjudge. NaN for those that are refused."""
+        if self._verdicts is None:
+            table, arguments = self.table(), self.current.arguments
+            tokens = set(table.doubtful if table else ())
+            for text in set(arguments.cursor.repeats()) if arguments else ():
+                tokens.update(spellings(self._vocabulary).prefixes_of(text))
+            self._verdicts = {t: self._verdict(t) for t in tokens if t < len(self._vocabulary)}
+        return self._verdicts
+
+    def _verdict(self, token: int) -> float:
+        other = self.fork()
+        return other.cost if other.accept_token(token) else math.nan
+
+    @property
+    def cost(self) -> float:
+        """The tokens that are enough to finish."""
+        state, position = self.current[:2]
+        if arguments := self.current.arguments:
+            return arguments.cursor.cost + self._automaton.cost(arguments.stage.next)
+        cost = state.cost if state else math.inf
+        if position:
+            inside = position.part.inner.cost_after(self._part_states[position.key])
+            cost = min(cost, inside + self._automaton.cost(position.part.next))
+        return cost
 
     def _transition(self, token: int, data: bytes, key: int) -> tuple[Transition | None, int]:
         """Where the token leads, and the key of the part that is active there."""
         current, state = self.current, self.current.state
         if state and token in state.tags:
-            following = state.after(TAG + token)
-            event = following and following.event
+            if (following := state.after(TAG + token)) is None:
+                return None, key
+            event = following.event
             return Transition(
                 following, None, ((event, current.size + len(data)),) if event else ()
             ), key
@@ -134,12 +211,12 @@ class ReplyMatcher(Matcher):
 
     def rollback(self, count: int) -> None:
         del self._checkpoints[len(self._checkpoints) - count :]
-        self._entry = self._exits = None
+        self._entry = self._exits = self._verdicts = None
         if position := self.current.position:
             part = self._part_states[position.key]
             part.rollback(max(0, len(part.tokens) - position.steps))
 
-    def fork(self) -> Matcher:
+    def fork(self) -> ReplyMatcher:
         other = copy.copy(self)
         other._checkpoints, other._entry = self._checkpoints.copy(), None
         other._part_states = {
@@ -153,6 +230,8 @@ class ReplyMatcher(Matcher):
             put(row, token, True)
         if table := self.table():
             row |= table.row[: len(row)]
+        for token, cost in self.verdicts.items():
+            put(row, token, not math.isnan(cost))
 
     def fill_from_part(self, row: TokenBitmask) -> None:
         """Only the tokens that lie within the part that is active, or may begin."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,11 +19,12 @@ from constrained_gen.grammar.outputs import (
     refusal,
     stops_early,
 )
+from constrained_gen.grammar.structural.formats import openers
 from constrained_gen.grammar.structural.inner import InnerGrammar
 from constrained_gen.grammar.structural.matcher import ReplyGrammar
 from constrained_gen.grammar.structural.planner import ReplyPlanner
-from constrained_gen.grammar.structural.spec import ReplySpec, Thinking
-from constrained_gen.grammar.structural.stages import Event
+from constrained_gen.grammar.structural.spec import CallFormat, ReplySpec
+from constrained_gen.grammar.structural.stages import Arguments, Event
 from constrained_gen.schema.tools import blaming
 
 
@@ -31,18 +33,23 @@ class ParsedReply(NamedTuple):
     reasoning: str | None
     calls: list[tuple[str, str]]  # a tool's name, and the JSON of its arguments
     calling: bool  # whether a call has begun, if only by its tag
+    preface: str  # the words before that
 
 
 class ReplyParser:
-    def __init__(self, grammar: ReplyGrammar, thinking: Thinking | None):
+    def __init__(self, grammar: ReplyGrammar, spec: ReplySpec):
         self.matcher = grammar.matcher()
-        self.data = b""
+        self.data = grammar.prefill
         self.count = 0  # of the tokens taken
-        self._thinking = thinking
+        self._thinking, self._trail = spec.thinking, spec.trail.encode()
+        self._has_lead = bool(spec.lead)
         self._open = grammar.start.thinking
+        self._opener = _opener(spec.calling.format) if spec.calling and not spec.lead else None
+        self._first_call: int | None = None  # where it was known to be one
         self._marks_read = 0
         self._events: dict[Event, int] = {}
         self._part: tuple[str | None, int] = (None, 0)  # the open part's tool, and the last start
+        self._styled = ""  # the tool of the last arguments in a style
         self._calls: list[tuple[str, str]] = []  # that have ended
 
     def accept_tokens(self, tokens: Iterable[int]) -> bool:
@@ -65,8 +72,14 @@ class ReplyParser:
 
     @property
     def may_be_start_tag(self) -> bool:
-        """Whether the text so far may yet turn into the tag that opens a thinking block."""
+        """Whether the text so far may yet turn into a thinking block's tag, or an answer's lead."""
         start = self._thinking.start.encode() if self._thinking else b""
+        if (
+            self._has_lead
+            and not self._events.keys() & {Event.ANSWER_START}
+            and self._first_call is None
+        ):
+            return True
         return self.matcher.current.state is not None and start[:-1].startswith(self.data)
 
     def parsed(self) -> ParsedReply:
@@ -82,25 +95,46 @@ class ReplyParser:
             reasoning = _text(block[: len(block) - begun]).strip()
         tool, start = self._part
         calls = self._calls + ([(tool, _text(data[start:]))] if tool else [])
+        if current.arguments:
+            calls.append((current.arguments.stage.tool, _text(current.arguments.cursor.json)))
+        if Event.ANSWER_END in events:
+            data = data[: events[Event.ANSWER_END] - len(self._trail)]
         if current.position and not current.position.part.inner.tool:
             text = data[start:]
+        elif Event.ANSWER_START in events:
+            text = data[events[Event.ANSWER_START] :]
         else:
             text = data[body:].lstrip(b" \n") if self._thinking else data
-        return ParsedReply(_text(text), reasoning, calls, Event.CALL in events)
+        calling = self._first_call is not None
+        before = data[body : self._first_call] if calling and self._opener else b""
+        starts = [found.start() for found in self._opener.finditer(before)] if self._opener else []
+        preface = _text(before[: max(starts, default=0)]).strip()
+        return ParsedReply(_text(text), reasoning, calls, calling, preface)
 
     def _read_marks(self) -> None:
         """Each once, so that a step costs no more after many calls."""
         marks = self.matcher.current.marks
         for what, at in marks[self._marks_read :]:
             tool, start = self._part
+            if self._first_call is None and (what is Event.CALL or isinstance(what, Arguments)):
+                self._first_call = at
             if isinstance(what, InnerGrammar):
                 self._part = what.tool, at
-            elif isinstance(what, Event):
+            elif isinstance(what, Arguments):
+                self._styled = what.tool
+            elif isinstance(what, bytes):
+                self._calls.append((self._styled, _text(what)))
+            else:
                 self._events[what] = at
                 if what is Event.PART_END and tool:
                     self._calls.append((tool, _text(self.data[start:at])))
                     self._part = None, start
         self._marks_read = len(marks)
+
+
+def _opener(format: str | CallFormat) -> re.Pattern[bytes]:
+    bare = [r'(?:\[\s*)?\{\s*"(?:name|type)"'] if format in ("llama3", "json") else []
+    return re.compile("|".join([*bare, *map(re.escape, openers(format)), "^"]).encode())
 
 
 def _text(data: bytes) -> str:
@@ -127,13 +161,13 @@ class ReplyOutputs(Outputs):
         return self._value(self._read_text(text))
 
     def incremental_parser(self, prompt: Prompt, matched: bool) -> IncrementalParser:
-        parser = ReplyParser(self._planner.for_prompt(prompt).reply_grammar, self._spec.thinking)
+        parser = ReplyParser(self._planner.for_prompt(prompt).reply_grammar, self._spec)
         values = PartialValues(self._spec.answer)
 
         def parse(ids: list[int]) -> Output:
             rest = ids[parser.count :]
             taken = all(map(self._is_text, rest)) and parser.accept_tokens(rest)
-            text, reasoning, calls, calling = parser.parsed()
+            text, reasoning, calls, calling, preface = parser.parsed()
 
             def value() -> Any:
                 if not (taken and parser.matcher.accepting):
@@ -149,6 +183,7 @@ class ReplyOutputs(Outputs):
                 sure,
                 reasoning,
                 calling,
+                preface,
             )
 
         return parse
@@ -173,7 +208,7 @@ class ReplyOutputs(Outputs):
     def _read(self, grammars: Iterable[ReplyGrammar], steps: list[int]) -> ReplyParser:
         parsers = []
         for grammar in grammars:
-            parser = ReplyParser(grammar, self._spec.thinking)
+            parser = ReplyParser(grammar, self._spec)
             if parser.accept_tokens(steps) and parser.matcher.accepting:
                 return parser
             parsers.append(parser)
@@ -185,12 +220,12 @@ class ReplyOutputs(Outputs):
         raise refusal(furthest.data, rest)
 
     def _value(self, parser: ReplyParser) -> Any:
-        text, _, calls, _ = parser.parsed()
+        text, _, calls, *_ = parser.parsed()
         if not calls:
             return self._spec.answer.value(text) if self._spec.answer else text
         assert self._spec.calling is not None
         tools, found = {tool.name: tool for tool in self._spec.calling.tools}, []
         for name, arguments in calls:
             with blaming(name):
-                found.append(ToolCall(name, tools[name].value(arguments)))
+                found.append(ToolCall(name, tools[name].value(arguments), json=arguments))
         return found

@@ -10,7 +10,7 @@ from constrained_gen.errors import ConstraintError
 from constrained_gen.grammar.budget.planner import BudgetPlanner, Prompt
 from constrained_gen.grammar.state import Budget, GrammarState
 from constrained_gen.grammar.structural.budget import ReplyBudget
-from constrained_gen.grammar.structural.layout import Mode, ReplyLayout, mode_after
+from constrained_gen.grammar.structural.layout import Mode, ReplyLayout, mode_after, required_texts
 from constrained_gen.grammar.structural.matcher import ReplyContext, ReplyGrammar, ReplyState
 from constrained_gen.grammar.structural.spec import ReplySpec
 from constrained_gen.grammar.structural.tables import TokenTables
@@ -26,17 +26,18 @@ class CompiledReply:
         self, spec: ReplySpec, vocabulary: Vocabulary, engine: str, stops: Stops, width: int
     ):
         self.spec, self._engine = spec, engine
-        for name, token in spec.tags:
-            if token in stops.eos:
+        self._eos = [name for name, token in spec.tags if token in stops.eos]
+        for name in self._eos:
+            if any(name in text for text in required_texts(spec)):
                 raise ConstraintError(
                     f"{name!r} is an EOS token, so it cannot be part of a tag: generation would "
                     "stop there. Pass eos_token_id= without it, or use another tag."
                 )
-        self.names = {token: name.encode() for name, token in spec.tags}
-        tags = {name: token for name, token in spec.tags if token < width}
+        self.names = {token: name.encode() for name, token in spec.tags if name not in self._eos}
+        tags = {name: token for name, token in spec.tags if token in self.names and token < width}
         self._inner_ids = token_classes(vocabulary, stops, width, frozenset(), True)
         self.ids = token_classes(vocabulary, stops, width, frozenset(tags.values()), True)
-        self.layout = ReplyLayout(spec, engine, self._inner_ids, tags)
+        self.layout = ReplyLayout(spec, engine, self._inner_ids, tags, self._eos)
         cap = spec.thinking.max_tokens if spec.thinking else None
         grammars = self._grammars(self.layout, math.inf if cap is None else cap)
         self.planners = {mode: ReplyPlanner(self, grammar) for mode, grammar in grammars.items()}
@@ -44,7 +45,8 @@ class CompiledReply:
     @cached_property
     def for_text(self) -> dict[Mode, ReplyGrammar]:
         """Grammars for text, in which tags are spelt out and tokens cannot be counted."""
-        return self._grammars(ReplyLayout(self.spec, self._engine, self._inner_ids, {}), math.inf)
+        layout = ReplyLayout(self.spec, self._engine, self._inner_ids, {}, self._eos, True)
+        return self._grammars(layout, math.inf)
 
     def _grammars(self, layout: ReplyLayout, cap: float) -> dict[Mode, ReplyGrammar]:
         exits = Exits(layout.automaton, self.ids.vocabulary)
@@ -62,7 +64,14 @@ class ReplyPlanner(BudgetPlanner):
 
     def for_prompt(self, prompt: Prompt) -> ReplyPlanner:
         reply = self.reply
+        if self.reply_grammar.prefill:
+            return self
         return reply.planners[mode_after(prompt, reply.spec, reply.ids.vocabulary, reply.names)]
+
+    def after(self, prefill: bytes) -> ReplyPlanner:
+        """The planner of replies that go on from that text."""
+        grammar = self.reply.planners[Mode.REPLYING].reply_grammar
+        return ReplyPlanner(self.reply, ReplyGrammar(grammar.start, grammar.context, prefill))
 
     def new_state(self, budget: Budget | None) -> GrammarState:
         return ReplyState(self.grammar, budget)
@@ -90,7 +99,8 @@ class ReplyPlanner(BudgetPlanner):
 
     @cached_property
     def _least(self) -> float:
-        return max(planner.budget(math.inf).least() for planner in self.reply.planners.values())
+        planners = [self] if self.reply_grammar.prefill else self.reply.planners.values()
+        return max(planner.budget(math.inf).least() for planner in planners)
 
 
 @per_vocabulary(32)

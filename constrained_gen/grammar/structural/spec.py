@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, field
 
 from constrained_gen.schema.specs import Spec
@@ -9,6 +10,13 @@ from constrained_gen.schema.text import is_unicode
 from constrained_gen.schema.tools import Tool
 
 _LONGEST_TAG = 200
+TAG = re.compile(r"<[^<>\n]+>|\[/?[A-Z_ ]{3,}\]|\u25c1/?\w+\u25b7")
+# Slots in the texts of a format: the tool's name, the call's id, and its place among the calls.
+NAME, CALL_ID, INDEX = "\ue000", "\ue001", "\ue002"
+
+
+def leading_tag(text: str) -> str:
+    return found[0] if (found := TAG.match(text)) else ""
 
 
 @dataclass(frozen=True)
@@ -36,9 +44,55 @@ class Thinking:
 
 
 @dataclass(frozen=True)
+class Frame:
+    """The text around an argument's value, for one of JSON's types."""
+
+    kind: str
+    before: str  # from the key on
+    after: tuple[str, str]  # up to the next key, and up to the end of the call
+
+
+@dataclass(frozen=True)
+class ArgumentStyle:
+    """Arguments that are written one by one, and not as a JSON object."""
+
+    first: str  # from the tool's name to the first key
+    empty: str  # from the name to the end of a call without arguments
+    frames: tuple[Frame, ...]
+    escapes: bool  # whether strings have quotes and backslashes
+    nested: str  # inside arrays and objects: "json", "python", or the text around strings
+    capitalized: bool = False  # whether an argument is rather True than true
+
+
+@dataclass(frozen=True)
+class CallFormat:
+    """`opening`, a call, then `separator` and another call at will, and one of `endings`.
+
+    A call is `head`, and then either JSON and `close`, or arguments in a `style`.
+    """
+
+    opening: str
+    head: str  # from the name on
+    close: str = ""
+    separator: str | None = None  # None: there is one call
+    endings: tuple[str, ...] = ("",)
+    style: ArgumentStyle | None = None
+    sorts_keys: bool = False
+    variants: tuple[tuple[str, str], ...] = ()  # other pairs of `opening` and `head`
+
+    @property
+    def required_texts(self) -> list[str]:
+        texts = [self.opening, self.head, self.close, *sum(self.variants, ())]
+        if style := self.style:
+            frames = (text for one in style.frames for text in (one.before, *one.after))
+            texts += [style.first, style.empty, style.nested, *frames]
+        return texts
+
+
+@dataclass(frozen=True)
 class Calling:
     tools: tuple[Tool, ...]  # those that may be called
-    format: str
+    format: str | CallFormat
     required: bool
     parallel: bool
     offered: tuple[Tool, ...] = field(compare=False)  # those that the prompt lists
@@ -51,3 +105,7 @@ class ReplySpec:
     thinking: Thinking | None
     tags: tuple[tuple[str, int], ...]  # the tokens of their own that the reply's tags hold
     turn: str = ""  # what the chat template writes just before a reply
+    lead: str = ""  # what it writes before an answer but not before a call, such as a channel
+    trail: str = ""  # a tag that it writes between an answer and EOS
+    asks_to_think: bool = False  # whether the template's switch for thinking is to be on
+    prefill: str = ""  # how the reply begins, which the prompt holds already

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from constrained_gen.grammar.structural.arguments import Cursor
 from constrained_gen.grammar.structural.inner import InnerGrammar
+from constrained_gen.grammar.tokens import Speller
 from constrained_gen.schema.regular.terms import Term, literal
 
 
 class Event(Enum):
     THINKING_START = auto()
     THINKING_END = auto()
+    ANSWER_START = auto()
+    ANSWER_END = auto()
     CALL = auto()
     PART_END = auto()
 
@@ -51,7 +55,7 @@ class FreeText:
 class Commit:
     """The first thread to get here drops all others, like a cut in a PEG."""
 
-    event: Event
+    event: Event | Arguments
     next: Stage
 
 
@@ -63,21 +67,58 @@ class Part:
     next: Stage
 
 
+@dataclass(eq=False)
+class Arguments:
+    """A call's arguments in a style other than JSON, from behind their first byte or tag."""
+
+    tool: str
+    delimiter: bytes  # that byte or tag
+    cursor: Cursor
+    cost: float  # of the shortest arguments
+    tags: Tags
+    next: Stage
+
+
 class End:
     pass
 
 
 END = End()
-Stage = Text | Tag | Alternatives | FreeText | Commit | Part | End
+Stage = Text | Tag | Alternatives | FreeText | Commit | Part | Arguments | End
 
 
 class Tags:
     """Makes the stages that match a tag. `ids` has the tags that are tokens of their own."""
 
-    def __init__(self, ids: Mapping[str, int]):
-        self._ids = ids
+    def __init__(self, ids: Mapping[str, int], speller: Speller, eos: Collection[str] = ()):
+        self._ids, self._speller, self._eos = ids, speller, eos
+        self.names = {token: name.encode() for name, token in ids.items()}
         names = sorted(ids, key=len, reverse=True)
         self._splitter = re.compile(f"({'|'.join(map(re.escape, names)) or '(?!)'})")
+        self._bytes_splitter = re.compile(self._splitter.pattern.encode())
+
+    def before_eos(self, text: str) -> str:
+        for name in self._eos:
+            text = text.partition(name)[0]
+        return text
+
+    def starting(self, texts: Iterable[bytes]) -> set[int]:
+        """The tokens with which any of `texts` begins."""
+        found = filter(None, map(self._bytes_splitter.match, texts))
+        return {self._ids[match[0].decode()] for match in found}
+
+    def count(self, text: bytes) -> float:
+        """The tokens that `text` takes."""
+        pieces = self._bytes_splitter.split(text)
+        return len(pieces) // 2 + sum(map(self._speller.count, pieces[::2]))
+
+    def first(self, text: bytes) -> tuple[int, bytes]:
+        """As `Speller.first`."""
+        plain, *tags = self._bytes_splitter.split(text, maxsplit=1)
+        if not plain:
+            return self._ids[tags[0].decode()], tags[1]
+        token, rest = self._speller.first(plain)
+        return token, text[len(plain) - len(rest) :]
 
     def exact(self, tag: str, then: Stage) -> Stage:
         """The tag as the model learnt it: a token of its own is never spelt in pieces."""

@@ -29,6 +29,7 @@ class TokenTable(NamedTuple):
     exceptions: NDArray[np.intp]
     costs: NDArray[np.float64]  # of the exceptions
     worst: float
+    doubtful: list[int]  # ids that may repeat a key or an item, which no table can know
 
     @property
     def best(self) -> float:
@@ -53,7 +54,10 @@ class TokenTables:
         by_label = np.full((len(examples) + 1, 2), math.nan)
         alone = list(vocabulary.openings) if first and state.part else []
         alone += np.flatnonzero(spelt.blank).tolist() if first else []
+        doubtful: list[int] = []
         for label, example in enumerate(examples, 1):
+            if _is_doubtful(state, spelt.data[example]):
+                doubtful += np.flatnonzero(labels == label).tolist()
             if _needs_backend(state, spelt.data[example]):
                 alone += np.flatnonzero(labels == label).tolist()
             else:
@@ -67,6 +71,7 @@ class TokenTables:
         for token in state.tags:
             following = state.after(TAG + token)
             own[token] = following.cost if following else math.nan, True
+            doubtful += [token] if following and following.is_doubtful else []
 
         labels[list(own)] = 0
         grouped = np.flatnonzero(labels)
@@ -85,6 +90,7 @@ class TokenTables:
             allowed[differs],
             costs[differs],
             costs.max(initial=0),
+            doubtful,
         )
 
 
@@ -106,6 +112,7 @@ class _Key(NamedTuple):
     term: Term  # what is left of a regex or choice that the token has entered
     may_enter: bool
     committed: bool
+    is_doubtful: bool = False
 
 
 _BACKEND = "backend"  # the token has entered a grammar that only its backend can follow
@@ -115,7 +122,7 @@ def _steps(key: _Key | str) -> Iterator[tuple[NDArray[np.uint8], Hashable]]:
     if isinstance(key, str):
         yield np.arange(256, dtype=np.uint8), key
         return
-    state, term, may_enter, committed = key
+    state, term, may_enter, committed, was_doubtful = key
     inner = state.part.inner if state and state.part and may_enter else None
     heads = term.heads | (state.heads if state else set())
     if inner:
@@ -129,10 +136,19 @@ def _steps(key: _Key | str) -> Iterator[tuple[NDArray[np.uint8], Hashable]]:
                 yield members, _BACKEND
                 continue
             rest = inner.term.after(byte)
+        is_doubtful = was_doubtful or bool(following and following.is_doubtful)
         if following and following.event:
-            yield members, _Key(following, NOTHING, True, True)
+            yield members, _Key(following, NOTHING, True, True, is_doubtful)
         elif following or rest is not NOTHING:
-            yield members, _Key(following, rest, True, committed)
+            yield members, _Key(following, rest, True, committed, is_doubtful)
+
+
+def _is_doubtful(state: State | None, data: bytes) -> bool:
+    for byte in data:
+        state = state and state.after(byte)
+        if state and state.is_doubtful:
+            return True
+    return False
 
 
 def _needs_backend(state: State | None, data: bytes) -> bool:

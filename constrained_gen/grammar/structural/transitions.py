@@ -8,11 +8,12 @@ from typing import NamedTuple
 from constrained_gen.grammar.state import GrammarState
 from constrained_gen.grammar.structural.automaton import Automaton, State
 from constrained_gen.grammar.structural.inner import InnerGrammar
-from constrained_gen.grammar.structural.stages import Event, Part
+from constrained_gen.grammar.structural.stages import Arguments, Event, Part
 from constrained_gen.schema.language.scanner import Scan
 from constrained_gen.vocabulary import Vocabulary, per_vocabulary
 
-Mark = tuple[Event | InnerGrammar, int]  # what ended or began, at which byte of the reply
+# What ended or began, at which byte of the reply. Bytes are the JSON of `Arguments` that ended.
+Mark = tuple[Event | InnerGrammar | Arguments | bytes, int]
 _START_SCAN = Scan(items=False)
 
 
@@ -33,7 +34,7 @@ class Transition(NamedTuple):
 
     @property
     def committed(self) -> bool:
-        return any(isinstance(what, Event) for what, _ in self.marks)
+        return any(isinstance(what, Event | Arguments) for what, _ in self.marks)
 
 
 def walk(state: State, data: bytes, offset: int, enter_at_once: bool = True) -> Transition | None:

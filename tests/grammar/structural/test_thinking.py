@@ -219,8 +219,8 @@ def test_bad_arguments():
     for arguments in [(1, "x"), ("x", "y", 1.5)]:
         with pytest.raises(TypeError, match="Thinking's"):
             cg.Thinking(*arguments)
-    with pytest.raises(TypeError, match="takes a Thinking"):
-        cg.regex("a", tokenizer, thinking=True)
+    with pytest.raises(TypeError, match="takes True or a Thinking"):
+        cg.regex("a", tokenizer, thinking="yes")
     with pytest.raises(cg.ConstraintError, match="is an EOS token"):
         cg.regex("a", tokenizer, thinking=cg.Thinking("<think>", "</s>"))
     with pytest.raises(cg.ConstraintError, match="cannot spell the tag"):

@@ -215,7 +215,7 @@ def test_the_format_is_read_from_the_template(marks, format):
 
 @pytest.mark.parametrize("marks", ["<tool_call><function=", "<start_function_call>"])
 def test_an_unknown_format_is_refused(marks):
-    with pytest.raises(cg.ConstraintError, match="none of the known formats"):
+    with pytest.raises(cg.ConstraintError, match="cannot be read from it"):
         cg.tool_call(TOOLS, templated(f"{LISTING}{{# {marks} #}}{CHATML}"))
 
 

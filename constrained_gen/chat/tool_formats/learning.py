@@ -1,0 +1,211 @@
+"""Reading a format off the calls that a template writes. The template is also its judge."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from constrained_gen.chat.reply_shape import shape_of
+from constrained_gen.chat.templates import ChatTemplate, remembered, shared_start
+from constrained_gen.chat.tool_formats import known
+from constrained_gen.chat.tool_formats.probes import IDS, KEYS, NAMES, VALUE, written_calls
+from constrained_gen.errors import ConstraintError
+from constrained_gen.grammar import CompiledConstraint, ToolCall
+from constrained_gen.grammar.structural.spec import (
+    CALL_ID,
+    INDEX,
+    NAME,
+    TAG,
+    ArgumentStyle,
+    CallFormat,
+    Calling,
+    Frame,
+    ReplySpec,
+    leading_tag,
+)
+from constrained_gen.schema.tools import read_tools
+from constrained_gen.vocabulary import Stops, Vocabulary
+
+_NUMBER = 70717
+_SAMPLES = [  # a type, a value, and how it may be written
+    ("string", f"{VALUE}\n<{VALUE}", f"{VALUE}\n<{VALUE}"),  # it may get a CDATA section
+    ("string", VALUE, VALUE),
+    ("number", _NUMBER, f"{_NUMBER}"),
+    ("number", _NUMBER + 0.5, rf"{_NUMBER}\.5"),
+    ("boolean", True, "(?:true|True)"),
+    ("null", None, "(?:null|None)"),
+    ("array", [_NUMBER], rf"\[\s*{_NUMBER}\s*\]"),
+    ("object", {"qz": _NUMBER}, rf"\{{[^{{}}]*{_NUMBER}\s*\}}"),
+]
+_STRINGS = dict.fromkeys(reversed(KEYS), VALUE)
+_STOPS = Stops((256,), (256,))
+_COUNTER = re.compile(r"(?<![\w.])[012](?![\w.])")
+# What a format must read back.
+_HARD: dict[str, Any] = {
+    "text": 'a "b" and it\'s\n  <c> & d\\e \u00e9\u65e5 }',
+    "count": -12,
+    "share": 2.5,
+    "flag": False,
+    "items": [1, True, "x y", {"inner": "it's", "other": []}],
+    "map": {"key": 'a "b"', "empty": {}},
+}
+_TYPES = dict(
+    zip(_HARD, ("string", "integer", "number", "boolean", "array", "object"), strict=True)
+)
+
+
+def learn(template: ChatTemplate) -> str | CallFormat | None:
+    """None unless a format is found that admits the template's calls and reads them back."""
+    for format in _candidates(template):
+        replies = [[_HARD], [{}], *([] if format.separator is None else [[_HARD, {"count": 1}]])]
+        for one in filter(None, (known.name_of(format), known.with_variants(format))):
+            if all(_reads_back(template, one, *arguments) for arguments in replies):
+                return one
+    return None
+
+
+def _candidates(template: ChatTemplate) -> Iterator[CallFormat]:
+    calls = _Calls(template)
+    one, two = calls.text(_STRINGS), calls.text(_STRINGS, _STRINGS)
+    is_json = bool(_objects(one))
+    spans, pairs = map(_objects if is_json else _argument_lists, (one, two))
+    if not spans or NAME not in one[: spans[0][0]]:
+        return
+    start, end = spans[0]
+    opening, name, head = one[:start].partition(NAME)
+    head, rest = name + head, one[end:]
+    close, separator, endings = _without_turn_end(template, rest), None, [rest]
+    if len(pairs) == 2 and (between := two[pairs[0][1] : pairs[1][0]]).endswith(head):
+        between = between.removesuffix(head)
+        endings.append(two[pairs[1][1] :])
+        close = shared_start(close, between)
+        separator = between[len(close.rstrip()) :]
+    close = close.rstrip()
+    format = CallFormat(
+        opening.lstrip() if leading_tag(opening.lstrip()) else opening,
+        head,
+        close if is_json else "",
+        separator,
+        _endings(template, [text[len(close) :] for text in endings]),
+        sorts_keys=one.find(KEYS[0]) < one.find(KEYS[1]),
+    )
+    styles = (
+        [None] if is_json else list[ArgumentStyle | None](_styles(calls, start, rest[len(close) :]))
+    )
+    yield from (replace(format, style=style) for style in styles)
+    if separator is not None:
+        yield from (replace(format, style=style, separator=None) for style in styles)
+
+
+class _Calls:
+    """A template's calls, with slots for what differs from one to the next."""
+
+    def __init__(self, template: ChatTemplate):
+        self._template = template
+        one, two = (_COUNTER.findall(written_calls(template, *[{}] * count)) for count in (1, 2))
+        self._counts = len({*two}) > len({*one})
+
+    def text(self, *arguments: Any) -> str:
+        text = written_calls(self._template, *arguments)
+        text = re.sub("|".join(IDS), CALL_ID, re.sub("|".join(NAMES), NAME, text))
+        return _COUNTER.sub(INDEX, text) if self._counts else text
+
+
+def _objects(text: str) -> list[tuple[int, int]]:
+    """Where the arguments stand as JSON."""
+    found = re.finditer(r"\{[^{}]*\}", text)
+    return [one.span() for one in found if _loads(one[0]) == _STRINGS]
+
+
+def _argument_lists(text: str) -> list[tuple[int, int]]:
+    """Where they stand in another style: from a call's last slot to the end of its last value."""
+    slots = NAME + CALL_ID + INDEX
+    found = re.finditer(rf"(?<=[{slots}])[^{slots}]*?{VALUE}[^{NAME}]*?{VALUE}", text)
+    return [one.span() for one in found]
+
+
+def _loads(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return None
+
+
+def _without_turn_end(template: ChatTemplate, text: str) -> str:
+    """Some templates begin the next turn too, and some end one with calls in a tag of its own."""
+    turn_end = shape_of(template).turn_end.strip()
+    last = max(text.rfind(name) for name in (NAME, *NAMES))
+    cuts = [text.find(tag, max(last, 0)) for tag in _turn_tags(template)]
+    cuts += [text.rindex(turn_end)] if turn_end and text.rstrip().endswith(turn_end) else []
+    if (cut := min((at for at in cuts if at >= 0), default=None)) is not None:
+        return text[:cut]
+    tag = (TAG.findall(text) or [""])[-1]
+    is_own = "eos" in tag or (turn_end and not re.search("/|end", tag, re.IGNORECASE))
+    return text[: text.rindex(tag)] if tag and is_own and text.rstrip().endswith(tag) else text
+
+
+@remembered
+def _turn_tags(template: ChatTemplate) -> set[str]:
+    """The tags that end or begin a turn, and are no part of a call."""
+    shape, call = shape_of(template), written_calls(template, _STRINGS).rpartition(VALUE)[0]
+    tags = {*TAG.findall(shape.turn_end + shape.prompt), template.tokenizer.eos_token}
+    return {tag for tag in tags if tag and tag not in call}
+
+
+def _endings(template: ChatTemplate, texts: list[str]) -> tuple[str, ...]:
+    """What may follow the last call. A model writes the turn's first end tag unless that is EOS."""
+    endings = []
+    for text in texts:
+        bare = _without_turn_end(template, text)
+        endings += [bare.rstrip(), bare, bare + leading_tag(text[len(bare) :])]
+    return tuple(dict.fromkeys(endings))
+
+
+def _styles(calls: _Calls, start: int, tail: str) -> Iterator[ArgumentStyle]:
+    """The arguments begin at `start` of a call's text, and `tail` follows them."""
+    frames: dict[Frame, str] = {}  # with the value as it is written
+    first = ""
+    for kind, value, pattern in _SAMPLES:
+        text = calls.text(dict.fromkeys(KEYS, value))[start:].removesuffix(tail)
+        whole = rf"(.*?){KEYS[0]}(.*?)({pattern})((?:(?!{pattern}).)*?){KEYS[1]}\2\3(.*)"
+        if found := re.fullmatch(whole, text, re.DOTALL):
+            first = first or found[1]
+            frames[Frame(kind, found[2], (found[4], found[5]))] = found[3]
+    by_kind = {frame.kind: frame for frame in frames}
+    empty = calls.text({})[start:].removesuffix(tail)
+    if not (first and empty and {"string", "number"} <= by_kind.keys()):
+        return
+    if not all(text for frame in frames for text in (frame.before, *frame.after)):
+        return
+    # Some templates leave out an argument that is None.
+    listed = (*frames, *([] if "null" in by_kind else [replace(by_kind["number"], kind="null")]))
+    string, capitalized = by_kind["string"], "True" in frames.values()
+    mark = leading_tag(string.after[1])
+    marks = [mark] if mark and string.before.endswith(mark) else []
+    is_quoted = string.before[-1] in "'\"" and string.after[1][0] == string.before[-1]
+    for escapes in (True, False) if is_quoted else (False,):
+        for nested in (*marks, "json", "python"):
+            yield ArgumentStyle(first, empty, listed, escapes, nested, capitalized)
+
+
+def _reads_back(template: ChatTemplate, format: str | CallFormat, *arguments: Any) -> bool:
+    schema = {"properties": {key: {"type": kind} for key, kind in _TYPES.items()}}
+    order = "any" if isinstance(format, CallFormat) and format.sorts_keys else "declared"
+    tools = read_tools([{"name": name, "parameters": schema} for name in NAMES], "flexible", order)
+    spec = ReplySpec(None, Calling(tools, format, True, True, tools), None, ())
+    text = _without_turn_end(template, written_calls(template, *arguments))
+    try:
+        constraint = CompiledConstraint(spec, _bytes(template), "llguidance", _STOPS, None)
+        found = constraint.outputs.parse_text(text.strip() if leading_tag(text.strip()) else text)
+    except ConstraintError:
+        return False
+    return bool(found == list(map(ToolCall, NAMES, arguments)))
+
+
+@remembered
+def _bytes(template: ChatTemplate) -> Vocabulary:
+    """For checks of text, which need none of a real vocabulary's tables."""
+    return Vocabulary([*(bytes([byte]) for byte in range(256)), b""])
