@@ -60,9 +60,13 @@ _TYPES = dict(
 def learn(template: ChatTemplate) -> str | CallFormat | None:
     """None unless a format is found that admits the template's calls and reads them back."""
     for format in _candidates(template):
-        replies = [[_HARD], [{}], *([] if format.separator is None else [[_HARD, {"count": 1}]])]
-        for one in filter(None, (known.name_of(format), known.with_variants(format))):
-            if all(_reads_back(template, one, *arguments) for arguments in replies):
+        replies: list[list[Any]] = [
+            [_HARD],
+            [{}],
+            *([] if format.separator is None else [[_HARD, {"count": 1}]]),
+        ]
+        for one in (known.name_of(format), known.with_variants(format)):
+            if one and all(_reads_back(template, one, *arguments) for arguments in replies):
                 return one
     return None
 

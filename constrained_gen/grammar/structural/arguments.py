@@ -126,7 +126,7 @@ class Cursor:
     @property
     def json(self) -> bytes:
         """As far as all readings agree."""
-        return os.path.commonprefix([one.json or b"" for one in self.readings])  # noqa: RUF071
+        return os.path.commonprefix([one.json or b"" for one in self.readings]) or b""  # noqa: RUF071
 
     @property
     def literals(self) -> list[bytes]:

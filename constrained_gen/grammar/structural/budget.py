@@ -48,8 +48,8 @@ class ReplyBudget(Budget):
             kept |= table.fitting(room - _surcharge(matcher), self._ids)
         for token, cost in matcher.verdicts.items():
             put(kept, token, cost <= room)
-        if (token := self._held_token(matcher, room)) is not None:
-            put(kept, token, True)
+        if (held := self._held_token(matcher, room)) is not None:
+            put(kept, held, True)
         row &= kept
 
     def _held_token(self, matcher: ReplyMatcher, room: float) -> int | None:

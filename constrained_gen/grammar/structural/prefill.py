@@ -34,7 +34,7 @@ def output_in(text: str, reply: CompiledReply) -> str:
             return "" if is_free else begun
     begun = text.lstrip()
     opens = begun[0] in "{[" and (is_json or bool(spec.calling))
-    opens = opens or (grammar.prefilled(encoded(begun[0])) and not _WORDS.fullmatch(begun))
+    opens = opens or bool(grammar.prefilled(encoded(begun[0])) and not _WORDS.fullmatch(begun))
     opens = opens or any(begun.startswith(name.decode()) for name in reply.names.values())
     if opens or (inner[:1] == "{" and inner[-1] != "}"):
         raise ConstraintError(

@@ -112,7 +112,8 @@ def _nested(style: ArgumentStyle, whitespace: str) -> Rules:
     kinds = ("number", "boolean", "null", "array", "object")
     python = style.nested == "python"
     lines: list[Items] = [(b"\n", "1 spaces")] if whitespace == "flexible" else []
-    space: list[Items] = {"compact": [()], "single_line": [(b" ",)]}.get(whitespace, [(), (b" ",)])
+    space: list[Items] = [] if whitespace == "single_line" else [()]
+    space += [] if whitespace == "compact" else [(b" ",)]
     return {
         "value": [*(value for kind in kinds for value in _values(kind, python)), *strings],
         "items": [(Emit(b"]"), b"]"), ("value", "more items")],

@@ -53,7 +53,7 @@ class TokenTables:
         labels, examples = spelt.sort(_Key(state, NOTHING, False, False), _steps)
         by_label = np.full((len(examples) + 1, 2), math.nan)
         alone = list(vocabulary.openings) if first and state.part else []
-        alone += np.flatnonzero(spelt.blank).tolist() if first else []
+        alone += spelt.blank.tolist() if first else []
         doubtful: list[int] = []
         for label, example in enumerate(examples, 1):
             if _is_doubtful(state, spelt.data[example]):
