@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import os
-from collections.abc import AsyncGenerator, Generator, Iterable, Sequence
+from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
 from contextlib import aclosing
 from typing import Any
 
@@ -71,9 +71,13 @@ class LLM:
         options: Iterable[str],
         *,
         eos_token_id: int | Sequence[int] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        images: Any = None,
+        split_special_tokens: bool = True,
     ) -> Any:
         """As `constrained_gen.rank`."""
-        return run_ranking(self._executor, prompt, options, eos_token_id)
+        prompting = chat_template_kwargs, images, split_special_tokens
+        return run_ranking(self._executor, prompt, options, eos_token_id, *prompting)
 
     async def agenerate(self, prompts: Prompts, constraint: Any = None, **kwargs: Any) -> Any:
         """`generate`, awaited. Cancelling the task ends its rows."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from constrained_gen.api.waiting import run_with_bar
 from constrained_gen.chat import media
 from constrained_gen.chat import prompts as prompting
 from constrained_gen.chat.prompts import Prompt
-from constrained_gen.chat.reply_start import ReplyStarts
+from constrained_gen.chat.reply_start import ReplyStart, ReplyStarts
 from constrained_gen.chat.templates import ChatTemplate
 from constrained_gen.errors import ConstraintError
 from constrained_gen.grammar.tokens import token_classes
@@ -34,13 +34,20 @@ def rank(
     *,
     eos_token_id: int | Sequence[int] | None = None,
     max_memory: int | str | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+    images: Any = None,
+    split_special_tokens: bool = True,
 ) -> Any:
     """A list of `(option, probability)`, best first; for a list of prompts, one such list each.
 
     An option's probability is that of the model writing it and then ending, among these options.
     `eos_token_id` replaces the ids that count as the end. `max_memory` limits the KV cache.
+    The other keywords are as in `generate`.
     """
-    return run_ranking(Executor(model, tokenizer, max_memory), prompt, options, eos_token_id)
+    executor, templating = Executor(model, tokenizer, max_memory), chat_template_kwargs
+    return run_ranking(
+        executor, prompt, options, eos_token_id, templating, images, split_special_tokens
+    )
 
 
 def run_ranking(
@@ -48,34 +55,56 @@ def run_ranking(
     prompt: Prompt | Sequence[Prompt],
     options: Iterable[str],
     eos_token_id: int | Sequence[int] | None,
+    templating: Mapping[str, Any] | None = None,
+    images: Any = None,
+    split_special_tokens: bool = True,
 ) -> Any:
     model, tokenizer = executor.model, executor.tokenizer
     with executor.preparing():
         listed, single = prompting.split(prompt)
         texts = distinct_options(options, "rank", "All prompts share one list.")
-        if media.is_in(listed):
-            raise TypeError("rank() takes only text. For images, use generate() with choice().")
+        if has_media := images is not None or media.is_in(listed):
+            listed = [*media.with_media(listed, images, "image")]
+        chats = prompting.chats_for(
+            listed, [None] * len(listed), templating or {}, split_special_tokens
+        )
         settings = Settings(model, {"cache_implementation": "dynamic"})
         ends = stops(tokenizer, model, eos_token_id)
         ids = token_classes(Vocabulary.of(tokenizer), ends, head_width(model))
-        reader = ReplyStarts(ChatTemplate(tokenizer), ids, settings.encoder_decoder)
+        template = ChatTemplate(tokenizer, (templating or {}).get("chat_template"))
+        reader = ReplyStarts(template, ids, settings.encoder_decoder)
+        if has_media and settings.encoder_decoder:
+            raise TypeError(
+                "rank() takes no images for an encoder-decoder model. Use generate() with choice()."
+            )
+
+        def encode(chat: prompting.Chat) -> dict[str, Any]:
+            return media.encode([chat], tokenizer, 0, "left", model.dtype, reader.answer_start)
+
+        def opening(chat: prompting.Chat) -> ReplyStart:
+            # Pixels are not kept, since those of many prompts would fill the memory.
+            expanded = encode(chat)["input_ids"][0].tolist() if has_media else None
+            start = reader.opening(chat)
+            return start._replace(ids=expanded or start.ids)
 
         # Everything is checked before the first forward pass.
-        starts = [reader.opening(prompting.Chat(one, {})) for one in listed]
+        starts = list(map(opening, chats))
         spellings = {gaps: reader.spellings(texts, gaps) for gaps in {one.gaps for one in starts}}
         rows = {gaps: [row for some in spelt for row in some] for gaps, spelt in spellings.items()}
         longest = max((len(row) for some in rows.values() for row in some), default=0)
         for index, start in enumerate(starts):
             _check_fit(settings, index, start.ids, longest)
         guard(model)
-        submit = executor.submitter(max((len(one.ids) for one in starts), default=0) + longest)
+        length = max((len(one.ids) for one in starts), default=0) + longest
+        submit = "images" if has_media else executor.submitter(length)
 
     eos, totals = sorted(ids.eos), list[torch.Tensor]()
     work = [(start.ids, rows[start.gaps]) for start in starts]
 
     def on_stock() -> Steps:
         for index, (context, continuations) in enumerate(work):
-            totals.append(log_probabilities(model, context, continuations, eos))
+            inputs = encode(chats[index]) if has_media else {}
+            totals.append(log_probabilities(model, context, continuations, eos, inputs))
             yield [index]
 
     steps = on_stock() if isinstance(submit, str) else score(work, eos, submit, totals)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import groupby
 from typing import Any
 
@@ -56,7 +56,14 @@ def with_media(prompts: list[Any], items: Any, kind: str) -> list[Chat]:
 
 
 def encode(
-    chats: list[prompting.Chat], processor: Any, pad: int, side: str, dtype: torch.dtype
+    chats: list[prompting.Chat],
+    processor: Any,
+    pad: int,
+    side: str,
+    dtype: torch.dtype,
+    answer_start: Callable[
+        [prompting.Chat, ChatTemplate, str], tuple[int, str]
+    ] = prompting.answer_start,
 ) -> dict[str, Any]:
     """The model's inputs for chats whose prompts come from `with_media`."""
     if text_tokenizer(processor) is processor:
@@ -71,18 +78,18 @@ def encode(
     if any(one != options[0] for one in options):
         raise ValueError("Prompts with images share one list of tools. Make a call for each.")
     ours = {"tokenize": True, "return_dict": True, "return_tensors": "pt"}
-    inputs = dict(
-        processor.apply_chat_template(list(messages), padding=len(chats) > 1, **ours, **options[0])
-    )
+    ours |= {"padding": True} if len(chats) > 1 else {}
+    inputs = dict(processor.apply_chat_template(list(messages), **ours, **options[0]))
     # The processor pads on its tokenizer's side, which is the caller's to set.
     shape, rows = inputs["input_ids"].shape, []
     for index, mask in enumerate(inputs["attention_mask"].bool()):
         ids, text = inputs["input_ids"][index], template.render(messages[index], **options[0])
         check_nothing_is_lost(messages[index], text)
         pairs = list(zip(ids[mask].tolist(), mask.nonzero()[:, 0].tolist(), strict=True))
-        cut, added = prompting.answer_start(chats[index], template, text)
-        if added:
-            more = tokenization.encode(template, [added.removeprefix(text[len(text) - cut :])])[0]
+        cut, added = answer_start(chats[index], template, text)
+        # A last space belongs to the answer's first token.
+        if added := added.removeprefix(text[len(text) - cut :]).removesuffix(" "):
+            more = tokenization.encode(template, [added])[0]
             pairs += [(token, pairs[-1][1]) for token in more]
         rows.append(torch.tensor(_with_text_restored(pairs, template)))
     table = _padded(rows, side)

@@ -111,14 +111,18 @@ def render(chat: Chat, template: ChatTemplate) -> str:
     return chat.prompt
 
 
+def is_new_turn(chat: Chat) -> bool:
+    continues = chat.options.get("continue_final_message")
+    return bool(chat.options.get("add_generation_prompt", not continues))
+
+
 def answer_start(chat: Chat, template: ChatTemplate, text: str) -> tuple[int, str]:
     """What puts a constrained answer in its place: characters to take off, and text to add.
 
     That is behind a block of thinking that the template opens, and in the channel for answers.
     """
-    constraint, options = chat.constraint, chat.options
-    is_new_turn = options.get("add_generation_prompt", not options.get("continue_final_message"))
-    if constraint is None or constraint.thinking or not is_new_turn:
+    constraint = chat.constraint
+    if constraint is None or constraint.thinking or not is_new_turn(chat):
         return 0, ""
     shape = shape_of(template)
     cut, closing = shape.closing(text)
@@ -131,7 +135,7 @@ def template_inputs(
     """The messages and keywords for `apply_chat_template`. A processor needs them `in_parts`."""
     prompt, options, constraint = chat[:3]
     messages = standardized([message("user", prompt)] if isinstance(prompt, str) else prompt)
-    options = {"add_generation_prompt": not options.get("continue_final_message"), **options}
+    options = {"add_generation_prompt": is_new_turn(chat), **options}
     if constraint and constraint.asks_to_think:
         options = {**thinking_switches(template), **options}
     calling, tools = (constraint.calling, constraint.tools) if constraint else (None, None)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from constrained_gen.chat import tokenization
-from constrained_gen.chat.prompts import Chat, render, token_ids
+from constrained_gen.chat.prompts import Chat, is_new_turn, render, token_ids
 from constrained_gen.chat.reply_shape import shape_of
 from constrained_gen.chat.templates import ChatTemplate
 from constrained_gen.errors import ConstraintError
@@ -38,26 +38,28 @@ class ReplyStarts:
             ids = token_ids([chat], template.owner or template.tokenizer)[0]
             return ReplyStart(ids, (" " if self._drops_space else "",))
         text, plain = render(chat, template), template.owner is None
-        if not chat.options.get("continue_final_message"):
-            text = self.before_answer(text)
+        cut, added = self.answer_start(chat, template, text)
+        text = text[: len(text) - cut] + added
         # The template or the tokenizer may put a space here. It belongs to the reply's first token.
         ids, probed = tokenization.encode(template, [text.removesuffix(" "), text + _PROBE])
         spaced = self._bytes(probed[-8:]).rstrip(b"\xff").endswith(f" {_PROBE}".encode())
         gaps: tuple[str, ...] = (" " if spaced else "",)
-        if (plain or chat.options.get("continue_final_message")) and not text[-1:].isspace():
+        if (plain or not is_new_turn(chat)) and not text[-1:].isspace():
             gaps = ("", " ")  # "Answer:" wants a space, an opening quote or Chinese text does not
         return ReplyStart(ids, gaps)
 
-    def before_answer(self, text: str) -> str:
-        """A prompt, and what the template writes between such a one and a finished answer.
+    def answer_start(self, chat: Chat, template: ChatTemplate, text: str) -> tuple[int, str]:
+        """As `prompts.answer_start`, but with all that the template writes before an answer.
 
         That may be a space, an empty thinking block or the name of a channel.
         """
-        shape = shape_of(self._template)
+        if not is_new_turn(chat):
+            return 0, ""
+        shape, own = shape_of(template), ""
         if text.endswith(shape.prompt) and shape.before_answer.startswith(shape.prompt):
-            text += shape.before_answer[len(shape.prompt) :]
-        cut, closing = shape.closing(text)
-        return text[: len(text) - cut] + closing
+            own = shape.before_answer[len(shape.prompt) :]
+        cut, closing = shape.closing(text + own)
+        return max(0, cut - len(own)), own[: max(0, len(own) - cut)] + closing
 
     def spellings(self, options: list[str], gaps: tuple[str, ...]) -> list[list[list[int]]]:
         """For each option, the rows of tokens that count as it. No row counts for two."""

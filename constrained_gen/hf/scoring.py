@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -23,11 +23,18 @@ PASS_TOKENS = 2048
 
 
 def log_probabilities(
-    model: Any, prompt: list[int], rows: Sequence[Sequence[int]], eos: Sequence[int]
+    model: Any,
+    prompt: list[int],
+    rows: Sequence[Sequence[int]],
+    eos: Sequence[int],
+    inputs: Mapping[str, Any] | None = None,
 ) -> torch.Tensor:
-    """For each row, the log-probability that the model writes it and then any of `eos`."""
+    """For each row, the log-probability that the model writes it and then any of `eos`.
+
+    `inputs` are the processor's, for a prompt with images.
+    """
     with torch.no_grad():
-        reader = _read(model, prompt)
+        reader = _WithImages(model, inputs) if inputs else _read(model, prompt)
         totals = torch.empty(len(rows), dtype=torch.float64)
         # Longest first: little padding, and a lack of memory shows at once.
         pending = sorted(range(len(rows)), key=lambda index: -len(rows[index]))
@@ -146,6 +153,34 @@ class _Repeated(_Reader):
                 module.recurrent_states = None
         keep = _last(self._model, count)
         output = self._model(input_ids=whole, use_cache=False, return_dict=True, **keep)
+        logits: torch.Tensor = output.logits
+        return logits[:, -count:]
+
+
+class _WithImages(_Reader):
+    """One row at a time, with the whole prompt. Families differ in how they batch pixels, and in
+    the positions that follow an image, so only that is right for all."""
+
+    def __init__(self, model: Any, inputs: Mapping[str, Any]):
+        super().__init__(model)
+        self._inputs = {
+            name: value.to(self.device) if isinstance(value, torch.Tensor) else value
+            for name, value in inputs.items()
+        }
+        self._row_tokens = PASS_TOKENS
+
+    def logits(self, ids: torch.Tensor) -> torch.Tensor:
+        inputs, prompt = dict(self._inputs), self._inputs["input_ids"]
+        for name, value in self._inputs.items():
+            is_per_token = getattr(value, "shape", ())[:2] == prompt.shape
+            if is_per_token and name.endswith(("_ids", "attention_mask")):
+                # The answer is text, like the prompt's end.
+                last = value[:, -1:].expand(-1, ids.shape[1], *value.shape[2:])
+                inputs[name] = torch.cat([value, last], dim=1)
+        inputs["input_ids"], count = torch.cat([prompt, ids], dim=1), ids.shape[1] + 1
+        output = self._model(
+            **inputs, use_cache=False, return_dict=True, **_last(self._model, count)
+        )
         logits: torch.Tensor = output.logits
         return logits[:, -count:]
 

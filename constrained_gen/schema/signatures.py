@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import inspect
+import re
+import textwrap
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,6 +14,11 @@ import pydantic
 from pydantic.fields import FieldInfo
 
 from constrained_gen.errors import UnsupportedSchema
+
+_ARGUMENTS = re.compile(
+    r"^( *)(?:Args|Arguments|Parameters|Attributes): *\n((?:\1 +\S.*\n?| *\n)+)", re.MULTILINE
+)
+_ENTRY = re.compile(r"(\w+) *(?:\([^:]*\))? *:(.*)", re.DOTALL)
 
 
 def model_of(function: Callable[..., Any]) -> type[pydantic.BaseModel]:
@@ -53,3 +60,16 @@ def keywords_for(function: Callable[..., Any], found: pydantic.BaseModel) -> dic
         for key, one in zip(type(found).model_fields, parameters, strict=True)
         if key in found.model_fields_set or isinstance(one.default, FieldInfo)
     }
+
+
+def read_docstring(docstring: str, names: Collection[str]) -> tuple[str, dict[str, str]]:
+    """It without the section that describes `names`, and their descriptions. Google's style."""
+    if re.match(r"Args: *\n\S", docstring):  # `cleandoc` has taken the indentation of such a one
+        docstring = docstring.replace("\n", "\n  ")
+    found = _ARGUMENTS.search(docstring)
+    if found is None:
+        return docstring, {}
+    entries = map(_ENTRY.fullmatch, re.split(r"\n(?=\S)", textwrap.dedent(found[2]).strip()))
+    described = {one[1]: " ".join(one[2].split()) for one in entries if one and one[1] in names}
+    rest = (docstring[: found.start()].strip(), docstring[found.end() :].strip("\n"))
+    return ("\n\n".join(filter(None, rest)) if described else docstring), described

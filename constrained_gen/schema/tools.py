@@ -15,7 +15,7 @@ import pydantic
 
 from constrained_gen.errors import ConstraintError, UnsupportedSchema
 from constrained_gen.schema import limits
-from constrained_gen.schema.signatures import keywords_for, model_of
+from constrained_gen.schema.signatures import keywords_for, model_of, read_docstring
 from constrained_gen.schema.sources import json_spec
 from constrained_gen.schema.specs import JsonSpec
 from constrained_gen.schema.text import is_unicode
@@ -43,14 +43,19 @@ class Tool:
 
     def listing(self) -> dict[str, Any]:
         """The tool as chat templates take it."""
+        description = self.description
         if callable(self.source):
             schema = pydantic.TypeAdapter(self._typed.python_type).json_schema()
             if "$ref" in schema:  # a model that holds itself; templates look for `properties`
                 schema |= schema["$defs"][schema.pop("$ref").rpartition("/")[2]]
             schema = {k: v for k, v in schema.items() if k not in ("title", "description")}
+            properties = schema.get("properties", {})
+            description, described = read_docstring(description, properties)
+            for name, text in described.items():
+                properties[name] = {"description": text} | properties[name]
         else:
             schema = json.loads(self.source)
-        function = {"name": self.name, "description": self.description, "parameters": schema}
+        function = {"name": self.name, "description": description, "parameters": schema}
         return {"type": "function", "function": function}
 
     @cached_property

@@ -289,7 +289,7 @@ def test_a_model_on_another_device():
         ("a", ["\ud800"], ValueError, "surrogate"),
         (["a", ""], ["x"], ValueError, "Prompt 1 is empty"),
         ([{"role": "user", "content": "a"}], ["x"], ValueError, "no chat template"),
-        ([{"role": "user", "content": [{"type": "image"}]}], ["x"], TypeError, "only text"),
+        ([{"role": "user", "content": [{"type": "image"}]}], ["x"], TypeError, "AutoProcessor"),
     ],
 )
 def test_bad_input(model, tokenizer, prompt, options, error, message):
@@ -304,3 +304,12 @@ def test_bad_models(tokenizer):
     model.lm_head.weight.data.fill_(math.nan)
     with pytest.raises(cg.ConstraintError, match="NaN"):
         cg.rank(model, tokenizer, "a", ["x", "y"])
+
+
+def test_chat_template_kwargs_reach_the_template():
+    tokenizer = toys.byte_level()
+    model = toys.tiny_model(tokenizer)
+    tokenizer.chat_template = "{{ mood }}{{ messages[0].content }}"
+    given = cg.rank(model, tokenizer, "b", ["x", "y"], chat_template_kwargs={"mood": "a"})
+    assert given == cg.rank(model, tokenizer, "ab", ["x", "y"])
+    assert given != cg.rank(model, tokenizer, "b", ["x", "y"])

@@ -93,6 +93,25 @@ def test_smolvlm_in_our_generate_sees_each_image(vlm):
     assert [result.path_reason for result in results] == [None, None]
 
 
+def test_smolvlm_ranks_by_the_image(vlm):
+    model, processor = vlm
+    question, options = "What is the colour of this image? Answer with one word.", ["Red.", "Blue."]
+    blue = Image.new("RGB", (64, 64), "blue")
+    rankings = cg.rank(*vlm, [chat("red", question), question], options, images=[None, blue])
+    assert [ranking[0][0] for ranking in rankings] == options
+
+    def score(option):
+        reply = {"role": "assistant", "content": [{"type": "text", "text": option}]}
+        wanted = {"tokenize": True, "return_dict": True, "return_tensors": "pt"}
+        inputs = processor.apply_chat_template([*chat("red", question), reply], **wanted)
+        # The word, its full stop and the end of the turn, which a line break follows.
+        ids, logits = inputs["input_ids"][0, -4:-1], model(**inputs).logits[0, -5:-2]
+        return logits.log_softmax(-1)[range(3), ids].sum()
+
+    expected = torch.stack([score(option) for option in options]).softmax(0)[0].item()
+    assert rankings[0][0][1] == pytest.approx(expected, abs=1e-3)
+
+
 def test_images_need_a_processor(model, tokenizer):
     with pytest.raises(TypeError, match="AutoProcessor"):
         cg.generate(model, tokenizer, chat("red"), COLOUR)

@@ -202,3 +202,22 @@ def test_defaults_that_are_fields_and_types_in_quotes(tokenizer):
 def test_a_function_is_no_schema_and_is_never_run(model, tokenizer, source):
     with pytest.raises(TypeError, match="use tool_call"):
         cg.generate(model, tokenizer, "a", source)
+
+
+def test_a_docstrings_args_describe_the_parameters(tokenizer):
+    def book(city: str, nights: int = 1, note: str = ""):
+        """Book a room.
+
+        Args:
+            city: Where to stay,
+                as in: Oslo.
+            nights (int, optional): How long.
+
+        Returns:
+            A number.
+        """
+
+    function = cg.tool_call([book], tokenizer).tools[0]["function"]
+    described = {k: v.get("description") for k, v in function["parameters"]["properties"].items()}
+    assert described == {"city": "Where to stay, as in: Oslo.", "nights": "How long.", "note": None}
+    assert function["description"] == "Book a room.\n\nReturns:\n    A number."

@@ -8,7 +8,7 @@ import os
 import string
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from constrained_gen.grammar.structural.styles import (
     NUMERALS,
@@ -20,7 +20,9 @@ from constrained_gen.grammar.structural.styles import (
     write,
 )
 from constrained_gen.schema import limits
+from constrained_gen.schema.language.graph import ArrayRule, Rule
 from constrained_gen.schema.language.language import Language
+from constrained_gen.schema.language.machine import OPENED, State
 from constrained_gen.schema.language.position import Position
 from constrained_gen.schema.regular.terms import Words
 
@@ -33,6 +35,7 @@ _ESCAPED = bytes([*range(32), *b'"\\'])
 _NAME = frozenset([*(string.ascii_letters + string.digits + "_-.").encode(), *range(128, 256)])
 _HEX = string.hexdigits.encode()
 _ANY_BYTE = 2**256 - 1
+DISTINCT_TOKENS = 3  # enough to make a key or a string unlike all earlier ones
 
 
 class Reading(NamedTuple):
@@ -111,17 +114,15 @@ class Cursor:
             if not readings or not readings[0].items:
                 break
             moved = [new for old in readings for new in _step(old, byte)]
-            stays = any(isinstance(one.items[0], Characters) for one in moved if one.items)
-            stays = stays and any(isinstance(one.items[0], Characters) for one in readings)
             before, readings = readings, self.reader.settled(moved)
-            is_doubtful = is_doubtful or (not stays and _any_sensitive(before + readings))
+            is_doubtful = is_doubtful or _may_repeat(before, byte, moved, readings)
         readings = tuple(one for one in readings if one.json is None or _rest(one) is not None)
         return Cursor(self.reader, readings, is_doubtful) if readings else None
 
     @property
     def is_sensitive(self) -> bool:
         """Whether what may follow depends on earlier keys or items."""
-        return _any_sensitive(self.readings)
+        return any(one.position.state.sensitive for one in self.readings)
 
     @property
     def json(self) -> bytes:
@@ -158,7 +159,10 @@ class Cursor:
 
     @property
     def cost(self) -> float:
-        return math.inf if self.ending is None else self.reader.count(self.ending)
+        """The tokens that are enough to finish. Only an exact cursor knows which keys are used."""
+        is_unsure = self.is_sensitive and self.readings[0].json is None
+        margin = DISTINCT_TOKENS * is_unsure
+        return math.inf if self.ending is None else self.reader.count(self.ending) + margin
 
     def repeats(self) -> Iterator[bytes]:
         """The texts that would make the open string or key the same as an earlier one."""
@@ -174,8 +178,36 @@ def _rest(reading: Reading) -> bytes | None:
     return position.finish() if position.scan else position.state.completion
 
 
-def _any_sensitive(readings: tuple[Reading, ...]) -> bool:
-    return any(one.position.state.sensitive for one in readings)
+def _may_repeat(
+    before: tuple[Reading, ...], byte: int, moved: list[Reading], after: tuple[Reading, ...]
+) -> bool:
+    """Whether the byte may end a key, or is outside the text of a string among distinct members."""
+    texts = _in_text(before)
+    # Whitespace between a comma and a key without quotes decides nothing.
+    if texts and (_in_text(moved) or (byte in b" \n" and _in_text(after))):
+        return False
+    if any(one.position.state.sensitive for one in texts):
+        return True
+    return any(_counts_distinct(one.position.state) for one in before + after)
+
+
+def _in_text(readings: Iterable[Reading]) -> list[Reading]:
+    return [one for one in readings if one.items and isinstance(one.items[0], Characters)]
+
+
+def _counts_distinct(state: State) -> bool:
+    """Whether it is inside an array of unique items, or an object that needs more keys."""
+    if state.sensitive and "distinct" not in state.notes:
+        state.notes["distinct"] = any(
+            (place[0] >= OPENED and _needs_distinct(*place[1:]))
+            or (parent is not None and _counts_distinct(parent))
+            for place, parent in state.threads
+        )
+    return state.sensitive and bool(state.notes["distinct"])
+
+
+def _needs_distinct(rule: Rule, members: Any) -> bool:
+    return rule.unique if isinstance(rule, ArrayRule) else bool(members[1] < rule.low)
 
 
 def _emitted(reading: Reading, data: bytes, items: Items) -> list[Reading]:

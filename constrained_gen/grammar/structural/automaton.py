@@ -74,10 +74,14 @@ class Automaton:
     def text_cost(self, term: Term, stage: Stage) -> float:
         """The same for a text and then `stage`. Consecutive texts are tokenized as one."""
         text = shortest(term) or b""
-        while isinstance(stage, Text | Commit):
-            text += shortest(stage.term) or b"" if isinstance(stage, Text) else b""
-            stage = stage.next
-        return self._speller.count(text) + self.cost(stage)
+        while True:
+            if isinstance(stage, Text | Commit):
+                text += shortest(stage.term) or b"" if isinstance(stage, Text) else b""
+                stage = stage.next
+            elif isinstance(stage, Alternatives) and stage.is_trie:
+                stage = min(stage.options, key=self.cost)
+            else:
+                return self._speller.count(text) + self.cost(stage)
 
     def _cost(self, stage: Stage) -> float:
         if isinstance(stage, Text | Commit):

@@ -6,10 +6,9 @@ import math
 
 from constrained_gen.grammar.backends.base import TokenBitmask
 from constrained_gen.grammar.state import Budget, GrammarState, Ranking
+from constrained_gen.grammar.structural.arguments import DISTINCT_TOKENS
 from constrained_gen.grammar.structural.matcher import ReplyGrammar, ReplyMatcher
 from constrained_gen.masks.bits import put
-
-_DISTINCT = 4  # tokens
 
 
 class ReplyBudget(Budget):
@@ -96,7 +95,7 @@ def _surcharge(matcher: ReplyMatcher) -> float:
     state, arguments = matcher.current.state, matcher.current.arguments
     if not (state and arguments and arguments.cursor.is_sensitive):
         return 0
-    return max(0, matcher.cost - state.cost) + _DISTINCT
+    return max(0, matcher.cost - state.cost + DISTINCT_TOKENS)
 
 
 def _matcher(state: GrammarState) -> ReplyMatcher:

@@ -20,6 +20,7 @@ from constrained_gen.grammar.structural.stages import (
     Stage,
     Tags,
     Text,
+    one_of,
 )
 from constrained_gen.schema.regular.patterns import parse
 from constrained_gen.schema.regular.terms import Term, cat, literal, optional
@@ -104,13 +105,14 @@ class CallFormats:
 
     def _mistral_v11(self) -> CallStarts:
         after = Alternatives([END], loops=True)
-        call_id, named = parse(_CALL_ID), Alternatives([])
+        call_id, names = parse(_CALL_ID), dict[str, Stage]()
         for tool in self._tools:
             if "[" in str(tool.tool):
                 raise ConstraintError(f"Mistral's format has no [ in a name. Rename {tool.tool!r}.")
             rest = self._tags.exact("[ARGS]", Part(tool, after))
             with_id = self._tags.exact("[CALL_ID]", Text(call_id, rest))
-            named.options.append(Text(literal(str(tool.tool)), Alternatives([rest, with_id])))
+            names[str(tool.tool)] = Alternatives([rest, with_id])
+        named = one_of(names)
         if self._parallel:
             after.options.append(self._tags.exact("[TOOL_CALLS]", named))
         return self._after_tag("[TOOL_CALLS]", named)
@@ -133,15 +135,15 @@ class CallFormats:
     def _named(self, key: str, then: Stage) -> Stage:
         """A tool's name, then `key` and that tool's arguments."""
         between = cat(self._comma, self._key(key))
-        options: list[Stage] = []
+        names: dict[str, Stage] = {}
         for tool in self._tools:
-            name = literal(json.dumps(tool.tool, ensure_ascii=False))
+            name = json.dumps(tool.tool, ensure_ascii=False)
             part = Text(self._spacing, Part(tool, then))
             if self._beside_answer:
-                options.append(Text(name, Text(between, Commit(Event.CALL, part))))
+                names[name] = Text(between, Commit(Event.CALL, part))
             else:
-                options.append(Text(name, Commit(Event.CALL, Text(between, part))))
-        return Text(self._spacing, Alternatives(options))
+                names[name] = Commit(Event.CALL, Text(between, part))
+        return Text(self._spacing, one_of(names))
 
     def _after_tag(self, tag: str, call: Stage) -> CallStarts:
         call = Commit(Event.CALL, call)

@@ -28,6 +28,7 @@ from constrained_gen.grammar.structural.stages import (
     Stage,
     Tags,
     Text,
+    one_of,
 )
 from constrained_gen.grammar.structural.styles import Rules, rules_of
 from constrained_gen.grammar.tokens import TokenClasses
@@ -59,10 +60,10 @@ def call_starts(
         bodies = [Commit(Event.CALL, part) for part in parts]
 
     def calls(before: str, head: str) -> Stage:
-        pairs = zip(calling.tools, bodies, strict=True)
         is_quoted = (format.opening + head).partition(NAME)[0].endswith('"') and not format.style
-        named = [_filled(head, _spelt(one.name, is_quoted), tags, body) for one, body in pairs]
-        return _filled(before, "", tags, Alternatives(named))
+        pairs = zip((_spelt(one.name, is_quoted) for one in calling.tools), bodies, strict=True)
+        named = {name: _filled(head[1:], name, tags, body) for name, body in pairs}
+        return _filled(before, "", tags, one_of(named))
 
     separator = format.separator
     if calling.parallel and separator is not None and tags.before_eos(separator) == separator:

@@ -10,7 +10,7 @@ from constrained_gen.grammar.structural.layout import Mode
 from constrained_gen.grammar.structural.planner import CompiledReply
 from constrained_gen.schema.specs import JsonSpec
 
-_WORDS = re.compile(r"[^\W\d_][^{\[]*([\s:])[^{\[]*", re.DOTALL)
+_WORDS = re.compile(r"[^\W\d_][^\s:]*[\s:].*", re.DOTALL)
 _BRACKET = re.compile(r'"(?:[^"\\\n]|\\.)*"|[\[\]{}]')
 
 

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
+from itertools import groupby
+from operator import itemgetter
 
 from constrained_gen.grammar.structural.arguments import Cursor
 from constrained_gen.grammar.structural.inner import InnerGrammar
 from constrained_gen.grammar.tokens import Speller
-from constrained_gen.schema.regular.terms import Term, literal
+from constrained_gen.schema.regular.terms import Term, literal, words
 
 
 class Event(Enum):
@@ -41,6 +44,7 @@ class Tag:
 class Alternatives:
     options: list[Stage]
     loops: bool = False  # then only the first option leads out
+    is_trie: bool = False  # a node of one, in the middle of a text
 
 
 @dataclass(eq=False)
@@ -85,6 +89,22 @@ class End:
 
 END = End()
 Stage = Text | Tag | Alternatives | FreeText | Commit | Part | Arguments | End
+
+
+def one_of(texts: Mapping[str, Stage]) -> Stage:
+    """Any of the texts, and then its stage. As a trie, hundreds of names are a few threads."""
+
+    def branch(entries: list[tuple[bytes, Stage]], depth: int) -> Stage:
+        shared = os.path.commonprefix([entries[0][0], entries[-1][0]])  # noqa: RUF071
+        end, (text, then) = len(shared), entries[0]
+        if len(entries) > 1:
+            groups = groupby(entries, key=lambda entry: entry[0][end : end + 1])
+            then = Alternatives([branch(list(same), end) for _, same in groups], is_trie=True)
+        return Text(words([text[depth:end]]), then) if end > depth else then
+
+    return branch(
+        sorted(((text.encode(), then) for text, then in texts.items()), key=itemgetter(0)), 0
+    )
 
 
 class Tags:

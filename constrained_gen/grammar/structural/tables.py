@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from bisect import bisect, bisect_left
 from collections.abc import Hashable, Iterator
 from functools import lru_cache
 from typing import NamedTuple
@@ -18,6 +19,9 @@ from constrained_gen.grammar.tokens import TokenClasses
 from constrained_gen.masks.bits import to_flags
 from constrained_gen.schema.regular.shortest import byte_classes
 from constrained_gen.schema.regular.terms import NOTHING, Term
+from constrained_gen.vocabulary import Vocabulary, per_vocabulary
+
+_FEW_BYTES, _FEW_TOKENS = 40, 600  # past these, it is quicker to step all tokens at once
 
 
 class TokenTable(NamedTuple):
@@ -44,41 +48,32 @@ class TokenTable(NamedTuple):
 class TokenTables:
     def __init__(self, ids: TokenClasses):
         self._ids = ids
+        self._is_text = to_flags(ids.text_bits)
         self.of = lru_cache(maxsize=256)(self._build)
 
     def _build(self, state: State, first: bool) -> TokenTable:
         """A part that begins with the token is left out, unless that reads differently there."""
         vocabulary = self._ids.vocabulary
         spelt = spellings(vocabulary, first)
-        labels, examples = spelt.sort(_Key(state, NOTHING, False, False), _steps)
-        by_label = np.full((len(examples) + 1, 2), math.nan)
-        alone = list(vocabulary.openings) if first and state.part else []
-        alone += spelt.blank.tolist() if first else []
-        doubtful: list[int] = []
-        for label, example in enumerate(examples, 1):
-            if _is_doubtful(state, spelt.data[example]):
-                doubtful += np.flatnonzero(labels == label).tolist()
-            if _needs_backend(state, spelt.data[example]):
-                alone += np.flatnonzero(labels == label).tolist()
-            else:
-                by_label[label] = _cost_and_commit(
-                    state, walk(state, spelt.data[example], 0, False)
-                )
+        alone = None if first else _few_tokens(state, vocabulary)
+        grouped, found, doubtful = np.zeros(0, np.intp), np.zeros((0, 2)), list[int]()
+        if alone is None:
+            grouped, found, alone, doubtful = self._by_group(state, first)
         own = {}
         for token in alone:
             at_once = first and token in vocabulary.openings
             own[token] = _cost_and_commit(state, walk(state, spelt.data[token], 0, at_once))
+            doubtful += [token] if _is_doubtful(state, spelt.data[token]) else []
         for token in state.tags:
             following = state.after(TAG + token)
             own[token] = following.cost if following else math.nan, True
             doubtful += [token] if following and following.is_doubtful else []
 
-        labels[list(own)] = 0
-        grouped = np.flatnonzero(labels)
-        ids = np.concatenate([grouped, np.array(list(own), np.intp)])
-        found = np.concatenate([by_label[labels[grouped]], np.reshape([*own.values()], (-1, 2))])
+        others = ~np.isin(grouped, list(own))
+        ids = np.concatenate([grouped[others], np.array(list(own), np.intp)])
+        found = np.concatenate([found[others], np.reshape([*own.values()], (-1, 2))])
         taken = ~np.isnan(found[:, 0])
-        row, kept = self._ids.bits(ids[taken]), taken & to_flags(self._ids.text_bits)[ids]
+        row, kept = self._ids.bits(ids[taken]), taken & self._is_text[ids]
         allowed, (costs, committing) = ids[kept], found[kept].T
         values, counts = np.unique(costs, return_counts=True)
         default_cost = values[counts.argmax()] if len(allowed) else math.inf
@@ -92,6 +87,58 @@ class TokenTables:
             costs.max(initial=0),
             doubtful,
         )
+
+    def _by_group(
+        self, state: State, first: bool
+    ) -> tuple[NDArray[np.intp], NDArray[np.float64], list[int], list[int]]:
+        """Ids with their costs and commits; ids that need a look of their own; doubtful ids."""
+        vocabulary = self._ids.vocabulary
+        spelt = spellings(vocabulary, first)
+        labels, examples = spelt.sort(_Key(state, NOTHING, False, False), _steps)
+        by_label = np.full((len(examples) + 1, 2), math.nan)
+        alone = list(vocabulary.openings) if first and state.part else []
+        alone += spelt.blank.tolist() if first else []
+        doubtful: list[int] = []
+        for label, data in enumerate(map(spelt.data.__getitem__, examples), 1):
+            if _needs_backend(state, data):
+                alone += np.flatnonzero(labels == label).tolist()
+                continue
+            by_label[label] = _cost_and_commit(state, walk(state, data, 0, False))
+            doubtful += (
+                np.flatnonzero(labels == label).tolist() if _is_doubtful(state, data) else []
+            )
+        grouped = np.flatnonzero(labels)
+        return grouped, by_label[labels[grouped]], alone, doubtful
+
+
+def _few_tokens(start: State, vocabulary: Vocabulary) -> list[int] | None:
+    """All that may come next, and some more; None if they are many. Fixed texts allow few."""
+    ids, texts = _sorted_tokens(vocabulary)
+    found: list[int] = []
+    stack = [(start, b"", bisect(texts, b""), len(texts))]
+    while stack:
+        state, prefix, low, high = stack.pop()
+        allowed = b"".join(byte_classes(state.heads))
+        if len(allowed) > _FEW_BYTES or len(found) > _FEW_TOKENS:
+            return None
+        entering = state.part.inner.starts if state.part and prefix else b""
+        for byte in {*allowed, *entering}:
+            longer = prefix + bytes([byte])
+            begin = bisect_left(texts, longer, low, high)
+            end = bisect(texts, longer, begin, high, key=lambda text: text[: len(longer)])
+            if byte in entering:
+                found += ids[begin:end]
+            elif begin < end and (following := state.after(byte)):
+                whole = bisect(texts, longer, begin, end)
+                found += ids[begin:whole]
+                stack += [(following, longer, whole, end)] if whole < end else []
+    return found if len(found) <= _FEW_TOKENS else None
+
+
+@per_vocabulary(1)
+def _sorted_tokens(vocabulary: Vocabulary) -> tuple[list[int], list[bytes]]:
+    ids = sorted(range(len(vocabulary.table)), key=vocabulary.table.__getitem__)
+    return ids, [vocabulary.table[token] for token in ids]
 
 
 def _cost_and_commit(start: State, transition: Transition | None) -> tuple[float, bool]:
