@@ -101,7 +101,7 @@ def _is_slow(term: Term) -> bool:
 
 
 def determinized(terms: Sequence[Term], text: Term = ANY_TEXT, most: int = _STATES) -> Term | None:
-    """The alternatives as `Counted` terms; None if they get no DFA. `text` is any run of characters."""
+    """The alternatives as `Counted` terms, if they get a DFA. `text` is any run of characters."""
     by_length: dict[Repeat, list[Term]] = {}
     assert isinstance(text, Repeat)
     for term in terms:
