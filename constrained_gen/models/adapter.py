@@ -91,7 +91,7 @@ class ModelAdapter:
                 self.rope = self.rope._replace(longest=self._dense_up_to, reason=reason)
             self._decode = self.decoder.forward
             self._recurrent = RecurrentLayers(self.decoder, self._cache)
-            self.layout = self._probe_layout()
+            self.layout = self._probe_layout(implementation)
         # From here on, the outer model computes only its head.
         output = self._output
         self.decoder.forward = lambda *args, **kwargs: output
@@ -179,7 +179,7 @@ class ModelAdapter:
 
         return _stand_in(self._cache, offsets)
 
-    def _probe_layout(self) -> CacheLayout:
+    def _probe_layout(self, implementation: str) -> CacheLayout:
         """All tokens but the first are alike, position included, and here none sees another."""
         tokens = torch.arange(_PROBE_TOKENS, device=self.device).clamp(max=1)
         self._name_attention(attention.NAME)
@@ -197,7 +197,8 @@ class ModelAdapter:
                 raise
         specs, seen = probe.specs, probe.inputs
         if not specs and not self._recurrent.specs:
-            self._name_attention("eager")
+            # Its own branch, if that is one we can follow: the two may differ, as Falcon's did.
+            self._name_attention("sdpa" if implementation == "sdpa" else "eager")
             config = self.model.config.get_text_config()
             self._inline = probe_inline(
                 self._call, self._cache, config, self.device, self._autocast

@@ -82,7 +82,10 @@ class _Interceptor(TorchFunctionMode):
         dropout_p: float = 0.0,
         is_causal: bool = False,
         scale: float | None = None,
+        enable_gqa: bool = False,
     ) -> Tensor:
+        if enable_gqa:
+            raise Unsupported("attention with a mask of its own")
         query, key = self.operands(query, key.mT)
         scores = query @ key * (scale or query.shape[-1] ** -0.5)
         if attn_mask is not None:
