@@ -234,5 +234,4 @@ def test_real_templates():
         cuts = (text[a:b] for a in starts if text[a] in "<[{ g" for b in ends)
         found = next(filter(constraint.accepts, cuts), None)
         (passed if found and constraint.parse(found) == CALLS[:1] else failed).append(name)
-    print(len(passed), failed)
     assert len(passed) >= 0.95 * (len(passed) + len(failed)) > 40, failed

@@ -155,6 +155,12 @@ class State:
         """As `Term.heads`."""
         return frozenset(self._by_head)
 
+    def split(self) -> tuple[State, State] | None:
+        """Plain free text, and the exits that have begun in it; None unless it has both."""
+        free = self.automaton.state(map(_entering, self._free))
+        begun = [thread for thread in self._threads if thread not in free._threads]
+        return (free, self.automaton.state(begun)) if self._free and begun else None
+
     @cached_property
     def closing(self) -> State:
         """This state once the cap on thinking is reached: only the end tag can go on."""

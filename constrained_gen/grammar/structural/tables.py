@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from bisect import bisect, bisect_left
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -56,6 +56,11 @@ class TokenTables:
         vocabulary = self._ids.vocabulary
         spelt = spellings(vocabulary, first)
         alone = None if first else _few_tokens(state, vocabulary)
+        # In the middle of a tag, most tokens lead where they would in any free text.
+        free = None
+        if alone is None and not first and not state.part and (both := state.split()):
+            alone = _few_tokens(both[1], vocabulary, in_text=True)
+            free = None if alone is None else self.of(both[0], False)
         grouped, found, doubtful = np.zeros(0, np.intp), np.zeros((0, 2)), list[int]()
         if alone is None:
             grouped, found, alone, doubtful = self._by_group(state, first)
@@ -69,12 +74,23 @@ class TokenTables:
             own[token] = following.cost if following else math.nan, True
             doubtful += [token] if following and following.is_doubtful else []
 
-        others = ~np.isin(grouped, list(own))
+        others = ~self._flags(own)[grouped]
         ids = np.concatenate([grouped[others], np.array(list(own), np.intp)])
         found = np.concatenate([found[others], np.reshape([*own.values()], (-1, 2))])
         taken = ~np.isnan(found[:, 0])
         row, kept = self._ids.bits(ids[taken]), taken & self._is_text[ids]
         allowed, (costs, committing) = ids[kept], found[kept].T
+        if free:
+            kept, is_own = ~self._flags(own)[free.exceptions], self._ids.bits(list(own))
+            return TokenTable(
+                free.row & ~is_own | row,
+                np.concatenate([np.setdiff1d(free.committing, ids), allowed[committing > 0]]),
+                free.default_cost,
+                np.concatenate([free.exceptions[kept], allowed]),
+                np.concatenate([free.costs[kept], costs]),
+                costs.max(initial=free.worst),
+                free.doubtful + doubtful,
+            )
         values, counts = np.unique(costs, return_counts=True)
         default_cost = values[counts.argmax()] if len(allowed) else math.inf
         differs = costs != default_cost
@@ -87,6 +103,9 @@ class TokenTables:
             costs.max(initial=0),
             doubtful,
         )
+
+    def _flags(self, tokens: Iterable[int]) -> NDArray[np.bool_]:
+        return to_flags(self._ids.bits(list(tokens)))
 
     def _by_group(
         self, state: State, first: bool
@@ -111,7 +130,7 @@ class TokenTables:
         return grouped, by_label[labels[grouped]], alone, doubtful
 
 
-def _few_tokens(start: State, vocabulary: Vocabulary) -> list[int] | None:
+def _few_tokens(start: State, vocabulary: Vocabulary, in_text: bool = False) -> list[int] | None:
     """All that may come next, and some more; None if they are many. Fixed texts allow few."""
     ids, texts = _sorted_tokens(vocabulary)
     found: list[int] = []
@@ -126,9 +145,11 @@ def _few_tokens(start: State, vocabulary: Vocabulary) -> list[int] | None:
             longer = prefix + bytes([byte])
             begin = bisect_left(texts, longer, low, high)
             end = bisect(texts, longer, begin, high, key=lambda text: text[: len(longer)])
-            if byte in entering:
+            following = state.after(byte) if begin < end else None
+            # Behind a commit, a token that free text would take may be refused.
+            if byte in entering or (in_text and begin < end and (not following or following.event)):
                 found += ids[begin:end]
-            elif begin < end and (following := state.after(byte)):
+            elif following:
                 whole = bisect(texts, longer, begin, end)
                 found += ids[begin:whole]
                 stack += [(following, longer, whole, end)] if whole < end else []
