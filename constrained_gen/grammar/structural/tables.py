@@ -116,7 +116,7 @@ class TokenTables:
         labels, examples = spelt.sort(_Key(state, NOTHING, False, False), _steps)
         by_label = np.full((len(examples) + 1, 2), math.nan)
         alone = list(vocabulary.openings) if first and state.part else []
-        alone += spelt.blank.tolist() if first else []
+        alone += spelt.blank_ids.tolist() if first else []
         doubtful: list[int] = []
         for label, data in enumerate(map(spelt.data.__getitem__, examples), 1):
             if _needs_backend(state, data):
