@@ -106,7 +106,7 @@ class Executor:
         except Unsupported as reason:
             return str(reason)
         if longest > (runner.adapter.rope.longest or longest):
-            return "RoPE that changes with the length, past the model's own context"
+            return runner.adapter.rope.reason
         if self.driver is None:
             return partial(run_inline, runner=runner, tokenizer=self.tokenizer, limits=self.limits)
         salt = blake2b(runner.identity + weights_version(state), digest_size=16).digest()
