@@ -74,7 +74,6 @@ class Sequence:
         self.shift = 0  # of its position ids
         self.leave_cache()
         self.early_bitmasks = 0  # for so many more passes, its bitmask is made during the pass
-        self.early_stretch = 0  # how many it was given last time
         self.history = ""  # its tokens as characters, for finding repeats
         self.is_repeating = False  # whether its last draft was a repeat, and right
         self.distinct: dict[int, None] = {}  # its tokens once each, for the repetition penalty

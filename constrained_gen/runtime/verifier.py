@@ -24,9 +24,8 @@ from constrained_gen.runtime.scheduler import Row
 from constrained_gen.runtime.sequence import Sequence
 
 # A model that has just wanted a forbidden token will likely do so again. On a GPU, its next
-# bitmasks are made during the pass, which saves a round trip. The stretch grows for as long as the
-# row misses again right after it, as where top-k cuts a flat distribution.
-_SHORTEST_STRETCH, _LONGEST_STRETCH = 8, 128
+# bitmasks are made during the pass, which saves a round trip.
+_EARLY_BITMASKS = 8
 _NOT_FINITE = (
     "The model's logits hold NaN or infinity, so there is nothing to sample from. Load it in "
     "bfloat16 or float32, or run doctor(model, tokenizer)."
@@ -103,7 +102,7 @@ class DraftVerifier:
         except ConstraintError as error:
             self.ended[sequence] = str(error)
             return True
-        row.taken, sequence.early_stretch = right + 1, 0
+        row.taken = right + 1
         if sequence.extend(tokens):
             self.ended[sequence] = None
         return True
@@ -138,9 +137,7 @@ class DraftVerifier:
             elif state is None or state.needs_bitmask:
                 return True
             elif token == UNSURE or not state.accept_token(token):
-                if self._stream and sequence.early_bitmasks <= 0:
-                    stretch = min(4 * sequence.early_stretch or _SHORTEST_STRETCH, _LONGEST_STRETCH)
-                    sequence.early_bitmasks = sequence.early_stretch = stretch
+                sequence.early_bitmasks = _EARLY_BITMASKS if self._stream else 0
                 return True
             row.taken += 1
             if sequence.extend([token]):
