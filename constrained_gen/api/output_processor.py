@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import secrets
 from dataclasses import replace
+from functools import partial
 from hashlib import blake2b
 from itertools import cycle, islice
 from typing import Any, NamedTuple
@@ -69,7 +70,8 @@ class OutputProcessor:
     def _result(self, index: int, given: RowOutput, final: bool) -> Result:
         request, row = self._request, self._request.rows[index // self._request.copies]
         ids, ending = self._trimmed(given, final)
-        if index not in self._parsers or ending == "stop":
+        is_free_and_over = row.constraint is None and (final or ending)
+        if index not in self._parsers or ending == "stop" or is_free_and_over:
             # Only where our runtime takes EOS is the text known to be complete.
             matched = not self._path_reason and ending != "stop"
             self._parsers[index] = self._parser(row.constraint, given.prompt, matched)
@@ -129,9 +131,16 @@ class OutputProcessor:
             return constraint.outputs.incremental_parser(prompt, matched)
         tokenizer = text_tokenizer(self._request.tokenizer)
 
+        decode = partial(tokenizer.decode, skip_special_tokens=True)
+        settled, start, end = "", 0, 0  # the text of `ids[:end]`
+
         def follow(ids: list[int]) -> Output:
-            text = tokenizer.decode(ids, skip_special_tokens=True)
+            """New tokens are decoded behind the last ones, which decide on a space between."""
+            nonlocal settled, start, end
+            text = settled + decode(ids[start:])[len(decode(ids[start:end])) :]
             whole = text.rstrip("\ufffd")  # what a tokenizer makes of half a character
+            if len(settled) < len(text) == len(whole):
+                settled, start, end = text, end, len(ids)
             return Output(text, lambda: text, lambda: whole, whole)
 
         return follow

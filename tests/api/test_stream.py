@@ -63,6 +63,20 @@ def test_drafts_of_stock_generate(model, tokenizer):
     assert all(final.text.startswith(one.text) for one in partial)
 
 
+def test_free_text_is_decoded_in_linear_time(tokenizer, monkeypatch):
+    decoded, decode = [], type(tokenizer).decode
+
+    def counted(self, ids, **options):
+        decoded.append(len(ids))
+        return decode(self, ids, **options)
+
+    script = "one twö " * 12
+    monkeypatch.setattr(type(tokenizer), "decode", counted)
+    *partial, final = scripted(tokenizer, None, script)
+    assert final.text == script and all(script.startswith(one.text) for one in partial)
+    assert sum(decoded) < 10 * len(final.token_ids)
+
+
 @pytest.mark.parametrize("source", [Note, None])
 def test_never_half_a_character(tokenizer, source):
     script = '{"text": "ж😀\\n\\"ж", "count": 12}'
