@@ -10,7 +10,7 @@ from typing import Any
 
 from constrained_gen.schema.specs import JsonSpec
 
-_ANNOTATIONS = {"type", "title", "description", "default", "examples"}
+_ANNOTATIONS = {"type", "title", "description", "default", "examples", "$comment"}
 _KEYWORDS = {
     "object": _ANNOTATIONS | {"properties", "required", "additionalProperties"},
     "array": _ANNOTATIONS | {"items"},

@@ -307,6 +307,7 @@ def test_pydantic_accepts_what_is_generated(tokenizer, walker, python_type):
         (Counter[int], ['{"1": 2}'], ['{"a": 2}']),
         (p.confloat(lt=1e17), ["9" * 16], ["9" * 17]),
         (p.confloat(multiple_of=3), ["3" * 15], ["3" * 17]),
+        (p.confloat(multiple_of=0.01), ["12345678.5"], ["10907340.62"]),
         (p.condecimal(le=Decimal("0." + "9" * 20)), ["0.99"], ["1"]),
         (dict[enum.Enum("Plain", "a b"), int], ["{}"], ['{"1": 1}']),
         (Annotated[int, SAME, Field(gt=5), Field(gt=1)], ["6"], ["2"]),

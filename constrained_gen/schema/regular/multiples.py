@@ -37,6 +37,9 @@ class Divisors:
                 continue
             if whole != wanted:
                 return False
+            # pydantic multiplies back, and allows this much.
+            if wanted and isinstance(step, float) and abs(value / step * step - value) > 1e-9:
+                return False
         return True
 
     @cached_property
