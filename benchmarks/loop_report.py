@@ -1,6 +1,6 @@
 """One table and a plot from the files that `benchmarks.loop --json` wrote.
 
-python -m benchmarks.loop_report loop.json --plot docs/speed.png
+python -m benchmarks.loop_report loop.json --plot speed.png
 """
 
 import argparse

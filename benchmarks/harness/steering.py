@@ -25,7 +25,8 @@ class Steered(LlamaForCausalLM):
     @functools.wraps(LlamaForCausalLM.forward)
     def forward(self, *args, **kwargs):
         output = LlamaForCausalLM.forward(self, *args, **kwargs)
-        if kwargs.get("position_ids") is not None:  # our runtime gives its head none
+        # Our runtime gives its head no positions, and its check of a model keeps all logits.
+        if kwargs.get("position_ids") is not None and kwargs.get("logits_to_keep"):
             rows, kept, _ = output.logits.shape
             positions = kwargs["position_ids"][:, -kept:].expand(rows, -1)
             output.logits.scatter_(2, self.table[0][:rows].gather(1, positions)[..., None], BIAS)

@@ -39,8 +39,8 @@ def test_answers_do_not_depend_on_the_batch(job, model, tokenizer, tmp_path, siz
     assert len(set(alone)) > 5
 
 
-def test_jobs_take_the_fast_loop(job, model, monkeypatch):
-    monkeypatch.setattr(type(model), "_sample", None)  # transformers' own loop
+def test_jobs_take_the_fast_path(job, monkeypatch):
+    monkeypatch.setattr("constrained_gen.api.executor.on_stock", None)
     assert job.run() == 0
 
 

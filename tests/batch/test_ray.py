@@ -180,6 +180,6 @@ class TestARunningCluster:
 
         monkeypatch.setattr(ray, "cluster_resources", lambda: {"CPU": 8.0, "GPU": 4.0})
         assert [placed(), placed(workers=2), placed(device="cpu")] == [(4, 1), (2, 1), (1, 0)]
-        for options in ({"device": "cuda:1"}, {"workers": 0}, {"batch_size": None}):
+        for options in ({"device": "cuda:1"}, {"workers": 0}, {"batch_size": 0}):
             with pytest.raises(ValueError, match=next(iter(options))):
                 placed(**options)

@@ -10,7 +10,7 @@ from benchmarks.harness.comparison import Comparison
 from benchmarks.harness.documents import Document, invoices, take
 from benchmarks.harness.libraries import BASELINE, OURS, ConstrainedGen
 from benchmarks.harness.models import random_model
-from benchmarks.harness.paths import Path, with_processors
+from benchmarks.harness.paths import Path, with_processors, with_runtime
 from benchmarks.harness.steering import steered
 from benchmarks.harness.walks import Walker
 
@@ -25,6 +25,14 @@ def comparison(tokenizer):
     with steered(random_model("tiny", tokenizer, torch.device("cpu")), 3, 256) as model:
         paths = {name: Path(name, with_processors) for name in (BASELINE, OURS)}
         yield Comparison(model, tokenizer, paths)
+
+
+@pytest.mark.slow
+def test_a_steered_model_takes_the_fast_path(tokenizer):
+    with steered(random_model("tiny", tokenizer, torch.device("cpu")), 3, 256) as model:
+        comparison = Comparison(model, tokenizer, {OURS: Path(OURS, with_runtime)})
+        first, _ = comparison.run([DOCUMENTS[:2]], max_new_tokens=100)
+    assert first[OURS].is_correct
 
 
 def test_no_text_is_used_twice():
