@@ -64,7 +64,7 @@ def run(args: argparse.Namespace) -> int:
     if table.encoding == "cp1252" and not args.encoding:
         _say(f"{args.input} is not UTF-8; reading it as Windows-1252. Else pass --encoding.")
     with locked(args.output) as output, ExitStack() as stack:
-        tokenizer = loading.load_tokenizer(args.model)
+        tokenizer = loading.load_tokenizer(args)
         constraint = loading.build_constraint(args, tokenizer)
         constraint.logits_processor(args.max_new_tokens)  # refuses a budget that is too small
         output.resume(_fingerprint(args, constraint))
@@ -107,7 +107,7 @@ def _start(
     from constrained_gen.batch.worker import Worker
 
     if args.ray is None:
-        model = loading.load_model(args.model, args.device)
+        model = loading.load_model(args)
         worker = Worker(model, tokenizer, constraint, args.max_new_tokens, args.batch_size)
         return in_process(table.rows(start), worker, args.batch_size)
 

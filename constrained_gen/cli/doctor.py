@@ -6,17 +6,17 @@ import argparse
 from typing import Any
 
 import constrained_gen as cg
-from constrained_gen.cli.loading import load
+from constrained_gen.cli import loading
 
 
 def register(commands: Any) -> None:
     parser = commands.add_parser("doctor", help="check a model's ids, placement and kernels")
-    parser.add_argument("model", metavar="MODEL", help="a Hub name or a folder")
-    parser.add_argument("--device", help="default: cuda when there is one, else cpu")
+    loading.add_model_options(parser, positional=True)
     parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:
-    report = cg.doctor(*load(args.model, args.device))
+    tokenizer = loading.load_tokenizer(args)
+    report = cg.doctor(loading.load_model(args), tokenizer)
     print(report)
     return 0 if report.ok else 1

@@ -31,9 +31,9 @@ def run(args: argparse.Namespace) -> int:
     prompt = sys.stdin.read() if args.prompt == "-" else args.prompt
 
     # The constraint comes before the weights, so that a mistake in it shows at once.
-    tokenizer = load_tokenizer(args.model)
+    tokenizer = load_tokenizer(args)
     constraint = build_constraint(args, tokenizer)
-    model = load_model(args.model, args.device)
+    model = load_model(args)
 
     options = {"max_new_tokens": args.max_new_tokens}
     if sys.stdout.isatty():

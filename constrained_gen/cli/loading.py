@@ -18,9 +18,26 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     kind.add_argument(
         "--choice", metavar="OPTION", nargs="+", action="extend", help="the allowed answers"
     )
-    parser.add_argument("--model", default=DEFAULT_MODEL, help="default: %(default)s")
-    parser.add_argument("--device", help="default: cuda when there is one, else cpu")
+    add_model_options(parser)
     parser.add_argument("--max-new-tokens", metavar="N", type=positive, help="default: 512")
+
+
+def add_model_options(parser: argparse.ArgumentParser, positional: bool = False) -> None:
+    add, kinds = (
+        parser.add_argument_group("model").add_argument,
+        "a Hub name, folder or LoRA folder",
+    )
+    if positional:
+        add("model", metavar="MODEL", help=kinds)
+    else:
+        add("--model", default=DEFAULT_MODEL, help=f"{kinds}; default: %(default)s")
+    add("--revision", metavar="REF", help="a branch, tag or commit on the Hub")
+    add(
+        "--dtype",
+        choices=("auto", "float32", "bfloat16", "float16"),
+        help="default: float32 on a CPU, else auto, which is the checkpoint's own",
+    )
+    add("--device", help="default: cuda when there is one, else cpu")
 
 
 def positive(text: str) -> int:
@@ -37,17 +54,17 @@ def build_constraint(args: argparse.Namespace, tokenizer: Any) -> cg.Constraint:
     return cg.choice(args.choice, tokenizer)
 
 
-def load_tokenizer(name: str) -> Any:
+def load_tokenizer(args: argparse.Namespace) -> Any:
     pretrained.quieten()
-    return pretrained.load_tokenizer(name)
+    return pretrained.load_tokenizer(args.model, args.revision)
 
 
-def load_model(name: str, device: str | None = None) -> Any:
+def load_processor(args: argparse.Namespace) -> Any:
+    """For a model that takes images or audio; else the tokenizer."""
     pretrained.quieten()
-    return pretrained.load_model(name, device)
+    return pretrained.load_processor(args.model, args.revision)
 
 
-def load(name: str, device: str | None = None) -> tuple[Any, Any]:
-    """The model, on the GPU when there is one, and its tokenizer."""
-    tokenizer = load_tokenizer(name)
-    return load_model(name, device), tokenizer
+def load_model(args: argparse.Namespace) -> Any:
+    pretrained.quieten()
+    return pretrained.load_model(args.model, args.device, args.dtype, args.revision)
