@@ -50,6 +50,7 @@ def sequences_of(request: Request, params: SamplingParams) -> list[Sequence]:
                 images=row.images,
                 shared_length=len(row.ids) - 1 if copies > 1 else 0,
                 number=number * copies + copy,
+                top_logprobs=request.alternatives,
             )
             sequences.append(sequence)
     return sequences
@@ -66,7 +67,10 @@ def on_runtime(
 ) -> Steps:
     def output_of(one: Sequence) -> RowOutput:
         prompt, cached = one.tokens[: one.prompt_length], one.cached_tokens or 0
-        return RowOutput(one.output, prompt, one.was_shaped, one.error, cached)
+        if not one.top_logprobs:
+            return RowOutput(one.output, prompt, one.was_shaped, one.error, cached)
+        steps = one.token_logprobs.copy()  # before the tokens, which another thread adds first
+        return RowOutput(one.output[: len(steps)], prompt, one.was_shaped, one.error, cached, steps)
 
     if outputs.refused:
         yield outputs.refused
@@ -105,7 +109,7 @@ def on_stock(request: Request, outputs: OutputProcessor, limits: Limits, stream:
         pending = [[number] for number in rows]
     else:
         memory = limits.max_memory or default_memory(device)
-        pending = plan_batches(settings, rows, memory, limits.max_rows)
+        pending = plan_batches(settings, rows, memory, limits.max_rows, bool(request.alternatives))
     pending = [batch for batch in reversed(pending) if batch]
     if outputs.refused:
         yield outputs.refused
@@ -164,5 +168,7 @@ def collect(
         at = place * len(session.prompt) // len(rows)  # beams may outnumber the outputs
         state = session.tracker.states[at]
         shaped = state is not None and state.was_shaped(tokens)
-        outputs.update(index, RowOutput(list(tokens), session.prompt[at], shaped), final)
+        steps = batch.logprobs[place] if batch.logprobs else None
+        output = RowOutput(list(tokens), session.prompt[at], shaped, logprobs=steps)
+        outputs.update(index, output, final)
     return indices if final else []

@@ -9,10 +9,11 @@ from hashlib import blake2b
 from itertools import cycle, islice
 from typing import Any, NamedTuple
 
+from constrained_gen.api.fields import fields_of
 from constrained_gen.api.request import Request
 from constrained_gen.api.result import Result, Usage
 from constrained_gen.errors import ConstraintError, Incomplete
-from constrained_gen.grammar import CompiledConstraint, IncrementalParser, Output
+from constrained_gen.grammar import CompiledConstraint, IncrementalParser, Output, TokenLogprobs
 from constrained_gen.vocabulary import text_tokenizer
 
 
@@ -24,6 +25,7 @@ class RowOutput(NamedTuple):
     was_shaped: bool = False  # by the budget
     error: str | None = None
     cached_tokens: int = 0
+    logprobs: list[TokenLogprobs] | None = None
 
 
 class OutputProcessor:
@@ -88,6 +90,8 @@ class OutputProcessor:
             path_reason=self._path_reason,
             usage=Usage(len(row.ids), given.cached_tokens, len(ids)),
         )
+        if given.logprobs is not None:
+            found = _with_logprobs(found, given.logprobs[: len(ids)], request.top_logprobs)
         if given.error or (final and not ending):
             return found
         if not ending:
@@ -99,6 +103,9 @@ class OutputProcessor:
             return found
         except ConstraintError as error:
             result = replace(found, error=str(error))
+        if given.logprobs is not None and not result.error:
+            fields = fields_of(row, given.prompt, ids, given.logprobs, given.was_shaped)
+            result = replace(result, fields=fields)
         # With no single favourite per step, an output that just fits was likely led there.
         just_fits = len(ids) == row.budget and not request.settings.greedy
         closed = row.constraint and (just_fits or given.was_shaped)
@@ -144,6 +151,13 @@ class OutputProcessor:
             return Output(text, lambda: text, lambda: whole, whole)
 
         return follow
+
+
+def _with_logprobs(result: Result, steps: list[TokenLogprobs], count: int | None) -> Result:
+    top = None
+    if count:
+        top = [dict(zip(step.top_ids[:count], step.top, strict=False)) for step in steps]
+    return replace(result, logprobs=[step.chosen for step in steps], top_logprobs=top)
 
 
 def _with_value(result: Result, value: Any, output: Output, salt: str) -> Result:

@@ -11,6 +11,7 @@ from constrained_gen.chat import audio, media
 from constrained_gen.chat.prompts import Chat, Prompt, chats_for, continued, token_ids
 from constrained_gen.errors import BudgetTooSmall
 from constrained_gen.grammar import CompiledConstraint
+from constrained_gen.grammar.confidence import ALTERNATIVES
 from constrained_gen.hf.fallback import StockBatch, padded
 from constrained_gen.hf.processor import check_budget
 from constrained_gen.hf.settings import Settings
@@ -20,6 +21,7 @@ from constrained_gen.vocabulary import Stops, Vocabulary, head_width, stops, tex
 from constrained_gen.vocabulary.stop_strings import StopStrings
 
 SCHEMA_KEYWORDS = ("engine", "whitespace", "key_order", "documents", "thinking")
+_MOST_TOP_LOGPROBS = 100
 _KEPT_BYTES = 2**30  # of pixels; those of further prompts are made again when they run
 
 
@@ -34,6 +36,7 @@ class RequestRow:
     images: Images | None = None
     budget: int = 0
     error: str | None = None  # why it cannot run
+    source: str | None = None  # that spans point into
 
 
 class Request:
@@ -55,6 +58,7 @@ class Request:
         templating = settings.kwargs.pop("chat_template_kwargs", None)
         as_text = settings.kwargs.pop("split_special_tokens", True)
         seeds = _seeds(settings.kwargs.pop("seed", None), len(prompts))
+        self.top_logprobs = _top_logprobs(settings.kwargs)
         self.copies: int = settings.value("num_return_sequences") or 1
         self.rows: list[RequestRow] = []
         self._kept_bytes = 0
@@ -84,6 +88,11 @@ class Request:
         self.rows = list(map(RequestRow, chats, ids, constraints, seeds, pixels))
         self._set_budgets(fails_alone)
 
+    @property
+    def alternatives(self) -> int:
+        """The best tokens that each step is to list; 0 without log-probabilities."""
+        return 0 if self.top_logprobs is None else max(self.top_logprobs, ALTERNATIVES)
+
     def stock_batch(self, numbers: list[int]) -> StockBatch:
         rows, side = [self.rows[number] for number in numbers], self._padding_side
         budget = min(row.budget for row in rows)
@@ -96,7 +105,9 @@ class Request:
         else:
             inputs = padded([row.ids for row in rows], self.pad, side)
         constraints = [row.constraint for row in rows]
-        return StockBatch(self.settings, self.tokenizer, inputs, constraints, budget, self.eos)
+        return StockBatch(
+            self.settings, self.tokenizer, inputs, constraints, budget, self.eos, self.alternatives
+        )
 
     def _with_images(self, chat: Chat) -> tuple[list[int], Images | None]:
         if self.settings.speech:
@@ -172,6 +183,23 @@ def _fit(row: RequestRow, context: int, used: int) -> None:
         f"The prompt has {length:,} tokens, which leaves no room for an answer in the model's "
         f"context of {context:,}. Shorten it."
     )
+
+
+def _top_logprobs(kwargs: dict[str, Any]) -> int | None:
+    """None without log-probabilities."""
+    is_on, count = kwargs.pop("logprobs", None), kwargs.pop("top_logprobs", None)
+    if not isinstance(is_on, bool | None):
+        raise TypeError(
+            f"logprobs is True or False, got {is_on!r:.60}. For each step's best tokens, pass "
+            "top_logprobs."
+        )
+    if count is None:
+        return 0 if is_on else None
+    if is_on is False:
+        raise ValueError("top_logprobs needs logprobs=True.")
+    if type(count) is not int or not 0 <= count <= _MOST_TOP_LOGPROBS:
+        raise ValueError(f"top_logprobs is from 0 to {_MOST_TOP_LOGPROBS}, got {count!r:.60}.")
+    return count
 
 
 def _seeds(given: Any, count: int) -> list[int | None]:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from constrained_gen.grammar import ToolCall
 
-__all__ = ["Result", "ToolCall", "Usage"]
+__all__ = ["Field", "Result", "ToolCall", "Usage"]
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,18 @@ class Usage:
     cached_tokens: int = 0
     """Those of the prompt that came from the prefix cache, and were not read again."""
     completion_tokens: int = 0
+
+
+@dataclass(frozen=True)
+class Field:
+    """One value of an output."""
+
+    confidence: float
+    """The model's probability of this value, before the mask."""
+    forced: bool = False
+    """Whether the mask or the budget overruled the model inside it."""
+    span: tuple[int, int] | None = None
+    """The offsets of a string that stands in the source."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +55,12 @@ class Result:
     path_reason: str | None = field(default=None, compare=False)
     """Why it was not ours."""
     usage: Usage = field(default=Usage(), compare=False)
+    logprobs: list[float] | None = field(default=None, compare=False, repr=False)
+    """With `logprobs=True`: one for each of `token_ids`, before the mask and the temperature."""
+    top_logprobs: list[dict[int, float]] | None = field(default=None, compare=False, repr=False)
+    """With `top_logprobs=k`: at each step, the k best tokens by id, best first."""
+    fields: dict[str, Field] = field(default_factory=dict, compare=False, repr=False)
+    """With `logprobs=True`: each scalar and empty container of `value`, by JSON pointer."""
 
     def message(self) -> dict[str, Any]:
         """The reply as an assistant's turn, to append to the chat. It is plain data."""

@@ -5,6 +5,7 @@ Processors and the runtime know grammars only through the names below.
 
 from constrained_gen.grammar.backends.base import TokenBitmask
 from constrained_gen.grammar.compiled import CompiledConstraint
+from constrained_gen.grammar.confidence import TokenLogprobs
 from constrained_gen.grammar.outputs import IncrementalParser, Output, ToolCall
 from constrained_gen.grammar.state import GrammarState, RowRanking, fill_bitmasks
 from constrained_gen.schema.language.guessing import Basis, Guess
@@ -18,6 +19,7 @@ __all__ = [
     "Output",
     "RowRanking",
     "TokenBitmask",
+    "TokenLogprobs",
     "ToolCall",
     "fill_bitmasks",
 ]

@@ -7,10 +7,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 from constrained_gen.errors import ConstraintError, Incomplete
 from constrained_gen.grammar.budget.planner import BudgetPlanner, Prompt
+from constrained_gen.grammar.confidence import Part
 from constrained_gen.grammar.partial_json import PartialJsonParser
 from constrained_gen.schema.specs import JsonSpec, Spec
 from constrained_gen.vocabulary import Vocabulary
@@ -56,6 +58,10 @@ class Outputs(ABC):
     @abstractmethod
     def incremental_parser(self, prompt: Prompt, matched: bool) -> IncrementalParser:
         """`matched`: a row that ends is known to be a complete output."""
+
+    @abstractmethod
+    def parts(self, prompt: Prompt, ids: list[int]) -> list[Part]:
+        """Where the values of a complete output stand. `ids` may end in EOS."""
 
     @abstractmethod
     def _parse_ids(self, ids: list[int]) -> Any: ...
@@ -105,6 +111,14 @@ class PlainOutputs(Outputs):
             return Output(text, value, partial(values.answer, text), text)
 
         return follow
+
+    def parts(self, prompt: Prompt, ids: list[int]) -> list[Part]:
+        pieces = [
+            b"" if token in self._eos else self._vocabulary.spelling(token, not at)
+            for at, token in enumerate(ids)
+        ]
+        offsets = list(accumulate(map(len, pieces), initial=0))
+        return [answer_part(self._spec, b"".join(pieces), offsets)]
 
     def _parse_ids(self, ids: list[int]) -> Any:
         return self._parse(self._vocabulary.decode(ids))
@@ -163,6 +177,10 @@ class PartialValues:
 
     def _call(self, call: tuple[str, str]) -> ToolCall:
         return ToolCall(call[0], self._arguments.value(call[1]) or {})
+
+
+def answer_part(spec: Spec | None, data: bytes, offsets: list[int]) -> Part:
+    return Part("", data, offsets, "json" if isinstance(spec, JsonSpec) else "text")
 
 
 def encoded(text: str) -> bytes:

@@ -10,7 +10,7 @@ import torch
 from transformers import LogitsProcessorList
 
 from constrained_gen.errors import ConstraintError
-from constrained_gen.grammar import CompiledConstraint
+from constrained_gen.grammar import CompiledConstraint, TokenLogprobs
 from constrained_gen.hf import whisper
 from constrained_gen.hf.adapters import padding_shifts_prompts
 from constrained_gen.hf.processor import ConstraintProcessor, session_of
@@ -38,7 +38,10 @@ class _Processors(LogitsProcessorList):
 
 
 class StockBatch:
-    """One call of `model.generate`. `inputs` are padded, and on any device."""
+    """One call of `model.generate`. `inputs` are padded, and on any device.
+
+    With `top_logprobs`, the count of best tokens to list, `run` fills `logprobs`.
+    """
 
     def __init__(
         self,
@@ -48,7 +51,10 @@ class StockBatch:
         constraints: list[CompiledConstraint | None],
         budget: int,
         eos: tuple[int, ...],
+        top_logprobs: int = 0,
     ):
+        self.logprobs: list[list[TokenLogprobs]] = []  # by row, with its padding
+        self._top_logprobs = top_logprobs
         self.processor = ConstraintProcessor(constraints, budget)
         self._settings, self._tokenizer = settings, text_tokenizer(tokenizer)
         self._inputs, self._budget, self._eos = inputs, budget, eos
@@ -64,16 +70,22 @@ class StockBatch:
             "eos_token_id": list(self._eos),
             "pad_token_id": settings.pad_token_id(self._tokenizer, self._eos[0]),
         }
+        if self._top_logprobs:  # a processor would see them only after transformers' own
+            ours |= {"return_dict_in_generate": True, "output_logits": True}
         if whisper.is_whisper(settings.model):
             config = settings.model.generation_config
             ours |= whisper.call_keywords(config, settings.given, self._eos, self._is_constrained)
             more["force_unique_generate_call"] = True  # which returns start tokens and EOS too
-        sequences = settings.model.generate(
+        output = settings.model.generate(
             **{name: _moved(value, device) for name, value in self._inputs.items()},
             **({"tokenizer": self._tokenizer} if settings.needs_tokenizer else {}),
             **settings.for_generate(_Processors(processors), **ours) | more,
         )
-        rows: list[list[int]] = sequences[:, self.session().prompt.shape[1] :].tolist()
+        sequences = output["sequences"] if self._top_logprobs else output
+        new = sequences[:, self.session().prompt.shape[1] :]
+        if self._top_logprobs:
+            self.logprobs = _logprobs(output, new, self._top_logprobs)
+        rows: list[list[int]] = new.tolist()
         return rows
 
     def session(self) -> GenerateSession:
@@ -84,6 +96,20 @@ class StockBatch:
                 "constrained. Use one of transformers' own decoding methods."
             )
         return session
+
+
+def _logprobs(output: Any, new: torch.Tensor, count: int) -> list[list[TokenLogprobs]]:
+    beams, steps = output.get("beam_indices"), []
+    for at, logits in enumerate(output["logits"][: new.shape[1]]):
+        if beams is not None:  # -1 behind the end of a beam
+            logits = logits[beams[:, min(at, beams.shape[1] - 1)].long()]
+        values = logits.log_softmax(-1, dtype=torch.float32)
+        # A pad may lie past the head.
+        tokens = new[:, at, None].to(values.device).clamp(max=values.shape[1] - 1)
+        best = values.topk(min(count, values.shape[1]))
+        steps.append((values.gather(1, tokens)[:, 0], best.indices, best.values))
+    chosen, top_ids, top = (torch.stack(some, 1).tolist() for some in zip(*steps, strict=True))
+    return [list(map(TokenLogprobs, *row)) for row in zip(chosen, top_ids, top, strict=True)]
 
 
 def padded(rows: Sequence[list[int]], pad: int, side: str) -> dict[str, torch.Tensor]:
@@ -107,14 +133,18 @@ def must_stay_together(settings: Settings) -> bool:
 
 
 def plan_batches(
-    settings: Settings, rows: Mapping[int, Row], memory: int, most_rows: int | None
+    settings: Settings,
+    rows: Mapping[int, Row],
+    memory: int,
+    most_rows: int | None,
+    keeps_logits: bool = False,
 ) -> list[list[int]]:
     """Rows by number, in order. A batch has one budget, and prompts of like length."""
     model, config = settings.model, settings.model.config.get_text_config()
     layers, hidden = getattr(config, "num_hidden_layers", 32), getattr(config, "hidden_size", 4096)
     token_bytes = (2 * layers + _ACTIVATIONS) * hidden * model.dtype.itemsize
     copies = max(settings.value("num_beams") or 1, settings.value("num_return_sequences") or 1)
-    scores_bytes, batches = 16 * head_width(model), list[list[int]]()
+    width, batches = head_width(model), list[list[int]]()
     source = getattr(config, "max_source_positions", 0) if settings.speech else 0
     same_length = padding_shifts_prompts(model)
 
@@ -129,7 +159,8 @@ def plan_batches(
         batches.append([])
         for row in alike:
             length = source + len(rows[row].ids) + budget
-            row_bytes = copies * (length * token_bytes + scores_bytes)
+            kept = keeps_logits * budget * 4 * width
+            row_bytes = copies * (length * token_bytes + 16 * width + kept)
             count = len(batches[-1])
             if count and ((count + 1) * row_bytes > memory or count == most_rows):
                 batches.append([])

@@ -175,7 +175,7 @@ class Settings:
         """The caller's keywords with ours on top."""
         kwargs = {**self.kwargs, "logits_processor": logits_processor}
         kwargs.pop("max_length", None)
-        ours["return_dict_in_generate"] = False
+        ours.setdefault("return_dict_in_generate", False)
         if kwargs.get("generation_config") is None:
             return kwargs | ours
         # transformers warns about keywords beside a config.

@@ -14,12 +14,13 @@ from constrained_gen.kernels.attention.cache import CacheSize, KVCache
 from constrained_gen.models.memory import default_memory, free_memory, is_out_of_memory
 from constrained_gen.runtime import config as sizes
 from constrained_gen.runtime.block_manager import BlockManager
+from constrained_gen.runtime.logprobs import LogprobRecorder, Scorer
 from constrained_gen.runtime.model_runner import ModelRunner
 from constrained_gen.runtime.sampler import NoiseSource
 from constrained_gen.runtime.scheduler import Batch, Scheduler
 from constrained_gen.runtime.sequence import Sequence
 from constrained_gen.runtime.spec_decode import DraftProposer
-from constrained_gen.runtime.verifier import DraftVerifier, Scorer
+from constrained_gen.runtime.verifier import DraftVerifier
 from constrained_gen.vocabulary import Vocabulary, encoder
 
 _LARGEST_SHARE = 0.8  # of free memory, that a default cache may grow by for one long row
@@ -35,6 +36,7 @@ class _Launched(NamedTuple):
     batch: Batch
     verifier: DraftVerifier | None
     scorer: Scorer | None
+    recorder: LogprobRecorder | None = None
 
 
 class Runtime:
@@ -153,8 +155,10 @@ class Runtime:
             place = 0
             for row in rows:
                 row.place, place = place, place + row.count
+        recording = [row for row in rows if row.sequence.top_logprobs]
+        recorder = LogprobRecorder(logits, recording, self._stream) if recording else None
         verifier = DraftVerifier(logits, rows, self._noise, self._stream) if rows else None
-        return _Launched(batch, verifier, scorer)
+        return _Launched(batch, verifier, scorer, recorder)
 
     def _start(self, sequence: Sequence) -> bool:
         """Whether it takes tokens from the pass."""
@@ -168,9 +172,13 @@ class Runtime:
         return not sequence.is_finished
 
     def _accept(self, launched: _Launched) -> None:
-        batch, verifier, scorer = launched
-        if verifier:
-            verifier.accept()
+        batch, verifier, scorer, recorder = launched
+        try:
+            if verifier:
+                verifier.accept()
+        finally:  # rows that run out of memory here go on with the tokens that they have taken
+            if recorder:
+                recorder.accept()
         if scorer:
             scorer.accept()
         ended = verifier.ended if verifier else {}

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from constrained_gen.grammar import CompiledConstraint, GrammarState
+from constrained_gen.grammar import CompiledConstraint, GrammarState, TokenLogprobs
 from constrained_gen.kernels.attention.cache import SCRATCH
 from constrained_gen.models.vision import EmbeddedPrompt
 from constrained_gen.vocabulary.stop_strings import StopStrings
@@ -54,6 +54,7 @@ class Sequence:
     images: Images | None = None
     shared_length: int = 0  # its siblings begin with the same so many tokens
     number: int = 0  # for messages
+    top_logprobs: int = 0  # the best tokens to list at each step; 0 records no log-probabilities
     on_progress: Callable[[Sequence], None] | None = None  # at the end
     is_streamed: bool = False  # and then after new tokens too
 
@@ -67,6 +68,7 @@ class Sequence:
         self.cached_tokens: int | None = None  # of the prompt, once it has been admitted
         self.was_shaped = False  # by the budget
         self.log_probs: dict[int, list[float]] = {}  # by position, for `scoring`
+        self.token_logprobs: list[TokenLogprobs] = []  # of its output; may lag a pass behind
         self.grammar_state: GrammarState | None = None  # while it runs
 
         self.embedded: EmbeddedPrompt | None = None  # its images, while it runs

@@ -16,7 +16,6 @@ from torch import Tensor
 
 from constrained_gen.errors import ConstraintError
 from constrained_gen.grammar import fill_bitmasks
-from constrained_gen.kernels.attention.cache import to_device
 from constrained_gen.masks.apply import host_mask
 from constrained_gen.masks.scores import best_allowed
 from constrained_gen.runtime.sampler import UNSURE, NoiseSource, Sampler
@@ -172,26 +171,3 @@ class DraftVerifier:
 
         fill_bitmasks(states, bitmasks.numpy(), ranking, [row.sequence.number for row in rows])
         return bitmasks
-
-
-class Scorer:
-    """Looks up the log-probabilities that rows with a `Scoring` ask for."""
-
-    def __init__(self, logits: Tensor, rows: list[Row]):
-        self._lookups: list[tuple[Sequence, int, int]] = []
-        cells: list[tuple[int, int]] = []
-        for row in rows:
-            scoring = row.sequence.scoring
-            assert scoring is not None
-            for at in range(row.count):
-                ids = scoring.targets[row.position + at - scoring.start]
-                self._lookups.append((row.sequence, row.position + at, len(ids)))
-                cells += [(row.place + at, token) for token in ids]
-        places, tokens = to_device(cells, logits.device).T
-        self._values = AsyncCopy(logits.log_softmax(-1, dtype=torch.float32)[places, tokens])
-
-    def accept(self) -> None:
-        values, start = self._values.tolist(), 0
-        for sequence, position, count in self._lookups:
-            sequence.log_probs[position] = values[start : start + count]
-            start += count

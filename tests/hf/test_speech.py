@@ -192,3 +192,12 @@ def test_a_speech_model_that_reads_the_waveform(tokenizer):
     assert [bool(re.fullmatch("[a-z]{5}", one.text)) for one in results] == [True, True]
     with pytest.raises(ValueError, match="no text"):
         cg.generate(model, processor, "Transcribe.", constraint, audio=CLIPS[0])
+
+
+def test_a_transcript_has_logprobs(whisper, processor):
+    options = {"max_new_tokens": 24, "audio": CLIPS, "logprobs": True}
+    for result in cg.generate(whisper, processor, ["", ""], SCHEMA, **options):
+        assert len(result.logprobs) == len(result.token_ids) and max(result.logprobs) < 0
+        assert 0 <= result.fields["/said"].confidence < 1
+    with pytest.raises(ValueError, match="logprobs or num_beams"):
+        cg.generate(whisper, processor, ["", ""], SCHEMA, num_beams=2, **options)

@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 
 from constrained_gen.errors import ConstraintError
 from constrained_gen.grammar.budget.planner import Prompt
+from constrained_gen.grammar.confidence import Part
 from constrained_gen.grammar.outputs import (
     IncrementalParser,
     Output,
     Outputs,
     PartialValues,
     ToolCall,
+    answer_part,
     encoded,
     refusal,
     stops_early,
@@ -51,6 +53,7 @@ class ReplyParser:
         self._part: tuple[str | None, int] = (None, 0)  # the open part's tool, and the last start
         self._styled = ""  # the tool of the last arguments in a style
         self._calls: list[tuple[str, str]] = []  # that have ended
+        self.argument_starts: list[int] = []  # in `data`, of each call
 
     def accept_tokens(self, tokens: Iterable[int]) -> bool:
         """Accept tokens up to the first that is not allowed; return whether there was none."""
@@ -111,6 +114,13 @@ class ReplyParser:
         preface = _text(before[: max(starts, default=0)]).strip()
         return ParsedReply(_text(text), reasoning, calls, calling, preface)
 
+    def converted_length(self) -> tuple[int, int]:
+        """How many calls have ended, and how long the JSON of the next one's arguments is by now,
+        if they are written in another style."""
+        self._read_marks()
+        arguments = self.matcher.current.arguments
+        return len(self._calls), len(arguments.cursor.json) if arguments else 0
+
     def _read_marks(self) -> None:
         """Each once, so that a step costs no more after many calls."""
         marks = self.matcher.current.marks
@@ -120,8 +130,10 @@ class ReplyParser:
                 self._first_call = at
             if isinstance(what, InnerGrammar):
                 self._part = what.tool, at
+                self.argument_starts += [at] if what.tool else []
             elif isinstance(what, Arguments):
                 self._styled = what.tool
+                self.argument_starts.append(at)
             elif isinstance(what, bytes):
                 self._calls.append((self._styled, _text(what)))
             else:
@@ -187,6 +199,37 @@ class ReplyOutputs(Outputs):
             )
 
         return parse
+
+    def parts(self, prompt: Prompt, ids: list[int]) -> list[Part]:
+        parser = ReplyParser(self._planner.for_prompt(prompt).reply_grammar, self._spec)
+        offsets, converted = [len(parser.data)], [parser.converted_length()]
+        for token in ids:
+            if token not in self._eos:
+                parser.accept_tokens([token])
+            offsets.append(len(parser.data))
+            converted.append(parser.converted_length())
+        reply, data = parser.parsed(), parser.data
+
+        def counted_from(start: int) -> list[int]:
+            return [offset - start for offset in offsets]
+
+        if not reply.calls:
+            text = reply.text.encode()
+            return [answer_part(self._spec.answer, text, counted_from(max(data.rfind(text), 0)))]
+        parts = []
+        for number, (tool, arguments) in enumerate(reply.calls):
+            name, json, start = tool.encode(), arguments.encode(), parser.argument_starts[number]
+            if (at := data.rfind(name, 0, start)) >= 0 or (at := data.find(name, start)) >= 0:
+                parts.append(Part(f"/{number}/name", name, counted_from(at), "name"))
+            if data.startswith(json, start):
+                parts.append(Part(f"/{number}/arguments", json, counted_from(start)))
+            else:
+                sizes = [
+                    size if ended == number else len(json) * (ended > number)
+                    for ended, size in converted
+                ]
+                parts.append(Part(f"/{number}/arguments", json, sizes, "converted"))
+        return parts
 
     def _is_text(self, token: int) -> bool:
         return super()._is_text(token) or token in self._planner.reply.names

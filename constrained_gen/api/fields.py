@@ -1,0 +1,89 @@
+"""`Result.fields`, from the log-probabilities of a finished output."""
+
+from __future__ import annotations
+
+import math
+from itertools import chain
+from typing import Any
+
+from constrained_gen.api.request import RequestRow
+from constrained_gen.api.result import Field
+from constrained_gen.grammar import CompiledConstraint, GrammarState, TokenLogprobs
+from constrained_gen.grammar.confidence import ValueScorer
+
+
+def fields_of(
+    row: RequestRow, prompt: Any, ids: list[int], steps: list[TokenLogprobs], was_shaped: bool
+) -> dict[str, Field]:
+    if (constraint := row.constraint) is None:
+        return {"": Field(math.exp(sum(step.chosen for step in steps[: len(ids)])))}
+    replay = _Replay(constraint, prompt, row.budget, ids, was_shaped)
+
+    def is_refused(index: int) -> bool:
+        return replay.refuses(index, steps[index].top_ids[0])
+
+    scorer = ValueScorer(ids, steps, constraint.vocabulary.tokens, is_refused)
+    spans, fields = Spans(row.source), {}
+    for part in constraint.outputs.parts(prompt, ids):
+        for pointer, text, confidence, forced in scorer.values(part):
+            span = None if part.kind == "name" else spans.find(text)
+            fields[pointer] = Field(confidence, forced, span)
+    return fields
+
+
+class Spans:
+    """Finds the strings of one output in its source.
+
+    Of several places, whole words win, and then the first behind the last string found. So a list
+    that names the same thing twice points at both.
+    """
+
+    def __init__(self, source: str | None):
+        self._source, self._position = source, 0
+
+    def find(self, text: str | None) -> tuple[int, int] | None:
+        source = self._source
+        if source is None or text is None or text not in source:
+            return None
+        lows = self._position, 0
+        whole = (at for low in lows if (at := _find_word(source, text, low)) >= 0)
+        start = next(chain(whole, (at for low in lows if (at := source.find(text, low)) >= 0)))
+        self._position = start + len(text)
+        return start, self._position
+
+
+def _find_word(source: str, text: str, low: int) -> int:
+    while (start := source.find(text, low)) >= 0:
+        edges = (at for at in (start, start + len(text)) if 0 < at < len(source))
+        if not any(source[at - 1 : at + 1].isalnum() for at in edges):
+            return start
+        low = start + 1
+    return -1
+
+
+class _Replay:
+    """Follows an output once more, since a sampled token may differ from the best one by chance."""
+
+    def __init__(
+        self,
+        constraint: CompiledConstraint,
+        prompt: Any,
+        budget: int,
+        ids: list[int],
+        was_shaped: bool,
+    ):
+        self._constraint, self._prompt, self._budget = constraint, prompt, budget
+        self._ids, self._was_shaped = ids, was_shaped
+        self._state: GrammarState | None = None
+
+    def refuses(self, index: int, token: int) -> bool:
+        state = self._state
+        if state is None or len(state.tokens) > index:
+            state = self._state = self._constraint.new_states([self._prompt], self._budget)[0]
+        for passed in self._ids[len(state.tokens) : index]:
+            state.append(passed)
+        if self._was_shaped and state.needs_bitmask:
+            return True
+        if accepted := state.accept_token(token):
+            state.rollback(1)
+        return not accepted

@@ -1,0 +1,114 @@
+"""How probable the model found each value of an output, and where it was overruled."""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from constrained_gen.schema.pointers import Leaf, leaves
+
+ALTERNATIVES = 5
+"""The fewest of the model's best tokens that each step must list."""
+
+
+class TokenLogprobs(NamedTuple):
+    """One step, from the logits as the model gave them."""
+
+    chosen: float
+    top_ids: list[int]  # the best first
+    top: list[float]
+
+
+class Part(NamedTuple):
+    """A stretch of an output: its answer, or the name or the arguments of a call."""
+
+    pointer: str
+    data: bytes
+    offsets: Sequence[int]  # where in `data` each token starts, and where the last one ends
+    kind: str = "json"  # "text"; "name"; or "converted", JSON that was written in another style
+
+
+class ScoredValue(NamedTuple):
+    pointer: str
+    text: str | None  # if it is a string
+    confidence: float
+    forced: bool
+
+
+class ValueScorer:
+    """`is_refused` tells whether the constraint banned the best token of a step, by its index."""
+
+    def __init__(
+        self,
+        ids: list[int],
+        steps: Sequence[TokenLogprobs],
+        spellings: Sequence[bytes],
+        is_refused: Callable[[int], bool],
+    ):
+        self._ids, self._steps = ids, steps
+        self._spellings, self._is_refused = spellings, is_refused
+
+    def values(self, part: Part) -> Iterator[ScoredValue]:
+        if part.kind in ("text", "name"):
+            whole = Leaf("", 0, 0, len(part.data), part.data.decode(errors="ignore"))
+            yield self._scored(part, whole, is_open_ended=part.kind == "text")
+            return
+        for leaf in leaves(part.data):
+            yield self._scored(part, leaf, part.data[leaf.end - 1 : leaf.end].isdigit())
+
+    def _scored(self, part: Part, leaf: Leaf, is_open_ended: bool) -> ScoredValue:
+        """Only the token after a number or a text says that it ends there, so that one counts."""
+        offsets, count = part.offsets, len(self._ids)
+        first = max(bisect_right(offsets, leaf.after) - 1, 0)
+        stop = bisect_left(offsets, leaf.end)
+        if is_open_ended and stop < count and offsets[stop] == leaf.end:
+            stop += 1
+            is_gap = part.data[leaf.end : offsets[stop]] in (b",", b" ")
+            stop += part.kind == "json" and is_gap  # as in 1,200
+        total, forced, stop = 0.0, False, min(stop, count)
+        for index in range(first, stop):
+            step, token = self._steps[index], self._ids[index]
+            is_inside = offsets[index] > leaf.start and offsets[index + 1] < leaf.end
+            if part.kind == "json" and not is_inside:
+                total += self._with_equivalents(part, leaf, index)
+            else:
+                total += step.chosen
+            if not forced and (best := step.top_ids[0]) != token:
+                agrees = part.kind == "json" and self._agrees(part, leaf, index, best)
+                forced = not agrees and self._is_refused(index)
+        return ScoredValue(part.pointer + leaf.pointer, leaf.text, math.exp(total), forced)
+
+    def _with_equivalents(self, part: Part, leaf: Leaf, index: int) -> float:
+        """`",` and `"}` end a string alike, so doubt between them is no doubt about its value."""
+        step, token = self._steps[index], self._ids[index]
+        if step.chosen > -1e-4:
+            return step.chosen
+        others = zip(step.top_ids[:ALTERNATIVES], step.top, strict=False)
+        more = sum(
+            math.exp(logprob)
+            for other, logprob in others
+            if other != token and self._agrees(part, leaf, index, other)
+        )
+        return math.log(min(math.exp(step.chosen) + more, 1)) if more else step.chosen
+
+    def _agrees(self, part: Part, leaf: Leaf, index: int, token: int) -> bool:
+        """Whether that token, in place of the one at `index`, would leave the value as it is."""
+        data, at = part.data, part.offsets[index]
+        piece = self._spellings[token] if token < len(self._spellings) else b""
+        if at > leaf.end:
+            return not piece[:1].isdigit()
+        if not piece:
+            return at == leaf.end
+        if at < leaf.after:
+            if not piece.startswith(data[at : leaf.after]):  # it differs before the value
+                return True
+            piece = piece[leaf.after - at :]
+        if at <= leaf.start:
+            piece, at = piece.lstrip(), leaf.start
+        rest = data[at : leaf.end]
+        if len(piece) <= len(rest):
+            return rest.startswith(piece)
+        behind = piece[len(rest) :].lstrip()[:1]
+        return piece.startswith(rest) and (leaf.text is not None or behind in b",]}")
