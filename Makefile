@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-quick census test-cluster test-notebooks test-transformers4 test-outlines0 lint
+.PHONY: demo test test-quick test-extended census test-cluster test-notebooks test-transformers4 test-outlines0 lint
 
 demo: .venv/.installed
 	$(BIN)/constrained-gen generate --schema examples/invoice.json - < examples/invoice.txt
 
 test: .venv/.installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile -m "not cluster" --ignore tests/notebooks
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile -m "not cluster and not extended" --ignore tests/notebooks
+
+test-extended: .venv/.installed-dev
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile -m "extended and not cluster" --ignore tests/notebooks
 
 test-quick: .venv/.installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -p tests.quick -q --ignore tests/notebooks

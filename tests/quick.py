@@ -1,6 +1,6 @@
 """`python -m pytest -p tests.quick`: a sample of every package's tests, with no download.
 
-It leaves out tests marked `slow` or `cluster`, and keeps only the first case of a
+It leaves out tests marked `slow`, `extended` or `cluster`, and keeps only the first case of a
 parametrized test. The Hub looks empty, and a test that loads from it is skipped.
 """
 
@@ -9,6 +9,8 @@ import os
 import tempfile
 
 import pytest
+
+LEFT_OUT = ("slow", "extended", "cluster")
 
 
 def pytest_load_initial_conftests(early_config):
@@ -19,7 +21,7 @@ def pytest_load_initial_conftests(early_config):
 
 
 def pytest_collection_modifyitems(config, items):
-    fast = [one for one in items if not any(map(one.get_closest_marker, ("slow", "cluster")))]
+    fast = [one for one in items if not any(map(one.get_closest_marker, LEFT_OUT))]
     tests = itertools.groupby(fast, lambda item: item.nodeid.partition("[")[0])
     kept = dict.fromkeys(next(cases) for _, cases in tests)
     config.hook.pytest_deselected(items=[item for item in items if item not in kept])

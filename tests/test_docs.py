@@ -1,7 +1,13 @@
-"""The manual's examples run as written, and its links and names hold."""
+"""The manual's examples run as written, and its links and names hold.
 
+`python -m tests.test_docs PAGE...` stores fresh outputs in the pages.
+"""
+
+import io
 import re
 import shlex
+import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import pytest
@@ -13,6 +19,11 @@ from tests.conftest import SMOL
 ROOT = Path(__file__).parents[1]
 README = ROOT / "README.md"
 PAGES = sorted(ROOT.glob("docs/*.md"))
+EXAMPLE = re.compile(
+    r"(?P<example>^```python\n(?P<code>.*?)^```\n)(?P<output>\n```text output\n.*?^```\n)?",
+    re.S | re.M,
+)
+DECIMAL = re.compile(r" *\d+\.\d+")
 
 
 def blocks(page, language):
@@ -20,14 +31,30 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.S | re.M)
 
 
-def run(page):
-    exec(compile("\n".join(blocks(page, "python")), page.name, "exec"), {"__name__": "example"})
+def with_fresh_outputs(page):
+    """The page's text, with what each example prints now in the `text output` fence after it."""
+    names = {"__name__": "example"}
+
+    def run(match):
+        with redirect_stdout(io.StringIO()) as printed:
+            exec(compile(match["code"], page.name, "exec"), names)
+        assert printed.getvalue() or "print(" not in match["code"]
+        shown = f"\n```text output\n{printed.getvalue()}```\n" if match["output"] else ""
+        return match["example"] + shown
+
+    return EXAMPLE.sub(run, page.read_text())
+
+
+def check_examples(page):
+    """Decimals may differ, as the last digits of a probability depend on the CPU."""
+    fresh, stored = with_fresh_outputs(page), page.read_text()
+    assert DECIMAL.sub("#", fresh) == DECIMAL.sub("#", stored)
 
 
 @pytest.mark.slow
-def test_the_readme_example(capsys):
-    run(README)
-    assert re.fullmatch(r"name='Ann' age=31\n[0-9]{4}\n", capsys.readouterr().out)
+def test_the_readme_examples():
+    assert "name='Ann' age=31" in "".join(blocks(README, "text output"))
+    check_examples(README)
 
 
 @pytest.mark.slow
@@ -44,15 +71,16 @@ def test_the_readme_commands(capsys, monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
-@pytest.mark.slow
-def test_a_page_of_examples(page, capsys, monkeypatch, tmp_path):
+@pytest.mark.extended
+def test_a_page_of_examples(page, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    run(page)
-    assert capsys.readouterr().out or "print(" not in "".join(blocks(page, "python"))
+    check_examples(page)
 
 
 @pytest.mark.parametrize(
-    "page", [README, ROOT / "CONTRIBUTING.md", *PAGES], ids=lambda page: page.name
+    "page",
+    [README, ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *PAGES],
+    ids=lambda page: page.name,
 )
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
@@ -67,3 +95,8 @@ def test_every_page_and_public_name_is_listed():
     assert [page.name for page in PAGES if f"(docs/{page.name})" not in README.read_text()] == []
     reference = (ROOT / "docs/constraints.md").read_text()
     assert [name for name in cg.__all__ if not re.search(rf"`{name}\b", reference)] == []
+
+
+if __name__ == "__main__":
+    for page in map(Path, sys.argv[1:]):
+        page.write_text(with_fresh_outputs(page))
