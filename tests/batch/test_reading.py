@@ -1,6 +1,7 @@
 import csv
 import datetime
 import decimal
+import gzip
 import io
 import json
 import tracemalloc
@@ -9,7 +10,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from constrained_gen.batch.reading import text
+from constrained_gen.batch.reading import json_array, text
 from constrained_gen.batch.reading.prompts import Prompter
 from constrained_gen.batch.reading.table import Table
 
@@ -32,10 +33,10 @@ LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in CELLS)
 
 @pytest.fixture
 def rows(tmp_path):
-    def read(data, name="rows.csv", encoding=None, **prompt):
+    def read(data, name="rows.csv", column=None, template=None, **options):
         path = tmp_path / name
         path.write_bytes(data.encode() if isinstance(data, str) else data)
-        return list(Table(path, Prompter(**prompt), encoding).rows())
+        return list(Table(path, Prompter(column, template), **options).rows())
 
     return read
 
@@ -56,10 +57,15 @@ def rows(tmp_path):
         ("a.txt", table("|")),
         ("a.jsonl", "\n" + LINES + " \n"),
         ("a", LINES),
+        ("a.json", json.dumps(CELLS, ensure_ascii=False)),
+        ("a.txt", json.dumps(CELLS, ensure_ascii=False, indent=2)),
+        ("a.json", "\n".join(json.dumps(row, ensure_ascii=False, indent=2) for row in CELLS)),
     ],
 )
 def test_saved_files_read_like_clean_ones(rows, name, content, end, encoding):
-    found = rows(content.replace("\n", end).encode(encoding), name)
+    data = content.replace("\n", end).encode(encoding)
+    found = rows(data, name)
+    assert found == rows(gzip.compress(data), name + ".gz")
     assert found == [(index, cells, cells["prompt"], None) for index, cells in enumerate(CELLS)]
 
 
@@ -76,11 +82,82 @@ def test_saved_files_read_like_clean_ones(rows, name, content, end, encoding):
         ('id,prompt,n\n1,"Well, he said "hi""\n2,b,3\n', [None, "b"]),
         ("编号,prompt\n1,a\n".encode("utf-16-le"), ["a"]),
         ("编号,prompt\n1,a\n".encode("utf-16-be"), ["a"]),
+        ('id,prompt\n1, "Good, cheap"\n2,"a, b" \n3, c\n', ["Good, cheap", "a, b", " c"]),
+        ('id;prompt;n\n1;\t"a\n; ""b"" " ; "c;d"\n2; "Hi" he said', ['a\n; "b" ', ' "Hi" he said']),
+        ('id,prompt\n1,"a, ""b"" , c"\n', ['a, "b" , c']),
+        ('id, "name, full",prompt\n1,a,b\n', ["b"]),
+        ("prompt\nprompt\nPrompt\na\n", ["prompt", "Prompt", "a"]),
+        (
+            "prompt\nprompt, please\na\nBe quick; prompt\n",
+            ["prompt, please", "a", "Be quick; prompt"],
+        ),
+        ("id,prompt\n1,a\n\n2,prompt\n3,b\n", ["a", "prompt", "b"]),
+        ("prompt,kind\na,reply\nb,prompt\nc,reply\n", ["a", "b", "c"]),
+        ("prompt,kind\n\na,reply\n\nb,prompt\n\nc,reply\n", ["a", "b", "c"]),
     ],
-    ids=range(10),
+    ids=range(19),
 )
 def test_typed_files(rows, content, expected):
     assert [row.prompt for row in rows(content)] == expected
+
+
+@pytest.mark.parametrize(
+    "notes",
+    [
+        "Prompt,Is it positive?\nModel,tiny\n\n",
+        "Prompt,Is it positive?\nModel,tiny\n",
+        "Model;tiny;\nprompt;short;\n;;\n",
+        "prompt,short\nmodel,tiny\n",
+        "Prompt\n" + "A line of it.\n" * 8 + "\n",
+    ],
+)
+@pytest.mark.parametrize("body", ["id,prompt\n1,Good\n", "prompt,a,b\nGood,x,y\n"])
+def test_notes_above_the_header_that_name_the_column(rows, notes, body):
+    line = notes.count("\n") + 1
+    with pytest.raises(ValueError, match=f"both line . and line {line} could be the header"):
+        rows(notes + body)
+    assert [row.prompt for row in rows(notes + body, header_line=line)] == ["Good"]
+
+
+@pytest.mark.parametrize(
+    ("words", "encoding"),
+    [
+        ("é", "cp1252"),
+        ("„Spaß“ 5 € ½", "cp1252"),
+        ("€", "utf-8"),
+        ("😀😀 \u200b™", "utf-8"),
+        ("Ã©", "utf-8"),
+    ],
+)
+def test_a_few_late_characters_decide_the_encoding(rows, words, encoding):
+    data = "prompt\n" + ("x" * 99_999 + "\n") * 3 + words
+    assert rows(data.encode(encoding))[-1].prompt == words
+
+
+@pytest.mark.parametrize("damage", [b"\xe9", b"\xe2\x80", "é".encode() + b"\x92"])
+def test_damage_in_the_first_row_garbles_no_other(rows, damage):
+    found = rows(b"prompt\ncaf" + damage + "\nété\n日本\n".encode())
+    assert [row.prompt for row in found] == [None, "été", "日本"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-32", "utf-32-be"])
+def test_wide_characters(rows, encoding):
+    assert [row.cells for row in rows((table() * 9).encode(encoding))] == CELLS * 9
+
+
+@pytest.mark.parametrize("chunk", [1, 2, 7, 2**16])
+def test_an_array_is_read_wherever_its_chunks_end(rows, monkeypatch, chunk):
+    monkeypatch.setattr(json_array, "_CHUNK", chunk)
+    items = [{"prompt": 'a"],\U0001f642', "n": [-1.5e30, None, True]}, 1.5e30, "bare", CELLS[1]]
+    found = rows(json.dumps(items, indent=1), "a.json")
+    assert [row.cells for row in found] == [items[0], {}, {"prompt": "bare"}, CELLS[1]]
+    assert "line 10 is not like" in found[1].error
+
+
+@pytest.mark.parametrize(("name", "option"), [("a.jsonl", "header_line"), ("a.csv", "sheet")])
+def test_an_option_of_another_format_is_refused(rows, name, option):
+    with pytest.raises(ValueError, match="does not apply"):
+        rows("prompt\na", name, **{option: 1})
 
 
 def test_no_cell_is_lost(rows):
@@ -143,11 +220,19 @@ def test_a_bad_row_is_only_a_bad_row(rows, name, bad, words):
         ("a.csv", "id,prompt\n1,a\nprompt,id\nb,2\n", "line 3, is a second header"),
         ("a.csv", b"PK\x03\x04...", "is a workbook"),
         ("a.csv", "prompt\nab".encode("utf-16")[:-1], "as utf-16"),
-        ("a.json", '[{"prompt": "a"}]', "not JSON Lines"),
+        ("a.json", '[{"prompt": "a"},\n{"prompt" "b"}]', "line 2, is not valid JSON"),
+        ("a.json", '[{"prompt": "a"}', "Expecting ',' or"),
+        ("a.json", '[{"prompt": "a"},', "is not valid JSON"),
+        ("a.json", '[{"prompt": ' + "[" * 5000, "is not valid JSON"),
+        ("a.json", "[]", "has no rows"),
+        ("a.csv.gz", gzip.compress(b"prompt\na\n", mtime=0)[:-6], "damaged gzip"),
+        ("a.parquet.gz", gzip.compress(b"PAR1", mtime=0), "Run gunzip"),
+        ("a.csv.bz2", b"BZh91AY&SY", "not with gzip"),
         ("a.jsonl", '{"text": "a"}', "it has 'text'"),
         ("a.jsonl", "prompt\na\n", "Line 1 is not valid JSON"),
         ("a.parquet", "PAR1", "as Parquet"),
     ],
+    ids=lambda value: value[:20] if isinstance(value, str) else "bytes",
 )
 def test_an_ambiguous_file_is_refused(rows, name, content, words):
     with pytest.raises(ValueError, match=words):
@@ -158,6 +243,9 @@ def test_the_limit_on_a_line(rows, monkeypatch):
     monkeypatch.setattr(text, "ROW_CHARACTERS", 50)
     with pytest.raises(ValueError, match="line 2, is over the limit of 50"):
         rows("prompt\n" + "x" * 60)
+    assert len(rows(json.dumps(["x" * 30] * 9), "a.json")) == 9
+    with pytest.raises(ValueError, match="line 1, is over the limit of 50"):
+        rows(json.dumps(["x" * 60]), "a.json")
 
 
 def parquet(columns):
@@ -181,14 +269,15 @@ def test_parquet_cells_become_json(rows):
     assert "no text" in second.error
 
 
-@pytest.mark.parametrize("name", ["a.csv", "a.jsonl", "a.parquet"])
-@pytest.mark.slow
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl", "a.json.gz", "a.parquet"])
+@pytest.mark.extended
 def test_reading_streams(tmp_path, name):
     def peak(count):
         texts = [f"{index} " + "x" * 1000 for index in range(count)]
         data = {
             "a.csv": "\n".join(["prompt", *texts]).encode(),
             "a.jsonl": "\n".join(json.dumps({"prompt": one}) for one in texts).encode(),
+            "a.json.gz": gzip.compress(json.dumps([{"prompt": one} for one in texts]).encode()),
             "a.parquet": parquet({"prompt": texts}),
         }
         (tmp_path / name).write_bytes(data[name])

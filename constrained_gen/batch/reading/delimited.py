@@ -3,84 +3,89 @@
 from __future__ import annotations
 
 import csv
-from collections.abc import Iterator, Sequence
-from itertools import islice, zip_longest
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import cache
+from itertools import islice
 
-from constrained_gen.batch.reading.header import Header, find_header
-from constrained_gen.batch.reading.prompts import folded, named_twice
+from constrained_gen.batch.reading import grid
+from constrained_gen.batch.reading.header import SEARCHED_LINES, Line, find_header
 from constrained_gen.batch.reading.records import Record
+from constrained_gen.batch.reading.source import ReadOptions
 from constrained_gen.batch.reading.text import ROW_CHARACTERS, TextFile
 
+_DELIMITERS = ",;\t|"
+_NO_DELIMITER = "\x1f"
 
-def records(file: TextFile, wanted: Sequence[str]) -> Iterator[Record]:
+
+def records(file: TextFile, wanted: Sequence[str], options: ReadOptions) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), ROW_CHARACTERS))
-    header = find_header(file, wanted)
-    names = _distinct(header.names)
-    for name in header.names:
-        if header.names.count(name) > 1 and folded(name) in map(folded, wanted):
-            raise named_twice(file.path, [name, name])
-    folded_names = list(map(folded, header.names))
-    for number, cells, error in _split(file, header):
-        if not any(cell.strip(" \t\n\xa0\x1a") for cell in cells):
-            continue
-        if header.width > 1 and _is_header(cells, header, folded_names, file, number):
-            continue
-        named = {
-            name or _unnamed(index, names): cell or ""
-            for index, (name, cell) in enumerate(zip_longest(names, cells))
-            if name or cell
-        }
-        error = error or file.damage("".join(cells), number)
-        if any(cell.strip() for cell in cells[len(names) :]):
-            error = (
-                f"Line {number} has {len(cells)} cells, and the header has {len(names)}. "
-                f"Put text that holds {header.delimiter!r} in double quotes."
-            )
-        yield Record(named, error)
+    top = list(islice(file.lines(), options.header_line or SEARCHED_LINES))
+    trims = not options.as_version_1
+    lines = [line for delimiter in _DELIMITERS for line in _readings(top, delimiter, trims)]
+    header = find_header(file.path, lines, wanted, options)
+    if len(header.cells) == 1:  # then a comma can only be part of the text
+        header = header._replace(delimiter=_NO_DELIMITER)
+    return grid.records(file.path, header, _split(file, header, trims), wanted)
 
 
-def _is_header(
-    cells: list[str], header: Header, names: list[str], file: TextFile, number: int
-) -> bool:
-    """Exports that were joined repeat their header."""
-    if len(cells) != len(names) or sum(map(len, cells)) > 2 * sum(map(len, header.cells)):
-        return False
-    found = list(map(folded, header._replace(cells=cells).names))
-    if found != names and sorted(found) == sorted(names):
-        raise ValueError(
-            f"{file.path}, line {number}, is a second header with the columns in another order. "
-            "Split the file there."
-        )
-    return found == names
+class _Reader:
+    """`csv.reader`, which keeps the lines of the row in hand. If it `trims`, spaces around a quoted
+    cell are dropped; `skipinitialspace` would drop those that begin any other cell too."""
+
+    def __init__(self, lines: Iterable[str], delimiter: str, trims: bool, **options: bool):
+        self.taken: list[str] = []
+        self._quoted = _quoted_cell(delimiter) if trims else None
+        self._reader = csv.reader(map(self._take, lines), delimiter=delimiter, **options)  # type: ignore[arg-type]
+
+    @property
+    def end(self) -> int:
+        return self._reader.line_num
+
+    def read(self) -> list[str] | None:
+        self.taken.clear()
+        return next(self._reader, None)
+
+    def _take(self, line: str) -> str:
+        if self._quoted and '"' in line:
+            opening = '"' * bool(self.taken)  # a row goes on only inside quotes
+            line = self._quoted.sub(r"\1\2", opening + line)[len(opening) :]
+        self.taken.append(line)
+        return line
 
 
-def _unnamed(index: int, names: list[str]) -> str:
-    name = f"column {index + 1}"
-    while name in names:
-        name += "'"
-    return name
+@cache
+def _quoted_cell(delimiter: str) -> re.Pattern[str]:
+    """One that closes before a delimiter or the line's end, or goes on in the next line."""
+    mark, spaces = re.escape(delimiter), " *" if delimiter == "\t" else "[ \t]*"
+    return re.compile(rf'(?<![^{mark}]){spaces}("[^"]*(?:""[^"]*)*)(?:("){spaces}(?={mark}|$)|\Z)')
 
 
-def _split(file: TextFile, header: Header) -> Iterator[tuple[int, list[str], str | None]]:
-    """For each row below the header: the number of its first line, its cells, and any fault."""
-    taken: list[str] = []
+def _readings(lines: list[str], delimiter: str, trims: bool) -> list[Line]:
+    def rows(reader: _Reader) -> Iterator[tuple[int, list[str]]]:
+        with suppress(csv.Error):  # reading the rows reports it, with the line
+            while (cells := reader.read()) is not None:
+                yield reader.end, cells
 
-    def lines() -> Iterator[str]:
-        for line in islice(file.lines(), header.end, None):
-            taken.append(line)
-            yield line
+    spaced = {
+        end
+        for end, cells in rows(_Reader(lines, delimiter, trims=False))
+        if len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
+    }
+    found = rows(_Reader(lines, delimiter, trims))
+    return [Line(end, delimiter, cells, end in spaced) for end, cells in found]
 
-    reader = csv.reader(
-        lines(), delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True
-    )
+
+def _split(file: TextFile, header: Line, trims: bool) -> Iterator[grid.GridRow]:
+    below = islice(file.lines(), header.end, None)
+    reader = _Reader(below, header.delimiter, trims, skipinitialspace=header.spaced, strict=True)
+    taken = reader.taken
     while True:
-        number = header.end + reader.line_num + 1
-        taken.clear()
-        fault = None
+        number, fault = header.end + reader.end + 1, None
         try:
-            cells = next(reader)
-        except StopIteration:
-            return
+            if (cells := reader.read()) is None:
+                return
         except csv.Error as error:
             if len(taken) > 1 or "expected after" not in str(error):
                 raise ValueError(
@@ -99,16 +104,4 @@ def _split(file: TextFile, header: Header) -> Iterator[tuple[int, list[str], str
                 f"{file.path}, lines {number} to {number + len(taken) - 1}, could be one row or "
                 'several. Put a cell that holds a quote in quotes, and write "" for that quote.'
             )
-        yield number, cells, fault
-
-
-def _distinct(names: list[str]) -> list[str]:
-    """Repeated names get a number, so that no cell is lost."""
-    distinct: list[str] = []
-    for name in names:
-        free, count = name, 1
-        while free and (free in distinct or (count > 1 and free in names)):
-            count += 1
-            free = f"{name} {count}"
-        distinct.append(free)
-    return distinct
+        yield number, cells, fault or file.damage("".join(cells), number)

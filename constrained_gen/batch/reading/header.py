@@ -1,82 +1,110 @@
-"""Finding a table's header and delimiter.
+"""Finding a table's header.
 
-The header is the first line that names the columns that the prompt needs, so nothing is inferred
-from the look of the cells.
+It is the first line that names the columns that the prompt needs. The look of the cells only serves
+to notice a second such line, which may be the real header below a block of notes.
 """
 
 from __future__ import annotations
 
-import csv
+import re
 from collections.abc import Sequence
-from itertools import islice
+from pathlib import Path
 from typing import NamedTuple
 
-from constrained_gen.batch.reading.prompts import folded, no_such_column
-from constrained_gen.batch.reading.text import TextFile
+from constrained_gen.batch.reading.prompts import folded, listed, no_such_column
+from constrained_gen.batch.reading.source import ReadOptions
 
-_DELIMITERS = ",;\t|"
-_NO_DELIMITER = "\x1f"
-_SEARCHED_LINES = 100
+SEARCHED_LINES = 100
+
 _TITLE_LINES = 5  # how far below a lone word a wider header still makes it look like a title
+_NUMBER = re.compile(r"[-+]?\d[\d.,:/ -]*")
+_NAME = re.compile(r"[\w.-]+")
 
 
-class Header(NamedTuple):
+class Line(NamedTuple):
+    """One way to split one of a table's first rows."""
+
     end: int  # the number of its last line
     delimiter: str
     cells: list[str]
+    spaced: bool = False  # whether it was typed with a space after each delimiter
 
     @property
     def width(self) -> int:
-        return sum(bool(cell.strip()) for cell in self.cells)
-
-    @property
-    def spaced(self) -> bool:
-        """Whether the file was typed with a space after each delimiter."""
-        return len(self.cells) > 1 and all(cell.startswith(" ") for cell in self.cells[1:])
+        return sum(map(bool, self.names))
 
     @property
     def names(self) -> list[str]:
-        # After a space, the csv module takes quotes for text.
         return [cell.strip().strip('"') if self.spaced else cell.strip() for cell in self.cells]
+
+    @property
+    def numbers(self) -> set[int]:
+        """The columns that hold a number or a date."""
+        return {index for index, name in enumerate(self.names) if _NUMBER.fullmatch(name)}
 
     def has(self, wanted: Sequence[str]) -> bool:
         return {*map(folded, wanted)} <= {*map(folded, self.names)}
 
 
-def find_header(file: TextFile, wanted: Sequence[str]) -> Header:
-    lines = list(islice(file.lines(), _SEARCHED_LINES))
-    readings = [one for delimiter in _DELIMITERS for one in _readings(lines, delimiter)]
-    readings.sort(key=lambda one: (one.end, -len(one.cells)))
-    found = [one for one in readings if one.has(wanted)]
+def find_header(
+    path: Path | str, lines: list[Line], wanted: Sequence[str], options: ReadOptions
+) -> Line:
+    lines = sorted(lines, key=lambda one: (one.end, -len(one.cells)))
+    if options.header_line:
+        lines = [one for one in lines if one.end == options.header_line]
+        if not any(one.width for one in lines):
+            raise ValueError(f"{path} has no header on line {options.header_line}.")
+    found = [one for one in lines if one.has(wanted)]
     if not found:
-        widest = max(readings, key=lambda one: (min(one.width, 2), -one.end), default=None)
+        widest = max(lines, key=lambda one: (min(one.width, 2), -one.end), default=None)
         if widest is None or not widest.width:
-            raise ValueError(f"{file.path} has no rows. Give a file with prompts.")
+            raise ValueError(f"{path} has no rows. Give a file with prompts.")
         missing = next(name for name in wanted if not widest.has([name]))
-        raise no_such_column(file.path, missing, widest.names)
+        raise no_such_column(path, missing, widest.names)
     header = found[0]
-    for rival in found[1:]:
-        same_line = rival.end == header.end and rival.width > 1
-        if same_line and rival.cells != header.cells:
+    for rival in () if options.as_version_1 else found[1:]:
+        if rival.end == header.end and rival.width > 1 and rival.cells != header.cells:
             raise ValueError(
-                f"{file.path}, line {header.end}, can be split at {header.delimiter!r} or at "
+                f"{path}, line {header.end}, can be split at {header.delimiter!r} or at "
                 f"{rival.delimiter!r}. Rename the columns that hold one of them."
             )
-        if header.width == 1 < rival.width and rival.end <= header.end + _TITLE_LINES:
+        if rival.end > header.end and _could_be_header(rival, header, lines, wanted):
             raise ValueError(
-                f"{file.path}: both line {header.end} and line {rival.end} could be the header. "
-                "Remove the title, or put the row in quotes."
+                f"{path}: both line {header.end} and line {rival.end} could be the header, with "
+                f"the columns {listed(header.names)} or {listed(rival.names)}. Pass "
+                f"--header-line {header.end} or --header-line {rival.end}."
             )
-    # With a single column, a comma can only be part of the text.
-    return header if len(header.cells) > 1 else header._replace(delimiter=_NO_DELIMITER)
+    return header
 
 
-def _readings(lines: list[str], delimiter: str) -> list[Header]:
-    reader = csv.reader(lines, delimiter=delimiter)
-    readings = []
-    try:
-        for cells in reader:
-            readings.append(Header(reader.line_num, delimiter, cells))
-    except csv.Error:
-        pass  # reading the rows reports it, with the line
-    return readings
+def _could_be_header(rival: Line, first: Line, lines: list[Line], wanted: Sequence[str]) -> bool:
+    """Otherwise it is a row in which a cell happens to hold a column's name."""
+    alike = [one for one in lines if one.delimiter == rival.delimiter]
+    between = [one for one in alike if first.end < one.end < rival.end]
+    after = [one for one in alike if one.end > rival.end]
+    below = [one for one in after if one.width][:_TITLE_LINES]
+    if not below or {*map(folded, rival.names), ""} == {*map(folded, first.names), ""}:
+        return False
+    if rival.width > 1 and 2 * sum(len(one.cells) > 1 for one in below) < len(below):
+        return False  # a sentence with a comma, among sentences without
+    if first.width == 1 and rival.end <= first.end + _TITLE_LINES:
+        return True
+    if rival.numbers and rival.numbers <= below[0].numbers and rival.width <= first.width:
+        return False
+    is_double_spaced = bool(between) and not between[0].width and not after[0].width
+    is_set_apart = bool(between) and not between[-1].width and not is_double_spaced
+    begins_numbers = below[0].numbers.difference(rival.numbers, *(one.numbers for one in between))
+    is_wider = rival.width > max(one.width for one in (first, *between)) and not rival.numbers
+    return bool(
+        is_set_apart
+        or begins_numbers
+        or (first.width > 1 and (is_wider or _is_note(first, rival, wanted)))
+    )
+
+
+def _is_note(first: Line, rival: Line, wanted: Sequence[str]) -> bool:
+    """Such as `Prompt,Is it positive?`: a label and its text."""
+    label, *rest = filter(None, first.names)
+    if len(rest) != 1 or [folded(label)] != list(map(folded, wanted)):
+        return False
+    return not _NAME.fullmatch(rest[0]) or (label not in wanted and wanted[0] in rival.names)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Iterator
 
 from constrained_gen.batch.reading.records import Record, plain
@@ -11,17 +10,10 @@ from constrained_gen.batch.reading.text import TextFile
 
 
 def records(file: TextFile) -> Iterator[Record]:
-    first = True
     for number, line in enumerate(file.lines(), 1):
         text = line.strip().rstrip("\x1a")  # the end-of-file mark of DOS
         if not text:
             continue
-        if first and (text in ("{", "[") or re.match(r'\[\s*[{"\]]', text)):
-            raise ValueError(
-                f"{file.path} holds a JSON array or indented JSON, not JSON Lines. "
-                "Write one object per line."
-            )
-        first = False
         try:
             cells = plain(json.loads(text))
         except (ValueError, RecursionError) as error:

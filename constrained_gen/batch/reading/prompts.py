@@ -56,14 +56,14 @@ def listed(names: Iterable[str]) -> str:
     return ", ".join(shown[:20]) + ", ..." * (len(shown) > 20)
 
 
-def no_such_column(path: Path, wanted: str, names: Iterable[str]) -> ValueError:
+def no_such_column(path: Path | str, wanted: str, names: Iterable[str]) -> ValueError:
     return ValueError(
         f"{path} has no column {wanted!r}; it has {listed(names) or 'none'}. Name the prompt's "
         "column with --column or --template (where {{ and }} are braces), or add a header."
     )
 
 
-def named_twice(path: Path, names: list[str]) -> ValueError:
+def named_twice(path: Path | str, names: list[str]) -> ValueError:
     return ValueError(f"{path} has the columns {listed(names)}. Rename all but one.")
 
 

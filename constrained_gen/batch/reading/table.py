@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Container, Iterator
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from constrained_gen.batch.reading import delimited, jsonl, parquet, prompts
+from constrained_gen.batch.reading import delimited, json_array, jsonl, parquet, prompts, workbook
 from constrained_gen.batch.reading.records import Record
+from constrained_gen.batch.reading.source import ReadOptions, Source
 from constrained_gen.batch.reading.text import TextFile
 
+FORMATS = "CSV, TSV, .xlsx, JSON Lines, a JSON array or Parquet"
+
 _OTHER_FORMATS = {
-    b"PK\x03\x04": "a workbook or a zip archive",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook",
-    b"\x1f\x8b": "compressed",
-    b"\x28\xb5\x2f\xfd": "compressed",
-    b"\xfd7zXZ": "compressed",
+    rb"\xd0\xcf\x11\xe0": "an .xls workbook, or one with a password",
+    rb"\x1f\x8b": "compressed twice",
+    rb"\x28\xb5\x2f\xfd|\xfd7zXZ|BZh\d1AY&SY|7z\xbc\xaf": "compressed, and not with gzip",
+    rb"(?s).{257}ustar *\0": "a tar archive",
 }
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 
 
 class Row(NamedTuple):
@@ -29,19 +32,32 @@ class Row(NamedTuple):
 
 
 class Table:
-    def __init__(self, path: Path, prompter: prompts.Prompter, encoding: str | None = None):
+    def __init__(
+        self,
+        path: Path,
+        prompter: prompts.Prompter,
+        encoding: str | None = None,
+        *,
+        sheet: str | None = None,
+        header_line: int | None = None,
+        as_version_1: bool = False,
+    ):
         if not path.is_file():
             cause = "is not a regular file" if path.exists() else "does not exist"
-            raise OSError(f"{path} {cause}. Give a JSON Lines, CSV, TSV or Parquet file.")
+            raise OSError(f"{path} {cause}. Give a file of {FORMATS}.")
         self.path = path
         self.encoding: str | None = None
+        self.is_typed = True  # whether the format tells numbers from text
         self._prompter = prompter
         self._opened_as = self._stamp()
-        self._records = self._reader(encoding)
+        self._records = self._reader(ReadOptions(encoding, sheet, header_line, as_version_1))
         self.count = self._survey()
 
-    def rows(self, start: int = 0) -> Iterator[Row]:
-        for number, (cells, error) in islice(enumerate(self._records()), start, None):
+    def rows(self, start: int = 0, also: Container[int] = ()) -> Iterator[Row]:
+        """Those from `start` on, and `also` these before it."""
+        for number, (cells, error) in enumerate(self._records()):
+            if number < start and number not in also:
+                continue
             self._refuse_changes()
             try:
                 prompt = None if error else self._prompter.prompt(cells)
@@ -50,25 +66,38 @@ class Table:
             yield Row(number, cells, prompt, error)
         self._refuse_changes()
 
-    def _reader(self, encoding: str | None) -> Callable[[], Iterator[Record]]:
-        with self.path.open("rb") as file:
-            start = file.read(8)
+    def _reader(self, options: ReadOptions) -> Callable[[], Iterator[Record]]:
+        source, wanted = Source(self.path), self._prompter.wanted
+        with source.open() as file:
+            start = file.read(512)
         for magic, kind in _OTHER_FORMATS.items():
-            if start.startswith(magic):
-                raise ValueError(
-                    f"{self.path} is {kind}. Save it as plain JSON Lines, CSV, TSV or Parquet."
-                )
-        suffix = self.path.suffix.lower()
-        if suffix == ".parquet" or start.startswith(b"PAR1\x15"):
-            if encoding:
-                raise ValueError("--encoding does not apply to Parquet. Leave it out.")
+            if re.match(magic, start):
+                raise ValueError(f"{self.path} is {kind}. Save it as {FORMATS}.")
+        is_workbook = start.startswith(b"PK\x03\x04")
+        is_parquet = source.suffix == ".parquet" or start.startswith(b"PAR1\x15")
+        if source.is_gzip and (is_workbook or is_parquet):
+            raise ValueError(f"{self.path} can be read only when it is unpacked. Run gunzip on it.")
+        if is_workbook:
+            _refuse(options, "a workbook", "encoding")
+            return workbook.Sheet(self.path, wanted, options).records
+        if is_parquet:
+            _refuse(options, "Parquet", "encoding", "sheet", "header_line")
             return partial(parquet.records, self.path)
-        text = TextFile(self.path, encoding)
+        text = TextFile(source, options.encoding)
         self.encoding = text.encoding
-        first = next(filter(str.strip, text.lines()), "").lstrip()
-        if suffix in (".jsonl", ".ndjson", ".json") or first.startswith('{"'):
-            return partial(jsonl.records, text)
-        return partial(delimited.records, text, self._prompter.wanted)
+        with text.open() as characters:
+            first = characters.read(2**16).lstrip("\ufeff").lstrip()
+        is_named_json = source.suffix in _JSON_SUFFIXES
+        is_array = re.match(r'\[\s*[{"\]]' if is_named_json else r'\[\s*\{\s*"', first)
+        is_indented = re.match(r'\{ *\n\s*"', first)
+        if not (is_named_json or is_array or is_indented or first.startswith('{"')):
+            _refuse(options, "CSV", "sheet")
+            self.is_typed = False
+            return partial(delimited.records, text, wanted, options)
+        _refuse(options, "JSON", "sheet", "header_line")
+        if is_array or is_indented:
+            return partial(json_array.records, text, wanted)
+        return partial(jsonl.records, text)
 
     def _survey(self) -> int:
         """Count the rows, and refuse a file in which none could have a prompt."""
@@ -101,3 +130,9 @@ class Table:
                 f"{self.path} changed while the job ran. Restore it and run the same command "
                 "again, or choose another --output."
             )
+
+
+def _refuse(options: ReadOptions, kind: str, *names: str) -> None:
+    for name in names:
+        if getattr(options, name) is not None:
+            raise ValueError(f"--{name.replace('_', '-')} does not apply to {kind}. Leave it out.")
