@@ -32,7 +32,7 @@ from constrained_gen.schema.regular.counted import (
     is_hard,
     is_string,
 )
-from constrained_gen.schema.regular.patterns import parse
+from constrained_gen.schema.regular.patterns import SchemaPattern
 from constrained_gen.schema.regular.shortest import is_empty, shortest
 from constrained_gen.schema.regular.terms import (
     ANY_TEXT,
@@ -215,7 +215,7 @@ class Lowering:
         undeclared = negate(words(name.encode(errors="ignore") for name in names))
         classes: list[tuple[tuple[str, ...], Term]] = [((), allowed)]
         for pattern in patterns:
-            narrow, wide = (parse(pattern, search=True, wide=wide) for wide in (False, True))
+            narrow, wide = pattern.term(wide=False), pattern.term(wide=True)
             split = [(matched, both(keys, negate(wide))) for matched, keys in classes]
             split += [
                 ((*matched, pattern), narrow if keys is ANY_TEXT else both(keys, narrow))
@@ -237,7 +237,7 @@ class Lowering:
         return kept, allowed is ANY_TEXT and len(kept) == len(found) and certain
 
 
-def _own(keys: Keys) -> tuple[str, ...]:
+def _own(keys: Keys) -> tuple[SchemaPattern, ...]:
     return () if keys.pattern is None else (keys.pattern,)
 
 
