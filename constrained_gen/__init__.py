@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from constrained_gen.hf.allowed_tokens import AllowedTokens, clamp
     from constrained_gen.hf.logits_bias import LogitsBias
     from constrained_gen.integrations.outlines import OutlinesSampler
+    from constrained_gen.schema.python.quote import Quote
 
 __all__ = [
     "LLM",
@@ -36,6 +37,7 @@ __all__ = [
     "Incomplete",
     "LogitsBias",
     "OutlinesSampler",
+    "Quote",
     "Result",
     "Thinking",
     "ToolCall",
@@ -62,6 +64,7 @@ _HOMES = {
     "LLM": "api.llm",
     "LogitsBias": "hf.logits_bias",
     "OutlinesSampler": "integrations.outlines",
+    "Quote": "schema.python.quote",
     "Result": "api.result",
     "Thinking": "grammar.structural.spec",
     "ToolCall": "api.result",

@@ -34,17 +34,19 @@ def json_schema(
     whitespace: Literal["flexible", "single_line", "compact"] = "flexible",
     key_order: Literal["declared", "any"] = "declared",
     documents: Mapping[str, Any] | None = None,
+    source: str | None = None,
 ) -> Constraint:
     """JSON that fits `schema`: a dict, JSON text, a path, or any type that pydantic adapts.
 
     An outlines type or a parser of lm-format-enforcer serves too, here and in the other builders.
     `documents` holds, by URI, the other schemas that it refers to. Nothing is ever fetched.
+    `source` is the text that its quotes come from.
     """
     foreign = foreign_spec(schema)
     spec: Spec = sources.json_spec(True if foreign else schema, whitespace, key_order, documents)
     if foreign:
         spec = _with_options(foreign, spec)
-    return build(spec, tokenizer, model, eos_token_id, engine, thinking)
+    return build(spec, tokenizer, model, eos_token_id, engine, thinking, source=source)
 
 
 def regex(
@@ -135,6 +137,7 @@ def build(
     engine: str | None,
     thinking: Thinking | bool | None,
     calling: Calling | None = None,
+    source: str | None = None,
 ) -> Constraint:
     if not isinstance(thinking, Thinking | bool | None):
         raise TypeError(
@@ -152,4 +155,4 @@ def build(
         turn = shape.turn_marker(block) if block else ""
         whole = ReplySpec(spec, calling, block, (), turn, shape.lead, shape.trail, thinking is True)
         whole = replace(whole, tags=tag_tokens(tokenizer, fixed_texts(whole)))
-    return Constraint(whole, Vocabulary.of(tokenizer), engine, ends, width)
+    return Constraint(whole, Vocabulary.of(tokenizer), engine, ends, width, source)

@@ -32,7 +32,7 @@ class Constraint:
 
     __slots__ = ("_compiled",)
 
-    # Pickles of 0.2 call this with these arguments.
+    # Pickles of 0.2 call this with the arguments up to `width`.
     def __init__(
         self,
         spec: Spec | ReplySpec,
@@ -40,8 +40,11 @@ class Constraint:
         engine: str,
         stops: Stops,
         width: int | None,
+        source: str | None = None,
     ):
-        self._compiled = CompiledConstraint(spec, vocabulary, engine, stops, width)
+        compiled = CompiledConstraint(spec, vocabulary, engine, stops, width)
+        compiled.check_quotes()
+        self._compiled = compiled if source is None else compiled.with_source(source)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return restore, (pickling.to_data(self._compiled),)
@@ -88,16 +91,19 @@ class Constraint:
 
         It takes that method's keywords, and generation settings such as `do_sample`.
         """
+        self._compiled.check_source()
         return generate_batch(self._compiled, model, inputs, max_new_tokens, kwargs)
 
     def prefix_allowed_tokens_fn(self) -> PrefixFunction:
         """A function for `model.generate(prefix_allowed_tokens_fn=...)`."""
+        self._compiled.check_source()
         return PrefixFunction(self._compiled)
 
     def accepts(self, text: str) -> bool:
         """Whether `text` is a complete output."""
         if not isinstance(text, str):
             raise TypeError(f"accepts() takes text, got {type(text).__name__}.")
+        self._compiled.check_source(decoding=False)
         return self._compiled.outputs.accepts(text)
 
     def parse(self, output: str | Sequence[int] | Any) -> Any:
@@ -105,6 +111,7 @@ class Constraint:
 
         Raises `Incomplete` if it stops early, and `ConstraintError` if it is not allowed.
         """
+        self._compiled.check_source(decoding=False)
         if isinstance(output, str):
             return self._compiled.outputs.parse_text(output)
         ids = output.tolist() if hasattr(output, "tolist") else list(output)
@@ -149,4 +156,6 @@ def logits_processor(
             "Build one with json_schema(), regex(), choice(), lark() or tool_call()."
         )
     compiled = [entry._compiled if entry else None for entry in entries]
+    for one in filter(None, compiled):
+        one.check_source()
     return ConstraintProcessor(compiled, max_new_tokens)

@@ -55,6 +55,7 @@ def to_data(compiled: CompiledConstraint) -> dict[str, Any]:
         "engine": compiled.engine,
         "stops": tuple(compiled.stops),
         "width": compiled.width,
+        "source": compiled.source,
     }
 
 
@@ -65,7 +66,8 @@ def from_data(data: dict[str, Any]) -> tuple[Any, ...]:
             "This constraint was pickled by a newer constrained_gen. Upgrade, or build it again."
         )
     vocabulary, stops = restore_vocabulary(*data["vocabulary"]), Stops(*data["stops"])
-    return _decode(data["spec"]), vocabulary, data["engine"], stops, data["width"]
+    spec = _decode(data["spec"])
+    return spec, vocabulary, data["engine"], stops, data["width"], data.get("source")
 
 
 def _encode(value: Any) -> Any:

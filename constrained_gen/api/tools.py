@@ -30,12 +30,13 @@ def tool_call(
     thinking: Thinking | bool | None = None,
     whitespace: Literal["flexible", "single_line", "compact"] = "flexible",
     key_order: Literal["declared", "any"] = "declared",
+    source: str | None = None,
 ) -> Constraint:
     """Calls of `tools`: typed functions, pydantic models or OpenAI-style dicts.
 
     `format` is read from the chat template when not given. `tool_choice` is "auto", "required",
     "none" or a tool's name. A reply that calls no tool is free text, or fits `answer`: a
-    `Constraint`, or anything that `json_schema` takes.
+    `Constraint`, or anything that `json_schema` takes. `source` is the text that quotes come from.
     """
     found = tool_format(ChatTemplate(tokenizer), format)
     is_sorted = isinstance(found, CallFormat) and found.sorts_keys and key_order == "declared"
@@ -53,7 +54,11 @@ def tool_call(
         allowed = (_named(offered, tool_choice),)
     calling = Calling(allowed, found, required, parallel, offered)
     spec = None if answer is None else _answer(answer, whitespace, key_order)
-    return build(spec, tokenizer, model, eos_token_id, engine, thinking, calling)
+    own = compiled_of(answer).source if isinstance(answer, Constraint) else None
+    if own is not None and source not in (None, own):
+        raise ValueError("answer has another source, and a reply has one. Pass source= only once.")
+    source = own if source is None else source
+    return build(spec, tokenizer, model, eos_token_id, engine, thinking, calling, source)
 
 
 def _named(tools: tuple[Tool, ...], choice: Any) -> Tool:
@@ -69,10 +74,10 @@ def _named(tools: tuple[Tool, ...], choice: Any) -> Tool:
     )
 
 
-def _answer(source: Any, whitespace: str, key_order: str) -> Spec:
-    if not isinstance(source, Constraint):
-        return json_spec(source, whitespace, key_order)
-    spec = compiled_of(source).spec
+def _answer(answer: Any, whitespace: str, key_order: str) -> Spec:
+    if not isinstance(answer, Constraint):
+        return json_spec(answer, whitespace, key_order)
+    spec = compiled_of(answer).spec
     if isinstance(spec, ReplySpec):
         raise ValueError("answer cannot hold thinking or tools. Pass those to tool_call() itself.")
     return spec

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import warnings
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from constrained_gen.errors import ConstraintError
+from constrained_gen.errors import ConstraintError, UnsupportedSchema
 from constrained_gen.grammar.backends import compile_grammar
 from constrained_gen.grammar.backends.base import Grammar
+from constrained_gen.grammar.backends.languages import has_quotes, json_language, source_of
 from constrained_gen.grammar.budget.planner import BudgetPlanner, Prompt, planner_for
 from constrained_gen.grammar.outputs import Outputs, PlainOutputs
 from constrained_gen.grammar.state import GrammarState
@@ -18,7 +20,9 @@ from constrained_gen.grammar.structural.planner import ReplyPlanner, reply_plann
 from constrained_gen.grammar.structural.prefill import output_in
 from constrained_gen.grammar.structural.spec import Calling, ReplySpec, Thinking
 from constrained_gen.grammar.tokens import token_classes
-from constrained_gen.schema.specs import ChoiceSpec, Spec
+from constrained_gen.schema.python.quote import QUOTE_TYPE
+from constrained_gen.schema.regular.stretches import Source
+from constrained_gen.schema.specs import ChoiceSpec, Combination, JsonSpec, ParserSpec, Spec
 from constrained_gen.vocabulary import Stops, Vocabulary
 
 _WIDTHS = 8  # of heads, for which tables are kept
@@ -37,17 +41,80 @@ class CompiledConstraint:
         engine: str,
         stops: Stops,
         width: int | None,
+        source: str | Source | None = None,
         backend: Grammar | None = None,
     ):
         self.spec, self.vocabulary, self.engine = spec, vocabulary, engine
         self.stops, self.width = stops, width
+        self._source = source_of(source, vocabulary) if isinstance(source, str) else source
         self._backend = backend  # once compiled; a reply has several, in its planner
         self._planners: dict[int, BudgetPlanner] = {}
         answer = spec.answer if isinstance(spec, ReplySpec) else spec
         self._planner().check_spelling(answer.options if isinstance(answer, ChoiceSpec) else ())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.spec, self.vocabulary, self.engine, self.stops, self.width)
+        settings = self.vocabulary, self.engine, self.stops, self.width
+        return type(self), (self.spec, *settings, self.source)
+
+    @property
+    def source(self) -> str | None:
+        """The text that quotes come from."""
+        return self._source.text if self._source else None
+
+    @property
+    def has_quotes(self) -> bool:
+        return bool(self._source or self._quoting)
+
+    @property
+    def needs_source(self) -> bool:
+        """Whether it has quotes and no source. Until it gets one, a quote is any string."""
+        return self._source is None and self.has_quotes
+
+    def with_source(self, text: str) -> CompiledConstraint:
+        """The same constraint, with quotes from `text`. The schema's compiled work is shared.
+
+        Raises `ValueError` if it has no quotes or the text is too long, and `UnsupportedSchema` if
+        the text lacks a quote that the schema requires.
+        """
+        if not isinstance(text, str):
+            raise TypeError(f"source takes the text to quote from, got {type(text).__name__}.")
+        if not self.has_quotes:
+            raise ValueError(
+                'source= is the text that quotes come from, and there is no cg.Quote or "x-quote" '
+                "in the constraint. Add one, or leave source= out."
+            )
+        if isinstance(
+            self.spec.answer if isinstance(self.spec, ReplySpec) else self.spec, ParserSpec
+        ):
+            raise UnsupportedSchema(
+                "Cannot enforce 'x-quote' beside a tree of parser objects. Pass the schema alone.",
+                "x-quote",
+            )
+        settings = self.vocabulary, self.engine, self.stops, self.width
+        return CompiledConstraint(self.spec, *settings, text, self._backend)
+
+    def check_quotes(self) -> None:
+        """Raises `UnsupportedSchema` for a `Quote` that no source could make enforceable."""
+        for spec in self._typed:
+            json_language(self.vocabulary, spec).check_quotes()
+
+    def check_source(self, decoding: bool = True) -> None:
+        """Without a source, a `Quote` cannot be decoded. For other uses of quotes, it warns."""
+        if not self.needs_source:
+            return
+        remedy = "Pass source= to json_schema() or tool_call(), with the text to quote from."
+        if decoding and self._typed:
+            raise ConstraintError(f"The constraint has a cg.Quote and no source. {remedy}")
+        # One place for all callers, so that a program sees it once.
+        warnings.warn(f"With no source, 'x-quote' admits any string. {remedy}", stacklevel=1)
+
+    @cached_property
+    def _quoting(self) -> list[JsonSpec]:
+        return [one for one in _schemas(self.spec) if has_quotes(one, self.vocabulary)]
+
+    @property
+    def _typed(self) -> list[JsonSpec]:
+        return [one for one in self._quoting if QUOTE_TYPE in one.schema + one.documents]
 
     @property
     def is_structural(self) -> bool:
@@ -97,6 +164,7 @@ class CompiledConstraint:
         self, prompts: Iterable[Prompt], max_new_tokens: int | None, width: int | None = None
     ) -> list[GrammarState]:
         """A state at the start of each prompt's reply, for scores of that width."""
+        self.check_source()
         planners = [self._planner(width).for_prompt(prompt) for prompt in prompts]
         limit = max_new_tokens
         budgets = {one: None if limit is None else one.budget(limit) for one in set(planners)}
@@ -113,7 +181,8 @@ class CompiledConstraint:
         if shared and (stops, width) == (self.stops, self.width):
             return self
         backend = self._backend if shared else None  # a batch shares one vocabulary's tables
-        return CompiledConstraint(self.spec, vocabulary, self.engine, stops, width, backend)
+        settings = vocabulary, self.engine, stops, width
+        return CompiledConstraint(self.spec, *settings, self._source, backend)
 
     def after(self, prefill: str) -> CompiledConstraint:
         """The constraint for the rest of a reply that begins with `prefill`. Values are the whole.
@@ -126,7 +195,7 @@ class CompiledConstraint:
             spec = ReplySpec(spec, None, None, ())
         # The template has written any lead already.
         spec = replace(spec, lead="")
-        settings = self.vocabulary, self.engine, self.stops, self.width
+        settings = self.vocabulary, self.engine, self.stops, self.width, self._source
         planner = CompiledConstraint(spec, *settings)._planner()
         assert isinstance(planner, ReplyPlanner)
         begun = output_in(prefill, planner.reply)
@@ -141,11 +210,26 @@ class CompiledConstraint:
             return planner
         if isinstance(spec, ReplySpec):
             whole = reply_planner(vocabulary, replace(spec, prefill=""), self.engine, stops, width)
+            whole = whole.with_source(self._source) if self._source else whole
             planner = whole.after(spec.prefill.encode()) if spec.prefill else whole
         else:
             self._backend = self._backend or compile_grammar(vocabulary, spec, self.engine)
             ids = token_classes(vocabulary, stops, width)
             planner = planner_for(vocabulary, self._backend, ids)
+            planner = planner.with_source(self._source) if self._source else planner
         if len(self._planners) >= _WIDTHS:
             self._planners = {}
         return self._planners.setdefault(width, planner)
+
+
+def _schemas(part: object) -> Iterator[JsonSpec]:
+    if isinstance(part, JsonSpec):
+        yield part
+    elif isinstance(part, ReplySpec):
+        yield from _schemas(part.answer)
+        yield from (tool.arguments for tool in (part.calling.offered if part.calling else ()))
+    elif isinstance(part, ParserSpec):
+        yield from _schemas(part.root)
+    elif isinstance(part, Combination):
+        for inner in part.parts:
+            yield from _schemas(inner)

@@ -11,7 +11,10 @@ PATTERN_LENGTH = 100_000
 OPTIONAL_PARTS = 300  # in a row in one pattern; the engine's work grows much faster than they do
 SHORTEST_OUTPUT = 100_000  # bytes
 TOOLS = 10_000
+SOURCE_LENGTH = 5_000_000  # characters to quote from
+QUOTE_MATCH = 4096  # the maxLength of a quote with a pattern, which is tried from every character
 
 REPEAT = 1_000_000  # larger maxima are lowered to this
+USUAL_QUOTE_MATCH = 256  # the maxLength of a quote with a pattern, if it has none
 DIGITS = 100  # on either side of the decimal point
 OUTPUT_DEPTH = 64  # levels of JSON beyond those that the schema requires

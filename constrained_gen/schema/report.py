@@ -24,6 +24,7 @@ def report(spec: JsonSpec) -> tuple[list[Note], str | None]:
     while len(refused) < _MOST_REFUSALS:
         try:
             language = Language.of_json(replace(spec, schema=json.dumps(schema)))
+            language.check_quotes()
         except UnsupportedSchema as error:
             reason = str(error).removeprefix(
                 f"Cannot enforce {error.keyword!r} at {error.pointer}: "

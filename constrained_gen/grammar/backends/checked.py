@@ -42,13 +42,13 @@ class CheckedGrammar(Grammar):
         self, inner: Grammar, language: Language, vocabulary: Vocabulary, relaxed: bool, exact: bool
     ):
         self.language = language
-        self._inner, self._vocabulary = inner, vocabulary
+        self.inner, self._vocabulary = inner, vocabulary
         self._relaxed, self._exact = relaxed, exact
 
     def matcher(self) -> Matcher:
         assert self.language is not None
         return CheckedMatcher(
-            self._inner.matcher(), self.language, self._vocabulary, self._relaxed, self._exact
+            self.inner.matcher(), self.language, self._vocabulary, self._relaxed, self._exact
         )
 
 

@@ -46,8 +46,9 @@ class EndingChecker:
         if (state, kind) not in self._checked:
             self._checked[state, kind] = self._check(data)
         ending = self._checked[state, kind]
-        # The ending may itself have picked this very string or number.
-        return self._check(data) if leaf and ending and leaf in ending else ending
+        # What follows, from the rest of the token on, may have picked this very string or number.
+        is_picked = leaf and ending and leaf in data.partition(b'"')[2] + ending
+        return self._check(data) if is_picked else ending
 
     def number_endings(self, head: int) -> list[tuple[NDArray[np.intp], bytes | None]]:
         """The tokens with this head of `NumberTokens`, in groups, and each group's ending."""
@@ -76,7 +77,9 @@ class EndingChecker:
 
     def colliding(self, endings: Iterable[bytes | None]) -> set[int]:
         """Tokens after which the open string could still equal another in the document."""
-        others = self._strings.union(*(ending.split(b'"')[2:] for ending in set(endings) if ending))
+        # An ending may begin inside an escape, so it is read both ways.
+        texts = {head + ending for ending in endings if ending for head in (b'"', b'"\\')}
+        others = self._strings.union(*(_STRING.findall(text)[1:] for text in texts))
         rests = (other[len(self._open) :] for other in others if other.startswith(self._open))
         return {token for rest in rests for token in self._spellings.prefixes_of(rest)}
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from constrained_gen.errors import ConstraintError
 from constrained_gen.schema.language.language import Language
 from constrained_gen.schema.regular import charsets
@@ -9,6 +11,8 @@ from constrained_gen.schema.regular.charsets import Ranges
 from constrained_gen.schema.regular.counted import determinized, is_hard
 from constrained_gen.schema.regular.patterns import PatternError, parse
 from constrained_gen.schema.regular.shortest import is_empty, shortest
+from constrained_gen.schema.regular.stretches import Source
+from constrained_gen.schema.regular.strings import ESCAPED
 from constrained_gen.schema.regular.terms import (
     Chars,
     Term,
@@ -41,6 +45,32 @@ def language_of(spec: JsonSpec | RegexSpec | ChoiceSpec, vocabulary: Vocabulary)
         if shortest(whole) is not None:
             return Language.of_text(whole)
     raise ConstraintError(f"No text was found that matches the regex {spec.pattern!r:.80}.")
+
+
+@per_vocabulary(1024)
+def json_language(vocabulary: Vocabulary, spec: JsonSpec) -> Language:
+    """For what needs a schema's language and no engine."""
+    return Language.of_json(spec)
+
+
+def has_quotes(spec: JsonSpec, vocabulary: Vocabulary) -> bool:
+    is_named = '"x-quote"' in spec.schema or '"x-quote"' in spec.documents
+    return is_named and json_language(vocabulary, spec).has_quotes
+
+
+def source_of(text: str, vocabulary: Vocabulary) -> Source:
+    """Its quotes stop at a character that the tokenizer cannot spell, which is a dead end."""
+    return Source(text, _unwritable(vocabulary))
+
+
+@per_vocabulary(1)
+def _unwritable(vocabulary: Vocabulary) -> re.Pattern[str]:
+    alphabet = charsets.common(_alphabet(vocabulary), charsets.EVERY)
+    can_escape = charsets.common(alphabet, charsets.of("\\"))
+    known = (
+        charsets.union([*alphabet, *ESCAPED]) if can_escape else charsets.minus(alphabet, ESCAPED)
+    )
+    return re.compile("[^{}]".format("".join(f"\\U{low:08x}-\\U{high:08x}" for low, high in known)))
 
 
 def _tractable(term: Term) -> Term:

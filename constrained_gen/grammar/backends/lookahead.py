@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from constrained_gen.grammar.backends.base import TokenBitmask
 from constrained_gen.grammar.backends.ending_checker import EndingChecker
+from constrained_gen.grammar.backends.quote_tokens import QuoteGroups
 from constrained_gen.grammar.backends.token_groups import DfaGroups, Groups, Spellings
 from constrained_gen.masks.bits import to_flags, unpack
 from constrained_gen.schema.language.language import Language
@@ -17,6 +18,7 @@ from constrained_gen.schema.language.position import Position
 from constrained_gen.schema.language.scanner import Scan
 from constrained_gen.schema.regular.counted import Counted
 from constrained_gen.schema.regular.shortest import shortest
+from constrained_gen.schema.regular.stretches import Stretch
 from constrained_gen.schema.regular.terms import Cat, cat
 from constrained_gen.vocabulary import Vocabulary, per_vocabulary
 
@@ -190,9 +192,15 @@ def _in_counted(
 def _in_text(
     position: Position, spellings: Spellings, checker: EndingChecker, listed: Ids
 ) -> Lookahead:
-    lookahead, inside = Lookahead(spellings), (position.state.terms, position.scan is not None)
-    labels, examples = spellings.groups(*inside)
-    endings, ids = [checker.ending(example) for example in examples], listed.tolist()
+    lookahead, state, ids = Lookahead(spellings), position.state, listed.tolist()
+    groups: Callable[[], Groups] = partial(spellings.groups, state.terms, position.scan is not None)
+    if any(isinstance(term, Stretch) for term in state.terms):
+        groups = QuoteGroups(state.terms, spellings)
+    labels, examples = groups()
+    if isinstance(groups, QuoteGroups) and len(state.threads) == 1 and not checker.used_text:
+        endings = list(map(state.completion_with, groups.rests))  # with no state for each
+    else:
+        endings = [checker.ending(example) for example in examples]
     if position.scan is not None and position.state.sensitive:
         # A group's example must make the string new, as the rest of the group does.
         colliding = checker.colliding(endings)
@@ -202,7 +210,7 @@ def _in_text(
                 others = (token for token in members if token not in colliding)
                 endings[index] = checker.ending(next(others, example))
         ids = list({*ids, *colliding, *checker.colliding(endings)})
-    lookahead.set_labels(partial(spellings.groups, *inside), endings, np.arange(len(endings)))
+    lookahead.set_labels(groups, endings, np.arange(len(endings)))
     lookahead.set_ids(*_one_by_one(np.array(ids, np.intp), spellings, checker))
     return lookahead
 

@@ -88,14 +88,14 @@ class Spellings:
         return NumberTokens(self.data, self.width)
 
     def prefixes_of(self, text: bytes) -> Iterator[int]:
-        for end in range(1, min(len(text), len(self._columns[1])) + 1):
+        for end in range(1, min(len(text), len(self.columns[1])) + 1):
             yield from self._by_data.get(text[:end], ())
 
     def _groups(self, terms: Terms, in_json: bool) -> Groups:
         return self.sort(terms, self._steps, in_json)
 
     def _dfa_groups(self, endings: Endings, start: int, in_json: bool) -> DfaGroups:
-        by_length, columns = self._columns
+        by_length, columns = self.columns
         table, size = endings.table.ravel(), len(endings.table)
         states, counts = (
             np.full(len(by_length), start, np.int32),
@@ -117,7 +117,7 @@ class Spellings:
     def sort(self, start: Hashable, steps: Steps, in_json: bool = False) -> Groups:
         """Step all tokens at once, a byte at a time, through an automaton."""
         automaton = _Automaton(start, steps)
-        by_length, columns = self._columns
+        by_length, columns = self.columns
         current = automaton.step(np.ones(len(columns[0]), np.int32), columns[0])
         if in_json:
             current[self.quoted[by_length]] = 0
@@ -143,7 +143,7 @@ class Spellings:
         return np.pad(np.array(values), (0, self.width - len(values)))
 
     @cached_property
-    def _columns(self) -> tuple[NDArray[np.intp], list[NDArray[np.uint8]]]:
+    def columns(self) -> tuple[NDArray[np.intp], list[NDArray[np.uint8]]]:
         """The ids with bytes, longest first; and their first bytes, their second, and so on."""
         lengths = np.fromiter(map(len, self.data), np.int64)
         flat, starts = np.frombuffer(b"".join(self.data), np.uint8), lengths.cumsum() - lengths

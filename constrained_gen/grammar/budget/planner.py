@@ -12,12 +12,14 @@ from numpy.typing import NDArray
 
 from constrained_gen.errors import BudgetTooSmall, ConstraintError
 from constrained_gen.grammar.backends.base import Grammar
+from constrained_gen.grammar.backends.quotes import with_source
 from constrained_gen.grammar.budget.ending_search import LONGEST, search_ending
 from constrained_gen.grammar.budget.exact import ExactBudget
 from constrained_gen.grammar.budget.searched import SearchedBudget
 from constrained_gen.grammar.state import Budget, GrammarState
 from constrained_gen.grammar.tokens import TokenClasses, TokenGrammar
 from constrained_gen.schema.language.language import Language
+from constrained_gen.schema.regular.stretches import Source
 from constrained_gen.vocabulary import Vocabulary, per_vocabulary
 
 Prompt = Sequence[int] | NDArray[np.int64]
@@ -33,6 +35,13 @@ class BudgetPlanner:
     def for_prompt(self, prompt: Prompt) -> BudgetPlanner:
         """The planner of the rows that follow this prompt."""
         return self
+
+    def with_source(self, source: Source) -> BudgetPlanner:
+        """The planner of the same grammar, with its quotes held to `source`."""
+        grammar = with_source(self.grammar.backend, source, self.ids.vocabulary)
+        planner = BudgetPlanner(grammar, self.ids)
+        planner.grammar.guesses = self.grammar.guesses  # keys and punctuation are the same
+        return planner
 
     def new_state(self, budget: Budget | None) -> GrammarState:
         return GrammarState(self.grammar, budget)

@@ -5,9 +5,11 @@ from __future__ import annotations
 import json
 import math
 import os
+import re
 import string
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from constrained_gen.grammar.structural.styles import (
@@ -17,6 +19,7 @@ from constrained_gen.grammar.structural.styles import (
     Emit,
     Items,
     Rules,
+    respelt,
     write,
 )
 from constrained_gen.schema import limits
@@ -24,6 +27,7 @@ from constrained_gen.schema.language.graph import ArrayRule, Rule
 from constrained_gen.schema.language.language import Language
 from constrained_gen.schema.language.machine import OPENED, State
 from constrained_gen.schema.language.position import Position
+from constrained_gen.schema.regular.stretches import Stretch
 from constrained_gen.schema.regular.terms import Words
 
 _AS_JSON = [
@@ -34,6 +38,7 @@ _ESCAPED = bytes([*range(32), *b'"\\'])
 # Of a key that the model names, and that has no quotes to tell its end.
 _NAME = frozenset([*(string.ascii_letters + string.digits + "_-.").encode(), *range(128, 256)])
 _HEX = string.hexdigits.encode()
+_STRING = re.compile(rb'"(?:[^"\\]|\\.)*"')
 _ANY_BYTE = 2**256 - 1
 DISTINCT_TOKENS = 3  # enough to make a key or a string unlike all earlier ones
 
@@ -141,8 +146,12 @@ class Cursor:
         masks, singles = set[int](), bytearray(text[0] for text in self.literals)
         for items, position, _ in self.readings:
             if items and isinstance(item := items[0], Characters):
+                terms = position.state.terms
+                masks.update(*(term.heads for term in terms))
+                if terms and all(isinstance(term, Stretch) for term in terms):
+                    singles += _ESCAPED if position.state.after(ord("\\")) else b"\\"
+                    continue
                 masks.add(_ANY_BYTE)
-                masks.update(*(term.heads for term in position.state.terms))
                 masks.update([sum(1 << byte for byte in _NAME)] * item.is_name)
                 singles += _ESCAPED + item.quote + item.margin + b"".join(item.stops)
                 singles += (position.state.completion or b"")[:1]
@@ -166,11 +175,17 @@ class Cursor:
 
     def repeats(self) -> Iterator[bytes]:
         """The texts that would make the open string or key the same as an earlier one."""
-        for _, (state, scan, _), text in self.readings:
+        for items, (state, scan, _), text in self.readings:
             begun = scan.text[scan.string :] if scan and scan.string >= 0 else b""
             if state.sensitive and begun and text:
-                earlier = text[: -len(begun)].split(begun)[1:]
-                yield from (piece.partition(b'"')[0] for piece in earlier)
+                quote = next((one.quote for one in items if isinstance(one, Characters)), b'"')
+                # In the middle of an escape, some of what the JSON has is still to be written.
+                pending = takewhile(lambda item: isinstance(item, bytes), items)
+                lead = b"".join(item for item in pending if isinstance(item, bytes))
+                for earlier in _STRING.findall(text[: -len(begun)]):
+                    if earlier.startswith(begun):
+                        rest = earlier[len(begun) : -1]
+                        yield lead + (rest if Copy.ONE in items else respelt(rest, quote))
 
 
 def _rest(reading: Reading) -> bytes | None:

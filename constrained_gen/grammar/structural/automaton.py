@@ -111,11 +111,13 @@ class State:
         self.part = next((stage for stage in stages if isinstance(stage, Part)), None)
         self.tags = {stage.token for stage in stages if isinstance(stage, Tag)}
         self.cursor: Cursor | None = None  # of the arguments that are being read
+        self.arguments: Arguments | None = None  # and their stage
         self.is_doubtful = False  # as `Cursor.is_doubtful`
         for stage, cursor in threads:
             if isinstance(stage, Arguments):
                 self.tags |= stage.tags.starting(cursor.literals)
                 self.cursor = None if cursor.is_done else cursor
+                self.arguments = stage
                 self.is_doubtful = cursor.is_doubtful
         self._free = [stage for stage in stages if isinstance(stage, FreeText)]
         self.thinking = any(stage.thinking for stage in self._free)

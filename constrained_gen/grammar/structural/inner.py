@@ -6,12 +6,14 @@ from functools import cached_property
 
 from constrained_gen.errors import ConstraintError
 from constrained_gen.grammar.backends import compile_grammar
+from constrained_gen.grammar.backends.languages import has_quotes
 from constrained_gen.grammar.budget.planner import BudgetPlanner, planner_for
 from constrained_gen.grammar.budget.searched import SearchedBudget
 from constrained_gen.grammar.state import Budget, GrammarState
 from constrained_gen.grammar.tokens import TokenClasses
 from constrained_gen.schema.language.language import Language
 from constrained_gen.schema.plain import plain_output
+from constrained_gen.schema.regular.stretches import Source
 from constrained_gen.schema.regular.terms import Term
 from constrained_gen.schema.specs import JsonSpec, Spec
 from constrained_gen.schema.tools import Tool, blaming
@@ -25,13 +27,16 @@ class InnerGrammar:
 
     tool: str | None = None
 
-    def __init__(self, spec: Spec, engine: str, ids: TokenClasses):
+    def __init__(self, spec: Spec, engine: str, ids: TokenClasses, source: Source | None):
         self._spec, self._engine, self._ids = spec, engine, ids
+        quotes = source and isinstance(spec, JsonSpec) and has_quotes(spec, ids.vocabulary)
+        self._source = source if quotes else None
 
     @cached_property
     def planner(self) -> BudgetPlanner:
         grammar = compile_grammar(self._ids.vocabulary, self._spec, self._engine)
-        return planner_for(self._ids.vocabulary, grammar, self._ids)
+        planner = planner_for(self._ids.vocabulary, grammar, self._ids)
+        return planner.with_source(self._source) if self._source else planner
 
     @cached_property
     def output(self) -> bytes | None:
@@ -80,12 +85,13 @@ class InnerGrammar:
 class ArgumentsGrammar(InnerGrammar):
     """A tool's grammar. What a budget needs to know of it takes no engine."""
 
-    def __init__(self, tool: Tool, engine: str, ids: TokenClasses):
-        super().__init__(tool.arguments, engine, ids)
+    def __init__(self, tool: Tool, engine: str, ids: TokenClasses, source: Source | None):
+        super().__init__(tool.arguments, engine, ids, source)
         self.tool = tool.name
         self.starts, self.may_be_empty, self.term = b"{", False, None
         with blaming(tool.name):
             lazy = engine == "llguidance" and len(tool.arguments.schema) < _LARGE
+            lazy = lazy and not self._source
             self.output = _shortest(ids.vocabulary, tool.arguments) if lazy else self.planner.output
             if not ids.speller.has_bytes(self.output or b"") and self.cost == float("inf"):
                 raise ConstraintError(

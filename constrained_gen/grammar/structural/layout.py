@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from enum import Enum, auto
 
 from constrained_gen.errors import ConstraintError
+from constrained_gen.grammar.backends.languages import has_quotes, json_language
 from constrained_gen.grammar.budget.planner import Prompt
 from constrained_gen.grammar.structural.automaton import Automaton
 from constrained_gen.grammar.structural.formats import TAGS, CallFormats, CallStarts, openers
@@ -25,7 +27,10 @@ from constrained_gen.grammar.structural.stages import (
     Text,
 )
 from constrained_gen.grammar.tokens import TokenClasses
+from constrained_gen.schema.language.quotes import UnsatisfiedQuote
+from constrained_gen.schema.regular.stretches import Source
 from constrained_gen.schema.regular.terms import EMPTY, repeat, words
+from constrained_gen.schema.tools import blaming
 from constrained_gen.vocabulary import Vocabulary
 
 
@@ -63,10 +68,14 @@ class ReplyLayout:
         ids: TokenClasses,
         tag_ids: Mapping[str, int],
         eos: Collection[str],
+        source: Source | None,
         for_text: bool = False,
     ):
+        self._source = source
         self.automaton = Automaton(ids.speller)
-        self.answer = None if spec.answer is None else InnerGrammar(spec.answer, engine, ids)
+        self.answer = (
+            None if spec.answer is None else InnerGrammar(spec.answer, engine, ids, source)
+        )
         tags = Tags(tag_ids, ids.speller, eos)
         calls = self._calls(spec, spec.calling, engine, ids, tags) if spec.calling else None
         exits: list[Stage] = [*(calls.in_text if calls else []), END]
@@ -100,14 +109,18 @@ class ReplyLayout:
     def _calls(
         self, spec: ReplySpec, calling: Calling, engine: str, ids: TokenClasses, tags: Tags
     ) -> CallStarts:
+        source = self._source
+        calling = _callable(calling, source, ids.vocabulary) if source else calling
         if not calling.tools:  # text that opens a call leads nowhere
             banned = Commit(Event.CALL, Alternatives([]))
             texts = () if spec.lead else openers(calling.format)
             return CallStarts([], [one for text in texts for one in tags.triggers(text, banned)])
         if isinstance(calling.format, CallFormat):
-            starts = call_starts(calling, calling.format, engine, ids, tags, bool(spec.lead))
+            starts = call_starts(
+                calling, calling.format, engine, ids, tags, bool(spec.lead), source
+            )
         else:
-            tools = [ArgumentsGrammar(tool, engine, ids) for tool in calling.tools]
+            tools = [ArgumentsGrammar(tool, engine, ids, source) for tool in calling.tools]
             whitespace, beside_answer = calling.tools[0].arguments.whitespace, bool(self.answer)
             formats = CallFormats(tools, tags, whitespace, calling.parallel, beside_answer)
             starts = formats.call_starts(calling.format)
@@ -117,6 +130,22 @@ class ReplyLayout:
         ):
             raise ConstraintError("The tokenizer cannot spell a tool call. Use another model.")
         return starts
+
+
+def _callable(calling: Calling, source: Source, vocabulary: Vocabulary) -> Calling:
+    """Without the tools that need a quote which the source lacks."""
+    tools, failure = [], None
+    for tool in calling.tools:
+        try:
+            with blaming(tool.name):
+                if has_quotes(tool.arguments, vocabulary):
+                    json_language(vocabulary, tool.arguments).with_source(source)
+            tools.append(tool)
+        except UnsatisfiedQuote as error:
+            failure = error
+    if failure and calling.required and not tools:
+        raise failure
+    return replace(calling, tools=tuple(tools))
 
 
 def mode_after(

@@ -7,6 +7,7 @@ import re
 from dataclasses import replace
 
 from constrained_gen.errors import ConstraintError
+from constrained_gen.grammar.backends.languages import json_language
 from constrained_gen.grammar.structural.arguments import ArgumentsReader
 from constrained_gen.grammar.structural.formats import CallStarts
 from constrained_gen.grammar.structural.inner import ArgumentsGrammar
@@ -32,12 +33,10 @@ from constrained_gen.grammar.structural.stages import (
 )
 from constrained_gen.grammar.structural.styles import Rules, rules_of
 from constrained_gen.grammar.tokens import TokenClasses
-from constrained_gen.schema.language.language import Language
 from constrained_gen.schema.regular.patterns import parse
+from constrained_gen.schema.regular.stretches import Source
 from constrained_gen.schema.regular.terms import literal
-from constrained_gen.schema.specs import JsonSpec
 from constrained_gen.schema.tools import Tool, blaming
-from constrained_gen.vocabulary import Vocabulary, per_vocabulary
 
 _SLOTS = {CALL_ID: "[a-zA-Z0-9_-]{1,48}", INDEX: "[0-9]{1,4}"}
 _OPEN_TAG = re.compile(r"<[\w:]{4,}[^<>]*")  # with the name in it, as in <function=name>
@@ -45,18 +44,24 @@ _SLOT = re.compile(f"([{NAME}{CALL_ID}{INDEX}])")
 
 
 def call_starts(
-    calling: Calling, format: CallFormat, engine: str, ids: TokenClasses, tags: Tags, has_lead: bool
+    calling: Calling,
+    format: CallFormat,
+    engine: str,
+    ids: TokenClasses,
+    tags: Tags,
+    has_lead: bool,
+    source: Source | None,
 ) -> CallStarts:
     """`has_lead`: an answer begins with a tag too, and then holds no call."""
     endings = dict.fromkeys(tags.before_eos(text) for text in format.endings)
     after = Alternatives([Alternatives([tags.exact(text, END) for text in endings])], loops=True)
     if format.style:
         rules = rules_of(format.style, calling.tools[0].arguments.whitespace)
-        bodies = [_styled(tool, rules, ids, tags, after) for tool in calling.tools]
+        bodies = [_styled(tool, rules, ids, tags, after, source) for tool in calling.tools]
         _check_names(calling.tools, format.head[1:] or format.style.first + format.style.empty[:1])
     else:
         close = tags.exact(format.close, after)
-        parts = (Part(ArgumentsGrammar(tool, engine, ids), close) for tool in calling.tools)
+        parts = (Part(ArgumentsGrammar(tool, engine, ids, source), close) for tool in calling.tools)
         bodies = [Commit(Event.CALL, part) for part in parts]
 
     def calls(before: str, head: str) -> Stage:
@@ -95,10 +100,13 @@ def _spelt(name: str, is_quoted: bool) -> str:
     return json.dumps(name, ensure_ascii=False)[1:-1] if is_quoted else name
 
 
-def _styled(tool: Tool, rules: Rules, ids: TokenClasses, tags: Tags, then: Stage) -> Stage:
+def _styled(
+    tool: Tool, rules: Rules, ids: TokenClasses, tags: Tags, then: Stage, source: Source | None
+) -> Stage:
     """The first byte or tag behind the name tells that the name is whole."""
     with blaming(tool.name):
-        language = _language(ids.vocabulary, replace(tool.arguments, whitespace="compact"))
+        language = json_language(ids.vocabulary, replace(tool.arguments, whitespace="compact"))
+        language = language.with_source(source) if source and language.has_quotes else language
     start, options = ArgumentsReader(rules, language, tags.count).start(exact=False), {}
     for text in start.literals:
         token = min(tags.starting([text]), default=None)
@@ -115,8 +123,3 @@ def _check_names(tools: tuple[Tool, ...], following: str) -> None:
             raise ConstraintError(
                 f"The model's calls have no {min(marks)!r} in a name. Rename {tool.name!r}."
             )
-
-
-@per_vocabulary(1024)
-def _language(vocabulary: Vocabulary, spec: JsonSpec) -> Language:
-    return Language.of_json(spec)

@@ -16,6 +16,7 @@ from constrained_gen.grammar.structural.spec import ReplySpec
 from constrained_gen.grammar.structural.tables import TokenTables
 from constrained_gen.grammar.structural.transitions import Exits
 from constrained_gen.grammar.tokens import token_classes
+from constrained_gen.schema.regular.stretches import Source
 from constrained_gen.vocabulary import Stops, Vocabulary, per_vocabulary
 
 
@@ -23,9 +24,16 @@ class CompiledReply:
     """What the modes share. A tag whose id lies past the model's head is spelt as text."""
 
     def __init__(
-        self, spec: ReplySpec, vocabulary: Vocabulary, engine: str, stops: Stops, width: int
+        self,
+        spec: ReplySpec,
+        vocabulary: Vocabulary,
+        engine: str,
+        stops: Stops,
+        width: int,
+        source: Source | None = None,
     ):
-        self.spec, self._engine = spec, engine
+        self.spec, self._engine, self._source = spec, engine, source
+        self._stops, self._width = stops, width
         self._eos = [name for name, token in spec.tags if token in stops.eos]
         for name in self._eos:
             if any(name in text for text in required_texts(spec)):
@@ -37,15 +45,26 @@ class CompiledReply:
         tags = {name: token for name, token in spec.tags if token in self.names and token < width}
         self._inner_ids = token_classes(vocabulary, stops, width, frozenset(), True)
         self.ids = token_classes(vocabulary, stops, width, frozenset(tags.values()), True)
-        self.layout = ReplyLayout(spec, engine, self._inner_ids, tags, self._eos)
+        self.layout = ReplyLayout(spec, engine, self._inner_ids, tags, self._eos, source)
         cap = spec.thinking.max_tokens if spec.thinking else None
         grammars = self._grammars(self.layout, math.inf if cap is None else cap)
         self.planners = {mode: ReplyPlanner(self, grammar) for mode, grammar in grammars.items()}
 
+    @property
+    def planner(self) -> ReplyPlanner:
+        """The one for a prompt that is not known yet."""
+        return self.planners.get(Mode.UNDECIDED) or self.planners[Mode.REPLYING]
+
+    def with_source(self, source: Source) -> CompiledReply:
+        settings = self._engine, self._stops, self._width
+        return CompiledReply(self.spec, self.ids.vocabulary, *settings, source)
+
     @cached_property
     def for_text(self) -> dict[Mode, ReplyGrammar]:
         """Grammars for text, in which tags are spelt out and tokens cannot be counted."""
-        layout = ReplyLayout(self.spec, self._engine, self._inner_ids, {}, self._eos, True)
+        layout = ReplyLayout(
+            self.spec, self._engine, self._inner_ids, {}, self._eos, self._source, True
+        )
         return self._grammars(layout, math.inf)
 
     def _grammars(self, layout: ReplyLayout, cap: float) -> dict[Mode, ReplyGrammar]:
@@ -72,6 +91,9 @@ class ReplyPlanner(BudgetPlanner):
         """The planner of replies that go on from that text."""
         grammar = self.reply.planners[Mode.REPLYING].reply_grammar
         return ReplyPlanner(self.reply, ReplyGrammar(grammar.start, grammar.context, prefill))
+
+    def with_source(self, source: Source) -> ReplyPlanner:
+        return self.reply.with_source(source).planner
 
     def new_state(self, budget: Budget | None) -> GrammarState:
         return ReplyState(self.grammar, budget)
@@ -107,5 +129,4 @@ class ReplyPlanner(BudgetPlanner):
 def reply_planner(
     vocabulary: Vocabulary, spec: ReplySpec, engine: str, stops: Stops, width: int
 ) -> ReplyPlanner:
-    planners = CompiledReply(spec, vocabulary, engine, stops, width).planners
-    return planners.get(Mode.UNDECIDED) or planners[Mode.REPLYING]
+    return CompiledReply(spec, vocabulary, engine, stops, width).planner

@@ -159,7 +159,7 @@ def _written(
         end = at
         while end < len(document) and document[end] != ord('"'):
             end += 2 if document[end] == ord("\\") else 1
-        yield (), end + 1, _respelt(document[at:end], item.quote) + item.margin
+        yield (), end + 1, respelt(document[at:end], item.quote) + item.margin
     elif item is Copy.NUMBER:
         if document[at:] and document[at] in NUMERALS:
             yield (), at, b""
@@ -168,7 +168,7 @@ def _written(
         yield (), end, document[at:end]
 
 
-def _respelt(text: bytes, quote: bytes) -> bytes:
+def respelt(text: bytes, quote: bytes) -> bytes:
     """The inside of a JSON string, for other quotes or none."""
     if not quote:
         return _ESCAPE.sub(lambda found: json.loads(b'"%s"' % found[0]).encode(), text)

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from constrained_gen.grammar.backends.base import TokenBitmask
 from constrained_gen.grammar.backends.token_groups import spellings
 from constrained_gen.grammar.structural.automaton import TAG, State
+from constrained_gen.grammar.structural.quoted_arguments import SortedTokens, sorted_in_quote
 from constrained_gen.grammar.structural.transitions import Transition, walk
 from constrained_gen.grammar.tokens import TokenClasses
 from constrained_gen.masks.bits import to_flags
@@ -55,7 +56,8 @@ class TokenTables:
         """A part that begins with the token is left out, unless that reads differently there."""
         vocabulary = self._ids.vocabulary
         spelt = spellings(vocabulary, first)
-        alone = None if first else _few_tokens(state, vocabulary)
+        quoted = None if first else sorted_in_quote(state, vocabulary)
+        alone = None if first or quoted else _few_tokens(state, vocabulary)
         # In the middle of a tag, most tokens lead where they would in any free text.
         free = None
         if alone is None and not first and not state.part and (both := state.split()):
@@ -63,7 +65,7 @@ class TokenTables:
             free = None if alone is None else self.of(both[0], False)
         grouped, found, doubtful = np.zeros(0, np.intp), np.zeros((0, 2)), list[int]()
         if alone is None:
-            grouped, found, alone, doubtful = self._by_group(state, first)
+            grouped, found, alone, doubtful = self._by_group(state, first, quoted)
         own = {}
         for token in alone:
             at_once = first and token in vocabulary.openings
@@ -108,15 +110,20 @@ class TokenTables:
         return to_flags(self._ids.bits(list(tokens)))
 
     def _by_group(
-        self, state: State, first: bool
+        self, state: State, first: bool, quoted: SortedTokens | None
     ) -> tuple[NDArray[np.intp], NDArray[np.float64], list[int], list[int]]:
         """Ids with their costs and commits; ids that need a look of their own; doubtful ids."""
         vocabulary = self._ids.vocabulary
         spelt = spellings(vocabulary, first)
-        labels, examples = spelt.sort(_Key(state, NOTHING, False, False), _steps)
+        labels, examples = (
+            quoted[:2] if quoted else spelt.sort(_Key(state, NOTHING, False, False), _steps)
+        )
         by_label = np.full((len(examples) + 1, 2), math.nan)
         alone = list(vocabulary.openings) if first and state.part else []
         alone += spelt.blank_ids.tolist() if first else []
+        alone += quoted.alone if quoted else []
+        if quoted and quoted.costs is not None:
+            by_label[1:, 0], by_label[1:, 1], examples = quoted.costs, False, []
         doubtful: list[int] = []
         for label, data in enumerate(map(spelt.data.__getitem__, examples), 1):
             if _needs_backend(state, data):

@@ -38,7 +38,7 @@ _LIFETIMES = {
         (2019, 2019): "$recursiveRef",
         (4, 7): "dependencies",
         (4, 2019): "additionalItems",
-        (0, 0): "x-number x-spelling",
+        (0, 0): "x-number x-spelling x-quote",
     }.items()
     for keyword in keywords.split()
 }
@@ -48,7 +48,7 @@ _LIFETIMES = {
 class Note:
     """A keyword that is not enforced to the letter."""
 
-    kind: str  # "narrowed", "annotation" or "refused"
+    kind: str  # "narrowed", "annotation", "refused" or "quote"
     pointer: str
     text: str
 
@@ -77,6 +77,8 @@ class Document:
         self.misspellings: dict[str, str | None] = {}  # unknown keywords, and the closest known
         # The first keyword to lose values wholesale.
         self.dropped: tuple[Subschema, str, str] | None = None
+        # Without a source, "x-quote" is only an annotation, so this is raised once there is one.
+        self.quote_refusal: tuple[Subschema, str] | None = None
         self._warnings: dict[tuple[Subschema, str], str] = {}
         self._typed: dict[str, Subschema] = {}
         self._notes: dict[tuple[Any, ...], None] = {}
@@ -165,6 +167,9 @@ class Document:
         return UnsupportedSchema(
             f"Cannot enforce {keyword!r} at {pointer}: {reason}.", keyword, pointer
         )
+
+    def refuse_quote(self, subschema: Subschema, reason: str) -> None:
+        self.quote_refusal = self.quote_refusal or (subschema, reason)
 
     def note(self, kind: str, subschema: Subschema, keyword: str, text: str) -> None:
         self._notes[kind, subschema.origin or subschema, keyword, text] = None

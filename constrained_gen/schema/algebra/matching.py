@@ -116,7 +116,8 @@ def _string(reader: Reader, _: str) -> Shapes:
                 reader.subschema, "x-number", "only a range can hold in a key"
             )
         terms += (alt(*map(scalars.number, numbers)),)
-    return only(String(terms=terms, **reader.size("Length")))
+    quote = reader.subschema if "x-quote" in reader.keywords else None
+    return only(String(terms=terms, quote=quote, **reader.size("Length")))
 
 
 def _array(reader: Reader, _: str) -> Shapes:
@@ -214,7 +215,7 @@ _GROUPS: dict[Callable[[Reader, str], Shapes], str] = {
     _type: "type",
     _values: "enum const",
     _number: "minimum maximum exclusiveMinimum exclusiveMaximum multipleOf x-spelling",
-    _string: "minLength maxLength pattern format x-number",
+    _string: "minLength maxLength pattern format x-number x-quote",
     _array: "items prefixItems minItems maxItems uniqueItems contains",
     _object: "properties patternProperties additionalProperties required propertyNames "
     "minProperties maxProperties",

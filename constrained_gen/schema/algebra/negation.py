@@ -36,6 +36,8 @@ def negated(reader: Reader) -> list[Shape]:
     for name in _LEFT_OUT:
         if name in reader.keywords:
             reader.dropped(name, "values that fail only this keyword are not generated")
+    if reader.subschema.contents.get("x-quote") is True:
+        reader.dropped("x-quote", "other validators skip it, so no value counts as failing it")
     parts = (_types, _values, _scalars, _arrays, _objects, _logic)
     return [shape for part in parts for shape in part(reader)]
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import json
 import math
+from dataclasses import replace
 
 from constrained_gen.schema import limits
 from constrained_gen.schema.algebra.shapes import Number, String
 from constrained_gen.schema.regular import numbers, shortest, strings
 from constrained_gen.schema.regular.multiples import Divisors, Multiple
+from constrained_gen.schema.regular.stretches import QuoteRule
 from constrained_gen.schema.regular.terms import (
     ANY_CHAR,
     ANY_TEXT,
@@ -72,6 +74,17 @@ def string(shape: String, one_spelling: bool) -> Term:
     if shape.terms or one_spelling:
         return strings.quoted(text(shape))
     return strings.any_spelling(shape.low, _high(shape))
+
+
+def quote(shape: String) -> QuoteRule:
+    if shape.values is not None:
+        return QuoteRule(values=tuple(_strings(shape)))
+    high = None if shape.high == math.inf else int(shape.high)
+    if not shape.terms:
+        return QuoteRule(shape.low, high)
+    pattern = strings.quoted(text(replace(shape, low=0, high=math.inf))).after(ord('"'))
+    usual = max(limits.USUAL_QUOTE_MATCH, shape.low)
+    return QuoteRule(shape.low, usual if high is None else high, pattern)
 
 
 def _high(shape: String) -> int | None:

@@ -118,12 +118,14 @@ class String(Sized):
 
     terms: tuple[Term, ...] = ()
     values: tuple[str, ...] | None = None
+    quote: Subschema | None = None  # the one that asks for a stretch of the source
 
     def meet(self, other: String) -> Shape | None:
         common, values = self._common(other), _shared(self.values, other.values)
         if common is None or values == ():
             return None
-        return String(terms=join(self.terms, other.terms), values=values, **common)
+        terms, quote = join(self.terms, other.terms), self.quote or other.quote
+        return String(terms=terms, values=values, quote=quote, **common)
 
 
 class Count(NamedTuple):

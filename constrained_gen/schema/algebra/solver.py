@@ -58,6 +58,10 @@ class Solver:
                 for name, values in matching(reader):
                     shapes = reader.meet(shapes, values, name)
                 shapes = with_unevaluated(reader, shapes)
+                kinds = {shape.kind for shape in shapes} if "x-quote" in reader.keywords else ()
+                if kinds and "string" not in kinds:
+                    reason = "only a string can be a quote; put it on the strings inside"
+                    self.document.refuse_quote(subschema, reason)
             if reader.keywords.get("nullable") and "type" not in reader.keywords:
                 # OpenAPI's usual way to add null to a reference.
                 shapes = [shape for shape in shapes if shape.kind != "null"]

@@ -80,7 +80,7 @@ def keywords(document: Document, subschema: Subschema) -> dict[str, Any]:
     contents = subschema.contents
     # Before draft 2019, `$ref` replaces the whole subschema.
     replaced = "$ref" in contents and document.ref_replaces
-    found = {}
+    found: dict[str, Any] = {}
     for name, value in contents.items():
         if name in METADATA:
             continue
@@ -88,6 +88,12 @@ def keywords(document: Document, subschema: Subschema) -> dict[str, Any]:
             document.note(
                 "annotation", subschema, name, f"draft {document.draft} skips it beside $ref"
             )
+            if name == "x-quote" and value:
+                document.refuse_quote(subschema, "this draft skips it beside $ref; use allOf")
+        elif name == "x-quote":
+            found |= {name: value} if value is True else {}
+            if not isinstance(value, bool):
+                document.refuse_quote(subschema, f"it must be true or false, not {value!r:.60}")
         elif name in KEYWORDS:
             form, fits = KEYWORDS[name]
             if not fits(value):

@@ -34,6 +34,12 @@ def response_format(spec: object, name: str | None = None) -> dict[str, Any]:
             "the server's replies.",
             stacklevel=3,
         )
+    if bundle.has_quotes:
+        warnings.warn(
+            "A server cannot hold a quote to its source, so the response_format has plain strings "
+            "for them. Check the server's replies with parse().",
+            stacklevel=3,
+        )
     if violation := next(violations(bundle.schema), None):
         warnings.warn(
             f"The response_format is not strict, so OpenAI will not enforce it: {violation}.",

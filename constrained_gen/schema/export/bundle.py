@@ -34,6 +34,7 @@ class Bundle:
         if spec.python_type is not None:
             portable, self.loose = portable_schema_of(spec.python_type)
             root = json.loads(json.dumps(portable))  # so that no two subschemas are one object
+        self.has_quotes = False
         self._document = Document(root, json.loads(spec.documents))
         self._draft = draft_of(root.get("$schema", "") if isinstance(root, dict) else "")[1]
         subschema = self._document.root
@@ -63,6 +64,7 @@ class Bundle:
             else:
                 found[key] = self._child(subschema, value) if key in _NESTED else value
         self._spell_numbers(found)
+        self.has_quotes |= found.pop("x-quote", False)
         # A tagged union requires its tag, which the branches mostly do themselves.
         if found.keys() == {"anyOf", "required"} and self._branches_require(subschema):
             del found["required"]

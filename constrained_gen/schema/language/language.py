@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 
 from constrained_gen.errors import UnsupportedSchema
@@ -23,25 +23,43 @@ from constrained_gen.schema.language.graph import (
 from constrained_gen.schema.language.lowering import Lowering
 from constrained_gen.schema.language.machine import LEXEME, Machine
 from constrained_gen.schema.language.position import Position
+from constrained_gen.schema.language.quotes import (
+    QuotedValue,
+    placeholder,
+    substituted,
+    unsatisfied,
+)
 from constrained_gen.schema.language.scanner import Scan
 from constrained_gen.schema.language.shortest_values import assign_shortest
 from constrained_gen.schema.regular import strings
 from constrained_gen.schema.regular.counted import holds_counted, tabulated_text
 from constrained_gen.schema.regular.multiples import Multiple
+from constrained_gen.schema.regular.patterns import PatternError
 from constrained_gen.schema.regular.shortest import shortest
-from constrained_gen.schema.regular.terms import Term
+from constrained_gen.schema.regular.stretches import QuoteRule, Source
+from constrained_gen.schema.regular.terms import NOTHING, Term
 from constrained_gen.schema.specs import JsonSpec
 
 _STATES = 5000  # past this many, new texts start on a fresh machine
 
 
 class Language:
-    def __init__(self, root: Node, whitespace: str | None, document: Document | None = None):
-        """`whitespace` is None for plain text; then `root` has one term."""
+    def __init__(
+        self,
+        root: Node,
+        whitespace: str | None,
+        document: Document | None = None,
+        quotes: Mapping[Node, QuotedValue] | None = None,
+    ):
+        """`whitespace` is None for plain text; then `root` has one term.
+
+        The nodes in `quotes` take any string, until `with_source` narrows them.
+        """
         self.root = root
         self.whitespace = whitespace
         self.nodes = reachable(root)
         self._document = document
+        self._quotes = {n: quotes[n] for n in self.nodes if n in quotes} if quotes else {}
         self._layout = _layout(whitespace)
         self._machines: dict[tuple[bool, bool], Machine] = {}
 
@@ -88,7 +106,55 @@ class Language:
             )
         for warning in document.warnings[:5]:
             warnings.warn(warning, stacklevel=2)
-        return Language(root, spec.whitespace, document)
+        return Language(root, spec.whitespace, document, lowering.quotes)
+
+    def edited(self) -> Language:
+        """The language of the same graph, once options have been taken out of it."""
+        return Language(self.root, self.whitespace, self._document, self._quotes)
+
+    @property
+    def has_quotes(self) -> bool:
+        return bool(self._quotes or (self._document and self._document.quote_refusal))
+
+    def check_quotes(self) -> None:
+        """Raises `UnsupportedSchema` for an "x-quote" that no source could make enforceable."""
+        if self._document and self._document.quote_refusal:
+            site, reason = self._document.quote_refusal
+            raise self._document.refuse(site, "x-quote", reason)
+
+    def with_source(self, source: Source) -> Language:
+        """The texts whose quotes are in `source`. Raises `UnsatisfiedQuote` if there are none."""
+        self.check_quotes()
+        for value in self._quotes.values():
+            try:
+                for rule in value.rules:
+                    source.term(rule)
+            except PatternError as error:
+                message = f"Cannot enforce 'x-quote' at {value.pointer}: {error}."
+                raise UnsupportedSchema(message, "x-quote", value.pointer) from None
+        copies = self._substituted(source.term)
+        if copies[self.root].text is None:
+            # If each has a value, they are too few for an array of unique items.
+            node = min(self._quotes, key=lambda node: copies[node].text is not None)
+            raise unsatisfied(self._quotes[node].pointer, source.text)
+        return Language(copies[self.root], self.whitespace)
+
+    def has_plain_quotes(self, source: Source) -> bool:
+        """Whether the source changes nothing but what is inside the quotes."""
+        return self.is_deterministic and all(
+            value.is_plain and source.term(value.rules[0]) is not NOTHING
+            for value in self._quotes.values()
+        )
+
+    @cached_property
+    def outline(self) -> Language:
+        """With a `Placeholder` for the text of each quote, so that it serves every source."""
+        return Language(self._substituted(placeholder)[self.root], self.whitespace)
+
+    def _substituted(self, term: Callable[[QuoteRule], Term]) -> dict[Node, Node]:
+        copies = substituted(self.nodes, self._quotes, term)
+        assign_shortest(copies[self.root], self._layout)
+        return copies
 
     @property
     def notes(self) -> Sequence[Note]:

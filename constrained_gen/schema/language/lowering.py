@@ -8,8 +8,9 @@ import math
 from constrained_gen.errors import UnsupportedSchema
 from constrained_gen.schema import limits
 from constrained_gen.schema.algebra import scalars
-from constrained_gen.schema.algebra.document import FALSE, Document
+from constrained_gen.schema.algebra.document import FALSE, Document, Subschema
 from constrained_gen.schema.algebra.shapes import (
+    EVERYTHING,
     NEVER,
     Array,
     Atom,
@@ -25,6 +26,7 @@ from constrained_gen.schema.algebra.shapes import (
 )
 from constrained_gen.schema.algebra.solver import Solver
 from constrained_gen.schema.language.graph import ArrayRule, Item, Member, Node, ObjectRule, Rule
+from constrained_gen.schema.language.quotes import QuotedValue
 from constrained_gen.schema.regular import strings
 from constrained_gen.schema.regular.counted import (
     determinized_string,
@@ -34,6 +36,7 @@ from constrained_gen.schema.regular.counted import (
 )
 from constrained_gen.schema.regular.patterns import SchemaPattern
 from constrained_gen.schema.regular.shortest import is_empty, shortest
+from constrained_gen.schema.regular.stretches import QuoteRule
 from constrained_gen.schema.regular.terms import (
     ANY_TEXT,
     NOTHING,
@@ -64,14 +67,18 @@ class Lowering:
         self._nodes: dict[tuple[Demand, bool], Node] = {}
         self._written: dict[Node, list[Term | Rule]] = {}  # before empty options are dropped
         self._queue: list[tuple[Demand, bool]] = []
+        self.quotes: dict[Node, QuotedValue] = {}
 
     def run(self) -> Node:
         root = self._node(demand(self._document.root, Mode.MATCH), False)
         for wanted, compared in self._queue:
             shapes = self._solver.solve(wanted)
-            options = (self._option(shape, wanted, compared) for shape in shapes)
+            found = ((shape, self._option(shape, wanted, compared)) for shape in shapes)
+            options = {shape: option for shape, option in found if option is not None}
             node = self._nodes[wanted, compared]
-            node.options = self._written[node] = _merged([o for o in options if o is not None])
+            node.options = self._written[node] = _merged(list(options.values()))
+            if quoted := self._quoted(options, compared):
+                self.quotes[node] = quoted
         return root
 
     def unsatisfiable(self, root: Node) -> UnsupportedSchema:
@@ -138,6 +145,31 @@ class Lowering:
                 raise self._refuse(wanted, ("pattern", "format"), reason)
         return term if shortest(term) is not None else None
 
+    def _quoted(self, options: dict[Shape, Term | Rule], compared: bool) -> QuotedValue | None:
+        quotes = {one: one.quote for one in options if isinstance(one, String) and one.quote}
+        if not quotes:
+            return None
+        rules = join(self._quote_rule(shape, site) for shape, site in quotes.items())
+        others = {shape: option for shape, option in options.items() if shape not in quotes}
+        # A quote that names no type is a string, not any value at all.
+        is_untyped = len({shape.kind for shape in options}) == len(EVERYTHING)
+        texts = [option for shape, option in others.items() if isinstance(shape, String)]
+        kept = _merged(texts if is_untyped else list(others.values()))
+        is_plain = len(rules) == 1 and not (texts or is_untyped or compared)
+        pointer = self._document.pointer(next(iter(quotes.values())), "x-quote")
+        return QuotedValue(rules, tuple(kept), pointer, is_plain)
+
+    def _quote_rule(self, shape: String, site: Subschema) -> QuoteRule:
+        rule, document = scalars.quote(shape), self._document
+        document.note("quote", site, "x-quote", "it is copied from the text given as source=")
+        if rule.pattern and (rule.high or 0) > limits.QUOTE_MATCH:
+            reason = f"beside a pattern or format, the limit on a length is {limits.QUOTE_MATCH:,}"
+            document.refuse_quote(site, reason)
+        elif rule.pattern and shape.high == math.inf:
+            text = f"beside a pattern or format, it has up to {rule.high} characters; set maxLength"
+            document.note("narrowed", site, "x-quote", text)
+        return rule
+
     def _array(self, shape: Array, wanted: Demand, compared: bool) -> Rule:
         counts = shape.counts
         if len(counts) > _COUNTERS:
@@ -167,6 +199,9 @@ class Lowering:
         if shape.names:
             solved = self._solver.solve(shape.names)
             allowed = alt(*(scalars.text(one) for one in solved if isinstance(one, String)))
+            for site in (one.quote for one in solved if isinstance(one, String) and one.quote):
+                reason = "a key cannot be a quote; use a list of objects that have one as a field"
+                self._document.refuse_quote(site, reason)
         names, ordered = join(shape.properties, shape.required), self._ordered
         if isinstance(allowed, Words):
             # A dict keyed by an enum declares no order.

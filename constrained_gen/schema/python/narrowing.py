@@ -14,6 +14,7 @@ from typing import Any
 from constrained_gen.errors import UnsupportedSchema
 from constrained_gen.schema.python import patterns
 from constrained_gen.schema.python.keys import Schema, refusal
+from constrained_gen.schema.python.quote import QUOTE_TYPE
 from constrained_gen.schema.python.structure import (
     BOUNDS,
     Structure,
@@ -87,6 +88,8 @@ class _Narrowing(Structure):
         known = _UNENFORCEABLE.get(getattr(function, "__qualname__", "")) if ours else None
         if known and not found.keys() & {"enum", "const"}:  # unless the user lists the values
             raise refusal(*known)
+        if QUOTE_TYPE in schema.get("metadata", {}):
+            return found | {"$comment": QUOTE_TYPE}
         return found
 
     def function_after_schema(self, schema: Any) -> Schema:

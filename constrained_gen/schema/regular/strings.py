@@ -25,7 +25,7 @@ from constrained_gen.schema.regular.terms import (
     words,
 )
 
-_ESCAPED = charsets.union([(0, 0x1F), *charsets.of('"\\')])
+ESCAPED = charsets.union([(0, 0x1F), *charsets.of('"\\')])
 _QUOTE = literal('"')
 
 
@@ -64,7 +64,7 @@ def any_spelling(low: int, high: int | None) -> Term:
 def _any_char() -> Term:
     unit = "[0-9a-cA-Ce-fE-F]H{3}|[dD][0-7]H{2}|[dD][89abAB]H{2}\\\\u[dD][c-fC-F]H{2}"
     escape = parse(rf'\\(["\\/bfnrt]|u({unit}))'.replace("H", "[0-9a-fA-F]"))
-    return alt(chars(charsets.minus(charsets.EVERY, _ESCAPED)), escape)
+    return alt(chars(charsets.minus(charsets.EVERY, ESCAPED)), escape)
 
 
 def _escape(leaf: Term) -> Term:
@@ -72,13 +72,13 @@ def _escape(leaf: Term) -> Term:
         return words(spell(text.decode())[1:-1] for text in leaf.texts)
     assert isinstance(leaf, Chars)
     if "escaped" not in leaf.notes:
-        spans = charsets.common(leaf.ranges, _ESCAPED)
+        spans = charsets.common(leaf.ranges, ESCAPED)
         endings: dict[str, str] = {}  # escapes differ mostly in their last character
         for point in (point for low, high in spans for point in range(low, high + 1)):
             escape = spell(chr(point)).decode()[1:-1]
             endings[escape[:-1]] = endings.get(escape[:-1], "") + escape[-1]
         escapes = (cat(literal(head), chars(charsets.of(last))) for head, last in endings.items())
-        leaf.notes["escaped"] = alt(chars(charsets.minus(leaf.ranges, _ESCAPED)), *escapes)
+        leaf.notes["escaped"] = alt(chars(charsets.minus(leaf.ranges, ESCAPED)), *escapes)
     found: Term = leaf.notes["escaped"]
     return found
 

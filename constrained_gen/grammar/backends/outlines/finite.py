@@ -33,7 +33,7 @@ def finite(language: Language, spec: JsonSpec) -> Language:
                 kept = [(key, value) for key, value in rule.extras if value not in free]
                 if kept or rule.members:
                     rule.extras = kept
-    narrowed = Language(language.root, language.whitespace, language._document)
+    narrowed = language.edited()
     if not narrowed.nests_freely:
         return narrowed
     schema = json.loads(spec.schema)
