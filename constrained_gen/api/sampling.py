@@ -66,7 +66,7 @@ def sampling_params(settings: Settings) -> SamplingParams:
                 f"Greedy decoding gives one output, so num_return_sequences={copies} needs "
                 "do_sample=True or num_beams."
             )
-        return SamplingParams(repetition_penalty=penalty)
+        return SamplingParams(repetition_penalty=penalty, penalties=settings.penalties)
     if (temperature := value("temperature", 1.0)) != 1:
         transformers.TemperatureLogitsWarper(temperature)
     if top_k := value("top_k", _DEFAULT_TOP_K):
@@ -83,4 +83,6 @@ def sampling_params(settings: Settings) -> SamplingParams:
         warpers.append(transformers.EtaLogitsWarper(cutoff, device=settings.model.device))
     if not top_p:  # keeps the best token alone
         top_k, top_p = 1, 1.0
-    return SamplingParams(temperature, top_k, top_p, min_p, penalty, tuple(warpers))
+    return SamplingParams(
+        temperature, top_k, top_p, min_p, penalty, tuple(warpers), settings.penalties
+    )

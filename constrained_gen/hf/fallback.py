@@ -13,6 +13,7 @@ from constrained_gen.errors import ConstraintError
 from constrained_gen.grammar import CompiledConstraint, TokenLogprobs
 from constrained_gen.hf import whisper
 from constrained_gen.hf.adapters import padding_shifts_prompts
+from constrained_gen.hf.penalties import PenaltyProcessor
 from constrained_gen.hf.processor import ConstraintProcessor, session_of
 from constrained_gen.hf.session import GenerateSession
 from constrained_gen.hf.settings import Settings
@@ -65,6 +66,8 @@ class StockBatch:
         settings, device = self._settings, input_device(self._settings.model)
         # Ours comes last, so that it wins over the caller's bans.
         processors = [*(settings.kwargs.get("logits_processor") or ()), processor or self.processor]
+        if settings.penalties:
+            processors.insert(0, PenaltyProcessor(settings.penalties))
         ours = {
             "max_new_tokens": self._budget,
             "eos_token_id": list(self._eos),

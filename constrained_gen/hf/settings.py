@@ -14,6 +14,8 @@ from constrained_gen.errors import BudgetTooSmall
 from constrained_gen.hf import whisper
 from constrained_gen.hf.adapters import virtual_tokens
 from constrained_gen.hf.refusals import refuse_ensemble, refuse_other_tokenizer, refuse_paged
+from constrained_gen.masks.penalties import take_penalties
+from constrained_gen.vocabulary import head_width
 
 DEFAULT_MAX_NEW_TOKENS = 512
 
@@ -38,6 +40,12 @@ class Settings:
             )
         self.model = model
         self.kwargs = kwargs
+        self.penalties = take_penalties(kwargs)
+        if self.penalties and (highest := self.penalties.ids.max(initial=0)) >= head_width(model):
+            raise ValueError(
+                f"logit_bias names token {highest}, and the model's ids end at "
+                f"{head_width(model) - 1}. Take the ids from the model's own tokenizer."
+            )
         self.encoder_decoder = bool(getattr(model.config, "is_encoder_decoder", False))
         main_input = getattr(model, "main_input_name", None)
         self.speech = self.encoder_decoder and main_input in ("input_features", "input_values")

@@ -7,6 +7,7 @@ The noise depends only on a row's seed and position, so no batch, draft or preem
 
 from __future__ import annotations
 
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -73,6 +74,8 @@ class Sampler:
         distinct = {id(row.sequence.params): row.sequence.params for row in rows}.values()
         penalised = any(params.repetition_penalty != 1 for params in distinct)
         self.scores = _penalised(logits, rows) if penalised else logits
+        if any(params.penalties for params in distinct):
+            self.scores = _biased(self.scores, rows)
         self._noise = None
         if any(params.temperature for params in distinct):
             self._noise = noise.draw(rows, logits)
@@ -172,4 +175,27 @@ def _penalised(logits: Tensor, rows: list[Row]) -> Tensor:
     flat = scores.reshape(-1)
     found = flat[index]
     flat[index] = torch.where(found < 0, found * factors, found / factors)
+    return flat.view(scores.shape)
+
+
+def _biased(logits: Tensor, rows: list[Row]) -> Tensor:
+    """With `logit_bias`, and the penalties for the output so far, the draft included."""
+    scores, width = logits.float(), logits.shape[1]
+    biased: list[tuple[Any, Any]] = []
+    penalised: list[tuple[Any, Any]] = []
+    for row in rows:
+        if (penalties := row.sequence.params.penalties) is None:
+            continue
+        counts = None if row.sequence.counts is None else row.sequence.counts.copy()
+        for column in range(row.count):
+            start = (row.place + column) * width
+            biased.append((penalties.ids + start, penalties.biases))
+            if counts is not None:
+                ids, times = np.fromiter(counts, np.int64), np.fromiter(counts.values(), np.float32)
+                penalised.append((ids + start, -penalties.for_counts(times)))
+                counts.update(row.draft[column : column + 1])
+    flat = scores.reshape(-1)
+    for changes in filter(None, (biased, penalised)):  # a cell stands at most once in each
+        cells, values = map(np.concatenate, zip(*changes, strict=True))
+        flat[to_device(cells, flat.device)] += to_device(values, flat.device, torch.float32)
     return flat.view(scores.shape)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from array import array
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from constrained_gen.grammar import CompiledConstraint, GrammarState, TokenLogprobs
 from constrained_gen.kernels.attention.cache import SCRATCH
+from constrained_gen.masks.penalties import Penalties
 from constrained_gen.models.vision import EmbeddedPrompt
 from constrained_gen.vocabulary.stop_strings import StopStrings
 
@@ -23,6 +25,7 @@ class SamplingParams:
     min_p: float = 0.0
     repetition_penalty: float = 1.0
     warpers: tuple[Any, ...] = ()  # transformers' own, for the rarer cuts
+    penalties: Penalties | None = None
 
 
 class Scoring(NamedTuple):
@@ -79,6 +82,7 @@ class Sequence:
         self.history = ""  # its tokens as characters, for finding repeats
         self.is_repeating = False  # whether its last draft was a repeat, and right
         self.distinct: dict[int, None] = {}  # its tokens once each, for the repetition penalty
+        self.counts: Counter[int] | None = None  # of its output's tokens, for the other penalties
 
     def leave_cache(self) -> None:
         self.computed = 0  # tokens whose keys and values are in the cache, or on their way
@@ -112,12 +116,16 @@ class Sequence:
             (self.grammar_state,) = self.constraint.new_states([self.tokens], self.max_new_tokens)
         if self.params.repetition_penalty != 1:
             self.distinct = dict.fromkeys(self.tokens)
+        if self.params.penalties and self.params.penalties.counts_tokens:
+            self.counts = Counter(self.output)
 
     def extend(self, tokens: list[int]) -> bool:
         """Add tokens that the grammar has taken. Return whether the last ends the output."""
         self.tokens += tokens
         if self.distinct:
             self.distinct.update(dict.fromkeys(tokens))
+        if self.counts is not None:
+            self.counts.update(tokens)
         self.has_ended = (
             tokens[-1] in self.eos
             or len(self.tokens) == self.prompt_length + self.max_new_tokens
@@ -133,7 +141,7 @@ class Sequence:
         if self.grammar_state:
             self.was_shaped = self.grammar_state.was_shaped(self.output)
         self.grammar_state, self.embedded, self.history, self.distinct = None, None, "", {}
-        self.error, self.is_finished = error, True
+        self.counts, self.error, self.is_finished = None, error, True
         if self.on_progress:
             self.on_progress(self)
         self.on_progress = None
