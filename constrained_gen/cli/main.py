@@ -7,9 +7,9 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from constrained_gen.cli import batch, check, doctor, generate
+from constrained_gen.cli import batch, check, doctor, generate, serve
 
-_COMMANDS = (generate, batch, check, doctor)
+_COMMANDS = (generate, batch, serve, check, doctor)
 
 
 class _Parser(argparse.ArgumentParser):

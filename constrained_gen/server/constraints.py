@@ -1,0 +1,233 @@
+"""From a request's format, tools and thinking to a `Constraint`, without holding up the model."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import re
+import sys
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from hashlib import blake2b
+from typing import Any, NamedTuple
+
+from constrained_gen.api.builders import build
+from constrained_gen.api.constraint import Constraint
+from constrained_gen.api.llm import LLM
+from constrained_gen.api.tools import tool_call
+from constrained_gen.chat.reply_shape import shape_of
+from constrained_gen.chat.templates import ChatTemplate
+from constrained_gen.chat.tool_formats import tool_format
+from constrained_gen.grammar.structural.spec import CallFormat, Thinking
+from constrained_gen.schema.context_free.gbnf_reader import is_gbnf
+from constrained_gen.schema.sources import json_spec
+from constrained_gen.schema.specs import ChoiceSpec, GbnfSpec, LarkSpec, RegexSpec, Spec
+from constrained_gen.schema.text import distinct_options
+from constrained_gen.schema.tools import read_tools
+from constrained_gen.server.errors import ApiError, overloaded, refusing
+from constrained_gen.server.prompts import THINKING_SWITCHES
+from constrained_gen.server.protocol import ChatRequest
+from constrained_gen.server.trial import Target, TrialRunner
+from constrained_gen.vocabulary import Vocabulary, head_width, stops
+
+_KEPT = 64  # constraints, and refusals
+_AT_ONCE = 16  # trials
+_SLOW = 0.1  # seconds on trial, from which a spec is compiled in slices
+_SLICE, _PAUSE = 0.002, 0.01  # seconds
+_THINKING_TOKENS = {"minimal": 64, "low": 256, "medium": 1024, "high": 4096, "xhigh": 16384}
+_FIELDS = {"response_format", "structured_outputs", "tools", "tool_choice", "parallel_tool_calls"}
+# Any import but one of terminals from lark's own `common` would look for a file.
+_OTHER_IMPORT = re.compile(r"%import(?![ \t]+common(\.\w+[ \t]*(->|//|#|\r?$)|[ \t]*\())", re.M)
+
+
+class _Source(NamedTuple):
+    spec: Spec
+    param: str  # where the request has it
+
+
+class ConstraintCompiler:
+    """Each new constraint is tried in another process first, and built here only if it passes.
+
+    `is_busy` tells whether the model has work.
+    """
+
+    def __init__(
+        self,
+        llm: LLM,
+        seconds: float,
+        most_waiting: int,
+        format: Any,
+        is_busy: Callable[[], bool],
+    ):
+        self._model, self._tokenizer = model, tokenizer = llm.model, llm.tokenizer
+        self._template, self._format = ChatTemplate(tokenizer), format
+        if format is not None:
+            tool_format(self._template, format)
+        self._tags = shape_of(self._template).thinking
+        ends = stops(tokenizer, model, None)
+        self._target = Target(Vocabulary.of(tokenizer), ends, head_width(model))
+        self.trials = TrialRunner(self._target, seconds)
+        self._most_waiting, self._is_busy = most_waiting, is_busy
+        self._threads = ThreadPoolExecutor(_AT_ONCE, thread_name_prefix="constrained_gen_compile")
+        self._known: OrderedDict[bytes, Future[Constraint | ApiError]] = OrderedDict()
+        self._waiting: set[Future[Constraint | ApiError]] = set()
+        self._slow_lane = threading.Lock()
+
+    async def constraint(self, request: ChatRequest, budget: int) -> Constraint | None:
+        thinking = self._thinking(request, budget)
+        if not (request.has_format or request.tools or thinking):
+            return None
+        text = json.dumps([request.model_dump(include=_FIELDS), repr(thinking)])
+        key = blake2b(text.encode(), digest_size=16).digest()
+        future = self._known.pop(key, None)
+        if future is None or (future.done() and future.exception()):
+            if len(self._waiting) >= self._most_waiting:  # their clients may have left
+                raise overloaded(f"{self._most_waiting} schemas to compile")
+            future = self._threads.submit(self._outcome, request, thinking)
+            self._waiting.add(future)
+            future.add_done_callback(self._waiting.discard)
+        self._known[key] = future
+        if len(self._known) > _KEPT:
+            self._known.popitem(last=False)
+        # Others may wait for the same one, so a client that leaves does not cancel it.
+        found = (
+            future.result() if future.done() else await asyncio.shield(asyncio.wrap_future(future))
+        )
+        if isinstance(found, ApiError):
+            raise ApiError(*found.args)
+        return found
+
+    def _thinking(self, request: ChatRequest, budget: int) -> Thinking | None:
+        """Whether the model then thinks is up to its prompt. The answer keeps half the budget."""
+        effort = request.reasoning_effort
+        if self._tags is None and effort not in (None, "none"):
+            message = "The model's chat template has no tags for thinking. Leave it out."
+            raise ApiError(message, "reasoning_effort", "unsupported_parameter")
+        switches = map(request.chat_template_kwargs.get, THINKING_SWITCHES)
+        if self._tags is None:
+            return None
+        if effort == "none" or any(switch is False for switch in switches):
+            return Thinking(*self._tags, 0)  # the template may have no switch
+        return Thinking(*self._tags, min(_THINKING_TOKENS.get(effort or "", budget), budget // 2))
+
+    def _outcome(self, request: ChatRequest, thinking: Thinking | None) -> Constraint | ApiError:
+        try:
+            return self._compile(request, thinking)
+        except ApiError as error:
+            return ApiError(*error.args)  # without the traceback, which holds the request
+
+    def _compile(self, request: ChatRequest, thinking: Thinking | None) -> Constraint:
+        model, tokenizer = self._model, self._tokenizer
+        tools, choice = _offered(request)
+        answer = _answer(request) if choice in ("auto", "none") else None
+        sources = [answer] if answer else []
+        self._prepare(sources + (self._arguments(request, tools, choice) if tools else []))
+        with refusing(answer.param if answer else "reasoning_effort"):
+            if not tools:
+                return build(answer and answer.spec, tokenizer, model, None, None, thinking)
+            inner = build(answer.spec, tokenizer, model, None, None, None) if answer else None
+        with refusing("tools"):
+            return tool_call(
+                tools,
+                tokenizer,
+                format=self._format,
+                tool_choice=choice,
+                parallel=request.parallel_tool_calls and isinstance(choice, str),
+                answer=inner,
+                model=model,
+                thinking=thinking,
+            )
+
+    def _arguments(self, request: ChatRequest, tools: list[Any], choice: Any) -> list[_Source]:
+        """The specs that `tool_call` will make, of the tools that may be called."""
+        with refusing("tools"):
+            format = tool_format(self._template, self._format)
+            is_sorted = isinstance(format, CallFormat) and format.sorts_keys
+            offered = read_tools(tools, "flexible", "any" if is_sorted else "declared")
+        places = {tool.function.name: at for at, tool in enumerate(request.tools)}
+        return [
+            _Source(tool.arguments, f"tools[{places[tool.name]}].function.parameters")
+            for tool in offered
+            if choice in ("auto", "required", {"name": tool.name})
+        ]
+
+    def _prepare(self, sources: list[_Source]) -> None:
+        """Refuses what fails its trial. What is slow is compiled now, into the library's cache.
+
+        A tool's grammar would otherwise be compiled by the model's thread, at its first call.
+        """
+        if not sources:
+            return
+        trial = self.trials.run([source.spec for source in sources])
+        if trial.error:
+            code = "compile_timeout" if trial.timed_out else "unsupported_schema"
+            raise ApiError(trial.error, sources[len(trial.seconds)].param, code)
+        for source, seconds in zip(sources, trial.seconds, strict=True):
+            if seconds > _SLOW:
+                with self._slow_lane, refusing(source.param), _in_slices(self._is_busy):
+                    self._target.compile(source.spec)
+
+
+def _offered(request: ChatRequest) -> tuple[list[dict[str, Any]], Any]:
+    """The tools and the choice among them, as `tool_call` takes those."""
+    choice, tools = request.tool_choice, {tool.function.name for tool in request.tools}
+    allowed = choice.allowed_tools
+    named = [tool.function for tool in allowed.tools] if allowed else [choice.function]
+    names = {function.name for function in named if function}
+    if unknown := names - tools:
+        raise ApiError(f"There is no tool named {min(unknown)!r} in tools.", "tool_choice")
+    listed = [
+        tool.function.model_dump(exclude={"strict"}, exclude_none=True)
+        for tool in request.tools
+        if not allowed or tool.function.name in names
+    ]
+    if choice.function:
+        return listed, {"name": choice.function.name}
+    return listed, allowed.mode if allowed else choice.type
+
+
+def _answer(request: ChatRequest) -> _Source | None:
+    if not request.has_format:
+        return None
+    given, named = request.structured_outputs, request.response_format.json_schema
+    param = "structured_outputs" if given else "response_format"
+    with refusing(param):
+        if given and given.regex is not None:
+            return _Source(RegexSpec(given.regex), param)
+        if given and given.choice is not None:
+            return _Source(ChoiceSpec(tuple(distinct_options(given.choice, "choice", ""))), param)
+        if given and given.grammar is not None:
+            return _Source(_grammar(given.grammar), param)
+        schema = given.json_ if given else named.schema_ if named else None
+        return _Source(json_spec({"type": "object"} if schema is None else schema), param)
+
+
+def _grammar(text: str) -> Spec:
+    if is_gbnf(text):
+        return GbnfSpec(text)
+    if _OTHER_IMPORT.search(text):
+        raise ValueError("A grammar may %import from common only. Write other rules into it.")
+    return LarkSpec(text)
+
+
+@contextmanager
+def _in_slices(is_busy: Callable[[], bool]) -> Iterator[None]:
+    """While the model has work, this thread's Python pauses often, and so leaves it the GIL."""
+    before, due = sys.gettrace(), 0.0
+
+    def on_call(*_: Any) -> None:
+        nonlocal due
+        if time.monotonic() > due:
+            if is_busy():
+                time.sleep(_PAUSE)
+            due = time.monotonic() + _SLICE
+
+    sys.settrace(on_call)
+    try:
+        yield
+    finally:
+        sys.settrace(before)

@@ -1,0 +1,265 @@
+"""The body of a request for a chat completion. Whatever has no field here is refused by name."""
+
+from __future__ import annotations
+
+import secrets
+from typing import Annotated, Any, Literal
+
+import pydantic
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic_core import from_json
+
+from constrained_gen.server import limits
+from constrained_gen.server.errors import ApiError
+
+_GREEDY_BELOW = 1e-5  # a logit divided by less could overflow
+
+# Never a string, which the library would read as a path.
+Schema = dict[str, Any]
+StopString = Annotated[str, Field(min_length=1, max_length=limits.STOP_LENGTH)]
+
+
+class _Object(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, data: Any) -> Any:
+        """Clients write null for what they leave unset."""
+        return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
+
+
+class _Echoed(_Object):
+    """Clients send earlier replies back with notes of their own, such as `parsed`."""
+
+    model_config = ConfigDict(extra="ignore")
+
+
+class ImageUrl(_Object):
+    url: str
+    detail: Literal["auto", "low", "high"] = "auto"
+
+
+class Part(_Echoed):
+    type: Literal["text", "refusal", "image_url"]
+    text: str | None = None
+    refusal: str | None = None
+    image_url: ImageUrl | None = None
+
+    @model_validator(mode="after")
+    def _has_its_field(self) -> Part:
+        if getattr(self, self.type) is None:
+            raise ValueError(f"A part of type {self.type!r} needs the field {self.type!r}")
+        return self
+
+
+class CalledFunction(_Echoed):
+    name: str
+    arguments: str | dict[str, Any] = ""
+
+
+class Call(_Echoed):
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+
+class Message(_Echoed):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: list[Part] = []
+    name: str | None = None
+    refusal: str | None = None
+    reasoning_content: str | None = Field(
+        None, validation_alias=pydantic.AliasChoices("reasoning_content", "reasoning")
+    )
+    tool_calls: list[Call] | None = None
+    function_call: CalledFunction | None = None
+    tool_call_id: str | None = None
+    audio: None = None
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _as_parts(cls, content: Any) -> Any:
+        return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+class JsonSchema(_Object):
+    name: str = ""
+    description: str = ""
+    strict: bool = True  # it is enforced either way
+    schema_: Schema = Field(alias="schema")
+
+
+class ResponseFormat(_Object):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+    @model_validator(mode="after")
+    def _has_its_schema(self) -> ResponseFormat:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise ValueError("The type 'json_schema' and the field json_schema go together")
+        return self
+
+
+class StructuredOutputs(_Object):
+    """As vLLM has it."""
+
+    json_: Schema | None = Field(None, alias="json")
+    json_object: Literal[True] | None = None
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None
+
+    @field_validator("json_", mode="before")
+    @classmethod
+    def _from_text(cls, schema: Any) -> Any:
+        try:
+            return from_json(schema, allow_inf_nan=False) if isinstance(schema, str) else schema
+        except ValueError:
+            raise ValueError("Give the schema as an object, or as the JSON text of one") from None
+
+    @model_validator(mode="after")
+    def _has_one(self) -> StructuredOutputs:
+        if len(self.model_fields_set) != 1:
+            raise ValueError("Give exactly one of json, json_object, regex, choice and grammar")
+        return self
+
+
+class Function(_Object):
+    name: str = Field(max_length=256)
+    description: str = ""
+    parameters: Schema | None = None
+    strict: bool = True
+
+
+class Tool(_Echoed):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class AllowedTools(_Object):
+    mode: Literal["auto", "required"]
+    tools: list[Tool] = Field(min_length=1)
+
+
+class ToolChoice(_Object):
+    type: Literal["none", "auto", "required", "function", "allowed_tools"]
+    function: Function | None = None
+    allowed_tools: AllowedTools | None = None
+
+    @model_validator(mode="after")
+    def _has_its_field(self) -> ToolChoice:
+        if self.model_fields_set - {"type"} != {self.type} & {"function", "allowed_tools"}:
+            raise ValueError('Name a tool as {"type": "function", "function": {"name": ...}}')
+        return self
+
+
+class StreamOptions(_Object):
+    include_usage: bool = False
+    include_obfuscation: Literal[False] = False
+
+
+class ChatRequest(_Object):
+    """The defaults are OpenAI's, whatever the model's generation config says."""
+
+    model: str | None = None
+    messages: list[Message] = Field(min_length=1, max_length=limits.MESSAGES)
+    chat_template_kwargs: dict[str, Any] = {}
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    structured_outputs: StructuredOutputs | None = None
+    tools: list[Tool] = []
+    tool_choice: ToolChoice = ToolChoice(type="auto")
+    parallel_tool_calls: bool = True
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
+
+    max_tokens: int | None = Field(None, ge=1, lt=2**31)
+    max_completion_tokens: int | None = Field(None, ge=1, lt=2**31)
+    stop: list[StopString] = Field([], max_length=limits.STOP_STRINGS)
+    n: int = Field(1, ge=1)
+    seed: int = Field(default_factory=lambda: secrets.randbits(62), ge=-(2**63), lt=2**64)
+    temperature: float = Field(1.0, ge=0, le=2)
+    top_p: float = Field(1.0, ge=0, le=1)
+    top_k: int = Field(0, ge=-1, lt=2**31)
+    min_p: float = Field(0.0, ge=0, le=1)
+    repetition_penalty: float = Field(1.0, ge=0.01, le=100)
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=limits.TOP_LOGPROBS)
+
+    # These ask for nothing that would change the reply.
+    user: str = ""
+    safety_identifier: str = ""
+    prompt_cache_key: str = ""
+    metadata: dict[str, Any] = {}
+    store: Literal[False] = False
+    service_tier: Literal["auto", "default"] = "auto"
+    modalities: list[Literal["text"]] = []
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _as_list(cls, stop: Any) -> Any:
+        return [stop] if isinstance(stop, str) else stop
+
+    @field_validator("tool_choice", mode="before")
+    @classmethod
+    def _as_object(cls, choice: Any) -> Any:
+        return {"type": choice} if isinstance(choice, str) else choice
+
+    @property
+    def token_limit(self) -> int | None:
+        return self.max_completion_tokens or self.max_tokens
+
+    @property
+    def has_format(self) -> bool:
+        return self.response_format.type != "text" or self.structured_outputs is not None
+
+    def generate_kwargs(self) -> dict[str, Any]:
+        """The keywords of `generate` that say how tokens are picked."""
+        found: dict[str, Any] = {"num_beams": 1, "num_return_sequences": 1, "do_sample": False}
+        if self.temperature >= _GREEDY_BELOW:
+            found |= {"do_sample": True, "temperature": self.temperature, "top_p": self.top_p}
+            found |= {"top_k": max(self.top_k, 0), "min_p": self.min_p}
+        names = ("logit_bias", "presence_penalty", "frequency_penalty", "logprobs", "top_logprobs")
+        found |= {name: value for name in names if (value := getattr(self, name))}
+        return found | {"repetition_penalty": self.repetition_penalty}
+
+
+def read_request(body: bytes) -> ChatRequest:
+    try:
+        data = from_json(body, allow_inf_nan=False)
+    except ValueError as error:
+        raise ApiError(f"The body is not valid JSON: {error}.") from None
+    if not isinstance(data, dict):
+        raise ApiError("The body must be a JSON object, with `messages`.")
+    try:
+        request = ChatRequest.model_validate(data)
+    except pydantic.ValidationError as error:
+        raise _named(error.errors(include_url=False, include_context=False)[0]) from None
+    _check_pairs(request)
+    return request
+
+
+def _named(error: Any) -> ApiError:
+    path = "".join(f"[{at}]" if isinstance(at, int) else f".{at:.60}" for at in error["loc"])[1:]
+    if error["type"] in ("extra_forbidden", "none_required"):
+        message = "This server does not support it. Leave it out."
+        return ApiError(message, path, "unsupported_parameter")
+    given = error["input"]
+    shown = f"; got {given!r:.60}" if isinstance(given, str | int | float) else ""
+    return ApiError(f"{error['msg'].removeprefix('Value error, ')}{shown}.", path, "invalid_value")
+
+
+def _check_pairs(request: ChatRequest) -> None:
+    if request.max_tokens not in (None, request.token_limit):
+        raise ApiError("It differs from max_completion_tokens. Give one of them.", "max_tokens")
+    if request.top_logprobs and not request.logprobs:
+        raise ApiError("It needs logprobs to be true.", "top_logprobs")
+    if request.structured_outputs and request.response_format.type != "text":
+        raise ApiError("There is a response_format too. Give one of them.", "structured_outputs")
+    if request.tool_choice.type not in ("auto", "none") and not request.tools:
+        raise ApiError("It asks for a call, and there are no tools.", "tool_choice")

@@ -1,0 +1,104 @@
+"""Apps over tiny models, with the official client, and a model that says what a test tells it."""
+
+import contextlib
+import socket
+import threading
+import time
+
+import openai
+import uvicorn
+from starlette.testclient import TestClient
+
+import constrained_gen as cg
+from constrained_gen.runtime import sampler, verifier
+from constrained_gen.server import create_app
+from tests import toys
+
+HELLO = [{"role": "user", "content": "Hello"}]
+PATH = "/v1/chat/completions"
+
+
+def formatted(schema):
+    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+
+
+class Served:
+    def __init__(self, llm, http, key):
+        self.llm, self.http = llm, http
+        url = "http://testserver/v1"
+        self.client = openai.OpenAI(base_url=url, api_key=key, http_client=http, max_retries=0)
+
+    def create(self, messages=HELLO, **options):
+        options = {"model": "tiny", "max_tokens": 40, "seed": 0} | options
+        return self.client.chat.completions.create(messages=messages, **options)
+
+    def choice(self, messages=HELLO, **options):
+        (choice,) = self.create(messages, **options).choices
+        return choice
+
+    def chunks(self, messages=HELLO, **options):
+        return list(self.create(messages, stream=True, **options))
+
+    def post(self, **body):
+        return self.http.post(PATH, json={"messages": HELLO, "max_tokens": 20} | body)
+
+    def refusal(self, **body):
+        response = self.post(**body)
+        assert response.status_code == 400, response.text
+        error = response.json()["error"]
+        assert error.keys() == {"message", "type", "param", "code"}
+        return error
+
+
+@contextlib.contextmanager
+def serving(tokenizer, model=None, **options):
+    """With no socket."""
+    with (
+        cg.LLM(model or toys.tiny_model(tokenizer), tokenizer, max_memory="20MB") as llm,
+        TestClient(create_app(llm, **options)) as http,
+    ):
+        yield Served(llm, http, options.get("api_key", "none"))
+
+
+@contextlib.contextmanager
+def on_loopback(app):
+    """The app's address, under uvicorn on a thread."""
+    server = uvicorn.Server(uvicorn.Config(app, log_level="warning"))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        thread = threading.Thread(target=server.run, args=([listener],))
+        thread.start()
+        try:
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def say(monkeypatch, tokenizer, text, pause=0.0):
+    """Every row wants the tokens of `text`, and then EOS. With a pause, a stream sees each step."""
+    ids = [*tokenizer.encode(text, add_special_tokens=False), tokenizer.eos_token_id]
+
+    class Steered(sampler.Sampler):
+        def __init__(self, logits, rows, *more):
+            logits = logits.clone()
+            for row in rows:
+                first = row.position + 1 - row.sequence.prompt_length
+                for at in range(row.count):
+                    logits[row.place + at, ids[min(first + at, len(ids) - 1)]] += 1000
+            time.sleep(pause)
+            super().__init__(logits, rows, *more)
+
+    monkeypatch.setattr(verifier, "Sampler", Steered)
+    return ids
+
+
+def joined(chunks, field="content", index=0):
+    choices = (one for chunk in chunks for one in chunk.choices if one.index == index)
+    return "".join(getattr(one.delta, field, None) or "" for one in choices)
