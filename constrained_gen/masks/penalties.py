@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -56,8 +56,8 @@ def _is_id(key: Any) -> bool:
 
 
 def _number(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real):
+    if isinstance(value, bool) or not hasattr(value, "__float__"):
         raise TypeError(f"{name} must be a number, got {value!r:.60}.")
-    if not (value <= _LARGEST and -value <= _LARGEST):  # NaN too
+    if not -_LARGEST <= value <= _LARGEST:
         raise ValueError(f"{name} must be from -1e6 to 1e6, got {value!r:.60}.")
     return float(value)

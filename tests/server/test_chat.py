@@ -131,7 +131,7 @@ def test_an_output_that_the_budget_closed_parses(served, monkeypatch):
     with served.client.chat.completions.stream(max_tokens=28, **options) as stream:
         (streamed,) = stream.get_final_completion().choices
     assert streamed.message.parsed == choice.message.parsed
-    assert served.chunks(response_format=formatted(SCHEMA))[-1].choices[0].closed
+    assert served.chunks(response_format=formatted({"type": "object"}))[-1].choices[0].closed
     # The reply can be sent back as it is.
     assert served.create([*HELLO, choice.message, *HELLO]).choices
 
