@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import argparse
 import gc
+import math
 import os
 import signal
 import socket
 import sys
 import warnings
+from contextlib import suppress
 from typing import Any
 
 import constrained_gen as cg
@@ -30,7 +32,13 @@ def register(commands: Any) -> None:
     add = parser.add_argument
     add("--host", default="127.0.0.1", help="default: %(default)s, this machine only")
     add("--port", type=_port, default=8000, help="0 takes a free one; default: %(default)s")
-    add("--api-key", metavar="KEY", help=f"clients must send it; default: ${_KEY_VARIABLE}")
+    add(
+        "--api-key",
+        metavar="KEY",
+        type=_key,
+        default=os.environ.get(_KEY_VARIABLE),
+        help=f"clients must send it; default: ${_KEY_VARIABLE}",
+    )
     add("--served-model-name", metavar="NAME", help="requests must name it; default: any name")
     add(
         "--tool-format",
@@ -44,7 +52,7 @@ def register(commands: Any) -> None:
     add(
         "--max-compile-seconds",
         metavar="S",
-        type=float,
+        type=_seconds,
         default=limits.COMPILE_SECONDS,
         help="a slower schema gets 400; default: %(default)s",
     )
@@ -57,6 +65,19 @@ def _port(text: str) -> int:
     return int(text)
 
 
+def _key(text: str) -> str:
+    if not (text.strip() and text.isascii()):
+        raise argparse.ArgumentTypeError(f"it, or ${_KEY_VARIABLE}, is empty or not ASCII")
+    return text
+
+
+def _seconds(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"expected a number above 0, got {text!r}")
+
+
 def run(args: argparse.Namespace) -> int:
     try:
         import uvicorn
@@ -66,9 +87,8 @@ def run(args: argparse.Namespace) -> int:
 
     # The address comes before the weights, so that a mistake in it shows at once.
     with _bound(args.host, args.port) as listener, _load(args) as llm:
-        names = (*_LIMITS, "max_compile_seconds", "served_model_name", "tool_format")
-        key = os.environ.get(_KEY_VARIABLE) if args.api_key is None else args.api_key
-        app = create_app(llm, api_key=key, **{name: getattr(args, name) for name in names})
+        names = (*_LIMITS, "max_compile_seconds", "served_model_name", "tool_format", "api_key")
+        app = create_app(llm, **{name: getattr(args, name) for name in names})
         # Those about a client's schema would fill the log, and Python remembers each text.
         warnings.simplefilter("ignore", UserWarning)
         gc.freeze()  # or each full collection would walk all of torch and transformers
@@ -85,9 +105,8 @@ def run(args: argparse.Namespace) -> int:
 def _bound(host: str, port: int) -> socket.socket:
     """It does not listen yet, so clients are refused and not kept waiting while the model loads."""
     try:
-        family, kind, protocol, _, address = socket.getaddrinfo(host, port, 0, socket.SOCK_STREAM)[
-            0
-        ]
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        family, kind, protocol, _, address = found[0]
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
@@ -99,12 +118,12 @@ def _bound(host: str, port: int) -> socket.socket:
 
 
 def _load(args: argparse.Namespace) -> cg.LLM:
-    from constrained_gen.chat.templates import ChatTemplate, message
+    from constrained_gen.chat.templates import ChatTemplate
 
     tokenizer = loading.load_processor(args)
     if ChatTemplate(tokenizer).owner is None:
         raise ValueError(f"{args.model} has no chat template. Serve a model that is made for chat.")
     llm = cg.LLM(loading.load_model(args), tokenizer, max_memory=args.max_memory)
     # The first call builds tables and imports libraries, which no client should wait for.
-    llm.generate([message("system", "-"), message("user", "-")], {"type": "boolean"})
+    llm.generate("Is ice cold?", {"type": "boolean"})
     return llm

@@ -23,9 +23,8 @@ def formatted(schema):
 
 
 class Served:
-    def __init__(self, llm, http, key):
+    def __init__(self, llm, http=None, key="none", url="http://testserver/v1"):
         self.llm, self.http = llm, http
-        url = "http://testserver/v1"
         self.client = openai.OpenAI(base_url=url, api_key=key, http_client=http, max_retries=0)
 
     def create(self, messages=HELLO, **options):
@@ -61,14 +60,17 @@ def serving(tokenizer, model=None, **options):
 
 
 @contextlib.contextmanager
-def on_loopback(app):
-    """The app's address, under uvicorn on a thread."""
-    server = uvicorn.Server(uvicorn.Config(app, log_level="warning"))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
+def on_loopback(tokenizer, model=None, **options):
+    """Under uvicorn, on a thread."""
+    with (
+        cg.LLM(model or toys.tiny_model(tokenizer), tokenizer, max_memory="20MB") as llm,
+        socket.create_server(("127.0.0.1", 0)) as listener,
+    ):
+        server = uvicorn.Server(uvicorn.Config(create_app(llm, **options), log_level="warning"))
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:
-            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+            yield Served(llm, url=f"http://127.0.0.1:{listener.getsockname()[1]}/v1")
         finally:
             server.should_exit = True
             thread.join()

@@ -1,0 +1,93 @@
+"""LangChain and pydantic-ai against a server on loopback. Even random weights give objects."""
+
+import asyncio
+from typing import Literal
+
+import pydantic
+import pytest
+
+from tests.server.serving import on_loopback, say
+
+pytestmark = pytest.mark.extended
+
+CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
+
+
+class Person(pydantic.BaseModel):
+    """Someone who is named in the text."""
+
+    name: str = pydantic.Field(description="As it is written")
+    age: int | None = pydantic.Field(ge=0, le=120)
+    moods: list[Literal["good", "bad"]]
+
+
+@pytest.fixture(scope="module")
+def url(chat_tokenizer):
+    with on_loopback(chat_tokenizer) as served, pytest.MonkeyPatch.context() as patch:
+        for name in ("LANGSMITH_TRACING", "LANGCHAIN_TRACING_V2"):
+            patch.setenv(name, "false")
+        yield str(served.client.base_url)
+
+
+@pytest.fixture(scope="module")
+def langchain(url):
+    from langchain_openai import ChatOpenAI
+
+    return ChatOpenAI(model="tiny", base_url=url, api_key="none", max_tokens=90, seed=0)
+
+
+def agent(url, **options):
+    from pydantic_ai import Agent
+    from pydantic_ai.models.openai import OpenAIChatModel
+    from pydantic_ai.providers.openai import OpenAIProvider
+
+    model = OpenAIChatModel("tiny", provider=OpenAIProvider(base_url=url, api_key="none"))
+    return Agent(model, retries=0, model_settings={"max_tokens": 90, "seed": 0}, **options)
+
+
+@pytest.mark.parametrize("method", ["json_schema", "function_calling"])
+def test_langchains_structured_output(langchain, method):
+    structured = langchain.with_structured_output(Person, method=method)
+    person = structured.invoke("Ann is 31.")
+    assert isinstance(person, Person) and list(structured.stream("Ann is 31."))[-1] == person
+
+
+def test_langchains_tool_loop(langchain, chat_tokenizer, monkeypatch):
+    from langchain_core.tools import tool
+
+    @tool
+    def weather(city: str) -> str:
+        """Today's weather."""
+        return f"Sunny in {city}"
+
+    bound = langchain.bind_tools([weather])
+    say(monkeypatch, chat_tokenizer, CALL)
+    reply = bound.invoke("Oslo?")
+    result = weather.invoke(reply.tool_calls[0])
+    assert result.content == "Sunny in Oslo" and reply.usage_metadata["input_tokens"]
+    say(monkeypatch, chat_tokenizer, "Sunny.")
+    assert bound.invoke(["Oslo?", reply, result]).content == "Sunny."
+
+
+@pytest.mark.parametrize("mode", ["ToolOutput", "NativeOutput"])
+def test_pydantic_ais_output(url, mode):
+    import pydantic_ai
+
+    async def both():
+        one = agent(url, output_type=getattr(pydantic_ai, mode)(Person), instructions="Extract.")
+        async with one.run_stream("Ann is 31.") as stream:
+            streamed = await stream.get_output()
+        return (await one.run("Ann is 31.")).output, streamed
+
+    whole, streamed = asyncio.run(both())
+    assert isinstance(whole, Person) and streamed == whole
+
+
+def test_pydantic_ais_tool_loop(url, chat_tokenizer, monkeypatch):
+    def weather(city: str) -> str:
+        """Today's weather."""
+        say(monkeypatch, chat_tokenizer, f"Sunny in {city}.")
+        return "Sunny"
+
+    say(monkeypatch, chat_tokenizer, CALL)
+    assert asyncio.run(agent(url, tools=[weather]).run("Oslo?")).output == "Sunny in Oslo."

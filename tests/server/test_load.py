@@ -1,0 +1,135 @@
+"""Many clients on loopback: they share passes, and none holds up another."""
+
+import json
+import socket
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import urlsplit
+
+import openai
+import psutil
+import pytest
+
+from constrained_gen.runtime.model_runner import ModelRunner
+from constrained_gen.server.trial import TrialRunner
+from tests import toys
+from tests.cases import SCHEMA, judge
+from tests.server.serving import HELLO, PATH, formatted, on_loopback, serving, wait_until
+
+pytestmark = pytest.mark.extended
+
+SLOW = {
+    "type": "object",
+    "properties": {
+        f"k{n}": {"type": "number", "minimum": n + 0.123, "maximum": n * 999_983 + 0.456}
+        for n in range(1, 20_000)
+    },
+}
+
+
+def test_clients_share_passes_and_get_their_own_answers(chat_tokenizer, monkeypatch, passes):
+    def ask(seed):
+        schema = SCHEMA | {"title": str(seed % 3)}
+        return served.choice(seed=seed, response_format=formatted(schema)).message.content
+
+    with on_loopback(chat_tokenizer) as served, ThreadPoolExecutor(12) as pool:
+        alone = list(map(ask, range(12)))
+        forward = ModelRunner.forward
+        monkeypatch.setattr(ModelRunner, "forward", lambda *a: time.sleep(0.05) or forward(*a))
+        assert list(pool.map(ask, range(12))) == alone
+    assert max(map(len, passes)) >= 6
+    for text in alone:
+        judge(SCHEMA, text)
+
+
+def test_a_full_queue_gets_429(chat_tokenizer, monkeypatch):
+    forward, has_begun, may_go = ModelRunner.forward, threading.Event(), threading.Event()
+
+    def held(*arguments):
+        has_begun.set()
+        may_go.wait()
+        return forward(*arguments)
+
+    with on_loopback(chat_tokenizer, max_requests=1) as served, ThreadPoolExecutor() as pool:
+        served.create()
+        monkeypatch.setattr(ModelRunner, "forward", held)
+        try:
+            first = pool.submit(served.create)
+            assert has_begun.wait(120)
+            with pytest.raises(openai.RateLimitError, match="Try again") as caught:
+                served.create()
+            assert caught.value.response.headers["retry-after"] == "1"
+            assert served.client.models.list().data
+        finally:
+            may_go.set()
+        assert first.result().choices and served.create().choices
+
+
+@pytest.mark.parametrize("path", ["fast", "stock"])
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_frees_its_rows(chat_tokenizer, monkeypatch, stream, path):
+    model, steps = toys.tiny_model(chat_tokenizer), []
+    if path == "stock":
+        model.generation_config.min_new_tokens = 1
+    head = model.lm_head.forward
+
+    def counting(*arguments):
+        steps.append(time.sleep(0.02))
+        return head(*arguments)
+
+    model.lm_head.forward = counting
+    bias = {chat_tokenizer.eos_token_id: -100}
+    body = {"messages": HELLO, "stream": stream, "n": 2, "max_tokens": 2000, "logit_bias": bias}
+    request = f"POST {PATH} HTTP/1.1\r\nHost: a\r\nContent-Length: {len(json.dumps(body))}\r\n\r\n"
+    with on_loopback(chat_tokenizer, model, max_requests=1) as served:
+        served.create(max_tokens=1)
+        address, before = urlsplit(str(served.client.base_url)), len(steps)
+        with socket.create_connection((address.hostname, address.port)) as connection:
+            connection.sendall((request + json.dumps(body)).encode())
+            wait_until(lambda: len(steps) > before + 5)
+
+        def is_still():
+            count = len(steps)
+            time.sleep(2)
+            return len(steps) == count
+
+        wait_until(is_still)
+        assert len(steps) < 500 and served.create(max_tokens=1).choices
+
+
+@pytest.mark.parametrize("param", ["response_format", "tools"])
+def test_a_slow_schema_is_refused_and_delays_no_other(chat_tokenizer, monkeypatch, param):
+    run, on_trial = TrialRunner.run, threading.Event()
+    monkeypatch.setattr(TrialRunner, "run", lambda *given: on_trial.set() or run(*given))
+    tools = [{"type": "function", "function": {"name": "f", "parameters": SLOW}}]
+    body = {param: tools if param == "tools" else formatted(SLOW)}
+    with on_loopback(chat_tokenizer, max_compile_seconds=2) as served, ThreadPoolExecutor() as pool:
+        served.create(response_format={"type": "json_object"})
+        on_trial.clear()
+        slow = pool.submit(served.create, **body)
+        assert on_trial.wait(120)
+        judge(SCHEMA, served.choice(response_format=formatted(SCHEMA)).message.content)
+        assert not slow.done()
+        with pytest.raises(openai.BadRequestError, match="limit of 2 s") as caught:
+            slow.result()
+        assert caught.value.code == "compile_timeout" and caught.value.param.startswith(param)
+        on_trial.clear()
+        with pytest.raises(openai.BadRequestError, match="limit of 2 s"):
+            served.create(**body)
+        assert not on_trial.is_set()  # the verdict is remembered
+
+
+def test_a_schema_under_the_limit_is_served_however_slow(served):
+    schema = SLOW | {"properties": dict(list(SLOW["properties"].items())[:150])}
+    judge(schema, served.choice(response_format=formatted(schema)).message.content)
+
+
+def test_the_process_for_trials_is_replaced_and_ends_with_the_app(chat_tokenizer):
+    others = set(psutil.Process().children())
+    with serving(chat_tokenizer) as served:
+        (first,) = set(psutil.Process().children()) - others
+        first.kill()
+        wait_until(lambda: first.status() == psutil.STATUS_ZOMBIE)
+        judge(SCHEMA, served.choice(response_format=formatted(SCHEMA)).message.content)
+    assert set(psutil.Process().children()) <= others
