@@ -7,6 +7,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from constrained_gen.models.pretrained import base_of_adapter
 from constrained_gen.schema.specs import ChoiceSpec, JsonSpec, RegexSpec
 
 # By name, since inputs and outputs may share the model's folder.
@@ -40,22 +41,27 @@ def of_file(path: Path) -> str:
 def of_constraint(spec: object) -> str:
     """The layout of a schema's file does not count; the order of its keys does."""
     if isinstance(spec, JsonSpec):
-        return _of_value({"schema": json.loads(spec.schema)})
+        return of_value({"schema": json.loads(spec.schema)})
     if isinstance(spec, RegexSpec):
-        return _of_value({"regex": spec.pattern})
+        return of_value({"regex": spec.pattern})
     assert isinstance(spec, ChoiceSpec)
-    return _of_value({"choice": spec.options})
+    return of_value({"choice": spec.options})
 
 
-def of_model(name: str) -> str:
-    """A folder's contents wherever it is, or a Hub model's commit."""
+def of_model(name: str, revision: str | None = None) -> str:
+    """A folder's contents wherever it is, or a Hub model's commit. An adapter's base counts too."""
+    base = base_of_adapter(name, revision)
     if Path(name).is_dir():
-        files = {path for pattern in _MODEL_FILES for path in Path(name).glob(pattern)}
-        return _of_value(sorted((path.name, of_file(path)) for path in files))
-    from huggingface_hub import hf_hub_download
+        patterns = (*_MODEL_FILES, "adapter_model.bin") if base else _MODEL_FILES
+        files = {path for pattern in patterns for path in Path(name).glob(pattern)}
+        own = of_value(sorted((path.name, of_file(path)) for path in files))
+    else:
+        from huggingface_hub import hf_hub_download
 
-    return f"{name}@{Path(hf_hub_download(name, 'config.json')).parent.name}"
+        config = "adapter_config.json" if base else "config.json"
+        own = f"{name}@{Path(hf_hub_download(name, config, revision=revision)).parent.name}"
+    return f"{own} on {of_model(*base)}" if base else own
 
 
-def _of_value(value: Any) -> str:
+def of_value(value: Any) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()

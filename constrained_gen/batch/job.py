@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
-import json
 import sys
+import time
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import chain, count, islice
 from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
 from constrained_gen.batch.answer import Answer
-from constrained_gen.batch.output import Output
 from constrained_gen.batch.reading.table import Row
+from constrained_gen.batch.writing.journal import Journal
 
 if TYPE_CHECKING:
     from constrained_gen.batch.worker import Worker
 
 # Rows go to the runtime a window at a time. A larger one keeps it fuller, and loses more work when
-# the job is killed.
+# the job is killed. So a slow model gets windows of about a minute.
 _WINDOW_BATCHES, _DEFAULT_BATCH = 8, 128
+_WINDOW_SECONDS, _LEAST_ROWS = 60, 32
 
 Answered = list[tuple[Row, Answer]]
 
@@ -34,32 +35,40 @@ def windows(rows: Iterator[Row], size: int) -> Iterator[list[Row]]:
 
 
 def in_process(rows: Iterator[Row], worker: Worker, batch_size: int | None) -> Iterator[Answered]:
-    for window in windows(rows, window_size(batch_size)):
-        for answers in worker.answers([row.prompt for row in window]):
-            yield [(window[place], answer) for place, answer in answers.items()]
+    most = window_size(batch_size)
+    least = min(max(_LEAST_ROWS, batch_size or 0), most)
+    size = least if worker.is_on_cpu else most
+    while window := {row.number: row for row in islice(rows, size)}:
+        start = time.monotonic()
+        for answers in worker.answers({number: row.prompt for number, row in window.items()}):
+            yield [(window[number], answer) for number, answer in answers.items()]
+        fitting = int(size * _WINDOW_SECONDS / max(time.monotonic() - start, 1e-3))
+        size = min(max(fitting, least), most)
 
 
-def write(batches: Iterable[Answered], output: Output, total: int, is_json: bool) -> None:
+def write(
+    batches: Iterable[Answered], journal: Journal, retried: list[int], total: int, is_json: bool
+) -> None:
     """Each row is written as soon as those before it are."""
     waiting: dict[int, dict[str, Any]] = {}
+    due = chain(retried, count(journal.rows))
+    number, done = next(due), journal.rows - len(retried)
     # A log gets a line now and then, not ten a second. Batches differ in length, so the rate is
     # the mean of the whole run.
     interval = 0.1 if sys.stderr.isatty() else 30
     with tqdm(
-        total=total, initial=output.rows, unit="row", mininterval=interval, miniters=1, smoothing=0
+        total=total, initial=done, unit="row", mininterval=interval, miniters=1, smoothing=0
     ) as bar:
         for batch in batches:
             waiting.update((row.number, _line(row, answer, is_json)) for row, answer in batch)
             ready: list[dict[str, Any]] = []
-            while (number := output.rows + len(ready)) in waiting:
+            while number in waiting:
                 ready.append(waiting.pop(number))
-            if ready:
-                output.append(ready)
+                number = next(due)
+            journal.add(ready)
             bar.update(len(batch))
 
 
 def _line(row: Row, answer: Answer, is_json: bool) -> dict[str, Any]:
-    text, finish, error = Answer.failed(row.error) if row.error else answer
-    value = json.loads(text) if is_json and text is not None else text
-    line = {"row": row.number, "input": row.cells, "value": value, "finish": finish}
-    return line if error is None else line | {"error": error}
+    answer = Answer.failed(row.error) if row.error else answer
+    return {"row": row.number, "input": row.cells, **answer.as_data(is_json)}

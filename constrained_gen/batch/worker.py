@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 from constrained_gen.api.builders import json_schema
-from constrained_gen.api.constraint import Constraint
+from constrained_gen.api.constraint import Constraint, compiled_of
 from constrained_gen.api.executor import Executor
+from constrained_gen.api.ranking import run_ranking
 from constrained_gen.api.waiting import ended_outputs
 from constrained_gen.batch.answer import Answer
+from constrained_gen.batch.task import Task
 from constrained_gen.chat.prompts import Chat, token_ids
 from constrained_gen.errors import ConstraintError
-from constrained_gen.hf.settings import DEFAULT_MAX_NEW_TOKENS
-from constrained_gen.models.pretrained import load_model, load_tokenizer, quieten
+from constrained_gen.hf.settings import DEFAULT_MAX_NEW_TOKENS, Settings
+from constrained_gen.models.pretrained import Checkpoint, load_model, load_tokenizer, quieten
 from constrained_gen.schema.text import is_unicode
 
 # A row's answer must not depend on its batch, and a checkpoint's own settings would make it:
-# sampling shares one generator, and penalties and minimum lengths count the padding.
+# penalties and minimum lengths count the padding. Only the task turns sampling on, with seeds.
 _GREEDY: dict[str, Any] = {
     "do_sample": False,
     "num_beams": 1,
@@ -29,48 +32,49 @@ _GREEDY: dict[str, Any] = {
 
 
 class Worker:
-    def __init__(
-        self,
-        model: Any,
-        tokenizer: Any,
-        constraint: Constraint,
-        max_new_tokens: int | None,
-        batch_size: int | None,
-    ):
-        constraint.logits_processor(max_new_tokens)  # refuses a budget that no row could meet
+    def __init__(self, model: Any, tokenizer: Any, task: Task, batch_size: int | None):
         self._executor = Executor(model, tokenizer, max_rows=batch_size, persistent=True)
-        self._constraint = constraint
-        try:
-            self._least = constraint.min_tokens
-        except ConstraintError:  # a grammar whose shortest output is unknown
-            self._least = 1
-        default = model.generation_config.max_new_tokens or DEFAULT_MAX_NEW_TOKENS
-        self._budget = max_new_tokens or max(default, self._least)
+        self._task = task
+        self.is_on_cpu: bool = model.device.type == "cpu"
         # Only those that are needed, since some keywords rule out our runtime.
-        self._overrides = {
+        self._settings = {
             name: value
             for name, value in _GREEDY.items()
             if getattr(model.generation_config, name, None) not in (None, value)
-        }
+        } | task.settings
+        self._least = 1
+        if task.kind == "generate":
+            self._set_budget(model.generation_config.max_new_tokens)
         # A chat template that takes no prompt is not the fault of a row.
-        token_ids([Chat("Hello", {})], tokenizer)
+        token_ids([Chat(task.prompt("Hello"), {})], tokenizer)
 
-    def answers(self, prompts: Sequence[Any]) -> Iterator[dict[int, Answer]]:
-        """Answers by their prompt's place, as they come."""
+    def answers(self, prompts: Mapping[int, Any]) -> Iterator[dict[int, Answer]]:
+        """By the number of their row, as they come."""
         usable = {}
-        for place, prompt in enumerate(prompts):
+        for number, prompt in prompts.items():
             if fault := _fault(prompt):
-                yield {place: Answer.failed(fault)}
+                yield {number: Answer.failed(fault)}
             else:
-                usable[place] = prompt
-        yield from self._run(usable)
+                usable[number] = prompt
+        if usable:
+            yield from self._run(usable)
+
+    def _set_budget(self, of_model: int | None) -> None:
+        constraint, given = self._task.constraint, self._task.settings.get("max_new_tokens")
+        constraint.logits_processor(given)  # refuses a budget that no row could meet
+        with suppress(ConstraintError):  # a grammar whose shortest output is unknown
+            self._least = constraint.min_tokens
+        thinking = compiled_of(constraint).thinking
+        default = of_model or DEFAULT_MAX_NEW_TOKENS + ((thinking and thinking.max_tokens) or 0)
+        self._settings["max_new_tokens"] = budget = given or max(default, self._least)
+        self._least = min(self._least, budget)
 
     def _run(self, prompts: dict[int, Any]) -> Iterator[dict[int, Answer]]:
         """What fails the whole call, such as a chat template, is narrowed down to its row."""
         left = dict(prompts)
         try:
-            for answers in self._generate(prompts, self._budget):
-                left = {place: prompt for place, prompt in left.items() if place not in answers}
+            for answers in self._answer(prompts):
+                left = {row: prompt for row, prompt in left.items() if row not in answers}
                 yield answers
             return
         except Exception as error:
@@ -78,7 +82,7 @@ class Worker:
             if not isinstance(error, ConstraintError):
                 self._check_health()
         if len(prompts) == 1:
-            yield {place: Answer.failed(cause) for place in left}
+            yield {row: Answer.failed(cause) for row in left}
             return
         items = list(left.items())
         for half in (items[: len(items) // 2], items[len(items) // 2 :]):
@@ -87,22 +91,41 @@ class Worker:
     def _check_health(self) -> None:
         """A lost device fails every row. That must stop the job, so that a resume redoes them."""
         try:
-            list(self._generate({0: "Hello"}, min(self._least, self._budget)))
+            list(self._answer({0: "Hello"}, max_new_tokens=self._least))
         except Exception as error:
             raise RuntimeError(
                 f"The model fails on any prompt: {str(error).rstrip('.') or repr(error)}. "
                 "Once that is mended, the same command resumes."
             ) from error
 
-    def _generate(self, prompts: dict[int, Any], budget: int) -> Iterator[dict[int, Answer]]:
-        places, options = list(prompts), {"max_new_tokens": budget, **self._overrides}
-        call = self._executor.prepare(list(prompts.values()), self._constraint, False, **options)
+    def _answer(self, prompts: dict[int, Any], **settings: Any) -> Iterator[dict[int, Answer]]:
+        task, numbers = self._task, list(prompts)
+        chats = list(map(task.prompt, prompts.values()))
+        if task.kind == "rank":
+            yield self._ranked(dict(zip(numbers, chats, strict=True)))
+            return
+        settings = self._settings | settings
+        if settings.get("do_sample"):
+            settings["seed"] = [(settings.get("seed", 0) << 64) + number for number in numbers]
+        call = self._executor.prepare(chats, task.constraint, False, **settings)
         for ended in ended_outputs(call.steps):
-            results = {places[index]: call.outputs.result(index) for index in ended}
-            yield {
-                place: Answer.failed(one.error) if one.error else Answer(one.text, one.finish)
-                for place, one in results.items()
-            }
+            yield {numbers[at]: Answer.of_result(call.outputs.result(at)) for at in ended}
+
+    def _ranked(self, chats: dict[int, Any]) -> dict[int, Answer]:
+        """`rank` itself reads on past the context of a model with rotary positions."""
+        context = Settings(self._executor.model, {"cache_implementation": "dynamic"}).context
+        encoded = token_ids([Chat(one, {}) for one in chats.values()], self._executor.tokenizer)
+        too_long = {
+            number: Answer.failed(
+                f"The prompt has {len(ids):,} tokens, and the model's context has {context:,}. "
+                "Shorten it."
+            )
+            for number, ids in zip(chats, encoded, strict=True)
+            if context and len(ids) >= context
+        }
+        fitting = {number: one for number, one in chats.items() if number not in too_long}
+        rankings = run_ranking(self._executor, list(fitting.values()), self._task.constraint, None)
+        return too_long | dict(zip(fitting, map(Answer.of_ranking, rankings), strict=True))
 
 
 def _fault(prompt: Any) -> str | None:
@@ -119,14 +142,11 @@ def _fault(prompt: Any) -> str | None:
 
 
 def load_worker(
-    name: str,
-    device: str | None,
-    constraint: Any,
-    max_new_tokens: int | None,
-    batch_size: int | None,
+    checkpoint: Checkpoint, device: str, dtype: str | None, task: Task, batch_size: int | None
 ) -> Worker:
     quieten()
-    tokenizer, model = load_tokenizer(name), load_model(name, device)
-    if not isinstance(constraint, Constraint):
-        constraint = json_schema(constraint, tokenizer, model=model)
-    return Worker(model, tokenizer, constraint, max_new_tokens, batch_size)
+    name, revision = checkpoint
+    tokenizer, model = load_tokenizer(name, revision), load_model(name, device, dtype, revision)
+    if task.kind == "generate" and not isinstance(task.constraint, Constraint):
+        task = task._replace(constraint=json_schema(task.constraint, tokenizer, model=model))
+    return Worker(model, tokenizer, task, batch_size)

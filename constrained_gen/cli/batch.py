@@ -1,21 +1,24 @@
-"""`constrained-gen batch`: a file of prompts in, a line of JSON per row out."""
+"""`constrained-gen batch`: a file of prompts in, a file with an answer for each out."""
 
 from __future__ import annotations
 
 import argparse
-import sys
-from collections.abc import Iterator
+import json
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import constrained_gen as cg
-from constrained_gen.cli import loading
+from constrained_gen.batch.task import Task
+from constrained_gen.cli import loading, schemas, tasks
+from constrained_gen.cli.printing import say
 
 if TYPE_CHECKING:
     from constrained_gen.batch.job import Answered
-    from constrained_gen.batch.output import Output
-    from constrained_gen.batch.reading.table import Table
+    from constrained_gen.batch.reading.table import Row, Table
+    from constrained_gen.batch.writing.columns import Layout
+    from constrained_gen.batch.writing.output import Output
 
 _FAILED, _CLOSED = 3, 4
 
@@ -28,106 +31,150 @@ def register(commands: Any) -> None:
         f"failed, {_CLOSED} none failed but some were closed by the budget.",
     )
     add, count = parser.add_argument, loading.positive
-    add("input", metavar="INPUT", nargs="?", type=Path, help="JSON Lines, CSV, TSV or Parquet")
-    add("--output", metavar="OUT.jsonl", type=Path, required=True, help="one line per row")
-    loading.add_options(parser)
-    source = parser.add_mutually_exclusive_group()
+    add("input", metavar="INPUT", nargs="?", help="CSV, TSV, .xlsx, JSON, JSON Lines or Parquet")
+    add("--output", metavar="OUT", type=Path, required=True, help="a .jsonl, .csv or .parquet file")
+    add("--task", choices=tasks.KINDS, help="the command to run on each row; default: generate")
+    add("--retry-failed", action="store_true", help="make the failed rows again")
+
+    reading = parser.add_argument_group("input")
+    add, source = reading.add_argument, reading.add_mutually_exclusive_group()
     source.add_argument("--column", metavar="NAME", help="holds the prompts; default: prompt")
     source.add_argument("--template", metavar="TEXT", help="a prompt with {column} in it")
+    add("--sheet", metavar="NAME", help="default: the one that has the column")
+    add("--header-line", metavar="N", type=count, help="default: the first that has the column")
     add("--encoding", metavar="NAME", help="default: UTF-8, UTF-16 or Windows-1252, as found")
-    add(
-        "--batch-size", metavar="N", type=count, help="rows that run at once; default: all that fit"
-    )
+
+    tasks.add_options(parser, *tasks.KINDS)
+    loading.add_model_options(parser)
+    add = parser.add_argument_group("running").add_argument
+    add("--batch-size", metavar="N", type=count, help="rows at once; default: all that fit")
     add("--ray", metavar="ADDRESS", nargs="?", const="local", help="default: start a local Ray")
     add("--workers", metavar="N", type=count, help="with --ray; default: one per GPU, or one")
-    parser.set_defaults(run=run, fail=parser.error)
+    parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:
     from constrained_gen.batch import job
-    from constrained_gen.batch.output import locked
-    from constrained_gen.batch.reading.prompts import Prompter
-    from constrained_gen.batch.reading.table import Table
+    from constrained_gen.batch.writing.output import locked
 
-    # `--choice yes no INPUT` hands the file to --choice.
-    if args.input is None and args.choice and len(args.choice) > 2:
-        args.input = Path(args.choice.pop())
-    if args.input is None:
-        args.fail("the following arguments are required: INPUT")
+    args.input = Path(tasks.check(args, "input"))
     if args.workers and args.ray is None:
         args.fail("--workers needs --ray")
     if args.output.exists() and args.input.exists() and args.output.samefile(args.input):
         args.fail("--output is the input file; choose another name")
 
     # The slow steps come last, so that a mistake shows at once.
-    table = Table(args.input, Prompter(args.column, args.template), args.encoding)
-    if table.encoding == "cp1252" and not args.encoding:
-        _say(f"{args.input} is not UTF-8; reading it as Windows-1252. Else pass --encoding.")
     with locked(args.output) as output, ExitStack() as stack:
+        table, journal = _table(args, output), output.journal
         tokenizer = loading.load_tokenizer(args)
-        constraint = loading.build_constraint(args, tokenizer)
-        constraint.logits_processor(args.max_new_tokens)  # refuses a budget that is too small
-        output.resume(_fingerprint(args, constraint))
-        if output.rows < table.count:
-            if output.rows:
-                _say(f"resuming at row {output.rows:,} of {table.count:,}")
+        task = tasks.build(args, tokenizer)
+        tasks.note_idle_seed(task, samples_by_default=False)
+        layout = _layout(task, table)
+        output.resume(_fingerprint(args, task), table, args.retry_failed)
+        retried, start = journal.failed.copy() if args.retry_failed else [], journal.rows
+        if 0 < start < table.count:
+            say(f"resuming at row {start:,} of {table.count:,}")
+        if left := table.count - start + len(retried):
+            rows = partial(table.rows, start, set(retried))
             try:
-                batches = _start(args, table, output.rows, tokenizer, constraint, stack)
-                job.write(batches, output, table.count, is_json=args.schema is not None)
+                batches = _start(args, rows, left, tokenizer, task, stack)
+                job.write(batches, journal, retried, table.count, layout.schema is not None)
             except KeyboardInterrupt:
-                _say(f"stopped at row {output.rows:,}; the same command resumes")
+                say(f"stopped at row {journal.rows:,}; the same command resumes")
                 raise
+        output.finish(layout)
     return _summarise(output)
 
 
-def _fingerprint(args: argparse.Namespace, constraint: cg.Constraint) -> dict[str, Any]:
-    from constrained_gen.api.constraint import compiled_of
+def _table(args: argparse.Namespace, output: Output) -> Table:
+    from constrained_gen.batch.reading.prompts import Prompter
+    from constrained_gen.batch.reading.table import Table
+
+    table = Table(
+        args.input,
+        Prompter(args.column, args.template),
+        args.encoding,
+        sheet=args.sheet,
+        header_line=args.header_line,
+        as_version_1=output.is_version_1,
+    )
+    if table.encoding == "cp1252" and not args.encoding:
+        say(f"{args.input} is not UTF-8; reading it as Windows-1252. Else pass --encoding.")
+    if output.is_version_1 and output.path.suffix.lower() in (".csv", ".parquet"):
+        say(f"{output.path} was begun as JSON Lines by an older release, and stays so")
+    return table
+
+
+def _layout(task: Task, table: Table) -> Layout:
+    from constrained_gen.batch.writing.columns import Layout
+    from constrained_gen.schema.specs import JsonSpec
+
+    spec, thinking = task.specs()
+    return Layout(
+        schema=json.loads(spec.schema) if isinstance(spec, JsonSpec) else None,
+        has_confidence="logprobs" in task.settings,
+        has_reasoning=thinking is not None,
+        options=tuple(task.constraint) if task.kind == "rank" else (),
+        is_input_typed=table.is_typed,
+    )
+
+
+def _fingerprint(args: argparse.Namespace, task: Task) -> dict[str, Any]:
+    """A default is None, which is what a job of version 1 has for the settings that it lacks."""
     from constrained_gen.batch import fingerprint
 
+    spec, thinking = task.specs()
+    checkpoint = [args.model, args.revision] if args.revision else [args.model]
     return {
         "input": fingerprint.of_file(args.input),
-        "constraint": fingerprint.of_constraint(compiled_of(constraint).spec),
-        "model": fingerprint.of_model(args.model),
+        "constraint": fingerprint.of_constraint(spec),
+        "model": fingerprint.of_model(*checkpoint),
         "--column": args.column,
         "--template": args.template,
         "--encoding": args.encoding,
         "--max-new-tokens": args.max_new_tokens,
+        "--sheet": args.sheet,
+        "--header-line": args.header_line,
+        "--task": None if args.task == "generate" else args.task,
+        "--system": args.system,
+        "--temperature": args.temperature or None,
+        "--seed": (args.temperature and args.seed) or None,
+        "--key-order": None if args.key_order == "declared" else args.key_order,
+        "--thinking": thinking and [thinking.start, thinking.end, thinking.max_tokens],
+        "--confidence": task.settings.get("logprobs"),
+        "--dtype": args.dtype,
     }
 
 
 def _start(
     args: argparse.Namespace,
-    table: Table,
-    start: int,
+    rows: Callable[[], Iterator[Row]],
+    count: int,
     tokenizer: Any,
-    constraint: cg.Constraint,
+    task: Task,
     stack: ExitStack,
 ) -> Iterator[Answered]:
-    from constrained_gen.batch.job import in_process
-    from constrained_gen.batch.worker import Worker
-
     if args.ray is None:
-        model = loading.load_model(args)
-        worker = Worker(model, tokenizer, constraint, args.max_new_tokens, args.batch_size)
-        return in_process(table.rows(start), worker, args.batch_size)
+        from constrained_gen.batch.job import in_process
+        from constrained_gen.batch.worker import Worker
+
+        worker = Worker(loading.load_model(args), tokenizer, task, args.batch_size)
+        return in_process(rows(), worker, args.batch_size)
 
     from constrained_gen.integrations.ray.cluster import connected
     from constrained_gen.integrations.ray.driver import on_ray
 
     stack.enter_context(connected(args.ray, args.workers))
-    names = ("workers", "device", "batch_size", "max_new_tokens")
+    names = ("model", "revision", "dtype", "workers", "device", "batch_size")
     options = {name: getattr(args, name) for name in names}
-    return on_ray(table, start, args.model, constraint, args.ray == "local", **options)
+    return on_ray(rows, count, task, schemas.own_modules, args.ray == "local", **options)
 
 
 def _summarise(output: Output) -> int:
-    complete, closed, failed = (output.finishes[one] for one in ("complete", "closed", "failed"))
-    _say(
-        f"{output.rows:,} row{'s' * (output.rows != 1)} in {output.path}: {complete:,} complete, "
+    journal = output.journal
+    complete, closed, failed = (journal.finishes[one] for one in ("complete", "closed", "failed"))
+    say(
+        f"{journal.rows:,} row{'s' * (journal.rows != 1)} in {output.path}: {complete:,} complete, "
         f"{closed:,} closed by the budget, {failed:,} failed"
     )
     return _FAILED if failed else _CLOSED if closed else 0
-
-
-def _say(message: str) -> None:
-    print(f"constrained-gen: {message}", file=sys.stderr)

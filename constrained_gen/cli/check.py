@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import argparse
 import warnings
-from pathlib import Path
 from typing import Any
+
+from constrained_gen.cli import schemas
 
 
 def register(commands: Any) -> None:
     parser = commands.add_parser("check", help="say whether and how a schema is enforced")
-    parser.add_argument("schema", metavar="SCHEMA", type=Path, help="a JSON or YAML file")
+    parser.add_argument("schema", metavar="SCHEMA", help=schemas.HELP)
     parser.add_argument("--key-order", choices=("declared", "any"), default="declared")
     parser.set_defaults(run=run)
 
@@ -19,7 +20,7 @@ def run(args: argparse.Namespace) -> int:
     from constrained_gen.schema.report import report
     from constrained_gen.schema.sources import json_spec
 
-    spec = json_spec(args.schema, key_order=args.key_order)
+    spec = json_spec(schemas.load(args.schema), key_order=args.key_order)
     warnings.simplefilter("ignore")  # the report says it all
     notes, shortest = report(spec)
     if shortest is not None:

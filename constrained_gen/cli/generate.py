@@ -3,63 +3,31 @@
 from __future__ import annotations
 
 import argparse
-import re
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 import constrained_gen as cg
-from constrained_gen.cli.loading import add_options, build_constraint, load_model, load_tokenizer
-
-# A terminal would obey these.
-_CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
+from constrained_gen.cli import loading, printing, tasks
 
 
 def register(commands: Any) -> None:
     parser = commands.add_parser("generate", help="answer one prompt under a constraint")
-    add_options(parser)
     parser.add_argument("prompt", metavar="PROMPT", nargs="?", help="text, or - to read stdin")
-    parser.set_defaults(run=run, fail=parser.error)
+    tasks.add_options(parser, "generate")
+    loading.add_model_options(parser)
+    parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:
-    # `--choice yes no PROMPT` hands the prompt to --choice.
-    if args.prompt is None and args.choice and len(args.choice) > 2:
-        args.prompt = args.choice.pop()
-    if args.prompt is None:
-        args.fail("the following arguments are required: PROMPT")
-    prompt = sys.stdin.read() if args.prompt == "-" else args.prompt
-
-    # The constraint comes before the weights, so that a mistake in it shows at once.
-    tokenizer = load_tokenizer(args)
-    constraint = build_constraint(args, tokenizer)
-    model = load_model(args)
-
-    options = {"max_new_tokens": args.max_new_tokens}
-    if sys.stdout.isatty():
-        result = _show(cg.stream(model, tokenizer, prompt, constraint, **options))
+    prompt = tasks.text_of(args, "prompt")
+    tokenizer = loading.load_tokenizer(args)
+    task = tasks.build(args, tokenizer)
+    model = loading.load_model(args)
+    tasks.note_idle_seed(task, bool(model.generation_config.do_sample))
+    given = model, tokenizer, task.prompt(prompt), task.constraint
+    if sys.stdout.isatty() and not args.confidence:
+        printing.print_growing(cg.stream(*given, **task.settings))
     else:
-        result = cg.generate(model, tokenizer, prompt, constraint, **options)
-        if not result.error:
-            print(result.text)
-    if result.error:
-        raise cg.Incomplete(f"{result.error} Raise --max-new-tokens.")
-    if result.finish == "closed":
-        print("constrained-gen: cut short to fit --max-new-tokens", file=sys.stderr)
+        result = cg.generate(*given, **task.settings)
+        printing.print_result(result, args.schema is not None, args.confidence)
     return 0
-
-
-def _show(results: Iterator[cg.Result]) -> cg.Result:
-    """Print the text as it grows, and return the last result."""
-    shown = 0
-    try:
-        for result in results:
-            print(_CONTROL.sub(_escaped, result.text[shown:]), end="", flush=True)
-            shown = len(result.text)
-    finally:
-        print()
-    return result
-
-
-def _escaped(match: re.Match[str]) -> str:
-    return f"\\u{ord(match[0]):04x}"

@@ -1,25 +1,13 @@
-"""The options that name a model and a constraint, shared by the commands."""
+"""The options that name a model, shared by the commands."""
 
 from __future__ import annotations
 
 import argparse
 from typing import Any
 
-import constrained_gen as cg
 from constrained_gen.models import pretrained
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-
-
-def add_options(parser: argparse.ArgumentParser) -> None:
-    kind = parser.add_mutually_exclusive_group(required=True)
-    kind.add_argument("--schema", metavar="FILE", help="a JSON or YAML schema")
-    kind.add_argument("--regex", metavar="R", help="a pattern that the whole answer matches")
-    kind.add_argument(
-        "--choice", metavar="OPTION", nargs="+", action="extend", help="the allowed answers"
-    )
-    add_model_options(parser)
-    parser.add_argument("--max-new-tokens", metavar="N", type=positive, help="default: 512")
 
 
 def add_model_options(parser: argparse.ArgumentParser, positional: bool = False) -> None:
@@ -44,14 +32,6 @@ def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a whole number of 1 or more, got {text!r}")
     return int(text)
-
-
-def build_constraint(args: argparse.Namespace, tokenizer: Any) -> cg.Constraint:
-    if args.schema is not None:
-        return cg.json_schema(args.schema, tokenizer)
-    if args.regex is not None:
-        return cg.regex(args.regex, tokenizer)
-    return cg.choice(args.choice, tokenizer)
 
 
 def load_tokenizer(args: argparse.Namespace) -> Any:

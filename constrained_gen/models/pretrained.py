@@ -88,7 +88,7 @@ def base_of_adapter(name: str, revision: str | None = None) -> Checkpoint | None
 
 
 def _has_file(name: str, revision: str | None, file: str) -> bool:
-    from transformers.utils import cached_file
+    from transformers.utils.hub import cached_file
 
     try:
         return cached_file(name, file, revision=revision) is not None

@@ -147,6 +147,25 @@ class TestARunningCluster:
         assert self.join(job, ray) == 3, job.log.read_text()
         assert job.output.read_bytes() == expected
 
+    def test_a_class_sampling_and_a_retry(self, ray, job, tmp_path):
+        (tmp_path / "digits.py").write_text(
+            "from pydantic import BaseModel, Field\n"
+            "class Digit(BaseModel):\n    n: int = Field(ge=0, le=9)\n"
+        )
+        (tmp_path / "pairs.py").write_text(
+            "import digits, pydantic\nclass Pair(pydantic.BaseModel):\n    a: digits.Digit\n"
+        )
+        job.constraint = ["--schema", f"{tmp_path}/pairs.py:Pair", "--temperature", 2]
+        job.constraint += ["--dtype", "float32", "--retry-failed"]
+        write_rows(job.input, ["a", "", "a", "a", ""])
+        assert job.run() == 3
+        write_rows(job.input, ["a"] * 5)
+        assert self.join(job, ray) == 0, job.log.read_text()
+        retried = job.output.read_bytes()
+        job.output.unlink()
+        assert job.run() == 0
+        assert job.output.read_bytes() == retried
+
     def test_a_model_that_workers_cannot_load(self, ray, job, tmp_path):
         job.model = shutil.copytree(job.model, tmp_path / "no weights")
         (job.model / "model.safetensors").unlink()

@@ -82,6 +82,8 @@ def test_another_job_is_refused(job, finished, tokenizer, tmp_path, capsys):
     refused("another constraint", "--regex", "a")
     refused("another --template", "--template", "Q: {prompt}")
     refused("another --max-new-tokens", "--max-new-tokens", 9)
+    refused("another --temperature and another --seed", "--temperature", 1, "--seed", 1)
+    refused("another --confidence and another --dtype", "--confidence", "--dtype", "bfloat16")
     job.model = shutil.copytree(job.model, tmp_path / "moved")
     assert job.run() == 0
     toys.tiny_model(tokenizer, seed=1).save_pretrained(job.model)
@@ -90,8 +92,8 @@ def test_another_job_is_refused(job, finished, tokenizer, tmp_path, capsys):
     refused("another input and another model")
 
     sidecar = tmp_path / "out.jsonl.job.json"
-    sidecar.write_text('{"version": 2}')
-    refused("format version 2")
+    sidecar.write_text('{"version": 3}')
+    refused("format version 3")
     sidecar.write_text("[")
     refused("is damaged")
     sidecar.unlink()
@@ -124,16 +126,72 @@ def test_a_file_that_changes_under_the_job(job, before_generate, capsys, name, w
     assert words in capsys.readouterr().err
 
 
-def test_format_version_1(job, tmp_path, monkeypatch):
+@pytest.fixture
+def stored(job, tmp_path, monkeypatch):
     """These files are what users have on disk. Never write them again."""
-    folder = shutil.copytree(Path(__file__).parent / "version1", tmp_path / "version1")
-    job.input, job.output = folder / "rows.csv", folder / "out.jsonl"
-    job.constraint = ["--schema", folder / "schema.json"]
-    stored = job.output.read_bytes().rpartition(b"\n")[0]
+
+    def copy(version, output):
+        folder = shutil.copytree(Path(__file__).parent / version, tmp_path / version)
+        job.input, job.output = folder / "rows.csv", folder / output
+        job.constraint = ["--schema", folder / "schema.json", "--template", "Count: {text}"]
+        job.constraint += ["--max-new-tokens", 64]
+        return folder
+
     # A saved model's bytes differ between versions of transformers, so a stand-in is hashed.
-    stand_in = fingerprint.of_model(str(folder / "model"))
+    stand_in = fingerprint.of_model(str(Path(__file__).parent / "version1/model"))
     monkeypatch.setattr(fingerprint, "of_model", lambda name: stand_in)
-    assert job.run("--template", "Count: {text}", "--max-new-tokens", 64) == 3
-    assert job.output.read_bytes().startswith(stored)
+    return copy
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "out.parquet", "out.json"])
+def test_format_version_1(job, stored, name, capsys):
+    folder = stored("version1", name)
+    (folder / "out.jsonl").rename(job.output)
+    sidecar = (folder / "out.jsonl.job.json").rename(folder / f"{name}.job.json")
+    lines, settings = job.output.read_bytes().rpartition(b"\n")[0], sidecar.read_bytes()
+    assert job.run("--temperature", 1) == 1
+    assert "another --temperature" in capsys.readouterr().err
+    assert job.run() == 3
+    assert job.output.read_bytes().startswith(lines) and sidecar.read_bytes() == settings
     assert [line["row"] for line in job.lines()] == [0, 1, 2, 3]
     assert job.lines()[3]["input"] == {"id": "4", "text": "four"}
+
+
+def test_version_1_finds_the_rows_that_it_began_with(job, stored):
+    sidecar = stored("version1", "out.jsonl") / "out.jsonl.job.json"
+    before = fingerprint.of_file(job.input)
+    job.input.write_text('Text,Is it good?\nModel,tiny\n\nid,text\n1,a\n2, "b"\n')
+    sidecar.write_text(sidecar.read_text().replace(before, fingerprint.of_file(job.input)))
+    assert job.run() == 3
+    assert job.lines()[3]["input"] == {"Text": "2", "Is it good?": ' "b"'}
+
+
+def test_format_version_2(job, stored):
+    folder = stored("version2", "out.csv")
+    lines = (folder / "out.csv.rows.jsonl").read_bytes()
+    job.input.write_text(job.input.read_text().replace("2,", "2,two"))
+    assert job.run("--temperature", 0.5, "--seed", 7, "--confidence", "--retry-failed") in (0, 4)
+    assert (folder / "out.csv.rows.jsonl").read_bytes().startswith(lines.splitlines()[0])
+    assert '"two"' in job.output.read_text()
+
+
+def test_sampling_is_seeded_by_row(job):
+    write_rows(job.input, ["the same"] * 12)
+    assert job.run("--temperature", 2) == 0
+    whole = job.output.read_bytes()
+    assert len({line["value"] for line in job.lines()}) > 6
+    job.output.write_bytes(whole[:300])
+    assert job.run("--temperature", 2, "--batch-size", 3) == 0
+    assert job.output.read_bytes() == whole
+    job.output.unlink()
+    assert job.run("--temperature", 2, "--seed", 1) == 0
+    assert job.output.read_bytes() != whole
+
+
+def test_a_slow_model_gets_small_windows(job, before_generate, monkeypatch):
+    write_rows(job.input, ["a"] * 70)
+    monkeypatch.setattr("constrained_gen.batch.job._WINDOW_SECONDS", 0)
+    written = []
+    before_generate(lambda batch: written.append(job.written()))
+    assert job.run() == 0
+    assert written == [0, 32, 64]

@@ -12,9 +12,11 @@ import pyarrow
 from constrained_gen.batch.answer import Answer
 from constrained_gen.batch.job import window_size
 from constrained_gen.batch.reading.prompts import listed, matching
+from constrained_gen.batch.task import Task
 from constrained_gen.integrations.ray.library import import_ray
+from constrained_gen.models.pretrained import Checkpoint
 
-# An Answer's fields. Many datasets have a "text" of their own.
+# An Answer's first fields. Many datasets have a "text" of their own.
 COLUMNS = ("output", "finish", "error")
 
 
@@ -36,25 +38,41 @@ def stage(
     overrides that. By default there is one actor per GPU, or one in all. `batch_size` limits
     the rows that an actor runs at once.
     """
-    ray = import_ray()
+    import_ray()
     if not isinstance(model, str | Path):
         raise TypeError("stage() takes a model's name or folder, since each actor loads its own.")
     counts = {"workers": workers, "batch_size": batch_size, "max_new_tokens": max_new_tokens}
     for name, count in counts.items():
         if count is not None and (type(count) is not int or count < 1):
             raise ValueError(f"{name} must be a whole number of 1 or more, got {count!r}.")
+    settings = {"max_new_tokens": max_new_tokens} if max_new_tokens else {}
+    task = Task("generate", _portable(constraint), settings)
+    return stage_of(task, str(model), column, workers, device, batch_size)
+
+
+def stage_of(
+    task: Task,
+    model: str,
+    column: str,
+    workers: int | None,
+    device: str | None,
+    batch_size: int | None,
+    dtype: str | None = None,
+    revision: str | None = None,
+) -> dict[str, Any]:
+    ray = import_ray()
     if device not in (None, "cpu", "cuda"):
         raise ValueError(f"Ray assigns the GPUs, so the device is cpu or cuda, not {device!r}.")
     if not ray.is_initialized():
         raise RuntimeError("stage() looks at the cluster's GPUs. Call ray.init() first.")
     gpus = 0 if device == "cpu" else int(ray.cluster_resources().get("GPU", 0))
     device = device or ("cuda" if gpus else "cpu")
-    name = str(Path(model).resolve() if Path(model).is_dir() else model)
+    checkpoint = Checkpoint(str(Path(model).resolve()) if Path(model).is_dir() else model, revision)
     # As bytes: unpickling a Constraint compiles it, which only the actors should do.
-    recipe = ray.cloudpickle.dumps(_portable(constraint))
+    recipe = ray.cloudpickle.dumps(task)
     return {
         "fn": Actor,
-        "fn_constructor_args": (name, recipe, column, device, batch_size, max_new_tokens),
+        "fn_constructor_args": (checkpoint, recipe, column, device, dtype, batch_size),
         "compute": ray.data.ActorPoolStrategy(size=workers or gpus or 1),
         "batch_size": window_size(batch_size),
         "batch_format": "pyarrow",
@@ -77,31 +95,35 @@ def _portable(constraint: Any) -> Any:
 class Actor:
     def __init__(
         self,
-        name: str,
+        checkpoint: Checkpoint,
         recipe: bytes,
         column: str,
         device: str,
+        dtype: str | None,
         batch_size: int | None,
-        max_new_tokens: int | None,
     ):
         from constrained_gen.batch.worker import load_worker
 
         self._column = column
-        self._worker = load_worker(name, device, pickle.loads(recipe), max_new_tokens, batch_size)
+        self._worker = load_worker(checkpoint, device, dtype, pickle.loads(recipe), batch_size)
 
     def __call__(self, batch: pyarrow.Table) -> pyarrow.Table:
         for name in COLUMNS:
             if name in batch.column_names:
                 raise ValueError(f"The stage adds a column {name!r}. Rename the dataset's own.")
-        answers: dict[int, Answer] = {}
-        for some in self._worker.answers(self.prompts(batch)):
-            answers |= some
+        answers = self.answers(dict(enumerate(self._prompts(batch))))
         for field, name in enumerate(COLUMNS):
-            cells = [answers[place][field] for place in range(len(batch))]
+            cells = [answer[field] for answer in answers]
             batch = batch.append_column(name, pyarrow.array(cells, pyarrow.string()))
         return batch
 
-    def prompts(self, batch: pyarrow.Table) -> list[Any]:
+    def answers(self, prompts: dict[int, Any]) -> list[Answer]:
+        found: dict[int, Answer] = {}
+        for some in self._worker.answers(prompts):
+            found |= some
+        return [found[number] for number in prompts]
+
+    def _prompts(self, batch: pyarrow.Table) -> list[Any]:
         found = matching(batch.column_names, self._column)
         if len(found) != 1:
             raise ValueError(

@@ -6,52 +6,61 @@ import json
 import logging
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from types import ModuleType
 from typing import Any
 
 import pyarrow
 
 from constrained_gen.batch.answer import Answer
 from constrained_gen.batch.job import Answered, windows
-from constrained_gen.batch.reading.table import Table
-from constrained_gen.integrations.ray.actors import COLUMNS, Actor, stage
+from constrained_gen.batch.reading.table import Row
+from constrained_gen.batch.task import Task
+from constrained_gen.integrations.ray.actors import Actor, stage_of
 from constrained_gen.integrations.ray.library import import_ray
 
 
 class BatchActor(Actor):
-    """A file may mix text and chat messages, which one Arrow column holds only as JSON."""
+    """Rows travel as JSON, since one file may mix text and chat messages."""
 
-    def prompts(self, batch: pyarrow.Table) -> list[Any]:
-        return [json.loads(prompt) for prompt in super().prompts(batch)]
+    def __call__(self, batch: pyarrow.Table) -> pyarrow.Table:
+        prompts = dict(map(json.loads, batch[self._column].to_pylist()))
+        return pyarrow.table({"answer": list(map(json.dumps, self.answers(prompts)))})
 
 
 def on_ray(
-    table: Table, start: int, model: str, constraint: Any, local: bool, **options: Any
+    rows: Callable[[], Iterator[Row]],
+    count: int,
+    task: Task,
+    modules: Iterable[ModuleType],
+    local: bool,
+    **options: Any,
 ) -> Iterator[Answered]:
+    """What the task takes from `modules` travels whole, so the workers need not import them."""
     ray = import_ray()
-    keywords = stage(model, constraint, **options)
+    for module in modules:
+        ray.cloudpickle.register_pickle_by_value(module)
+    keywords = stage_of(task, column="prompt", **options)
     workers = keywords["compute"].min_size
     _place(keywords, workers, ray.cluster_resources(), local)
     _configure(ray.data.DataContext.get_current())
 
     # One block is one task. A small job gets small blocks, so that every worker has some.
-    size = min(keywords["batch_size"], math.ceil((table.count - start) / workers))
+    size = min(keywords["batch_size"], math.ceil(count / workers))
     # Through the object store, so the nodes need no shared disk, and a lost task can be redone.
     blocks = [
-        ray.put(pyarrow.table({"prompt": [json.dumps(row.prompt) for row in window]}))
-        for window in windows(table.rows(start), size)
+        ray.put(pyarrow.table({"prompt": [json.dumps([one.number, one.prompt]) for one in window]}))
+        for window in windows(rows(), size)
     ]
     keywords.update(fn=BatchActor, batch_size=None)
     dataset = ray.data.from_arrow_refs(blocks).map_batches(**keywords)
-    return _answers(ray, dataset, table, start)
+    return _answers(ray, dataset, rows())
 
 
-def _answers(ray: Any, dataset: Any, table: Table, start: int) -> Iterator[Answered]:
-    rows = table.rows(start)
+def _answers(ray: Any, dataset: Any, rows: Iterator[Row]) -> Iterator[Answered]:
     try:
         for block in dataset.iter_batches(batch_size=None, batch_format="pyarrow"):
-            answers = zip(*(block[name].to_pylist() for name in COLUMNS), strict=True)
-            yield [(next(rows), Answer(*answer)) for answer in answers]
+            yield [(next(rows), Answer(*json.loads(one))) for one in block["answer"].to_pylist()]
     except ray.data.exceptions.ExecutionTimeoutError as error:
         raise RuntimeError(
             "Ray has returned no rows for too long: workers are missing, slow, or dying on the "

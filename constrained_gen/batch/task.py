@@ -1,0 +1,33 @@
+"""What is done with each prompt. It pickles, so a Ray actor gets the same."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from constrained_gen.grammar.structural.spec import Thinking
+    from constrained_gen.schema.specs import Spec
+
+
+class Task(NamedTuple):
+    kind: str  # "generate", "extract" or "rank"
+    constraint: Any  # a Constraint or a schema; for "rank", the options
+    settings: dict[str, Any]  # keywords of that function; only those that were given
+    system: str | None = None
+
+    def prompt(self, given: Any) -> Any:
+        if self.system is None:
+            return given
+        chat = [{"role": "user", "content": given}] if isinstance(given, str) else given
+        return [{"role": "system", "content": self.system}, *chat]
+
+    def specs(self) -> tuple[Spec | None, Thinking | None]:
+        """What an answer must fit, and the thinking before it."""
+        from constrained_gen.api.constraint import compiled_of
+        from constrained_gen.grammar.structural.spec import ReplySpec
+        from constrained_gen.schema.specs import ChoiceSpec
+
+        if self.kind == "rank":
+            return ChoiceSpec(tuple(self.constraint)), None
+        spec = compiled_of(self.constraint).spec
+        return (spec.answer, spec.thinking) if isinstance(spec, ReplySpec) else (spec, None)

@@ -1,0 +1,1 @@
+"""A job's output, and what lets it resume."""

@@ -1,0 +1,150 @@
+"""The options that say what is done with a prompt, shared by `batch` and the single commands."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import sys
+from typing import Any
+
+import constrained_gen as cg
+from constrained_gen.batch.task import Task
+from constrained_gen.cli import schemas
+from constrained_gen.cli.loading import positive
+from constrained_gen.cli.printing import say
+
+KINDS = ("generate", "rank")
+
+_WRITING = ("generate",)
+
+
+def _temperature(text: str) -> float:
+    try:
+        if 0 <= (value := float(text)) < math.inf:
+            return value
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"expected a number of 0 or more, such as 0.7, got {text!r}")
+
+
+def _option(kinds: tuple[str, ...], text: str, **keywords: Any) -> tuple[Any, ...]:
+    return kinds, {"help": text, "default": None, **keywords}
+
+
+# By flag: the kinds of task that take it, and the keywords for argparse.
+_CONSTRAINTS = {
+    "--schema": _option(_WRITING, schemas.HELP),
+    "--regex": _option(("generate",), "a pattern that the whole answer matches", metavar="R"),
+    "--choice": _option(KINDS, "the allowed answers", metavar="OPTION", nargs="+", action="extend"),
+}
+_SETTINGS = {
+    "--system": _option(KINDS, "a system message", metavar="TEXT"),
+    "--max-new-tokens": _option(_WRITING, "default: 512", metavar="N", type=positive),
+    "--temperature": _option(_WRITING, "0 is greedy; more samples", metavar="T", type=_temperature),
+    "--seed": _option(_WRITING, "makes sampling repeatable", metavar="N", type=int),
+    "--key-order": _option(_WRITING, "of a schema's keys", choices=("declared", "any")),
+    "--thinking": _option(_WRITING, "let a reasoning model think first", action="store_true"),
+    "--thinking-tokens": _option(
+        _WRITING, "think for at most N tokens; default: 256", metavar="N", type=positive
+    ),
+    "--thinking-tags": _option(
+        _WRITING, "default: those of the chat template", metavar=("START", "END"), nargs=2
+    ),
+    "--confidence": _option(_WRITING, "give each field's confidence", action="store_true"),
+}
+
+
+def add_options(parser: argparse.ArgumentParser, *kinds: str) -> None:
+    group = parser.add_argument_group("task")
+    one_of = group.add_mutually_exclusive_group(required=True)
+    for target, options in ((one_of, _CONSTRAINTS), (group, _SETTINGS)):
+        for flag, (takers, keywords) in options.items():
+            if set(kinds) & set(takers):
+                target.add_argument(flag, **keywords)
+            else:
+                parser.set_defaults(**{_name(flag): None})
+    parser.set_defaults(task=kinds[0], fail=parser.error)
+
+
+def check(args: argparse.Namespace, positional: str) -> Any:
+    """Refuse what does not go together, and return the command's one positional argument."""
+    # `--choice yes no PROMPT` hands the prompt to --choice.
+    given = getattr(args, positional)
+    if given is None and args.choice and len(args.choice) > 2:
+        given = args.choice.pop()
+    if given is None:
+        args.fail(f"the following arguments are required: {positional.upper()}")
+    for flag, (takers, _) in (_CONSTRAINTS | _SETTINGS).items():
+        if args.task not in takers and getattr(args, _name(flag)) is not None:
+            args.fail(f"{flag} does not apply to --task {args.task}")
+    if args.key_order and args.schema is None:
+        args.fail("--key-order needs --schema")
+    return given
+
+
+def text_of(args: argparse.Namespace, positional: str) -> str:
+    given: str = check(args, positional)
+    return sys.stdin.read() if given == "-" else given
+
+
+def build(args: argparse.Namespace, tokenizer: Any) -> Task:
+    """Needs no weights, so that a mistake shows at once."""
+    from constrained_gen.chat.reply_shape import thinking_switches
+    from constrained_gen.chat.templates import ChatTemplate
+    from constrained_gen.schema.text import distinct_options
+
+    template = ChatTemplate(tokenizer)
+    if args.system is not None and template.owner is None:
+        raise ValueError(
+            f"--system needs a chat template, and {args.model} has none. Put it in the prompt."
+        )
+    if args.task == "rank":
+        return Task("rank", distinct_options(args.choice, "rank", ""), {}, args.system)
+    thinking = _thinking(args, template)
+    constraint = _constraint(args, tokenizer, thinking)
+    if args.max_new_tokens:
+        constraint.logits_processor(args.max_new_tokens)  # refuses a budget that is too small
+    settings = {
+        "max_new_tokens": args.max_new_tokens,
+        "do_sample": None if args.temperature is None else args.temperature > 0,
+        "temperature": args.temperature or None,
+        "seed": args.seed,
+        "logprobs": args.confidence,
+        "chat_template_kwargs": (thinking and thinking_switches(template)) or None,
+    }
+    given = {name: value for name, value in settings.items() if value is not None}
+    return Task(args.task, constraint, given, args.system)
+
+
+def note_idle_seed(task: Task, samples_by_default: bool) -> None:
+    if "seed" in task.settings and not task.settings.get("do_sample", samples_by_default):
+        say("decoding is greedy, so --seed changes nothing; --temperature turns sampling on")
+
+
+def _constraint(
+    args: argparse.Namespace, tokenizer: Any, thinking: cg.Thinking | None
+) -> cg.Constraint:
+    if args.schema is not None:
+        schema = schemas.load(args.schema)
+        order: Any = args.key_order or "declared"
+        return cg.json_schema(schema, tokenizer, key_order=order, thinking=thinking)
+    if args.regex is not None:
+        return cg.regex(args.regex, tokenizer, thinking=thinking)
+    return cg.choice(args.choice, tokenizer, thinking=thinking)
+
+
+def _thinking(args: argparse.Namespace, template: Any) -> cg.Thinking | None:
+    from constrained_gen.chat.reply_shape import shape_of
+
+    if not (args.thinking or args.thinking_tokens or args.thinking_tags):
+        return None
+    if not (tags := args.thinking_tags or shape_of(template).thinking):
+        raise ValueError(
+            f"The chat template of {args.model} has no tags for thinking. Name them with "
+            "--thinking-tags START END."
+        )
+    return cg.Thinking(tags[0], tags[1], args.thinking_tokens or cg.Thinking.max_tokens)
+
+
+def _name(flag: str) -> str:
+    return flag.removeprefix("--").replace("-", "_")

@@ -1,0 +1,160 @@
+import json
+import shutil
+import sys
+
+import pytest
+import torch
+
+import constrained_gen as cg
+from constrained_gen.api.executor import Executor
+from constrained_gen.cli import schemas
+from constrained_gen.cli.main import main
+from tests import toys
+from tests.batch.jobs import read, write_rows
+from tests.chat.templates import chatml, templated
+
+WORD = "[a-z]{8}"
+CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "hi"}]
+CLASSES = """
+from __future__ import annotations
+from typing import Literal
+from pydantic import BaseModel, field_validator
+
+class Outer(BaseModel):
+    inner: Inner
+
+class Inner(BaseModel):
+    ok: Literal["yes"]
+
+class Never(Inner):
+    @field_validator("ok")
+    @classmethod
+    def refuse(cls, value):
+        raise ValueError("not today")
+"""
+
+
+@pytest.fixture(scope="module")
+def chat():
+    tokenizer = templated(
+        chatml(prompt="{{ '<think>' if enable_thinking else '<think></think>' }}")
+    )
+    return toys.tiny_model(tokenizer), tokenizer
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory, chat):
+    path = tmp_path_factory.mktemp("model")
+    for part in chat:
+        part.save_pretrained(path)
+    return path
+
+
+@pytest.fixture
+def run(folder, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    monkeypatch.setattr(schemas, "own_modules", [])
+
+    def command(name, *arguments, status=0):
+        assert main([name, "--model", *map(str, [folder, *arguments])]) == status
+        return capsys.readouterr()[status == 1].strip()
+
+    return command
+
+
+def test_a_system_message_and_sampling(run, chat, tmp_path):
+    word, given = cg.regex(WORD, chat[1]), ["--regex", WORD, "--system", "Be brief."]
+    greedy = cg.generate(*chat, CHAT, word).text
+    assert run("generate", *given, "hi") == greedy != run("generate", "--regex", WORD, "hi")
+    assert run("generate", *given, "--temperature", 0, "hi") == greedy
+    sampled = cg.generate(*chat, CHAT, word, do_sample=True, temperature=3.0, seed=5).text
+    assert run("generate", *given, "--temperature", 3, "--seed", 5, "hi") == sampled != greedy
+    run("batch", write_rows(tmp_path / "in.jsonl", ["hi", CHAT[1:]]), *given, "--output", "out")
+    assert [line["value"] for line in read(tmp_path / "out")] == [greedy, greedy]
+
+
+def test_rank(run, chat):
+    lines = run("rank", "--system", "Be brief.", "--choice", "a b", "no", "hi").splitlines()
+    assert lines == [f"{share:.4f}\t{one}" for one, share in cg.rank(*chat, CHAT, ["a b", "no"])]
+
+
+def test_thinking_and_confidence(run, chat):
+    line = json.loads(run("generate", "--regex", WORD, "--thinking-tokens=5", "--confidence", "hi"))
+    word = cg.regex(WORD, chat[1], thinking=cg.Thinking(max_tokens=5))
+    switch = {"enable_thinking": True}
+    result = cg.generate(*chat, "hi", word, chat_template_kwargs=switch, logprobs=True)
+    assert line["reasoning"] and (line["value"], line["reasoning"]) == (
+        result.text,
+        result.reasoning,
+    )
+    assert line["fields"][""]["confidence"] == pytest.approx(result.fields[""].confidence)
+
+
+def test_key_order_and_dtype_reach_the_model(run, monkeypatch):
+    def prepare(executor, prompt, constraint, *more, **settings):
+        raise ValueError((executor.model.dtype, constraint.accepts('{"b":1,"a":1}')))
+
+    monkeypatch.setattr(Executor, "prepare", prepare)
+    schema = json.dumps({"properties": {"a": {}, "b": {}}, "required": ["a", "b"]})
+    assert "float32, False" in run("generate", "--schema", schema, "hi", status=1)
+    more = ["--key-order", "any", "--dtype", "bfloat16"]
+    assert "bfloat16, True" in run("generate", "--schema", schema, *more, "hi", status=1)
+
+
+def test_a_class_as_the_schema(run, tmp_path):
+    (tmp_path / "types.py").write_text(CLASSES)
+    (tmp_path / "broken.py").write_text("import nothing_of_the_kind")
+    shutil.copy(tmp_path / "types.py", tmp_path / "my_classes.py")
+    for name in ("types.py:Outer", "my_classes:Outer"):
+        assert json.loads(run("generate", "--schema", name, "hi")) == {"inner": {"ok": "yes"}}
+    for name, words in {
+        "types.py:Never": "not today",
+        "types.py:Missing": "Its classes are: Outer, Inner, Never",
+        "types.py": "Name the class",
+        "absent.py:Outer": "absent.py does not exist",
+        "broken.py:Outer": "No module named 'nothing_of_the_kind'",
+    }.items():
+        assert words in run("generate", "--schema", name, "hi", status=1)
+    assert main(["check", "types.py:Outer"]) == 0
+
+
+def test_a_lora_folder(run, chat, folder, tmp_path):
+    peft = pytest.importorskip("peft")
+    base = shutil.copytree(folder, tmp_path / "base")
+    torch.manual_seed(0)
+    config = peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False, lora_alpha=64)
+    model = peft.get_peft_model(type(chat[0]).from_pretrained(base), config).eval()
+    model.save_pretrained(tmp_path / "lora")
+    expected = cg.generate(model, chat[1], "hi", cg.regex(WORD, chat[1])).text
+    given = ["--regex", WORD, "--model", "lora"]
+    assert run("generate", *given, "hi") == expected != run("generate", "--regex", WORD, "hi")
+    batch = ["batch", write_rows(tmp_path / "in.jsonl", ["hi"]), *given, "--output", "out"]
+    run(*batch)
+    assert read(tmp_path / "out")[0]["value"] == expected
+    toys.tiny_model(chat[1], seed=1).save_pretrained(base)
+    assert "another model" in run(*batch, status=1)
+
+
+def test_what_the_model_lacks_is_named(run, tokenizer, tmp_path):
+    tokenizer.save_pretrained(tmp_path / "plain")
+    given = ["generate", "--model", "plain", "--regex", "a", "hi"]
+    assert "needs a chat template" in run(*given, "--system", "x", status=1)
+    assert "--thinking-tags" in run(*given, "--thinking", status=1)
+    assert "only a Hub model" in run(*given, "--revision", "main", status=1)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("generate --regex a --key-order any hi", "needs --schema"),
+        ("generate --regex a --temperature nan hi", "0 or more"),
+        ("rank --choice a b --temperature 1 hi", "unrecognized"),
+        ("batch in --output out --task rank --regex a", "--regex does not apply"),
+        ("batch in --output out --task rank --choice a b --seed 0", "--seed does not apply"),
+    ],
+)
+def test_an_option_that_does_not_apply(arguments, words, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(arguments.split())
+    assert words in capsys.readouterr().err
