@@ -7,9 +7,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
-from constrained_gen.api.constraint import Constraint
+from constrained_gen.api.constraint import Constraint, constraint_of
 from constrained_gen.chat.reply_shape import shape_of, thinking_of
 from constrained_gen.chat.templates import ChatTemplate
+from constrained_gen.grammar import CompiledConstraint
 from constrained_gen.grammar.backends import default_engine
 from constrained_gen.grammar.structural.layout import fixed_texts
 from constrained_gen.grammar.structural.spec import Calling, ReplySpec, Thinking
@@ -155,4 +156,6 @@ def build(
         turn = shape.turn_marker(block) if block else ""
         whole = ReplySpec(spec, calling, block, (), turn, shape.lead, shape.trail, thinking is True)
         whole = replace(whole, tags=tag_tokens(tokenizer, fixed_texts(whole)))
-    return Constraint(whole, Vocabulary.of(tokenizer), engine, ends, width, source)
+    compiled = CompiledConstraint(whole, Vocabulary.of(tokenizer), engine, ends, width)
+    compiled.check_quotes()
+    return constraint_of(compiled if source is None else compiled.with_source(source))

@@ -32,7 +32,7 @@ class Constraint:
 
     __slots__ = ("_compiled",)
 
-    # Pickles of 0.2 call this with the arguments up to `width`.
+    # Only pickles of 0.2 call this. All else goes through `constraint_of`.
     def __init__(
         self,
         spec: Spec | ReplySpec,
@@ -40,11 +40,9 @@ class Constraint:
         engine: str,
         stops: Stops,
         width: int | None,
-        source: str | None = None,
     ):
-        compiled = CompiledConstraint(spec, vocabulary, engine, stops, width)
-        compiled.check_quotes()
-        self._compiled = compiled if source is None else compiled.with_source(source)
+        spec = pickling.from_version_1(spec)
+        self._compiled = CompiledConstraint(spec, vocabulary, engine, stops, width)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return restore, (pickling.to_data(self._compiled),)
@@ -137,7 +135,13 @@ class Constraint:
 
 def restore(data: dict[str, Any]) -> Constraint:
     """The one name in a constraint's pickle, so it stays here."""
-    return Constraint(*pickling.from_data(data))
+    return constraint_of(pickling.from_data(data))
+
+
+def constraint_of(compiled: CompiledConstraint) -> Constraint:
+    constraint = Constraint.__new__(Constraint)
+    constraint._compiled = compiled
+    return constraint
 
 
 def compiled_of(constraint: Constraint) -> CompiledConstraint:

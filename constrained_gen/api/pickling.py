@@ -7,7 +7,7 @@ a default.
 
 from __future__ import annotations
 
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 from constrained_gen.errors import ConstraintError
@@ -59,15 +59,23 @@ def to_data(compiled: CompiledConstraint) -> dict[str, Any]:
     }
 
 
-def from_data(data: dict[str, Any]) -> tuple[Any, ...]:
-    """The arguments of `Constraint`."""
+def from_data(data: dict[str, Any]) -> CompiledConstraint:
     if data["version"] > _VERSION:
         raise ConstraintError(
             "This constraint was pickled by a newer constrained_gen. Upgrade, or build it again."
         )
     vocabulary, stops = restore_vocabulary(*data["vocabulary"]), Stops(*data["stops"])
-    spec = _decode(data["spec"])
-    return spec, vocabulary, data["engine"], stops, data["width"], data.get("source")
+    settings = vocabulary, data["engine"], stops, data["width"]
+    return CompiledConstraint(_decode(data["spec"]), *settings, data.get("source"))
+
+
+def from_version_1(spec: Any) -> Any:
+    """Release 0.2 read every Lark grammar in llguidance's dialect, which this line asks for."""
+    if isinstance(spec, ReplySpec):
+        return replace(spec, answer=from_version_1(spec.answer))
+    if isinstance(spec, specs.LarkSpec):
+        return specs.LarkSpec(spec.grammar + "\n%llguidance {}")
+    return spec
 
 
 def _encode(value: Any) -> Any:

@@ -12,7 +12,7 @@ import pytest
 import constrained_gen as cg
 from constrained_gen.api.constraint import restore
 from tests import toys
-from tests.api.pickles import cases
+from tests.api.pickles import cases, dialects
 from tests.api.pickles.cases import SCHEMA, Person
 
 CALL = '<tool_call>\n{"name": "add", "arguments": {"a": 1, "b": 2}}\n</tool_call>'
@@ -80,3 +80,14 @@ def test_a_pickle_from_a_newer_release_is_refused(tokenizer):
     _, (data,) = cg.regex("a", tokenizer).__reduce__()
     with pytest.raises(cg.ConstraintError, match="newer"):
         restore({**data, "version": data["version"] + 1})
+
+
+@pytest.mark.filterwarnings("ignore:The grammar is in llguidance's", "ignore:.*as Python's")
+def test_stored_patterns_and_grammars_keep_their_meaning():
+    file = Path(dialects.__file__).with_suffix(".pickle")
+    constraints, accepted = pickle.loads(file.read_bytes())
+    for name, old in constraints.items():
+        assert accepted[name], name
+        for one in (old, pickle.loads(pickle.dumps(old))):
+            found = [text for text in dialects.TEXTS if one.accepts(dialects.spelt(name, text))]
+            assert found == accepted[name], name

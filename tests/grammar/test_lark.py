@@ -73,6 +73,7 @@ GRAMMARS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:In the grammar")
 @pytest.mark.parametrize("name", GRAMMARS)
 def test_texts_are_those_that_lark_parses(tokenizer, name):
     grammar, alphabet = GRAMMARS[name]
@@ -111,6 +112,7 @@ def random_grammar(chance):
     return f"start: y\ny: {choice(1)}\nx: {choice(1)}\n" + chance.choice(["", "", '%ignore "c"'])
 
 
+@pytest.mark.filterwarnings("ignore:In the grammar")
 def test_random_grammars(tokenizer):
     chance, compared = random.Random(0), 0
     for grammar in (random_grammar(chance) for _ in range(40)):
@@ -128,7 +130,10 @@ def test_random_grammars(tokenizer):
     ("grammar", "names"),
     [
         ('start: TEXT "</a>"\nTEXT: /(.|\\n)*/', '"</a>" can never follow TEXT'),
-        ('start: "<a>" body "</a>" | "x"\nbody: TEXT\nTEXT: /.+/\n%ignore " "', '"</a>" .* TEXT'),
+        (
+            'start: "<a>" body "</a>"\nbody: TEXT | "(" body ")" TEXT\nTEXT: /.+/\n%ignore " "',
+            '"</a>" .* TEXT',
+        ),
         ('start: WORD+ END\nWORD: /[a-z]+/\nEND: "s"', "END can never follow WORD"),
         ("start: A B\nA: /[0-9]+/\nB: /[0-9]/", "B can never follow A"),
     ],
@@ -136,6 +141,46 @@ def test_random_grammars(tokenizer):
 def test_a_terminal_that_swallows_the_next_is_refused(tokenizer, grammar, names):
     with pytest.raises(cg.ConstraintError, match=names):
         cg.lark(grammar, tokenizer)
+
+
+@pytest.mark.parametrize(
+    "grammar",
+    [
+        'start: "a" body "0" | "b0b0"\nbody: TEXT\nTEXT: /.+/',
+        'start: "a" N "0" | "b" start | "ab"\nN: /[0-9]+/',
+        'start: W* "b" | W W\nW: /[ab]+/',
+        'start: v "0"\nv: N | "a"\nN: /[0-9]+/',
+    ],
+)
+def test_with_another_way_to_end_it_only_warns(tokenizer, grammar):
+    with pytest.warns(UserWarning, match="can never follow"):
+        constraint, judge = cg.lark(grammar, tokenizer), lark.Lark(grammar)
+    texts = list(spelt("ab0", 4))
+    assert list(filter(constraint.accepts, texts)) == [one for one in texts if parses(judge, one)]
+    assert all(parses(judge, text) for text in walks(constraint, tokenizer))
+
+
+def test_a_terminal_that_swallows_in_one_rule_may_be_empty_in_another(tokenizer):
+    with pytest.warns(UserWarning, match="can never follow"):
+        constraint = cg.lark('start: T "0" | "b" T\nT: /[a0]*/', tokenizer)
+    assert list(filter(constraint.accepts, spelt("ab0", 2))) == ["b", "ba", "b0"]
+
+
+def test_an_alternative_that_an_earlier_one_hides_is_named(tokenizer):
+    with pytest.warns(UserWarning, match=r"never matches '<='.*%llguidance"):
+        cg.lark("start: /<|<=/", tokenizer)
+    names = "SIGNED_NUMBER, CNAME, ESCAPED_STRING, NEWLINE, C_COMMENT, DECIMAL"
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        cg.lark(f"start: /<=|</ | {names.replace(',', ' |')}\n%import common ({names})", tokenizer)
+
+
+def test_a_long_repeat_has_its_exact_bounds(tokenizer, monkeypatch):
+    monkeypatch.setattr("constrained_gen.schema.context_free.rules._LONG_REPEAT", 2)
+    assert cg.lark('start: "a"~2..9999999', tokenizer).accepts("a" * 50)
+    for high in range(3, 14):
+        constraint = cg.lark(f'start: ("a" "c")~1..{high}', tokenizer)
+        assert [n for n in range(16) if constraint.accepts("ac" * n)] == [*range(1, high + 1)]
 
 
 def test_the_remedy_for_that_works(tokenizer):

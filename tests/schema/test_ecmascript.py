@@ -75,24 +75,45 @@ def test_node_agrees_with_those_cases():
 @pytest.mark.parametrize(
     ("pattern", "remedy"),
     [
-        ("^a{,3}$", "write {0,3}"),
-        (r"\Aa", "write ^"),
-        (r"a\Z", "write $"),
-        (r"a\z", "write $"),
-        (r"[\a]", r"write \x07"),
-        (r"\U000000e9", r"write \u00e9"),
-        (r"\N{EM DASH}", r"write \u2014"),
+        (r"\A[\w-.]", "write ^"),
         (r"\x{41}", r"write \u0041"),
-        (r"\pL", r"write \p{L}"),
-        (r"\[[^]]*\]", r"write \]"),
+        (r"[\w-.][^]]", r"write \]"),
         (r"(?<a>x)\k<a>", "backreference"),
         (r"\1(x)", "backreference"),
     ],
 )
-def test_what_dialects_read_differently_is_refused(tokenizer, pattern, remedy):
+def test_what_neither_dialect_reads_is_refused(tokenizer, pattern, remedy):
     with pytest.raises(cg.UnsupportedSchema, match=re.escape(remedy)) as caught:
         cg.json_schema({"pattern": pattern}, tokenizer)
     assert caught.value.keyword == "pattern"
+
+
+@pytest.mark.parametrize(
+    ("pattern", "for_python"),
+    [
+        *((one, one) for one in ("^a{,2}$", r"\Aa\Z", r"^[\a]$", r"^\U00000061\N{DIGIT ONE}$")),
+        *((one, one) for one in (r"^[]a]+$", r"^\[[^]]*\]$", r"^[][]$", r"^\[[^]]*$")),
+        (r"a\z", r"a\Z"),
+        (r"^\pL$", "^[a-zA-Z]$"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*is read as Python's")
+def test_a_pattern_that_was_written_for_python_is_read_so(tokenizer, pattern, for_python):
+    texts = ["", "a", "aa", "aaa", "a{,2}", "AaZ", "az", "pL", "a1", "\a", "]a", "[", "[a]", "[]]"]
+    good = [text for text in texts if re.search(for_python, text)]
+    constraint = cg.json_schema({"type": "string", "pattern": pattern}, tokenizer)
+    assert good and admitted(constraint, texts) == good
+    assert [constraint.parse(json.dumps(text)) for text in good] == good
+    negated = cg.json_schema({"not": {"pattern": pattern}}, tokenizer)
+    assert admitted(negated, texts) == [text for text in texts if text not in good]
+    keys = {"patternProperties": {pattern: True}, "additionalProperties": False}
+    objects = admitted(cg.json_schema(keys, tokenizer), [{text: 1} for text in texts])
+    assert objects == [{text: 1} for text in good]
+
+
+def test_that_reading_is_not_silent(tokenizer):
+    with pytest.warns(UserWarning, match=r"/pattern is read as Python's.*write \{0,7\}"):
+        cg.json_schema({"pattern": "^a{,7}$"}, tokenizer)
 
 
 PIECES = r"a b z 1 , - - [ [ [^ ] ] \w \d \W \. \- \] \\ \c \h \1 \8 \0 \x \u \A \k { } {1} {,2}"
@@ -107,7 +128,7 @@ def test_random_patterns_mean_what_they_mean_to_node(tokenizer):
     texts = [*"abchkuxzA18,-.[]{}^\\\n\0\x01", *map("".join, itertools.product("a-]\\c", repeat=2))]
     compared = 0
     for pattern, found in zip(patterns, judged(patterns, texts), strict=True):
-        if found is None or not any(found):
+        if found is None or not any(found) or re.search(r"\\A|\{,2|\[\^?\]", pattern):
             continue
         try:
             constraint = cg.json_schema({"type": "string", "pattern": pattern}, tokenizer)

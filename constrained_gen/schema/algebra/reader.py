@@ -188,8 +188,11 @@ class Reader:
     def _pattern(self, name: str, pattern: str, wide: bool) -> Term:
         if re.search(r"(?<!\\)(\\\\)*\\[dDwW]", pattern):
             self.narrowed(name, r"\d and \w are ASCII; \D and \W exclude other letters and digits")
+        parsed = self.document.pattern(pattern)
+        if parsed.dispute:
+            self.document.warn(self.subschema, name, f"is read as Python's. {parsed.dispute}.")
         try:
-            return self.document.pattern(pattern).term(wide)
+            return parsed.term(wide)
         except PatternError as error:
             raise self.document.refuse(
                 self.subschema, name, f"in {pattern!r:.80}, {error}"

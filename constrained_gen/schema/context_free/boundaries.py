@@ -5,17 +5,22 @@ A terminal that has ended leaves a term for what must not follow it: its `banned
 
 from __future__ import annotations
 
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import product
 
 from constrained_gen.errors import ConstraintError
 from constrained_gen.schema.context_free.first_match import longer_matches
-from constrained_gen.schema.context_free.rules import START, Rules, Symbol, members
+from constrained_gen.schema.context_free.rules import START, Production, Rules, Symbol, members
 from constrained_gen.schema.regular.shortest import byte_classes, shortest
 from constrained_gen.schema.regular.terms import NOTHING, Term, alt
 
 _STATES = 2000
 _CACHED = 20_000
+
+# Of a symbol's texts, by their last terminal, or None if that leaves every way open: their first.
+Edges = dict[Symbol | None, int]
 
 
 def banned_after(term: Term, banned: Term) -> Term:
@@ -48,6 +53,25 @@ def matches(term: Term, banned: Term) -> Iterator[tuple[bytes, Term] | None]:
                     yield text + group[:1], banned_after(*after)
 
 
+def without_dead_ends(rules: Rules) -> Rules:
+    """Drops, with a warning, the productions in which a terminal swallows the next.
+
+    Raises `ConstraintError` if that leaves no text.
+    """
+    if (found := Boundaries(rules).swallowing()) is None:
+        return rules
+    terminal, fault = found
+    # That it may also match nothing is no way out, as it would not do so there.
+    owners = (one.symbol for one in rules.productions if terminal in one.body)
+    empty = [Production(symbol, ()) for symbol in owners] if rules.term(terminal).nullable else []
+    others = [one for one in rules.productions if one not in empty]
+    kept = Boundaries(Rules(others, rules.terminals, rules.ignored)).productive()
+    if all(one.symbol != START for one in kept):
+        raise ConstraintError(fault)
+    warnings.warn(f"{fault} Until then, only the other alternatives can end.", stacklevel=2)
+    return Rules(kept + empty, rules.terminals, rules.ignored)
+
+
 class Boundaries:
     def __init__(self, rules: Rules):
         self._rules = rules
@@ -72,8 +96,8 @@ class Boundaries:
                 return gap[0] + found[0], found[1]
         return None
 
-    def check(self) -> None:
-        """Refuse a grammar in which some terminal swallows all that could follow it somewhere."""
+    def swallowing(self) -> tuple[Symbol, str] | None:
+        """A terminal that swallows all that could follow it somewhere, and what to say of it."""
         rules = self._rules
         # Productions of a symbol that begin alike share a node: either may go on from there.
         nodes: dict[tuple[int, Symbol], int] = {}
@@ -101,10 +125,44 @@ class Boundaries:
                     if node == loop or self._goes_on(terminal, nexts[node]):
                         continue
                     if node not in finals:
-                        raise self._refusal(terminal, nexts[node])
+                        return terminal, self._fault(terminal, nexts[node])
                     if owner not in seen:
                         seen.add(owner)
                         ends.append(owner)
+        return None
+
+    def productive(self) -> list[Production]:
+        """The productions that have a text in which no terminal swallows its neighbour."""
+        rules, uses = self._rules, defaultdict(list)
+        edges: dict[Symbol, Edges] = defaultdict(dict)
+        for production in rules.productions:
+            for part in set(production.body):
+                uses[part].append(production)
+        for terminal in (symbol for symbol in uses if symbol < 0):
+            edges[terminal] = {terminal if self._is_greedy(terminal) else None: 1 << ~terminal}
+        kept, pending = set[Production](), dict.fromkeys(reversed(rules.productions))
+        while pending:
+            production, _ = pending.popitem()
+            found, known = self._joined(production.body, edges), edges[production.symbol]
+            if found or all(map(rules.is_nullable, production.body)):
+                kept.add(production)
+            if any(firsts & ~known.get(last, 0) for last, firsts in found.items()):
+                _add(known, found)
+                pending |= dict.fromkeys(uses[production.symbol])
+        return [production for production in rules.productions if production in kept]
+
+    def _joined(self, body: tuple[Symbol, ...], edges: dict[Symbol, Edges]) -> Edges:
+        found: Edges = {}
+        may_be_empty = True
+        for part in body:
+            is_nullable, before = self._rules.is_nullable(part), found
+            found = dict(before) if is_nullable else {}
+            _add(found, edges[part] if may_be_empty else {})
+            for (last, firsts), (end, nexts) in product(before.items(), edges[part].items()):
+                if last is None or self._goes_on(last, nexts):
+                    _add(found, {end: firsts})
+            may_be_empty &= is_nullable
+        return found
 
     def _reachable(self) -> set[Symbol]:
         rules, symbols, seen = self._rules, [START], {START}
@@ -132,11 +190,16 @@ class Boundaries:
                 return True
         return False
 
-    def _refusal(self, terminal: Symbol, followers: int) -> ConstraintError:
+    def _fault(self, terminal: Symbol, followers: int) -> str:
         name = self._rules.terminals[~terminal].name
         others = " or ".join([self._rules.terminals[~one].name for one in members(followers)][:5])
-        return ConstraintError(
+        return (
             f"In the grammar, {others} can never follow {name}: a terminal takes all the text that "
             f"it can, so {name} would take theirs too. Leave their first character out of {name}, "
             "or join them in one terminal with a lazy repeat, as in /(.|\\n)*?<\\/a>/."
         )
+
+
+def _add(edges: Edges, more: Edges) -> None:
+    for last, firsts in more.items():
+        edges[last] = edges.get(last, 0) | firsts

@@ -20,6 +20,7 @@ import numpy as np
 from constrained_gen.schema.regular import charsets, dialects
 from constrained_gen.schema.regular.charsets import EVERY, Ranges
 from constrained_gen.schema.regular.patterns import PatternError
+from constrained_gen.schema.regular.shortest import byte_classes
 from constrained_gen.schema.regular.terms import (
     EMPTY,
     NOTHING,
@@ -34,6 +35,7 @@ from constrained_gen.schema.regular.terms import (
 )
 
 _parser = import_module("re._parser" if sys.version_info >= (3, 11) else "sre_parse")
+_HIDDEN_STATES = 300
 
 
 class _Branch(NamedTuple):
@@ -107,12 +109,12 @@ class FirstMatch(Term):
 
     def __init__(self, pattern: _Pattern, threads: tuple[_Thread, ...], matched: bool):
         super().__init__()
-        self._pattern, self._threads, self.nullable = pattern, threads, matched
+        self.pattern, self._threads, self.nullable = pattern, threads, matched
         self.least = 0 if matched else min(thread.least for thread in threads)
 
     @cached_property
     def longer(self) -> Term:
-        return self._pattern.of(self._threads, matched=False)
+        return self.pattern.of(self._threads, matched=False)
 
     @cached_property
     def heads(self) -> frozenset[int]:
@@ -132,26 +134,67 @@ class FirstMatch(Term):
                 if isinstance(item, _Loop) and (counts := _counts(item.low, item.high, length)):
                     item = item._replace(low=counts[0], high=counts[1])
                 items.append(item)
-            threads.append(self._pattern.thread(items, None))
-        return self._pattern.of(tuple(dict.fromkeys(filter(None, threads))), self.nullable)
+            threads.append(self.pattern.thread(items, None))
+        return self.pattern.of(tuple(dict.fromkeys(filter(None, threads))), self.nullable)
 
     @property
     def inner(self) -> Sequence[Term]:
-        items = list(self._pattern.items)
+        return [item for item in self.items if isinstance(item, Term)]
+
+    @property
+    def items(self) -> list[_Item]:
+        """All of its pattern's, at any depth."""
+        items = list(self.pattern.items)
         for item in items:
             if not isinstance(item, Term):
                 items += item.body if isinstance(item, _Loop) else itertools.chain(*item.ways)
-        return [item for item in items if isinstance(item, Term)]
+        return items
 
     def _derive(self, byte: int) -> Term:
         moved = ((term.after(byte), rest) for term, rest in self._steps)
-        thread = self._pattern.thread
-        return self._pattern.state([thread([t], rest) for t, rest in moved if t is not NOTHING])
+        thread = self.pattern.thread
+        return self.pattern.state([thread([t], rest) for t, rest in moved if t is not NOTHING])
 
 
 def longer_matches(term: Term) -> Term:
     """What must not follow, if a terminal ends in this state."""
     return term.longer if isinstance(term, FirstMatch) else NOTHING
+
+
+def hidden_match(term: Term) -> str | None:
+    """A text that a later alternative would match, but for an earlier one: `ab` for `a|ab`.
+
+    Lazy repeats hide texts on purpose, so their patterns give None. The search is bounded.
+    """
+    if not isinstance(term, FirstMatch):
+        return None
+    items = term.items
+    if not any(isinstance(item, _Branch) for item in items) or any(
+        isinstance(item, _Loop) and not item.greedy for item in items
+    ):
+        return None
+    queue: list[tuple[bytes, Term, Term]] = [(b"", _any_match(term.pattern.items), term)]
+    seen = set[tuple[Term, Term]]()
+    for text, every, first in itertools.islice(queue, _HIDDEN_STATES):
+        if every.nullable and not first.nullable:
+            return text.decode()
+        for group in byte_classes(every.heads | first.heads):
+            after = every.after(group[0]), first.after(group[0])
+            if after[0] is not NOTHING and after not in seen:
+                seen.add(after)
+                queue.append((text + group[:1], *after))
+    return None
+
+
+def _any_match(items: Iterable[_Item]) -> Term:
+    parts = []
+    for item in items:
+        if isinstance(item, _Branch):
+            item = alt(*map(_any_match, item.ways))
+        elif isinstance(item, _Loop):
+            item = repeat(_any_match(item.body), item.low, item.high)
+        parts.append(item)
+    return cat(*parts)
 
 
 def within(term: Term, length: int) -> Term:

@@ -176,7 +176,7 @@ class _Lowering:
             order.done(*ready)
         for name in self._queue:
             self._builder.define(self._symbols[name], [self._body(self._rules[name], name)])
-        return Rules(self._builder)
+        return self._builder.rules()
 
     def _term(self, node: _Node) -> tuple[Term, int] | None:
         if isinstance(node, str):

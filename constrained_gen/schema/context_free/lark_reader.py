@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import re
+import warnings
 from typing import Any
 
 from lark import LarkError, Token, Tree
@@ -11,7 +12,8 @@ from lark.lexer import PatternStr
 from lark.load_grammar import PrepareLiterals, TerminalTreeToPattern, load_grammar
 
 from constrained_gen.errors import ConstraintError
-from constrained_gen.schema.context_free.first_match import RegexReader
+from constrained_gen.schema.context_free.boundaries import without_dead_ends
+from constrained_gen.schema.context_free.first_match import RegexReader, hidden_match
 from constrained_gen.schema.context_free.rules import START, RuleBuilder, Rules, Symbol
 from constrained_gen.schema.regular.patterns import PatternError
 from constrained_gen.schema.regular.terms import Term, literal
@@ -57,7 +59,16 @@ class _Reader:
             self._builder.define(self._symbols[key], ways)
         for name in self._ignored:
             self._builder.ignore(name, self._terminal(name))
-        return Rules(self._builder)
+        rules = without_dead_ends(self._builder.rules())
+        for regex, term in self._terms.items():
+            if (text := hidden_match(term)) is not None:
+                warnings.warn(
+                    f"In the grammar, /{regex:.60}/ never matches {text!r:.40}, since Lark takes "
+                    "the first alternative that fits. Put the longer one first, or add the line "
+                    "%llguidance {} to take the longest match.",
+                    stacklevel=2,
+                )
+        return rules
 
     def _body(self, tree: Any, arguments: Arguments) -> list[Symbol]:
         builder = self._builder

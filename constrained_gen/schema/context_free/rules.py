@@ -14,6 +14,7 @@ from constrained_gen.schema.regular.terms import Term
 Symbol = int  # a nonterminal from 0 up, or `~index` for a terminal
 START = 0
 _MOST_SYMBOLS = 500_000  # in all rules, once repeats are written out
+_LONG_REPEAT = 10_000
 
 
 class Terminal(NamedTuple):
@@ -53,10 +54,17 @@ class RuleBuilder:
         if high is None:
             loop = self.nonterminal()
             return [*body * low, self.define(loop, [[], [loop, *body]])]
+        return body * low + self._up_to(body, high - low)
+
+    def _up_to(self, body: list[Symbol], times: int) -> list[Symbol]:
+        if times > _LONG_REPEAT:  # as pairs, and what is left over
+            pair = self.define(self.nonterminal(), [body * 2])
+            odd = self._up_to([pair], (times - 1) // 2) + self._up_to(body, 1)
+            return odd if times % 2 else self.choice([[], body + odd])
         rest: list[Symbol] = []
-        for _ in range(high - low):
+        for _ in range(times):
             rest = self.choice([[], body + rest])
-        return body * low + rest
+        return rest
 
     def terminal(self, name: str, term: Term) -> list[Symbol]:
         if term not in self._symbols:
@@ -70,6 +78,9 @@ class RuleBuilder:
         self.terminals.append(Terminal(name, term))
         self.ignored.append(~(len(self.terminals) - 1))
 
+    def rules(self) -> Rules:
+        return Rules(self.productions, self.terminals, self.ignored)
+
     def _grow(self, size: int) -> None:
         self._size += size
         if self._size > _MOST_SYMBOLS:
@@ -82,17 +93,19 @@ class RuleBuilder:
 class Rules:
     """An item is a production with a dot in it. The items of a production are consecutive."""
 
-    def __init__(self, builder: RuleBuilder):
-        self.terminals, self.ignored = builder.terminals, builder.ignored
+    def __init__(
+        self, productions: list[Production], terminals: list[Terminal], ignored: list[Symbol]
+    ):
+        self.terminals, self.ignored = terminals, ignored
         self.length: dict[Symbol, int] = {}  # of its shortest text, for those that have any
         self.shortest_body: dict[Symbol, tuple[Symbol, ...]] = {}
-        self._measure(builder.productions)
+        self._measure(productions)
         if START not in self.length:
             raise ConstraintError(
                 "The grammar has no text. Check that every rule has a way to end."
             )
         self.productions = [
-            one for one in builder.productions if all(map(self.length.__contains__, one.body))
+            one for one in productions if all(map(self.length.__contains__, one.body))
         ]
         self.expected: list[Symbol | None] = []  # by item; None after the last
         self.defined: list[Symbol] = []  # by item: the symbol that its production is for

@@ -19,7 +19,7 @@ _STRICT_FORMATS = {
     *("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid"),
 }
 # Lookarounds, flags, and escapes that only some dialects have.
-_UNPORTABLE = re.compile(r"(?<!\\)(\\\\)*(\(\?[^:]|\\[AZzpP]|\\u\{)")
+_UNPORTABLE = re.compile(r"(?<!\\)(\\\\)*(\(\?[^:]|\\[AZzapPUN]|\\u\{|\{,\d*\}|\[\^?\])")
 # The API rejects quotes and line breaks in a schema's strings. Other escapes are treated alike.
 _ESCAPED = re.compile(r'["\\\x00-\x1f]')
 

@@ -1,7 +1,7 @@
 """Between ECMAScript's regex syntax, which is a schema's, and Python's, which we parse.
 
 A pattern is read as with the `u` flag. What that flag forbids is read as browsers read it (Annex B
-of the standard), unless Python or Rust give it another meaning: then it is refused.
+of the standard), unless Python gives it another meaning: then the whole pattern is Python's.
 """
 
 from __future__ import annotations
@@ -29,8 +29,16 @@ class PatternError(ValueError):
     """A pattern is malformed, ambiguous, too large, or not regular."""
 
 
+def has_empty_class(pattern: str) -> bool:
+    """`[]` and `[^]` are whole classes here, while in Python they only open one."""
+    return not {"[]", "[^]"}.isdisjoint(_ECMASCRIPT_TOKEN.findall(pattern))
+
+
 def to_python(pattern: str) -> str:
-    r"""The same regex for Python's parser, but for `\p{...}`, `\u{...}` and `\cX`, which stay."""
+    r"""The same regex for Python's parser, but for `\p{...}`, `\u{...}` and `\cX`, which stay.
+
+    Raises `PatternError` for an escape such as `\A`, which nobody means as plain text.
+    """
     tokens = _ECMASCRIPT_TOKEN.findall(pattern)
     if _is_python_only(tokens):
         return pattern

@@ -7,6 +7,8 @@ import re
 import sys
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -41,6 +43,7 @@ _parser = import_module("re._parser" if sys.version_info >= (3, 11) else "sre_pa
 _PIECE = re.compile(
     r"\\[pP](?:\{[^}]*\}|[A-Z])|\\u\{[0-9a-fA-F]+\}|\\c[A-Za-z]|\\.|\[\^\]|\(\?<(?=\w)|.", re.S
 )
+_MALFORMED = (PatternError, re.error, regex.error, OverflowError)
 _REFUSED = {
     "GROUPREF": "a backreference",
     "GROUPREF_EXISTS": "a conditional group",
@@ -67,6 +70,15 @@ class SchemaPattern(str):
             self._terms[wide] = parse(self, search=True, wide=wide)
         return self._terms[wide]
 
+    @cached_property
+    def dispute(self) -> str | None:
+        """What ECMAScript would read otherwise, if this is read as Python's."""
+        try:
+            ecmascript.to_python(self)
+        except PatternError as error:
+            return str(error)
+        return None
+
     def finds(self, text: str, wide: bool) -> bool:
         return self.term(wide).matches(text.encode(errors="surrogatepass"))
 
@@ -82,7 +94,7 @@ def parse(pattern: str, *, search: bool = False, wide: bool = False) -> Term:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about syntax that Python may give a meaning one day
-            tree = _parser.parse(_to_python(ecmascript.to_python(pattern) if search else pattern))
+            tree = _schema_tree(pattern) if search else _python_tree(pattern)
         end = ANY_TEXT if search else EMPTY
         start = _sequence(tree, _Rest(end, end), tree.state.flags, wide)
     except (re.error, regex.error, OverflowError) as error:
@@ -100,6 +112,23 @@ def parse(pattern: str, *, search: bool = False, wide: bool = False) -> Term:
     if term.least > limits.SHORTEST_OUTPUT:
         raise PatternError(f"its shortest match is over {limits.SHORTEST_OUTPUT:,} bytes long")
     return term
+
+
+def _python_tree(pattern: str) -> Any:
+    return _parser.parse(_to_python(pattern))
+
+
+def _schema_tree(pattern: str) -> Any:
+    """As ECMAScript reads it, or else as Python does, whose validators many schemas are for."""
+    if ecmascript.has_empty_class(pattern):
+        with suppress(*_MALFORMED):
+            return _python_tree(pattern)
+    try:
+        return _python_tree(ecmascript.to_python(pattern))
+    except _MALFORMED:
+        with suppress(*_MALFORMED):
+            return _python_tree(pattern)
+        raise
 
 
 def _assigned(leaf: Term) -> Term:
@@ -129,7 +158,7 @@ def _to_python(pattern: str) -> str:
             piece = f"\\x{ord(piece[2]) % 32:02x}"
         elif opened is None:
             # `[^]` is "anything" in ECMAScript, but opens a class in Python if a `]` follows.
-            if piece == "[^]" and pattern.count("]") > pattern.count("["):
+            if piece == "[^]" and _has_spare_bracket(pattern):
                 opened = -2
             else:
                 piece = {r"\z": r"\Z", "(?<": "(?P<", "[^]": "(?s:.)"}.get(piece, piece)
@@ -140,6 +169,10 @@ def _to_python(pattern: str) -> str:
             opened = None
         out.append(piece)
     return "".join(out)
+
+
+def _has_spare_bracket(pattern: str) -> bool:
+    return any(text.count("]") > text.count("[") for text in (pattern, re.sub(r"\\.", "", pattern)))
 
 
 def _sequence(items: Sequence[Any], rest: _Rest, flags: int, wide: bool) -> _Rest:

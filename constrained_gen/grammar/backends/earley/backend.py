@@ -22,7 +22,6 @@ class EarleyGrammar(Grammar):
     def __init__(self, rules: Rules, vocabulary: Vocabulary):
         self._rules, self._vocabulary = rules, vocabulary
         self._boundaries = Boundaries(rules)
-        self._boundaries.check()
         texts = (shortest(terminal.term) or b"" for terminal in rules.terminals)
         self.literals = [text for text in texts if len(text) > 1][:200]
         self._parser = Parser(rules, self._boundaries)
