@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from constrained_gen import kernels
     from constrained_gen.api.builders import choice, gbnf, json_schema, lark, regex
     from constrained_gen.api.constraint import Constraint, logits_processor
+    from constrained_gen.api.extraction import extract
     from constrained_gen.api.generation import generate, stream
     from constrained_gen.api.llm import LLM
     from constrained_gen.api.ranking import rank
@@ -45,6 +46,7 @@ __all__ = [
     "choice",
     "clamp",
     "doctor",
+    "extract",
     "gbnf",
     "generate",
     "json_schema",
@@ -71,6 +73,7 @@ _HOMES = {
     "choice": "api.builders",
     "clamp": "hf.allowed_tokens",
     "doctor": "diagnosis",
+    "extract": "api.extraction",
     "generate": "api.generation",
     "json_schema": "api.builders",
     "lark": "api.builders",

@@ -1,14 +1,13 @@
 """A request under way, on our runtime or in stock `generate`.
 
-Either is a generator of steps. Each step is a job to wait for, or the outputs that have just ended.
-So callers that block and callers that await share all the rest.
+Either is a generator of steps. So callers that block and callers that await share all the rest.
 """
 
 from __future__ import annotations
 
 import gc
 from array import array
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from contextlib import closing
 from functools import partial
 from hashlib import blake2b
@@ -16,6 +15,7 @@ from typing import Any
 
 import torch
 
+from constrained_gen.api.call import Steps
 from constrained_gen.api.output_processor import OutputProcessor, RowOutput
 from constrained_gen.api.request import Request, RequestRow
 from constrained_gen.hf.fallback import StockBatch, must_stay_together, plan_batches
@@ -25,8 +25,6 @@ from constrained_gen.models.memory import default_memory, is_out_of_memory
 from constrained_gen.runtime.driver import Job
 from constrained_gen.runtime.runtime import Limits
 from constrained_gen.runtime.sequence import SamplingParams, Sequence
-
-Steps = Generator[Job | list[int], None, None]
 
 
 def sequences_of(request: Request, params: SamplingParams) -> list[Sequence]:

@@ -6,14 +6,16 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from hashlib import blake2b
-from typing import Any, NamedTuple
+from typing import Any
 
 import pydantic
 
 from constrained_gen.api.builders import json_schema
+from constrained_gen.api.call import Call
 from constrained_gen.api.constraint import Constraint, compiled_of
-from constrained_gen.api.executions import Steps, on_runtime, on_stock, sequences_of
+from constrained_gen.api.executions import on_runtime, on_stock, sequences_of
 from constrained_gen.api.output_processor import OutputProcessor
+from constrained_gen.api.reasoning import DraftedCall
 from constrained_gen.api.request import SCHEMA_KEYWORDS, Request, built_already
 from constrained_gen.api.sampling import sampling_params, uncovered_setting
 from constrained_gen.chat.prompts import Prompt, split
@@ -27,21 +29,8 @@ from constrained_gen.runtime.images import check_images
 from constrained_gen.runtime.loading import forget_runners, runner_for
 from constrained_gen.runtime.runtime import Limits
 from constrained_gen.runtime.sequence import Images
+from constrained_gen.schema.foreign import foreign_spec
 from constrained_gen.vocabulary import stops
-
-
-class Call(NamedTuple):
-    """Checked and compiled. Nothing runs until `steps` is iterated."""
-
-    steps: Steps
-    outputs: OutputProcessor
-    size: int  # the number of outputs
-    single: bool  # whether the caller gave one prompt, and not a list
-
-    def answer(self) -> Any:
-        """In the shape that `generate` returns."""
-        results = self.outputs.results()
-        return results[0] if self.single else results
 
 
 class Executor:
@@ -68,27 +57,23 @@ class Executor:
         stream: bool,
         guard_kernels: bool = True,
         fast: bool = True,
+        reason_first: int | None = None,
         **kwargs: Any,
     ) -> Call:
         with self.preparing():
             listed, single = split(prompts)
             options = {name: kwargs.pop(name) for name in SCHEMA_KEYWORDS if name in kwargs}
-            settings = Settings(self.model, kwargs)
+            settings = Settings(self.model, dict(kwargs))
             if stream:
                 _check_streamable(settings)
-            constraints = self._compile(constraint, len(listed), settings, options)
-            request = Request(settings, self.tokenizer, listed, constraints, bool(self.driver))
-            if guard_kernels and listed:
-                guard(self.model)
-            path = self._path(request) if fast and listed else "fast=False"
-            outputs = OutputProcessor(request, path if isinstance(path, str) else None)
-            if isinstance(path, str):
-                settings.check_keywords()
-                steps = on_stock(request, outputs, self.limits, stream)
-            else:
-                sequences = sequences_of(request, sampling_params(settings))
-                steps = on_runtime(sequences, outputs, path, stream)
-            return Call(steps, outputs, len(listed) * request.copies, single)
+            constraints = self.compile(constraint, len(listed), settings, options)
+        start = partial(self._start, stream, guard_kernels, fast)
+        if reason_first is None or reason_first == 0 or not listed:
+            return start(listed, constraints, kwargs)[1]._replace(single=single)
+        drafted = DraftedCall(
+            start, settings, self.tokenizer, listed, constraints, kwargs, reason_first
+        )
+        return Call(drafted.steps(), drafted, drafted.size, single)
 
     def preparing(self) -> AbstractContextManager[None]:
         """The context for a call's work before its first pass."""
@@ -122,6 +107,30 @@ class Executor:
             self.driver.close()
         self._is_closed = True
 
+    def _start(
+        self,
+        stream: bool,
+        guard_kernels: bool,
+        fast: bool,
+        prompts: list[Prompt],
+        constraints: list[CompiledConstraint | None],
+        kwargs: dict[str, Any],
+    ) -> tuple[Request, Call]:
+        with self.preparing():
+            settings = Settings(self.model, dict(kwargs))
+            request = Request(settings, self.tokenizer, prompts, constraints, bool(self.driver))
+            if guard_kernels and prompts:
+                guard(self.model)
+            path = self._path(request) if fast and prompts else "fast=False"
+            outputs = OutputProcessor(request, path if isinstance(path, str) else None)
+            if isinstance(path, str):
+                settings.check_keywords()
+                steps = on_stock(request, outputs, self.limits, stream)
+            else:
+                sequences = sequences_of(request, sampling_params(settings))
+                steps = on_runtime(sequences, outputs, path, stream)
+            return request, Call(steps, outputs, len(prompts) * request.copies, False)
+
     def _path(self, request: Request) -> Callable[[Job], None] | str:
         if reason := uncovered_setting(request.settings):
             return reason
@@ -130,9 +139,15 @@ class Executor:
             max(lengths, default=0), filter(None, (row.images for row in request.rows))
         )
 
-    def _compile(
-        self, constraint: Any, count: int, settings: Settings, options: dict[str, Any]
+    def compile(
+        self,
+        constraint: Any,
+        count: int,
+        settings: Settings,
+        options: dict[str, Any],
+        defaults: dict[str, Any] | None = None,
     ) -> list[CompiledConstraint | None]:
+        """`options` are the caller's keywords for schemas, and `defaults` are ours."""
         sources = list(constraint) if isinstance(constraint, list | tuple) else [constraint] * count
         if len(sources) != count:
             raise ValueError(
@@ -144,9 +159,12 @@ class Executor:
         model, tokenizer = self.model, self.tokenizer
 
         def compile_one(source: Any) -> CompiledConstraint | None:
+            if isinstance(source, CompiledConstraint):
+                return source
             if source is not None and not isinstance(source, Constraint):
                 eos = stops(tokenizer, model, settings.given("eos_token_id")).eos
-                source = json_schema(source, tokenizer, model=model, eos_token_id=eos, **options)
+                given = options if foreign_spec(source) else (defaults or {}) | options
+                source = json_schema(source, tokenizer, model=model, eos_token_id=eos, **given)
             return None if source is None else compiled_of(source)
 
         distinct = {id(source): source for source in sources}

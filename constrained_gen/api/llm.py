@@ -9,8 +9,9 @@ from contextlib import aclosing
 from typing import Any
 
 from constrained_gen.api.executor import Executor
+from constrained_gen.api.extraction import prepare_extraction
 from constrained_gen.api.ranking import run_ranking
-from constrained_gen.api.waiting import answers, answers_async, ended_outputs_async, run_with_bar
+from constrained_gen.api.waiting import answer_async, answers, answers_async, run_with_bar
 from constrained_gen.chat.prompts import Prompt
 from constrained_gen.hf.settings import Settings
 from constrained_gen.models.pretrained import load_model, load_processor
@@ -79,13 +80,35 @@ class LLM:
         prompting = chat_template_kwargs, images, split_special_tokens
         return run_ranking(self._executor, prompt, options, eos_token_id, *prompting)
 
+    def extract(
+        self,
+        texts: str | Sequence[str],
+        schema: Any,
+        instructions: str | None = None,
+        examples: Iterable[tuple[str, Any]] = (),
+        **kwargs: Any,
+    ) -> Any:
+        """As `constrained_gen.extract`."""
+        call = prepare_extraction(self._executor, texts, schema, instructions, examples, **kwargs)
+        run_with_bar(call.steps, call.size)
+        return call.answer()
+
     async def agenerate(self, prompts: Prompts, constraint: Any = None, **kwargs: Any) -> Any:
         """`generate`, awaited. Cancelling the task ends its rows."""
         call = await asyncio.to_thread(self._executor.prepare, prompts, constraint, False, **kwargs)
-        async with aclosing(ended_outputs_async(call.steps)) as progress:
-            async for _ in progress:
-                pass
-        return call.answer()
+        return await answer_async(call)
+
+    async def aextract(
+        self,
+        texts: str | Sequence[str],
+        schema: Any,
+        instructions: str | None = None,
+        examples: Iterable[tuple[str, Any]] = (),
+        **kwargs: Any,
+    ) -> Any:
+        """`extract`, awaited."""
+        given = self._executor, texts, schema, instructions, examples
+        return await answer_async(await asyncio.to_thread(prepare_extraction, *given, **kwargs))
 
     async def astream(
         self, prompts: Prompts, constraint: Any = None, **kwargs: Any

@@ -10,7 +10,7 @@ from itertools import cycle, islice
 from typing import Any, NamedTuple
 
 from constrained_gen.api.fields import fields_of
-from constrained_gen.api.request import Request
+from constrained_gen.api.request import Request, RequestRow
 from constrained_gen.api.result import Result, Usage
 from constrained_gen.errors import ConstraintError, Incomplete
 from constrained_gen.grammar import CompiledConstraint, IncrementalParser, Output, TokenLogprobs
@@ -53,10 +53,12 @@ class OutputProcessor:
 
     def result(self, index: int) -> Result:
         if index not in self._results:
-            ids = self._request.rows[index // self._request.copies].ids
-            self.update(index, RowOutput([], ids), final=False)
+            self.update(index, RowOutput([], self.row(index).ids), final=False)
             del self._parsers[index]  # an encoder-decoder's grammar sees another prompt
         return self._results[index]
+
+    def row(self, index: int) -> RequestRow:
+        return self._request.rows[index // self._request.copies]
 
     def results(self) -> list[Any]:
         """A Result for each prompt, or with several outputs per prompt a list of them."""
@@ -70,7 +72,7 @@ class OutputProcessor:
         return grouped
 
     def _result(self, index: int, given: RowOutput, final: bool) -> Result:
-        request, row = self._request, self._request.rows[index // self._request.copies]
+        request, row = self._request, self.row(index)
         ids, ending = self._trimmed(given, final)
         is_free_and_over = row.constraint is None and (final or ending)
         if index not in self._parsers or ending == "stop" or is_free_and_over:

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 
-from constrained_gen.api.executions import Steps
+from constrained_gen.api.call import Steps
 from constrained_gen.api.executor import Executor
 from constrained_gen.api.request import unknown_token
 from constrained_gen.api.waiting import run_with_bar
 from constrained_gen.chat import media
 from constrained_gen.chat import prompts as prompting
 from constrained_gen.chat.prompts import Prompt
-from constrained_gen.chat.reply_start import ReplyStart, ReplyStarts
+from constrained_gen.chat.reply_start import ReplyStarts
 from constrained_gen.chat.templates import ChatTemplate
 from constrained_gen.errors import ConstraintError
 from constrained_gen.grammar.tokens import token_classes
@@ -24,6 +25,8 @@ from constrained_gen.kernels import guard
 from constrained_gen.runtime.scoring import score
 from constrained_gen.schema.text import distinct_options
 from constrained_gen.vocabulary import Vocabulary, head_width, stops
+
+Options = tuple[str, ...]
 
 
 def rank(
@@ -59,66 +62,107 @@ def run_ranking(
     images: Any = None,
     split_special_tokens: bool = True,
 ) -> Any:
-    model, tokenizer = executor.model, executor.tokenizer
-    with executor.preparing():
-        listed, single = prompting.split(prompt)
-        texts = distinct_options(options, "rank", "All prompts share one list.")
-        if has_media := images is not None or media.is_in(listed):
-            listed = [*media.with_media(listed, images, "image")]
-        chats = prompting.chats_for(
-            listed, [None] * len(listed), templating or {}, split_special_tokens
-        )
-        settings = Settings(model, {"cache_implementation": "dynamic"})
-        ends = stops(tokenizer, model, eos_token_id)
-        ids = token_classes(Vocabulary.of(tokenizer), ends, head_width(model))
-        template = ChatTemplate(tokenizer, (templating or {}).get("chat_template"))
-        reader = ReplyStarts(template, ids, settings.encoder_decoder)
-        if has_media and settings.encoder_decoder:
-            raise TypeError(
-                "rank() takes no images for an encoder-decoder model. Use generate() with choice()."
-            )
-
-        def encode(chat: prompting.Chat) -> dict[str, Any]:
-            return media.encode([chat], tokenizer, 0, "left", model.dtype, reader.answer_start)
-
-        def opening(chat: prompting.Chat) -> ReplyStart:
-            # Pixels are not kept, since those of many prompts would fill the memory.
-            expanded = encode(chat)["input_ids"][0].tolist() if has_media else None
-            start = reader.opening(chat)
-            return start._replace(ids=expanded or start.ids)
-
-        # Everything is checked before the first forward pass.
-        starts = list(map(opening, chats))
-        spellings = {gaps: reader.spellings(texts, gaps) for gaps in {one.gaps for one in starts}}
-        rows = {gaps: [row for some in spelt for row in some] for gaps, spelt in spellings.items()}
-        longest = max((len(row) for some in rows.values() for row in some), default=0)
-        for index, start in enumerate(starts):
-            _check_fit(settings, index, start.ids, longest)
-        guard(model)
-        length = max((len(one.ids) for one in starts), default=0) + longest
-        submit = "images" if has_media else executor.submitter(length)
-
-    eos, totals = sorted(ids.eos), list[torch.Tensor]()
-    work = [(start.ids, rows[start.gaps]) for start in starts]
-
-    def on_stock() -> Steps:
-        for index, (context, continuations) in enumerate(work):
-            inputs = encode(chats[index]) if has_media else {}
-            totals.append(log_probabilities(model, context, continuations, eos, inputs))
-            yield [index]
-
-    steps = on_stock() if isinstance(submit, str) else score(work, eos, submit, totals)
-    run_with_bar(steps, len(work))
-    pairs = zip(totals, starts, strict=True)
-    rankings = [_ranking(total, texts, spellings[start.gaps]) for total, start in pairs]
+    listed, single = prompting.split(prompt)
+    texts = distinct_options(options, "rank", "All prompts share one list.")
+    scorer = OptionScorer(executor, eos_token_id, templating or {}, split_special_tokens)
+    if images is not None:
+        listed = [*media.with_media(listed, images, "image")]
+    steps, scores = scorer.score(listed, [tuple(texts)] * len(listed))
+    run_with_bar(steps, len(listed))
+    rankings = [ranking(one, texts) for one in scores]
     return rankings[0] if single else rankings
 
 
-def _ranking(
-    totals: torch.Tensor, options: list[str], spellings: list[list[list[int]]]
-) -> list[tuple[str, float]]:
-    parts = totals.split([len(rows) for rows in spellings])
-    scores = torch.stack([part.logsumexp(0) for part in parts])
+class OptionScorer(NamedTuple):
+    executor: Executor
+    eos_token_id: int | Sequence[int] | None
+    templating: Mapping[str, Any]
+    split_special_tokens: bool
+
+    def score(
+        self,
+        prompts: list[Prompt],
+        options: list[Options],
+        *,
+        ends: bool = True,
+        biases: Mapping[Options, list[float]] | None = None,
+        margin: float | None = None,
+    ) -> tuple[Steps, list[torch.Tensor]]:
+        """Steps, and a list that they fill with the log-probabilities of each prompt's options.
+
+        `ends` says whether EOS must follow. `biases` are added. Options more than `margin` below
+        the best get -inf, which spares reading most of them.
+        """
+        executor, model, tokenizer = self.executor, self.executor.model, self.executor.tokenizer
+        with executor.preparing():
+            if has_media := media.is_in(prompts):
+                prompts = [*media.with_media(prompts, None, "image")]
+            chats = prompting.chats_for(
+                prompts, [None] * len(prompts), self.templating, self.split_special_tokens
+            )
+            settings = Settings(model, {"cache_implementation": "dynamic"})
+            stop_ids = stops(tokenizer, model, self.eos_token_id)
+            ids = token_classes(Vocabulary.of(tokenizer), stop_ids, head_width(model))
+            template = ChatTemplate(tokenizer, self.templating.get("chat_template"))
+            reader = ReplyStarts(template, ids, settings.encoder_decoder)
+            if has_media and settings.encoder_decoder:
+                raise TypeError(
+                    "rank() takes no images for an encoder-decoder model. Use generate() with "
+                    "choice()."
+                )
+
+            def encode(chat: prompting.Chat) -> dict[str, Any]:
+                return media.encode([chat], tokenizer, 0, "left", model.dtype, reader.answer_start)
+
+            @cache
+            def spelt(texts: Options, gaps: tuple[str, ...]) -> _Spelt:
+                found = reader.spellings(list(texts), gaps)
+                added = zip(found, biases[texts] if biases else [0.0] * len(texts), strict=True)
+                pairs = [(row, bias) for some, bias in added for row in some]
+                rows = [row for row, _ in pairs]
+                counts, longest = list(map(len, found)), max(map(len, rows))
+                return _Spelt(rows, [bias for _, bias in pairs], counts, longest)
+
+            # Everything is checked before the first forward pass.
+            work: list[tuple[list[int], _Spelt]] = []
+            for index, (chat, texts) in enumerate(zip(chats, options, strict=True)):
+                # Pixels are not kept, since those of many prompts would fill the memory.
+                expanded = encode(chat)["input_ids"][0].tolist() if has_media else None
+                start = reader.opening(chat)
+                work.append((expanded or start.ids, spelt(texts, start.gaps)))
+                _check_fit(settings, index, work[-1][0], work[-1][1].longest)
+            guard(model)
+            length = max((len(context) + one.longest for context, one in work), default=0)
+            submit = "images" if has_media else executor.submitter(length)
+
+        eos, totals, scores = sorted(ids.eos) * ends, list[torch.Tensor](), list[torch.Tensor]()
+
+        def steps() -> Steps:
+            if isinstance(submit, str):
+                for index, (context, one) in enumerate(work):
+                    inputs = encode(chats[index]) if has_media else {}
+                    total = log_probabilities(model, context, one.rows, eos, inputs)
+                    totals.append(total + torch.tensor(one.biases))
+                    yield [index]
+            else:
+                listed = [(context, one.rows, one.biases) for context, one in work]
+                yield from score(listed, eos, submit, totals, margin)
+            for total, (_, one) in zip(totals, work, strict=True):
+                if margin:
+                    total = total.masked_fill(total <= total.max() - margin, -torch.inf)
+                scores.append(torch.stack([part.logsumexp(0) for part in total.split(one.counts)]))
+
+        return steps(), scores
+
+
+class _Spelt(NamedTuple):
+    rows: list[list[int]]
+    biases: list[float]  # of each row
+    counts: list[int]  # of each option's rows
+    longest: int
+
+
+def ranking(scores: torch.Tensor, options: Sequence[str]) -> list[tuple[str, float]]:
     shares = scores.softmax(0)
     if shares.isnan().any():
         raise ConstraintError(

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
+from constrained_gen.api.sources import sources_for, with_sources
 from constrained_gen.chat import audio, media
 from constrained_gen.chat.prompts import Chat, Prompt, chats_for, continued, token_ids
 from constrained_gen.errors import BudgetTooSmall
@@ -34,9 +35,9 @@ class RequestRow:
     constraint: CompiledConstraint | None
     seed: int | None
     images: Images | None = None
-    budget: int = 0
+    source: str | None = None  # that quotes come from, and spans point into
     error: str | None = None  # why it cannot run
-    source: str | None = None  # that spans point into
+    budget: int = 0
 
 
 class Request:
@@ -58,6 +59,7 @@ class Request:
         templating = settings.kwargs.pop("chat_template_kwargs", None)
         as_text = settings.kwargs.pop("split_special_tokens", True)
         seeds = _seeds(settings.kwargs.pop("seed", None), len(prompts))
+        sources = sources_for(prompts, constraints, settings.kwargs)
         self.top_logprobs = _top_logprobs(settings.kwargs)
         self.copies: int = settings.value("num_return_sequences") or 1
         self.rows: list[RequestRow] = []
@@ -71,7 +73,7 @@ class Request:
         vocabulary, ends = Vocabulary.of(tokenizer), Stops(self.eos, self.eos)
         width = head_width(self.model)
         fitted = {one: one.for_model(vocabulary, ends, width) for one in {*constraints} if one}
-        constraints = [one and fitted[one] for one in constraints]
+        constraints, errors = with_sources([one and fitted[one] for one in constraints], sources)
 
         chats = chats_for(prompts, constraints, templating or {}, as_text)
         self.has_media = images is not None or media.is_in(prompts)
@@ -85,7 +87,7 @@ class Request:
         else:
             ids, pixels = tuple(token_ids(chats, tokenizer)), (None,) * len(chats)
         constraints = [continued(*pair, vocabulary) for pair in zip(chats, ids, strict=True)]
-        self.rows = list(map(RequestRow, chats, ids, constraints, seeds, pixels))
+        self.rows = list(map(RequestRow, chats, ids, constraints, seeds, pixels, sources, errors))
         self._set_budgets(fails_alone)
 
     @property

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from typing import Any, Literal
 
 from constrained_gen.grammar import ToolCall
@@ -17,6 +17,9 @@ class Usage:
     cached_tokens: int = 0
     """Those of the prompt that came from the prefix cache, and were not read again."""
     completion_tokens: int = 0
+
+    def __add__(self, other: Usage) -> Usage:
+        return Usage(*map(sum, zip(astuple(self), astuple(other), strict=True)))
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,7 @@ class Result:
     error: str | None = None
     """Why there is no value: the row failed, its output is truncated, or a validator refused it."""
     reasoning: str | None = None
-    """The text of the thinking block, if there was one."""
+    """The text of the thinking block, or the draft of `reason_first`."""
     calls: list[ToolCall] = field(default_factory=list)
     """The tools that the model called. If there are any, `value` is this list too."""
     preface: str = field(default="", compare=False)

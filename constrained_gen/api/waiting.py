@@ -11,8 +11,7 @@ from typing import Any
 from tqdm import tqdm
 from transformers.utils import logging
 
-from constrained_gen.api.executions import Steps
-from constrained_gen.api.executor import Call
+from constrained_gen.api.call import NEXT_STAGE, Call, Steps
 from constrained_gen.runtime.driver import Job
 
 _BAR_DELAY = 2  # seconds
@@ -44,12 +43,20 @@ async def ended_outputs_async(steps: Steps) -> AsyncGenerator[list[int], None]:
                 is_quick = True
                 await step.await_news()
             else:
+                is_quick &= step is not NEXT_STAGE
                 yield step
     finally:
         if on_thread is None or on_thread.done():
             steps.close()
         else:
             on_thread.add_done_callback(lambda _: steps.close())
+
+
+async def answer_async(call: Call) -> Any:
+    async with aclosing(ended_outputs_async(call.steps)) as progress:
+        async for _ in progress:
+            pass
+    return call.answer()
 
 
 def run_with_bar(steps: Steps, count: int) -> None:

@@ -29,7 +29,7 @@ def log_probabilities(
     eos: Sequence[int],
     inputs: Mapping[str, Any] | None = None,
 ) -> torch.Tensor:
-    """For each row, the log-probability that the model writes it and then any of `eos`.
+    """For each row, the log-probability that the model writes it and then any of `eos`, if any.
 
     `inputs` are the processor's, for a prompt with images.
     """
@@ -55,14 +55,14 @@ def log_probabilities(
 def _score(reader: _Reader, rows: list[Sequence[int]], eos: list[int]) -> torch.Tensor:
     longest = max(map(len, rows))
     # Padding on the right needs no mask, since no token sees those after it.
-    ids = torch.tensor([[*row, *[eos[0]] * (longest - len(row))] for row in rows], dtype=torch.long)
+    ids = torch.tensor([[*row, *[0] * (longest - len(row))] for row in rows], dtype=torch.long)
     lengths = torch.tensor([len(row) for row in rows])
     logits = reader.logits(ids.to(reader.device)).float()
     norms = logits.logsumexp(-1).cpu().double()
     ends = logits[:, :, eos].logsumexp(-1).cpu().double() - norms
     steps = logits[:, :-1].gather(-1, ids[..., None].to(logits.device))[..., 0].cpu().double()
     steps = (steps - norms[:, :-1]).masked_fill(torch.arange(longest) >= lengths[:, None], 0)
-    return steps.sum(-1) + ends[torch.arange(len(rows)), lengths]
+    return steps.sum(-1) + (ends[torch.arange(len(rows)), lengths] if eos else 0)
 
 
 class _Reader(ABC):

@@ -1,0 +1,260 @@
+"""Right answers on labelled tasks, beside unconstrained generation and xgrammar.
+
+    python -m benchmarks.quality run tasks.jsonl.xz results.jsonl --model NAME
+    python -m benchmarks.quality report results.jsonl --plot docs/quality.png
+
+Every method decodes greedily in our runtime, and the peers get the prompts that did best for them.
+"""
+
+import argparse
+import asyncio
+import json
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+import xgrammar
+from matplotlib.figure import Figure
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import constrained_gen as cg
+from benchmarks.harness import tasks
+from benchmarks.harness.report import environment, table
+from benchmarks.harness.steering import masked_by_xgrammar, without_drafts
+from constrained_gen.api.executor import Executor
+
+METHODS = {"ours": "#0072b2", "unconstrained": "#8c8c8c", "xgrammar": "#d55e00"}
+RAW = {"chat_template_kwargs": {"chat_template": "{{ messages[0].content }}"}}
+COPY = (
+    "Extract data from the text as JSON. Copy values from the text. Leave out every field that "
+    "the text does not state."
+)
+
+
+def peer(llm, method, prompts, compile_all, budget, **more):
+    """The texts of free replies, or of those under the grammars that `compile_all` makes."""
+    settings = {"max_new_tokens": budget, "do_sample": False, "repetition_penalty": 1.0, **more}
+    if method == "unconstrained":
+        results = llm.generate(prompts, None, **settings)
+    else:
+        width, eos = llm.model.config.vocab_size, [llm.tokenizer.eos_token_id]
+        info = xgrammar.TokenizerInfo.from_huggingface(
+            llm.tokenizer, vocab_size=width, stop_token_ids=eos
+        )
+        grammars = compile_all(xgrammar.GrammarCompiler(info))
+        with without_drafts(), masked_by_xgrammar(grammars, width):
+            results = llm.generate(prompts, None, **settings)
+    return [result.text for result in results]
+
+
+def scored(is_right, confidence=None, group=""):
+    fields = [] if confidence is None else [(confidence, is_right)]
+    return {"counts": [is_right, 1, 1], "fields": fields, "group": group}
+
+
+def snips(llm, method, others, items, shots=0):
+    groups, pool = tasks.by_group(items), tasks.by_group(others)
+    items = [item for some in groups.values() for item in some]
+    examples = {name: [(one["text"], one["answer"]) for one in pool[name][:shots]] for name in pool}
+    schemas = {
+        name: {"title": name, "type": "object"}
+        | {"properties": {key: {"type": "string"} for key in some[0]["slots"]}}
+        for name, some in groups.items()
+    }
+
+    async def extract_all():
+        calls = (
+            llm.aextract([one["text"] for one in some], schemas[name], examples=examples[name])
+            for name, some in groups.items()
+        )
+        return [result for some in await asyncio.gather(*calls) for result in some]
+
+    def chat(item):
+        system = f"{COPY}\n\nJSON schema:\n{json.dumps(schemas[item['group']])}"
+        turns = [{"role": "system", "content": system}]
+        for text, answer in examples[item["group"]]:
+            reply = json.dumps(dict(sorted(answer.items(), key=lambda pair: text.find(pair[1]))))
+            turns += [{"role": "user", "content": text}, {"role": "assistant", "content": reply}]
+        return [*turns, {"role": "user", "content": item["text"]}]
+
+    def compile_all(compiler):
+        options = {"any_whitespace": False, "any_order": True}
+        return [compiler.compile_json_schema(schemas[one["group"]], **options) for one in items]
+
+    if method == "ours":
+        answers = [(result.value, result.fields) for result in asyncio.run(extract_all())]
+    else:
+        texts = peer(llm, method, list(map(chat, items)), compile_all, 160)
+        found = (next(iter(tasks.json_values(text)), {}) for text in texts)
+        answers = [(value, {}) for value in found]
+    for item, (value, fields) in zip(items, answers, strict=True):
+        given = tasks.slots({key: value.get(key) for key in item["slots"]})
+        wanted = tasks.slots(item["answer"])
+        pairs = [(fields[f"/{pair[0]}"].confidence, pair in wanted) for pair in given if fields]
+        yield {"counts": [len(given & wanted), len(given), len(wanted)], "fields": pairs}
+
+
+def banking77(llm, method, others, items):
+    labels = sorted({item["answer"] for item in others + items})
+    if method == "ours":
+        results = llm.extract([item["text"] for item in items], {"enum": labels})
+        for item, result in zip(items, results, strict=True):
+            yield scored(result.value == item["answer"], result.fields[""].confidence)
+        return
+    head = "\n".join(["Classify the text. Answer with one of these labels:", *labels])
+    rule = "root ::= " + " | ".join(map(json.dumps, labels))
+    prompts = [f"{head}\n\nText: {item['text']}" for item in items]
+    texts = peer(llm, method, prompts, lambda c: [c.compile_grammar(rule)] * len(items), 24)
+    for item, text in zip(items, texts, strict=True):
+        spelt = text.lower().replace(" ", "_")
+        named = max((label for label in labels if label.lower() in spelt), key=len, default=None)
+        yield scored(named == item["answer"])
+
+
+def gsm8k(llm, method, others, items):
+    if method == "ours":
+        results = llm.extract([item["text"] for item in items], int, reason_first=300)
+        for item, result in zip(items, results, strict=True):
+            yield scored(result.value == item["answer"], result.fields[""].confidence)
+        return
+    prompts = [f"{item['text']}\n\nThink step by step." for item in items]
+    if method == "xgrammar":
+        form = ' Answer as {"reasoning": "all your steps", "answer": an integer}.'
+        prompts = [prompt + form for prompt in prompts]
+    fields = {"reasoning": {"type": "string"}, "answer": {"type": "integer"}}
+    schema = {"type": "object", "properties": fields, "required": list(fields)}
+    texts = peer(llm, method, prompts, lambda c: [c.compile_json_schema(schema)] * len(items), 320)
+    for item, text in zip(items, texts, strict=True):
+        yield scored(tasks.last_number(text) == item["answer"])
+
+
+def bfcl(llm, method, others, items):
+    options = {"parallel": True, "model": llm.model}
+    constraints = [cg.tool_call(item["tools"], llm.tokenizer, **options) for item in items]
+    texts = [item["text"] for item in items]
+
+    def compile_all(compiler):
+        has_tags = "<tool_call>" in llm.tokenizer.chat_template
+        opening, end = ("<tool_call>\n", "}\n</tool_call>") if has_tags else ("", "}")
+
+        def tag(tool):
+            begin = f'{opening}{{"name": "{tool["name"]}", "arguments": '
+            return xgrammar.StructuralTagItem(begin=begin, schema=tool["parameters"], end=end)
+
+        listed = (list(map(tag, item["tools"])) for item in items)
+        return [
+            compiler.compile_structural_tag(tags, [opening.strip() or '{"name"']) for tags in listed
+        ]
+
+    if method == "ours":
+        results = llm.generate(texts, constraints, max_new_tokens=256, do_sample=False)
+        calls = [[(call.name, json.loads(call.json)) for call in one.calls] for one in results]
+    else:  # the very prompts, tools included, that ours reads
+        outputs = Executor(llm.model, llm.tokenizer).prepare(texts, constraints, False).outputs
+        prompts = [llm.tokenizer.decode(outputs.row(at).ids) for at in range(len(items))]
+        replies = peer(llm, method, prompts, compile_all, 256, split_special_tokens=False, **RAW)
+        calls = [
+            [
+                (one["name"], one.get("arguments"))
+                for one in tasks.json_values(text)
+                if "name" in one
+            ]
+            for text in replies
+        ]
+    for item, some in zip(items, calls, strict=True):
+        yield scored(tasks.are_calls_right(some, item["answer"]), group=item["group"])
+
+
+TASKS = {
+    "snips": snips,
+    "snips-8": lambda *given: snips(*given, shots=8),
+    "banking77": banking77,
+    "gsm8k": gsm8k,
+    "bfcl": bfcl,
+}
+
+
+def run(arguments):
+    model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.bfloat16)
+    llm = cg.LLM(model.to(arguments.device), AutoTokenizer.from_pretrained(arguments.model))
+    print(environment(arguments.device, ["transformers", "llguidance", "xgrammar"]))
+    for task in arguments.tasks:
+        choosing, reporting = tasks.halves(arguments.data, task.removesuffix("-8"))
+        others, items = (reporting, choosing) if arguments.choose else (choosing, reporting)
+        if task == "bfcl" and arguments.items:
+            groups = tasks.by_group(items).values()
+            items = [item for some in groups for item in some[: arguments.items // len(groups)]]
+        for method in arguments.methods:
+            llm.reset_cache()
+            clock = time.process_time if arguments.device.type == "cpu" else time.perf_counter
+            start = clock()
+            scores = list(TASKS[task](llm, method, others, items[: arguments.items]))
+            record = {"model": arguments.model, "task": task, "method": method, "items": scores}
+            record["seconds"] = (clock() - start) / len(scores)
+            with arguments.results.open("a", encoding="utf-8") as file:
+                print(json.dumps(record), file=file)
+            print(task, method, f"{tasks.f1([one['counts'] for one in scores]):.3f}", flush=True)
+
+
+def report(arguments):
+    models = {}
+    for record in map(json.loads, arguments.results.read_text(encoding="utf-8").splitlines()):
+        for group in sorted({item.get("group", "") for item in record["items"]}):
+            items = [item for item in record["items"] if item.get("group", "") == group]
+            task = models.setdefault(record["model"], {}).setdefault((record["task"], group), {})
+            score = tasks.with_interval(tasks.f1, [item["counts"] for item in items])
+            task[record["method"]] = record | {"items": items, "score": score}
+    figure = Figure(figsize=(6 * len(models), 4.6), layout="constrained")
+    for axes, (model, found) in zip(
+        figure.subplots(1, len(models), squeeze=False)[0], models.items(), strict=True
+    ):
+        found = dict(sorted(found.items(), key=lambda pair: list(TASKS).index(pair[0][0])))
+        print(f"{model}\n\n{table([_line(' '.join(key), one) for key, one in found.items()])}")
+        for shift, (method, colour) in enumerate(METHODS.items()):
+            score, low, high = np.array([one[method]["score"] for one in found.values()]).T
+            places = np.arange(len(found)) + (shift - 1) * 0.27
+            errors = {"xerr": [score - low, high - score], "error_kw": {"linewidth": 0.7}}
+            axes.barh(places, score, 0.27, color=colour, label=method, **errors)
+        axes.set_yticks(range(len(found)), [" ".join(key) for key in found])
+        axes.set(title=model, xlim=(0, 1), xlabel="F1 or accuracy, with its 95% interval")
+        axes.invert_yaxis()
+    axes.legend()
+    if arguments.plot:
+        figure.savefig(arguments.plot, dpi=110)
+
+
+def _line(name, methods):
+    shown, ours = "{:.2f} ({:.2f}–{:.2f})".format, methods["ours"]["items"]
+    line = {"Task": name.strip(), "Items": len(ours)}
+    line |= {method: shown(*methods[method]["score"]) for method in METHODS}
+    fields = [item["fields"] for item in ours]
+    line["AUROC"] = ""
+    if any(fields):
+        line["AUROC"] = shown(*tasks.with_interval(tasks.auroc, fields))
+    return line | {"Seconds": " / ".join(f"{methods[one]['seconds']:.1f}" for one in METHODS)}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    commands = parser.add_subparsers(required=True)
+    running, reporting = commands.add_parser("run"), commands.add_parser("report")
+    running.set_defaults(command=run)
+    add = running.add_argument
+    add("data", type=Path, help="JSON Lines with task, text and answer")
+    add("results", type=Path, help="a file to add to")
+    add("--model", default="ibm-granite/granite-4.0-350m")
+    add("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
+    add("--tasks", choices=TASKS, nargs="+", default=list(TASKS))
+    add("--methods", choices=METHODS, nargs="+", default=list(METHODS))
+    add("--items", type=int, help="at most this many of each task")
+    add("--choose", action="store_true", help="use the half that settings are chosen on")
+    reporting.set_defaults(command=report)
+    reporting.add_argument("results", type=Path)
+    reporting.add_argument("--plot", type=Path)
+    arguments = parser.parse_args()
+    arguments.command(arguments)
+
+
+if __name__ == "__main__":
+    main()

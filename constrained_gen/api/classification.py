@@ -1,0 +1,135 @@
+"""`extract` of a bare choice, decided by whole options."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cache
+from typing import Any, NamedTuple
+
+from constrained_gen.api.call import Call, Steps, grouped, stage
+from constrained_gen.api.executor import Executor
+from constrained_gen.api.fields import Spans
+from constrained_gen.api.ranking import OptionScorer, ranking
+from constrained_gen.api.request import RequestRow
+from constrained_gen.api.result import Field, Result
+from constrained_gen.api.sources import Constraints
+from constrained_gen.chat.extraction import ExtractionPrompt
+from constrained_gen.errors import ConstraintError
+from constrained_gen.grammar import CompiledConstraint
+from constrained_gen.schema.outline import Outline
+from constrained_gen.schema.specs import ChoiceSpec, JsonSpec
+
+# A model favours some labels whatever the text says. Dividing by all of that overshoots.
+_PRIOR_EXPONENT = 0.5
+_MARGIN = 6  # an option this far behind the best has a share under 0.3%
+# With any other keyword, such as sampling, the caller asks for token-by-token decoding.
+_KEYWORDS = {"logprobs", "top_logprobs", "source", "seed", "max_new_tokens", "guard_kernels"}
+_KEYWORDS |= {"eos_token_id", "chat_template_kwargs", "split_special_tokens"}
+_KEYWORDS |= {"do_sample", "temperature", "repetition_penalty", "reason_first"}
+
+
+class Option(NamedTuple):
+    text: str  # as the constraint has it
+    value: Any  # plain data
+
+
+def is_for_ranking(kwargs: dict[str, Any]) -> bool:
+    is_plain = not (kwargs.get("do_sample") or kwargs.get("reason_first"))
+    return is_plain and kwargs.keys() <= _KEYWORDS and kwargs["repetition_penalty"] == 1
+
+
+def labels_of(constraint: CompiledConstraint | None) -> dict[str, Option]:
+    """The options by what the model writes for them. Empty unless the constraint is a choice."""
+    spec = constraint.spec if constraint else None
+    if isinstance(spec, ChoiceSpec):
+        return {text: Option(text, text) for text in spec.options}
+    if not (constraint and isinstance(spec, JsonSpec)) or constraint.has_quotes:
+        return {}
+    options = [Option(json.dumps(one, ensure_ascii=False), one) for one in Outline(spec).choices]
+    options = [one for one in options if constraint.outputs.accepts(one.text)]
+    labels = {one.value if isinstance(one.value, str) else one.text: one for one in options}
+    return labels if len(labels) == len(options) else {}
+
+
+class Classification:
+    def __init__(
+        self,
+        executor: Executor,
+        texts: list[str],
+        constraints: Constraints,
+        prompts: Mapping[CompiledConstraint, ExtractionPrompt],
+        kwargs: dict[str, Any],
+    ):
+        self._executor, self._kwargs, self._templates = executor, kwargs, prompts
+        self._constraints = [one for one in constraints if one]
+        self._labels = {one: labels_of(one) for one in prompts}
+        pairs = zip(self._constraints, texts, strict=True)
+        self._prompts = [prompts[one].for_text(text) for one, text in pairs]
+        self.size, self._shares = len(texts), dict[int, tuple[str, float]]()
+        self._refused: dict[int, Result] = {}
+        # This checks the keywords, and finds the texts that leave no room for the longest label.
+        self._choice = cache(self._compile)
+        longest = {one: max(labels, key=len) for one, labels in self._labels.items()}
+        self._outputs = self._prepare([longest[one] for one in self._constraints]).outputs
+
+    def steps(self) -> Steps:
+        kwargs, constraints = self._kwargs, self._constraints
+        templating, as_text = kwargs.get("chat_template_kwargs"), kwargs.get("split_special_tokens")
+        scorer = OptionScorer(
+            self._executor, kwargs.get("eos_token_id"), templating or {}, as_text is not False
+        )
+        fit = [index for index in range(self.size) if not self.row(index).error]
+        options = {constraints[index]: (*self._labels[constraints[index]],) for index in fit}
+        empty = [self._templates[one].for_text("") for one in options]
+        steps, priors = scorer.score(empty, list(options.values()))
+        yield from stage(steps)
+        biases = {
+            labels: (-_PRIOR_EXPONENT * prior.log_softmax(0).clamp(min=-30)).tolist()
+            for labels, prior in zip(options.values(), priors, strict=True)
+        }
+        asked = [options[constraints[index]] for index in fit]
+        prompts = [self._prompts[index] for index in fit]
+        steps, scores = scorer.score(prompts, asked, biases=biases, margin=_MARGIN)
+        yield from stage(steps)
+        self._shares = dict(zip(fit, (one[0] for one in map(ranking, scores, asked)), strict=True))
+        # Writing the best label gives the result its tokens and their log-probabilities.
+        first = (next(iter(self._labels[one])) for one in constraints)
+        call = self._prepare([self._shares.get(at, (label,))[0] for at, label in enumerate(first)])
+        refused = {
+            at: self._outputs.result(at) for at in range(self.size) if at not in self._shares
+        }
+        self._outputs, self._refused = call.outputs, refused
+        yield from call.steps
+
+    def result(self, index: int) -> Result:
+        if index in self._refused:
+            return self._refused[index]
+        result, constraint = self._outputs.result(index), self._constraints[index]
+        if result.error:
+            return result
+        label, share = self._shares[index]
+        option = self._labels[constraint][label]
+        span = Spans(self.row(index).source).find(label if label == option.value else None)
+        result = replace(result, text=option.text, finish="complete")
+        try:
+            value = constraint.outputs.parse_text(option.text)
+        except ConstraintError as error:
+            return replace(result, value=None, error=str(error), fields={})
+        return replace(result, value=value, fields={"": Field(share, False, span)})
+
+    def results(self) -> list[Any]:
+        return grouped(self, self.size, self.size)
+
+    def row(self, index: int) -> RequestRow:
+        return self._outputs.row(index)
+
+    def _prepare(self, labels: list[str]) -> Call:
+        constraints = list(map(self._choice, labels))
+        return self._executor.prepare(self._prompts, constraints, False, **self._kwargs)
+
+    def _compile(self, label: str) -> CompiledConstraint:
+        like = self._constraints[0]
+        settings = like.vocabulary, "llguidance", like.stops, like.width
+        return CompiledConstraint(ChoiceSpec((label,)), *settings)
