@@ -262,6 +262,7 @@ def cite(
 
 
 @pytest.mark.parametrize("style", CALLING)
+@pytest.mark.slow
 def test_every_style_of_call_takes_quotes_alone(style):
     tokenizer = templated(CALLING[style])
     constraint = cg.tool_call([cite], tokenizer, source=SOURCE, tool_choice="required")

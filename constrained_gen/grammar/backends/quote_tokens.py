@@ -9,12 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from constrained_gen.grammar.backends.token_groups import Groups, Spellings, Terms, spellings
-from constrained_gen.schema.regular.stretches import Source, Stretch, after
+from constrained_gen.schema.regular.stretches import Offsets, Source, Stretch, after
 from constrained_gen.schema.regular.terms import EMPTY
 from constrained_gen.vocabulary import Vocabulary, per_vocabulary
 
 Ids = NDArray[np.intp]
-_FEW_PLACES = 24  # past these, it pays to merge the places that go on alike
+_FEW_PLACES = 24  # past these, it pays to step them all at once
 _MARK = ord('"')
 
 
@@ -23,14 +23,20 @@ class QuoteTokens:
 
     def __init__(self, vocabulary: Vocabulary):
         self._spellings = spellings(vocabulary)
-        _, columns = self._spellings.columns
+        by_length, columns = self._spellings.columns
         nodes, levels, count = np.zeros(len(columns[0]), np.int64), [], 1
+        ends = nodes.copy()  # by token
         for column in columns:
             edges, nodes = np.unique(nodes[: len(column)] << 8 | column, return_inverse=True)
             nodes, count = nodes + count, count + len(edges)
+            ends[: len(column)] = nodes
             levels.append(edges)
         # Each is a parent and a byte. The last is past all others, so that no search runs off.
         self._edges = np.concatenate([*levels, [count << 8]])
+        self._parents = np.concatenate([[0], self._edges[:-1] >> 8]).astype(np.int32)
+        order = ends.argsort(kind="stable")
+        self._ids, self._nodes = by_length[: len(ends)][order], ends[order]
+        self._firsts = self._nodes.searchsorted(np.arange(count + 1))  # in those two, by node
         self._depths = np.repeat(np.arange(len(levels) + 1), [1, *map(len, levels)])
         self._closing: dict[int, Any] = {}  # a trie of the tokens' texts up to and with a mark
         for token in self._spellings.quoted_ids.tolist():
@@ -47,15 +53,30 @@ class QuoteTokens:
         nodes = self._deepest(places.source)[offsets]
         lengths = np.minimum(self._depths[nodes], places.lasts[live] - offsets)
         if len(live) > _FEW_PLACES:
-            _, firsts = np.unique(nodes.astype(np.int64) << 32 | lengths, return_index=True)
-            firsts.sort()
-            live, offsets, lengths = live[firsts], offsets[firsts], lengths[firsts]
+            return self._inside_many(live, nodes, lengths)
         found: dict[int, int] = {}
-        data, prefixes_of = places.source.data, self._spellings.prefixes_of
-        for place, at, size in zip(live.tolist(), offsets.tolist(), lengths.tolist(), strict=True):
-            for token in prefixes_of(data[at : at + size]):
-                found.setdefault(token, place)
+        for place, node, size in zip(live.tolist(), nodes.tolist(), lengths.tolist(), strict=True):
+            while node:
+                if self._depths.item(node) <= size:
+                    for index in range(self._firsts.item(node), self._firsts.item(node + 1)):
+                        found.setdefault(self._ids.item(index), place)
+                node = self._parents.item(node)
         return found
+
+    def _inside_many(self, live: Offsets, nodes: Offsets, lengths: Ids) -> dict[int, int]:
+        while len(deep := np.flatnonzero(self._depths[nodes] > lengths)):
+            nodes[deep] = self._parents[nodes[deep]]
+        none = np.iinfo(np.int32).max
+        first = np.full(len(self._parents), none, np.int32)  # the first place, by node
+        np.minimum.at(first, nodes, live)
+        reached = np.flatnonzero(first != none)
+        while len(reached := reached[reached > 0]):
+            parents = self._parents[reached]
+            np.minimum.at(first, parents, first[reached])
+            reached = np.unique(parents)
+        places = first[self._nodes]
+        kept = np.flatnonzero(places != none)
+        return dict(zip(self._ids[kept].tolist(), places[kept].tolist(), strict=True))
 
     def closing(self, stretch: Stretch) -> Iterator[int]:
         """The tokens that end the quote, whatever they hold behind it."""
