@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile -p tests.frozen_heap --ignore tests/notebooks
 
 .PHONY: demo test test-quick test-extended census test-cluster test-notebooks test-transformers4 test-outlines0 lint
 
@@ -7,13 +8,13 @@ demo: .venv/.installed
 	$(BIN)/constrained-gen generate --schema examples/invoice.json - < examples/invoice.txt
 
 test: .venv/.installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile -m "not cluster and not extended" --ignore tests/notebooks
+	$(PYTEST) -m "not cluster and not extended"
 
 test-extended: .venv/.installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile -m "extended and not cluster" --ignore tests/notebooks
+	$(PYTEST) -m "extended and not cluster"
 
 test-quick: .venv/.installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -p tests.quick -q --ignore tests/notebooks
+	$(PYTEST) -p tests.quick -q
 
 census: .venv/.installed-dev
 	$(BIN)/python -m benchmarks.census

@@ -13,3 +13,7 @@ import pytest
 def frozen_heap():
     gc.collect()
     gc.freeze()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's bindings report leaks at exit

@@ -44,6 +44,7 @@ def test_a_batch_gives_what_single_prompts_give(smol, smol_tokenizer):
     assert (smol_tokenizer.padding_side, smol_tokenizer.pad_token) == before
 
 
+@pytest.mark.slow
 def test_an_encoder_decoder():
     name = "google/flan-t5-small"
     model = AutoModelForSeq2SeqLM.from_pretrained(name)

@@ -85,6 +85,7 @@ def test_smolvlm_in_stock_generate(vlm):
     assert constraint.parse(row) == "red"
 
 
+@pytest.mark.extended
 def test_smolvlm_in_our_generate_sees_each_image(vlm):
     prompts = [chat("blue"), f"Look at it closely. {ASK}"]
     images = [None, Image.new("RGB", (64, 64), "red")]

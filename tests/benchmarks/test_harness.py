@@ -49,6 +49,7 @@ def test_rows_that_are_invalid_or_leave_their_document_are_counted(comparison):
     assert (ours.matching_rows, ours.is_correct) == (2, False)
 
 
+@pytest.mark.slow
 def test_every_call_compiles_its_schema_anew_on_the_clock(comparison, monkeypatch):
     seen, compile = [], ConstrainedGen.compile
     monkeypatch.setattr(ConstrainedGen, "compile", lambda *a: seen.append(a[1]) or compile(*a))

@@ -126,7 +126,7 @@ def test_what_cannot_be_written_is_named():
         prompt(templated(only_users), [turn("critic", "Too long"), turn("user", "Hello")])
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_real_templates_lose_nothing():
     templates = from_trl()
     if not templates:

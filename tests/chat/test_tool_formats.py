@@ -78,7 +78,7 @@ def run(tokenizer, constraint, script, function=cg.generate, **options):
     return function(toys.tiny_model(tokenizer), tokenizer, "a", constraint, **options)
 
 
-@pytest.mark.parametrize("kind", ["special", "plain"])
+@pytest.mark.parametrize("kind", ["special", pytest.param("plain", marks=pytest.mark.extended)])
 @styles
 def test_the_templates_calls_pass_the_masks_and_come_back(style, kind):
     tokenizer = templated(CALLING[style], kind)
@@ -109,7 +109,11 @@ def test_arguments_that_break_the_schema_are_refused(style):
 
 @pytest.mark.parametrize(
     ("kind", "family"),
-    [("special", "byte_level"), ("added", "byte_fallback"), ("plain", "byte_level")],
+    [
+        ("special", "byte_level"),
+        pytest.param("added", "byte_fallback", marks=pytest.mark.extended),
+        pytest.param("plain", "byte_level", marks=pytest.mark.extended),
+    ],
 )
 @pytest.mark.parametrize("style", [*STYLED, "numbered"])
 @pytest.mark.slow
@@ -213,7 +217,7 @@ def test_a_format_that_cannot_be_read_back_is_refused(template):
     assert cg.tool_call(TOOLS, templated(template), format="json").tools
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_real_templates():
     templates = from_trl()
     if not templates:

@@ -91,7 +91,14 @@ def outputs(constraint, tokenizer, slacks=(0, 1, 7, 40)):
             yield tokenizer.decode(ids[:-1], clean_up_tokenization_spaces=False)
 
 
-@pytest.mark.parametrize("family", ["byte_level", "byte_fallback", "sentencepiece"])
+@pytest.mark.parametrize(
+    "family",
+    [
+        "byte_level",
+        pytest.param("byte_fallback", marks=pytest.mark.extended),
+        pytest.param("sentencepiece", marks=pytest.mark.extended),
+    ],
+)
 @pytest.mark.parametrize("name", SCHEMAS)
 @pytest.mark.slow
 def test_json_ends_in_time(family, name):

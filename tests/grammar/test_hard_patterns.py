@@ -66,6 +66,7 @@ def test_a_long_list_of_banned_words(tokenizer, engine):
         assert re.fullmatch(pattern, output)
 
 
+@pytest.mark.extended
 def test_many_alternatives_with_a_real_vocabulary(smol_tokenizer):
     groups = [(f"{a}{b}1", f"{b}12") for a, b in ("ab", "bc", "ca")]
     groups += [(r"^\w*$", r"\d\d"), (r"\d\d", "[bc]")]

@@ -113,6 +113,7 @@ def random_grammar(chance):
 
 
 @pytest.mark.filterwarnings("ignore:In the grammar")
+@pytest.mark.slow
 def test_random_grammars(tokenizer):
     chance, compared = random.Random(0), 0
     for grammar in (random_grammar(chance) for _ in range(40)):
@@ -238,6 +239,7 @@ def test_that_dialect_says_that_it_has_no_lazy_repeats(tokenizer):
         cg.lark(r'start: /[*?]\+?\p{L}?/{2} "*?"', tokenizer)
 
 
+@pytest.mark.slow
 def test_deep_and_long_texts(tokenizer):
     constraint = cg.lark('start: "(" start ")" | l\nl: "a" ("," l)?', tokenizer)
     assert constraint.accepts("(" * 1500 + "a," * 1500 + "a" + ")" * 1500)

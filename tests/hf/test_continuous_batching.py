@@ -68,6 +68,7 @@ def preemptions(monkeypatch):
 
 
 @pytest.mark.parametrize("blocks", [64, 10])
+@pytest.mark.slow
 def test_greedy_output_is_that_of_generate(model, tokenizer, preemptions, blocks):
     constraint = cg.json_schema(SCHEMA, tokenizer)
     options = batching(num_blocks=blocks, safety_margin=0.0)
@@ -77,6 +78,7 @@ def test_greedy_output_is_that_of_generate(model, tokenizer, preemptions, blocks
 
 
 @pytest.mark.parametrize("options", [{}, {"per_request_processors": True, "return_logprobs": True}])
+@pytest.mark.slow
 def test_sampling_several_sequences_with_the_mask_before_top_k(model, tokenizer, options):
     sampling = {"do_sample": True, "top_k": 5, "temperature": 2.0, "num_return_sequences": 3}
     constraint = cg.json_schema(SCHEMA, tokenizer)
@@ -87,6 +89,7 @@ def test_sampling_several_sequences_with_the_mask_before_top_k(model, tokenizer,
     assert len({*map(tuple, rows)}) == len(rows) >= len(PROMPTS)
 
 
+@pytest.mark.slow
 def test_the_model_is_left_as_it_was(tokenizer):
     model = toys.tiny_model(tokenizer).train()
     model.set_attn_implementation("eager")
@@ -99,6 +102,7 @@ def test_the_model_is_left_as_it_was(tokenizer):
     assert len(free["req_0"].generated_tokens) == 3
 
 
+@pytest.mark.slow
 def test_an_error_on_its_thread_is_raised(model, tokenizer, monkeypatch):
     def fail(*arguments):
         raise cg.DeadEnd("no token")
@@ -144,6 +148,7 @@ def check_async_batching_or_graphs(model, tokenizer, preemptions, **options):
     assert len(valid_rows(outputs, tokenizer)) >= len(PROMPTS)
 
 
+@pytest.mark.extended
 def test_async_batching_on_simulated_streams(model, tokenizer, preemptions, monkeypatch):
     from transformers.generation.continuous_batching import input_outputs
 

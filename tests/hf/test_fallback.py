@@ -32,6 +32,7 @@ def batches(monkeypatch):
     return seen
 
 
+@pytest.mark.slow
 def test_prompts_of_like_length_go_together_within_the_memory(model, tokenizer, batches):
     expected = one_by_one(model, tokenizer, PROMPTS, SCHEMA, max_new_tokens=60)
     batches.clear()

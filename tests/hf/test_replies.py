@@ -15,7 +15,7 @@ def answer_in(text):
     return text.split("</think>", 1)[1].lstrip() if "</think>" in text[:80] else text
 
 
-@pytest.mark.parametrize("kind", ["special", "plain"])
+@pytest.mark.parametrize("kind", ["special", pytest.param("plain", marks=pytest.mark.extended)])
 @pytest.mark.parametrize("mode", MODES)
 def test_stock_generate(mode, kind):
     tokenizer = tagged(kind)

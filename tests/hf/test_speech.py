@@ -128,6 +128,7 @@ def test_sampling(whisper, processor, keywords):
 
 @pytest.mark.parametrize("budget", [{}, {"max_new_tokens": 500}])
 @pytest.mark.parametrize("text", ["", "some words said before"])
+@pytest.mark.slow
 def test_the_budget_stays_inside_the_table_of_positions(whisper, processor, text, budget):
     constraint = cg.regex("(.{2} ){1,999}END", processor)
     with cg.LLM(whisper, processor) as llm:

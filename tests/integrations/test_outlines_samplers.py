@@ -125,7 +125,7 @@ def test_cpu_and_gpu(devices):
     check_adapter(*devices)
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_no_extra_is_imported():
     code = (
         "import sys, constrained_gen as cg, constrained_gen.integrations.lmfe\n"

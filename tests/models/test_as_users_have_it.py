@@ -69,6 +69,7 @@ def test_lora_as_it_is_switched_off_and_merged(model, options):
     assert fast_tokens(model) == tuned == checked_tokens(model.merge_and_unload())
 
 
+@pytest.mark.slow
 def test_several_adapters_share_no_prefixes(model):
     model = adapted(model, lora())
     model.add_adapter("other", lora())

@@ -7,7 +7,7 @@ import constrained_gen as cg
 GRANITE = "ibm-granite/granite-4.0-350m"
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_granite_4_takes_the_fast_path():
     tokenizer = AutoTokenizer.from_pretrained(GRANITE)
     model = AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.float32)

@@ -151,6 +151,7 @@ def test_a_soft_cap_is_applied_as_the_models_attention_does():
 @pytest.mark.parametrize(
     ("name", "setting"), [("glm_moe_dsa", "index_topk"), ("qwen4_text", "indexer_budget")]
 )
+@pytest.mark.slow
 def test_sparse_attention_is_fast_while_it_skips_nothing(name, setting):
     pytest.importorskip("transformers.models.qwen4")
     # The longest prompt has 76 tokens, and 9 more are read.

@@ -26,7 +26,7 @@ from tests.runtime.cases import (
 )
 
 
-@pytest.fixture(params=["as shipped", "every draft"])
+@pytest.fixture(params=[pytest.param("as shipped", marks=pytest.mark.extended), "every draft"])
 def drafts(request, monkeypatch):
     """Random weights soon teach the proposer to give up, so it is also tried with free drafts."""
     if request.param == "every draft":
@@ -35,7 +35,9 @@ def drafts(request, monkeypatch):
 
 @pytest.mark.usefixtures("drafts")
 @pytest.mark.parametrize("spare", [0, 7, 90])
-@pytest.mark.parametrize("family", ["byte_level", "byte_fallback"])
+@pytest.mark.parametrize(
+    "family", ["byte_level", pytest.param("byte_fallback", marks=pytest.mark.extended)]
+)
 @pytest.mark.parametrize("name", CONSTRAINTS)
 def test_greedy_output_is_that_of_stock_generate(name, family, spare):
     tokenizer = tagged("special", family)
@@ -49,6 +51,7 @@ def test_greedy_output_is_that_of_stock_generate(name, family, spare):
 
 @pytest.mark.usefixtures("drafts")
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_each_kind_of_cache_with_shared_prefixes(tokenizer, kind):
     model = model_of_kind(kind, tokenizer)
     prompts = [text(0, 100) + text(n, 3 + 11 * n) for n in range(1, 6)] + PROMPTS

@@ -59,7 +59,11 @@ def pairs(calls):
 
 @pytest.mark.parametrize(
     ("kind", "family"),
-    [("special", "byte_level"), ("added", "byte_fallback"), ("plain", "byte_level")],
+    [
+        ("special", "byte_level"),
+        pytest.param("added", "byte_fallback", marks=pytest.mark.extended),
+        pytest.param("plain", "byte_level", marks=pytest.mark.extended),
+    ],
 )
 @formats
 @pytest.mark.slow

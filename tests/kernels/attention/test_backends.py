@@ -14,7 +14,7 @@ def test_states_in_torch():
     assert states_come_back("torch")
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_triton_in_its_interpreter():
     process = run_interpreted("tests.kernels.attention.cases")
     assert "all agree" in process.stdout, process.stderr
