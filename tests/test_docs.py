@@ -5,6 +5,7 @@
 
 import io
 import re
+import runpy
 import shlex
 import sys
 from contextlib import redirect_stdout
@@ -75,6 +76,15 @@ def test_the_readme_commands(capsys, monkeypatch, tmp_path):
 def test_a_page_of_examples(page, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     check_examples(page)
+
+
+@pytest.mark.extended
+def test_the_agent_calls_its_tools_and_answers(capsys, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["agent.py"])
+    runpy.run_path(str(ROOT / "examples/agent.py"), run_name="__main__")
+    *calls, answer = capsys.readouterr().out.split("°C\n", 2)
+    assert [call.startswith("get_temperature(") for call in calls] == [True, True]
+    assert "4" in answer and "22" in answer
 
 
 @pytest.mark.parametrize(
