@@ -1,9 +1,10 @@
 """Each notebook runs from top to bottom, and shows what its text says.
 
-`python -m tests.notebooks.test_notebooks` stores fresh outputs in them.
+`python -m tests.notebooks.test_notebooks [NOTEBOOK...]` stores fresh outputs in them.
 """
 
 import re
+import sys
 import tempfile
 from pathlib import Path
 
@@ -16,7 +17,7 @@ NOTEBOOKS = sorted((Path(__file__).parents[2] / "notebooks").glob("*.ipynb"))
 # In this order, among the outputs of each.
 EXPECTED = {
     "quick_start": [
-        r"Order\(customer='Ann", "complete", "closed", "BudgetTooSmall",
+        r"Order\(customer='Ann", r"Raj.*=0.0\d forced=True", "complete", "closed", "BudgetTooSmall",
         r"choice: The Hague\n\S+ Oslo", r"Order\(",
     ],
     "failures_and_fixes": [
@@ -68,7 +69,7 @@ def test_the_stored_outputs_are_whole_and_hold_no_local_path(path):
 
 
 if __name__ == "__main__":
-    for path in NOTEBOOKS:
+    for path in [*map(Path, sys.argv[1:])] or NOTEBOOKS:
         notebook = execute(path)
         # Libraries' warnings and progress bars name local paths.
         for cell in notebook.cells:
