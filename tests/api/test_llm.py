@@ -90,6 +90,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.slow
 def test_a_changed_model_drops_the_cache(tokenizer, change):
     model = family_model("llama", tokenizer)
     with cg.LLM(model, tokenizer) as llm:
@@ -129,6 +130,7 @@ def test_each_adapter_has_its_own_prefixes(tokenizer):
         assert answer(96) == first
 
 
+@pytest.mark.slow
 def test_a_name_a_folder_or_an_adapters_folder(tmp_path, tokenizer):
     model = family_model("llama", tokenizer)
     model.save_pretrained(tmp_path / "base")
@@ -179,6 +181,7 @@ def requests(tokenizer):
 
 
 @pytest.mark.parametrize("caller", ["thread", "task"])
+@pytest.mark.slow
 def test_callers_share_passes_and_keep_their_own_settings(llm, tokenizer, endless, passes, caller):
     work = requests(tokenizer)
     alone = [llm.generate(prompt, constraint, **more) for prompt, constraint, more in work]

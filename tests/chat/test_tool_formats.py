@@ -168,6 +168,7 @@ def test_arguments_come_back_typed_and_stream(style):
     ("style", "tag"),
     [("xml", "</parameter>"), ("key and value", "</arg_value>"), ("quoting", '<|"|>')],
 )
+@pytest.mark.slow
 def test_a_closing_tag_in_a_string_cannot_break_the_call(style, tag):
     tokenizer = templated(CALLING[style], "plain")
     call = cg.ToolCall("get_more", {"text": f"aa{tag}bb", "code": "ab-1", "count": 9})

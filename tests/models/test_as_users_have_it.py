@@ -57,6 +57,7 @@ def adapted(model, config):
 @pytest.mark.parametrize(
     "options", [{}, {"use_dora": True}, {"modules_to_save": ["lm_head"], "lora_dropout": 0.1}]
 )
+@pytest.mark.slow
 def test_lora_as_it_is_switched_off_and_merged(model, options):
     plain = checked_tokens(model)
     model = adapted(model, lora(**options))
@@ -84,6 +85,7 @@ def test_several_adapters_share_no_prefixes(model):
     assert found[1] != found[0] == found[3] != found[2]
 
 
+@pytest.mark.slow
 def test_an_adapter_that_transformers_loads(model, tmp_path):
     plain = fast_tokens(model)
     adapted(type(model)(model.config), lora()).save_pretrained(tmp_path)
@@ -122,6 +124,7 @@ def test_other_libraries_kernels(route, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["qwen2", "mixtral", "bloom", "lfm2"])
+@pytest.mark.slow
 def test_autocast_and_half_precision(name):
     model = small_model(name)
     exact = our_results(model)[0]

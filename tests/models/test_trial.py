@@ -131,6 +131,7 @@ def test_text_on_a_vision_language_model(name):
     checked_tokens(small_model(name, AutoModelForImageTextToText))
 
 
+@pytest.mark.slow
 def test_a_placeholder_in_the_text():
     """Gemma 4 embeds it as padding, which its text model alone would not."""
     pytest.importorskip("transformers.models.gemma4")

@@ -81,6 +81,7 @@ def chat(*parts):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("family", CONFIGS)
+@pytest.mark.slow
 def test_the_image_is_part_of_the_prefix(monkeypatch, family, device):
     if "qwen3_5" not in CONFIG_MAPPING:
         pytest.skip("these configs are those of transformers 5")

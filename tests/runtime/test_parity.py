@@ -70,6 +70,7 @@ def test_each_kind_of_cache_with_shared_prefixes(tokenizer, kind):
         {"do_sample": True, "top_k": 1, "num_return_sequences": 2},
     ],
 )
+@pytest.mark.slow
 def test_settings_mean_the_same(model, tokenizer, options):
     ours, stock = both(model, tokenizer, PROMPTS, NESTED, max_new_tokens=120, **options)
     assert ours == stock
@@ -80,12 +81,14 @@ def test_settings_mean_the_same(model, tokenizer, options):
     [{}, {"temperature": 0.7, "top_p": 0.9, "min_p": 0.01}, {"typical_p": 0.8, "top_k": 0}],
 )
 @pytest.mark.usefixtures("drafts")
+@pytest.mark.slow
 def test_one_sampled_row_draws_the_same_numbers(model, tokenizer, options):
     ours, stock = both(model, tokenizer, "a", NESTED, max_new_tokens=120, do_sample=True, **options)
     assert ours == stock
 
 
 @pytest.mark.usefixtures("drafts")
+@pytest.mark.slow
 def test_sampling_in_a_batch_keeps_the_distribution(model, tokenizer):
     constraint = cg.regex("(yes|no), (1|2), (a|b)", tokenizer)
     options = {"do_sample": True, "top_k": 4, "temperature": 2.0, "num_return_sequences": 1500}

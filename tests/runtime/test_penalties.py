@@ -46,6 +46,7 @@ def test_the_formula(model, tokenizer, options):
 
 
 @pytest.mark.parametrize("more", [{"repetition_penalty": 1.3}, {"do_sample": True}])
+@pytest.mark.slow
 def test_with_drafts_and_a_constraint(model, tokenizer, monkeypatch, more):
     monkeypatch.setattr(ModelRunner, "cost", lambda self, rows, tokens: 1)
     prompts = "a" if "do_sample" in more else PROMPTS

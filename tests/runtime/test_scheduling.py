@@ -105,6 +105,7 @@ def test_a_small_cache_gives_the_same_answers(model, tokenizer, options, preempt
     assert cg.generate(model, tokenizer, prompts, NESTED, **options) == roomy and preempted
 
 
+@pytest.mark.slow
 def test_a_window_frees_its_old_blocks(tokenizer):
     model, prompt = model_of_kind("window", tokenizer), text(0, 900)
     expected = cg.generate(model, tokenizer, prompt, NESTED, max_new_tokens=200, fast=False)
@@ -142,6 +143,7 @@ def test_several_outputs_and_options_read_their_prompt_once(tokenizer, kind, pas
     assert sum(map(sum, passes)) == 76 + 42 + 2 * 6
 
 
+@pytest.mark.slow
 def test_a_seed_fixes_a_rows_answer_whatever_its_batch(model, tokenizer):
     def run(prompts, seed, **more):
         return cg.generate(model, tokenizer, prompts, SCHEMA, do_sample=True, seed=seed, **more)

@@ -120,6 +120,7 @@ PIECES = r"a b z 1 , - - [ [ [^ ] ] \w \d \W \. \- \] \\ \c \h \1 \8 \0 \x \u \A
 PIECES += r" ( ) (?: (?<n> | * + ? . ^ \x61 \u0062 \cJ \141"
 
 
+@pytest.mark.slow
 def test_random_patterns_mean_what_they_mean_to_node(tokenizer):
     draw, pieces = random.Random(0), PIECES.split()
     patterns = ["".join(draw.choices(pieces, k=draw.randint(1, 5))) for _ in range(900)]

@@ -108,6 +108,7 @@ def walker(tokenizer):
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.slow
 def test_pydantic_accepts_all_that_is_admitted(tokenizer, walker, monkeypatch, seed):
     draw, compiled = random.Random(seed), 0
     walker.seed(seed)
