@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
@@ -23,11 +24,21 @@ class Task(NamedTuple):
 
     def specs(self) -> tuple[Spec | None, Thinking | None]:
         """What an answer must fit, and the thinking before it."""
-        from constrained_gen.api.constraint import compiled_of
+        from constrained_gen.api.constraint import Constraint, compiled_of
         from constrained_gen.grammar.structural.spec import ReplySpec
+        from constrained_gen.schema.sources import json_spec
         from constrained_gen.schema.specs import ChoiceSpec
 
         if self.kind == "rank":
             return ChoiceSpec(tuple(self.constraint)), None
+        if not isinstance(self.constraint, Constraint):
+            return json_spec(self.constraint), self.settings.get("thinking")
         spec = compiled_of(self.constraint).spec
         return (spec.answer, spec.thinking) if isinstance(spec, ReplySpec) else (spec, None)
+
+    def json_schema(self) -> Any:
+        """None if an answer is plain text."""
+        from constrained_gen.schema.specs import JsonSpec
+
+        spec = self.specs()[0]
+        return json.loads(spec.schema) if isinstance(spec, JsonSpec) else None

@@ -7,8 +7,10 @@ from contextlib import suppress
 from typing import Any
 
 from constrained_gen.api.builders import json_schema
+from constrained_gen.api.call import Call
 from constrained_gen.api.constraint import Constraint, compiled_of
 from constrained_gen.api.executor import Executor
+from constrained_gen.api.extraction import prepare_extraction
 from constrained_gen.api.ranking import run_ranking
 from constrained_gen.api.waiting import ended_outputs
 from constrained_gen.batch.answer import Answer
@@ -42,17 +44,20 @@ class Worker:
             for name, value in _GREEDY.items()
             if getattr(model.generation_config, name, None) not in (None, value)
         } | task.settings
-        self._least = 1
+        self._health_settings: dict[str, Any] = {}
         if task.kind == "generate":
             self._set_budget(model.generation_config.max_new_tokens)
-        # A chat template that takes no prompt is not the fault of a row.
-        token_ids([Chat(task.prompt("Hello"), {})], tokenizer)
+        # Settings or a chat template that no prompt can pass are not the fault of a row.
+        if task.kind == "rank":
+            token_ids([Chat(task.prompt("Hello"), {})], tokenizer)
+        else:
+            self._prepare({0: "Hello"}, self._settings)
 
     def answers(self, prompts: Mapping[int, Any]) -> Iterator[dict[int, Answer]]:
         """By the number of their row, as they come."""
         usable = {}
         for number, prompt in prompts.items():
-            if fault := _fault(prompt):
+            if fault := _fault(prompt, self._task.kind != "extract"):
                 yield {number: Answer.failed(fault)}
             else:
                 usable[number] = prompt
@@ -61,13 +66,14 @@ class Worker:
 
     def _set_budget(self, of_model: int | None) -> None:
         constraint, given = self._task.constraint, self._task.settings.get("max_new_tokens")
-        constraint.logits_processor(given)  # refuses a budget that no row could meet
+        least = 1
         with suppress(ConstraintError):  # a grammar whose shortest output is unknown
-            self._least = constraint.min_tokens
+            least = constraint.min_tokens
         thinking = compiled_of(constraint).thinking
         default = of_model or DEFAULT_MAX_NEW_TOKENS + ((thinking and thinking.max_tokens) or 0)
-        self._settings["max_new_tokens"] = budget = given or max(default, self._least)
-        self._least = min(self._least, budget)
+        self._settings["max_new_tokens"] = budget = given or max(default, least)
+        if not compiled_of(constraint).has_quotes:  # whose length depends on the prompt
+            self._health_settings = {"max_new_tokens": min(least, budget)}
 
     def _run(self, prompts: dict[int, Any]) -> Iterator[dict[int, Answer]]:
         """What fails the whole call, such as a chat template, is narrowed down to its row."""
@@ -91,7 +97,7 @@ class Worker:
     def _check_health(self) -> None:
         """A lost device fails every row. That must stop the job, so that a resume redoes them."""
         try:
-            list(self._answer({0: "Hello"}, max_new_tokens=self._least))
+            list(self._answer({0: "Hello"}, **self._health_settings))
         except Exception as error:
             raise RuntimeError(
                 f"The model fails on any prompt: {str(error).rstrip('.') or repr(error)}. "
@@ -99,17 +105,21 @@ class Worker:
             ) from error
 
     def _answer(self, prompts: dict[int, Any], **settings: Any) -> Iterator[dict[int, Answer]]:
-        task, numbers = self._task, list(prompts)
-        chats = list(map(task.prompt, prompts.values()))
-        if task.kind == "rank":
-            yield self._ranked(dict(zip(numbers, chats, strict=True)))
+        if self._task.kind == "rank":
+            yield self._ranked({number: self._task.prompt(one) for number, one in prompts.items()})
             return
-        settings = self._settings | settings
-        if settings.get("do_sample"):
-            settings["seed"] = [(settings.get("seed", 0) << 64) + number for number in numbers]
-        call = self._executor.prepare(chats, task.constraint, False, **settings)
+        numbers, call = list(prompts), self._prepare(prompts, self._settings | settings)
         for ended in ended_outputs(call.steps):
             yield {numbers[at]: Answer.of_result(call.outputs.result(at)) for at in ended}
+
+    def _prepare(self, prompts: dict[int, Any], settings: dict[str, Any]) -> Call:
+        task, listed = self._task, list(map(self._task.prompt, prompts.values()))
+        if settings.get("do_sample"):
+            seeds = [(settings.get("seed", 0) << 64) + number for number in prompts]
+            settings = settings | {"seed": seeds}
+        if task.kind == "extract":
+            return prepare_extraction(self._executor, listed, task.constraint, **settings)
+        return self._executor.prepare(listed, task.constraint, False, **settings)
 
     def _ranked(self, chats: dict[int, Any]) -> dict[int, Answer]:
         """`rank` itself reads on past the context of a model with rotary positions."""
@@ -128,12 +138,14 @@ class Worker:
         return too_long | dict(zip(fitting, map(Answer.of_ranking, rankings), strict=True))
 
 
-def _fault(prompt: Any) -> str | None:
+def _fault(prompt: Any, takes_chats: bool) -> str | None:
     if prompt is None or (isinstance(prompt, str) and not prompt.strip()):
         return "The prompt is empty."
     if isinstance(prompt, str):
         whole = is_unicode(prompt)
         return None if whole else "The prompt is not valid Unicode: it holds half a character."
+    if not takes_chats:
+        return "extract takes text, and writes the prompt itself. For chats, use --task generate."
     if isinstance(prompt, list) and {type(message) for message in prompt} == {dict}:
         return None
     return (

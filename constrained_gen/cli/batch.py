@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import json
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
@@ -107,13 +106,11 @@ def _table(args: argparse.Namespace, output: Output) -> Table:
 
 def _layout(task: Task, table: Table) -> Layout:
     from constrained_gen.batch.writing.columns import Layout
-    from constrained_gen.schema.specs import JsonSpec
 
-    spec, thinking = task.specs()
     return Layout(
-        schema=json.loads(spec.schema) if isinstance(spec, JsonSpec) else None,
+        schema=task.json_schema(),
         has_confidence="logprobs" in task.settings,
-        has_reasoning=thinking is not None,
+        has_reasoning=task.specs()[1] is not None or "reason_first" in task.settings,
         options=tuple(task.constraint) if task.kind == "rank" else (),
         is_input_typed=table.is_typed,
     )
@@ -124,6 +121,7 @@ def _fingerprint(args: argparse.Namespace, task: Task) -> dict[str, Any]:
     from constrained_gen.batch import fingerprint
 
     spec, thinking = task.specs()
+    is_default_order = (args.task, args.key_order) == ("generate", "declared")
     checkpoint = [args.model, args.revision] if args.revision else [args.model]
     return {
         "input": fingerprint.of_file(args.input),
@@ -139,8 +137,10 @@ def _fingerprint(args: argparse.Namespace, task: Task) -> dict[str, Any]:
         "--system": args.system,
         "--temperature": args.temperature or None,
         "--seed": (args.temperature and args.seed) or None,
-        "--key-order": None if args.key_order == "declared" else args.key_order,
+        "--key-order": None if is_default_order else args.key_order,
         "--thinking": thinking and [thinking.start, thinking.end, thinking.max_tokens],
+        "--reason-first": args.reason_first,
+        "--examples": args.examples and fingerprint.of_value(task.settings["examples"]),
         "--confidence": task.settings.get("logprobs"),
         "--dtype": args.dtype,
     }

@@ -7,9 +7,9 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from constrained_gen.cli import batch, check, doctor, generate, rank, serve
+from constrained_gen.cli import batch, check, doctor, extract, generate, rank, serve
 
-_COMMANDS = (generate, rank, batch, serve, check, doctor)
+_COMMANDS = (generate, extract, rank, batch, serve, check, doctor)
 
 
 class _Parser(argparse.ArgumentParser):

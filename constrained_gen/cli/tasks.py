@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import math
 import sys
+from pathlib import Path
 from typing import Any
 
 import constrained_gen as cg
@@ -13,9 +14,9 @@ from constrained_gen.cli import schemas
 from constrained_gen.cli.loading import positive
 from constrained_gen.cli.printing import say
 
-KINDS = ("generate", "rank")
+KINDS = ("generate", "extract", "rank")
 
-_WRITING = ("generate",)
+_WRITING = ("generate", "extract")
 
 
 def _temperature(text: str) -> float:
@@ -34,11 +35,14 @@ def _option(kinds: tuple[str, ...], text: str, **keywords: Any) -> tuple[Any, ..
 # By flag: the kinds of task that take it, and the keywords for argparse.
 _CONSTRAINTS = {
     "--schema": _option(_WRITING, schemas.HELP),
-    "--regex": _option(("generate",), "a pattern that the whole answer matches", metavar="R"),
+    "--regex": _option(_WRITING, "a pattern that the whole answer matches", metavar="R"),
     "--choice": _option(KINDS, "the allowed answers", metavar="OPTION", nargs="+", action="extend"),
 }
 _SETTINGS = {
-    "--system": _option(KINDS, "a system message", metavar="TEXT"),
+    "--system": _option(KINDS, "a system message; for extract, the instructions", metavar="TEXT"),
+    "--examples": _option(
+        ("extract",), "a file with the columns text and value", metavar="FILE", type=Path
+    ),
     "--max-new-tokens": _option(_WRITING, "default: 512", metavar="N", type=positive),
     "--temperature": _option(_WRITING, "0 is greedy; more samples", metavar="T", type=_temperature),
     "--seed": _option(_WRITING, "makes sampling repeatable", metavar="N", type=int),
@@ -49,6 +53,9 @@ _SETTINGS = {
     ),
     "--thinking-tags": _option(
         _WRITING, "default: those of the chat template", metavar=("START", "END"), nargs=2
+    ),
+    "--reason-first": _option(
+        _WRITING, "let any model reason for up to N tokens first", metavar="N", type=positive
     ),
     "--confidence": _option(_WRITING, "give each field's confidence", action="store_true"),
 }
@@ -79,6 +86,8 @@ def check(args: argparse.Namespace, positional: str) -> Any:
             args.fail(f"{flag} does not apply to --task {args.task}")
     if args.key_order and args.schema is None:
         args.fail("--key-order needs --schema")
+    if args.reason_first and _thinks(args):
+        args.fail("--reason-first and --thinking both let the model reason; pass only one")
     return given
 
 
@@ -89,31 +98,35 @@ def text_of(args: argparse.Namespace, positional: str) -> str:
 
 def build(args: argparse.Namespace, tokenizer: Any) -> Task:
     """Needs no weights, so that a mistake shows at once."""
+    from constrained_gen.api.constraint import compiled_of
     from constrained_gen.chat.reply_shape import thinking_switches
     from constrained_gen.chat.templates import ChatTemplate
     from constrained_gen.schema.text import distinct_options
 
     template = ChatTemplate(tokenizer)
-    if args.system is not None and template.owner is None:
+    if args.system is not None and template.owner is None and args.task != "extract":
         raise ValueError(
             f"--system needs a chat template, and {args.model} has none. Put it in the prompt."
         )
     if args.task == "rank":
         return Task("rank", distinct_options(args.choice, "rank", ""), {}, args.system)
     thinking = _thinking(args, template)
-    constraint = _constraint(args, tokenizer, thinking)
+    schema = None if args.schema is None else schemas.load(args.schema)
+    constraint = _constraint(args, schema, tokenizer, thinking)
     if args.max_new_tokens:
-        constraint.logits_processor(args.max_new_tokens)  # refuses a budget that is too small
+        compiled_of(constraint).check_budget(args.max_new_tokens)
     settings = {
         "max_new_tokens": args.max_new_tokens,
         "do_sample": None if args.temperature is None else args.temperature > 0,
         "temperature": args.temperature or None,
         "seed": args.seed,
         "logprobs": args.confidence,
+        "reason_first": args.reason_first,
         "chat_template_kwargs": (thinking and thinking_switches(template)) or None,
     }
-    given = {name: value for name, value in settings.items() if value is not None}
-    return Task(args.task, constraint, given, args.system)
+    if args.task == "extract":
+        return _extraction(args, Task("extract", constraint, settings), schema, thinking)
+    return Task("generate", constraint, _given(settings), args.system)
 
 
 def note_idle_seed(task: Task, samples_by_default: bool) -> None:
@@ -121,11 +134,33 @@ def note_idle_seed(task: Task, samples_by_default: bool) -> None:
         say("decoding is greedy, so --seed changes nothing; --temperature turns sampling on")
 
 
+def _extraction(
+    args: argparse.Namespace, task: Task, schema: Any, thinking: cg.Thinking | None
+) -> Task:
+    """A schema stays uncompiled, since `extract` chooses its layout."""
+    from constrained_gen.batch.reading.examples import read_examples
+    from constrained_gen.batch.writing.kinds import of_schema
+
+    settings = task.settings | {"logprobs": True, "instructions": args.system}
+    plain = task.json_schema()
+    if args.examples:
+        are_texts = plain is None or of_schema(plain) == "string"
+        settings["examples"] = read_examples(args.examples, are_texts)
+    if schema is None:
+        return task._replace(settings=_given(settings))
+    settings |= {"key_order": args.key_order, "thinking": thinking}
+    # A file is read here, since other machines may not have it.
+    return Task("extract", plain if isinstance(schema, str) else schema, _given(settings))
+
+
+def _given(settings: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if value is not None}
+
+
 def _constraint(
-    args: argparse.Namespace, tokenizer: Any, thinking: cg.Thinking | None
+    args: argparse.Namespace, schema: Any, tokenizer: Any, thinking: cg.Thinking | None
 ) -> cg.Constraint:
     if args.schema is not None:
-        schema = schemas.load(args.schema)
         order: Any = args.key_order or "declared"
         return cg.json_schema(schema, tokenizer, key_order=order, thinking=thinking)
     if args.regex is not None:
@@ -136,14 +171,18 @@ def _constraint(
 def _thinking(args: argparse.Namespace, template: Any) -> cg.Thinking | None:
     from constrained_gen.chat.reply_shape import shape_of
 
-    if not (args.thinking or args.thinking_tokens or args.thinking_tags):
+    if not _thinks(args):
         return None
     if not (tags := args.thinking_tags or shape_of(template).thinking):
         raise ValueError(
             f"The chat template of {args.model} has no tags for thinking. Name them with "
-            "--thinking-tags START END."
+            "--thinking-tags START END, or use --reason-first N."
         )
     return cg.Thinking(tags[0], tags[1], args.thinking_tokens or cg.Thinking.max_tokens)
+
+
+def _thinks(args: argparse.Namespace) -> bool:
+    return bool(args.thinking or args.thinking_tokens or args.thinking_tags)
 
 
 def _name(flag: str) -> str:

@@ -22,9 +22,10 @@ def before_generate(monkeypatch):
     """Installs a function that sees each window's prompts first, and may raise."""
     real = Executor.prepare
 
-    def install(hook):
+    def install(hook, with_probes=False):
         def prepare(executor, prompts, *args, **kwargs):
-            hook(prompts)
+            if prompts != ["Hello"] or with_probes:
+                hook(prompts)
             return real(executor, prompts, *args, **kwargs)
 
         monkeypatch.setattr(Executor, "prepare", prepare)

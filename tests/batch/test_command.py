@@ -112,7 +112,7 @@ def test_a_lost_device_stops_the_job_and_blames_no_row(job, before_generate, cap
         if job.written():
             raise RuntimeError("CUDA error: unspecified launch failure")
 
-    before_generate(lose)
+    before_generate(lose, with_probes=True)
     assert job.run("--batch-size", 2) == 1
     assert "fails on any prompt: CUDA error" in capsys.readouterr().err
     before_generate(len)

@@ -1,3 +1,4 @@
+import csv
 import json
 import shutil
 import sys
@@ -31,6 +32,12 @@ class Never(Inner):
     @classmethod
     def refuse(cls, value):
         raise ValueError("not today")
+"""
+QUOTED = """
+import pydantic, constrained_gen as cg
+
+class Word(pydantic.BaseModel):
+    word: cg.Quote = pydantic.Field(min_length=2, max_length=3)
 """
 
 
@@ -91,6 +98,46 @@ def test_thinking_and_confidence(run, chat):
     assert line["fields"][""]["confidence"] == pytest.approx(result.fields[""].confidence)
 
 
+def test_extract(run, chat, tmp_path):
+    schema = {"type": "object", "properties": {"n": {"enum": [1, 2]}}, "required": ["n"]}
+    schema["additionalProperties"] = False
+    (tmp_path / "shown.csv").write_text('Text;Value\none;"{""n"": 1}"\n')
+    given = ["--schema", json.dumps(schema), "--system", "Count.", "--examples", "shown.csv"]
+    result = cg.extract(*chat, "two", schema, "Count.", [("one", {"n": 1})])
+    assert run("extract", *given, "two") == result.text
+    rows = write_rows(tmp_path / "in.jsonl", ["two", CHAT])
+    batch = ["batch", rows, "--task", "extract", *given, "--output", "out"]
+    run(*batch, status=3)
+    first, second = read(tmp_path / "out")
+    assert first["value"] == result.value and "takes text" in second["error"]
+    confidence = pytest.approx(result.fields["/n"].confidence, rel=1e-3)
+    assert first["fields"]["/n"]["confidence"] == confidence
+    for content, words in {
+        'text,value\ntwo,{"n": 2}': "another --examples",
+        "text,value\ntwo,n=2": "example 0, has a value that is not JSON",
+        "text,answer\ntwo,2": "the columns 'text' and 'value'",
+        "prompt,value\ntwo,2": "the columns 'text' and 'value'",
+    }.items():
+        (tmp_path / "shown.csv").write_text(content)
+        assert words in run(*batch, status=1)
+    (tmp_path / "shown.csv").write_text('text,value\ntwo,{"n": 3}')
+    assert "does not fit the schema" in run(*batch, "--output", "other", status=1)
+
+
+@pytest.mark.parametrize(
+    "constraint", [["--choice", "1", "no"], ["--schema", '{"enum": ["1", "no"]}']], ids=range(2)
+)
+def test_extracting_a_label_after_reasoning(run, tmp_path, constraint):
+    (tmp_path / "shown.csv").write_text("text,value\none,1\n")
+    given = [*constraint, "--examples", "shown.csv"]
+    line = json.loads(run("extract", *given, "--confidence", "hi"))
+    assert line["value"] in ("1", "no") and 0.5 <= line["fields"][""]["confidence"] <= 1
+    rows = write_rows(tmp_path / "in.jsonl", ["hi"])
+    run("batch", rows, "--task=extract", *given, "--reason-first=3", "--output=out.csv")
+    (row,) = csv.DictReader((tmp_path / "out.csv").read_text("utf-8-sig").splitlines(True))
+    assert row["value"] in ("1", "no") and row["reasoning"] and float(row["confidence"]) > 0
+
+
 def test_key_order_and_dtype_reach_the_model(run, monkeypatch):
     def prepare(executor, prompt, constraint, *more, **settings):
         raise ValueError((executor.model.dtype, constraint.accepts('{"b":1,"a":1}')))
@@ -117,6 +164,16 @@ def test_a_class_as_the_schema(run, tmp_path):
     }.items():
         assert words in run("generate", "--schema", name, "hi", status=1)
     assert main(["check", "types.py:Outer"]) == 0
+
+
+def test_quotes_come_from_each_row(run, tmp_path):
+    (tmp_path / "quoted.py").write_text(QUOTED)
+    rows = write_rows(tmp_path / "in.jsonl", ["yes or no", "the year", "a"])
+    given = ["--schema", "quoted.py:Word", "--system", "Be brief.", "--max-new-tokens", 40]
+    run("batch", rows, *given, "--output", "out", status=3)
+    *found, short = read(tmp_path / "out")
+    assert all(line["value"]["word"] in line["input"]["prompt"] for line in found)
+    assert short["finish"] == "failed"
 
 
 def test_a_lora_folder(run, chat, folder, tmp_path):
@@ -149,6 +206,8 @@ def test_what_the_model_lacks_is_named(run, tokenizer, tmp_path):
     [
         ("generate --regex a --key-order any hi", "needs --schema"),
         ("generate --regex a --temperature nan hi", "0 or more"),
+        ("extract --regex a --thinking --reason-first 9 hi", "only one"),
+        ("batch in --output out --regex a --examples e", "--examples does not apply"),
         ("rank --choice a b --temperature 1 hi", "unrecognized"),
         ("batch in --output out --task rank --regex a", "--regex does not apply"),
         ("batch in --output out --task rank --choice a b --seed 0", "--seed does not apply"),

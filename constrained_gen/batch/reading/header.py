@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from constrained_gen.batch.reading.prompts import folded, listed, no_such_column
+from constrained_gen.batch.reading.prompts import NoSuchColumn, folded, listed
 from constrained_gen.batch.reading.source import ReadOptions
 
 SEARCHED_LINES = 100
@@ -60,7 +60,7 @@ def find_header(
         if widest is None or not widest.width:
             raise ValueError(f"{path} has no rows. Give a file with prompts.")
         missing = next(name for name in wanted if not widest.has([name]))
-        raise no_such_column(path, missing, widest.names)
+        raise NoSuchColumn(path, missing, widest.names)
     header = found[0]
     for rival in () if options.as_version_1 else found[1:]:
         if rival.end == header.end and rival.width > 1 and rival.cells != header.cells:

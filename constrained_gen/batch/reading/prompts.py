@@ -56,11 +56,12 @@ def listed(names: Iterable[str]) -> str:
     return ", ".join(shown[:20]) + ", ..." * (len(shown) > 20)
 
 
-def no_such_column(path: Path | str, wanted: str, names: Iterable[str]) -> ValueError:
-    return ValueError(
-        f"{path} has no column {wanted!r}; it has {listed(names) or 'none'}. Name the prompt's "
-        "column with --column or --template (where {{ and }} are braces), or add a header."
-    )
+class NoSuchColumn(ValueError):
+    def __init__(self, path: Path | str, wanted: str, names: Iterable[str]):
+        super().__init__(
+            f"{path} has no column {wanted!r}; it has {listed(names) or 'none'}. Name the prompt's "
+            "column with --column or --template (where {{ and }} are braces), or add a header."
+        )
 
 
 def named_twice(path: Path | str, names: list[str]) -> ValueError:

@@ -117,7 +117,7 @@ class Table:
         if missing and sample.error and not sample.cells:
             raise ValueError(f"No row of {self.path} can be read. {sample.error}")
         if missing:
-            raise prompts.no_such_column(self.path, missing[0], sample.cells)
+            raise prompts.NoSuchColumn(self.path, missing[0], sample.cells)
         return count
 
     def _stamp(self) -> tuple[int, int]:
