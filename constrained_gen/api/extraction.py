@@ -31,6 +31,7 @@ from constrained_gen.runtime.driver import Job
 from constrained_gen.schema.grounding import copied_fields
 from constrained_gen.schema.outline import Outline, closed
 from constrained_gen.schema.specs import JsonSpec
+from constrained_gen.schema.text import is_unicode
 
 _SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "min_p", "generation_config")
 _SHARED = ("guard_kernels", "fast", "eos_token_id", "split_special_tokens")
@@ -303,6 +304,8 @@ def _texts(texts: Any) -> list[str]:
                 f"Text {index} is {type(text).__name__}. extract() takes a text or a list of "
                 "them, and writes the prompt itself. For chat messages, use generate()."
             )
+        if not is_unicode(text):
+            raise ValueError(f"Text {index} holds half a character. Decode its file as UTF-8.")
     return listed
 
 

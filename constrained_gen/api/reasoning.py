@@ -83,10 +83,11 @@ class DraftedCall:
             return compiled_of(build(None, tokenizer, settings.model, eos, None, None, shown))
 
         drafting = {name: value for name, value in kwargs.items() if name not in _FOR_THE_ANSWER}
-        drafting |= {"max_new_tokens": limit + 1}  # with EOS
         if self._samples < self._request.copies or settings.value("num_beams"):
             drafting |= {"num_beams": 1, "num_return_sequences": self._samples}
         texts: Constraints = [free(one if one and one.calling else None) for one in constraints]
+        # EOS, and the tags that some templates put around a reply, do not count.
+        drafting["max_new_tokens"] = limit + max(one.min_tokens() for one in {*texts} if one)
         self._drafting = start(prompts, texts, drafting)[1]
         self._drafts: list[Result] = []
 

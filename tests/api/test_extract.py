@@ -168,6 +168,18 @@ def test_a_text_past_the_context_fails_alone(schema):
     assert long.value is None and "no room" in long.error
 
 
+@pytest.mark.extended
+@pytest.mark.parametrize("name", ["gptoss", "qwen3_5_think", "gemma3", "mistral", "llama3_2"])
+def test_real_chat_templates(name):
+    if name not in (found := templates.from_trl()):
+        pytest.skip("needs trl")
+    tokenizer = toys.byte_level()
+    tokenizer.chat_template = found[name]
+    with cg.LLM(toys.tiny_model(tokenizer), tokenizer) as llm:
+        assert isinstance(llm.extract("hi", datetime.date).value, datetime.date)
+        assert isinstance(llm.extract("hi", int, reason_first=3, max_new_tokens=4).value, int)
+
+
 @pytest.mark.parametrize(
     "settings",
     [{}, {"temperature": 1.5, "seed": 1}, {"reason_first": 5}, {"num_beams": 2}, {"fast": False}],
@@ -197,6 +209,7 @@ def test_every_entry_point_gives_the_same(random_llm, model, tokenizer):
     ("given", "error", "words"),
     [
         ({"texts": [{"role": "user", "content": "hi"}]}, TypeError, "use generate"),
+        ({"texts": ["fine", "\ud800"]}, ValueError, "Text 1 holds half"),
         ({"schema": None}, TypeError, "needs a schema"),
         ({"examples": ("text", {"title": "x"})}, TypeError, "pairs"),
         ({"examples": [("text", {"salary": "much"})]}, ValueError, "example 0 does not fit"),
