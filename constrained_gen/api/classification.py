@@ -8,6 +8,8 @@ from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
 
+import torch
+
 from constrained_gen.api.call import Call, Steps, grouped, stage
 from constrained_gen.api.executor import Executor
 from constrained_gen.api.fields import Spans
@@ -23,6 +25,7 @@ from constrained_gen.schema.specs import ChoiceSpec, JsonSpec
 
 # A model favours some labels whatever the text says. Dividing by all of that overshoots.
 _PRIOR_EXPONENT = 0.5
+_CONTENT_FREE = "", "N/A"
 _MARGIN = 6  # an option this far behind the best has a share under 0.3%
 # With any other keyword, such as sampling, the caller asks for token-by-token decoding.
 _KEYWORDS = {"logprobs", "top_logprobs", "source", "seed", "max_new_tokens", "guard_kernels"}
@@ -82,13 +85,13 @@ class Classification:
         )
         fit = [index for index in range(self.size) if not self.row(index).error]
         options = {constraints[index]: (*self._labels[constraints[index]],) for index in fit}
-        empty = [self._templates[one].for_text("") for one in options]
-        steps, priors = scorer.score(empty, list(options.values()))
-        yield from stage(steps)
-        biases = {
-            labels: (-_PRIOR_EXPONENT * prior.log_softmax(0).clamp(min=-30)).tolist()
-            for labels, prior in zip(options.values(), priors, strict=True)
-        }
+        biases = {}
+        for constraint, labels in options.items():
+            empty = list(map(self._templates[constraint].for_text, _CONTENT_FREE))
+            steps, priors = scorer.score(empty, [labels] * len(empty))
+            yield from stage(steps)
+            prior = torch.stack(priors).softmax(1).mean(0).clamp(min=1e-13)
+            biases[labels] = (-_PRIOR_EXPONENT * prior.log()).tolist()
         asked = [options[constraints[index]] for index in fit]
         prompts = [self._prompts[index] for index in fit]
         steps, scores = scorer.score(prompts, asked, biases=biases, margin=_MARGIN)

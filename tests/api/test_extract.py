@@ -129,7 +129,7 @@ def test_no_change_is_kept_that_breaks_the_schema():
 
 def test_a_choice_is_decided_by_whole_options_and_corrected_for_the_models_leaning():
     def script(prompt):
-        if "Text: \n" in prompt:
+        if "Meow" not in prompt:
             return {"cat": 0.01, "car": 0.01, "dog": 0.98}
         return {"cat": 0.25, "car": 0.2, "dog": 0.55}
 
@@ -144,10 +144,11 @@ def test_options_that_are_not_read_do_not_change_the_choice(random_llm):
     options, texts = [f"{a}{b} x" for a in "abcde" for b in "12345"], ["one", "two", "and three"]
     constraint = cg.choice(options, random_llm.tokenizer)
     head = "\n".join(["Classify the text. Answer with one of these labels:", *options])
-    prior, *ranked = random_llm.rank([f"{head}\n\nText: {text}" for text in ["", *texts]], options)
+    prompts = [f"{head}\n\nText: {text}" for text in ["", "N/A", *texts]]
+    empty, other, *ranked = map(dict, random_llm.rank(prompts, options))
     for result, shares in zip(random_llm.extract(texts, constraint), ranked, strict=True):
-        best = max(shares, key=lambda pair: pair[1] / max(dict(prior)[pair[0]], 1e-13) ** 0.5)
-        assert result.value == best[0]
+        best = max(options, key=lambda one: shares[one] / (empty[one] + other[one]) ** 0.5)
+        assert result.value == best
 
 
 def test_the_prompt_has_what_texts_share_first():

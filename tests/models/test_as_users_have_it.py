@@ -155,11 +155,13 @@ def test_torch_compile(model, how):
 
 
 @pytest.mark.parametrize("bits", [4, 8])
-def test_bitsandbytes(model, bits, tmp_path):
+def test_bitsandbytes(bits, tmp_path):
     pytest.importorskip("bitsandbytes")
     from transformers import BitsAndBytesConfig
 
-    model.save_pretrained(tmp_path)
+    # On a CPU with bfloat16 instructions, bitsandbytes needs widths that are multiples of 64.
+    layers = {"num_hidden_layers": 2, "layer_types": ["full_attention"] * 2}
+    small_model("qwen2", intermediate_size=128, **layers).save_pretrained(tmp_path)
     # With a threshold, which features stay unquantised depends on the other tokens of a pass.
     config = BitsAndBytesConfig(**{f"load_in_{bits}bit": True}, llm_int8_threshold=0.0)
     options = {"quantization_config": config, "device_map": "cpu", "dtype": torch.float32}
