@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import atexit
 import gc
 import math
 import os
@@ -92,6 +93,7 @@ def run(args: argparse.Namespace) -> int:
         # Those about a client's schema would fill the log, and Python remembers each text.
         warnings.simplefilter("ignore", UserWarning)
         gc.freeze()  # or each full collection would walk all of torch and transformers
+        atexit.register(gc.unfreeze)  # or Triton reports leaks
         # uvicorn lets requests end, and then raises the signal once more.
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
         listener.listen(socket.SOMAXCONN)

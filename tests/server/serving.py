@@ -13,6 +13,7 @@ import constrained_gen as cg
 from constrained_gen.runtime import sampler, verifier
 from constrained_gen.server import create_app
 from tests import toys
+from tests.test_docs import ROOT, blocks
 
 HELLO = [{"role": "user", "content": "Hello"}]
 PATH = "/v1/chat/completions"
@@ -74,6 +75,12 @@ def on_loopback(tokenizer, model=None, **options):
         finally:
             server.should_exit = True
             thread.join()
+
+
+def example(word):
+    """The one block of docs/server.md that has the word, and that needs a server or a cluster."""
+    (code,) = (one for one in blocks(ROOT / "docs/server.md", "python no-run") if word in one)
+    return code
 
 
 def wait_until(condition):

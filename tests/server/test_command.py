@@ -49,7 +49,8 @@ def test_it_serves_on_loopback_and_sigterm_lets_requests_end(tmp_path, chat_toke
             process.send_signal(signal.SIGTERM)
             chunks += stream
             assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == "Q" * 1500
-            assert process.wait(120) == 0 and "Traceback" not in process.stderr.read()
+            assert process.wait(120) == 0
+            assert all(line.startswith("INFO") for line in process.stderr)
             wait_until(lambda: not any(one.is_running() for one in helpers))
         finally:
             process.kill()
