@@ -44,7 +44,16 @@ def parts_at_a_tie(model, sequence, expected):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    "kind",
+    [
+        # Between them, these two have full, windowed and recurrent layers.
+        kind
+        if kind in ("hybrid", "convolution")
+        else pytest.param(kind, marks=pytest.mark.extended)
+        for kind in KINDS
+    ],
+)
 def test_random_arrivals_cancellations_and_tiny_caches(tokenizer, kind, device, preempted):
     model = model_of_kind(kind, tokenizer).to(device)
     runner, eos = runner_for(inspect_model(model)), tokenizer.eos_token_id
