@@ -20,7 +20,7 @@ census: .venv/.installed-dev
 	$(BIN)/python -m benchmarks.census
 
 test-cluster: .venv/.installed-dev
-	$(BIN)/python -m pytest -m cluster tests/batch
+	$(BIN)/python -m pytest -m cluster tests/batch tests/server
 
 test-notebooks: .venv/.installed-dev
 	$(BIN)/python -m pytest tests/notebooks
