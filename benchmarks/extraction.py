@@ -1,4 +1,4 @@
-"""`cg.generate` against unconstrained `generate` of the same length, on real weights.
+"""`cg.generate` against `generate`, unconstrained and with xgrammar, on real weights.
 
     python -m benchmarks.extraction
 
@@ -19,9 +19,16 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import constrained_gen as cg
 from benchmarks.harness.clocks import timed
 from benchmarks.harness.documents import CITIES, NAMES, NOUNS, TEXT, record
+from benchmarks.harness.libraries import XGrammar
 from benchmarks.harness.report import environment, table
 
 TARGET = 1.2
+PATHS = [
+    "`generate`, no constraint",
+    "`generate` with xgrammar",
+    "`cg.generate(fast=False)`",
+    "`cg.generate`",
+]
 SCHEMA = record(
     customer_name=TEXT,
     city=TEXT,
@@ -56,36 +63,40 @@ def main():
     model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=arguments.dtype).to(device)
     ours = partial(cg.generate, model, tokenizer, constraint=SCHEMA, max_new_tokens=200)
 
-    def unconstrained(prompt, count):
+    def stock(prompt, **settings):
         chat = [{"role": "user", "content": prompt}]
         inputs = tokenizer.apply_chat_template(
             chat, add_generation_prompt=True, return_tensors="pt", return_dict=True
         )
-        return model.generate(**inputs.to(device), min_new_tokens=count, max_new_tokens=count)
+        return model.generate(**inputs.to(device), **settings)[0, inputs["input_ids"].shape[1] :]
 
-    calls, same = [], 0
+    def with_xgrammar(prompt):
+        processors = peer.processors([peer.compile(json.dumps(SCHEMA))])
+        return stock(prompt, logits_processor=processors, max_new_tokens=200)
+
+    peer, calls, same = XGrammar(model, tokenizer), [], 0
     for _, prompt in zip(range(1 + arguments.prompts), orders(0), strict=False):
         result, fast = timed(device, partial(ours, prompt))
-        other, stock = timed(device, partial(ours, prompt, fast=False))
-        _, free = timed(device, partial(unconstrained, prompt, len(result.token_ids)))
+        other, slow = timed(device, partial(ours, prompt, fast=False))
+        count = len(result.token_ids)
+        _, free = timed(device, partial(stock, prompt, min_new_tokens=count, max_new_tokens=count))
+        ids, masked = timed(device, partial(with_xgrammar, prompt))
         jsonschema.validate(json.loads(result.text), SCHEMA)
         same += result.token_ids == other.token_ids
-        calls.append((len(result.token_ids), free, stock, fast))
+        calls.append(
+            [(count, free), (len(ids), masked), (len(other.token_ids), slow), (count, fast)]
+        )
 
-    tokens, *seconds = map(sum, zip(*calls[1:], strict=True))
-    names = ["`generate`, no constraint", "`cg.generate(fast=False)`", "`cg.generate`"]
+    rates = [tokens / seconds for tokens, seconds in torch.tensor(calls[1:]).sum(0).tolist()]
     rows = [
-        {
-            "Path": name,
-            "Tokens/s": f"{tokens / own:.1f}",
-            "Against none": f"{seconds[0] / own:.2f}×",
-        }
-        for name, own in zip(names, seconds, strict=True)
+        {"Path": name, "Tokens/s": f"{rate:.1f}", "Relative speed": f"{rate / rates[0]:.2f}×"}
+        for name, rate in zip(PATHS, rates, strict=True)
     ]
-    print(f"{environment(device, ['transformers'])}; {arguments.dtype}\n\n{table(rows)}")
+    libraries = environment(device, ["transformers", "xgrammar"])
+    print(f"{libraries}; {arguments.dtype}\n\n{table(rows)}")
     print(f"{same} of {len(calls)} outputs are those of stock generate. Path: {result.path}.")
     exact = same == len(calls) or arguments.dtype != "float32"
-    sys.exit(not exact or seconds[0] / seconds[2] < TARGET)
+    sys.exit(not exact or rates[-1] / rates[0] < TARGET)
 
 
 if __name__ == "__main__":

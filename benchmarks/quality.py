@@ -10,6 +10,7 @@ import argparse
 import asyncio
 import json
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -53,7 +54,7 @@ def scored(is_right, confidence=None, group=""):
     return {"counts": [is_right, 1, 1], "fields": fields, "group": group}
 
 
-def snips(llm, method, others, items, shots=0):
+def snips(llm, method, others, items, shots=0, listing="schema"):
     groups, pool = tasks.by_group(items), tasks.by_group(others)
     items = [item for some in groups.values() for item in some]
     examples = {name: [(one["text"], one["answer"]) for one in pool[name][:shots]] for name in pool}
@@ -71,8 +72,11 @@ def snips(llm, method, others, items, shots=0):
         return [result for some in await asyncio.gather(*calls) for result in some]
 
     def chat(item):
-        system = f"{COPY}\n\nJSON schema:\n{json.dumps(schemas[item['group']])}"
-        turns = [{"role": "system", "content": system}]
+        listings = {
+            "schema": f"JSON schema:\n{json.dumps(schemas[item['group']])}",
+            "keys": f"The fields are: {', '.join(item['slots'])}. Answer with one JSON object.",
+        }
+        turns = [{"role": "system", "content": f"{COPY}\n\n{listings[listing]}"}]
         for text, answer in examples[item["group"]]:
             reply = json.dumps(dict(sorted(answer.items(), key=lambda pair: text.find(pair[1]))))
             turns += [{"role": "user", "content": text}, {"role": "assistant", "content": reply}]
@@ -168,7 +172,7 @@ def bfcl(llm, method, others, items):
 
 TASKS = {
     "snips": snips,
-    "snips-8": lambda *given: snips(*given, shots=8),
+    "snips-8": partial(snips, shots=8),
     "banking77": banking77,
     "gsm8k": gsm8k,
     "bfcl": bfcl,
@@ -176,7 +180,7 @@ TASKS = {
 
 
 def run(arguments):
-    model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.bfloat16)
+    model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=arguments.dtype)
     llm = cg.LLM(model.to(arguments.device), AutoTokenizer.from_pretrained(arguments.model))
     print(environment(arguments.device, ["transformers", "llguidance", "xgrammar"]))
     for task in arguments.tasks:
@@ -185,11 +189,12 @@ def run(arguments):
         if task == "bfcl" and arguments.items:
             groups = tasks.by_group(items).values()
             items = [item for some in groups for item in some[: arguments.items // len(groups)]]
+        options = {"listing": arguments.listing} if task.startswith("snips") else {}
         for method in arguments.methods:
             llm.reset_cache()
             clock = time.process_time if arguments.device.type == "cpu" else time.perf_counter
             start = clock()
-            scores = list(TASKS[task](llm, method, others, items[: arguments.items]))
+            scores = list(TASKS[task](llm, method, others, items[: arguments.items], **options))
             record = {"model": arguments.model, "task": task, "method": method, "items": scores}
             record["seconds"] = (clock() - start) / len(scores)
             with arguments.results.open("a", encoding="utf-8") as file:
@@ -245,6 +250,8 @@ def main():
     add("results", type=Path, help="a file to add to")
     add("--model", default="ibm-granite/granite-4.0-350m")
     add("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
+    add("--dtype", default="float32")
+    add("--listing", choices=["schema", "keys"], default="schema", help="in peers' Snips prompts")
     add("--tasks", choices=TASKS, nargs="+", default=list(TASKS))
     add("--methods", choices=METHODS, nargs="+", default=list(METHODS))
     add("--items", type=int, help="at most this many of each task")
