@@ -20,6 +20,7 @@ from constrained_gen.vocabulary import head_width
 # What one forward pass may hold: logits and copies of the prompt's cache, and tokens to work on.
 PASS_BYTES = 256 * 2**20
 PASS_TOKENS = 2048
+_BY_WHOLE_TEXT = "ALORA", "XLORA"  # adapters that choose their weights by it, padding included
 
 
 def log_probabilities(
@@ -38,9 +39,11 @@ def log_probabilities(
         totals = torch.empty(len(rows), dtype=torch.float64)
         # Longest first: little padding, and a lack of memory shows at once.
         pending = sorted(range(len(rows)), key=lambda index: -len(rows[index]))
-        most = len(rows)
+        most, is_padded = len(rows), adapter_kind(model) not in _BY_WHOLE_TEXT
         while pending:
             batch = pending[: min(most, reader.rows_per_pass(len(rows[pending[0]])))]
+            if not is_padded:
+                batch = [index for index in batch if len(rows[index]) == len(rows[batch[0]])]
             try:
                 totals[batch] = _score(reader, [rows[index] for index in batch], list(eos))
             except torch.cuda.OutOfMemoryError:
@@ -103,8 +106,7 @@ def _read(model: Any, prompt: list[int]) -> _Reader:
     name = cache_keyword(model)
     # A recurrent state may take only one token at a time, or live in the model's own modules.
     is_stateful = getattr(model, "_is_stateful", False)
-    # These adapters choose their weights by the whole text.
-    if name is not None and not is_stateful and kind not in ("ALORA", "XLORA"):
+    if name is not None and not is_stateful and kind not in _BY_WHOLE_TEXT:
         output = model(input_ids=ids, use_cache=True, return_dict=True, **_last(model, 1))
         if _is_plain(output.get(name)):
             # The cache holds the virtual tokens, which PEFT would put in again at every pass.
