@@ -1,6 +1,6 @@
 """Whole jobs on the runtime, timed as a user runs them: from text and a schema to parsed values.
 
-    python -m benchmarks.jobs documents small-cache tenfold turn    # on a GPU
+    python -m benchmarks.jobs documents small-cache tenfold turn labels    # on a GPU
     python -m benchmarks.jobs shared --device cpu
 
 Each round has new texts and a schema that no cache has seen. A first call, which records the CUDA
@@ -187,6 +187,32 @@ def turn_case(arguments):
         return [{"An agent's turn": name, **turns(way)} for name, way in ways.items()]
 
 
+def labels_case(arguments):
+    """77 labels for texts behind one instruction, and a prefill of as many distinct tokens."""
+    tokenizer, device = load_tokenizer(arguments.tokenizer), arguments.device
+    model, seconds = random_model(arguments.shape, tokenizer, device), {}
+    encode = partial(tokenizer.encode, add_special_tokens=False)
+    for seed in range(1 + arguments.rounds):
+        rng, labels = random.Random(seed), {}
+        while len(labels) < 77:
+            labels[sources.words(rng, rng.randint(2, 4)).replace(" ", "_")] = None
+        head = "\n".join(["Classify the text. Answer with one of these labels:", *labels])
+        prompts = [f"{head}\n\n{sources.words(rng, 14)}\n" for _ in range(arguments.texts)]
+        rows = map(encode, labels)
+        distinct = len({tuple(row[: end + 1]) for row in rows for end in range(len(row))})
+        longer = [prompt + "order" + " order" * (distinct - 1) for prompt in prompts]
+        for name, way in {
+            "Prefill": partial(cg.generate, model, tokenizer, longer, None, max_new_tokens=1),
+            "`cg.rank`": partial(cg.rank, model, tokenizer, prompts, list(labels)),
+        }.items():
+            seconds.setdefault(name, []).append(timed(device, way)[1])
+    medians = {name: median(some[1:]) for name, some in seconds.items()}
+    return [
+        {"Case": name, "Seconds": f"{own:.2f}", "Ratio": f"{own / medians['Prefill']:.2f}"}
+        for name, own in medians.items()
+    ]
+
+
 def shared_case(arguments):
     """Real weights, not steered: 16 rows behind 600 shared tokens, and the two parts apart."""
     tokenizer = AutoTokenizer.from_pretrained(REAL_MODEL)
@@ -238,11 +264,13 @@ def shared_case(arguments):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     add = parser.add_argument
-    add("cases", nargs="+", choices=["documents", "small-cache", "tenfold", "turn", "shared"])
+    others = {"turn": turn_case, "labels": labels_case, "shared": shared_case}
+    add("cases", nargs="+", choices=["documents", "small-cache", "tenfold", *others])
     add("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
     add("--shape", choices=SHAPES, default="llama-1b")
     add("--tokenizer", help="a folder or a Hub name; default: Llama 3's, from llama-models")
     add("--rows", type=positive, default=512)
+    add("--texts", type=positive, default=1000, help="to give labels to")
     add("--rounds", type=positive, default=3)
     add("--peers", nargs="*", default=[], choices=["xgrammar", "continuous", "continuous-graphs"])
     arguments = parser.parse_args()
@@ -251,7 +279,7 @@ def main():
     print(environment(arguments.device, ["transformers", "llguidance", "xgrammar"]), end="\n\n")
     if {"documents", "small-cache", "tenfold"} & set(arguments.cases):
         print(table(document_cases(arguments)), flush=True)
-    for name, case in {"turn": turn_case, "shared": shared_case}.items():
+    for name, case in others.items():
         if name in arguments.cases:
             print(table(case(arguments)), flush=True)
 

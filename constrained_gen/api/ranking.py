@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
+from itertools import accumulate
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from constrained_gen.api.call import Steps
@@ -120,8 +123,8 @@ class OptionScorer(NamedTuple):
                 added = zip(found, biases[texts] if biases else [0.0] * len(texts), strict=True)
                 pairs = [(row, bias) for some, bias in added for row in some]
                 rows = [row for row, _ in pairs]
-                counts, longest = list(map(len, found)), max(map(len, rows))
-                return _Spelt(rows, [bias for _, bias in pairs], counts, longest)
+                starts = list(accumulate(map(len, found[:-1]), initial=0))
+                return _Spelt(rows, [bias for _, bias in pairs], starts, max(map(len, rows)))
 
             # Everything is checked before the first forward pass.
             work: list[tuple[list[int], _Spelt]] = []
@@ -150,7 +153,8 @@ class OptionScorer(NamedTuple):
             for total, (_, one) in zip(totals, work, strict=True):
                 if margin:
                     total = total.masked_fill(total <= total.max() - margin, -torch.inf)
-                scores.append(torch.stack([part.logsumexp(0) for part in total.split(one.counts)]))
+                with np.errstate(invalid="ignore"):  # `ranking` reports NaN
+                    scores.append(torch.tensor(np.logaddexp.reduceat(total.numpy(), one.starts)))
 
         return steps(), scores
 
@@ -158,7 +162,7 @@ class OptionScorer(NamedTuple):
 class _Spelt(NamedTuple):
     rows: list[list[int]]
     biases: list[float]  # of each row
-    counts: list[int]  # of each option's rows
+    starts: list[int]  # of each option's rows
     longest: int
 
 
@@ -187,4 +191,14 @@ def _check_fit(settings: Settings, index: int, prompt: list[int], longest: int) 
         raise ValueError(
             f"The longest option has {longest} tokens, and the model has positions for {room} "
             f"after prompt {index}. Shorten the prompt or the option."
+        )
+    if (
+        room is None
+        and settings.context
+        and settings.decoder_length(len(prompt)) + longest > settings.context
+    ):
+        warnings.warn(
+            f"A prompt and its longest option exceed the model's context of {settings.context:,} "
+            "tokens, so its ranking is unreliable. Shorten the prompt.",
+            stacklevel=5,
         )

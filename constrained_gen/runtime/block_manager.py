@@ -108,6 +108,7 @@ class BlockManager:
         self._states = BlockPool(ZERO_STATE + 1, size.state_slots) if layout.states else None
         self._promised: set[bytes] = set()  # snapshots that a running sequence will take
         self._taken: list[tuple[Sequence, int, bytes, int]] = []  # in the batch being scheduled
+        self._forked: list[tuple[BlockPool, list[int]]] = []  # for the batch being scheduled
         self._wanted: Counter[bytes] = Counter()  # the blocks of waiting prompts, if recurrent
 
     @property
@@ -174,6 +175,26 @@ class BlockManager:
             table.extend([pool.allocate() for _ in range(more)])
         return min(count, (have + more) * BLOCK_SIZE - sequence.computed)
 
+    def fork(self, sequence: Sequence, count: int) -> tuple[list[array[int]], int] | None:
+        """Tables and a state slot, for this batch only, in which `count` other tokens follow those
+        of earlier batches. None if there is no room."""
+        whole, rest = divmod(sequence.computed, BLOCK_SIZE)
+        more, tables, slot = blocks_for(rest + count), [], SCRATCH
+        if any(pool.free < more for pool in self._pools):
+            return None
+        if self._states:
+            if not self._states.free:
+                return None
+            self.copies.states.append((sequence.state_slot, slot := self._states.allocate()))
+            self._forked.append((self._states, [slot]))
+        for group, pool in enumerate(self._pools):
+            table, blocks = sequence.tables[group], [pool.allocate() for _ in range(more)]
+            if rest:
+                self.copies.blocks.setdefault(group, []).append((table[whole], blocks[0]))
+            tables.append(table[:whole] + array("q", blocks))
+            self._forked.append((pool, blocks))
+        return tables, slot
+
     def note_prefill(self, sequence: Sequence) -> None:
         """Its newly scheduled tokens serve other sequences, even those of the same pass."""
         self._publish(sequence)
@@ -194,7 +215,9 @@ class BlockManager:
             if self._states and slot != SCRATCH:
                 self._states.publish(slot, key)
                 self._states.release([slot])
-        copies, self.copies, self._taken = self.copies, CacheCopies(), []
+        for pool, blocks in self._forked:
+            pool.release(blocks)
+        copies, self.copies, self._taken, self._forked = self.copies, CacheCopies(), [], []
         return copies
 
     def free(self, sequence: Sequence) -> None:

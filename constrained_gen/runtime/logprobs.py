@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from contextlib import nullcontext
+from itertools import groupby
+from operator import attrgetter
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from constrained_gen.grammar import TokenLogprobs
 from constrained_gen.kernels.attention.cache import to_device
 from constrained_gen.runtime.scheduler import Row
-from constrained_gen.runtime.sequence import Sequence
+from constrained_gen.runtime.sequence import Scoring, Sequence
 from constrained_gen.runtime.verifier import AsyncCopy
 
 
@@ -52,20 +56,28 @@ class Scorer:
     """Looks up the log-probabilities that rows with a `Scoring` ask for."""
 
     def __init__(self, logits: Tensor, rows: list[Row]):
-        self._lookups: list[tuple[Sequence, int, int]] = []
-        cells: list[tuple[int, int]] = []
-        for row in rows:
-            scoring = row.sequence.scoring
-            assert scoring is not None
-            for at in range(row.count):
-                ids = scoring.targets[row.position + at - scoring.start]
-                self._lookups.append((row.sequence, row.position + at, len(ids)))
-                cells += [(row.place + at, token) for token in ids]
-        places, tokens = to_device(cells, logits.device).T
-        self._values = AsyncCopy(logits.log_softmax(-1, dtype=torch.float32)[places, tokens])
+        self._cells: list[tuple[Scoring, NDArray[np.int64]]] = []
+        found = []
+        for sequence, own in groupby(rows, attrgetter("sequence")):
+            lookups, places = zip(*map(_lookups, own), strict=True)
+            found.append(joined := np.concatenate(lookups, axis=1))
+            joined[0] += np.repeat(places, [one.shape[1] for one in lookups])
+            self._cells.append((sequence.scoring, joined[2]))
+        at, tokens = to_device(np.concatenate(found, axis=1)[:2], logits.device)
+        self._values = AsyncCopy(logits.log_softmax(-1, dtype=torch.float32)[at, tokens])
 
     def accept(self) -> None:
         values, start = self._values.tolist(), 0
-        for sequence, position, count in self._lookups:
-            sequence.log_probs[position] = values[start : start + count]
-            start += count
+        for scoring, cells in self._cells:
+            scoring.values[cells] = values[start : start + len(cells)]
+            scoring.is_known[cells] = True
+            start += len(cells)
+
+
+def _lookups(row: Row) -> tuple[NDArray[np.int64], int]:
+    """Those that the pass has logits for, and the place in it that their indices count from."""
+    if row.branch:
+        return row.branch.lookups, row.place
+    assert row.sequence.scoring
+    lookups, first = row.sequence.scoring.ending.lookups, row.position - row.sequence.most_cached
+    return lookups[:, (first <= lookups[0]) & (lookups[0] < first + row.count)], row.place - first

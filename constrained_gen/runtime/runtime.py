@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from constrained_gen.errors import ConstraintError
-from constrained_gen.kernels.attention.cache import CacheSize, KVCache
+from constrained_gen.kernels.attention.cache import BLOCK_SIZE, CacheSize, KVCache
 from constrained_gen.models.memory import default_memory, free_memory, is_out_of_memory
 from constrained_gen.runtime import config as sizes
 from constrained_gen.runtime.block_manager import BlockManager
@@ -53,7 +53,9 @@ class Runtime:
         tokens = 2**40 if limits.max_memory else config.cache_tokens
         rows, self._keeps_prefixes = config.max_rows, job is None
         if job is not None:
-            lengths = sorted(len(one.tokens) + one.max_new_tokens for one in job)[-rows:]
+            lengths = [len(one.tokens) + one.max_new_tokens for one in job]
+            forks = (fork for one in job[:rows] if one.scoring for fork in one.scoring.branches)
+            lengths = sorted([*lengths, *(len(fork.tokens) + BLOCK_SIZE for fork in forks)])[-rows:]
             tokens, rows = min(tokens, sum(lengths)), len(lengths)
         memory = limits.max_memory or default_memory(runner.device)
         if not any(runner.layout.block_bytes):
@@ -128,7 +130,9 @@ class Runtime:
             return False
         if len(running) >= config.pipeline_rows:
             return True
-        is_reading = any(not one.in_flight and not one.is_decoding for one in running)
+        is_reading = any(
+            one.is_branching or not (one.in_flight or one.is_decoding) for one in running
+        )
         return is_reading or bool(self.scheduler.waiting and len(running) < config.max_rows)
 
     def _launch(self, batch: Batch) -> _Launched:
@@ -187,7 +191,8 @@ class Runtime:
             if sequence.is_finished:
                 continue
             if sequence.scoring:
-                if row.position + row.count == len(sequence.tokens):
+                sequence.unscored -= 1
+                if sequence.in_flight and not (sequence.unscored or sequence.is_branching):
                     self.scheduler.finish(sequence)
                 continue
             sequence.in_flight, sequence.computed = False, row.position + (row.taken or 1)

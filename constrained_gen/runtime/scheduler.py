@@ -12,7 +12,7 @@ from constrained_gen.models.attention import Unsupported
 from constrained_gen.models.vision import EmbeddedPrompt
 from constrained_gen.runtime.block_manager import BlockManager, CacheCopies
 from constrained_gen.runtime.config import RuntimeConfig
-from constrained_gen.runtime.sequence import Sequence
+from constrained_gen.runtime.sequence import Branch, Sequence
 from constrained_gen.runtime.spec_decode import NO_DRAFT, Draft, DraftProposer
 
 _MOST_PASSED_OVER = 512  # waiting sequences that one step looks past
@@ -29,6 +29,7 @@ class Row:
     draft: list[int]  # as far as it is in the pass
     proposal: Draft = NO_DRAFT
     taken: int = 0  # tokens that it has taken from the pass
+    branch: Branch | None = None
 
 
 @dataclass
@@ -62,6 +63,8 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         self._set_shift(sequence)
+        if sequence.scoring:
+            self._keep_fitting(sequence, sequence.scoring.branches)
         self.blocks.expect(sequence)
         self.waiting.append(sequence)
 
@@ -82,6 +85,8 @@ class Scheduler:
         decoding = [one for one in decoding if one in has_room]
         for sequence, (proposal, count) in zip(decoding, self._drafts(decoding), strict=True):
             self._add_decode(batch, sequence, proposal, count)
+        for sequence in [one for one in self.running if one.in_flight and one.scoring]:
+            self._add_branches(batch, sequence)
         batch.wanted += range(len(batch.tokens))
         for sequence in prefilling:
             if sequence in has_room:
@@ -155,6 +160,31 @@ class Scheduler:
         sequence.computed += 1
         sequence.in_flight = True
 
+    def _keep_fitting(self, sequence: Sequence, branches: deque[Branch]) -> None:
+        """A branch takes one pass, and has the angles of its sequence."""
+        most = min(self.config.max_logits, self.config.max_tokens)
+        if self._rope_switch and not sequence.shift:
+            most = min(most, self._rope_switch - len(sequence.tokens))
+        fitting = [branch for branch in branches if len(branch.tokens) <= most]
+        branches.clear()
+        branches.extend(fitting)
+
+    def _add_branches(self, batch: Batch, sequence: Sequence) -> None:
+        assert sequence.scoring
+        branches, tokens, start = sequence.scoring.branches, batch.tokens, sequence.computed
+        most = min(self.config.max_logits, self.config.max_tokens)
+        while branches and len(tokens) + (count := len(branches[0].tokens)) <= most:
+            if (fork := self.blocks.fork(sequence, count)) is None:
+                break
+            branch = branches.popleft()
+            batch.rows.append(Row(sequence, start, len(tokens), count, [], branch=branch))
+            batch.segments.append(Segment(start, count, *fork, sequence.shift))
+            tokens += branch.tokens
+            sequence.unscored += 1
+        # Where not even one fits, waiting might never end.
+        if not (sequence.unscored or (batch.rows and batch.rows[-1].branch)):
+            self.finish(sequence)
+
     def _add_prefill(self, batch: Batch, sequence: Sequence) -> None:
         start, first = sequence.computed, max(sequence.most_cached, sequence.computed)
         logits_left = self.config.max_logits - len(batch.wanted)
@@ -168,6 +198,7 @@ class Scheduler:
         if end > first:
             batch.rows.append(Row(sequence, first, len(batch.wanted), end - first, []))
             batch.wanted += range(len(batch.tokens) + first - start, len(batch.tokens) + count)
+            sequence.unscored += bool(sequence.scoring)
         batch.tokens += sequence.tokens[start:end]
         batch.segments.append(_segment(sequence, count))
         sequence.computed, sequence.in_flight = end, end == len(sequence.tokens)
@@ -191,8 +222,11 @@ class Scheduler:
 
     def _admit_waiting(self, batch: Batch, passed_over: list[Sequence]) -> None:
         config = self.config
+        # More prompts than the next passes have logits for would only hold the cache.
+        branches = sum(len(one.scoring.branches) for one in self.running if one.scoring)
         while (
             self.waiting
+            and not (branches > config.max_logits and self.waiting[0].scoring)
             and len(self.running) < config.max_rows
             and len(batch.tokens) < config.max_tokens
             and len(batch.wanted) < config.max_logits
@@ -210,6 +244,7 @@ class Scheduler:
                 passed_over.append(sequence)
                 break
             self.running[sequence] = None
+            branches += len(sequence.scoring.branches) if sequence.scoring else 0
             if sequence.cached_tokens is None:
                 sequence.cached_tokens = sequence.computed
             self._add_prefill(batch, sequence)

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from array import array
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from constrained_gen.grammar import CompiledConstraint, GrammarState, TokenLogprobs
 from constrained_gen.kernels.attention.cache import SCRATCH
@@ -28,11 +31,21 @@ class SamplingParams:
     penalties: Penalties | None = None
 
 
+class Branch(NamedTuple):
+    """Tokens that follow a prompt, and what to look up in their logits."""
+
+    tokens: list[int]
+    lookups: NDArray[np.int64]  # three lines: an index of `tokens`, an id, and a cell for its value
+
+
 class Scoring(NamedTuple):
     """Asks for log-probabilities in place of new tokens."""
 
-    start: int  # the first position whose logits count
-    targets: list[list[int]]  # from there to the end: the ids to look up
+    ending: Branch  # the last tokens of the sequence
+    # Each goes on from there, and needs no sequence of its own. Any that fits no pass is left out.
+    branches: deque[Branch]
+    values: NDArray[np.float64]  # by cell
+    is_known: NDArray[np.bool_]
 
 
 class Images(NamedTuple):
@@ -70,7 +83,6 @@ class Sequence:
         self.exception: BaseException | None = None  # a failure of the runtime, not of the row
         self.cached_tokens: int | None = None  # of the prompt, once it has been admitted
         self.was_shaped = False  # by the budget
-        self.log_probs: dict[int, list[float]] = {}  # by position, for `scoring`
         self.token_logprobs: list[TokenLogprobs] = []  # of its output; may lag a pass behind
         self.grammar_state: GrammarState | None = None  # while it runs
 
@@ -92,6 +104,7 @@ class Sequence:
         self.published = 0  # blocks that the prefix cache knows
         self.snapshots: dict[int, bytes] = {}  # those that it is yet to take, by position
         self.in_flight = False  # whether it waits for the logits of a pass under way
+        self.unscored = 0  # its rows in passes under way, with `scoring`
 
     @property
     def output(self) -> list[int]:
@@ -108,7 +121,12 @@ class Sequence:
     @property
     def most_cached(self) -> int:
         """The tokens that may come from the prefix cache. The others' logits are needed."""
-        return self.scoring.start if self.scoring else len(self.tokens) - 1
+        return len(self.tokens) - (len(self.scoring.ending.tokens) if self.scoring else 1)
+
+    @property
+    def is_branching(self) -> bool:
+        """Whether branches are still to be scheduled."""
+        return bool(self.scoring and self.scoring.branches)
 
     def start(self) -> None:
         """What a row needs only once it runs, so that waiting ones stay small."""

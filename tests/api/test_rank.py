@@ -229,6 +229,13 @@ def test_a_batch_that_runs_out_of_memory_is_halved(tokenizer):
         cg.rank(model, tokenizer, PROMPT, ["a", "b"])
 
 
+def test_a_prompt_past_a_rotary_context_gets_a_warning(tokenizer):
+    model = tiny("llama", tokenizer, **SMALL, max_position_embeddings=8)
+    with pytest.warns(UserWarning, match="context of 8 tokens") as caught:
+        cg.rank(model, tokenizer, "qqqqqq\n", ["qq", "q"])
+    assert caught[0].filename == __file__
+
+
 def test_the_table_of_positions_is_used_to_its_end(tokenizer):
     model = tiny("gpt2", tokenizer, **SMALL, n_positions=8)
     check(model, tokenizer, "qqqq\n", "qqqq\n", options=["qqq", "q"])
