@@ -24,10 +24,13 @@ pytestmark = pytest.mark.cluster
 
 @pytest.fixture(scope="module", autouse=True)
 def private_folders():
+    from ray._raylet import AuthenticationTokenLoader
+
     # Not under tmp_path: the path of a Unix socket has at most 107 bytes.
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         patch.setenv("RAY_TMPDIR", folder)
         patch.setenv("HOME", folder)  # Ray keeps a token there
+        AuthenticationTokenLoader.instance().reset_cache()  # or none is written in the new home
         patch.setenv("RAY_worker_niceness", "0")  # by default, workers starve on a busy machine
         patch.delenv("RAY_ADDRESS", raising=False)
         yield
