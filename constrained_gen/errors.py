@@ -29,3 +29,8 @@ class DeadEnd(ConstraintError):
 
 class Incomplete(ConstraintError):
     """The output stops before the constraint is met."""
+
+
+def first_line(error: BaseException) -> str:
+    """Of another library's error, for a message of ours."""
+    return str(error).strip().partition("\n")[0]

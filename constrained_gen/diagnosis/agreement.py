@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from constrained_gen.diagnosis.patches import PatchInventory
 from constrained_gen.diagnosis.placement import Placement
 from constrained_gen.diagnosis.report import Finding, abridged
+from constrained_gen.errors import first_line
 from constrained_gen.kernels.copies import twin
 from constrained_gen.kernels.forwards import Function, hook_is_lost, restore_hook
 from constrained_gen.kernels.fused.agreement import distance, mismatch
@@ -158,7 +159,7 @@ class _Comparison:
             else:
                 return None
         except Exception as error:
-            cause = str(error).strip().partition("\n")[0]
+            cause = first_line(error)
             return f"raises {type(error).__name__} ({cause})"
         found = distance(got, expected)
         return f"disagrees with torch (relative error {found:.2g})" if found > _TOLERANCE else None

@@ -6,6 +6,7 @@ import warnings
 
 import torch
 
+from constrained_gen.errors import first_line
 from constrained_gen.masks.portable import mask_portably
 
 # Per process, like Triton itself. A failed import or compilation is slow, and would fail again.
@@ -36,7 +37,7 @@ def _disable_triton(device: torch.device, error: Exception) -> None:
     first = not _without_triton
     _without_triton.add(device)
     if first:
-        reason = str(error).strip().partition("\n")[0]
+        reason = first_line(error)
         warnings.warn(
             f"Triton cannot run on {device} ({type(error).__name__}: {reason}). Masks are applied "
             "in plain torch, which gives the same scores more slowly. The kernel needs the "

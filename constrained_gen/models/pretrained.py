@@ -9,6 +9,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from constrained_gen.errors import first_line
+
 
 class Checkpoint(NamedTuple):
     name: str  # on the Hub, or a folder
@@ -121,6 +123,6 @@ def quieten() -> None:
 
 
 def _unloadable(name: str, revision: str | None, error: Exception) -> OSError:
-    cause = str(error).strip().partition("\n")[0]
+    cause = first_line(error)
     at = f" at the revision {revision!r}" if revision else ""
     return OSError(f"Cannot load the model {name!r}{at}; give a Hub name or a folder. {cause}")

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from constrained_gen.errors import first_line
 from constrained_gen.kernels.attention.triton_backend import PassShape
 
 # No thread may draw random numbers on a GPU while another records.
@@ -65,7 +66,7 @@ class CudaGraphCache:
         except RuntimeError as error:
             self._is_broken = True
             self._graphs.clear()
-            cause = str(error.__context__ or error).strip().partition("\n")[0]
+            cause = first_line(error.__context__ or error)
             warnings.warn(
                 f"This model decodes without CUDA graphs, and so more slowly: {cause}", stacklevel=2
             )

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from constrained_gen.errors import first_line
 from constrained_gen.kernels.attention.cache import ZERO_STATE, CacheSize, KVCache, Segment
 from constrained_gen.models.adapter import module_copy
 from constrained_gen.models.attention import Unsupported
@@ -54,7 +55,7 @@ def check_images(runner: ModelRunner, model: Any, images: Images) -> None:
         except Exception as error:  # a model's own code may raise anything
             if is_out_of_memory(error):
                 raise
-            cause = str(error).strip().partition("\n")[0]
+            cause = first_line(error)
             fault = f"images, audio or video ({type(error).__name__}: {cause:.80})"
         runner.image_faults[images.kind] = fault
     if fault := runner.image_faults[images.kind]:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from constrained_gen.errors import first_line
 from constrained_gen.kernels import patch
 from constrained_gen.kernels.fused.launchers import Launcher
 from constrained_gen.models.adapter import ModelAdapter, has_thresholds, module_copy
@@ -97,7 +98,7 @@ def _load(state: ModelState) -> ModelRunner | str:
 def _describe(error: Exception) -> str:
     if isinstance(error, Unsupported):
         return str(error)
-    message = str(error).strip().partition("\n")[0]
+    message = first_line(error)
     return f"a forward pass that fails in our trial ({type(error).__name__}: {message:.100})"
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import pydantic
 from pydantic.fields import FieldInfo
 
-from constrained_gen.errors import UnsupportedSchema
+from constrained_gen.errors import UnsupportedSchema, first_line
 
 _ARGUMENTS = re.compile(
     r"^( *)(?:Args|Arguments|Parameters|Attributes): *\n((?:\1 +\S.*\n?| *\n)+)", re.MULTILINE
@@ -48,7 +48,7 @@ def model_of(function: Callable[..., Any]) -> type[pydantic.BaseModel]:
     try:
         return pydantic.create_model(name, __config__=config, **fields)  # type: ignore[call-overload,no-any-return]
     except pydantic.PydanticUserError as error:
-        cause = str(error).partition("\n")[0]
+        cause = first_line(error)
         raise UnsupportedSchema(f"A parameter's type has no JSON schema: {cause}") from error
 
 

@@ -15,7 +15,7 @@ from typing import Any
 from pydantic import PydanticUserError, TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
 
-from constrained_gen.errors import UnsupportedSchema
+from constrained_gen.errors import UnsupportedSchema, first_line
 from constrained_gen.schema.python import keys
 from constrained_gen.schema.python.keys import FIELD_KEYS, NUMBER_ENUM, Schema, refusal
 from constrained_gen.schema.regular.ecmascript import from_python
@@ -36,7 +36,7 @@ def generate(
     try:
         schema = TypeAdapter(python_type).json_schema(schema_generator=generator)
     except (PydanticUserError, TypeError) as error:
-        cause = str(error).partition("\n")[0]
+        cause = first_line(error)
         raise UnsupportedSchema(f"{python_type!r:.80} has no JSON schema: {cause}") from error
     nodes, definitions = list(_subschemas(schema)), schema.get("$defs", {})
     for node in nodes:
