@@ -13,9 +13,10 @@ import torch
 from constrained_gen.api.call import Call, Steps, grouped, stage
 from constrained_gen.api.executor import Executor
 from constrained_gen.api.fields import Spans
-from constrained_gen.api.ranking import OptionScorer, ranking
+from constrained_gen.api.ranking import Options, OptionScorer, ranking
 from constrained_gen.api.request import RequestRow
 from constrained_gen.api.result import Field, Result
+from constrained_gen.api.similarity import LabelIndex
 from constrained_gen.api.sources import Constraints
 from constrained_gen.chat.extraction import ExtractionPrompt
 from constrained_gen.errors import ConstraintError
@@ -27,6 +28,10 @@ from constrained_gen.schema.specs import ChoiceSpec, JsonSpec
 _PRIOR_EXPONENT = 0.5
 _CONTENT_FREE = "", "N/A"
 _MARGIN = 6  # an option this far behind the best has a share under 0.3%
+# Small models lose their way in a long list of phrases, so there a label gains by sharing words
+# with the text, as far as the model is unsure. Single words would mislead, as in "no surprise".
+_LONG_LIST = 12
+_WORDING_WEIGHT = 45  # per nat of entropy
 # With any other keyword, such as sampling, the caller asks for token-by-token decoding.
 _KEYWORDS = {"logprobs", "top_logprobs", "source", "seed", "max_new_tokens", "guard_kernels"}
 _KEYWORDS |= {"eos_token_id", "chat_template_kwargs", "split_special_tokens"}
@@ -71,6 +76,7 @@ class Classification:
         pairs = zip(self._constraints, texts, strict=True)
         self._prompts = [prompts[one].for_text(text) for one, text in pairs]
         self.size, self._shares = len(texts), dict[int, tuple[str, float]]()
+        self._texts, self._index = texts, cache(LabelIndex)
         self._refused: dict[int, Result] = {}
         # This checks the keywords, and finds the texts that leave no room for the longest label.
         self._choice = cache(self._compile)
@@ -96,7 +102,7 @@ class Classification:
         prompts = [self._prompts[index] for index in fit]
         steps, scores = scorer.score(prompts, asked, biases=biases, margin=_MARGIN)
         yield from stage(steps)
-        self._shares = dict(zip(fit, (one[0] for one in map(ranking, scores, asked)), strict=True))
+        self._shares = dict(zip(fit, map(self._best, fit, scores, asked), strict=True))
         # Writing the best label gives the result its tokens and their log-probabilities.
         first = (next(iter(self._labels[one])) for one in constraints)
         call = self._prepare([self._shares.get(at, (label,))[0] for at, label in enumerate(first)])
@@ -127,6 +133,13 @@ class Classification:
 
     def row(self, index: int) -> RequestRow:
         return self._outputs.row(index)
+
+    def _best(self, index: int, scores: torch.Tensor, labels: Options) -> tuple[str, float]:
+        if len(labels) >= _LONG_LIST and self._index(labels).are_phrases:
+            similarities = torch.tensor(self._index(labels).similarities(self._texts[index]))
+            entropy = torch.special.entr(scores.softmax(0)).sum()
+            scores = scores + _WORDING_WEIGHT * entropy * similarities
+        return ranking(scores, labels)[0]
 
     def _prepare(self, labels: list[str]) -> Call:
         constraints = list(map(self._choice, labels))

@@ -140,6 +140,22 @@ def test_a_choice_is_decided_by_whole_options_and_corrected_for_the_models_leani
     assert scripted({"true": 0.2, "false": 0.8}).extract("No", bool).value is False
 
 
+@pytest.mark.parametrize(
+    ("others", "lead", "wanted"),
+    [
+        pytest.param([f"q_{one}" for one in range(10)], 2, "lostCard", id="unsure"),
+        pytest.param([f"q_{one}" for one in range(10)], 300, "new_pin", id="sure"),
+        pytest.param(["q_0"], 2, "new_pin", id="few labels"),
+        pytest.param("abcdefghij", 2, "new_pin", id="single words"),
+    ],
+)
+def test_shared_words_settle_doubt_in_a_long_list(others, lead, wanted):
+    labels = ["new_pin", "lostCard", *others]
+    weights = {"new_pin": lead, "lostCard": 1}
+    llm = scripted(lambda prompt: weights if "LOST" in prompt else dict.fromkeys(labels, 1))
+    assert llm.extract("I have LOST both cards.", {"enum": labels}).value == wanted
+
+
 def test_options_that_are_not_read_do_not_change_the_choice(random_llm):
     options, texts = [f"{a}{b} x" for a in "abcde" for b in "12345"], ["one", "two", "and three"]
     constraint = cg.choice(options, random_llm.tokenizer)
