@@ -224,7 +224,7 @@ def report(arguments):
         axes.set_yticks(range(len(found)), [" ".join(key) for key in found])
         axes.set(title=model, xlim=(0, 1), xlabel="F1 or accuracy, with its 95% interval")
         axes.invert_yaxis()
-    axes.legend()
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=len(METHODS))
     if arguments.plot:
         figure.savefig(arguments.plot, dpi=110)
 
