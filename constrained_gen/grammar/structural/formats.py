@@ -59,10 +59,12 @@ class CallFormats:
         tags: Tags,
         whitespace: str,
         parallel: bool,
+        required: bool,
         beside_answer: bool,
     ):
         self._tools, self._tags = tools, tags
         self._parallel, self._beside_answer = parallel, beside_answer
+        self._beside_text = not required and not beside_answer
         self._gap, self._comma, colon = map(parse, PUNCTUATION[whitespace])
         self._spacing = colon.after(ord(":"))
         self._brace = cat(literal("{"), self._gap)
@@ -118,7 +120,13 @@ class CallFormats:
         return self._after_tag("[TOOL_CALLS]", named)
 
     def _json(self) -> CallStarts:
-        one = self._bare(self._head, self._named("arguments", Text(self._tail, END)))
+        # A model that has left out the array's bracket may still have more calls in mind. But
+        # where no free text is allowed, callers may count on one JSON document.
+        run_on, gap = self._parallel and self._beside_text, parse(r"[ \n]{0,2}")
+        after = Alternatives([Text(gap, END)], loops=True)
+        named = self._named("arguments", Text(self._tail, after if run_on else END))
+        after.options.append(Text(cat(optional(literal(",")), gap, self._head), named))
+        one = self._bare(self._head, named)
         if not self._parallel:
             return one
         many = self._bare(*self._array(self._tail))

@@ -122,7 +122,9 @@ class ReplyLayout:
         else:
             tools = [ArgumentsGrammar(tool, engine, ids, source) for tool in calling.tools]
             whitespace, beside_answer = calling.tools[0].arguments.whitespace, bool(self.answer)
-            formats = CallFormats(tools, tags, whitespace, calling.parallel, beside_answer)
+            formats = CallFormats(
+                tools, tags, whitespace, calling.parallel, calling.required, beside_answer
+            )
             starts = formats.call_starts(calling.format)
         if (
             not ids.speller.complete

@@ -1,3 +1,4 @@
+import json
 import pickle
 import random
 
@@ -167,9 +168,29 @@ def test_tags_to_which_a_normaliser_adds_a_space():
     assert (result.text, result.calls) == ("[TOOL_CALLS]get[ARGS]{}", [NOTHING])
 
 
-def test_a_line_break_after_a_call_promises_no_other():
-    tokenizer, constraint = build("hermes", parallel=True)
-    assert run(tokenizer, constraint, WRITTEN["hermes"][0] + "\n").calls == [OSLO]
+@pytest.mark.parametrize("format", ["hermes", "json"])
+def test_a_line_break_after_a_call_promises_no_other(format):
+    tokenizer, constraint = build(format, parallel=True)
+    assert run(tokenizer, constraint, WRITTEN[format][0] + "\n").calls == [OSLO]
+
+
+@pytest.mark.parametrize("separator", [", ", ",\n", "\n", "\n\n"])
+@pytest.mark.parametrize("before", ["", "Let me see. "])
+def test_bare_calls_follow_each_other_without_an_array(before, separator):
+    script = before + separator.join([CALL, '{"name": "get", "arguments": {}}', CALL])
+    tokenizer, constraint = build("json", parallel=True)
+    result = run(tokenizer, constraint, script, max_new_tokens=300)
+    assert result.text == script
+    assert result.calls == constraint.parse(script) == [OSLO, NOTHING, OSLO]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"parallel": True, "tool_choice": "required"}, {"parallel": True, "answer": Person}],
+)
+def test_bare_calls_are_one_json_document_otherwise(options):
+    result = run(*build("json", **options), f"{CALL}\n{CALL}")
+    assert json.loads(result.text) == json.loads(CALL)
 
 
 def test_a_named_tool():
