@@ -15,6 +15,7 @@ class Task(NamedTuple):
     constraint: Any  # a Constraint or a schema; for "rank", the options
     settings: dict[str, Any]  # keywords of that function; only those that were given
     system: str | None = None
+    is_old: bool = False  # whether its job was stored in format version 1 or 2
 
     def prompt(self, given: Any) -> Any:
         if self.system is None:

@@ -13,11 +13,12 @@ from constrained_gen.api.executor import Executor
 from constrained_gen.api.extraction import prepare_extraction
 from constrained_gen.api.ranking import run_ranking
 from constrained_gen.api.waiting import ended_outputs
+from constrained_gen.batch import old_jobs
 from constrained_gen.batch.answer import Answer
 from constrained_gen.batch.task import Task
 from constrained_gen.chat.prompts import Chat, token_ids
 from constrained_gen.errors import ConstraintError
-from constrained_gen.hf.settings import DEFAULT_MAX_NEW_TOKENS, Settings
+from constrained_gen.hf.settings import Settings
 from constrained_gen.models.pretrained import Checkpoint, load_model, load_tokenizer, quieten
 from constrained_gen.schema.text import is_unicode
 
@@ -44,9 +45,8 @@ class Worker:
             for name, value in _GREEDY.items()
             if getattr(model.generation_config, name, None) not in (None, value)
         } | task.settings
-        self._health_settings: dict[str, Any] = {}
-        if task.kind == "generate":
-            self._set_budget(model.generation_config.max_new_tokens)
+        if task.is_old and task.kind != "rank" and "max_new_tokens" not in task.settings:
+            self._settings["max_new_tokens"] = old_jobs.budget(task, model, tokenizer)
         # Settings or a chat template that no prompt can pass are not the fault of a row.
         if task.kind == "rank":
             token_ids([Chat(task.prompt("Hello"), {})], tokenizer)
@@ -63,17 +63,6 @@ class Worker:
                 usable[number] = prompt
         if usable:
             yield from self._run(usable)
-
-    def _set_budget(self, of_model: int | None) -> None:
-        constraint, given = self._task.constraint, self._task.settings.get("max_new_tokens")
-        least = 1
-        with suppress(ConstraintError):  # a grammar whose shortest output is unknown
-            least = constraint.min_tokens
-        thinking = compiled_of(constraint).thinking
-        default = of_model or DEFAULT_MAX_NEW_TOKENS + ((thinking and thinking.max_tokens) or 0)
-        self._settings["max_new_tokens"] = budget = given or max(default, least)
-        if not compiled_of(constraint).has_quotes:  # whose length depends on the prompt
-            self._health_settings = {"max_new_tokens": min(least, budget)}
 
     def _run(self, prompts: dict[int, Any]) -> Iterator[dict[int, Answer]]:
         """What fails the whole call, such as a chat template, is narrowed down to its row."""
@@ -97,12 +86,21 @@ class Worker:
     def _check_health(self) -> None:
         """A lost device fails every row. That must stop the job, so that a resume redoes them."""
         try:
-            list(self._answer({0: "Hello"}, **self._health_settings))
+            list(self._answer({0: "Hello"}, **self._shortest_budget()))
         except Exception as error:
             raise RuntimeError(
                 f"The model fails on any prompt: {str(error).rstrip('.') or repr(error)}. "
                 "Once that is mended, the same command resumes."
             ) from error
+
+    def _shortest_budget(self) -> dict[str, int]:
+        constraint = self._task.constraint
+        # The length of a quote depends on the prompt.
+        if self._task.kind == "generate" and not compiled_of(constraint).has_quotes:
+            with suppress(ConstraintError):  # a grammar whose shortest output is unknown
+                least = constraint.min_tokens
+                return {"max_new_tokens": min(least, self._settings.get("max_new_tokens", least))}
+        return {}
 
     def _answer(self, prompts: dict[int, Any], **settings: Any) -> Iterator[dict[int, Answer]]:
         if self._task.kind == "rank":

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from constrained_gen.batch import old_jobs
 from constrained_gen.batch.task import Task
 from constrained_gen.cli import loading, schemas, tasks
 from constrained_gen.cli.printing import say
@@ -66,10 +67,12 @@ def run(args: argparse.Namespace) -> int:
     with locked(args.output) as output, ExitStack() as stack:
         table, journal = _table(args, output), output.journal
         tokenizer = loading.load_tokenizer(args)
-        task = tasks.build(args, tokenizer)
+        task, fingerprint = _task(args, tokenizer, output)
+        if output.starts_over(fingerprint, args.retry_failed):  # with today's defaults
+            table, (task, fingerprint) = _table(args, output), _task(args, tokenizer, output)
         tasks.note_idle_seed(task, samples_by_default=False)
         layout = _layout(task, table)
-        output.resume(_fingerprint(args, task), table, args.retry_failed)
+        output.resume(fingerprint, table, args.retry_failed)
         retried, start = journal.failed.copy() if args.retry_failed else [], journal.rows
         if 0 < start < table.count:
             say(f"resuming at row {start:,} of {table.count:,}")
@@ -95,13 +98,21 @@ def _table(args: argparse.Namespace, output: Output) -> Table:
         args.encoding,
         sheet=args.sheet,
         header_line=args.header_line,
-        as_version_1=output.is_version_1,
+        as_version_1=output.version == 1,
     )
     if table.encoding == "cp1252" and not args.encoding:
         say(f"{args.input} is not UTF-8; reading it as Windows-1252. Else pass --encoding.")
-    if output.is_version_1 and output.path.suffix.lower() in (".csv", ".parquet"):
+    if output.version == 1 and output.path.suffix.lower() in (".csv", ".parquet"):
         say(f"{output.path} was begun as JSON Lines by an older release, and stays so")
     return table
+
+
+def _task(args: argparse.Namespace, tokenizer: Any, output: Output) -> tuple[Task, dict[str, Any]]:
+    """And the job's fingerprint."""
+    is_old = output.version < 3
+    default_order = old_jobs.KEY_ORDER if is_old else tasks.KEY_ORDER
+    task = tasks.build(args, tokenizer, default_order)._replace(is_old=is_old)
+    return task, _fingerprint(args, task, default_order)
 
 
 def _layout(task: Task, table: Table) -> Layout:
@@ -116,12 +127,12 @@ def _layout(task: Task, table: Table) -> Layout:
     )
 
 
-def _fingerprint(args: argparse.Namespace, task: Task) -> dict[str, Any]:
+def _fingerprint(args: argparse.Namespace, task: Task, default_order: str) -> dict[str, Any]:
     """A default is None, which is what a job of version 1 has for the settings that it lacks."""
     from constrained_gen.batch import fingerprint
 
     spec, thinking = task.specs()
-    is_default_order = (args.task, args.key_order) == ("generate", "declared")
+    is_default_order = (args.task, args.key_order) == ("generate", default_order)
     checkpoint = [args.model, args.revision] if args.revision else [args.model]
     return {
         "input": fingerprint.of_file(args.input),

@@ -15,6 +15,7 @@ from constrained_gen.cli.loading import positive
 from constrained_gen.cli.printing import say
 
 KINDS = ("generate", "extract", "rank")
+KEY_ORDER = "any"
 
 _WRITING = ("generate", "extract")
 
@@ -43,10 +44,14 @@ _SETTINGS = {
     "--examples": _option(
         ("extract",), "a file with the columns text and value", metavar="FILE", type=Path
     ),
-    "--max-new-tokens": _option(_WRITING, "default: 512", metavar="N", type=positive),
+    "--max-new-tokens": _option(
+        _WRITING, "default: the room of the context", metavar="N", type=positive
+    ),
     "--temperature": _option(_WRITING, "0 is greedy; more samples", metavar="T", type=_temperature),
     "--seed": _option(_WRITING, "makes sampling repeatable", metavar="N", type=int),
-    "--key-order": _option(_WRITING, "of a schema's keys", choices=("declared", "any")),
+    "--key-order": _option(
+        _WRITING, "of a schema's keys; default: any", choices=("declared", "any")
+    ),
     "--thinking": _option(_WRITING, "let a reasoning model think first", action="store_true"),
     "--thinking-tokens": _option(
         _WRITING, "think for at most N tokens; default: 256", metavar="N", type=positive
@@ -96,7 +101,7 @@ def text_of(args: argparse.Namespace, positional: str) -> str:
     return sys.stdin.read() if given == "-" else given
 
 
-def build(args: argparse.Namespace, tokenizer: Any) -> Task:
+def build(args: argparse.Namespace, tokenizer: Any, default_order: str = KEY_ORDER) -> Task:
     """Needs no weights, so that a mistake shows at once."""
     from constrained_gen.api.constraint import compiled_of
     from constrained_gen.chat.reply_shape import thinking_switches
@@ -112,7 +117,9 @@ def build(args: argparse.Namespace, tokenizer: Any) -> Task:
         return Task("rank", distinct_options(args.choice, "rank", ""), {}, args.system)
     thinking = _thinking(args, template)
     schema = None if args.schema is None else schemas.load(args.schema)
-    constraint = _constraint(args, schema, tokenizer, thinking)
+    # `extract` chooses its own order, and here its schema is only checked.
+    order = args.key_order or ("declared" if args.task == "extract" else default_order)
+    constraint = _constraint(args, schema, order, tokenizer, thinking)
     if args.max_new_tokens:
         compiled_of(constraint).check_budget(args.max_new_tokens)
     settings = {
@@ -158,10 +165,9 @@ def _given(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _constraint(
-    args: argparse.Namespace, schema: Any, tokenizer: Any, thinking: cg.Thinking | None
+    args: argparse.Namespace, schema: Any, order: Any, tokenizer: Any, thinking: cg.Thinking | None
 ) -> cg.Constraint:
     if args.schema is not None:
-        order: Any = args.key_order or "declared"
         return cg.json_schema(schema, tokenizer, key_order=order, thinking=thinking)
     if args.regex is not None:
         return cg.regex(args.regex, tokenizer, thinking=thinking)

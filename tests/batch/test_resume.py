@@ -1,11 +1,9 @@
 import json
 import shutil
 import signal
-from pathlib import Path
 
 import pytest
 
-from constrained_gen.batch import fingerprint
 from constrained_gen.cli import loading
 from tests import toys
 from tests.batch.jobs import SCHEMA, prompts, write_rows
@@ -92,8 +90,8 @@ def test_another_job_is_refused(job, finished, tokenizer, tmp_path, capsys):
     refused("another input and another model")
 
     sidecar = tmp_path / "out.jsonl.job.json"
-    sidecar.write_text('{"version": 3}')
-    refused("format version 3")
+    sidecar.write_text('{"version": 4}')
+    refused("format version 4")
     sidecar.write_text("[")
     refused("is damaged")
     sidecar.unlink()
@@ -124,55 +122,6 @@ def test_a_file_that_changes_under_the_job(job, before_generate, capsys, name, w
     before_generate(lambda batch: getattr(job, name).write_text("changed"))
     assert job.run("--batch-size", 1) == 1
     assert words in capsys.readouterr().err
-
-
-@pytest.fixture
-def stored(job, tmp_path, monkeypatch):
-    """These files are what users have on disk. Never write them again."""
-
-    def copy(version, output):
-        folder = shutil.copytree(Path(__file__).parent / version, tmp_path / version)
-        job.input, job.output = folder / "rows.csv", folder / output
-        job.constraint = ["--schema", folder / "schema.json", "--template", "Count: {text}"]
-        job.constraint += ["--max-new-tokens", 64]
-        return folder
-
-    # A saved model's bytes differ between versions of transformers, so a stand-in is hashed.
-    stand_in = fingerprint.of_model(str(Path(__file__).parent / "version1/model"))
-    monkeypatch.setattr(fingerprint, "of_model", lambda name: stand_in)
-    return copy
-
-
-@pytest.mark.parametrize("name", ["out.jsonl", "out.parquet", "out.json"])
-def test_format_version_1(job, stored, name, capsys):
-    folder = stored("version1", name)
-    (folder / "out.jsonl").rename(job.output)
-    sidecar = (folder / "out.jsonl.job.json").rename(folder / f"{name}.job.json")
-    lines, settings = job.output.read_bytes().rpartition(b"\n")[0], sidecar.read_bytes()
-    assert job.run("--temperature", 1) == 1
-    assert "another --temperature" in capsys.readouterr().err
-    assert job.run() == 3
-    assert job.output.read_bytes().startswith(lines) and sidecar.read_bytes() == settings
-    assert [line["row"] for line in job.lines()] == [0, 1, 2, 3]
-    assert job.lines()[3]["input"] == {"id": "4", "text": "four"}
-
-
-def test_version_1_finds_the_rows_that_it_began_with(job, stored):
-    sidecar = stored("version1", "out.jsonl") / "out.jsonl.job.json"
-    before = fingerprint.of_file(job.input)
-    job.input.write_text('Text,Is it good?\nModel,tiny\n\nid,text\n1,a\n2, "b"\n')
-    sidecar.write_text(sidecar.read_text().replace(before, fingerprint.of_file(job.input)))
-    assert job.run() == 3
-    assert job.lines()[3]["input"] == {"Text": "2", "Is it good?": ' "b"'}
-
-
-def test_format_version_2(job, stored):
-    folder = stored("version2", "out.csv")
-    lines = (folder / "out.csv.rows.jsonl").read_bytes()
-    job.input.write_text(job.input.read_text().replace("2,", "2,two"))
-    assert job.run("--temperature", 0.5, "--seed", 7, "--confidence", "--retry-failed") in (0, 4)
-    assert (folder / "out.csv.rows.jsonl").read_bytes().startswith(lines.splitlines()[0])
-    assert '"two"' in job.output.read_text()
 
 
 def test_sampling_is_seeded_by_row(job):

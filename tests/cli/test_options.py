@@ -144,9 +144,9 @@ def test_key_order_and_dtype_reach_the_model(run, monkeypatch):
 
     monkeypatch.setattr(Executor, "prepare", prepare)
     schema = json.dumps({"properties": {"a": {}, "b": {}}, "required": ["a", "b"]})
-    assert "float32, False" in run("generate", "--schema", schema, "hi", status=1)
-    more = ["--key-order", "any", "--dtype", "bfloat16"]
-    assert "bfloat16, True" in run("generate", "--schema", schema, *more, "hi", status=1)
+    assert "float32, True" in run("generate", "--schema", schema, "hi", status=1)
+    more = ["--key-order", "declared", "--dtype", "bfloat16"]
+    assert "bfloat16, False" in run("generate", "--schema", schema, *more, "hi", status=1)
 
 
 def test_a_class_as_the_schema(run, tmp_path):

@@ -67,19 +67,28 @@ class Output:
         self._stored = sidecar.read(path, self._start_over) if is_begun else None
         if self._stored and self._stored.version == 1 and not has_content(path):
             self._stored = None
-        self.is_version_1 = self._stored is not None and self._stored.version == 1
-        if self.is_version_1:  # it wrote JSON Lines under any name
+        if self.version == 1:  # it wrote JSON Lines under any name
             self.is_table = False
         else:
             _check_suffix(suffix)
         self.journal = Journal(beside if self.is_table else path)
 
+    @property
+    def version(self) -> int:
+        return self._stored.version if self._stored else sidecar.VERSION
+
+    def starts_over(self, fingerprint: dict[str, Any], is_retry: bool) -> bool:
+        """Forgets the stored job if its finished table was deleted, and this is another job."""
+        stored = self._stored
+        was_deleted = stored and stored.tables and not has_content(self.path)
+        if stored and was_deleted and stored.changes(fingerprint) and not is_retry:
+            self._stored = None
+            return True
+        return False
+
     def resume(self, fingerprint: dict[str, Any], table: Table, is_retry: bool) -> None:
         """Take over the rows that are there. Files that are refused are left as they are."""
-        stored = self._stored
-        changes = stored.changes(fingerprint) if stored else []
-        was_deleted = stored and stored.tables and not has_content(self.path)
-        if stored is None or (was_deleted and changes and not is_retry):
+        if (stored := self._stored) is None:
             self.journal.clear()
             self._store(sidecar.Sidecar(sidecar.VERSION, fingerprint))
             return
@@ -87,6 +96,7 @@ class Output:
             raise ValueError(
                 f"Cannot resume {self.path}: {self.journal.path} is gone. {self._start_over}"
             )
+        changes = stored.changes(fingerprint)
         remedies = _REMEDIES & stored.fingerprint.keys() if is_retry else set()
         if others := [name for name in changes if name not in remedies]:
             raise self._another(others)

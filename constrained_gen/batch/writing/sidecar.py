@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from constrained_gen.batch.writing.files import replacing
 
-VERSION = 2
+VERSION = 3
 
 
 class Sidecar(NamedTuple):

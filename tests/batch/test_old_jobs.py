@@ -1,0 +1,91 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from constrained_gen.api.executor import Executor
+from constrained_gen.batch import fingerprint
+
+
+@pytest.fixture
+def stored(job, tmp_path, monkeypatch):
+    """These files are what users have on disk. Never write them again."""
+
+    def copy(version, output):
+        folder = shutil.copytree(Path(__file__).parent / version, tmp_path / version)
+        job.input, job.output = folder / "rows.csv", folder / output
+        job.constraint = ["--schema", folder / "schema.json", "--template", "Count: {text}"]
+        job.constraint += ["--max-new-tokens", 64]
+        return folder
+
+    # A saved model's bytes differ between versions of transformers, so a stand-in is hashed.
+    stand_in = fingerprint.of_model(str(Path(__file__).parent / "version1/model"))
+    monkeypatch.setattr(fingerprint, "of_model", lambda name: stand_in)
+    return copy
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "out.parquet", "out.json"])
+def test_format_version_1(job, stored, name, capsys):
+    folder = stored("version1", name)
+    (folder / "out.jsonl").rename(job.output)
+    sidecar = (folder / "out.jsonl.job.json").rename(folder / f"{name}.job.json")
+    lines, settings = job.output.read_bytes().rpartition(b"\n")[0], sidecar.read_bytes()
+    assert job.run("--temperature", 1) == 1
+    assert "another --temperature" in capsys.readouterr().err
+    assert job.run() == 3
+    assert job.output.read_bytes().startswith(lines) and sidecar.read_bytes() == settings
+    assert [line["row"] for line in job.lines()] == [0, 1, 2, 3]
+    assert job.lines()[3]["input"] == {"id": "4", "text": "four"}
+
+
+def test_version_1_finds_the_rows_that_it_began_with(job, stored):
+    sidecar = stored("version1", "out.jsonl") / "out.jsonl.job.json"
+    before = fingerprint.of_file(job.input)
+    job.input.write_text('Text,Is it good?\nModel,tiny\n\nid,text\n1,a\n2, "b"\n')
+    sidecar.write_text(sidecar.read_text().replace(before, fingerprint.of_file(job.input)))
+    assert job.run() == 3
+    assert job.lines()[3]["input"] == {"Text": "2", "Is it good?": ' "b"'}
+
+
+def test_format_version_2(job, stored):
+    folder = stored("version2", "out.csv")
+    lines = (folder / "out.csv.rows.jsonl").read_bytes()
+    job.input.write_text(job.input.read_text().replace("2,", "2,two"))
+    assert job.run("--temperature", 0.5, "--seed", 7, "--confidence", "--retry-failed") in (0, 4)
+    assert (folder / "out.csv.rows.jsonl").read_bytes().startswith(lines.splitlines()[0])
+    assert '"two"' in job.output.read_text()
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The constraint and the budget of each call."""
+    real, seen = Executor.prepare, []
+
+    def prepare(executor, prompts, constraint, *args, **kwargs):
+        seen.append((constraint, kwargs.get("max_new_tokens")))
+        return real(executor, prompts, constraint, *args, **kwargs)
+
+    monkeypatch.setattr(Executor, "prepare", prepare)
+    return seen
+
+
+def test_the_defaults_of_version_2_last_until_the_job_starts_over(job, stored, calls):
+    folder = stored("version2_more", "defaults.csv")
+    job.constraint = ["--schema", folder / "pair.json", "--column", "text"]
+    sidecar = folder / "defaults.csv.job.json"
+    job.output.unlink()
+    job.input.write_text(job.input.read_text().replace("2,", "2,two"))
+    for more in (["--retry-failed"], ["--key-order", "declared"]):
+        assert job.run(*more) == 0
+    constraint, budget = calls[-1]
+    assert constraint.accepts('{"a":1,"b":1}') and not constraint.accepts('{"b":1,"a":1}')
+    assert budget == 512 and json.loads(sidecar.read_text())["version"] == 2
+    assert job.run("--key-order", "any") == 1
+    job.output.unlink()
+    assert job.run("--column", "id") == 0
+    constraint, budget = calls[-1]
+    assert constraint.accepts('{"b":1,"a":1}')
+    assert budget is None and json.loads(sidecar.read_text())["version"] == 3
+    assert job.run("--column", "id", "--key-order", "any") == 0
+    assert job.run("--column", "id", "--key-order", "declared") == 1
