@@ -141,8 +141,8 @@ def template_inputs(
     calling, tools = (constraint.calling, constraint.tools) if constraint else (None, None)
     if chat.split_special_tokens and not template.is_code:
         escaper = tokenization.escaper_of(template)
-        messages, options = list(map(escaper.message, messages)), escaper.options(options)
-        tools = escaper.data(tools)
+        messages = escaper.messages(messages, bool(options.get("continue_final_message")))
+        options, tools = escaper.options(options), escaper.data(tools)
     messages = adapted(messages, template, calling.format if calling else None)
     if calling and tools:
         first, field = messages[0], tools_field(template)

@@ -2,36 +2,61 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from constrained_gen.chat.control_tokens import Escapes, any_of, control_tokens, media_placeholders
 from constrained_gen.chat.encoding import PromptEncoder
-from constrained_gen.chat.templates import ChatTemplate, remembered
+from constrained_gen.chat.reply_shape import REASONING_FIELDS, shape_of
+from constrained_gen.chat.templates import ChatTemplate, Message, remembered
+from constrained_gen.chat.tool_formats.probes import call_shape, written_calls
 
 _DATA_OPTIONS = ("tools", "xml_tools", "python_tools", "documents")
 _ENCODING_METHODS = ("__call__", "_encode_plus", "_batch_encode_plus")
 
 
 class Escaper:
-    """Takes control tokens out of what users and tools wrote."""
+    """Takes control tokens out of what users, tools and the model wrote."""
 
     def __init__(self, template: ChatTemplate):
         self.controls = control_tokens(template.tokenizer, template.source)
         self.escapes = Escapes(self.controls)
         escaped = self.controls.keys() - media_placeholders(template.tokenizer, template.owner)
-        self._others = any_of(escaped)
+        self._all, self._others = any_of(self.controls), any_of(escaped)
         # A system prompt may name tags, as of thinking or tools. It may not end its turn.
         turns = template.plain_chat() + (template.tokenizer.eos_token or "")
-        self._system = any_of(one for one in escaped if one in turns and "think" not in one)
+        of_turns = {one for one in escaped if one in turns and "think" not in one}
+        self._system = any_of(of_turns)
+        shape = shape_of(template)
+        start, end = shape.thinking or ("", "")
+        opened = "?" if shape.prompt.rstrip().endswith(start) else ""
+        block = rf"(\s*{re.escape(start)}){opened}(.*?)({re.escape(end)})"
+        is_inside_turn = end and not self._system.search(start + end)
+        self._block = re.compile(block if is_inside_turn else "(?!)", re.DOTALL)
+        own = start + end + (written_calls(template, {}) if call_shape(template) else "")
+        self._prefill = any_of(one for one in self.controls if one in of_turns or one not in own)
 
-    def message(self, message: Mapping[str, Any]) -> dict[str, Any]:
-        escape, role = self.escapes.escape, message.get("role")
-        if role == "assistant":
-            calls = {key: message[key] for key in ("tool_calls",) if key in message}
-            return {**message, **escape(calls, self._others)}
-        tokens = self._system if role in ("system", "developer") else self._others
-        return dict(escape(message, tokens))
+    def messages(self, messages: list[Message], continues: bool) -> list[Message]:
+        """If the reply `continues` the last one, that may open a call or a thinking block."""
+        escaped = list(map(self._message, messages))
+        if continues and (last := messages[-1])["role"] == "assistant":
+            escaped[-1]["content"] = self.escapes.escape(last["content"], self._prefill)
+        return escaped
+
+    def _message(self, message: Message) -> Message:
+        escape, role, content = self.escapes.escape, message["role"], message["content"]
+        if role != "assistant":
+            tokens = self._system if role in ("system", "developer") else self._others
+            return dict(escape(message, tokens))
+        # A model copies what it reads, so its replies are others' text too. Templates look for
+        # the tags of a thinking block at the start of one.
+        escaped = dict(escape(message, self._all))
+        is_raw = isinstance(content, str) and message.keys().isdisjoint(REASONING_FIELDS)
+        if is_raw and (block := self._block.match(content)):
+            thought, answer = escape([block[2], content[block.end() :]], self._all)
+            escaped["content"] = f"{block[1] or ''}{thought}{block[3]}{answer}"
+        return escaped
 
     def options(self, options: Mapping[str, Any]) -> dict[str, Any]:
         data = {name: options[name] for name in _DATA_OPTIONS if name in options}
