@@ -40,6 +40,13 @@ def register(commands: Any) -> None:
         default=os.environ.get(_KEY_VARIABLE),
         help=f"clients must send it; default: ${_KEY_VARIABLE}",
     )
+    add(
+        "--allowed-hosts",
+        metavar="NAME",
+        nargs="+",
+        default=(),
+        help="without a key: domains of this server, and of web pages that may use it",
+    )
     add("--served-model-name", metavar="NAME", help="requests must name it; default: any name")
     add(
         "--tool-format",
@@ -88,7 +95,8 @@ def run(args: argparse.Namespace) -> int:
 
     # The address comes before the weights, so that a mistake in it shows at once.
     with _bound(args.host, args.port) as listener, _load(args) as llm:
-        names = (*_LIMITS, "max_compile_seconds", "served_model_name", "tool_format", "api_key")
+        names = [*_LIMITS, "max_compile_seconds", "served_model_name", "tool_format"]
+        names += ["api_key", "allowed_hosts"]
         app = create_app(llm, **{name: getattr(args, name) for name in names})
         # Those about a client's schema would fill the log, and Python remembers each text.
         warnings.simplefilter("ignore", UserWarning)

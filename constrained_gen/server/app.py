@@ -9,7 +9,7 @@ import json
 import logging
 import math
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from contextlib import aclosing, asynccontextmanager
 from typing import Any, Literal
 
@@ -22,6 +22,7 @@ from constrained_gen.api.llm import LLM
 from constrained_gen.server import limits
 from constrained_gen.server.completions import ChatService
 from constrained_gen.server.errors import ApiError, overloaded
+from constrained_gen.server.origins import check_origin, host_names
 from constrained_gen.server.protocol import ChatRequest, read_request
 
 _logger = logging.getLogger(__name__)
@@ -39,6 +40,7 @@ def create_app(
     *,
     served_model_name: str | None = None,
     api_key: str | None = None,
+    allowed_hosts: Collection[str] = (),
     tool_format: Literal["hermes", "llama3", "mistral", "json"] | None = None,
     max_new_tokens: int = limits.NEW_TOKENS,
     max_body_bytes: int = limits.BODY_BYTES,
@@ -49,12 +51,15 @@ def create_app(
     """An ASGI app with OpenAI's routes for chat completions. Closing `llm` is left to the caller.
 
     Without `served_model_name`, a request may name any model. `max_new_tokens` is the budget of a
-    request that gives none.
+    request that gives none. Without `api_key`, a request may neither come from a web page nor go
+    to a public domain, apart from those in `allowed_hosts`.
     """
     if not isinstance(llm, LLM):
         raise TypeError(f"create_app() takes a cg.LLM, got {type(llm).__name__}.")
     if api_key is not None and not (api_key.strip() and api_key.isascii()):
         raise ValueError("The API key is empty or not ASCII. Give another, or leave it out.")
+    if (hosts := host_names(allowed_hosts)) and api_key:
+        raise ValueError("With an API key, every host is allowed. Leave the allowed hosts out.")
     _check_positive(
         max_new_tokens=max_new_tokens,
         max_body_bytes=max_body_bytes,
@@ -66,6 +71,12 @@ def create_app(
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "local"}
     service = ChatService(llm, name, max_new_tokens, max_compile_seconds, max_requests, tool_format)
     under_way = 0
+
+    def check_access(request: Request) -> None:
+        if api_key is None:
+            check_origin(request.headers.get("host", ""), request.headers.get("origin"), hosts)
+        else:
+            _check_key(request, api_key)
 
     def check_model(asked: str | None) -> None:
         if served_model_name and asked not in (None, name):
@@ -99,18 +110,18 @@ def create_app(
 
     @app.get("/v1/models")
     async def models(request: Request) -> Response:
-        _check_key(request, api_key)
+        check_access(request)
         return _json_response({"object": "list", "data": [card]})
 
     @app.get("/v1/models/{asked:path}")
     async def model(request: Request, asked: str) -> Response:
-        _check_key(request, api_key)
+        check_access(request)
         check_model(asked)
         return _json_response(card)
 
     @app.post("/v1/chat/completions")
     async def chat_completions(request: Request) -> Response:
-        _check_key(request, api_key)
+        check_access(request)
         body = await _read_body(request, max_body_bytes)
         is_large = len(body) > _LARGE_BODY
         chat = await asyncio.to_thread(read_request, body) if is_large else read_request(body)
@@ -128,9 +139,7 @@ def _check_positive(**values: float) -> None:
             raise ValueError(f"{name} must be a finite number above 0, got {value!r}.")
 
 
-def _check_key(request: Request, key: str | None) -> None:
-    if key is None:
-        return
+def _check_key(request: Request, key: str) -> None:
     scheme, _, given = request.headers.get("authorization", "").partition(" ")
     # Digests have one length, so the time tells nothing of the key's either.
     ours, theirs = (hashlib.sha256(text.strip().encode()).digest() for text in (key, given))

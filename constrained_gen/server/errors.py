@@ -12,7 +12,12 @@ from constrained_gen.errors import ConstraintError
 
 BAD_INPUT = (ConstraintError, ValueError, TypeError, TemplateError, RecursionError)
 """What the library and chat templates raise for it."""
-_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
+_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    429: "rate_limit_error",
+    500: "server_error",
+}
 
 
 class ApiError(Exception):
