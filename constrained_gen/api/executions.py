@@ -49,6 +49,7 @@ def sequences_of(request: Request, params: SamplingParams) -> list[Sequence]:
                 shared_length=len(row.ids) - 1 if copies > 1 else 0,
                 number=number * copies + copy,
                 top_logprobs=request.alternatives,
+                cache_salt=request.cache_salt,
             )
             sequences.append(sequence)
     return sequences

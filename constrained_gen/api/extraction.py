@@ -316,5 +316,7 @@ def _check(schema: Any, instructions: Any, kwargs: dict[str, Any]) -> None:
         raise TypeError(f"instructions is text, got {type(instructions).__name__}.")
     if kwargs.get("logprobs") is False:
         raise ValueError("extract() always gives confidences. Leave logprobs out.")
+    if kwargs.get("cache_salt") is not None:
+        raise TypeError("extract() takes no cache_salt. cg.extract() keeps nothing between calls.")
     if kwargs.get("streamer") is not None:
         raise TypeError("extract() may revise an answer, so it takes no streamer. Use stream().")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache, partial
+from hashlib import blake2b
 from typing import Any
 
 from constrained_gen.api.sources import sources_for, with_sources
@@ -17,7 +18,7 @@ from constrained_gen.hf.fallback import StockBatch, padded
 from constrained_gen.hf.processor import check_budget
 from constrained_gen.hf.settings import Settings
 from constrained_gen.runtime.images import images_of
-from constrained_gen.runtime.sequence import Images
+from constrained_gen.runtime.sequence import NO_SALT, Images
 from constrained_gen.vocabulary import Stops, Vocabulary, head_width, stops, text_tokenizer
 from constrained_gen.vocabulary.stop_strings import StopStrings
 
@@ -61,6 +62,7 @@ class Request:
         seeds = _seeds(settings.kwargs.pop("seed", None), len(prompts))
         sources = sources_for(prompts, constraints, settings.kwargs)
         self.top_logprobs = _top_logprobs(settings.kwargs)
+        self.cache_salt = _cache_salt(settings.kwargs.pop("cache_salt", None))
         self.copies: int = settings.value("num_return_sequences") or 1
         self.rows: list[RequestRow] = []
         self._kept_bytes = 0
@@ -202,6 +204,14 @@ def _top_logprobs(kwargs: dict[str, Any]) -> int | None:
     if type(count) is not int or not 0 <= count <= _MOST_TOP_LOGPROBS:
         raise ValueError(f"top_logprobs is from 0 to {_MOST_TOP_LOGPROBS}, got {count!r:.60}.")
     return count
+
+
+def _cache_salt(given: Any) -> bytes:
+    if not isinstance(given, str | None):
+        raise TypeError(f"cache_salt is text, such as a user's id; got {given!r:.60}.")
+    if not given:
+        return NO_SALT
+    return blake2b(given.encode(errors="surrogatepass"), digest_size=len(NO_SALT)).digest()
 
 
 def _seeds(given: Any, count: int) -> list[int | None]:

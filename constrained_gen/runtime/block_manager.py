@@ -324,4 +324,4 @@ class BlockManager:
         return key + array("i", sequence.tokens[whole * BLOCK_SIZE : length]).tobytes()
 
     def _root(self, sequence: Sequence) -> bytes:
-        return self.salt + b"%d;" % sequence.shift
+        return self.salt + sequence.cache_salt + b"%d;" % sequence.shift

@@ -17,6 +17,8 @@ from constrained_gen.masks.penalties import Penalties
 from constrained_gen.models.vision import EmbeddedPrompt
 from constrained_gen.vocabulary.stop_strings import StopStrings
 
+NO_SALT = bytes(16)  # as long as any other, so that no salt and tokens can spell another's
+
 
 @dataclass(frozen=True)
 class SamplingParams:
@@ -71,6 +73,7 @@ class Sequence:
     shared_length: int = 0  # its siblings begin with the same so many tokens
     number: int = 0  # for messages
     top_logprobs: int = 0  # the best tokens to list at each step; 0 records no log-probabilities
+    cache_salt: bytes = NO_SALT  # it shares prefixes only with sequences that have the same
     on_progress: Callable[[Sequence], None] | None = None  # at the end
     is_streamed: bool = False  # and then after new tokens too
 

@@ -118,7 +118,7 @@ class ChatService:
 
     async def prepare(self, request: ChatRequest) -> Completion:
         self._check(request)
-        options = request.generate_kwargs()
+        options = request.generate_kwargs() | {"cache_salt": request.cache_salt}
         options["max_new_tokens"] = budget = request.token_limit or self._max_new_tokens
         options["chat_template_kwargs"] = prompts.template_kwargs(request, self._template)
         if prompts.has_images(request):

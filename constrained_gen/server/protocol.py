@@ -191,10 +191,12 @@ class ChatRequest(_Object):
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=limits.TOP_LOGPROBS)
 
-    # These ask for nothing that would change the reply.
+    # Requests share the prefix cache only if all three are the same.
     user: str = ""
     safety_identifier: str = ""
     prompt_cache_key: str = ""
+
+    # These ask for nothing that would change the reply.
     metadata: dict[str, Any] = {}
     store: Literal[False] = False
     service_tier: Literal["auto", "default"] = "auto"
@@ -217,6 +219,10 @@ class ChatRequest(_Object):
     @property
     def has_format(self) -> bool:
         return self.response_format.type != "text" or self.structured_outputs is not None
+
+    @property
+    def cache_salt(self) -> str:
+        return repr((self.user, self.safety_identifier, self.prompt_cache_key))
 
     def generate_kwargs(self) -> dict[str, Any]:
         """The keywords of `generate` that say how tokens are picked."""
