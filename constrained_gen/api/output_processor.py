@@ -16,6 +16,11 @@ from constrained_gen.errors import ConstraintError, Incomplete
 from constrained_gen.grammar import CompiledConstraint, IncrementalParser, Output, TokenLogprobs
 from constrained_gen.vocabulary import text_tokenizer
 
+_CLOSED_CALL = (
+    "The tool call was cut short to fit the token limit, so its arguments may not be what the "
+    "model meant. Do not run it; ask again with a higher limit."
+)
+
 
 class RowOutput(NamedTuple):
     """What either path knows of one output."""
@@ -110,8 +115,12 @@ class OutputProcessor:
             result = replace(result, fields=fields)
         # With no single favourite per step, an output that just fits was likely led there.
         just_fits = len(ids) == row.budget and not request.settings.greedy
-        closed = row.constraint and (just_fits or given.was_shaped)
-        return replace(result, finish="closed" if closed else "complete")
+        if not (row.constraint and (just_fits or given.was_shaped)):
+            return replace(result, finish="complete")
+        if result.calls:
+            result = replace(result, closed_calls=result.calls, error=_CLOSED_CALL)
+            result = replace(result, value=None, calls=[], fields={})
+        return replace(result, finish="closed")
 
     def _trimmed(self, given: RowOutput, final: bool) -> tuple[list[int], str | None]:
         """The tokens without padding, and whether "eos" or a "stop" of the caller's ended them."""

@@ -46,11 +46,14 @@ class Result:
     """"closed": the budget shaped the output. "truncated": it stops early and has no value.
     "partial": `stream` has more to come, and the value is not validated."""
     error: str | None = None
-    """Why there is no value: the row failed, its output is truncated, or a validator refused it."""
+    """Why there is no value: the row failed, its output is truncated, a validator refused it, or
+    the budget closed a tool call."""
     reasoning: str | None = None
     """The text of the thinking block, or the draft of `reason_first`."""
     calls: list[ToolCall] = field(default_factory=list)
     """The tools that the model called. If there are any, `value` is this list too."""
+    closed_calls: list[ToolCall] = field(default_factory=list, repr=False)
+    """In place of `calls` if the budget closed them. They may be cut short, so do not run them."""
     preface: str = field(default="", compare=False)
     """What it wrote before its first call."""
     path: Literal["fast", "stock"] = field(default="stock", compare=False)

@@ -61,12 +61,14 @@ class Choice:
         self._has_begun = self._is_closed = False
         self._content = self._reasoning = ""
         self._calls: list[dict[str, Any]] = []
+        self._refusal: str | None = None
         self._logprobs: list[dict[str, Any]] | None = None
         self._scored = 0  # tokens that `_logprobs` covers
 
     def update(self, result: Result) -> list[dict[str, Any]]:
         """The `choices` entries of the chunks for what is new. Raises if the row has failed."""
-        text, stop = self._settled_text(result)
+        calls = result.calls or result.closed_calls
+        text, stop = self._settled_text(result, bool(calls))
         is_final = stop is not None or result.finish != "partial"
         shown = used = len(result.token_ids)
         if stop is not None:
@@ -75,12 +77,16 @@ class Choice:
             self.finish_reason = "length" if self._rules.has_format else "stop"
         elif is_final:
             self.finish_reason = self._reason(result)
-            self._is_closed = result.finish == "closed" and self.finish_reason != "length"
+            self._is_closed = result.finish == "closed" and bool(calls or self._rules.has_format)
         elif self._rules.stop:
             shown = self._tokens_before(result, len(result.text[len(text) :].encode()))
         self.usage = Usage(result.usage.prompt_tokens, result.usage.cached_tokens, used)
 
-        delta = self._delta(text, result.reasoning or "", [] if stop else result.calls, is_final)
+        delta = self._delta(text, result.reasoning or "", [] if stop else calls, is_final)
+        if result.closed_calls and stop is None:
+            # pydantic-ai runs any call that parses, whatever the reason for finishing, but it
+            # drops a message or a delta that has a refusal. This delta closes the arguments.
+            delta["refusal"] = self._refusal = result.error
         logprobs = self._new_logprobs(result, shown)
         entries = [] if self._has_begun else [self._entry({"role": "assistant"})]
         self._has_begun = True
@@ -92,7 +98,8 @@ class Choice:
 
     def whole(self) -> dict[str, Any]:
         """The `choices` entry of a response that is not streamed."""
-        message: dict[str, Any] = {"role": "assistant", "content": self._content, "refusal": None}
+        message: dict[str, Any] = {"role": "assistant", "content": self._content}
+        message["refusal"] = self._refusal
         if self._reasoning:
             message["reasoning_content"] = self._reasoning
         if self._calls:
@@ -107,11 +114,11 @@ class Choice:
         scores = {"content": logprobs, "refusal": None} if logprobs else None
         return {"index": self.index, "delta": delta, "logprobs": scores, "finish_reason": None}
 
-    def _settled_text(self, result: Result) -> tuple[str, str | None]:
+    def _settled_text(self, result: Result, has_calls: bool) -> tuple[str, str | None]:
         """The content as far as nothing can take it back, and the stop string that has ended it."""
         text, sent, rules = result.text, len(self._content), self._rules
-        is_growing = result.finish == "partial" and not result.calls
-        if result.calls:
+        is_growing = result.finish == "partial" and not has_calls
+        if has_calls:
             text = text[: text.find(result.preface) + len(result.preface)]
         elif is_growing and rules.call_start:
             call = rules.call_start.search(text, sent, partial=True)
@@ -134,13 +141,11 @@ class Choice:
         if result.error and not count:
             code = "context_length_exceeded" if "context" in result.error else None
             raise ApiError(result.error, "messages", code)
-        if result.error and not (ran_out and result.finish == "truncated"):
+        if result.error and not (result.closed_calls or (ran_out and result.finish == "truncated")):
             raise ApiError(result.error, status=500)
-        if result.calls:
-            return "tool_calls"
-        # Free text beside tools or thinking is closed by the budget too, but only by its EOS.
-        is_cut = result.finish == "closed" and ran_out and not rules.has_format
-        return "length" if is_cut or result.finish == "truncated" else "stop"
+        if result.finish != "complete":
+            return "length"
+        return "tool_calls" if result.calls else "stop"
 
     def _delta(
         self, text: str, reasoning: str, calls: list[ToolCall], is_final: bool
