@@ -33,7 +33,7 @@ def json_schema(
     engine: str | None = None,
     thinking: Thinking | bool | None = None,
     whitespace: Literal["flexible", "single_line", "compact"] = "flexible",
-    key_order: Literal["declared", "any"] = "declared",
+    key_order: Literal["any", "declared"] | None = None,
     documents: Mapping[str, Any] | None = None,
     source: str | None = None,
 ) -> Constraint:
@@ -41,12 +41,14 @@ def json_schema(
 
     An outlines type or a parser of lm-format-enforcer serves too, here and in the other builders.
     `documents` holds, by URI, the other schemas that it refers to. Nothing is ever fetched.
-    `source` is the text that its quotes come from.
+    `source` is the text that its quotes come from. Keys come in any order, unless `key_order` or
+    a parser's own setting says "declared".
     """
     foreign = foreign_spec(schema)
-    spec: Spec = sources.json_spec(True if foreign else schema, whitespace, key_order, documents)
+    order = "any" if key_order is None else key_order
+    spec: Spec = sources.json_spec(True if foreign else schema, whitespace, order, documents)
     if foreign:
-        spec = _with_options(foreign, spec)
+        spec = _with_options(foreign, spec, key_order)
     return build(spec, tokenizer, model, eos_token_id, engine, thinking, source=source)
 
 
@@ -118,11 +120,12 @@ def gbnf(
     return build(GbnfSpec(grammar), tokenizer, model, eos_token_id, engine, thinking)
 
 
-def _with_options(foreign: Spec, options: Spec) -> Spec:
+def _with_options(foreign: Spec, options: Spec, key_order: str | None) -> Spec:
     """Keywords that differ from their defaults take the place of the object's own settings."""
     plain = JsonSpec("true")
-    names = ("whitespace", "key_order", "documents")
+    names = ("whitespace", "documents")
     given = {n: getattr(options, n) for n in names if getattr(options, n) != getattr(plain, n)}
+    given |= {"key_order": key_order} if key_order else {}
     if isinstance(foreign, JsonSpec):
         return replace(foreign, **given)
     if given:

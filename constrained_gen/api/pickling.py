@@ -24,7 +24,7 @@ from constrained_gen.schema import specs
 from constrained_gen.schema.tools import Tool
 from constrained_gen.vocabulary import Stops, restore_vocabulary
 
-_VERSION = 2
+_VERSION = 3
 _CLASSES: dict[str, Any] = {
     "json": specs.JsonSpec,
     "regex": specs.RegexSpec,
@@ -66,16 +66,33 @@ def from_data(data: dict[str, Any]) -> CompiledConstraint:
         )
     vocabulary, stops = restore_vocabulary(*data["vocabulary"]), Stops(*data["stops"])
     settings = vocabulary, data["engine"], stops, data["width"]
-    return CompiledConstraint(_decode(data["spec"]), *settings, data.get("source"))
+    spec = _decode(data["spec"])
+    spec = _with_ascii_classes(spec) if data["version"] < 3 else spec
+    return CompiledConstraint(spec, *settings, data.get("source"))
 
 
 def from_version_1(spec: Any) -> Any:
     """Release 0.2 read every Lark grammar in llguidance's dialect, which this line asks for."""
     if isinstance(spec, ReplySpec):
-        return replace(spec, answer=from_version_1(spec.answer))
+        spec = replace(spec, answer=from_version_1(spec.answer))
     if isinstance(spec, specs.LarkSpec):
         return specs.LarkSpec(spec.grammar + "\n%llguidance {}")
-    return spec
+    return _with_ascii_classes(spec)
+
+
+def from_version_2(spec: Any) -> Any:
+    """A spec that was built just now, as release 0.3 built and read it. For stored batch jobs."""
+    return _with_ascii_classes(spec)
+
+
+def _with_ascii_classes(value: Any) -> Any:
+    """Up to release 0.3, a class of characters held only what every dialect puts in it."""
+    if isinstance(value, specs.JsonSpec | specs.RegexSpec):
+        return replace(value, ascii_classes=True)
+    if type(value) in _KINDS:
+        parts = {one.name: _with_ascii_classes(getattr(value, one.name)) for one in fields(value)}
+        return replace(value, **parts)
+    return tuple(map(_with_ascii_classes, value)) if isinstance(value, tuple) else value
 
 
 def _encode(value: Any) -> Any:

@@ -29,7 +29,7 @@ def tool_call(
     engine: str | None = None,
     thinking: Thinking | bool | None = None,
     whitespace: Literal["flexible", "single_line", "compact"] = "flexible",
-    key_order: Literal["declared", "any"] = "declared",
+    key_order: Literal["any", "declared"] = "any",
     source: str | None = None,
 ) -> Constraint:
     """Calls of `tools`: typed functions, pydantic models or OpenAI-style dicts.

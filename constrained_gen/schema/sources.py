@@ -21,7 +21,7 @@ _KEY_ORDERS = ("declared", "any")
 def json_spec(
     source: Any,
     whitespace: str = "flexible",
-    key_order: str = "declared",
+    key_order: str = "any",
     documents: Mapping[str, Any] | None = None,
 ) -> JsonSpec:
     for name, value, choices in (

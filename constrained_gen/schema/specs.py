@@ -20,6 +20,7 @@ class TextSpec:
 @dataclass(frozen=True)
 class RegexSpec(TextSpec):
     pattern: str
+    ascii_classes: bool = False  # as in `JsonSpec`
 
 
 @dataclass(frozen=True)
@@ -41,9 +42,10 @@ class GbnfSpec(TextSpec):
 class JsonSpec:
     schema: str  # JSON text, so that equal schemas hash alike and nobody can change it
     whitespace: str = "flexible"
-    key_order: str = "declared"
+    key_order: str = "declared"  # what a pickle without it means; `json_spec` has the default
     documents: str = "{}"  # the JSON of other documents that it refers to, by URI
     python_type: Any = field(default=None, compare=False)
+    ascii_classes: bool = False  # whether it was stored when `\w` was ASCII in every dialect
 
     def value(self, text: str) -> Any:
         return self._validate(text)
