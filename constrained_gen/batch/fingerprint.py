@@ -7,6 +7,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from constrained_gen.batch.reading.source import files_of
 from constrained_gen.models.pretrained import base_of_adapter
 from constrained_gen.schema.specs import ChoiceSpec, JsonSpec, RegexSpec
 
@@ -36,6 +37,12 @@ def of_file(path: Path) -> str:
         while chunk := file.read(2**20):
             digest.update(chunk)
     return digest.hexdigest()
+
+
+def of_input(path: Path) -> str:
+    """A folder's parts count with their names, which give their order and their keys."""
+    digests = [(one.relative_to(path).as_posix(), of_file(one)) for one in files_of(path)]
+    return of_value(digests) if path.is_dir() else digests[0][1]
 
 
 def of_constraint(spec: object) -> str:

@@ -9,6 +9,8 @@ from constrained_gen.batch.task import Task
 from constrained_gen.errors import ConstraintError
 
 KEY_ORDER = "declared"
+# It did not store its encoding, but read any file without wide characters as one of these.
+ENCODINGS = ("utf-8", "cp1252")
 
 _BUDGET = 512
 

@@ -31,7 +31,7 @@ def register(commands: Any) -> None:
         f"failed, {_CLOSED} none failed but some were closed by the budget.",
     )
     add, count = parser.add_argument, loading.positive
-    add("input", metavar="INPUT", nargs="?", help="CSV, TSV, .xlsx, JSON, JSON Lines or Parquet")
+    add("input", metavar="INPUT", nargs="?", help="CSV, TSV, .xlsx, JSON(L), Parquet or its folder")
     add("--output", metavar="OUT", type=Path, required=True, help="a .jsonl, .csv or .parquet file")
     add("--task", choices=tasks.KINDS, help="the command to run on each row; default: generate")
     add("--retry-failed", action="store_true", help="make the failed rows again")
@@ -42,7 +42,7 @@ def register(commands: Any) -> None:
     source.add_argument("--template", metavar="TEXT", help="a prompt with {column} in it")
     add("--sheet", metavar="NAME", help="default: the one that has the column")
     add("--header-line", metavar="N", type=count, help="default: the first that has the column")
-    add("--encoding", metavar="NAME", help="default: UTF-8, UTF-16 or Windows-1252, as found")
+    add("--encoding", metavar="NAME", help="such as cp1251; default: detected")
 
     tasks.add_options(parser, *tasks.KINDS)
     loading.add_model_options(parser)
@@ -55,6 +55,7 @@ def register(commands: Any) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from constrained_gen.batch import job
+    from constrained_gen.batch.fingerprint import of_input
     from constrained_gen.batch.writing.output import locked
 
     args.input = Path(tasks.check(args, "input"))
@@ -62,16 +63,22 @@ def run(args: argparse.Namespace) -> int:
         args.fail("--workers needs --ray")
     if args.output.exists() and args.input.exists() and args.output.samefile(args.input):
         args.fail("--output is the input file; choose another name")
+    if args.output.resolve().is_relative_to(args.input.resolve()):
+        args.fail(
+            "--output is inside the input, and would be read as a part; choose another folder"
+        )
 
     # The slow steps come last, so that a mistake shows at once.
     with locked(args.output) as output, ExitStack() as stack:
-        table, journal = _table(args, output), output.journal
+        digest, journal = of_input(args.input), output.journal
+        table = _table(args, output, digest)
         tokenizer = loading.load_tokenizer(args)
-        task, fingerprint = _task(args, tokenizer, output)
+        task, fingerprint = _task(args, tokenizer, output, digest)
         if output.starts_over(fingerprint, args.retry_failed):  # with today's defaults
-            table, (task, fingerprint) = _table(args, output), _task(args, tokenizer, output)
+            table = _table(args, output, digest)
+            task, fingerprint = _task(args, tokenizer, output, digest)
         tasks.note_idle_seed(task, samples_by_default=False)
-        layout = _layout(task, table)
+        layout = _layout(task, table, output)
         output.resume(fingerprint, table, args.retry_failed)
         retried, start = journal.failed.copy() if args.retry_failed else [], journal.rows
         if 0 < start < table.count:
@@ -88,34 +95,32 @@ def run(args: argparse.Namespace) -> int:
     return _summarise(output)
 
 
-def _table(args: argparse.Namespace, output: Output) -> Table:
+def _table(args: argparse.Namespace, output: Output, digest: str) -> Table:
     from constrained_gen.batch.reading.prompts import Prompter
     from constrained_gen.batch.reading.table import Table
 
-    table = Table(
-        args.input,
-        Prompter(args.column, args.template),
-        args.encoding,
-        sheet=args.sheet,
-        header_line=args.header_line,
-        as_version_1=output.version == 1,
-    )
-    if table.encoding == "cp1252" and not args.encoding:
-        say(f"{args.input} is not UTF-8; reading it as Windows-1252. Else pass --encoding.")
+    options = {name: getattr(args, name) for name in ("encoding", "sheet", "header_line")}
+    read = partial(Table, args.input, Prompter(args.column, args.template), **options)
+    given = {"input": digest, "--encoding": args.encoding}
+    table = output.read_input(read, given, args.retry_failed)
+    if table.encoding and not (args.encoding or table.encoding.startswith(("utf", "ascii"))):
+        say(f"{args.input} is not UTF-8; reading it as {table.encoding}. Else pass --encoding.")
     if output.version == 1 and output.path.suffix.lower() in (".csv", ".parquet"):
         say(f"{output.path} was begun as JSON Lines by an older release, and stays so")
     return table
 
 
-def _task(args: argparse.Namespace, tokenizer: Any, output: Output) -> tuple[Task, dict[str, Any]]:
+def _task(
+    args: argparse.Namespace, tokenizer: Any, output: Output, digest: str
+) -> tuple[Task, dict[str, Any]]:
     """And the job's fingerprint."""
     is_old = output.version < 3
     default_order = old_jobs.KEY_ORDER if is_old else tasks.KEY_ORDER
     task = tasks.build(args, tokenizer, default_order)._replace(is_old=is_old)
-    return task, _fingerprint(args, task, default_order)
+    return task, {"input": digest} | _fingerprint(args, task, default_order)
 
 
-def _layout(task: Task, table: Table) -> Layout:
+def _layout(task: Task, table: Table, output: Output) -> Layout:
     from constrained_gen.batch.writing.columns import Layout
 
     return Layout(
@@ -124,6 +129,7 @@ def _layout(task: Task, table: Table) -> Layout:
         has_reasoning=task.specs()[1] is not None or "reason_first" in task.settings,
         options=tuple(task.constraint) if task.kind == "rank" else (),
         is_input_typed=table.is_typed,
+        parquet=table.parquet if output.version >= 3 else None,
     )
 
 
@@ -135,7 +141,6 @@ def _fingerprint(args: argparse.Namespace, task: Task, default_order: str) -> di
     is_default_order = (args.task, args.key_order) == ("generate", default_order)
     checkpoint = [args.model, args.revision] if args.revision else [args.model]
     return {
-        "input": fingerprint.of_file(args.input),
         "constraint": fingerprint.of_constraint(spec),
         "model": fingerprint.of_model(*checkpoint),
         "--column": args.column,

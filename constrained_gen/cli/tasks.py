@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import constrained_gen as cg
+from constrained_gen import text_files
 from constrained_gen.batch.task import Task
 from constrained_gen.cli import schemas
 from constrained_gen.cli.loading import positive
@@ -98,7 +99,12 @@ def check(args: argparse.Namespace, positional: str) -> Any:
 
 def text_of(args: argparse.Namespace, positional: str) -> str:
     given: str = check(args, positional)
-    return sys.stdin.read() if given == "-" else given
+    if given != "-":
+        return given
+    text = text_files.decode(sys.stdin.buffer.read() if sys.stdin else b"", "standard input")
+    if not text.strip():
+        raise ValueError(f"Standard input is empty. Pipe the {positional} in, or give it for -.")
+    return text
 
 
 def build(args: argparse.Namespace, tokenizer: Any, default_order: str = KEY_ORDER) -> Task:

@@ -9,6 +9,7 @@ from typing import Any
 
 import yaml
 
+from constrained_gen import text_files
 from constrained_gen.errors import UnsupportedSchema
 from constrained_gen.schema import limits
 
@@ -60,7 +61,10 @@ def read(path: Path) -> Any:
         ) from None
     if len(data) > 4 * limits.SCHEMA_BYTES:
         raise UnsupportedSchema(f"{path} is over the limit of {limits.SCHEMA_BYTES:,} bytes.")
-    text = _decode(data)
+    try:
+        text = text_files.decode(data, str(path))
+    except ValueError as error:
+        raise UnsupportedSchema(str(error)) from None
     is_yaml = path.suffix.lower() in (".yaml", ".yml")
     if not is_yaml and (path.suffix.lower() == ".json" or text.lstrip().startswith(("{", "["))):
         schema = parse_json(text, str(path))
@@ -106,11 +110,3 @@ def _parse_yaml(text: str, name: str) -> Any:
 
 def _too_deep(name: str) -> UnsupportedSchema:
     return UnsupportedSchema(f"{name} is nested more than {limits.SCHEMA_DEPTH} levels deep.")
-
-
-def _decode(data: bytes) -> str:
-    try:
-        return data.decode(json.detect_encoding(data)).lstrip("\ufeff")
-    except UnicodeDecodeError:
-        # What Windows editors write when they are not told otherwise.
-        return data.decode("cp1252", errors="replace")

@@ -2,6 +2,7 @@ import json
 import shutil
 from pathlib import Path
 
+import pyarrow.parquet
 import pytest
 
 from constrained_gen.api.executor import Executor
@@ -89,3 +90,42 @@ def test_the_defaults_of_version_2_last_until_the_job_starts_over(job, stored, c
     assert budget is None and json.loads(sidecar.read_text())["version"] == 3
     assert job.run("--column", "id", "--key-order", "any") == 0
     assert job.run("--column", "id", "--key-order", "declared") == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "texts"),
+    [
+        ("cp1251", ["Ïðèâåò, êàê äåëà", "Ñïàñèáî, õîðîøî"]),
+        ("damaged", ["one", "caf\ufffd", "été à Noël"]),
+        ("quotes", [r'"say \"hi\" now"', "Best ever\n3,meh\n4,screen is 15", "Good"]),
+    ],
+)
+def test_version_2_finds_the_rows_that_it_began_with(job, stored, name, texts):
+    job.input = stored("version2_more", f"{name}.jsonl") / f"{name}.csv"
+    job.constraint = ["--choice", "a", "b", "--column", "text"]
+    first = job.output.read_bytes()
+    for more in ([], ["--retry-failed"]):
+        assert job.run(*more) == 3 * (name == "damaged")
+        assert [line["input"]["text"] for line in job.lines()] == texts
+        assert job.output.read_bytes().startswith(first)
+
+
+def test_version_2_writes_its_table_again_as_it_was(job, stored):
+    job.input = stored("version2_more", "typed.out.parquet") / "typed.parquet"
+    job.constraint = ["--choice", "a", "b", "--column", "text"]
+    before = pyarrow.parquet.read_table(job.output)
+    job.output.unlink()
+    assert job.run() == 0
+    assert pyarrow.parquet.read_table(job.output).equals(before)
+    assert before["day"].to_pylist() == ["2024-02-01"]
+
+
+def test_a_job_keeps_the_encoding_that_it_was_begun_in(job, tmp_path, monkeypatch):
+    job.input = tmp_path / "rows.csv"
+    job.input.write_bytes("prompt\nGood\nПривет, как дела\n".encode("cp1251"))
+    assert job.run() == 0
+    whole = job.output.read_bytes()
+    job.output.write_bytes(whole.splitlines(keepends=True)[0])
+    monkeypatch.setattr("chardet.detect", lambda *given, **more: {"encoding": "cp1252"})
+    assert job.run() == 0
+    assert job.output.read_bytes() == whole

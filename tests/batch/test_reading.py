@@ -1,6 +1,4 @@
 import csv
-import datetime
-import decimal
 import gzip
 import io
 import json
@@ -13,6 +11,7 @@ import pytest
 from constrained_gen.batch.reading import json_array, text
 from constrained_gen.batch.reading.prompts import Prompter
 from constrained_gen.batch.reading.table import Table
+from tests.test_text_files import SENTENCES
 
 CELLS = [
     {"id": "007", "prompt": "Café, thé; 5 €"},
@@ -134,10 +133,30 @@ def test_a_few_late_characters_decide_the_encoding(rows, words, encoding):
     assert rows(data.encode(encoding))[-1].prompt == words
 
 
+@pytest.mark.parametrize(("encoding", "words"), SENTENCES.items())
+@pytest.mark.parametrize(("before", "times"), [(0, 1), (0, 2000), (3000, 1)])
+def test_code_pages(rows, encoding, words, before, times):
+    texts = ["The box came on time, and nothing in it was broken."] * before + [words] * times
+    data = "id;prompt\r\n" + "".join(f"{at};{one}\r\n" for at, one in enumerate(texts))
+    assert [row.prompt for row in rows(data.encode(encoding))] == texts
+
+
 @pytest.mark.parametrize("damage", [b"\xe9", b"\xe2\x80", "é".encode() + b"\x92"])
-def test_damage_in_the_first_row_garbles_no_other(rows, damage):
-    found = rows(b"prompt\ncaf" + damage + "\nété\n日本\n".encode())
-    assert [row.prompt for row in found] == [None, "été", "日本"]
+def test_damaged_utf_8_is_never_garbled(rows, damage):
+    data = b"prompt\ncaf" + damage + "\nété\n日本\n".encode()
+    with pytest.raises(ValueError, match=r"it is UTF-8, but not at .*caf.*--encoding utf-8"):
+        rows(data)
+    first, *others = rows(data, encoding="utf-8")
+    assert "Line 2 is not valid utf-8" in first.error
+    assert [row.prompt for row in others] == ["été", "日本"]
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "cp1251"])
+def test_a_row_of_utf_8_among_others_fails(rows, encoding):
+    line = f"{SENTENCES[encoding]}\n"
+    *others, last = rows(f"prompt\n{line * 20}".encode(encoding) + line.encode())
+    assert {row.prompt for row in others} == {SENTENCES[encoding]}
+    assert "Line 22 is UTF-8" in last.error
 
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-32", "utf-32-be"])
@@ -188,14 +207,13 @@ def test_a_template_never_evaluates(rows):
     [
         ("a.csv", b"2,a,b", "Line 3 has 3 cells"),
         ("a.csv", b"2,", "no text in 'prompt'"),
-        ("a.csv", b"2,caf\xe9", "Line 3 is not valid utf-8"),
         ("a.jsonl", b'{"prompt": "a', "Line 2 is not valid JSON"),
         ("a.jsonl", b"[" * 100_000, "Line 2 is not valid JSON"),
         ("a.jsonl", b"7", "Line 2 is not an object"),
         ("a.jsonl", b'{"text": "a"}', "no column"),
         ("a.jsonl", b'{"prompt": null}', "no text"),
     ],
-    ids=range(8),
+    ids=range(7),
 )
 def test_a_bad_row_is_only_a_bad_row(rows, name, bad, words):
     head, good = (b"id,prompt\n", "1,é\n") if name == "a.csv" else (b"", '{"prompt": "é"}\n')
@@ -252,21 +270,6 @@ def parquet(columns):
     file = io.BytesIO()
     pyarrow.parquet.write_table(pyarrow.table(columns), file)
     return file.getvalue()
-
-
-def test_parquet_cells_become_json(rows):
-    messages = [{"role": "user", "content": "hi"}]
-    columns = {
-        "Prompt": [messages, None],
-        "day": [datetime.date(2024, 2, 1), None],
-        "price": [decimal.Decimal("1.10"), None],
-        "score": [float("nan"), 0.5],
-        "blob": [b"\xff", b"ok"],
-    }
-    first, second = rows(parquet(columns), "rows.pq")
-    assert first.prompt == messages
-    assert list(first.cells.values()) == [messages, "2024-02-01", "1.10", None, "/w=="]
-    assert "no text" in second.error
 
 
 @pytest.mark.parametrize("name", ["a.csv", "a.jsonl", "a.json.gz", "a.parquet"])

@@ -49,6 +49,30 @@ def test_cells_keep_their_types(save):
     assert (second.prompt, second.error) == ("2.5", None)
 
 
+def test_escaped_characters(save):
+    texts = {"ok _xD83D__xDE00_": "ok 😀", "😀": "😀"}
+    path = save(Data=[["prompt", "_xD83D__xDE00_"], *([one, one] for one in texts)])
+    assert [row.cells for row in read(path)] == [{"prompt": t, "😀": t} for t in texts.values()]
+    # A stored job keeps its columns, and its rows that failed can now be made.
+    first = read(path, version=2)[0]
+    assert first.cells == {"prompt": "ok 😀", "\ud83d\ude00": "ok \ud83d\ude00"}
+
+
+def test_escapes_in_shared_strings(save):
+    """Excel keeps its texts there, and openpyxl writes them into the cells."""
+    kind = b"application/vnd.openxmlformats-officedocument.spreadsheetml.sharedStrings+xml"
+    part = b'<Override PartName="/xl/sharedStrings.xml" ContentType="%s"/></Types>' % kind
+    path = save([(b"</Types>", part), (b't="n"', b't="s"')], Data=[["prompt"], [0], [1]])
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr(
+            "xl/sharedStrings.xml",
+            '<sst xmlns="http://schemas.openxmlformats.org/spreadsheetml/2006/main">'
+            "<si><t>_x005F_x0041_</t></si>"
+            "<si><r><t>a </t></r><r><t>_xD83D__xDE00_</t></r></si></sst>",
+        )
+    assert [row.prompt for row in read(path)] == ["_x0041_", "a 😀"]
+
+
 def test_formulas_give_their_saved_results(save):
     rows = [["prompt", "n"], ["a", "=1+1"], ["=2+2"], ["b"], ["=3+3"], ["#N/A"]]
     path = save([(b"<f>3+3</f><v", b"<f>3+3</f><v>6</v><x")], Data=rows)

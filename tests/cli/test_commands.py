@@ -49,7 +49,7 @@ def test_a_terminal_sees_the_text_grow(folder, capsys, monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [
-        (["--regex", r"\d{4}", "year?"], r"[0-9]{4}"),
+        (["--regex", r"\d{4}", "year?"], r"\d{4}"),
         (["--choice", "yes", "no", "Is it?"], "yes|no"),
         (["Is it?", "--choice", "yes", "--choice", "no"], "yes|no"),
     ],

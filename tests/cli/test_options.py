@@ -1,4 +1,5 @@
 import csv
+import io
 import json
 import shutil
 import sys
@@ -13,6 +14,7 @@ from constrained_gen.cli.main import main
 from tests import toys
 from tests.batch.jobs import read, write_rows
 from tests.chat.templates import chatml, templated
+from tests.test_text_files import SENTENCES
 
 WORD = "[a-z]{8}"
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "hi"}]
@@ -79,6 +81,24 @@ def test_a_system_message_and_sampling(run, chat, tmp_path):
     assert run("generate", *given, "--temperature", 3, "--seed", 5, "hi") == sampled != greedy
     run("batch", write_rows(tmp_path / "in.jsonl", ["hi", CHAT[1:]]), *given, "--output", "out")
     assert [line["value"] for line in read(tmp_path / "out")] == [greedy, greedy]
+
+
+@pytest.mark.parametrize("command", ["generate", "extract", "rank"])
+def test_standard_input_is_read_as_a_file_is(run, monkeypatch, command):
+    def show(model, tokenizer, text, *more, **settings):
+        raise ValueError(ascii(text))
+
+    def piped(data):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data), "ascii"))
+        return run(command, "--choice", "a", "b", "-", status=1)
+
+    monkeypatch.setattr(cg, command, show)
+    text = SENTENCES["cp1251"] + "\n"
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "cp1251"):
+        assert piped(text.replace("\n", "\r\n").encode(encoding)).endswith(f"error: {text!a}")
+    for nothing in (b"", b" \r\n", "\n".encode("utf-16")):
+        assert "Standard input is empty" in piped(nothing)
+    assert "Cannot read standard input as text" in piped(b"%PDF-1.4\n\xe2\xe3\xcf\xd3\0")
 
 
 def test_rank(run, chat):

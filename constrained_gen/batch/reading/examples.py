@@ -12,10 +12,10 @@ from constrained_gen.batch.reading.table import Table
 _COLUMNS = "Examples have the columns 'text' and 'value'."
 
 
-def read_examples(path: Path, are_texts: bool) -> list[tuple[str, Any]]:
+def read_examples(path: Path, are_texts: bool, **options: Any) -> list[tuple[str, Any]]:
     """Unless the values `are_texts`, one that is given as text is JSON, as a CSV cell must be."""
     try:
-        rows = list(Table(path, Prompter("text")).rows())
+        rows = list(Table(path, Prompter("text"), **options).rows())
     except NoSuchColumn:
         raise ValueError(f"{path} has no column 'text'. {_COLUMNS}") from None
     examples = []

@@ -35,11 +35,6 @@ def records(
             for index, (name, cell) in enumerate(zip_longest(names, cells, fillvalue=""))
             if name or cell != ""
         }
-        if header.delimiter and any(text.strip() for text in texts[len(names) :]):
-            error = (
-                f"Line {number} has {len(cells)} cells, and the header has {len(names)}. "
-                f"Put text that holds {header.delimiter!r} in double quotes."
-            )
         yield Record(named, error)
 
 

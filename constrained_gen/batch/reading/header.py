@@ -62,7 +62,7 @@ def find_header(
         missing = next(name for name in wanted if not widest.has([name]))
         raise NoSuchColumn(path, missing, widest.names)
     header = found[0]
-    for rival in () if options.as_version_1 else found[1:]:
+    for rival in () if options.version == 1 else found[1:]:
         if rival.end == header.end and rival.width > 1 and rival.cells != header.cells:
             raise ValueError(
                 f"{path}, line {header.end}, can be split at {header.delimiter!r} or at "

@@ -8,12 +8,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from constrained_gen.batch.reading import delimited, json_array, jsonl, parquet, prompts, workbook
+from constrained_gen.batch.reading import json_array, jsonl, prompts, workbook
+from constrained_gen.batch.reading.delimited import Delimited
+from constrained_gen.batch.reading.parquet import Parquet
 from constrained_gen.batch.reading.records import Record
-from constrained_gen.batch.reading.source import ReadOptions, Source
+from constrained_gen.batch.reading.source import FORMATS, ReadOptions, Source, Stamp, files_of
 from constrained_gen.batch.reading.text import TextFile
-
-FORMATS = "CSV, TSV, .xlsx, JSON Lines, a JSON array or Parquet"
 
 _OTHER_FORMATS = {
     rb"\xd0\xcf\x11\xe0": "an .xls workbook, or one with a password",
@@ -32,25 +32,16 @@ class Row(NamedTuple):
 
 
 class Table:
-    def __init__(
-        self,
-        path: Path,
-        prompter: prompts.Prompter,
-        encoding: str | None = None,
-        *,
-        sheet: str | None = None,
-        header_line: int | None = None,
-        as_version_1: bool = False,
-    ):
-        if not path.is_file():
-            cause = "is not a regular file" if path.exists() else "does not exist"
-            raise OSError(f"{path} {cause}. Give a file of {FORMATS}.")
+    def __init__(self, path: Path, prompter: prompts.Prompter, **options: Any):
+        """`options` are the fields of `ReadOptions`."""
+        files_of(path)
         self.path = path
         self.encoding: str | None = None
         self.is_typed = True  # whether the format tells numbers from text
+        self.parquet: Parquet | None = None
         self._prompter = prompter
-        self._opened_as = self._stamp()
-        self._records = self._reader(ReadOptions(encoding, sheet, header_line, as_version_1))
+        self._stamp = Stamp(path)
+        self._records = self._reader(ReadOptions(**options))
         self.count = self._survey()
 
     def rows(self, start: int = 0, also: Container[int] = ()) -> Iterator[Row]:
@@ -58,16 +49,19 @@ class Table:
         for number, (cells, error) in enumerate(self._records()):
             if number < start and number not in also:
                 continue
-            self._refuse_changes()
+            self._stamp.check()
             try:
                 prompt = None if error else self._prompter.prompt(cells)
             except ValueError as problem:
                 prompt, error = None, str(problem)
             yield Row(number, cells, prompt, error)
-        self._refuse_changes()
+        self._stamp.check()
 
     def _reader(self, options: ReadOptions) -> Callable[[], Iterator[Record]]:
-        source, wanted = Source(self.path), self._prompter.wanted
+        wanted = self._prompter.wanted
+        if self.path.is_dir():
+            return self._parquet(options)
+        source = Source(self.path)
         with source.open() as file:
             start = file.read(512)
         for magic, kind in _OTHER_FORMATS.items():
@@ -81,9 +75,8 @@ class Table:
             _refuse(options, "a workbook", "encoding")
             return workbook.Sheet(self.path, wanted, options).records
         if is_parquet:
-            _refuse(options, "Parquet", "encoding", "sheet", "header_line")
-            return partial(parquet.records, self.path)
-        text = TextFile(source, options.encoding)
+            return self._parquet(options)
+        text = TextFile(source, options)
         self.encoding = text.encoding
         with text.open() as characters:
             first = characters.read(2**16).lstrip("\ufeff").lstrip()
@@ -93,11 +86,16 @@ class Table:
         if not (is_named_json or is_array or is_indented or first.startswith('{"')):
             _refuse(options, "CSV", "sheet")
             self.is_typed = False
-            return partial(delimited.records, text, wanted, options)
+            return Delimited(text, wanted, options).records
         _refuse(options, "JSON", "sheet", "header_line")
         if is_array or is_indented:
             return partial(json_array.records, text, wanted)
         return partial(jsonl.records, text)
+
+    def _parquet(self, options: ReadOptions) -> Callable[[], Iterator[Record]]:
+        _refuse(options, "Parquet", "encoding", "sheet", "header_line")
+        self.parquet = Parquet(self.path, self._prompter.wanted, options)
+        return self.parquet.records
 
     def _survey(self) -> int:
         """Count the rows, and refuse a file in which none could have a prompt."""
@@ -119,17 +117,6 @@ class Table:
         if missing:
             raise prompts.NoSuchColumn(self.path, missing[0], sample.cells)
         return count
-
-    def _stamp(self) -> tuple[int, int]:
-        status = self.path.stat()
-        return status.st_size, status.st_mtime_ns
-
-    def _refuse_changes(self) -> None:
-        if self._stamp() != self._opened_as:
-            raise OSError(
-                f"{self.path} changed while the job ran. Restore it and run the same command "
-                "again, or choose another --output."
-            )
 
 
 def _refuse(options: ReadOptions, kind: str, *names: str) -> None:

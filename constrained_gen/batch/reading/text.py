@@ -7,31 +7,22 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import chain, filterfalse, islice
 from typing import TextIO
 
-import chardet
-
-from constrained_gen.batch.reading.source import Source
+from constrained_gen import text_files
+from constrained_gen.batch.reading.source import ReadOptions, Source
 
 ROW_CHARACTERS = 2**24
 
-_ENCODINGS = ["utf-8", "utf-8-sig", "cp1252"]
-_ENCODINGS += [f"utf-{bits}{order}" for bits in (16, 32) for order in ("", "-le", "-be")]
-_MARKED_OR_WIDE = re.compile(rb"\A(?:\xef\xbb\xbf|\xff\xfe|\xfe\xff)|\0.\0.\0", re.DOTALL)
-# One character, whichever of UTF-8 and Windows-1252 it is in.
-_NOT_ASCII = re.compile(
-    rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3}|[\x80-\xff]"
-)
-_SAMPLED_CHARACTERS = 2**16
 # What `surrogateescape` makes of a byte that the encoding lacks.
 _STRAY_BYTE = re.compile("[\udc80-\udcff]")
 
 
 class TextFile:
-    def __init__(self, source: Source, encoding: str | None):
+    def __init__(self, source: Source, options: ReadOptions):
         self.path, self._source = source.path, source
-        self.encoding = encoding or _encoding_of(source)
+        self._is_guess = not (options.encoding or options.is_old)
+        self.encoding = options.encoding or options.known_encoding or self._detected()
 
     @contextmanager
     def open(self) -> Iterator[TextIO]:
@@ -61,24 +52,16 @@ class TextFile:
     def damage(self, text: str, number: int) -> str | None:
         if _STRAY_BYTE.search(text):
             return f"Line {number} is not valid {self.encoding}. Correct it, or pass --encoding."
+        if self._is_guess and text_files.is_garbled(text, self.encoding):
+            return f"Line {number} is UTF-8, and others are {self.encoding}. Save all as UTF-8."
         return None
 
-
-def _encoding_of(source: Source) -> str:
-    found = chardet.detect(_sample(source), include_encodings=_ENCODINGS, compat_names=False)
-    return found["encoding"] or "utf-8"
-
-
-def _sample(source: Source) -> bytes:
-    """The start of a file with a byte order mark or wide characters; else one typical character.
-
-    chardet rules out UTF-8 for a single damaged byte, which would garble all the other accents.
-    """
-    with source.open() as file:
-        if marked := _MARKED_OR_WIDE.search(start := file.read(4096)):
-            return start[: marked.start() // 4 * 4 + 64]  # whole characters of any width
-        file.seek(0)
-        chunks = filterfalse(bytes.isascii, iter(partial(file.read, 2**16), b""))
-        found = chain.from_iterable(map(_NOT_ASCII.findall, chunks))
-        characters = sorted(islice(found, _SAMPLED_CHARACTERS), key=len)
-    return characters[len(characters) // 2] + b" " if characters else b""
+    def _detected(self) -> str:
+        try:
+            with self._source.open() as raw:
+                return text_files.encoding_of(raw)
+        except UnicodeError as error:
+            raise ValueError(
+                f"Cannot read {self.path}: {error}. Correct it; or pass --encoding utf-8 to "
+                "batch, and only the damaged rows fail."
+            ) from None

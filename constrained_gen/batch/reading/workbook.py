@@ -24,8 +24,8 @@ class Sheet:
     """The one that is named, or else the only visible one that has the prompt's columns."""
 
     def __init__(self, path: Path, wanted: Sequence[str], options: ReadOptions):
-        self._path, self._wanted = path, wanted
-        tops = _tops(path, options.sheet, options.header_line or SEARCHED_LINES)
+        self._path, self._wanted, self._is_old = path, wanted, options.is_old
+        tops = _tops(path, options)
         fitting = [title for title, top in tops.items() if any(one.has(wanted) for one in top)]
         if len(fitting) > 1:
             raise ValueError(
@@ -53,7 +53,8 @@ class Sheet:
             for index, (cell, result) in enumerate(zip(row, saved, strict=True)):
                 is_unsaved = cell.data_type == "f" and result.value is None
                 is_unsaved &= result.data_type == "n"  # otherwise its result is empty text
-                if (value := _value(cell if is_unsaved else result)) != "":
+                joins = not self._is_old or index in used  # where half a character failed its row
+                if (value := _value(cell if is_unsaved else result, joins)) != "":
                     values += [""] * (index + 1 - len(values))
                     values[index] = value
                 if index in used and is_unsaved:
@@ -66,20 +67,21 @@ class Sheet:
             yield number, values, fault
 
     def _cells(self, results: bool) -> Iterator[tuple[int, Any]]:
-        with _opened(self._path, results) as book:
+        with _opened(self._path, results, self._is_old) as book:
             yield from islice(_numbered(book[self._title]), self._header.end, None)
 
 
-def _tops(path: Path, named: str | None, count: int) -> dict[str, list[Line]]:
+def _tops(path: Path, options: ReadOptions) -> dict[str, list[Line]]:
     """The first rows of each sheet that may be meant."""
+    named, count = options.sheet, options.header_line or SEARCHED_LINES
 
     def line(number: int, row: Any) -> Line:
-        cells = [str(_value(cell)) for cell in row]
+        cells = [str(_value(cell, not options.is_old)) for cell in row]
         while cells and not cells[-1]:
             cells.pop()
         return Line(number, "", cells)
 
-    with _opened(path, results=True) as book:
+    with _opened(path, results=True, is_old=options.is_old) as book:
         titles = [sheet.title for sheet in book.worksheets]
         visible = [title for title in titles if book[title].sheet_state == "visible"]
         tops = {
@@ -92,8 +94,12 @@ def _tops(path: Path, named: str | None, count: int) -> dict[str, list[Line]]:
 
 
 @contextmanager
-def _opened(path: Path, results: bool) -> Iterator[Any]:
-    import openpyxl
+def _opened(path: Path, results: bool, is_old: bool) -> Iterator[Any]:
+    from openpyxl.reader.excel import ExcelReader
+
+    class Reader(ExcelReader):
+        def read_strings(self) -> None:
+            self.shared_strings = list(_shared_strings(self))
 
     try:
         # As an open file, since openpyxl would go by the suffix.
@@ -103,8 +109,9 @@ def _opened(path: Path, results: bool) -> Iterator[Any]:
                     raise ValueError(f"unpacked, it is over the limit of {UNPACKED_BYTES:,} bytes")
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # they are about styles and other unread parts
-                book = openpyxl.load_workbook(file, read_only=True, data_only=results)
-            with closing(book):
+                reader = (ExcelReader if is_old else Reader)(file, True, data_only=results)
+                reader.read()
+            with closing(reader.wb) as book:
                 yield book
     except Exception as error:  # it passes on whatever zipfile and the XML parser raise
         raise ValueError(
@@ -113,17 +120,33 @@ def _opened(path: Path, results: bool) -> Iterator[Any]:
         ) from None
 
 
+def _shared_strings(reader: Any) -> Iterator[str]:
+    """With their escapes. openpyxl drops that of "_", and a typed "_x0041_" would become "A"."""
+    from openpyxl.cell.text import Text
+    from openpyxl.xml import constants, functions
+
+    if (part := reader.package.find(constants.SHARED_STRINGS)) is not None:
+        with reader.archive.open(part.PartName[1:]) as file:
+            for _, node in functions.iterparse(file):
+                if node.tag == f"{{{constants.SHEET_MAIN_NS}}}si":
+                    yield Text.from_tree(node).content
+                    node.clear()
+
+
 def _numbered(sheet: Any) -> Iterator[tuple[int, Any]]:
     sheet.reset_dimensions()  # some programs state too few rows
     return enumerate(sheet.iter_rows(), 1)
 
 
-def _value(cell: Any) -> Any:
+def _value(cell: Any, joins: bool) -> Any:
+    """An emoji is escaped as the two halves of its UTF-16, which this `joins`."""
     from openpyxl.utils.escape import unescape
 
     value = getattr(cell.value, "text", cell.value)  # an array formula is an object
     if isinstance(value, str):
-        return unescape(value).replace("\r\n", "\n")
+        text = unescape(value).replace("\r\n", "\n")
+        units = text.encode("utf-16", "surrogatepass")
+        return units.decode("utf-16", "surrogatepass") if joins else text
     if isinstance(value, datetime.datetime) and "h" not in cell.number_format.lower():
         value = value.date() if value.time() == datetime.time() else value
     return "" if value is None else plain(value)

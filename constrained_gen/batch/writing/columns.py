@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
+from constrained_gen.batch.reading.parquet import Parquet
 from constrained_gen.batch.writing import kinds
 from constrained_gen.batch.writing.journal import Line
 from constrained_gen.batch.writing.kinds import Kind
@@ -21,6 +22,7 @@ class Layout(NamedTuple):
     has_reasoning: bool = False
     options: tuple[str, ...] = ()  # that are ranked
     is_input_typed: bool = True  # whether its format tells numbers from text
+    parquet: Parquet | None = None  # the input, whose columns a Parquet table takes as they are
 
 
 class Column(NamedTuple):
@@ -33,6 +35,8 @@ class Column(NamedTuple):
 def columns_of(lines: Iterable[Line], layout: Layout) -> list[Column]:
     """A name that is taken gets a prefix. The job's own columns choose first, the input's last."""
     inputs, value = None, kinds.of_schema(layout.schema)
+    if layout.parquet:
+        inputs = dict.fromkeys(layout.parquet.schema.names)
     for line in lines:
         inputs = kinds.widened(inputs, kinds.of_value(line["input"]))
         value = kinds.widened(value, kinds.of_value(line["value"]))

@@ -6,15 +6,17 @@ JSON Lines is its own journal. CSV and Parquet are written whole, from a journal
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
+from constrained_gen.batch import old_jobs
 from constrained_gen.batch.fingerprint import of_file
-from constrained_gen.batch.reading.table import Table
+from constrained_gen.batch.reading.table import Row, Table
 from constrained_gen.batch.writing import sidecar, tables
 from constrained_gen.batch.writing.columns import Layout
 from constrained_gen.batch.writing.files import Unwritable, replacing
@@ -77,6 +79,30 @@ class Output:
     def version(self) -> int:
         return self._stored.version if self._stored else sidecar.VERSION
 
+    def read_input(
+        self, read: Callable[..., Table], given: dict[str, Any], is_retry: bool
+    ) -> Table:
+        """As the stored job read it, if this can be that job. `given` is part of a fingerprint."""
+        stored = self._stored
+        is_same = stored is not None and not given.keys() & stored.changes(given)
+        if stored is None or not (is_same or is_retry):
+            return read()
+        read = partial(read, version=stored.version)
+        if is_same and stored.encoding:
+            return read(known_encoding=stored.encoding)
+        if has_content(self.journal.path):
+            self.journal.count()
+        # A file that was mended may have been saved in another encoding.
+        for encoding in (None, *([stored.encoding] if stored.encoding else old_jobs.ENCODINGS)):
+            with suppress(ValueError):
+                table = read(known_encoding=encoding)
+                if table.encoding is None or self._changed_row(table) is None:
+                    return table
+        return read()
+
+    def changes(self, fingerprint: dict[str, Any]) -> list[str]:
+        return self._stored.changes(fingerprint) if self._stored else []
+
     def starts_over(self, fingerprint: dict[str, Any], is_retry: bool) -> bool:
         """Forgets the stored job if its finished table was deleted, and this is another job."""
         stored = self._stored
@@ -90,7 +116,7 @@ class Output:
         """Take over the rows that are there. Files that are refused are left as they are."""
         if (stored := self._stored) is None:
             self.journal.clear()
-            self._store(sidecar.Sidecar(sidecar.VERSION, fingerprint))
+            self._store(sidecar.Sidecar(sidecar.VERSION, fingerprint, encoding=table.encoding))
             return
         if self.is_table and not has_content(self.journal.path):
             raise ValueError(
@@ -104,21 +130,21 @@ class Output:
         self.journal.count()
         if changes and self.journal.rows != table.count:
             raise self._another(changes, "Only a finished job with as many rows may differ. ")
-        if {"input", "--encoding"}.intersection(changes):
-            self._check_kept_rows(table)
+        if {"input", "--encoding"}.intersection(changes) and (row := self._changed_row(table)):
+            raise self._another(["input"], f"Row {row.number} changed, and only failed rows may. ")
         self.journal.recover()
         if changes:
             revised = {name: fingerprint[name] for name in stored.fingerprint}
-            self._store(stored._replace(fingerprint=revised))
+            self._store(stored._replace(fingerprint=revised, encoding=table.encoding))
 
     def finish(self, layout: Layout) -> None:
         self.journal.merge()
         if not self.is_table:
             return
         assert self._stored
-        with replacing(self.path) as partial:
-            tables.WRITERS[self._suffix](partial, self.journal, layout)
-            digests = dict.fromkeys([*self._check_table(), of_file(partial)])
+        with replacing(self.path) as written:
+            tables.WRITERS[self._suffix](written, self.journal, layout)
+            digests = dict.fromkeys([*self._check_table(), of_file(written)])
             self._store(self._stored._replace(tables=tuple(digests)))
 
     def _store(self, stored: sidecar.Sidecar) -> None:
@@ -142,11 +168,13 @@ class Output:
             )
         return [digest]
 
-    def _check_kept_rows(self, table: Table) -> None:
-        for line, row in zip(self.journal.lines(), table.rows(), strict=True):
+    def _changed_row(self, table: Table) -> Row | None:
+        """The first that is done, and whose cells are not those that were stored."""
+        lines = self.journal.lines() if self.journal.rows else ()
+        for line, row in zip(lines, table.rows(), strict=False):
             if line["finish"] != "failed" and line["input"] != json.loads(encoded(row.cells)):
-                rule = f"Row {row.number} changed, and only failed rows may. "
-                raise self._another(["input"], rule)
+                return row
+        return None
 
 
 def _check_suffix(suffix: str) -> None:

@@ -6,9 +6,8 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from constrained_gen.batch.reading.source import VERSION
 from constrained_gen.batch.writing.files import replacing
-
-VERSION = 3
 
 
 class Sidecar(NamedTuple):
@@ -16,6 +15,7 @@ class Sidecar(NamedTuple):
     fingerprint: dict[str, Any]
     # Digests of the CSV or Parquet file as the job wrote it. While one replaces another, both.
     tables: tuple[str, ...] = ()
+    encoding: str | None = None  # of the input, since another chardet may guess another
 
     def changes(self, fingerprint: dict[str, Any]) -> list[str]:
         """A setting that an older version lacks counts as not given."""
@@ -37,7 +37,8 @@ def read(output: Path, start_over: str) -> Sidecar:
     try:
         stored = json.loads(path.read_bytes())
         if (version := stored["version"]) in range(1, VERSION + 1):
-            return Sidecar(version, dict(stored["fingerprint"]), tuple(stored.get("tables", ())))
+            fingerprint, tables = dict(stored["fingerprint"]), tuple(stored.get("tables", ()))
+            return Sidecar(version, fingerprint, tables, stored.get("encoding"))
     except FileNotFoundError:
         raise ValueError(
             f"{output} exists, and there is no {path.name} to say which job wrote it. {start_over}"

@@ -11,6 +11,7 @@ from typing import Any
 
 import pyarrow
 
+from constrained_gen.batch.reading.parquet import Parquet
 from constrained_gen.batch.writing.columns import Column, Layout, columns_of
 from constrained_gen.batch.writing.journal import Journal
 from constrained_gen.batch.writing.kinds import MIXED, Kind
@@ -25,10 +26,28 @@ def write_parquet(path: Path, journal: Journal, layout: Layout) -> None:
     from pyarrow.parquet import ParquetWriter
 
     columns = columns_of(journal.lines(), layout)
-    schema = pyarrow.schema((one.name, _arrow_type(one.kind)) for one in columns)
+    copied = [one.name for one in columns if one.is_input and layout.parquet]
+    made = [one for one in columns if one.name not in copied]
+    schema = pyarrow.schema((one.name, _arrow_type(one.kind)) for one in made)
+    batches = _batches(journal, made, schema, lambda one, cell: _stored(cell, one.kind))
+    if layout.parquet:
+        for at, (name, field) in enumerate(zip(copied, layout.parquet.schema, strict=True), 1):
+            schema = schema.insert(at, field.with_name(name))
+        batches = _with_inputs(batches, layout.parquet, schema)
     with path.open("wb") as file, ParquetWriter(file, schema) as writer:
-        for batch in _batches(journal, columns, schema, lambda one, cell: _stored(cell, one.kind)):
-            writer.write_batch(batch)
+        for batch in batches:
+            writer.write(batch)
+
+
+def _with_inputs(batches: Iterator[Any], source: Parquet, schema: Any) -> Iterator[Any]:
+    """From the input itself, since the journal's JSON has lost their types."""
+    more, left = source.batches(), pyarrow.Table.from_batches([], source.schema)
+    for batch in batches:
+        while len(left) < len(batch):
+            left = pyarrow.concat_tables([left, pyarrow.Table.from_batches([next(more)])])
+        row, *others = batch.columns
+        yield pyarrow.table([row, *left.slice(0, len(batch)).columns, *others], schema=schema)
+        left = left.slice(len(batch))
 
 
 def write_csv(path: Path, journal: Journal, layout: Layout) -> None:
