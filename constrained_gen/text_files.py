@@ -27,7 +27,8 @@ def encoding_of(file: BinaryIO) -> str:
         sample = _LONG_ASCII.sub(rb"\1\2", sample + chunk)
     sample = sample.replace(b"\r", b"\n")  # or line ends outweigh letters, in favour of mac-roman
     found = chardet.detect(sample, include_encodings=_ENCODINGS.split(), compat_names=False)
-    encoding = found["encoding"] or "utf-8"  # it has no name for text with a NUL
+    # It has no name for text with a NUL, and ASCII is UTF-8.
+    encoding = (found["encoding"] or "utf-8").replace("ascii", "utf-8")
     text = sample.decode(errors="replace")
     bad = text.count("\ufffd")
     if not encoding.startswith("utf") and len(re.findall(r"[^\0-\x7f\ufffd]", text)) > bad > 0:

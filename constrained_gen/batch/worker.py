@@ -46,7 +46,8 @@ class Worker:
             if getattr(model.generation_config, name, None) not in (None, value)
         } | task.settings
         if task.is_old and task.kind != "rank" and "max_new_tokens" not in task.settings:
-            self._settings["max_new_tokens"] = old_jobs.budget(task, model, tokenizer)
+            budget = old_jobs.budget(task, model.generation_config.max_new_tokens)
+            self._settings["max_new_tokens"] = budget
         # Settings or a chat template that no prompt can pass are not the fault of a row.
         if task.kind == "rank":
             token_ids([Chat(task.prompt("Hello"), {})], tokenizer)

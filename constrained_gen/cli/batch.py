@@ -103,7 +103,7 @@ def _table(args: argparse.Namespace, output: Output, digest: str) -> Table:
     read = partial(Table, args.input, Prompter(args.column, args.template), **options)
     given = {"input": digest, "--encoding": args.encoding}
     table = output.read_input(read, given, args.retry_failed)
-    if table.encoding and not (args.encoding or table.encoding.startswith(("utf", "ascii"))):
+    if table.encoding and not (args.encoding or table.encoding.startswith("utf")):
         say(f"{args.input} is not UTF-8; reading it as {table.encoding}. Else pass --encoding.")
     if output.version == 1 and output.path.suffix.lower() in (".csv", ".parquet"):
         say(f"{output.path} was begun as JSON Lines by an older release, and stays so")
@@ -114,10 +114,15 @@ def _task(
     args: argparse.Namespace, tokenizer: Any, output: Output, digest: str
 ) -> tuple[Task, dict[str, Any]]:
     """And the job's fingerprint."""
-    is_old = output.version < 3
-    default_order = old_jobs.KEY_ORDER if is_old else tasks.KEY_ORDER
-    task = tasks.build(args, tokenizer, default_order)._replace(is_old=is_old)
-    return task, {"input": digest} | _fingerprint(args, task, default_order)
+    from constrained_gen.batch.fingerprint import of_model
+
+    def is_stored(task: Task) -> bool:
+        return not {"constraint", "--examples"} & {*output.changes(_fingerprint(args, task))}
+
+    build = partial(tasks.build, args, tokenizer)
+    task = old_jobs.task(output.version, build, is_stored) if output.version < 3 else build()
+    model = of_model(*([args.model, args.revision] if args.revision else [args.model]))
+    return task, {"input": digest, "model": model} | _fingerprint(args, task)
 
 
 def _layout(task: Task, table: Table, output: Output) -> Layout:
@@ -133,16 +138,15 @@ def _layout(task: Task, table: Table, output: Output) -> Layout:
     )
 
 
-def _fingerprint(args: argparse.Namespace, task: Task, default_order: str) -> dict[str, Any]:
+def _fingerprint(args: argparse.Namespace, task: Task) -> dict[str, Any]:
     """A default is None, which is what a job of version 1 has for the settings that it lacks."""
     from constrained_gen.batch import fingerprint
 
     spec, thinking = task.specs()
+    default_order = old_jobs.KEY_ORDER if task.is_old else tasks.KEY_ORDER
     is_default_order = (args.task, args.key_order) == ("generate", default_order)
-    checkpoint = [args.model, args.revision] if args.revision else [args.model]
     return {
         "constraint": fingerprint.of_constraint(spec),
-        "model": fingerprint.of_model(*checkpoint),
         "--column": args.column,
         "--template": args.template,
         "--encoding": args.encoding,

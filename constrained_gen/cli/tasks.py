@@ -10,6 +10,7 @@ from typing import Any
 
 import constrained_gen as cg
 from constrained_gen import text_files
+from constrained_gen.batch.old_jobs import OldJob
 from constrained_gen.batch.task import Task
 from constrained_gen.cli import schemas
 from constrained_gen.cli.loading import positive
@@ -103,11 +104,13 @@ def text_of(args: argparse.Namespace, positional: str) -> str:
         return given
     text = text_files.decode(sys.stdin.buffer.read() if sys.stdin else b"", "standard input")
     if not text.strip():
-        raise ValueError(f"Standard input is empty. Pipe the {positional} in, or give it for -.")
+        raise ValueError(
+            f"Standard input is empty. Pipe the {positional} in, or pass it in place of -."
+        )
     return text
 
 
-def build(args: argparse.Namespace, tokenizer: Any, default_order: str = KEY_ORDER) -> Task:
+def build(args: argparse.Namespace, tokenizer: Any, old: OldJob | None = None) -> Task:
     """Needs no weights, so that a mistake shows at once."""
     from constrained_gen.api.constraint import compiled_of
     from constrained_gen.chat.reply_shape import thinking_switches
@@ -123,9 +126,7 @@ def build(args: argparse.Namespace, tokenizer: Any, default_order: str = KEY_ORD
         return Task("rank", distinct_options(args.choice, "rank", ""), {}, args.system)
     thinking = _thinking(args, template)
     schema = None if args.schema is None else schemas.load(args.schema)
-    # `extract` chooses its own order, and here its schema is only checked.
-    order = args.key_order or ("declared" if args.task == "extract" else default_order)
-    constraint = _constraint(args, schema, order, tokenizer, thinking)
+    constraint = _constraint(args, schema, tokenizer, thinking, old)
     if args.max_new_tokens:
         compiled_of(constraint).check_budget(args.max_new_tokens)
     settings = {
@@ -138,8 +139,9 @@ def build(args: argparse.Namespace, tokenizer: Any, default_order: str = KEY_ORD
         "chat_template_kwargs": (thinking and thinking_switches(template)) or None,
     }
     if args.task == "extract":
-        return _extraction(args, Task("extract", constraint, settings), schema, thinking)
-    return Task("generate", constraint, _given(settings), args.system)
+        task = Task("extract", constraint, settings, is_old=bool(old))
+        return _extraction(args, task, schema, thinking, old)
+    return Task("generate", constraint, _given(settings), args.system, bool(old))
 
 
 def note_idle_seed(task: Task, samples_by_default: bool) -> None:
@@ -148,7 +150,11 @@ def note_idle_seed(task: Task, samples_by_default: bool) -> None:
 
 
 def _extraction(
-    args: argparse.Namespace, task: Task, schema: Any, thinking: cg.Thinking | None
+    args: argparse.Namespace,
+    task: Task,
+    schema: Any,
+    thinking: cg.Thinking | None,
+    old: OldJob | None,
 ) -> Task:
     """A schema stays uncompiled, since `extract` chooses its layout."""
     from constrained_gen.batch.reading.examples import read_examples
@@ -158,8 +164,9 @@ def _extraction(
     plain = task.json_schema()
     if args.examples:
         are_texts = plain is None or of_schema(plain) == "string"
-        settings["examples"] = read_examples(args.examples, are_texts)
-    if schema is None:
+        options = {"version": old.version, "known_encoding": old.examples_encoding} if old else {}
+        settings["examples"] = read_examples(args.examples, are_texts, **options)
+    if schema is None or old:
         return task._replace(settings=_given(settings))
     settings |= {"key_order": args.key_order, "thinking": thinking}
     # A file is read here, since other machines may not have it.
@@ -171,9 +178,19 @@ def _given(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _constraint(
-    args: argparse.Namespace, schema: Any, order: Any, tokenizer: Any, thinking: cg.Thinking | None
+    args: argparse.Namespace,
+    schema: Any,
+    tokenizer: Any,
+    thinking: cg.Thinking | None,
+    old: OldJob | None,
 ) -> cg.Constraint:
+    if old and args.schema is not None:
+        return old.json_schema(schema, args.task, args.key_order, tokenizer, thinking)
+    if old and args.regex is not None:
+        return old.regex(args.regex, tokenizer, thinking)
     if args.schema is not None:
+        # `extract` chooses its own order, and here its schema is only checked.
+        order: Any = args.key_order or ("declared" if args.task == "extract" else KEY_ORDER)
         return cg.json_schema(schema, tokenizer, key_order=order, thinking=thinking)
     if args.regex is not None:
         return cg.regex(args.regex, tokenizer, thinking=thinking)

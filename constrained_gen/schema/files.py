@@ -49,7 +49,7 @@ for _tag, _pattern in (
     )
 
 
-def read(path: Path) -> Any:
+def read(path: Path, encoding: str | None = None) -> Any:
     try:
         with path.open("rb") as file:
             data = file.read(4 * limits.SCHEMA_BYTES + 1)
@@ -62,7 +62,7 @@ def read(path: Path) -> Any:
     if len(data) > 4 * limits.SCHEMA_BYTES:
         raise UnsupportedSchema(f"{path} is over the limit of {limits.SCHEMA_BYTES:,} bytes.")
     try:
-        text = text_files.decode(data, str(path))
+        text = data.decode(encoding, "replace") if encoding else text_files.decode(data, str(path))
     except ValueError as error:
         raise UnsupportedSchema(str(error)) from None
     is_yaml = path.suffix.lower() in (".yaml", ".yml")

@@ -1,12 +1,15 @@
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import pyarrow.parquet
 import pytest
 
+from constrained_gen.api.constraint import constraint_of
 from constrained_gen.api.executor import Executor
 from constrained_gen.batch import fingerprint
+from constrained_gen.cli import schemas
 
 
 @pytest.fixture
@@ -118,6 +121,38 @@ def test_version_2_writes_its_table_again_as_it_was(job, stored):
     assert job.run() == 0
     assert pyarrow.parquet.read_table(job.output).equals(before)
     assert before["day"].to_pylist() == ["2024-02-01"]
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "allowed", "barred"),
+    [
+        ("regex", ["--regex", r"\w{3}"], "Joe", "Zoë"),
+        ("class", ["--schema", "person.py:Person"], '{"name":"Joe"}', '{"name":"Zoë"}'),
+        (
+            "extract",
+            ["--schema", "person.py:Person", "--task=extract", "--examples", "examples.csv"],
+            '{"name": "Joe"}',
+            '{"name": "Zoë"}',
+        ),
+        ("labels", ["--schema", "labels.json"], '"Õîðîøèé òîâàð"', '"Хороший товар"'),
+    ],
+)
+def test_version_2_keeps_its_constraint(
+    job, stored, calls, monkeypatch, capsys, name, options, allowed, barred
+):
+    monkeypatch.chdir(folder := stored("version2_more", f"{name}.jsonl"))
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    monkeypatch.setattr(schemas, "own_modules", [])
+    job.constraint, first = [*options, "--column", "text"], job.output.read_bytes()
+    assert job.run() == 3  # its second row is empty
+    assert job.output.read_bytes().startswith(first) and job.written() == 4
+    constraint, budget = calls[0]
+    constraint = constraint_of(constraint[0]) if name == "extract" else constraint
+    assert constraint.accepts(allowed) and not constraint.accepts(barred) and budget == 512
+    if "person.py:Person" in options:
+        source = folder / "person.py"
+        source.write_text(source.read_text().replace("0.01", "0.025"))
+        assert job.run() == 1 and "another constraint" in capsys.readouterr().err
 
 
 def test_a_job_keeps_the_encoding_that_it_was_begun_in(job, tmp_path, monkeypatch):

@@ -179,6 +179,10 @@ def test_an_option_of_another_format_is_refused(rows, name, option):
         rows("prompt\na", name, **{option: 1})
 
 
+def test_an_accent_after_many_rows_with_a_nul(rows):
+    assert rows("prompt\n" + ("x" * 50 + "\0\n") * 3000 + "é")[-1].prompt == "é"
+
+
 def test_no_cell_is_lost(rows):
     (row,) = rows(",a,a,prompt,\n0,1,2,hi,\n")
     assert row.cells == {"column 1": "0", "a": "1", "a 2": "2", "prompt": "hi"}

@@ -129,7 +129,7 @@ def _shared_strings(reader: Any) -> Iterator[str]:
         with reader.archive.open(part.PartName[1:]) as file:
             for _, node in functions.iterparse(file):
                 if node.tag == f"{{{constants.SHEET_MAIN_NS}}}si":
-                    yield Text.from_tree(node).content
+                    yield Text.from_tree(node).content  # type: ignore[union-attr]
                     node.clear()
 
 

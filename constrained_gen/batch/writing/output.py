@@ -16,6 +16,7 @@ from filelock import FileLock, Timeout
 
 from constrained_gen.batch import old_jobs
 from constrained_gen.batch.fingerprint import of_file
+from constrained_gen.batch.reading.source import VERSION
 from constrained_gen.batch.reading.table import Row, Table
 from constrained_gen.batch.writing import sidecar, tables
 from constrained_gen.batch.writing.columns import Layout
@@ -77,7 +78,7 @@ class Output:
 
     @property
     def version(self) -> int:
-        return self._stored.version if self._stored else sidecar.VERSION
+        return self._stored.version if self._stored else VERSION
 
     def read_input(
         self, read: Callable[..., Table], given: dict[str, Any], is_retry: bool
@@ -116,7 +117,7 @@ class Output:
         """Take over the rows that are there. Files that are refused are left as they are."""
         if (stored := self._stored) is None:
             self.journal.clear()
-            self._store(sidecar.Sidecar(sidecar.VERSION, fingerprint, encoding=table.encoding))
+            self._store(sidecar.Sidecar(VERSION, fingerprint, encoding=table.encoding))
             return
         if self.is_table and not has_content(self.journal.path):
             raise ValueError(
