@@ -51,13 +51,17 @@ def write_input(path, count):
 
 
 def peak(folder, suffix, count):
-    source, output = folder / f"rows.{suffix}", folder / "out.jsonl"
+    """Parquet is written as Parquet, which reads the input's columns a second time."""
+    source, is_table = folder / f"rows.{suffix}", suffix == "parquet"
+    output = folder / f"{suffix}{count}.{'parquet' if is_table else 'jsonl'}"
     write_input(source, count)
     options = ["--schema", folder / "schema.json", "--model", folder, "--device", "cpu"]
     command = [sys.executable, "-c", MEASURED, "batch", source, "--output", output, *options]
     kib = int(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
-    with output.open() as lines:
-        values = [json.loads(line)["value"] for line in lines]
+    if is_table:
+        values = pyarrow.parquet.read_table(output, columns=["value"])["value"].to_pylist()
+    else:
+        values = [json.loads(line)["value"] for line in output.read_text().splitlines()]
     jsonschema.validate(values, {"items": SCHEMA, "minItems": count, "maxItems": count})
     output.unlink()
     return {"Input, MiB": round(source.stat().st_size / MIB), "Peak, MiB": round(kib / 1024)}
