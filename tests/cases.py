@@ -1,12 +1,11 @@
 """Constraints, their outside judges, and a way to run stock `generate`."""
 
-import json
 import re
 
-import jsonschema
 import torch
 
 import constrained_gen as cg
+from benchmarks.harness.judge import fault
 
 SCHEMA = {
     "type": "object",
@@ -35,12 +34,7 @@ def judge(source, text):
     if isinstance(source, str):
         assert re.fullmatch(source, text), text
     else:
-        jsonschema.validate(json.loads(text, object_pairs_hook=_without_repeats), source)
-
-
-def _without_repeats(pairs):
-    assert len(dict(pairs)) == len(pairs), pairs
-    return dict(pairs)
+        assert fault(source, text) is None, text
 
 
 def left_padded(tokenizer, prompts, pad):

@@ -14,6 +14,7 @@ from typing import Any, cast
 
 from typing_extensions import TypedDict
 
+from constrained_gen.api.pickling import from_version_2
 from constrained_gen.api.result import Result
 from constrained_gen.errors import ConstraintError
 from constrained_gen.grammar import CompiledConstraint
@@ -98,7 +99,10 @@ def _object_for(constraint: CompiledConstraint) -> CompiledConstraint | None:
         source = draft | _object_of({"$ref": _URI})
     settings = constraint.vocabulary, constraint.engine, constraint.stops, constraint.width
     try:
-        found = CompiledConstraint(json_spec(source, "single_line", documents=documents), *settings)
+        order = spec.key_order if isinstance(spec, JsonSpec) else "any"
+        wrapped = json_spec(source, "single_line", order, documents)
+        is_old = isinstance(spec, JsonSpec) and spec.ascii_classes
+        found = CompiledConstraint(from_version_2(wrapped) if is_old else wrapped, *settings)
         return found if constraint.source is None else found.with_source(constraint.source)
     except ConstraintError:  # as for a vocabulary without braces
         return None

@@ -7,6 +7,7 @@ a default.
 
 from __future__ import annotations
 
+import json
 from dataclasses import fields, replace
 from typing import Any
 
@@ -21,6 +22,7 @@ from constrained_gen.grammar.structural.spec import (
     Thinking,
 )
 from constrained_gen.schema import specs
+from constrained_gen.schema.python import version2
 from constrained_gen.schema.tools import Tool
 from constrained_gen.vocabulary import Stops, restore_vocabulary
 
@@ -67,7 +69,7 @@ def from_data(data: dict[str, Any]) -> CompiledConstraint:
     vocabulary, stops = restore_vocabulary(*data["vocabulary"]), Stops(*data["stops"])
     settings = vocabulary, data["engine"], stops, data["width"]
     spec = _decode(data["spec"])
-    spec = _with_ascii_classes(spec) if data["version"] < 3 else spec
+    spec = _as_stored(spec) if data["version"] < 3 else spec
     return CompiledConstraint(spec, *settings, data.get("source"))
 
 
@@ -77,22 +79,31 @@ def from_version_1(spec: Any) -> Any:
         spec = replace(spec, answer=from_version_1(spec.answer))
     if isinstance(spec, specs.LarkSpec):
         return specs.LarkSpec(spec.grammar + "\n%llguidance {}")
-    return _with_ascii_classes(spec)
+    return _as_stored(spec)
 
 
 def from_version_2(spec: Any) -> Any:
     """A spec that was built just now, as release 0.3 built and read it. For stored batch jobs."""
-    return _with_ascii_classes(spec)
+    if isinstance(spec, ReplySpec):
+        spec = replace(spec, answer=from_version_2(spec.answer))
+    elif isinstance(spec, specs.JsonSpec) and spec.python_type is not None:
+        spec = replace(spec, schema=json.dumps(version2.schema_of(spec.python_type)), now="")
+    return _as_stored(spec)
 
 
-def _with_ascii_classes(value: Any) -> Any:
+def _as_stored(value: Any) -> Any:
     """Up to release 0.3, a class of characters held only what every dialect puts in it."""
-    if isinstance(value, specs.JsonSpec | specs.RegexSpec):
+    if isinstance(value, specs.RegexSpec):
         return replace(value, ascii_classes=True)
+    if isinstance(value, specs.JsonSpec):
+        is_typed = value.is_typed or value.python_type is not None
+        return replace(value, ascii_classes=True, is_typed=is_typed)
+    if isinstance(value, Tool):
+        value = replace(value, arguments=replace(value.arguments, is_typed=callable(value.source)))
     if type(value) in _KINDS:
-        parts = {one.name: _with_ascii_classes(getattr(value, one.name)) for one in fields(value)}
+        parts = {one.name: _as_stored(getattr(value, one.name)) for one in fields(value)}
         return replace(value, **parts)
-    return tuple(map(_with_ascii_classes, value)) if isinstance(value, tuple) else value
+    return tuple(map(_as_stored, value)) if isinstance(value, tuple) else value
 
 
 def _encode(value: Any) -> Any:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import datetime as dt
 import inspect
 import json
 import os
+import re
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -16,6 +18,7 @@ from constrained_gen.schema.specs import JsonSpec
 
 _WHITESPACE = ("flexible", "single_line", "compact")
 _KEY_ORDERS = ("declared", "any")
+_DEPENDS_ON_TIME = re.compile(r'"now": "(past|future)"')
 
 
 def json_spec(
@@ -32,7 +35,12 @@ def json_spec(
             raise ValueError(f"{name} must be one of {', '.join(choices)}; got {value!r}.")
     schema, python_type = _load(source)
     others = {uri: _load(document)[0] for uri, document in (documents or {}).items()}
-    return JsonSpec(_dump(schema), whitespace, key_order, _dump(others), python_type)
+    text, other_texts = _dump(schema), _dump(others)
+    # Beside the schema, which thus stays the same from one run of a batch job to the next.
+    now = dt.datetime.now().astimezone().replace(second=0, microsecond=0).isoformat()
+    now = now if _DEPENDS_ON_TIME.search(text + other_texts) else ""
+    typed = python_type is not None
+    return JsonSpec(text, whitespace, key_order, other_texts, python_type, False, typed, now)
 
 
 def _load(source: Any) -> tuple[Any, Any]:

@@ -46,6 +46,8 @@ class JsonSpec:
     documents: str = "{}"  # the JSON of other documents that it refers to, by URI
     python_type: Any = field(default=None, compare=False)
     ascii_classes: bool = False  # whether it was stored when `\w` was ASCII in every dialect
+    is_typed: bool = False  # whether pydantic validates the output, as for a typed tool
+    now: str = ""  # the local time, in ISO 8601, if a value must lie in the past or the future
 
     def value(self, text: str) -> Any:
         return self._validate(text)
@@ -53,7 +55,7 @@ class JsonSpec:
     @cached_property
     def _validate(self) -> Callable[[str], Any]:
         if self.python_type is None:
-            return validation.SchemaValidator(self.schema, self.documents).value
+            return validation.SchemaValidator(self.schema, self.documents, self.ascii_classes).value
         return validation.TypeValidator(self.python_type).value
 
     def __getstate__(self) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import json
 import re
 import warnings
 from collections.abc import Iterator
+from fractions import Fraction
 from functools import cache, cached_property, partial
 from typing import Any
 
@@ -15,22 +16,24 @@ from referencing import Registry
 from referencing.exceptions import Unresolvable
 
 from constrained_gen.errors import ConstraintError
-from constrained_gen.schema.algebra.document import draft_of
+from constrained_gen.schema.algebra.document import dialect_of, draft_of
+from constrained_gen.schema.python.members import validator_of
 from constrained_gen.schema.regular import formats
+from constrained_gen.schema.regular.dialects import Dialect
 from constrained_gen.schema.regular.patterns import PatternError, SchemaPattern
 
 _BY_NAME = {"properties", "patternProperties", "$defs", "definitions"}
 _BY_NAME |= {"dependencies", "dependentSchemas", "dependentRequired"}
 # From references that loop, and from what is malformed in a part that the grammar had no need of.
 _UNREADABLE = (
-    *(RecursionError, Unresolvable, AttributeError, TypeError),
+    *(RecursionError, Unresolvable, AttributeError, TypeError, ArithmeticError),
     *(re.error, regex.error, TimeoutError),
 )
 
 
 class TypeValidator:
     def __init__(self, python_type: Any):
-        self._adapter = pydantic.TypeAdapter(python_type)
+        self._adapter = validator_of(pydantic.TypeAdapter(python_type))
 
     def value(self, text: str) -> Any:
         try:
@@ -44,8 +47,8 @@ class TypeValidator:
 class SchemaValidator:
     """jsonschema, taught to read a schema as we do. Where it still cannot, a warning says so."""
 
-    def __init__(self, schema: str, documents: str):
-        self._schema, self._documents = schema, documents
+    def __init__(self, schema: str, documents: str, ascii_classes: bool):
+        self._schema, self._documents, self._ascii_classes = schema, documents, ascii_classes
 
     def value(self, text: str) -> Any:
         value = json.loads(text)
@@ -70,29 +73,37 @@ class SchemaValidator:
         declared = root.get("$schema", "") if isinstance(root, dict) else ""
         draft, specification = draft_of(declared)
         registry: Registry[Any] = Registry().with_resources(
-            (uri, specification.create_resource(_prepared(document)))
+            (uri, specification.create_resource(self._prepared(document)))
             for name, document in json.loads(self._documents).items()
             for uri in (name, f"./{name}")
         )
-        return _validator_class(draft, not declared)(_prepared(root), registry=registry)
+        return _validator_class(draft, not declared)(self._prepared(root), registry=registry)
 
+    def _prepared(self, node: Any) -> Any:
+        """With patterns that keep their terms, and no `$schema`, which would pick a validator."""
+        if isinstance(node, list):
+            return list(map(self._prepared, node))
+        if not isinstance(node, dict):
+            return node
+        found: dict[str, Any] = {}
+        for key, value in node.items():
+            if key in _BY_NAME and isinstance(value, dict):
+                kind = self._key_pattern if key == "patternProperties" else str
+                found[key] = {kind(name): self._prepared(one) for name, one in value.items()}
+            elif key == "pattern" and isinstance(value, str):
+                dialect = dialect_of(node.get("x-dialect"), self._ascii_classes)
+                found[key] = SchemaPattern(value, dialect)
+            elif key != "$schema":
+                found[key] = value if key in ("const", "enum") else self._prepared(value)
+        return found
 
-def _prepared(node: Any) -> Any:
-    """With patterns that keep their terms, and no `$schema`, which would change the validator."""
-    if isinstance(node, list):
-        return list(map(_prepared, node))
-    if not isinstance(node, dict):
-        return node
-    found: dict[str, Any] = {}
-    for key, value in node.items():
-        if key in _BY_NAME and isinstance(value, dict):
-            kind = SchemaPattern if key == "patternProperties" else str
-            found[key] = {kind(name): _prepared(one) for name, one in value.items()}
-        elif key == "pattern" and isinstance(value, str):
-            found[key] = SchemaPattern(value)
-        elif key != "$schema":
-            found[key] = value if key in ("const", "enum") else _prepared(value)
-    return found
+    def _key_pattern(self, text: str) -> SchemaPattern:
+        pattern = SchemaPattern(text, dialect_of(None, self._ascii_classes))
+        # For `unevaluatedProperties`, jsonschema hands the pattern to `re`, whose `\w` is Unicode.
+        is_misread = '"unevaluatedProperties"' in self._schema and re.search(r"\\[dDwW]", text)
+        if is_misread and pattern.dialect is Dialect.ECMASCRIPT:
+            return SchemaPattern(f"(?a){text}", pattern.dialect)
+        return pattern
 
 
 @cache  # making one takes far longer than a validation, and there are five drafts
@@ -104,6 +115,7 @@ def _validator_class(draft: int, nullable: bool) -> Any:
     kind = getattr(jsonschema, f"Draft{name}Validator")
     old, new = jsonschema.Draft7Validator.VALIDATORS, jsonschema.Draft202012Validator.VALIDATORS
     checks = {
+        "multipleOf": _multiple_of,
         "pattern": _pattern,
         "patternProperties": _pattern_properties,
         "additionalProperties": partial(_additional_properties, new["additionalProperties"]),
@@ -140,6 +152,14 @@ def _items(as_tuple: Any, for_all: Any, validator: Any, rule: Any, value: Any, s
 
 def _additional_items(check: Any, validator: Any, rule: Any, value: Any, schema: Any) -> Any:
     return check(validator, rule, value, schema) if isinstance(schema.get("items"), list) else ()
+
+
+def _multiple_of(validator: Any, step: float, value: Any, schema: Any) -> Iterator[Any]:
+    """In decimal, as the standard says. jsonschema divides floats, and so refuses 19.99."""
+    from jsonschema import ValidationError
+
+    if validator.is_type(value, "number") and Fraction(repr(value)) % Fraction(repr(step)):
+        yield ValidationError(f"{value!r} is not a multiple of {step}")
 
 
 def _pattern(validator: Any, pattern: SchemaPattern, value: Any, schema: Any) -> Iterator[Any]:

@@ -12,7 +12,7 @@ import pytest
 import constrained_gen as cg
 from constrained_gen.api.constraint import restore
 from tests import toys
-from tests.api.pickles import cases, dialects
+from tests.api.pickles import cases, classes, dialects
 from tests.api.pickles.cases import SCHEMA, Person
 
 CALL = '<tool_call>\n{"name": "add", "arguments": {"a": 1, "b": 2}}\n</tool_call>'
@@ -91,3 +91,18 @@ def test_stored_patterns_and_grammars_keep_their_meaning():
         for one in (old, pickle.loads(pickle.dumps(old))):
             found = [text for text in dialects.TEXTS if one.accepts(dialects.spelt(name, text))]
             assert found == accepted[name], name
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_stored_classes_and_orders_of_keys_keep_their_meaning(version):
+    file = Path(classes.__file__).with_name(f"classes{version}.pickle")
+    constraints, accepted, prices = pickle.loads(file.read_bytes())
+    for name, new in classes.build(cases.toy_tokenizer()).items():
+        old, texts = constraints[name], classes.texts(name)
+        for one in (old, pickle.loads(pickle.dumps(old))):
+            assert list(filter(one.accepts, texts)) == accepted[name] != [], name
+        again = pickle.loads(pickle.dumps(new))
+        assert list(filter(again.accepts, texts)) == list(filter(new.accepts, texts)), name
+    typed, plain = prices
+    assert typed.parse("19.99").root == plain.parse("19.99") == 19.99
+    assert plain.accepts("10907340.62") and not typed.accepts("10907340.62")  # pydantic refuses it

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import constrained_gen as cg
-from benchmarks.harness.judge import fault
+from benchmarks.harness.judge import fault, validator
 from benchmarks.harness.walks import STRATEGIES, Walker
 from constrained_gen.grammar import fill_bitmasks
 from constrained_gen.masks.bits import unpack
@@ -148,7 +148,7 @@ def test_bitmasks_and_single_tokens_agree_near_the_budget(tokenizer, name):
 def test_every_multiple_stays_reachable(smol_tokenizer, step):
     kind = "integer" if isinstance(step, int) else "number"
     schema = {"type": kind, "multipleOf": step, "minimum": -130, "maximum": 2100}
-    constraint, judge = cg.json_schema(schema, smol_tokenizer), jsonschema.Draft7Validator(schema)
+    constraint, judge = cg.json_schema(schema, smol_tokenizer), validator(schema)
     for number in range(-150, 2200):
         value = number if kind == "integer" else number / 100
         assert constraint.accepts(json.dumps(value)) == judge.is_valid(value), value

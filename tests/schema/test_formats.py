@@ -9,7 +9,7 @@ import pytest
 
 import constrained_gen as cg
 from benchmarks.harness.judge import fault
-from constrained_gen.schema.regular import formats, terms
+from constrained_gen.schema.regular import addresses, formats, hosts, terms
 
 DOMAINS = [
     "internationalbusinessmachines.com",
@@ -19,6 +19,7 @@ DOMAINS = [
     "web-0.nginx.default.svc.cluster.eu.example.org",
     "docs--preview.Example.COM",
     "163.com",
+    "vpce-0123456789abcdef0-abcdefgh-us-east-1a.vpce-svc-0123.us-east-1.vpce.amazonaws.com",
     "a" * 63 + ".museum",
 ]
 HOSTS = [*DOMAINS, "localhost", "a" * 63, ".".join(["a" * 63] * 3 + ["a" * 61])]
@@ -46,6 +47,12 @@ FORMS = {
             "例え.テスト",
             "www.süd-straße.de",
             "παράδειγμα.gr",
+            "kraftfahrzeug-versicherung-münchen.de",
+            "tiếngviệt.vn",
+            "مثال.إختبار",
+            "उदाहरण.परीक्षा",
+            "ตัวอย่าง.ไทย",
+            "հայերեն.am",
         ],
         ["ab--c.com", "Ü.de", "ü" * 60, "-ü.de"],
     ),
@@ -115,7 +122,7 @@ def sample(term, draw):
         return draw.choice(sorted(term.texts)).decode()
     parts = term.parts
     if isinstance(term, terms.Alt):
-        parts = [draw.choice(parts)]
+        parts = [draw.choice([part for part in parts if part is not hosts.PUNYCODE])]
     elif isinstance(term, terms.Repeat):
         high = term.low + 2 if term.high is None else term.high
         parts = parts * draw.choice([high, high, draw.randint(term.low, high)])
@@ -128,3 +135,18 @@ def test_the_longest_forms_are_valid(name):
     draw, term = random.Random(0), formats.format_term(name, wide=False)
     for _ in range(10 if "iri" in name else 300):  # that checker is slow
         assert fault({"format": name}, spelt(sample(term, draw))) is None
+
+
+@pytest.mark.parametrize(
+    ("python_type", "build"),
+    [
+        (p.NameEmail, addresses.named_email),
+        (p.HttpUrl, lambda: addresses.url(("http", "https"), False, False, False, True)),
+        (p.AnyUrl, lambda: addresses.url((), False, False, False, False)),
+        (p.PostgresDsn, lambda: addresses.url(("postgres",), True, True, False, False)),
+    ],
+)
+def test_so_are_the_longest_of_python_types(python_type, build):
+    draw, adapter = random.Random(0), p.TypeAdapter(python_type)
+    for _ in range(300):
+        adapter.validate_python(sample(build(), draw))

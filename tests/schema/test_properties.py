@@ -3,13 +3,12 @@
 import json
 from collections import Counter
 
-import jsonschema
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import constrained_gen as cg
-from benchmarks.harness.judge import fault
+from benchmarks.harness.judge import fault, validator
 from benchmarks.harness.walks import STRATEGIES, Walker
 from tests.schema.strategies import VALUES, schemas
 
@@ -37,7 +36,7 @@ def test_rewrites_never_widen_and_seldom_narrow(tokenizer):
     def check(schema, values):
         constraint = compiled(schema, tokenizer, key_order="any")
         for value in values:
-            valid = jsonschema.Draft202012Validator(schema).is_valid(value)
+            valid = validator(schema).is_valid(value)
             text = json.dumps(value, ensure_ascii=False)
             accepted = constraint is not None and constraint.accepts(text)
             assert valid or not accepted, text
@@ -45,7 +44,7 @@ def test_rewrites_never_widen_and_seldom_narrow(tokenizer):
 
     check()
     # A refused schema accepts nothing, so refusals count against this share.
-    assert counts["accepted"] >= 0.9 * counts["valid"]
+    assert counts["accepted"] >= 0.97 * counts["valid"]
     assert min(counts["valid"], counts["invalid"]) >= 500
 
 

@@ -170,7 +170,7 @@ def test_a_syntax_error_names_its_line(tmp_path, capsys, name, text):
 
 def test_check_lists_every_finding_with_its_pointer(tmp_path, capsys):
     path = tmp_path / "schema.json"
-    properties = {"a": {"format": "colour"}, "b": {"multipleOf": 0.01}}
+    properties = {"a": {"format": "colour"}, "b": {"format": "time"}}
     path.write_text(json.dumps({"type": "object", "properties": properties}))
     assert main(["check", str(path)]) == 0
     assert capsys.readouterr().out.startswith("compiles; the shortest output is {}\n")
@@ -183,6 +183,6 @@ def test_check_lists_every_finding_with_its_pointer(tmp_path, capsys):
     assert {tuple(line.split()[:2]) for line in lines} == {
         ("refused", "/properties/c/pattern:"),
         ("refused", "/properties/d/$ref:"),
-        ("narrowed", "/properties/b/multipleOf:"),
+        ("narrowed", "/properties/b/format:"),
         ("annotation", "/properties/a/format:"),
     }

@@ -23,10 +23,10 @@ NUMBER, INTEGER = {"type": "number"}, {"type": "integer"}
     [
         ({"pattern": '^[^"]*$'}, [r'"a\\b\n"'], [r'"\""', r'"\u0022"']),
         ({"pattern": r"^[^\\]*$"}, [r'"\""'], [r'"\\"', r'"\u005c"']),
-        ({"pattern": r"^\W$"}, ['"-"', '"€"', '"🙂"'], ['"é"', '"_"']),
-        ({"pattern": r"^\D$"}, ['"é"'], ['"٣"']),
+        ({"pattern": r"^\W$"}, ['"-"', '"€"', '"🙂"', '"é"'], ['"_"']),
+        ({"pattern": r"^\D$"}, ['"é"', '"٣"'], ['"3"']),
         ({"pattern": r"^\d$"}, ['"3"'], ['"٣"', r'"3\n"']),
-        ({"not": {"pattern": r"^\d$"}}, ['"a"'], ['"٣"', r'"3\n"']),
+        ({"not": {"pattern": r"^\d$"}}, ['"a"', '"٣"'], ['"3"', r'"3\n"']),
         ({"pattern": r"^(?!ab)(?=.*c)[a-c]+$"}, ['"acb"'], ['"abc"', '"aa"']),
         ({"maxLength": 1}, [r'"\ud83d\ude42"', r'"\/"', '"🙂"'], [r'"\ud83d"', '"ab"', '"\n"']),
         ({"exclusiveMaximum": 1}, ["0.9999999999999999"], ["0." + "9" * 20, "1", "1.0", "1e0"]),
@@ -35,7 +35,18 @@ NUMBER, INTEGER = {"type": "number"}, {"type": "integer"}
         ({"minimum": 9007199254740993}, ["9007199254740993"], ["9007199254740993.0"]),
         (NUMBER, ["1e+307", "-0.0", "2.5E-3"], ["1e999", "9" * 400 + ".0", "01", "1.", "NaN"]),
         (INTEGER, ["9" * 100], ["9" * 4301]),
-        ({"multipleOf": 0.01}, ["0.25", "3"], ["0.001", "0.07"]),
+        (
+            {"multipleOf": 0.01},
+            ["0.25", "3", "0.07", "10907340.62"],
+            ["0.001", "1.01" + "0" * 20 + "1"],
+        ),
+        ({"multipleOf": 1e-8}, ["1e-05", "2.5e-7"], ["1e-9"]),
+        ({"maximum": 5000}, ["2e3", "5.0E+3"], ["5.1e3", "1e4"]),
+        ({"minimum": 2e-5, "maximum": 5e-4}, ["2e-05", "3e-4"], ["1e-5", "6e-4"]),
+        ({"minimum": 1e-40, "maximum": 5e-34}, ["6.6e-36", "4e-34"], ["0", "6e-34"]),
+        ({"minimum": 0, "maximum": 1e200}, ["1e+200", "3e150"], ["1e300"]),
+        ({"enum": [0.001, 1e-05]}, ["1e-3", "0.001", "0.00001", "1e-5"], ["0.0001"]),
+        ({"not": INTEGER}, ["19.90", "3.14159265358", "123456789012.5", "1e-7"], ["2.0", "1e3"]),
         ({"multipleOf": 86400, "minimum": 1}, ["172800"], ["0", "86401"]),
         ({}, ["[" * 60 + "]" * 60], ["[" * 1000 + "]" * 1000, '{"a":' * 300 + "1" + "}" * 300]),
         ({"format": "date"}, ['"2024-02-29"'], ['"2023-02-29"', '"0000-01-01"']),
@@ -65,7 +76,7 @@ def test_ranges_are_exact(tokenizer, low, high, low_open, high_open, others):
         for text in (json.dumps(value), f"{value:.30f}", f"{value:.3e}"):
             valid, accepted = fault(schema, text) is None, constraint.accepts(text)
             assert valid or not accepted, text
-            if text == json.dumps(value) and "e" not in text:
+            if text == json.dumps(value) and not 0 < abs(value) < 1e-307:
                 assert accepted == valid, text
 
 

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from constrained_gen.grammar.backends.token_groups import Spellings
 from constrained_gen.schema.language.machine import State
 from constrained_gen.schema.language.position import Position
+from constrained_gen.schema.regular.strings import plain, remainders
 
 _STRING = re.compile(rb'"((?:[^"\\]|\\.)*)"')
 _NUMBER = re.compile(rb"\d+(?:\.\d+)?(?:[eE][+-]?\d+)?")
@@ -80,7 +81,7 @@ class EndingChecker:
         # An ending may begin inside an escape, so it is read both ways.
         texts = {head + ending for ending in endings if ending for head in (b'"', b'"\\')}
         others = self._strings.union(*(_STRING.findall(text)[1:] for text in texts))
-        rests = (other[len(self._open) :] for other in others if other.startswith(self._open))
+        rests = remainders(self._open, others)
         return {token for rest in rests for token in self._spellings.prefixes_of(rest)}
 
     def _check(self, data: bytes) -> bytes | None:
@@ -93,7 +94,7 @@ class EndingChecker:
         assert scan is not None
         if scan.string >= 0:
             head, quote, tail = data.partition(b'"')
-            leaf = self._open + head
+            leaf = plain(self._open + head)
             if not quote or b"\\" in head or scan.escaped or leaf in self._strings:
                 return data, None
             return ("closes", _bare(tail)), b'"%s"' % leaf
@@ -114,7 +115,7 @@ class EndingChecker:
         scan = self._position.scan
         assert scan is not None
         keys = scan.inside.seen if scan.inside and scan.in_key else ()
-        found = set(_STRING.findall(scan.text[: scan.string]))
+        found = set(map(plain, _STRING.findall(scan.text[: scan.string])))
         return found | {key for key in keys if isinstance(key, bytes)}
 
     @cached_property

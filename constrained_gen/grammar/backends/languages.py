@@ -9,6 +9,7 @@ from constrained_gen.schema.language.language import Language
 from constrained_gen.schema.regular import charsets
 from constrained_gen.schema.regular.charsets import Ranges
 from constrained_gen.schema.regular.counted import determinized, is_hard
+from constrained_gen.schema.regular.dialects import Dialect
 from constrained_gen.schema.regular.patterns import PatternError, parse
 from constrained_gen.schema.regular.shortest import is_empty, shortest
 from constrained_gen.schema.regular.stretches import Source
@@ -30,7 +31,7 @@ def language_of(spec: JsonSpec | RegexSpec | ChoiceSpec, vocabulary: Vocabulary)
     if isinstance(spec, ChoiceSpec):
         return Language.of_text(words(option.encode() for option in spec.options))
     try:
-        term = parse(spec.pattern)
+        term = parse(spec.pattern, dialect=Dialect.SHARED if spec.ascii_classes else Dialect.PYTHON)
     except PatternError as error:
         raise ConstraintError(f"Cannot enforce the regex {spec.pattern!r:.80}: {error}.") from None
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from constrained_gen.schema.language.scanner import Scan
-from constrained_gen.schema.regular.strings import spell
+from constrained_gen.schema.regular.strings import plain, remainders, spell
 from constrained_gen.vocabulary import Vocabulary, per_vocabulary
 
 _TWO_KEYS = re.compile(rb'".*:.*,.*".*"', re.S)
@@ -26,7 +26,7 @@ class QuotingTokens:
             for count, end in enumerate(quotes):
                 self._ending.setdefault(data[:end], []).append(token)
                 for start in quotes[:count]:
-                    self._holding.setdefault(data[start + 1 : end], []).append(token)
+                    self._holding.setdefault(plain(data[start + 1 : end]), []).append(token)
             if _TWO_KEYS.search(data):
                 self._two_keys.append(token)
             if _TWO_ITEMS.search(data):
@@ -36,10 +36,7 @@ class QuotingTokens:
         yield from self._two_keys
         inside = scan.inside
         if inside and scan.in_key:
-            written = scan.text[scan.string + 1 :]
-            for key in inside.seen:
-                if isinstance(key, bytes) and key.startswith(written):
-                    yield from self._ending.get(key[len(written) :], ())
+            yield from self._closing(scan, (key for key in inside.seen if isinstance(key, bytes)))
         while inside:
             for key in self._holding.keys() & inside.seen:
                 yield from self._holding[key]
@@ -53,12 +50,13 @@ class QuotingTokens:
         for item in items:
             yield from self._holding.get(item, ())
         if scan.string >= 0:
-            written = scan.text[scan.string + 1 :]
-            for item in items:
-                if item.startswith(written):
-                    yield from self._ending.get(item[len(written) :], ())
+            yield from self._closing(scan, items)
         elif last := scan.text[scan.inside.start :].strip():  # seen only from the comma after it
-            yield from self._holding.get(last[1:-1], ())
+            yield from self._holding.get(plain(last[1:-1]), ())
+
+    def _closing(self, scan: Scan, others: Iterable[bytes]) -> Iterator[int]:
+        for rest in remainders(scan.text[scan.string + 1 :], others):
+            yield from self._ending.get(rest, ())
 
 
 quoting_tokens = per_vocabulary(4)(QuotingTokens)

@@ -28,6 +28,7 @@ from constrained_gen.schema.language.language import Language
 from constrained_gen.schema.language.machine import OPENED, State
 from constrained_gen.schema.language.position import Position
 from constrained_gen.schema.regular.stretches import Stretch
+from constrained_gen.schema.regular.strings import plain, remainders
 from constrained_gen.schema.regular.terms import Words
 
 _AS_JSON = [
@@ -182,10 +183,9 @@ class Cursor:
                 # In the middle of an escape, some of what the JSON has is still to be written.
                 pending = takewhile(lambda item: isinstance(item, bytes), items)
                 lead = b"".join(item for item in pending if isinstance(item, bytes))
-                for earlier in _STRING.findall(text[: -len(begun)]):
-                    if earlier.startswith(begun):
-                        rest = earlier[len(begun) : -1]
-                        yield lead + (rest if Copy.ONE in items else respelt(rest, quote))
+                earlier = (plain(one[1:-1]) for one in _STRING.findall(text[: -len(begun)]))
+                for rest in remainders(begun[1:], earlier):
+                    yield lead + (rest if Copy.ONE in items else respelt(rest, quote))
 
 
 def _rest(reading: Reading) -> bytes | None:

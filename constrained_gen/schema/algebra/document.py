@@ -12,6 +12,7 @@ from referencing.exceptions import NoSuchResource, Unresolvable
 from referencing.jsonschema import DRAFT4, DRAFT6, DRAFT7, DRAFT201909, DRAFT202012
 
 from constrained_gen.errors import UnsupportedSchema
+from constrained_gen.schema.regular.dialects import Dialect
 from constrained_gen.schema.regular.patterns import SchemaPattern
 
 _DRAFTS: dict[str, tuple[int, Specification[Any]]] = {
@@ -25,6 +26,7 @@ METADATA = frozenset(
     {"$schema", "$id", "id", "$anchor", "$dynamicAnchor", "$recursiveAnchor", "$vocabulary"}
     | {"$comment", "$defs", "definitions", "title", "description", "default", "examples"}
     | {"example", "deprecated", "readOnly", "writeOnly", "discriminator"}
+    | {"x-dialect"}  # it only says how `pattern` is read
 )
 # The first and last draft of each keyword that is not in all of them.
 _LIFETIMES = {
@@ -38,7 +40,7 @@ _LIFETIMES = {
         (2019, 2019): "$recursiveRef",
         (4, 7): "dependencies",
         (4, 2019): "additionalItems",
-        (0, 0): "x-number x-spelling x-quote",
+        (0, 0): "x-number x-spelling x-quote x-string",
     }.items()
     for keyword in keywords.split()
 }
@@ -48,7 +50,7 @@ _LIFETIMES = {
 class Note:
     """A keyword that is not enforced to the letter."""
 
-    kind: str  # "narrowed", "annotation", "refused" or "quote"
+    kind: str  # "narrowed", "annotation", "refused", "quote" or "note"
     pointer: str
     text: str
 
@@ -69,11 +71,27 @@ def draft_of(uri: str) -> tuple[int, Specification[Any]]:
     return next((draft for name, draft in _DRAFTS.items() if name in uri), _DRAFTS["2020-12"])
 
 
+def dialect_of(named: str | None, ascii_classes: bool) -> Dialect:
+    """For a pattern with this "x-dialect" beside it, or none."""
+    if ascii_classes:
+        return Dialect.SHARED
+    return Dialect(named) if named in ("python", "rust") else Dialect.ECMASCRIPT
+
+
 class Document:
-    def __init__(self, root: Any, documents: Mapping[str, Any]):
+    def __init__(
+        self,
+        root: Any,
+        documents: Mapping[str, Any],
+        ascii_classes: bool = False,
+        is_typed: bool = False,
+        now: str = "",
+    ):
+        """The last three are as in `JsonSpec`."""
+        self.ascii_classes, self.is_typed, self.now = ascii_classes, is_typed, now
         self._roots = {"": root, **documents}
         self._subschemas: dict[int, Subschema] = {}
-        self._patterns: dict[str, SchemaPattern] = {}
+        self._patterns: dict[tuple[str, str | None], SchemaPattern] = {}
         self.misspellings: dict[str, str | None] = {}  # unknown keywords, and the closest known
         # The first keyword to lose values wholesale.
         self.dropped: tuple[Subschema, str, str] | None = None
@@ -159,8 +177,9 @@ class Document:
             raise self.refuse(subschema, keyword, reason) from None
         return self._subschema(found.contents, found.resolver, subschema, keyword)
 
-    def pattern(self, text: str) -> SchemaPattern:
-        return self._patterns.setdefault(text, SchemaPattern(text))
+    def pattern(self, text: str, named: str | None = None) -> SchemaPattern:
+        pattern = SchemaPattern(text, dialect_of(named, self.ascii_classes))
+        return self._patterns.setdefault((text, named), pattern)
 
     def refuse(self, subschema: Subschema, keyword: str, reason: str) -> UnsupportedSchema:
         pointer = self.pointer(subschema, keyword)

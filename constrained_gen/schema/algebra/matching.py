@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 from constrained_gen.schema.algebra import scalars
@@ -29,6 +31,8 @@ from constrained_gen.schema.algebra.shapes import (
 from constrained_gen.schema.regular.terms import alt
 
 Shapes = list[Shape]
+
+_TOGETHER = 26  # groups of an `anyOf`'s branches; that is all of them for five branches
 
 
 def matching(reader: Reader) -> Iterator[tuple[str, Shapes]]:
@@ -100,10 +104,10 @@ def _number(reader: Reader, _: str) -> Shapes:
     for part in reader.bounds():
         span = span.meet(part)
     step = reader.keywords.get("multipleOf")
-    if isinstance(step, float) and step.as_integer_ratio()[1] > 2**20:
-        reader.narrowed("multipleOf", "only multiples that also divide evenly in floating point")
     steps = () if step is None or reader.mode is Mode.UPPER_BOUND else (step,)
-    return only(Number(span=span, steps=steps, spellings=reader.spellings()))
+    is_float = reader.keywords.get("type") != "integer" and "x-spelling" not in reader.keywords
+    in_floats = bool(steps) and is_float and reader.document.is_typed  # unlike an int or a Decimal
+    return only(Number(span=span, steps=steps, spellings=reader.spellings(), in_floats=in_floats))
 
 
 def _string(reader: Reader, _: str) -> Shapes:
@@ -111,7 +115,10 @@ def _string(reader: Reader, _: str) -> Shapes:
     if "x-number" in reader.keywords:
         shapes = reader.expand(reader.child("x-number"), Mode.MATCH)
         numbers = [shape for shape in shapes if isinstance(shape, Number)]
-        if any(shape.steps or shape.pending for shape in numbers):
+        if any(
+            shape.steps or shape.misses or shape.pending or shape.whole is False
+            for shape in numbers
+        ):
             raise reader.document.refuse(
                 reader.subschema, "x-number", "only a range can hold in a key"
             )
@@ -170,7 +177,19 @@ def _all_of(reader: Reader, name: str) -> Shapes:
 
 def _any_of(reader: Reader, name: str) -> Shapes:
     subschemas = reader.children(name)
-    return list(join(*(reader.expand(subschema, reader.mode) for subschema in subschemas)))
+    branches = [reader.expand(subschema, reader.mode) for subschema in subschemas]
+    if reader.mode is Mode.MATCH and reader.document.uses_unevaluated:
+        # Every branch that matches evaluates its keys, so a value may need several at once.
+        naming = [objects for shapes in branches if (objects := list(filter(_evaluates, shapes)))]
+        sizes = sorted(range(2, len(naming) + 1), key=lambda size: size not in (2, len(naming)))
+        groups = (group for size in sizes for group in itertools.combinations(naming, size))
+        few = (one for one in itertools.islice(groups, _TOGETHER) if math.prod(map(len, one)) < 5)
+        branches += [reduce(meet, group) for group in few]
+    return list(join(*branches))
+
+
+def _evaluates(shape: Shape) -> bool:
+    return isinstance(shape, Object) and shape.unevaluated != Keys()
 
 
 def _one_of(reader: Reader, name: str) -> Shapes:
@@ -215,7 +234,7 @@ _GROUPS: dict[Callable[[Reader, str], Shapes], str] = {
     _type: "type",
     _values: "enum const",
     _number: "minimum maximum exclusiveMinimum exclusiveMaximum multipleOf x-spelling",
-    _string: "minLength maxLength pattern format x-number x-quote",
+    _string: "minLength maxLength pattern format x-number x-quote x-string",
     _array: "items prefixItems minItems maxItems uniqueItems contains",
     _object: "properties patternProperties additionalProperties required propertyNames "
     "minProperties maxProperties",

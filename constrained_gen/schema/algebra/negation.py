@@ -16,6 +16,7 @@ from constrained_gen.schema.algebra.shapes import (
     Array,
     Count,
     Demand,
+    Keys,
     Mode,
     Number,
     Object,
@@ -29,7 +30,8 @@ from constrained_gen.schema.algebra.shapes import (
 from constrained_gen.schema.regular.numbers import Range
 from constrained_gen.schema.regular.terms import negate, words
 
-_LEFT_OUT = ("uniqueItems", "propertyNames", "unevaluatedItems", "unevaluatedProperties")
+_LEFT_OUT = ("uniqueItems", "propertyNames")
+_REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
 
 
 def negated(reader: Reader) -> list[Shape]:
@@ -38,7 +40,7 @@ def negated(reader: Reader) -> list[Shape]:
             reader.dropped(name, "values that fail only this keyword are not generated")
     if reader.subschema.contents.get("x-quote") is True:
         reader.dropped("x-quote", "other validators skip it, so no value counts as failing it")
-    parts = (_types, _values, _scalars, _arrays, _objects, _logic)
+    parts = (_types, _values, _scalars, _arrays, _objects, _unevaluated, _logic)
     return [shape for part in parts for shape in part(reader)]
 
 
@@ -124,8 +126,6 @@ def _objects(reader: Reader) -> Iterator[Shape]:
         yield Object(properties={name: reader.demand("properties", name)}, required=(name,))
     for keys, subschema in reader.key_rules():
         if (wanted := demand(subschema, Mode.NEGATED)) != NEVER:
-            name = "patternProperties" if keys.pattern else "additionalProperties"
-            reader.dropped(name, "to fail it, only keys that the schema names are tried")
             yield Object(witnesses=((keys, wanted),))
     yield from _sizes(reader, "Properties", Object)
     for name in ("dependencies", "dependentRequired", "dependentSchemas"):
@@ -133,9 +133,47 @@ def _objects(reader: Reader) -> Iterator[Shape]:
             yield from deferred([Object()], (present,), (demand(needed, Mode.NEGATED),))
 
 
+def _unevaluated(reader: Reader) -> Iterator[Shape]:
+    """A key or an item that no branch could evaluate, and that fails the keyword."""
+    for name, covering in (
+        ("unevaluatedProperties", ("additionalProperties",)),
+        ("unevaluatedItems", ("items", "additionalItems", "contains")),
+    ):
+        if name not in reader.keywords or (wanted := reader.demand(name)) == NEVER:
+            continue
+        reader.dropped(name, "it fails only by what none of its branches evaluates")
+        parts = _in_place(reader)
+        rules = [part.keywords.get(key, False) for part in parts for key in covering]
+        rules += [part.keywords.get(name, False) for part in parts[1:]]
+        if any(rule is not False and not isinstance(rule, list) for rule in rules):
+            continue
+        if name == "unevaluatedItems":
+            start = max(len(part.items()[0]) for part in parts)
+            yield Array(counts=(Count(wanted, (), start=start),))
+        else:
+            named = frozenset(key for part in parts for key in part.keywords.get("properties", ()))
+            keys = Keys(None, named, join(*(part.key_patterns() for part in parts)))
+            yield Object(witnesses=((keys, wanted),))
+
+
+def _in_place(reader: Reader) -> list[Reader]:
+    """The subschema, and all that apply to the same value with it."""
+    document, found, parts = reader.document, [reader.subschema], []
+    for subschema in found:
+        parts.append(part := Reader(document, subschema, Mode.MATCH, reader.expand))
+        present = part.keywords
+        inner = [one for name in ("allOf", "anyOf", "oneOf") for one in part.children(name)]
+        inner += [part.child(name) for name in ("if", "then", "else") if name in present]
+        inner += [document.follow(subschema, name) for name in _REFERENCES if name in present]
+        for name in ("dependencies", "dependentSchemas"):
+            inner += [needed for _, _, needed in part.dependencies(name)]
+        found += [one for one in join(inner) if one not in found and isinstance(one.contents, dict)]
+    return parts
+
+
 def _logic(reader: Reader) -> Iterator[Shape]:
     present = reader.keywords
-    for name in ("$ref", "$dynamicRef", "$recursiveRef"):
+    for name in _REFERENCES:
         if name in present:
             yield from reader.expand(reader.document.follow(reader.subschema, name), Mode.NEGATED)
     for subschema in reader.children("allOf"):

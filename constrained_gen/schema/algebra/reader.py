@@ -11,9 +11,10 @@ from constrained_gen.schema import limits
 from constrained_gen.schema.algebra import shapes, syntax
 from constrained_gen.schema.algebra.document import Document, Subschema
 from constrained_gen.schema.algebra.shapes import EVERYTHING, Demand, Keys, Mode, Shape
-from constrained_gen.schema.regular import formats
+from constrained_gen.schema.regular import addresses, formats, moments
+from constrained_gen.schema.regular.dialects import Dialect
 from constrained_gen.schema.regular.numbers import Range
-from constrained_gen.schema.regular.patterns import PatternError, SchemaPattern
+from constrained_gen.schema.regular.patterns import PatternError, SchemaPattern, parse
 from constrained_gen.schema.regular.terms import Term
 
 
@@ -132,6 +133,12 @@ class Reader:
     def string_terms(self, wide: bool) -> Iterator[Term]:
         if "pattern" in self.keywords:
             yield self._pattern("pattern", self.keywords["pattern"], wide)
+        if "x-string" in self.keywords:
+            try:
+                yield _python_string(self.keywords["x-string"], self.document.now)
+            except (ValueError, TypeError, KeyError, OverflowError):
+                reason = "it is for the schemas of Python types; use format or pattern"
+                raise self.document.refuse(self.subschema, "x-string", reason) from None
         name = self.keywords.get("format")
         if name in formats.KNOWN:
             if name in formats.NARROWED:
@@ -186,9 +193,11 @@ class Reader:
             )
 
     def _pattern(self, name: str, pattern: str, wide: bool) -> Term:
-        if re.search(r"(?<!\\)(\\\\)*\\[dDwW]", pattern):
-            self.narrowed(name, r"\d and \w are ASCII; \D and \W exclude other letters and digits")
-        parsed = self.document.pattern(pattern)
+        named = self.subschema.contents.get("x-dialect") if name == "pattern" else None
+        parsed = self.document.pattern(pattern, str(named) if named else None)
+        if parsed.dialect is Dialect.ECMASCRIPT and re.search(r"(?<!\\)(\\\\)*\\w", pattern):
+            text = r"\w is ASCII in a schema; for the letters of all scripts, write \p{L}"
+            self.document.note("note", self.subschema, name, text)
         if parsed.dispute:
             self.document.warn(self.subschema, name, f"is read as Python's. {parsed.dispute}.")
         try:
@@ -197,3 +206,13 @@ class Reader:
             raise self.document.refuse(
                 self.subschema, name, f"in {pattern!r:.80}, {error}"
             ) from None
+
+
+def _python_string(rule: dict[str, Any], now: str) -> Term:
+    """The texts of a Python type for which a pattern would be huge, or change with the time."""
+    if rule["kind"] == "url":
+        options = {name: bool(value) for name, value in rule.items() if isinstance(value, bool)}
+        return addresses.url(tuple(rule["schemes"]), **options)
+    if rule["kind"] in ("date", "datetime"):
+        return parse(moments.within(rule, now), search=True)
+    return {"email": addresses.email, "name-email": addresses.named_email}[rule["kind"]]()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 from dataclasses import replace
+from decimal import Decimal
 
 from constrained_gen.schema import limits
 from constrained_gen.schema.algebra.shapes import Number, String
@@ -15,7 +16,9 @@ from constrained_gen.schema.regular.terms import (
     ANY_CHAR,
     ANY_TEXT,
     NOTHING,
+    Chars,
     Not,
+    Repeat,
     Term,
     alt,
     both,
@@ -42,20 +45,20 @@ def number(shape: Number) -> Term:
         return words(spelt for value in _numbers(shape) for spelt in _spellings(value, shape))
     steps = tuple(step for step in shape.steps if step != 1)
     whole = shape.whole or (shape.whole is None and 1 in shape.steps)
-    divided = bool(steps or shape.misses)
-    if shape.whole is False:
-        term = both(numbers.decimals(shape.span, exponent=False), numbers.fractional())
-        term = NOTHING if 1 in shape.steps else term
-    elif whole:
+    misses = (*shape.misses, 1) if shape.whole is False else shape.misses
+    if whole:
         term = numbers.integers(shape.span)
-    elif shape.span == numbers.Range() and not divided:
+    elif shape.span == numbers.Range():
         term = numbers.any_number()
     else:
-        term = alt(numbers.integers(shape.span), numbers.decimals(shape.span, not divided))
+        term = alt(numbers.integers(shape.span), numbers.decimals(shape.span))
     term = both(term, *shape.spellings)
-    if not divided or term is NOTHING:
+    if 1 in shape.steps and 1 in misses:
+        return NOTHING
+    if not (steps or misses) or term is NOTHING:
         return term
-    return Multiple(term, Divisors(shape.span, (*steps, 1) if whole else steps, shape.misses))
+    divisors = Divisors(shape.span, (*steps, 1) if whole else steps, misses, shape.in_floats)
+    return Multiple(term, divisors)
 
 
 def text(shape: String) -> Term:
@@ -63,15 +66,19 @@ def text(shape: String) -> Term:
     if shape.values is not None:
         return words(value.encode() for value in _strings(shape))
     terms = [term for term in shape.terms if term is not ANY_TEXT]
+    if len(terms) == 1 and isinstance(run := terms[0], Repeat) and isinstance(run.parts[0], Chars):
+        # A run of one class takes the lengths itself, and an intersection is far slower.
+        highs = [high for high in (run.high, _high(shape)) if high is not None]
+        return repeat(run.parts[0], max(run.low, shape.low), min(highs, default=None))
     if shape.low or shape.high < math.inf or all(isinstance(term, Not) for term in terms):
         terms.insert(0, repeat(ANY_CHAR, shape.low, _high(shape)))
     return both(*terms)
 
 
-def string(shape: String, one_spelling: bool) -> Term:
+def string(shape: String, compared: bool) -> Term:
     if shape.values is not None:
         return strings.one_of(_strings(shape))
-    if shape.terms or one_spelling:
+    if shape.terms or compared:
         return strings.quoted(text(shape))
     return strings.any_spelling(shape.low, _high(shape))
 
@@ -103,7 +110,7 @@ def _strings(shape: String) -> list[str]:
 
 
 def _numbers(shape: Number) -> list[float]:
-    divisors = Divisors(shape.span, shape.steps, shape.misses)
+    divisors = Divisors(shape.span, shape.steps, shape.misses, shape.in_floats)
     return [
         value
         for value in shape.values or ()
@@ -114,7 +121,12 @@ def _numbers(shape: Number) -> list[float]:
 
 
 def _spellings(value: float, shape: Number) -> list[bytes]:
-    """As the schema has it, and without the ".0" of a whole float."""
-    if isinstance(value, int) or not value.is_integer():
-        return [json.dumps(value).encode()]
-    return [b"%d" % value] if shape.whole else [b"%d" % value, json.dumps(value).encode()]
+    """As the schema has it, and plainly. A small fraction also as 1e-3 and 1e-03."""
+    if isinstance(value, int) or (shape.whole and value.is_integer()):
+        return [b"%d" % value]
+    exact = Decimal(repr(value))
+    texts = [json.dumps(value), f"{value:.0f}" if value.is_integer() else f"{exact:f}"]
+    if 0 < abs(value) < 0.01:
+        mantissa, exponent = f"{exact:e}".split("e-")
+        texts += [f"{mantissa}e-{exponent}", f"{mantissa}e-{exponent:0>2}"]
+    return [text.encode() for text in texts]

@@ -84,6 +84,7 @@ class Number(Shape):
     misses: tuple[float, ...] = ()
     values: tuple[float, ...] | None = None
     spellings: tuple[Term, ...] = ()
+    in_floats: bool = False  # whether pydantic checks the steps too, as floats
 
     def meet(self, other: Number) -> Shape | None:
         span, values = self.span.meet(other.span), _shared(self.values, other.values)
@@ -97,6 +98,7 @@ class Number(Shape):
             join(self.misses, other.misses),
             values,
             join(self.spellings, other.spellings),
+            self.in_floats or other.in_floats,
         )
 
 
@@ -187,6 +189,7 @@ class Object(Sized):
     required: tuple[str, ...] = ()
     blankets: tuple[tuple[Keys, Demand], ...] = ()  # hold for every such key
     witnesses: tuple[tuple[Keys, Demand], ...] = ()  # hold for at least one
+    undeclared: tuple[tuple[Keys, Demand], ...] = ()  # all hold for one key that it does not name
     names: Demand = ()
     unevaluated: Keys | None = field(default_factory=Keys)  # None: no key is
 
@@ -212,6 +215,7 @@ class Object(Sized):
             required=join(self.required, other.required),
             blankets=join(self.blankets, other.blankets),
             witnesses=join(self.witnesses, other.witnesses),
+            undeclared=join(self.undeclared, other.undeclared),
             names=join(self.names, other.names),
             unevaluated=unevaluated,
             **common,

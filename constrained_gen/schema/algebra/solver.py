@@ -26,7 +26,7 @@ from constrained_gen.schema.algebra.shapes import (
     meet,
 )
 
-_WAYS = 64  # shapes kept for one value while choices are settled; more would slow every mask
+_WAYS = 256  # shapes kept for one value while choices are settled; more would slow every mask
 _CHOOSING = ("oneOf", "not", "if", "dependencies", "dependentRequired", "dependentSchemas", "$ref")
 _ROUNDS = 2000
 _PROOF_DEPTH = 4
@@ -148,9 +148,7 @@ class Solver:
                 return done
             if len(done) + len(live) > ways:
                 # Keep those that are nearly settled, and that force the fewest keys.
-                live.sort(
-                    key=lambda shape: (len(shape.pending), len(getattr(shape, "required", ())))
-                )
+                live.sort(key=_burden)
                 live = live[: max(0, ways - len(done))]
                 subschema = wanted[0][0]
                 name = next((name for name in _CHOOSING if name in subschema.contents), "allOf")
@@ -168,7 +166,7 @@ class Solver:
                 return [rest]
             parts = [part for way in pending[0] for part in self._shapes(way, rest)]
             return [part for part in parts if part is rest or not self._is_empty(part, 2)]
-        # "Some key fails": it is looked for among the keys that the shape names.
+        # "Some key fails": one that the shape names, or else one that the model does.
         assert isinstance(shape, Object)
         (keys, wanted), rest = shape.witnesses[0], replace(shape, witnesses=shape.witnesses[1:])
         names = [*shape.required, *(n for n in shape.properties if n not in shape.required)]
@@ -177,6 +175,12 @@ class Solver:
         # A key that is there anyway and may hold anything covers every other case.
         if names and names[0] in shape.required and not wanted:
             return parts[:1]
+        undeclared = (*shape.undeclared, (keys, wanted))
+        others = (
+            value for rule, value in shape.blankets if not (rule.pattern or rule.exempt_patterns)
+        )
+        if not self._has_none(join(*others, *(value for _, value in undeclared)), 1):
+            parts.append(replace(rest, undeclared=undeclared))
         return [part for part in parts if not self._is_empty(part, 2)]
 
     def _is_empty(self, shape: Shape, depth: int) -> bool:
@@ -204,6 +208,11 @@ class Solver:
 
 def _unsettled(shape: Shape) -> bool:
     return bool(shape.pending or (isinstance(shape, Object) and shape.witnesses))
+
+
+def _burden(shape: Shape) -> tuple[int, ...]:
+    keys = (len(shape.undeclared), len(shape.required)) if isinstance(shape, Object) else (0, 0)
+    return len(shape.pending), *keys
 
 
 def _size(shape: Shape) -> int:

@@ -48,7 +48,7 @@ _FORMS: tuple[tuple[str, str, Callable[[Any], bool]], ...] = (
     ),
     ("uniqueItems", "true or false", lambda value: isinstance(value, bool)),
     ("required", "a list of property names, on the object that has them", _names),
-    ("properties patternProperties", "an object", lambda value: isinstance(value, dict)),
+    ("properties patternProperties x-string", "an object", lambda value: isinstance(value, dict)),
     (
         "dependencies dependentRequired dependentSchemas",
         "an object of schemas or lists of names",

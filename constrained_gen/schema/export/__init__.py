@@ -22,7 +22,7 @@ def response_format(spec: object, name: str | None = None) -> dict[str, Any]:
             "Build one with json_schema(): a regex becomes a field's pattern and a choice its "
             "enum. Tools go in the request's own `tools`."
         )
-    bundle = Bundle(spec)
+    bundle = Bundle(spec, for_server=True)
     if name is None:
         name = "_".join(_NAME.findall(bundle.schema.get("title", "")))[:64] or "response"
     if not isinstance(name, str) or not _NAME.fullmatch(name):

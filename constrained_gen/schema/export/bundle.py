@@ -10,6 +10,7 @@ from typing import Any
 from constrained_gen.schema.algebra import syntax
 from constrained_gen.schema.algebra.document import Document, Subschema, draft_of
 from constrained_gen.schema.python import portable_schema_of
+from constrained_gen.schema.regular.ecmascript import with_all_letters
 from constrained_gen.schema.specs import JsonSpec
 
 Schema = dict[str, Any]
@@ -29,7 +30,8 @@ _INTEGER = "-?(0|[1-9][0-9]*)"
 class Bundle:
     """The schema in draft 2020-12, with all that it refers to under `$defs`."""
 
-    def __init__(self, spec: JsonSpec):
+    def __init__(self, spec: JsonSpec, for_server: bool = False):
+        self._keeps_letters = for_server and not spec.ascii_classes
         root, self.loose = json.loads(spec.schema), False  # whether a limit was lost
         if spec.python_type is not None:
             portable, self.loose = portable_schema_of(spec.python_type)
@@ -64,6 +66,9 @@ class Bundle:
             else:
                 found[key] = self._child(subschema, value) if key in _NESTED else value
         self._spell_numbers(found)
+        if self._keeps_letters and "pattern" in found and "x-dialect" in subschema.contents:
+            pattern, found["pattern"] = found["pattern"], with_all_letters(found["pattern"])
+            self.loose |= pattern != found["pattern"]
         self.has_quotes |= found.pop("x-quote", False)
         # A tagged union requires its tag, which the branches mostly do themselves.
         if found.keys() == {"anyOf", "required"} and self._branches_require(subschema):
@@ -116,6 +121,7 @@ class Bundle:
 
     def _spell_numbers(self, node: Schema) -> None:
         """Our own keywords mean nothing to a server."""
+        self.loose |= node.pop("x-string", None) is not None
         self.loose |= node.pop("x-spelling", None) is not None
         if isinstance(number := node.pop("x-number", None), dict):
             self.loose |= bool(number.keys() - {"type", "x-spelling"})

@@ -15,13 +15,14 @@ from constrained_gen.schema.regular.terms import (
     Both,
     Cat,
     Chars,
-    Not,
     Repeat,
     Term,
     Words,
 )
 
 _EXPLORED = 120
+_CHARACTER = strings.KEY_TEXT.parts
+_ESCAPED = 6  # the most bytes that an ending takes for a character
 _DISTINCT = 3  # characters that are enough to make free text unlike any key or item so far
 
 
@@ -83,7 +84,7 @@ def _children(rule: Rule, layout: Layout) -> Iterator[tuple[float, Node, int]]:
     ]
     required = sum(sizes)
     for member, size in zip(rule.members, sizes, strict=True):
-        yield comma + len(member.key) + colon, member.node, required - size + 1
+        yield comma + len(member.keys[-1]) + colon, member.node, required - size + 1
         required -= size if rule.ordered else 0
     for key, node in rule.extras:
         yield comma + reach(key) + colon, node, required + 1
@@ -111,11 +112,13 @@ def _reach(term: Term) -> float:
         for part in reversed(term.parts):
             worst, after = max(worst, reach(part) + after), after + _whole(part)
         return worst
-    if isinstance(term, Both) and len(term.parts) == 2 and strings.KEY_TEXT in term.parts:
-        other = term.parts[term.parts[0] is strings.KEY_TEXT]
-        if isinstance(other, Not) and isinstance(other.parts[0], Words):
-            return reach(strings.KEY_TEXT) + _DISTINCT
-    return _explored(term) if isinstance(term, Both) else math.inf
+    if strings.excepted(term):
+        return reach(strings.KEY_TEXT) + _DISTINCT
+    if not isinstance(term, Both):
+        return math.inf
+    runs = (one for one in term.parts if isinstance(one, Repeat) and one.parts == _CHARACTER)
+    longest = min((run.high for run in runs if run.high is not None), default=math.inf)
+    return min(_explored(term), _ESCAPED * (longest + 1))
 
 
 def _explored(start: Term) -> float:

@@ -84,7 +84,11 @@ def _item_start(machine: Machine, rule: ArrayRule) -> State | None:
 def _needs_distinct(node: Node) -> bool:
     return any(
         (isinstance(rule, ArrayRule) and rule.unique)
-        or (isinstance(rule, ObjectRule) and rule.extras and (rule.low > 1 or rule.few_keys))
+        or (
+            isinstance(rule, ObjectRule)
+            and rule.extras
+            and (rule.low > 1 or rule.few_keys or rule.witnesses)
+        )
         for rule in node.options
     )
 

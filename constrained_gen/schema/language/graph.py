@@ -13,7 +13,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from constrained_gen.schema.regular.shortest import shortest
-from constrained_gen.schema.regular.terms import Term, words
+from constrained_gen.schema.regular.strings import excepted
+from constrained_gen.schema.regular.terms import Term, cat, words
 
 
 class Layout(NamedTuple):
@@ -121,9 +122,13 @@ class ArrayRule:
 
 
 class Member(NamedTuple):
-    key: bytes  # as JSON, with its quotes
+    keys: tuple[bytes, ...]  # the spellings of its key, with their quotes; the shortest first
     node: Node
     required: bool
+
+    @property
+    def key(self) -> bytes:
+        return self.keys[0]
 
 
 @dataclass(eq=False, repr=False)
@@ -136,6 +141,8 @@ class ObjectRule:
     high: float
     ordered: bool
     few_keys: bool = False  # whether an extra key can run out of unused endings
+    # Extras of which one must be there. The bit after the members' says that one is.
+    witnesses: list[tuple[Term, Node]] = field(default_factory=list)
 
     opener, closer = b"{", b"}"
     start = (0, 0)
@@ -147,12 +154,15 @@ class ObjectRule:
     @property
     def needs_check(self) -> bool:
         """Whether the grammar admits more than the rule does, repeated extra keys aside."""
-        wide = not self.ordered and len(self.members) > self.ANY_ORDER_BITS
-        return wide or self.low > 1 or self.high < math.inf or self.few_keys
+        # Where any key will do, a repeat can go on to be a new one, and the scan is enough.
+        is_open = any(excepted(cat(*key.parts[1:-1])) for key, _ in self.extras)
+        tracked = self._required.bit_count() if is_open else len(self.members)
+        wide = not self.ordered and tracked > self.ANY_ORDER_BITS
+        return wide or self.low > 1 or self.high < math.inf or self.few_keys or bool(self.witnesses)
 
     def children(self) -> Iterator[Node]:
         yield from (member.node for member in self.members)
-        yield from (node for _, node in self.extras)
+        yield from (node for _, node in self.extras + self.witnesses)
 
     def moves(self, state: Any) -> Iterator[Move]:
         for key, node, after in self.ways(state):
@@ -167,35 +177,44 @@ class ObjectRule:
         count = count + 1 if self.high < math.inf else min(count + 1, self.low)
         for index, member in self._unused(used):
             taken = (2 << index) - 1 if self.ordered else used | 1 << index
-            if member.node.text is not None:
-                yield member.key, member.node, (taken, count)
+            for key in member.keys if member.node.text is not None else ():
+                yield key, member.node, (taken, count)
             if member.required and self.ordered:
                 return
-        taken = (1 << len(self.members)) - 1 if self.ordered else used
-        for key, node in self.extras:
+        taken = used | (1 << len(self.members)) - 1 if self.ordered else used
+        for keys, node in self.extras:
             if node.text is not None:
-                yield key, node, (taken, count)
+                yield keys, node, (taken, count)
+        for keys, node in self.witnesses if self.lacks_witness(state) else ():
+            if node.text is not None:
+                yield keys, node, (taken | 1 << len(self.members), count)
+
+    def lacks_witness(self, state: Any) -> bool:
+        return bool(self.witnesses) and not state[0] >> len(self.members)
 
     def final(self, state: Any) -> bool:
         used, count = state
-        return count >= self.low and not self._required & ~used
+        return count >= self.low and not self._required & ~used and not self.lacks_witness(state)
 
     def rest(self, state: Any, layout: Layout) -> list[bytes] | None:
         used, count = state
         chosen = list(self._unused(used | ~self._required))
+        padding: list[bytes] = []
+        if self.lacks_witness(state):
+            if not (padding := _cheapest(self.witnesses, layout)):
+                return None
+            count += 1
         if count + len(chosen) > self.high or any(m.node.text is None for _, m in chosen):
             return None
         short = self.low - count - len(chosen)
-        padding: list[bytes] = []
         if short > 0:
             spare = [(i, m) for i, m in self._unused(used) if not m.required and m.node.text]
             spare.sort(key=lambda entry: len(entry[1].key) + len(entry[1].node.text or b""))
             chosen = sorted(chosen + spare[:short])
             if short > len(spare):
-                free = [member_text(key, node, layout) for key, node in self.extras if node.text]
-                if not free:
+                if not (free := _cheapest(self.extras, layout)):
                     return None
-                padding = [min(free, key=len)] * (short - len(spare))
+                padding += free * (short - len(spare))
         return [m.key + layout.colon + (m.node.text or b"") for _, m in chosen] + padding
 
     def takes_extra(self, state: Any) -> bool:
@@ -220,6 +239,13 @@ Rule = ArrayRule | ObjectRule
 def member_text(key: Term | None, node: Node, layout: Layout) -> bytes:
     """The shortest member with such a key, or the shortest item."""
     return (b"" if key is None else (shortest(key) or b"") + layout.colon) + (node.text or b"")
+
+
+def _cheapest(extras: list[tuple[Term, Node]], layout: Layout) -> list[bytes]:
+    """The shortest such member, if there is one."""
+    return sorted((member_text(key, node, layout) for key, node in extras if node.text), key=len)[
+        :1
+    ]
 
 
 def reachable(root: Node) -> list[Node]:

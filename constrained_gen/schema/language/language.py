@@ -78,7 +78,7 @@ class Language:
         self.free_keys = any(isinstance(rule, ObjectRule) and rule.extras for rule in rules)
         # Whether a grammar has the same term in mind as the machine, at every point.
         self.is_deterministic = all(map(_is_unambiguous, self.nodes)) and not any(
-            isinstance(rule, ArrayRule) and rule.counters for rule in rules
+            rule.counters if isinstance(rule, ArrayRule) else rule.witnesses for rule in rules
         )
         self.height = _height(self.nodes)
         self.nests_freely = self.height > limits.OUTPUT_DEPTH
@@ -90,7 +90,8 @@ class Language:
     @staticmethod
     def of_json(spec: JsonSpec) -> Language:
         try:
-            document = Document(json.loads(spec.schema), json.loads(spec.documents))
+            schema, others = json.loads(spec.schema), json.loads(spec.documents)
+            document = Document(schema, others, spec.ascii_classes, spec.is_typed, spec.now)
             lowering = Lowering(document, ordered=spec.key_order == "declared")
             root = lowering.run()
             assign_shortest(root, _layout(spec.whitespace))
@@ -110,6 +111,7 @@ class Language:
 
     def edited(self) -> Language:
         """The language of the same graph, once options have been taken out of it."""
+        assign_shortest(self.root, self._layout)
         return Language(self.root, self.whitespace, self._document, self._quotes)
 
     @property

@@ -38,6 +38,7 @@ from constrained_gen.schema.regular.patterns import SchemaPattern
 from constrained_gen.schema.regular.shortest import is_empty, shortest
 from constrained_gen.schema.regular.stretches import QuoteRule
 from constrained_gen.schema.regular.terms import (
+    ANY_CHAR,
     ANY_TEXT,
     NOTHING,
     Alt,
@@ -51,6 +52,7 @@ from constrained_gen.schema.regular.terms import (
     both,
     literal,
     negate,
+    repeat,
     shared,
     words,
 )
@@ -115,7 +117,7 @@ class Lowering:
         return self._document.refuse(*next(places, (wanted[0][0], names[0])), reason)
 
     def _node(self, wanted: Demand, compared: bool) -> Node:
-        """`compared`: inside an array of unique items, where each string gets one spelling."""
+        """`compared`: inside an array of unique items, where strings get fewer spellings."""
         key = (NEVER if NEVER[0] in wanted else wanted), compared
         if key not in self._nodes:
             if len(self._nodes) >= limits.SUBSCHEMAS:
@@ -202,7 +204,8 @@ class Lowering:
             for site in (one.quote for one in solved if isinstance(one, String) and one.quote):
                 reason = "a key cannot be a quote; use a list of objects that have one as a field"
                 self._document.refuse_quote(site, reason)
-        names, ordered = join(shape.properties, shape.required), self._ordered
+        exempt = (sorted(keys.exempt) for keys, _ in shape.undeclared)
+        names, ordered = join(shape.properties, shape.required, *exempt), self._ordered
         if isinstance(allowed, Words):
             # A dict keyed by an enum declares no order.
             ordered = ordered and bool(names)
@@ -215,7 +218,7 @@ class Lowering:
             if data.decode() == name and (allowed is ANY_TEXT or allowed.matches(data)):
                 if name in required or not full:
                     node = self._node(shape.value(name), compared)
-                    members.append(Member(strings.spell(name), node, name in required))
+                    members.append(Member(strings.spellings(name), node, name in required))
             elif name in required:
                 return None
 
@@ -227,7 +230,26 @@ class Lowering:
             raise self._refuse(wanted, ("minProperties",), reason)
         low = shape.low if shape.low > len(required) else 0
         high = shape.high if extras or shape.high < len(members) else math.inf
-        return ObjectRule(members, extras, low, high, ordered, few_keys)
+        witnesses = self._witnesses(shape, classes, compared)
+        if shape.undeclared and not witnesses:
+            return None
+        return ObjectRule(members, extras, low, high, ordered, few_keys, witnesses)
+
+    def _witnesses(
+        self, shape: Object, classes: list[tuple[Term, Demand]], compared: bool
+    ) -> list[tuple[Term, Node]]:
+        """The undeclared keys, and their values, that meet all of `shape.undeclared`."""
+        rules = [rule for rule, _ in shape.undeclared]
+        matched = [rule.pattern.term(wide=False) for rule in rules if rule.pattern]
+        missed = [negate(one.term(wide=True)) for rule in rules for one in rule.exempt_patterns]
+        wanted = join(*(value for _, value in shape.undeclared))
+        found = []
+        for keys, needs in classes if rules else ():
+            term = both(keys, *matched, *missed)
+            # If such keys could run out, the object might have no way to close.
+            if _has_many(term):
+                found.append((strings.quoted(term), self._node(join(needs, wanted), compared)))
+        return found
 
     def _extra_keys(
         self, shape: Object, names: tuple[str, ...], allowed: Term, wanted: Demand
@@ -288,6 +310,11 @@ def _merged(options: list[Term | Rule]) -> list[Term | Rule]:
 
 def _is_intersection(term: Term) -> bool:
     return is_string(term) and not term.simple and not holds_counted(term)
+
+
+def _has_many(term: Term) -> bool:
+    """Whether it matches texts longer than any key that a model would write."""
+    return shortest(both(term, repeat(ANY_CHAR, 200))) is not None
 
 
 def _endless(term: Term) -> bool:

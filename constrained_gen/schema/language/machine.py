@@ -246,6 +246,6 @@ def _compares(place: Place) -> bool:
         return False
     rule = place[1]
     if isinstance(rule, ObjectRule):
-        is_short = bool(rule.extras) and place[2][1] < rule.low
+        is_short = (bool(rule.extras) and place[2][1] < rule.low) or rule.lacks_witness(place[2])
         return is_short or (place[0] != COMMA and rule.takes_extra(place[2]))
     return bool(rule.unique)

@@ -74,6 +74,7 @@ def substituted(
             rule.items = [[Item(copies[node], hits) for node, hits in one] for one in rule.items]
         else:
             rule.members = [Member(key, copies[node], needed) for key, node, needed in rule.members]
+            rule.witnesses = [(key, copies[node]) for key, node in rule.witnesses]
             rule.extras = [(key, copies[node]) for key, node in rule.extras]
         return rule
 

@@ -7,6 +7,8 @@ import re
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
+from constrained_gen.schema.regular.strings import plain
+
 _MARK = re.compile(rb'["\\{}\[\],]')
 _QUOTE, _BACKSLASH, _COMMA = b'"\\,'
 
@@ -15,7 +17,7 @@ class Container(NamedTuple):
     outer: Container | None
     depth: int
     is_object: bool
-    seen: frozenset[Hashable]  # its keys as spelt, or its items' values
+    seen: frozenset[Hashable]  # its keys, spelt plainly, or its items' values
     start: int  # where the current member begins
     wants_key: bool
 
@@ -55,7 +57,7 @@ class Scan(NamedTuple):
                     skip = at + 1
                 elif byte == _QUOTE:
                     if inside and inside.wants_key:
-                        key = text[string + 1 : at]
+                        key = plain(text[string + 1 : at])
                         if key in inside.seen:
                             return None, ()
                         inside = inside._replace(seen=inside.seen | {key}, wants_key=False)

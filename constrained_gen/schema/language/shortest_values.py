@@ -84,3 +84,4 @@ def _prune(rule: Rule) -> None:
     else:
         rule.keep_members([one for one in rule.members if one.node.text or one.required])
         rule.extras = [(key, node) for key, node in rule.extras if node.text]
+        rule.witnesses = [(key, node) for key, node in rule.witnesses if node.text]

@@ -12,7 +12,7 @@ Schema = dict[str, Any]
 
 # Left on a class's schema until all definitions are known: its fields' `[name, key]` pairs.
 FIELD_KEYS = "x-field-keys"
-NUMBER_ENUM = "x-number-enum"  # likewise, on an Enum that is an int or a float
+NUMBER_ENUM = "x-number-enum"  # likewise, on listed values that a dict's key may spell as JSON
 _SCALARS = ("string", "integer", "number", "boolean", "null")
 
 
@@ -111,10 +111,13 @@ def as_key(schema: Schema, definitions: Schema) -> Schema:
         if any("multipleOf" in part for part in (schema, *schema.get("allOf", ()))):
             raise refusal("multiple_of", "it is on a dict's keys; check it in a validator instead")
         return {"type": "string", "x-number": schema}
+    if NUMBER_ENUM in schema:
+        values = schema.get("enum", [schema.get("const")])
+        return {"enum": [one if isinstance(one, str) else json.dumps(one) for one in values]}
     if "$ref" in schema:
         target = definitions[schema["$ref"].rpartition("/")[2]]
         if NUMBER_ENUM in target:
-            return {"enum": [json.dumps(value) for value in target["enum"]]}
+            return as_key(target, definitions)
         rules = {key: value for key, value in schema.items() if key != "$ref"}
         found = as_key(target, definitions)
         return {"allOf": [found, rules]} if rules else found

@@ -6,14 +6,17 @@ any string for a Decimal, any key for `dict[int, ...]`. This one narrows those.
 
 from __future__ import annotations
 
+import datetime as dt
 import math
 from collections.abc import Hashable, Iterator
 from enum import Enum
 from typing import Any
 
+from pydantic import TypeAdapter
+
 from constrained_gen.errors import UnsupportedSchema
-from constrained_gen.schema.python import patterns
-from constrained_gen.schema.python.keys import Schema, refusal
+from constrained_gen.schema.python import members, patterns
+from constrained_gen.schema.python.keys import NUMBER_ENUM, Schema, refusal
 from constrained_gen.schema.python.quote import QUOTE_TYPE
 from constrained_gen.schema.python.structure import (
     BOUNDS,
@@ -23,11 +26,13 @@ from constrained_gen.schema.python.structure import (
     merged,
     with_pattern,
 )
+from constrained_gen.schema.regular.addresses import URL_LENGTH
 
 # Left on a schema until annotations have added their lengths.
-_URL, _ENCODING, _DECODED = "x-url", "x-encoding", "x-decoded"
+URL_GROWTH, ENCODING, _DECODED = "x-url", "x-encoding", "x-decoded"
 _SCALAR = {"type": ["string", "number", "boolean", "null"]}
 _EXACT = 2**53
+_MOMENT = TypeAdapter(dt.datetime)
 _ASCII = r"[\x00-\x7f]*"
 _ON_DISK = "it depends on what is on the disk; use Path, or a Literal of the paths"
 # pydantic's validators that no grammar can stand in for, by their qualified names.
@@ -44,11 +49,13 @@ _UNHASHABLE = {"list", "dict", "set", "deque", "typed-dict", "counter", "ordered
 
 
 def schema_of(python_type: Any) -> Schema:
-    return generate(python_type, _Narrowing, _narrow_text)
+    schema = generate(python_type, Narrowing, narrow_text)
+    members.validator_of(TypeAdapter(python_type))  # to refuse now what it cannot read
+    return schema
 
 
-def _narrow_text(node: Schema) -> None:
-    name, encoding = node.get("format"), node.pop(_ENCODING, None)
+def narrow_text(node: Schema) -> None:
+    name, encoding = node.get("format"), node.pop(ENCODING, None)
     decoded = node.pop(_DECODED, {})
     if name in ("base64", "base64url"):
         if encoding not in (None, "utf8"):
@@ -56,12 +63,17 @@ def _narrow_text(node: Schema) -> None:
         for key, length in decoded.items():
             if node.get(key) == length:
                 del node[key]
-        pattern = patterns.encoded(name, decoded.get("minLength", 0), decoded.get("maxLength"))
+        low, high = decoded.get("minLength", 0), decoded.get("maxLength")
+        pattern = patterns.base64(name, low, high, is_text=encoding is None)
     elif encoding in ("base64", "hex"):
         low, high = node.pop("minLength", 0), node.pop("maxLength", None)
-        pattern = patterns.encoded("hex" if encoding == "hex" else "bytes", low, high)
+        pattern = patterns.encoded(encoding, low, high)
     elif encoding and "maxLength" in node:  # the limit counts bytes, and the schema's characters
         pattern = _ASCII
+    elif name in patterns.EMAILS:
+        del node["format"]
+        node.update(merged(node, {"x-string": {"kind": name}}))
+        return
     elif (known := patterns.for_format(name)) is not None:
         pattern = known
     else:
@@ -73,14 +85,16 @@ def _narrow_text(node: Schema) -> None:
 
 def _narrow_url(node: Schema) -> None:
     """Lengths are checked after pydantic has normalized the URL."""
-    if (growth := node.pop(_URL, None)) is not None:
+    if (growth := node.pop(URL_GROWTH, None)) is not None:
         if "maxLength" in node:
             node["maxLength"] = max(0, node["maxLength"] - growth)
+            if "x-string" in node:
+                node.update(merged(node, {"anyOf": patterns.url_within(node["maxLength"])}))
         if node.get("minLength", 0) > 1:
             node.update(with_pattern(node, patterns.NORMAL_URL))
 
 
-class _Narrowing(Structure):
+class Narrowing(Structure):
     def generate_inner(self, schema: Any) -> Schema:
         found = super().generate_inner(schema)
         function = _function(schema)
@@ -118,7 +132,9 @@ class _Narrowing(Structure):
 
     def literal_schema(self, schema: Any) -> Schema:
         _refuse_odd_values(schema["expected"])
-        return super().literal_schema(schema)
+        found = super().literal_schema(schema)
+        is_read = all(map(members.is_plain_member, schema["expected"]))
+        return found | {NUMBER_ENUM: True} if is_read else found
 
     def enum_schema(self, schema: Any) -> Schema:
         _refuse_odd_values(schema["members"])
@@ -128,7 +144,7 @@ class _Narrowing(Structure):
         raise refusal("type", "no JSON value is a class")
 
     def bytes_schema(self, schema: Any) -> Schema:
-        found = {"type": "string", _ENCODING: self.config.get("val_json_bytes", "utf8")}
+        found = {"type": "string", ENCODING: self.config.get("val_json_bytes", "utf8")}
         self.update_with_validations(found, schema, self.ValidationsMapping.bytes)
         return found
 
@@ -144,13 +160,23 @@ class _Narrowing(Structure):
 
     def decimal_schema(self, schema: Any) -> Schema:
         number = bounded_number(schema)
-        digits, places = schema.get("max_digits"), schema.get("decimal_places")
-        # A JSON number reaches pydantic as a float, which keeps 15 digits.
-        number["x-spelling"] = patterns.decimal(min(digits or 15, 15), places, digits is not None)
+        digits = schema.get("max_digits")
+        # A JSON number with a point reaches pydantic as a float, which keeps 15 digits.
+        number["x-spelling"] = self.decimal_spelling(schema, min(digits or 15, 15))
         if "multipleOf" in number:
             return number
-        text = {**number, "x-spelling": patterns.decimal(digits or 28, places, digits is not None)}
+        text = {**number, "x-spelling": self.decimal_spelling(schema, digits or 28)}
         return {"anyOf": [number, _spelt(number if number.keys() & BOUNDS.values() else text)]}
+
+    def decimal_spelling(self, schema: Any, digits: int) -> str:
+        most, places = schema.get("max_digits"), schema.get("decimal_places")
+        ways = [patterns.decimal(digits, places, most is not None)]
+        if "multiple_of" not in schema:  # for that, pydantic divides with only 28 digits
+            if (whole := 28 if most is None else most - (places or 0)) > digits:
+                ways.append(f"-?[1-9][0-9]{{0,{whole - 1}}}")
+            if most is None and places is None:
+                ways.append(r"-?[1-9](\.[0-9]{1,14})?[eE][+-]?[0-9]{1,2}")
+        return "|".join(ways)
 
     def fraction_schema(self, schema: Any) -> Schema:
         number = bounded_number(schema) | {"x-spelling": patterns.decimal(15, None, False)}
@@ -162,11 +188,17 @@ class _Narrowing(Structure):
         return _string(patterns.COMPLEX)
 
     def date_schema(self, schema: Any) -> Schema:
-        return _dated({"type": "string", "format": "date"}, schema, margin=0)
+        return self.bounded({"type": "string", "format": "date"}, schema)
 
     def datetime_schema(self, schema: Any) -> Schema:
-        # Two days cover any difference between time zones.
-        return _dated(_zoned(schema, "date-time"), schema, margin=2)
+        return self.bounded(_zoned(schema, "date-time"), schema)
+
+    def bounded(self, found: Schema, schema: Any) -> Schema:
+        """A date or a datetime, with its bounds."""
+        given = {key: schema[key] for key in BOUNDS if schema.get(key) is not None}
+        rule = {key: _MOMENT.validate_python(bound).isoformat() for key, bound in given.items()}
+        rule |= {"now": schema["now_op"]} if schema.get("now_op") else {}
+        return found | {"x-string": {"kind": schema["type"], **rule}} if rule else found
 
     def time_schema(self, schema: Any) -> Schema:
         _refuse_bounds(schema, "time")
@@ -180,11 +212,17 @@ class _Narrowing(Structure):
         # It may gain a slash, a zero in an IPv6 address, and its defaults.
         defaults = (f":{schema.get(f'default_{part}') or ''}" for part in ("host", "port", "path"))
         growth = 2 + sum(len(text) for text in defaults if text != ":")
-        pattern = patterns.url(schema.get("allowed_schemes"), schema.get("host_required", False))
-        found = _string(pattern) | {_URL: growth}
-        if (longest := schema.get("max_length") or patterns.URL_LENGTH) < patterns.URL_LENGTH:
-            found["maxLength"] = longest
-        return found
+        longest = schema.get("max_length")
+        rule = {
+            "kind": "url",
+            "schemes": schema.get("allowed_schemes") or [],
+            "host_required": bool(schema.get("host_required")) or schema["type"] != "url",
+            "many_hosts": schema["type"] != "url",
+            "strict": bool(schema.get("strict", self.config.get("strict"))),
+            "limited": longest is not None,
+        }
+        found = {"type": "string", "x-string": rule, URL_GROWTH: growth}
+        return found | {"maxLength": longest} if longest and longest < URL_LENGTH else found
 
     def multi_host_url_schema(self, schema: Any) -> Schema:
         return self.url_schema(schema)
@@ -279,11 +317,6 @@ def _zoned(schema: Any, name: str) -> Schema:
         if zone == "aware"
         else _string(patterns.clock(name, zone))
     )
-
-
-def _dated(found: Schema, schema: Any, margin: int) -> Schema:
-    pattern = patterns.days(schema, margin)
-    return found if pattern is None else with_pattern(found, pattern + ".*")
 
 
 def _refuse_bounds(schema: Any, name: str) -> None:

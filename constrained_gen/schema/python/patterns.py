@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import datetime as dt
 import re
 import string
 import zoneinfo
@@ -10,22 +9,9 @@ from typing import Any
 
 from pydantic import ByteSize
 
-from constrained_gen.errors import UnsupportedSchema
-from constrained_gen.schema.regular.formats import (
-    ATEXT,
-    CLOCK,
-    DATE,
-    GROUP,
-    IPV4,
-    IPV6,
-    OCTET,
-    OFFSET,
-    PERCENT,
-    idna_label,
-    subdomains,
-)
+from constrained_gen.schema.regular.formats import CLOCK, DATE, GROUP, IPV4, IPV6, OCTET, OFFSET
 
-URL_LENGTH = 2000  # no URL that `url` matches is longer
+EMAILS = ("email", "name-email")
 # With no port, user, IPv6 address or dot segment, which pydantic might shorten.
 NORMAL_URL = r"[^:]+://[a-zA-Z0-9.-]*(/[^./%][^/]*)*/?"
 
@@ -34,35 +20,40 @@ _WHOLE = "(0|[1-9][0-9]{0,14})"
 _REAL = rf"{_WHOLE}(\.[0-9]{{1,15}})?"
 COMPLEX = f"-?{_REAL}(j|[+-]{_REAL}j)?"
 
-# These many digits stay inside what pydantic reads.
-_SECONDS = r"[0-9]{1,8}(\.[0-9]{1,6})?S"
-_TIME = f"T(#H(#M)?({_SECONDS})?|#M({_SECONDS})?|{_SECONDS})"
-TIMEDELTA = f"-?P((#Y(#M)?(#D)?|#M(#D)?|#D|#W)({_TIME})?|{_TIME})".replace("#", "[0-9]{1,6}")
-
-# An address has at most 254 characters, 64 of them before the @.
-_LOCAL = r"A(\.?A){0,31}|A{1,64}|A{1,31}\.A{1,32}|A{1,20}(\.A{1,20}){2}|A{1,12}(\.A{1,12}){3,4}"
-_DOMAINS = subdomains(189 - 24, idna_label, least=1)
-# email-validator refuses reserved top-level domains.
-_EMAIL = (
-    f"({_LOCAL.replace('A', f'[{ATEXT}-]')})@{_DOMAINS}"
-    "(?!(?i:arpa|invalid|local|localhost|onion|test)(>|$))[a-zA-Z]{2,24}"
+# These many digits stay inside what pydantic reads. Only the last unit may have a fraction.
+_TIME = r"T((#H)?(#M)?[0-9]{1,8}~S|(#H)?#~M|#~H)"
+_DAYS = "(#Y)?(#M)?(#W)?#~D|(#Y)?(#M)?#~W|(#Y)?#~M|#~Y"
+TIMEDELTA = f"-?P({_DAYS}|(#Y)?(#M)?(#W)?(#D)?{_TIME})".replace("#", "[0-9]{1,6}").replace(
+    "~", r"(\.[0-9]{1,6})?"
 )
+
 _V4_PREFIX = "(/(3[0-2]|[12]?[0-9]))?"
 _V6_PREFIX = "(/(12[0-8]|1[01][0-9]|[1-9]?[0-9]))?"
-# A network has no host bits, so its prefix covers every part that is not zero.
-_V4_NETWORK = "|".join(
-    r"\.".join([OCTET] * parts + ["0"] * (4 - parts))
-    + f"/({'|'.join(map(str, range(8 * parts, 33)))})"
-    for parts in range(5)
-)
-_V6_NETWORK = "|".join(
-    [f"{IPV6}/128", "::/0"]
-    + [f"({GROUP}:){{{n}}}:/({'|'.join(map(str, range(16 * n, 129, 4)))})" for n in range(1, 8)]
-)
 
 
-def _base64(extra: str, low: int = 0, high: int | None = None) -> str:
-    """Of `low` to `high` ASCII characters, which suits both bytes and str."""
+def _v4_network(prefix: int) -> str:
+    """A network has no host bits: past its prefix, all are zero."""
+    count, bits = divmod(prefix, 8)
+    partial = f"({'|'.join(map(str, range(0, 256, 256 >> bits)))})"
+    return r"\.".join([*[OCTET] * count, partial, "0", "0", "0"][:4]) + f"/{prefix}"
+
+
+def _v6_network(prefix: int) -> str:
+    count, bits = divmod(prefix, 16)
+    digits = "".join(f"{digit:x}{digit:X}" for digit in range(0, 16, 16 >> bits % 4))
+    partial = f"[0-9a-fA-F]{{0,{bits // 4}}}[{digits}]{'0' * (3 - bits // 4)}"
+    groups = [f"({GROUP}:){{1,{count}}}"] if count else [":"]
+    groups += [f"({GROUP}:){{{count}}}{partial}:"] if bits and count < 7 else []
+    return f"({'|'.join(groups)}):/{prefix}"
+
+
+_V4_NETWORK = "|".join(map(_v4_network, range(33)))
+_V6_NETWORK = "|".join([f"{IPV6}/128", *map(_v6_network, range(128))])
+
+
+def base64(name: str, low: int, high: int | None, is_text: bool) -> str:
+    """Of `low` to `high` bytes, in "base64" or "base64url". Text is ASCII."""
+    extra = "+/" if name == "base64" else "-_"
     digits = string.ascii_uppercase + string.ascii_lowercase + string.digits + extra
 
     def without(bits: int) -> str:
@@ -70,8 +61,8 @@ def _base64(extra: str, low: int = 0, high: int | None = None) -> str:
             "[" + re.escape("".join(d for value, d in enumerate(digits) if not value & bits)) + "]"
         )
 
-    first, second = without(32), without(8)
-    three = f"{first}{second}{without(2)}{without(0)}"
+    first, second, third = (without(bit * is_text) for bit in (32, 8, 2))
+    three = f"{first}{second}{third}{without(0)}"
     tails = ["", f"{first}{without(15)}==", f"{first}{second}{without(3)}="]
     if not low and high is None:
         return f"({three})*({'|'.join(tails)})"
@@ -89,8 +80,6 @@ def _blocks(three: str, tails: list[str], low: int, high: int | None) -> str:
 
 
 _FORMATS = {
-    "email": _EMAIL,
-    "name-email": f"{_EMAIL}|[a-zA-Z]{{1,30}}( [a-zA-Z]{{1,30}}){{0,3}} <{_EMAIL}>",
     "ipvanyaddress": f"{IPV4}|{IPV6}",
     "ipv4interface": IPV4 + _V4_PREFIX,
     "ipv6interface": IPV6 + _V6_PREFIX,
@@ -100,8 +89,6 @@ _FORMATS = {
     "ipvanynetwork": f"{_V4_NETWORK}|{_V6_NETWORK}",
     "fraction": f"-?({_REAL}|{_WHOLE}/[1-9][0-9]{{0,14}})",
     "color": "#[0-9a-fA-F]{6}",
-    "base64": _base64("+/"),
-    "base64url": _base64("-_"),
 }
 
 
@@ -120,14 +107,12 @@ def for_byte_size(schema: Any) -> str | None:
 
 
 def encoded(encoding: str, low: int, high: int | None) -> str:
-    """`low` to `high` bytes: "hex", any "bytes" in base64, or ASCII in "base64" or "base64url"."""
+    """`low` to `high` bytes, as `val_json_bytes` reads them: in "hex" or in "base64"."""
     if encoding == "hex":
         return f"([0-9a-fA-F]{{2}}){{{low},{'' if high is None else high}}}"
-    if encoding == "bytes":
-        digit = "[a-zA-Z0-9_-]"
-        tails = ["", f"{digit}[AQgw]==", f"{digit}{{2}}[AEIMQUYcgkosw048]="]
-        return _blocks(f"{digit}{{4}}", tails, low, high)
-    return _base64("+/" if encoding == "base64" else "-_", low, high)
+    digit = "[a-zA-Z0-9_-]"
+    tails = ["", f"{digit}[AQgw]==", f"{digit}{{2}}[AEIMQUYcgkosw048]="]
+    return _blocks(f"{digit}{{4}}", tails, low, high)
 
 
 def decimal(digits: int, places: int | None, fixed: bool) -> str:
@@ -150,21 +135,14 @@ def uuid(version: int) -> str:
     )
 
 
-def url(schemes: list[str] | None, host_required: bool = False) -> str:
-    # A last label that starts with a digit would be read as part of an IP address.
-    last = "[a-zA-Z](-?[a-zA-Z0-9]){0,30}"
-    host = rf"({subdomains(253 - 24, idna_label)}{last}|{IPV4}|\[{IPV6}\])"
-    user = "([a-zA-Z0-9._-]{1,32}(:[a-zA-Z0-9._-]{1,32})?@)?"
-    port = "(:([1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}))?"
-    rest = f"([a-zA-Z0-9._~!$&()*+,;=:@/?#-]|{PERCENT}){{0,480}}"
-    path = f"[/?#]{rest}"
-    listed = schemes or ["http", "https", "ftp", "ws", "wss", "file"]
-    ways = [f"file:///{rest}"] if "file" in listed and not host_required else []
-    if networked := "|".join(re.escape(scheme) for scheme in listed if scheme != "file"):
-        ways.append(f"({networked})://{user}{host}{port}({path})?")
-    if not schemes:
-        ways.append(f"[a-z][a-z0-9+.-]{{0,30}}://{host}({path})?")
-    return "|".join(ways) or _NOTHING
+def url_within(length: int) -> list[dict[str, Any]]:
+    """Schemas for the URLs that have at most `length` characters once pydantic has escaped them."""
+    kept = r"a-zA-Z0-9._~!$&()*+,;=:@/?#%\[\]-"
+    return [
+        {"pattern": f"^[{kept}]*([^{kept}][{kept}]*){{0,{count}}}$", "maxLength": room}
+        for count in (0, 2, 8)
+        if (room := length - 11 * count) >= 0
+    ]
 
 
 def clock(name: str, zone: str | int | None) -> str:
@@ -174,42 +152,3 @@ def clock(name: str, zone: str | int | None) -> str:
         return pattern if zone else f"{pattern}{OFFSET}?"
     hours, minutes = divmod(abs(zone) // 60, 60)
     return f"{pattern}[{'-' if zone < 0 else '+'}]{hours:02}:{minutes:02}"
-
-
-def days(schema: Any, margin: int) -> str | None:
-    """Dates within a core schema's bounds by `margin` days; None if it has none."""
-    bounds = {key: schema[key] for key in ("ge", "gt", "le", "lt") if schema.get(key) is not None}
-    today = dt.date.today().toordinal()
-    first = [_day(bounds[key]) + max(margin, key == "gt") for key in ("ge", "gt") if key in bounds]
-    last = [_day(bounds[key]) - max(margin, key == "lt") for key in ("le", "lt") if key in bounds]
-    # A day's leeway, since validation may run after midnight.
-    first += [today + 2] if schema.get("now_op") == "future" else []
-    last += [today - max(margin, 1)] if schema.get("now_op") == "past" else []
-    if not first and not last:
-        return None
-    low, high = max([1, *first]), min([dt.date.max.toordinal(), *last])
-    if low > high:
-        raise UnsupportedSchema(
-            f"Cannot enforce the bounds {bounds}: a date needs a day between them, and a datetime "
-            "five. Check them in a validator instead."
-        )
-    return _between(*(dt.date.fromordinal(day).isoformat() for day in (low, high)))
-
-
-def _day(value: dt.date | str) -> int:
-    return (dt.date.fromisoformat(value[:10]) if isinstance(value, str) else value).toordinal()
-
-
-def _between(low: str, high: str) -> str:
-    """Strings of this length from `low` to `high`, where both have digits in the same places."""
-    bottom, top = re.sub(r"\d", "0", low[1:]), re.sub(r"\d", "9", low[1:])
-    if low == high:
-        return low
-    if low[0] == high[0]:
-        return low[0] + _between(low[1:], high[1:])
-    if (low[1:], high[1:]) == (bottom, top):
-        return f"[{low[0]}-{high[0]}].{{{len(top)}}}"
-    ways = [low[0] + _between(low[1:], top), high[0] + _between(bottom, high[1:])]
-    if int(high[0]) - int(low[0]) > 1:
-        ways.append(_between(f"{int(low[0]) + 1}{bottom}", f"{int(high[0]) - 1}{top}"))
-    return f"({'|'.join(ways)})"

@@ -17,6 +17,7 @@ from constrained_gen.schema.python.structure import (
 from constrained_gen.schema.regular import formats
 
 _LOST = "x-lost"  # on a schema that lacks one of its type's limits
+_NARROWER = ("multi-host-uri", "name-email", "base64", "base64url")
 _CLOCK = r"\d\d:\d\d:\d\d(\.\d+)?"
 
 
@@ -32,7 +33,7 @@ def portable_schema_of(python_type: Any) -> tuple[Schema, bool]:
             del node["format"]
             if is_uuid := re.fullmatch("uuid[1-8]", name):
                 node["format"] = "uuid"
-            losses.append(bool(is_uuid or patterns.for_format(name)) or name == "multi-host-uri")
+            losses.append(bool(is_uuid or patterns.for_format(name)) or name in _NARROWER)
 
     return generate(python_type, _Portable, finish), any(losses)
 

@@ -85,14 +85,18 @@ class Structure(GenerateJsonSchema):
             length = schema.get(f"{end}_length", self.config.get(f"str_{end}_length"))
             found |= {} if length is None else {f"{end}Length": length}
         if isinstance(pattern := schema.get("pattern"), re.Pattern):
-            found["pattern"] = from_python(with_flags(pattern))
+            found |= self.pattern_rule(from_python(with_flags(pattern)), "python")
         elif pattern:
             rust = schema.get("regex_engine", self.config.get("regex_engine")) != "python-re"
             if rust and _SET_OPERATION.search(pattern):
                 reason = f"{pattern!r} nests or combines classes; list the characters"
                 raise refusal("pattern", reason)
-            found["pattern"] = from_python(pattern, rust)
+            found |= self.pattern_rule(from_python(pattern, rust), "rust" if rust else "python")
         return found
+
+    def pattern_rule(self, pattern: str, dialect: str) -> Schema:
+        """The keywords for a pattern in ECMAScript's syntax, whose classes are the dialect's."""
+        return {"pattern": pattern, "x-dialect": dialect}
 
     def chain_schema(self, schema: Any) -> Schema:
         """pydantic describes only the first step, and puts string rules in later ones."""

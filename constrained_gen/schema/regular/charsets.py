@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from bisect import bisect_left
+from collections.abc import Iterable
+from operator import itemgetter
 
 Ranges = tuple[tuple[int, int], ...]
 
@@ -27,11 +29,12 @@ def of(text: Iterable[str]) -> Ranges:
 def minus(ranges: Ranges, removed: Ranges) -> Ranges:
     kept = []
     for low, high in ranges:
-        for start, end in removed:
-            if end >= low and start <= high:
-                if start > low:
-                    kept.append((low, start - 1))
-                low = end + 1
+        at = bisect_left(removed, low, key=itemgetter(1))
+        while at < len(removed) and removed[at][0] <= high:
+            start, end = removed[at]
+            if start > low:
+                kept.append((low, start - 1))
+            low, at = end + 1, at + 1
         if low <= high:
             kept.append((low, high))
     return tuple(kept)
@@ -41,23 +44,16 @@ def common(first: Ranges, second: Ranges) -> Ranges:
     return minus(first, minus(first, second))
 
 
-def utf8(ranges: Ranges) -> Iterator[list[tuple[int, int]]]:
-    """The same characters as sequences of byte ranges."""
-    for same_length in ((0, 0x7F), (0x80, 0x7FF), (0x800, 0xFFFF), (0x10000, 0x10FFFF)):
-        for low, high in common(ranges, (same_length,)):
-            yield from _between(chr(low).encode(), chr(high).encode())
-
-
-def _between(low: bytes, high: bytes) -> Iterator[list[tuple[int, int]]]:
-    rest = len(low) - 1
-    bottom, top = b"\x80" * rest, b"\xbf" * rest
-    if low[1:] == bottom and high[1:] == top:
-        yield [(low[0], high[0]), *[(0x80, 0xBF)] * rest]
-    elif low[0] == high[0]:
-        yield from ([(low[0], low[0]), *tail] for tail in _between(low[1:], high[1:]))
-    elif low[1:] != bottom:
-        yield from _between(low, low[:1] + top)
-        yield from _between(bytes([low[0] + 1]) + bottom, high)
-    else:
-        yield from _between(low, bytes([high[0] - 1]) + top)
-        yield from _between(high[:1] + bottom, high)
+def by_quotient(ranges: Ranges, unit: int) -> dict[Ranges, list[int]]:
+    """Each member divided by `unit`: sets of remainders, and the quotients that have just those."""
+    rests: dict[int, list[tuple[int, int]]] = {}
+    for low, high in ranges:
+        for quotient in range(low // unit, high // unit + 1):
+            start = quotient * unit
+            rests.setdefault(quotient, []).append(
+                (max(low - start, 0), min(high - start, unit - 1))
+            )
+    found: dict[Ranges, list[int]] = {}
+    for quotient, rest in rests.items():
+        found.setdefault(tuple(rest), []).append(quotient)
+    return found

@@ -23,6 +23,8 @@ _PYTHON_TOKEN = re.compile(rf"\[\^?\]?(?:\\.|[^\]\\])*\]|{_OUTSIDE}", re.S)
 _CLASS_ESCAPE = re.compile(r"\\([dDsSwW]|[pP]\{.*)", re.S)
 _ECMASCRIPT_GROUP = re.compile(r"\(\?([=!<]|[ims]*(-[ims]+)?:)")
 _FOREIGN = re.compile(r"\\[AZza]|\\[pP][A-Z]|\\[xN]\{.*|\\U.+|\{,[0-9]*\}", re.S)
+# Each ends in a class, so that a hyphen after it stands for itself.
+_LETTERS, _NO_LETTERS = r"\u00aa-\uffff\w", r"\x00-\x2f\x3a-\x40\x5b-\x5e\x60\x7b-\xa9\s"
 
 
 class PatternError(ValueError):
@@ -32,6 +34,10 @@ class PatternError(ValueError):
 def has_empty_class(pattern: str) -> bool:
     """`[]` and `[^]` are whole classes here, while in Python they only open one."""
     return not {"[]", "[^]"}.isdisjoint(_ECMASCRIPT_TOKEN.findall(pattern))
+
+
+def is_python(pattern: str) -> bool:
+    return _is_python_only(_ECMASCRIPT_TOKEN.findall(pattern))
 
 
 def to_python(pattern: str) -> str:
@@ -82,6 +88,21 @@ def from_python(pattern: str, rust: bool = False) -> str:
             token = _portable(token.replace(" ", "") if rust and token[0] == "{" else token)
         out.append(token)
     return "".join(out)
+
+
+def with_all_letters(pattern: str) -> str:
+    r"""For a `\w` that was meant for all scripts: it also takes whatever is beyond ASCII.
+
+    `\p{L}` would be exact, but validators in Python, and some servers, call it malformed.
+    """
+
+    def widened(token: str) -> str:
+        if not token.startswith("[") or len(token) == 1:
+            return f"[{_LETTERS}]" if token == r"\w" else token
+        old, new = (r"\W", _NO_LETTERS) if token.startswith("[^") else (r"\w", _LETTERS)
+        return "".join(new if one == old else one for one in _IN_CLASS.findall(token))
+
+    return "".join(map(widened, _ECMASCRIPT_TOKEN.findall(pattern)))
 
 
 def _is_python_only(tokens: list[str]) -> bool:

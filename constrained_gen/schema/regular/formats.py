@@ -6,8 +6,9 @@ import string
 from collections.abc import Callable
 from functools import cache
 
+from constrained_gen.schema.regular import hosts
 from constrained_gen.schema.regular.patterns import parse
-from constrained_gen.schema.regular.terms import ANY_TEXT, Term
+from constrained_gen.schema.regular.terms import ANY_TEXT, Term, alt, cat
 
 _HEX = "[0-9a-fA-F]"
 
@@ -44,57 +45,20 @@ def _ipv6(count: int, ipv4: bool) -> list[str]:
 
 IPV6 = f"({'|'.join(_ipv6(8, False))}|({'|'.join(_ipv6(6, True))}){IPV4})"
 
-_ALNUM, _LDH = "[a-zA-Z0-9]", "[a-zA-Z0-9-]"
-
-
-def _label(most: int) -> str:
-    return f"{_ALNUM}({_LDH}{{0,{most - 2}}}{_ALNUM})?"
-
-
-def idna_label(most: int) -> str:
-    """IDNA reserves the labels that have hyphens in third and fourth place."""
-    if most < 5:
-        return _label(most)
-    longer = f"{_LDH}({_ALNUM}{_LDH}|-{_ALNUM}){_LDH}{{0,{most - 5}}}"
-    return f"{_ALNUM}(({_LDH}{{0,2}}|{longer}){_ALNUM})?"
-
-
-def subdomains(room: int, label: Callable[[int], str], least: int = 0) -> str:
-    """Labels, each with its dot, in `room` characters: few long ones, or many short ones.
-
-    Counting the characters beside the labels would be exact, and make masks forty times slower.
-    """
-    counts = (room // 64, 4, 7, 12, 36)
-    ways = (rf"({label(min(63, room // n - 1))}\.){{{least},{n}}}" for n in counts)
-    return f"({'|'.join(ways)})"
-
-
-def _hostname(label: Callable[[int], str]) -> str:
-    """A label has at most 63 characters, and a name 253."""
-    long = rf"({label(63)}\.){{0,2}}{label(63)}(\.{label(61)})?"
-    return f"({long}|{subdomains(253 - 24, label)}{label(24)})"
-
-
-def _unicode_label(letters: str, most: int) -> str:
-    """It starts with a letter, and is short enough that its Punycode fits a label."""
-    inner = f"[{letters}0-9]"
-    half = most // 2
-    return f"[{letters}]({inner}{{0,{most - 1}}}|{inner}{{0,{half - 1}}}-{inner}{{1,{half - 1}}})"
-
-
-# Lower-case letters that IDNA 2008 allows anywhere, by script.
-_LATIN = "a-zß-öø-ÿāăąćčďđēėęěğģīįıķĺļľłńņňőœŕřśşšţťūůűųźżžșț"
-_EAST_ASIAN = "\u3041-\u3096\u30a1-\u30fa\u30fc\u4e00-\u9fa5\uac00-\ud7a3"
-_U_LABELS = ((_LATIN, 20), ("\u03ac-\u03ce", 20), ("\u0430-\u045f\u0491", 20), (_EAST_ASIAN, 12))
-_IDN_LABEL = "|".join([idna_label(62), *(_unicode_label(*script) for script in _U_LABELS)])
-_IDN_HOSTNAME = rf"({_hostname(idna_label)}|(({_IDN_LABEL})\.){{0,3}}({_IDN_LABEL}))"
-_HOSTNAME = _hostname(_label)
 ATEXT = "a-zA-Z0-9!#$%&'*+/=?^_`{|}~"
 
 
-def _email(extra: str, host: str) -> str:
+def _email(extra: str, host: Term) -> Term:
     atom = f"[{ATEXT}{extra}-]+"
-    return rf"{atom}(\.{atom})*@{host}"
+    return cat(parse(rf"{atom}(\.{atom})*@"), host)
+
+
+def _idn_email() -> Term:
+    host = hosts.hostname(hosts.label)
+    return _email(
+        "\u00c0-\u1fff\u3041-\ud7a3",
+        alt(host, hosts.international(parse("[a-zA-Z]{2,24}"), 4)),
+    )
 
 
 PLAIN = "a-zA-Z0-9._~!$&'()*+,;="
@@ -151,10 +115,6 @@ _PATTERNS = {
     "time": CLOCK + OFFSET,
     "date-time": f"{DATE}[Tt]{CLOCK}{OFFSET}",
     "duration": _DURATION,
-    "email": _email("", _HOSTNAME),
-    "idn-email": _email("\u00c0-\u1fff\u3041-\ud7a3", _IDN_HOSTNAME),
-    "hostname": _HOSTNAME,
-    "idn-hostname": _IDN_HOSTNAME,
     "ipv4": IPV4,
     "ipv6": IPV6,
     "uuid": f"{_HEX}{{8}}(-{_HEX}{{4}}){{3}}-{_HEX}{{12}}",
@@ -167,6 +127,12 @@ _PATTERNS = {
     "relative-json-pointer": f"(0|[1-9]+0?)(#|{_POINTER})",
     "regex": _regex(3),
 }
+_TERMS: dict[str, Callable[[], Term]] = {
+    "email": lambda: _email("", hosts.hostname(hosts.label)),
+    "idn-email": _idn_email,
+    "hostname": lambda: hosts.hostname(hosts.label),
+    "idn-hostname": hosts.idn_hostname,
+}
 
 # Supersets of what any validator accepts, for text that must not have the format.
 _WIDE_PATTERNS = {
@@ -177,23 +143,27 @@ _WIDE_PATTERNS = {
     "email": ".*@.*",
     "idn-email": ".*@.*",
     "ipv4": r"\d+(\.\d+){3}\n?",
-    "ipv6": ".*:.*:.*",
-    "uuid": ".{32,}",
+    "hostname": "[^:/@ ]*",
+    "idn-hostname": "[^:/@ ]*",
+    "ipv6": r"([0-9a-fA-F]*:){2,}[0-9a-fA-F.]*([%/].*|\n)?",
+    "uuid": r"(.*:)?\{?([0-9a-fA-F]-*){32}\}?\n?|.{8}-.{4}-.{4}-.{4}-.*",
+    "uri-reference": "[^ ]*",
+    "iri-reference": "[^ ]*",
     "uri": "[a-zA-Z][a-zA-Z0-9+.-]*:.*",
     "iri": "[a-zA-Z][a-zA-Z0-9+.-]*:.*",
     "json-pointer": "(/.*)?",
     "relative-json-pointer": r"\d.*",
 }
 
-KNOWN = frozenset(_PATTERNS)
+KNOWN = frozenset([*_PATTERNS, *_TERMS])
 NARROWED = {
     name: text
     for names, text in {
         "time date-time": "no leap second, and at most 18 decimal places",
         "duration": "at most six digits per unit of the date, and ten per unit of the time",
-        "hostname": "a name of over four labels has shorter ones",
-        "email": "no quoted name and no IP address; a domain of over four labels has shorter ones",
-        "idn-hostname idn-email": "beyond ASCII, short labels in the common left-to-right scripts",
+        "hostname": "of over four labels, at most two are long",
+        "email": "no quoted name and no IP address; of over four labels, at most two are long",
+        "idn-hostname idn-email": "beyond ASCII, labels of up to 12 to 20 letters",
         "iri iri-reference": "no characters beyond U+FFFF",
         "uri-template relative-json-pointer regex": "only the common forms",
     }.items()
@@ -204,5 +174,5 @@ NARROWED = {
 @cache
 def format_term(name: str, wide: bool) -> Term:
     if not wide:
-        return parse(_PATTERNS[name])
+        return _TERMS[name]() if name in _TERMS else parse(_PATTERNS[name])
     return parse("(?s)" + _WIDE_PATTERNS[name], wide=True) if name in _WIDE_PATTERNS else ANY_TEXT

@@ -14,9 +14,10 @@ from constrained_gen.schema.limits import DIGITS
 from constrained_gen.schema.regular.numbers import Range
 from constrained_gen.schema.regular.terms import NOTHING, Term, shared
 
-_HEADS = frozenset(1 << byte for byte in b"0123456789.-")
+_HEADS = frozenset(1 << byte for byte in b"0123456789.-+eE")
 _TRIES = 24  # per length; few multiples in a row all fail the float test
 _LONGEST_PERIOD = 100
+_EXPONENTS = [f"{sign}{n}" for n in range(100) for sign in ("", "-")]
 
 
 @dataclass(frozen=True)
@@ -24,28 +25,30 @@ class Divisors:
     span: Range
     steps: tuple[float, ...]  # the number is a multiple of each of these
     misses: tuple[float, ...]  # and of none of these
+    in_floats: bool = False  # whether pydantic checks it too, as a float
 
     def holds(self, value: float) -> bool:
-        """Validators divide in decimal or in floats, and disagree: 0.07 / 0.01 is not whole."""
-        a, b = (value, 1) if isinstance(value, int) else Decimal(repr(value)).as_integer_ratio()
-        for step, c, d, wanted in self._ratios:
-            if (a * d % (b * c) == 0) != wanted:
-                return False
-            try:
-                whole = value % step == 0 if isinstance(step, int) else (value / step).is_integer()
-            except OverflowError:
-                continue
-            if whole != wanted:
-                return False
-            # pydantic multiplies back, and allows this much.
-            if wanted and isinstance(step, float) and abs(value / step * step - value) > 1e-9:
-                return False
-        return True
+        """In decimal, where a float stands for its shortest spelling."""
+        return self._divide(Decimal(repr(value))) and (not self.in_floats or self._is_near(value))
+
+    def holds_for(self, text: str) -> bool:
+        """Both as it is written and as it is parsed, which differ past 15 digits."""
+        value = int(text) if text.lstrip("-").isdigit() else float(text)
+        return self.holds(value) and (len(text) <= 15 or self._divide(Decimal(text)))
+
+    def _divide(self, number: Decimal) -> bool:
+        a, b = number.as_integer_ratio()
+        return all((a * d % (b * c) == 0) == wanted for c, d, wanted in self._ratios)
+
+    def _is_near(self, value: float) -> bool:
+        """pydantic's test. It fails an eighth of the multiples of 0.01 from 2**23 on."""
+        ratios = ((value / step, step) for step in self.steps)
+        return all(math.isfinite(n) and abs(round(n) * step - value) <= 1e-9 for n, step in ratios)
 
     @cached_property
-    def _ratios(self) -> list[tuple[float, int, int, bool]]:
+    def _ratios(self) -> list[tuple[int, int, bool]]:
         wanted = [(step, True) for step in self.steps] + [(step, False) for step in self.misses]
-        return [(step, *Decimal(repr(step)).as_integer_ratio(), flag) for step, flag in wanted]
+        return [(*Decimal(repr(step)).as_integer_ratio(), flag) for step, flag in wanted]
 
     @cached_property
     def period(self) -> int | None:
@@ -100,7 +103,7 @@ class Multiple(Term):
 
     @cached_property
     def nullable(self) -> bool:  # type: ignore[override]
-        return self.spelling.nullable and self.divisors.holds(_parse(self.text))
+        return self.spelling.nullable and self.divisors.holds_for(self.text)
 
     def after(self, byte: int) -> Term:
         spelling, period = self.spelling.after(byte), self.divisors.period
@@ -116,13 +119,16 @@ class Multiple(Term):
         return self._next[byte]
 
     def find(self, more: bytes = b"") -> bytes | None:
-        """A short ending after `more`, by arithmetic."""
-        spelling, start, holds = self.spelling, self.text + more.decode(), self.divisors.holds
+        """A short ending after `more`, by arithmetic.
+
+        It never opens an exponent, or a model that wrote 9.995 for a price would be led to 9.995e1.
+        """
+        spelling, start, holds = self.spelling, self.text + more.decode(), self.divisors.holds_for
         for byte in more:
             spelling = spelling.after(byte)
         if spelling is NOTHING:
             return None
-        if spelling.nullable and holds(_parse(start)):
+        if spelling.nullable and holds(start):
             return b""
         if (modulus := self.divisors.modulus) and start.lstrip("-").isdigit():
             rest, power, digits = -abs(int(start)) * 10 % modulus, 10, 1
@@ -130,9 +136,11 @@ class Multiple(Term):
                 rest, power, digits = rest * 10 % modulus, power * 10, digits + 1
             if spelling.matches(ending := b"%0*d" % (digits, rest)):
                 return ending
-        for text in itertools.islice(self._candidates(start), 5 * _TRIES):
+        exponents = (start + exponent for exponent in _EXPONENTS)
+        plain = itertools.islice(self._candidates(start), 5 * _TRIES)
+        for text in exponents if "e" in start.lower() else plain:
             ending = text[len(start) :].encode()
-            if text.startswith(start) and spelling.matches(ending) and holds(_parse(text)):
+            if text.startswith(start) and spelling.matches(ending) and holds(text):
                 return ending
         return None
 
@@ -158,7 +166,3 @@ class Multiple(Term):
                         digits = f"{value % scale:0{places}}".rstrip("0")
                         digits = digits.ljust(max(len(fraction), bool(point)), "0")
                         yield f"{sign}{value // scale}{'.' * bool(digits)}{digits}"
-
-
-def _parse(text: str) -> float:
-    return float(text) if "." in text else int(text)

@@ -26,6 +26,7 @@ from constrained_gen.schema.regular.terms import (
 )
 
 _PLACES = 24  # bounds are rounded inwards to this many decimal places
+_LAST_PLACE = Fraction(1, 10**_PLACES)
 _LARGEST = 10**DIGITS - 1
 # Neither form can overflow a float.
 _EXPONENT = "[eE][+-]?[0-9]{1,2}"
@@ -60,20 +61,15 @@ def integers(span: Range) -> Term:
     return alt(_naturals(span), cat(literal("-"), _naturals(negative)))
 
 
-def decimals(span: Range, exponent: bool = True) -> Term:
+def decimals(span: Range) -> Term:
     """The spellings with a point or an exponent."""
-    return alt(_unsigned(span, exponent), cat(literal("-"), _unsigned(span.mirrored(), exponent)))
+    return alt(_unsigned(span), cat(literal("-"), _unsigned(span.mirrored())))
 
 
 def any_number() -> Term:
     """As `integers` and `decimals` with no bounds, but in one piece, which compiles faster."""
     plain = rf"(0|[1-9][0-9]{{0,{DIGITS - 1}}})(\.[0-9]{{1,{DIGITS}}})?({_EXPONENT})?"
     return parse(f"-?({plain}|{_EXTREME})")
-
-
-def fractional() -> Term:
-    """Decimals that are short enough not to parse as a whole number."""
-    return parse(r"-?[0-9]{1,8}\.[0-9]{0,6}[1-9]")
 
 
 def _naturals(span: Range) -> Term:
@@ -84,9 +80,9 @@ def _naturals(span: Range) -> Term:
     return _whole(low + (not span.holds(low)), high - (not span.holds(high)))
 
 
-def _unsigned(span: Range, exponent: bool) -> Term:
-    unbounded = span.high >= _LARGEST
-    span = span.meet(Range(0, _LARGEST))
+def _unsigned(span: Range) -> Term:
+    unbounded = span.high >= 1e308
+    span = span.meet(Range(0, 1e308))
     if span.empty:
         return NOTHING
     first, last = float(span.low), float(span.high)
@@ -96,30 +92,41 @@ def _unsigned(span: Range, exponent: bool) -> Term:
         return NOTHING
     # `repr` gives the short decimal that parses back to the same float.
     low, high = Fraction(repr(first)), Fraction(repr(last))
-    plain = _pointed(low, _LARGEST + 1 - Fraction(1, 10**_PLACES) if unbounded else high)
-    if not exponent:
-        return plain
+    plain = _pointed(low, min(high, _LARGEST + 1 - _LAST_PLACE))
     if unbounded and low == 0:
         mantissa = alt(plain, _whole(0, _LARGEST))
         return alt(plain, cat(mantissa, parse(_EXPONENT)), parse(_EXTREME))
-    return alt(plain, _scientific(low, Fraction(10**308) if unbounded else high))
+    return alt(plain, _scientific(max(low, Fraction(1, 10**307)), high))
 
 
 def _scientific(low: Fraction, high: Fraction) -> Term:
-    """`d.ddde±n`, for each power of ten whose whole decade is in the range."""
-    if high == 0:
+    """`d.ddde±n`: the powers of ten whose whole decade is in the range, and the two at its ends."""
+    if low > high:
         return NOTHING
-    first = math.floor(math.log10(low or 1e-300)) - 1
-    first = max(-300, next(n for n in range(first, first + 4) if Fraction(10) ** n >= low))
-    last = math.floor(math.log10(high)) + 1
-    last = next(n for n in range(last, last - 4, -1) if Fraction(10) ** (n + 1) <= high)
+    first, last = _decade(low), _decade(high)
+    mantissa = parse(r"[1-9](\.[0-9]{1,20})?")
+    ways = [cat(mantissa, _exponents(first + (low != Fraction(10) ** first), last - 1))]
+    for power in sorted({first, last} - {0, 1}):  # nobody writes those with an exponent
+        scale = Fraction(10) ** power
+        least, most = max(low / scale, Fraction(1)), min(high / scale, 10 - _LAST_PLACE)
+        if power == last or least > 1:
+            mantissa = alt(_whole(math.ceil(least), math.floor(most)), _pointed(least, most))
+            ways.append(cat(mantissa, _exponents(power, power)))
+    return alt(*ways)
 
+
+def _decade(value: Fraction) -> int:
+    near = math.floor(math.log10(value))
+    return next(power for power in (near + 1, near, near - 1) if Fraction(10) ** power <= value)
+
+
+def _exponents(first: int, last: int) -> Term:
     def padded(low: int, high: int) -> Term:
         return alt(_whole(low, high), cat(literal("0"), _whole(low, min(high, 9))))
 
     up = cat(optional(literal("+")), padded(max(first, 0), last))
     down = cat(literal("-"), padded(max(-last, 1), -first))
-    return cat(parse(r"[1-9](\.[0-9]{1,20})?[eE]"), alt(up, down))
+    return cat(words([b"e", b"E"]), alt(up, down))
 
 
 def _pointed(low: Fraction, high: Fraction) -> Term:

@@ -17,6 +17,7 @@ import regex
 from constrained_gen.schema import limits
 from constrained_gen.schema.regular import charsets, dialects, ecmascript
 from constrained_gen.schema.regular.charsets import EVERY, Ranges
+from constrained_gen.schema.regular.dialects import Dialect
 from constrained_gen.schema.regular.ecmascript import PatternError as PatternError
 from constrained_gen.schema.regular.terms import (
     ANY_CHAR,
@@ -59,16 +60,35 @@ class _Rest(NamedTuple):
     later: Term
 
 
-class SchemaPattern(str):
-    """A schema's regex, which keeps its terms."""
+class _Reading(NamedTuple):
+    wide: bool
+    dialect: Dialect
 
-    def __init__(self, text: str):
+    @property
+    def opposite(self) -> _Reading:
+        return self._replace(wide=not self.wide)
+
+
+class SchemaPattern(str):
+    """A schema's regex, which keeps its terms. `dialect` is that of its classes."""
+
+    def __new__(cls, text: str, dialect: Dialect) -> SchemaPattern:
+        return super().__new__(cls, text)
+
+    def __init__(self, text: str, dialect: Dialect):
+        self._dialect = dialect
         self._terms: dict[bool, Term] = {}
 
     def term(self, wide: bool) -> Term:
         if wide not in self._terms:
-            self._terms[wide] = parse(self, search=True, wide=wide)
+            self._terms[wide] = parse(self, search=True, wide=wide, dialect=self.dialect)
         return self._terms[wide]
+
+    @cached_property
+    def dialect(self) -> Dialect:
+        if self._dialect is Dialect.ECMASCRIPT and (self.dispute or ecmascript.is_python(self)):
+            return Dialect.PYTHON
+        return self._dialect
 
     @cached_property
     def dispute(self) -> str | None:
@@ -83,20 +103,22 @@ class SchemaPattern(str):
         return self.term(wide).matches(text.encode(errors="surrogatepass"))
 
 
-def parse(pattern: str, *, search: bool = False, wide: bool = False) -> Term:
+def parse(
+    pattern: str, *, search: bool = False, wide: bool = False, dialect: Dialect = Dialect.SHARED
+) -> Term:
     """The texts that a regex of Python's matches in full.
 
     With `search` it is a schema's pattern, which is ECMAScript's and may match anywhere.
-    `wide` picks the reading of `dialects` for text that must not match.
+    Its classes are those of `dialect`, and `wide` picks their reading for text that must not match.
     """
     if len(pattern) > limits.PATTERN_LENGTH:
         raise PatternError(f"it is longer than the limit of {limits.PATTERN_LENGTH:,} characters")
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about syntax that Python may give a meaning one day
-            tree = _schema_tree(pattern) if search else _python_tree(pattern)
+            tree = (_schema_tree if search else _python_tree)(pattern, dialect)
         end = ANY_TEXT if search else EMPTY
-        start = _sequence(tree, _Rest(end, end), tree.state.flags, wide)
+        start = _sequence(tree, _Rest(end, end), tree.state.flags, _Reading(wide, dialect))
     except (re.error, regex.error, OverflowError) as error:
         raise PatternError(f"it is malformed: {getattr(error, 'msg', error)}") from None
     except RecursionError:
@@ -107,27 +129,27 @@ def parse(pattern: str, *, search: bool = False, wide: bool = False) -> Term:
         term = ANY_TEXT if term.nullable and open_ended else cat(ANY_TEXT, term)
     elif search:
         term = alt(term, cat(repeat(ANY_CHAR, 1), start.later))
-    if not wide and re.search(r"\\[pP]", pattern):
+    if not wide and dialect is not Dialect.RUST and re.search(r"\\[pP]", pattern):
         term = rebuild(term, _assigned)
     if term.least > limits.SHORTEST_OUTPUT:
         raise PatternError(f"its shortest match is over {limits.SHORTEST_OUTPUT:,} bytes long")
     return term
 
 
-def _python_tree(pattern: str) -> Any:
-    return _parser.parse(_to_python(pattern))
+def _python_tree(pattern: str, dialect: Dialect) -> Any:
+    return _parser.parse(_to_python(pattern, dialect))
 
 
-def _schema_tree(pattern: str) -> Any:
+def _schema_tree(pattern: str, dialect: Dialect) -> Any:
     """As ECMAScript reads it, or else as Python does, whose validators many schemas are for."""
     if ecmascript.has_empty_class(pattern):
         with suppress(*_MALFORMED):
-            return _python_tree(pattern)
+            return _python_tree(pattern, dialect)
     try:
-        return _python_tree(ecmascript.to_python(pattern))
+        return _python_tree(ecmascript.to_python(pattern), dialect)
     except _MALFORMED:
         with suppress(*_MALFORMED):
-            return _python_tree(pattern)
+            return _python_tree(pattern, dialect)
         raise
 
 
@@ -144,13 +166,13 @@ def with_flags(pattern: re.Pattern[str]) -> str:
     return f"(?{flags}){pattern.pattern}" if flags else pattern.pattern
 
 
-def _to_python(pattern: str) -> str:
+def _to_python(pattern: str, dialect: Dialect) -> str:
     """Respell the syntax that ECMAScript or Rust have and Python lacks."""
     out: list[str] = []
     opened = None  # where the current character class began
     for piece in _PIECE.findall(pattern):
         if piece[:2] in (r"\p", r"\P") and len(piece) > 2:
-            body = dialects.class_body(dialects.unicode_property(piece))
+            body = dialects.class_body(dialects.unicode_property(piece, dialect))
             piece = body if opened is not None else f"[{body}]"
         elif piece.startswith(r"\u{"):
             piece = f"\\U{int(piece[3:-1], 16):08x}"
@@ -175,7 +197,7 @@ def _has_spare_bracket(pattern: str) -> bool:
     return any(text.count("]") > text.count("[") for text in (pattern, re.sub(r"\\.", "", pattern)))
 
 
-def _sequence(items: Sequence[Any], rest: _Rest, flags: int, wide: bool) -> _Rest:
+def _sequence(items: Sequence[Any], rest: _Rest, flags: int, reading: _Reading) -> _Rest:
     run: list[Term] = []  # plain items, last first
 
     def flush(rest: _Rest) -> _Rest:
@@ -188,9 +210,9 @@ def _sequence(items: Sequence[Any], rest: _Rest, flags: int, wide: bool) -> _Res
 
     for op, value in reversed(items):
         if _asserts(op.name, value):
-            rest = _assertion(op.name, value, flush(rest), flags, wide)
+            rest = _assertion(op.name, value, flush(rest), flags, reading)
         else:
-            run.append(_plain(op.name, value, flags, wide))
+            run.append(_plain(op.name, value, flags, reading))
     return flush(rest)
 
 
@@ -208,26 +230,26 @@ def _differs(term: Term, rest: _Rest) -> bool:
     return term.nullable and rest.at_start is not rest.later
 
 
-def _assertion(op: str, value: Any, rest: _Rest, flags: int, wide: bool) -> _Rest:
+def _assertion(op: str, value: Any, rest: _Rest, flags: int, reading: _Reading) -> _Rest:
     """An item that holds an anchor or a lookahead, followed by `rest`."""
     if op == "SUBPATTERN":
-        return _sequence(value[3], rest, (flags | value[1]) & ~value[2], wide)
+        return _sequence(value[3], rest, (flags | value[1]) & ~value[2], reading)
     if op == "BRANCH":
-        return _either([_sequence(branch, rest, flags, wide) for branch in value[1]])
+        return _either([_sequence(branch, rest, flags, reading) for branch in value[1]])
     if op == "AT":
-        return _anchor(value.name, rest, flags, wide)
+        return _anchor(value.name, rest, flags, reading)
     if op in ("ASSERT", "ASSERT_NOT"):
         if value[0] < 0:
             raise PatternError("a lookbehind cannot be enforced; rewrite the pattern without it")
         if op == "ASSERT":
-            ahead = _sequence(value[1], _Rest(ANY_TEXT, ANY_TEXT), flags, wide)
+            ahead = _sequence(value[1], _Rest(ANY_TEXT, ANY_TEXT), flags, reading)
             return _Rest(*map(both, rest, ahead))
-        ahead = _sequence(value[1], _Rest(ANY_TEXT, ANY_TEXT), flags, not wide)
+        ahead = _sequence(value[1], _Rest(ANY_TEXT, ANY_TEXT), flags, reading.opposite)
         return _Rest(*map(both, rest, map(negate, ahead)))
-    return _repeated(value, rest, flags, wide)
+    return _repeated(value, rest, flags, reading)
 
 
-def _anchor(name: str, rest: _Rest, flags: int, wide: bool) -> _Rest:
+def _anchor(name: str, rest: _Rest, flags: int, reading: _Reading) -> _Rest:
     if "BOUNDARY" in name:
         raise PatternError(r"\b and \B cannot be enforced; rewrite the pattern without them")
     if flags & re.MULTILINE and "STRING" not in name:
@@ -235,7 +257,7 @@ def _anchor(name: str, rest: _Rest, flags: int, wide: bool) -> _Rest:
     if "BEGINNING" in name:
         return _Rest(rest.at_start, NOTHING)
     # Python's `$` also matches before a last newline.
-    newline = literal("\n") if wide and name == "AT_END" else NOTHING
+    newline = literal("\n") if reading.wide and name == "AT_END" else NOTHING
     ends = (
         alt(EMPTY if term.nullable else NOTHING, newline if term.matches(b"\n") else NOTHING)
         for term in rest
@@ -243,21 +265,21 @@ def _anchor(name: str, rest: _Rest, flags: int, wide: bool) -> _Rest:
     return _Rest(*ends)
 
 
-def _repeated(value: Any, rest: _Rest, flags: int, wide: bool) -> _Rest:
+def _repeated(value: Any, rest: _Rest, flags: int, reading: _Reading) -> _Rest:
     """A repeat with anchors inside. They can only hold in its first and last rounds."""
     low, high, body = value
-    once = _sequence(body, rest, flags, wide) if high else _Rest(NOTHING, NOTHING)
+    once = _sequence(body, rest, flags, reading) if high else _Rest(NOTHING, NOTHING)
     ways = [rest] * (low == 0) + [once] * (low <= 1)
     if high > 1:
         if any(op.startswith("ASSERT") for op in _operations(body)):
             raise PatternError("a lookahead inside a repeat cannot be enforced; move it outside")
-        middle = _sequence(body, _Rest(ANY_CHAR, ANY_CHAR), flags, wide).later
+        middle = _sequence(body, _Rest(ANY_CHAR, ANY_CHAR), flags, reading).later
         inner = _without_last(middle)
-        if inner is None or wide:
+        if inner is None or reading.wide:
             raise PatternError("an anchor inside this repeat cannot be enforced; move it outside")
         limit = None if high == _parser.MAXREPEAT else high - 2
         tail = cat(repeat(inner, max(0, low - 2), limit), once.later)
-        ways.append(_sequence(body, _Rest(tail, tail), flags, wide))
+        ways.append(_sequence(body, _Rest(tail, tail), flags, reading))
     return _either(ways)
 
 
@@ -294,9 +316,9 @@ def _asserts(op: str, value: Any) -> bool:
     return not found.isdisjoint(("AT", "ASSERT", "ASSERT_NOT"))
 
 
-def _plain(op: str, value: Any, flags: int, wide: bool) -> Term:
+def _plain(op: str, value: Any, flags: int, reading: _Reading) -> Term:
     def group(items: Sequence[Any], flags: int) -> Term:
-        return _joined([_plain(op.name, value, flags, wide) for op, value in items])
+        return _joined([_plain(op.name, value, flags, reading) for op, value in items])
 
     if op == "SUBPATTERN":
         return group(value[3], (flags | value[1]) & ~value[2])
@@ -307,18 +329,18 @@ def _plain(op: str, value: Any, flags: int, wide: bool) -> Term:
         high = None if high == _parser.MAXREPEAT else min(high, max(low, limits.REPEAT))
         return repeat(group(body, flags), low, high)
     if op == "ANY":
-        return ANY_CHAR if flags & re.DOTALL else chars(dialects.dot(wide))
+        return ANY_CHAR if flags & re.DOTALL else chars(dialects.dot(*reading))
     if op == "FAILURE":
         return NOTHING
     if op in _REFUSED:
         raise PatternError(f"{_REFUSED[op]} cannot be enforced; rewrite the pattern without it")
     items = [(item.name, part) for item, part in value] if op == "IN" else [("LITERAL", value)]
     if op == "NOT_LITERAL" or items[0][0] == "NEGATE":
-        return chars(charsets.minus(EVERY, _members(items, flags, not wide)))
-    return chars(_members(items, flags, wide))
+        return chars(charsets.minus(EVERY, _members(items, flags, reading.opposite)))
+    return chars(_members(items, flags, reading))
 
 
-def _members(items: list[tuple[str, Any]], flags: int, wide: bool) -> Ranges:
+def _members(items: list[tuple[str, Any]], flags: int, reading: _Reading) -> Ranges:
     ascii_only = bool(flags & re.ASCII)
     listed = charsets.union(
         value if op == "RANGE" else (value, value)
@@ -326,11 +348,11 @@ def _members(items: list[tuple[str, Any]], flags: int, wide: bool) -> Ranges:
         if op in ("LITERAL", "RANGE")
     )
     if flags & re.IGNORECASE:
-        listed = dialects.fold_case(listed, wide, ascii_only)
+        listed = dialects.fold_case(listed, reading.wide, ascii_only, reading.dialect)
     names = [value.name for op, value in items if op == "CATEGORY"]
     letters = {name.split("_")[-1][0] if "NOT" in name else name[9].lower() for name in names}
     # `[\s\S]` is everything in every dialect, though its narrow halves leave a gap.
     if any(letter.swapcase() in letters for letter in letters):
         return EVERY
-    named = (span for letter in letters for span in dialects.category(letter, wide, ascii_only))
-    return charsets.union([*listed, *named])
+    named = (dialects.category(one, reading.wide, ascii_only, reading.dialect) for one in letters)
+    return charsets.union(itertools.chain(listed, *named))

@@ -18,6 +18,13 @@ from constrained_gen.schema.regular import charsets
 from constrained_gen.schema.regular.charsets import Ranges
 
 _FEW_WORDS = 64
+# Code points, the mark of their first byte, and how many bytes follow it.
+_UTF8 = (
+    ((0, 0x7F), 0, 0),
+    ((0x80, 0x7FF), 0xC0, 1),
+    ((0x800, 0xFFFF), 0xE0, 2),
+    ((0x10000, 0x10FFFF), 0xF0, 3),
+)
 
 
 class Term:
@@ -76,10 +83,7 @@ class Chars(Term):
 
     @cached_property
     def encoded(self) -> Term:
-        spans = list(charsets.utf8(self.ranges))
-        ascii_mask = sum(_mask(*span[0]) for span in spans if len(span) == 1)
-        longer = (cat(*(_byte(_mask(*b)) for b in span)) for span in spans if len(span) > 1)
-        return alt(_byte(ascii_mask) if ascii_mask else NOTHING, *longer)
+        return alt(*(_utf8(charsets.common(self.ranges, (span,)), a, b) for span, a, b in _UTF8))
 
     @cached_property
     def heads(self) -> frozenset[int]:
@@ -243,12 +247,14 @@ def shared(key: Hashable, kind: Callable[..., Term], *args: Any) -> Term:
     return found
 
 
-def _mask(low: int, high: int) -> int:
-    return (2 << high) - (1 << low)
-
-
-def _byte(mask: int) -> Term:
-    return shared(("byte", mask), Byte, mask)
+def _utf8(ranges: Ranges, mark: int, more: int) -> Term:
+    """As a tree, so that a step through a class of hundreds of ranges looks at few of them."""
+    ways = []
+    for rest, heads in charsets.by_quotient(ranges, 64**more).items():
+        mask = sum(1 << (mark | head) for head in heads)
+        tail = _utf8(rest, 0x80, more - 1) if more else EMPTY
+        ways.append(cat(shared(("byte", mask), Byte, mask), tail))
+    return alt(*ways)
 
 
 def chars(ranges: Ranges) -> Term:

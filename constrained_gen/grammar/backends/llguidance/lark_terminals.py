@@ -8,7 +8,7 @@ import re
 from constrained_gen.schema.regular.counted import Counted
 from constrained_gen.schema.regular.multiples import Multiple
 from constrained_gen.schema.regular.shortest import is_prefix_free
-from constrained_gen.schema.regular.strings import KEY_TEXT
+from constrained_gen.schema.regular.strings import KEY_TEXT, excepted
 from constrained_gen.schema.regular.terms import (
     NOTHING,
     Alt,
@@ -19,6 +19,7 @@ from constrained_gen.schema.regular.terms import (
     Repeat,
     Term,
     Words,
+    alt,
     cat,
     literal,
     words,
@@ -84,13 +85,17 @@ def _other_than(term: Term) -> tuple[Term, Term] | None:
     mark = literal('"')
     if not isinstance(term, Cat) or term.parts[::2] != (mark, mark) or len(term.parts) != 3:
         return None
-    inner = term.parts[1]
-    if not isinstance(inner, Both) or len(inner.parts) != 2 or KEY_TEXT not in inner.parts:
+    if (taken := excepted(term.parts[1])) is None:
         return None
-    other = inner.parts[inner.parts[0] is KEY_TEXT]
-    if not isinstance(other, Not) or not isinstance(taken := other.parts[0], Words):
-        return None
-    return cat(mark, KEY_TEXT, mark), words(b'"%s"' % text for text in taken.texts)
+    parts = taken.parts if isinstance(taken, Alt) else (taken,)
+    return cat(mark, KEY_TEXT, mark), alt(
+        *(
+            words(b'"%s"' % text for text in one.texts)
+            if isinstance(one, Words)
+            else cat(mark, one, mark)
+            for one in parts
+        )
+    )
 
 
 def has_pattern(term: Term) -> bool:

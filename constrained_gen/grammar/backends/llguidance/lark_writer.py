@@ -12,7 +12,7 @@ from constrained_gen.grammar.backends.whitespace import PUNCTUATION
 from constrained_gen.schema.language.graph import ArrayRule, Node, ObjectRule
 from constrained_gen.schema.language.language import Language
 from constrained_gen.schema.regular.strings import any_spelling
-from constrained_gen.schema.regular.terms import ANY_TEXT, Term, Words
+from constrained_gen.schema.regular.terms import ANY_TEXT, Term, Words, words
 
 
 def write(language: Language, without_patterns: bool = False) -> str:
@@ -23,7 +23,12 @@ def has_patterns(language: Language) -> bool:
     if language.whitespace is None:
         return not isinstance(language.root.options[0], Words)
     options = [option for node in language.nodes for option in node.options]
-    keys = (key for rule in options if isinstance(rule, ObjectRule) for key, _ in rule.extras)
+    keys = (
+        key
+        for rule in options
+        if isinstance(rule, ObjectRule)
+        for key, _ in rule.extras + rule.witnesses
+    )
     return any(isinstance(term, Term) and has_pattern(term) for term in {*options, *keys})
 
 
@@ -96,14 +101,16 @@ class _Writer:
 
     def _members(self, rule: ObjectRule) -> str:
         """One or more members; empty if there can be none."""
-        extra = " | ".join(self._pair(self._terminal(k), node) for k, node in rule.extras)
+        extra = " | ".join(
+            self._pair(self._terminal(k), node) for k, node in rule.extras + rule.witnesses
+        )
         extra = self._rule(extra) if extra else ""
         if not rule.ordered and len(rule.members) + bool(extra) > 1 and rule.members:
             return self._any_order(rule, extra)
         body = self._rule(f"{extra} (COMMA {extra})*") if extra else ""
         may_end = True
-        for key, node, required in reversed(rule.members):
-            pair = self._pair(quote(key.decode()), node)
+        for keys, node, required in reversed(rule.members):
+            pair = self._pair(self._key(keys), node)
             ways = [pair] if may_end else []
             if body:
                 ways += [f"{pair} COMMA {body}"] + ([] if required else [body])
@@ -113,19 +120,23 @@ class _Writer:
     def _any_order(self, rule: ObjectRule, extra: str) -> str:
         """A parametric rule, whose parameter has a bit for each key that has been written."""
         members = sorted(rule.members, key=lambda member: not member.required)
-        pairs = [self._pair(quote(key.decode()), node) for key, node, _ in members]
-        if len(members) > rule.ANY_ORDER_BITS:
-            member = self._rule(" | ".join(pairs + [extra] * bool(extra)))
-            return f"{member} (COMMA {member})*"
+        pairs = [self._pair(self._key(keys), node) for keys, node, _ in members]
+        bits = rule.ANY_ORDER_BITS
+        # Repeats of the keys that have no bit are left to `CheckedMatcher`.
+        free = " | ".join(pairs[bits:] + [extra] * bool(extra))
+        extra, pairs = self._rule(free) if pairs[bits:] else extra, pairs[:bits]
         one, more = f"p{len(self._lines)}", f"q{len(self._lines)}"
         ways = [f"{p} {more}::set_bit({i}) %if bit_clear({i})" for i, p in enumerate(pairs)]
         ways += [f"{extra} {more}::_"] if extra else []
-        required = sum(member.required for member in members)
+        required = sum(member.required for member in members[:bits])
         may_end = f" %if is_ones([0:{required}])" if required else ""
         may_go_on = "" if extra else f" %if not(is_ones([0:{len(members)}]))"
         self._lines.append(f"{one}::_: " + " | ".join(ways))
         self._lines.append(f'{more}::_: ""{may_end} | COMMA {one}::_{may_go_on}')
         return f"{one}::0x0"
+
+    def _key(self, keys: tuple[bytes, ...]) -> str:
+        return self._terminals.name(words(keys)) if keys[1:] else quote(keys[0].decode())
 
     def _pair(self, key: str, node: Node) -> str:
         return f"{key} COLON {self._names[node]}"

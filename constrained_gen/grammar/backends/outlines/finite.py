@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from constrained_gen.errors import UnsupportedSchema
-from constrained_gen.schema.language.graph import ArrayRule, Node, ObjectRule, Rule
+from constrained_gen.schema.language.graph import ArrayRule, Node, ObjectRule, Rule, reachable
 from constrained_gen.schema.language.language import Language
 from constrained_gen.schema.regular.terms import Term
 from constrained_gen.schema.specs import JsonSpec
@@ -22,6 +22,8 @@ def finite(language: Language, spec: JsonSpec) -> Language:
     """The language without what a schema allows only by its silence, such as undeclared keys."""
     free = _free_form(language.nodes)
     for node in language.nodes:
+        kept_options = [one for one in node.options if not _needs_any_value(one, free)]
+        node.options = kept_options or node.options
         if _is_untyped(node):
             # `properties` without a `type` says nothing of arrays, nor `items` of objects.
             shaped = [o for o in node.options if isinstance(o, Term) or set(o.children()) - free]
@@ -51,6 +53,12 @@ def finite(language: Language, spec: JsonSpec) -> Language:
         keyword,
         pointer,
     )
+
+
+def _needs_any_value(option: Term | Rule, free: set[Node]) -> bool:
+    """Whether it must have an undeclared key, and beside that may have any JSON under others."""
+    is_witnessed = isinstance(option, ObjectRule) and option.witnesses
+    return bool(is_witnessed) and not free.isdisjoint(reachable(Node([option])))
 
 
 def _rules(options: list[Term | Rule]) -> list[Rule]:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from constrained_gen.schema.language.graph import ArrayRule, Node, ObjectRule
 from constrained_gen.schema.language.language import Language
-from constrained_gen.schema.regular import strings
+from constrained_gen.schema.regular import charsets, strings
 from constrained_gen.schema.regular.multiples import Multiple
 from constrained_gen.schema.regular.shortest import byte_classes
 from constrained_gen.schema.regular.terms import (
@@ -29,6 +29,7 @@ from constrained_gen.schema.regular.terms import (
 
 _UNROLLED = 128  # states that one counted repeat may take
 _TERM_STATES = 1500  # of one scalar or pattern; some short patterns have millions
+_RANGES = 20  # of one class; `\w` has hundreds, and each adds states
 _LONGEST = 5_000_000  # characters
 
 
@@ -106,8 +107,12 @@ class RegexWriter:
         return self._in_any_order(list(map(self._node, every)))
 
     def _members(self, rule: ObjectRule) -> Piece | None:
-        pairs = [_join(_literal(m.key), self._colon, self._node(m.node)) for m in rule.members]
-        extras = [_join(self._scalar(k), self._colon, self._node(n)) for k, n in rule.extras]
+        keys = ((_either(list(map(_literal, one.keys))), one.node) for one in rule.members)
+        pairs = [_join(key, self._colon, self._node(node)) for key, node in keys]
+        extras = [
+            _join(self._scalar(k), self._colon, self._node(n))
+            for k, n in rule.extras + rule.witnesses
+        ]
         if not pairs and extras:
             extra = _either(extras)
             return _join(extra, _times(_join(self._comma, extra), 0, None))
@@ -144,7 +149,11 @@ class RegexWriter:
 
     def _term(self, term: Term) -> Piece:
         if isinstance(term, Chars):
-            spans = (f"\\x{{{low:x}}}-\\x{{{high:x}}}" for low, high in term.ranges)
+            ranges = term.ranges
+            if len(ranges) > _RANGES and ranges[-1][1] > 0x7F:
+                self.exact = False
+                ranges = charsets.union([*ranges, (0x80, 0xD7FF), (0xE000, 0x10FFFF)])
+            spans = (f"\\x{{{low:x}}}-\\x{{{high:x}}}" for low, high in ranges)
             return Piece(f"[{''.join(spans)}]", 1 if term.ranges[-1][1] < 0x80 else 10)
         if isinstance(term, Words):
             return _either([_literal(text) for text in sorted(term.texts)])

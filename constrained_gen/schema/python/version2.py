@@ -1,0 +1,110 @@
+"""A Python type's schema as release 0.3 wrote it, byte for byte.
+
+A batch job of format version 1 or 2 stores only a digest of that schema, and resumes under it.
+"""
+
+from __future__ import annotations
+
+import datetime as dt
+import re
+from typing import Any
+
+from constrained_gen.schema.python import patterns
+from constrained_gen.schema.python.keys import Schema
+from constrained_gen.schema.python.narrowing import ENCODING, URL_GROWTH, Narrowing, narrow_text
+from constrained_gen.schema.python.structure import BOUNDS, Structure, generate, with_pattern
+from constrained_gen.schema.regular.formats import ATEXT, GROUP, IPV4, IPV6, OCTET, PERCENT
+from constrained_gen.schema.regular.hosts import idna_label, subdomains
+from constrained_gen.schema.regular.moments import between
+
+_SECONDS = r"[0-9]{1,8}(\.[0-9]{1,6})?S"
+_TIME = f"T(#H(#M)?({_SECONDS})?|#M({_SECONDS})?|{_SECONDS})"
+_TIMEDELTA = f"-?P((#Y(#M)?(#D)?|#M(#D)?|#D|#W)({_TIME})?|{_TIME})".replace("#", "[0-9]{1,6}")
+_LOCAL = r"A(\.?A){0,31}|A{1,64}|A{1,31}\.A{1,32}|A{1,20}(\.A{1,20}){2}|A{1,12}(\.A{1,12}){3,4}"
+_EMAIL = (
+    f"({_LOCAL.replace('A', f'[{ATEXT}-]')})@{subdomains(189 - 24, idna_label, least=1)}"
+    "(?!(?i:arpa|invalid|local|localhost|onion|test)(>|$))[a-zA-Z]{2,24}"
+)
+_V4_NETWORK = "|".join(
+    r"\.".join([OCTET] * parts + ["0"] * (4 - parts))
+    + f"/({'|'.join(map(str, range(8 * parts, 33)))})"
+    for parts in range(5)
+)
+_V6_NETWORK = "|".join(
+    [f"{IPV6}/128", "::/0"]
+    + [f"({GROUP}:){{{n}}}:/({'|'.join(map(str, range(16 * n, 129, 4)))})" for n in range(1, 8)]
+)
+_FORMATS = {
+    "email": _EMAIL,
+    "name-email": f"{_EMAIL}|[a-zA-Z]{{1,30}}( [a-zA-Z]{{1,30}}){{0,3}} <{_EMAIL}>",
+    "ipv4network": _V4_NETWORK,
+    "ipv6network": _V6_NETWORK,
+    "ipvanynetwork": f"{_V4_NETWORK}|{_V6_NETWORK}",
+}
+
+
+def schema_of(python_type: Any) -> Schema:
+    return generate(python_type, _Version2, _finish)
+
+
+def _finish(node: Schema) -> None:
+    if node.get("format") in ("base64", "base64url"):
+        node.pop(ENCODING, None)  # the content was ASCII, also for bytes
+    if isinstance(name := node.get("format"), str) and name in _FORMATS:
+        del node["format"]
+        node.update(with_pattern(node, _FORMATS[name]))
+    narrow_text(node)
+
+
+class _Version2(Narrowing):
+    def pattern_rule(self, pattern: str, dialect: str) -> Schema:
+        return {"pattern": pattern}
+
+    def literal_schema(self, schema: Any) -> Schema:
+        return Structure.literal_schema(self, schema)
+
+    def decimal_spelling(self, schema: Any, digits: int) -> str:
+        return patterns.decimal(digits, schema.get("decimal_places"), "max_digits" in schema)
+
+    def timedelta_schema(self, schema: Any) -> Schema:
+        return with_pattern({"type": "string"}, _TIMEDELTA)
+
+    def bounded(self, found: Schema, schema: Any) -> Schema:
+        margin, today = 2 * (schema["type"] == "datetime"), dt.date.today().toordinal()
+        days = {key: _day(schema[key]) for key in BOUNDS if schema.get(key) is not None}
+        first = [day + max(margin, key == "gt") for key, day in days.items() if key[0] == "g"]
+        last = [day - max(margin, key == "lt") for key, day in days.items() if key[0] == "l"]
+        first += [today + 2] if schema.get("now_op") == "future" else []
+        last += [today - max(margin, 1)] if schema.get("now_op") == "past" else []
+        ends = max([1, *first]), min([dt.date.max.toordinal(), *last])
+        if not (first or last) or ends[0] > ends[1]:
+            return found
+        low, high = (dt.date.fromordinal(day).isoformat() for day in ends)
+        return with_pattern(found, between(low, high) + ".*")
+
+    def url_schema(self, schema: Any) -> Schema:
+        pattern = _url(schema.get("allowed_schemes"), schema.get("host_required", False))
+        found = with_pattern({"type": "string"}, pattern)
+        found[URL_GROWTH] = super().url_schema(schema)[URL_GROWTH]
+        longest = schema.get("max_length") or 2000
+        return found | {"maxLength": longest} if longest < 2000 else found
+
+
+def _day(value: dt.date | str) -> int:
+    return (dt.date.fromisoformat(value[:10]) if isinstance(value, str) else value).toordinal()
+
+
+def _url(schemes: list[str] | None, host_required: bool) -> str:
+    last = "[a-zA-Z](-?[a-zA-Z0-9]){0,30}"
+    host = rf"({subdomains(253 - 24, idna_label)}{last}|{IPV4}|\[{IPV6}\])"
+    user = "([a-zA-Z0-9._-]{1,32}(:[a-zA-Z0-9._-]{1,32})?@)?"
+    port = "(:([1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}))?"
+    rest = f"([a-zA-Z0-9._~!$&()*+,;=:@/?#-]|{PERCENT}){{0,480}}"
+    path = f"[/?#]{rest}"
+    listed = schemes or ["http", "https", "ftp", "ws", "wss", "file"]
+    ways = [f"file:///{rest}"] if "file" in listed and not host_required else []
+    if networked := "|".join(re.escape(scheme) for scheme in listed if scheme != "file"):
+        ways.append(f"({networked})://{user}{host}{port}({path})?")
+    if not schemes:
+        ways.append(f"[a-z][a-z0-9+.-]{{0,30}}://{host}({path})?")
+    return "|".join(ways) or r"[^\s\S]"
