@@ -12,12 +12,13 @@ from collections.abc import Iterator
 from enum import Enum, auto
 from typing import NamedTuple
 
+from constrained_gen.grammar.outputs import encoded
 from constrained_gen.grammar.structural.spec import ArgumentStyle, Frame, leading_tag
 
 NUMERALS = b"0123456789+-.eE"
 _INDENT = 32
 _LITERALS = {"boolean": ((b"true", b"True"), (b"false", b"False")), "null": ((b"null", b"None"),)}
-_ESCAPE = re.compile(rb"\\(u....|.)")
+_ESCAPE = re.compile(rb"\\(u[dD][89abAB]..\\u....|u....|.)")  # a surrogate pair is one
 
 
 class Emit(NamedTuple):
@@ -171,7 +172,7 @@ def _written(
 def respelt(text: bytes, quote: bytes) -> bytes:
     """The inside of a JSON string, for other quotes or none."""
     if not quote:
-        return _ESCAPE.sub(lambda found: json.loads(b'"%s"' % found[0]).encode(), text)
+        return _ESCAPE.sub(lambda found: encoded(json.loads(b'"%s"' % found[0])), text)
     if quote == b'"':
         return text
     plain = _ESCAPE.sub(lambda found: b'"' if found[1] == b'"' else found[0], text)
