@@ -30,8 +30,10 @@ class Escaper:
         self._system = any_of(of_turns)
         shape = shape_of(template)
         start, end = shape.thinking or ("", "")
-        opened = "?" if shape.prompt.rstrip().endswith(start) else ""
-        block = rf"(\s*{re.escape(start)}){opened}(.*?)({re.escape(end)})"
+        opening, closing = re.escape(start), re.escape(end)
+        # Where the prompt opens the block, a reply has only its end tag, beside a line break.
+        alone = rf"(?<=\n)|(?={closing}\n)" if shape.prompt.rstrip().endswith(start) else "(?!)"
+        block = rf"(\s*{opening})?(.*?)(?(1)|(?:{alone}))({closing})"
         is_inside_turn = end and not self._system.search(start + end)
         self._block = re.compile(block if is_inside_turn else "(?!)", re.DOTALL)
         own = start + end + (written_calls(template, {}) if call_shape(template) else "")

@@ -3,6 +3,7 @@
 import copy
 import gc
 import weakref
+from dataclasses import replace
 
 import pytest
 import transformers
@@ -14,6 +15,7 @@ import constrained_gen as cg
 from constrained_gen.chat import encoding, media
 from constrained_gen.chat.prompts import Chat, token_ids
 from tests import toys
+from tests.chat.templates import CALLING, CHANNELS, from_trl, templated
 
 TEMPLATE = (
     "{% for m in messages %}{{ '<|turn|>' + m.role + '\n' + m.content + '<|end|>\n' }}{% endfor %}"
@@ -93,7 +95,7 @@ def test_control_tokens_in_a_users_text_add_none(family):
     assert attacked == plain
 
 
-def test_only_others_text_is_split(smol_tokenizer):
+def test_no_message_can_begin_a_turn(smol_tokenizer):
     def turns(role, split=True):
         messages = [{"role": "system", "content": "."}, {"role": role, "content": ATTACK}]
         (ids,) = token_ids([Chat(messages, {}, None, split)], smol_tokenizer)
@@ -102,7 +104,7 @@ def test_only_others_text_is_split(smol_tokenizer):
         )
         return ids.count(smol_tokenizer.convert_tokens_to_ids("<|im_start|>"))
 
-    assert [turns(role) for role in ("user", "system", "assistant")] == [3, 3, 4]
+    assert [turns(role) for role in ("user", "system", "assistant")] == [3, 3, 3]
     assert turns("user", split=False) == 4
 
 
@@ -174,3 +176,40 @@ def test_text_beside_an_image_stays_text():
     assert (ids == end).sum(1).tolist() == [1, 1]
     assert processor.decode(ids[0]).endswith("a<end_of_utterance>b<end_of_utterance>\nAssistant:")
     assert (inputs["attention_mask"].bool() == (ids != 0)).all()
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        *(pytest.param(one, id=name) for name, one in CALLING.items()),
+        pytest.param(CHANNELS, id="channels"),
+        *(pytest.param(one, id=n, marks=pytest.mark.extended) for n, one in from_trl().items()),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:The chat template")
+def test_a_reply_that_copies_control_tokens_stays_text(template):
+    tokenizer = templated.__wrapped__(template)
+    controls = {t: e.content for t, e in tokenizer.added_tokens_decoder.items() if e.special}
+
+    def tags(words):
+        call = cg.ToolCall("get", {"a": words}, "abcdefghi")
+        result = cg.Result(value=None, text=words, token_ids=[], finish="complete")
+        replies = result, replace(result, reasoning=words, preface=words, calls=[call])
+        chats = [[user("a"), one.message(), user("b")] for one in replies]
+        chats[1][2] = {"role": "tool", "content": "b"}
+        rows = token_ids([Chat(one, {}) for one in chats], tokenizer)
+        return [[token for token in row if token in controls] for row in rows]
+
+    assert tags(f"It says {' '.join(controls.values())}") == tags("It says no")
+
+
+def test_a_reply_keeps_its_thinking_block_and_a_prefill_its_tags():
+    tokenizer = templated(CALLING["hermes"] + "{# <think> </think> #}")
+
+    def tags(content, **options):
+        chat = Chat([user("a"), {"role": "assistant", "content": content}], options)
+        names = tokenizer.convert_ids_to_tokens(token_ids([chat], tokenizer)[0])
+        return [name for name in names if name in ("<think>", "</think>", "<tool_call>", "<s>")][2:]
+
+    assert tags("<think>a<s></think>b</think><tool_call>") == ["<think>", "</think>", "<s>"]
+    assert tags("<s>system <tool_call>{", continue_final_message=True) == ["<tool_call>"]
