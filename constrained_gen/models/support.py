@@ -26,7 +26,6 @@ _GRADIENT_HOOKS = (
     "peft.peft_model.make_inputs_require_grad",
     "peft.utils.other.make_inputs_require_grad",
 )
-_SAMPLES = 4  # values of each weight
 
 
 class ModelState(NamedTuple):
@@ -78,20 +77,20 @@ def inspect_model(model: Any) -> ModelState:
 
 
 def weights_version(state: ModelState) -> bytes:
-    """Changes with the weights' values.
+    """torch's counts of edits in place. They miss fused optimizers, `.data` and foreign kernels."""
+    return repr([0 if one.is_inference() else one._version for one in state.tensors]).encode()
 
-    torch counts edits in place, but not those through `.data`, so some values are read as well.
-    """
-    counts = [0 if one.is_inference() else one._version for one in state.tensors]
-    samples: dict[torch.dtype, list[Tensor]] = {}
-    with torch.no_grad():
-        for one in state.tensors:
-            if type(one) is nn.Parameter and one.is_contiguous() and (size := one.numel()):
-                step = max((size - 1) // _SAMPLES, 1)
-                sample = one.as_strided((min(size, _SAMPLES),), (step,))
-                samples.setdefault(one.dtype, []).append(sample)
-        joined = [torch.cat(same).view(torch.uint8).cpu() for same in samples.values()]
-    return repr(counts).encode() + b"".join(one.numpy().tobytes() for one in joined)
+
+def weights_checksum(state: ModelState) -> bytes:
+    """Of every bit, since a step of training may change a few rows of one weight."""
+    sums = []
+    for one in {id(one): one for one in state.tensors}.values():
+        if type(one) in (Tensor, nn.Parameter) and one.layout == torch.strided and one.numel():
+            data = one.detach().contiguous().view(-1).view(torch.uint8)
+            is_aligned = len(data) % 8 == data.storage_offset() % 8 == 0
+            sums.append((data.view(torch.int64) if is_aligned else data).sum())
+    device = state.tensors[0].device
+    return torch.stack([one.to(device) for one in sums]).cpu().numpy().tobytes()
 
 
 def _unwrapped(model: Any) -> Any:

@@ -99,6 +99,13 @@ class BackgroundDriver:
         self._pending.append(_Submission(job, runner, salt))
         self._thread.submit(self._work)
 
+    @property
+    def is_serving(self) -> bool:
+        """Whether some caller still waits for a sequence."""
+        if (runtime := self.runtime) is None:
+            return False
+        return any(not one.is_cancelled for one in list(runtime.scheduler.running))
+
     def release(self) -> None:
         """Free the cache, once the jobs under way are over."""
         self._thread.submit(setattr, self, "runtime", None)

@@ -77,7 +77,17 @@ def other_weights(model):
     return {name: -value for name, value in model.state_dict().items()}
 
 
+def step_embeddings(model):
+    """Only the rows of a few tokens change, and torch counts no edit."""
+    weight = model.get_input_embeddings().weight
+    weight.grad = torch.zeros_like(weight)
+    weight.grad[40:60] = 1
+    torch.optim.AdamW([weight], lr=1, fused=True, weight_decay=0).step()
+
+
 CHANGES = {
+    "fused optimiser, some rows": step_embeddings,
+    "one value": lambda model: model.model.layers[0].mlp.up_proj.weight.data[3, 5].add_(1e-6),
     "optimiser": step,
     "fused optimiser": lambda model: step(model, fused=True),
     "load_state_dict": lambda model: model.load_state_dict(other_weights(model)),
