@@ -37,7 +37,9 @@ def answer(llm: cg.LLM, question: str) -> str:
     for turn in range(TURNS):
         choice = "auto" if turn < TURNS - 1 else "none"  # the last turn must answer
         tools = cg.tool_call(functions.values(), llm.tokenizer, tool_choice=choice, parallel=True)
-        result = llm.generate(messages, tools, max_new_tokens=200)
+        result = llm.generate(messages, tools)
+        if result.error:
+            raise SystemExit(result.error)
         messages.append(result.message())
         if not result.calls:
             break

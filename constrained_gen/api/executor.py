@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -13,17 +14,18 @@ import pydantic
 from constrained_gen.api.builders import json_schema
 from constrained_gen.api.call import Call
 from constrained_gen.api.constraint import Constraint, compiled_of
-from constrained_gen.api.executions import on_runtime, on_stock, sequences_of
+from constrained_gen.api.executions import on_runtime, sequences_of
 from constrained_gen.api.output_processor import OutputProcessor
 from constrained_gen.api.reasoning import DraftedCall
 from constrained_gen.api.request import SCHEMA_KEYWORDS, Request, built_already
 from constrained_gen.api.sampling import sampling_params, uncovered_setting
+from constrained_gen.api.stock_run import StockRun
 from constrained_gen.chat.prompts import Prompt, split
 from constrained_gen.grammar import CompiledConstraint
 from constrained_gen.hf.settings import Settings
 from constrained_gen.kernels import guard
 from constrained_gen.models.attention import Unsupported
-from constrained_gen.models.support import inspect_model, weights_version
+from constrained_gen.models.support import inspect_model, weights_checksum, weights_version
 from constrained_gen.runtime.driver import BackgroundDriver, Job, run_inline
 from constrained_gen.runtime.images import check_images
 from constrained_gen.runtime.loading import forget_runners, runner_for
@@ -49,6 +51,7 @@ class Executor:
         self.limits = Limits(_bytes(max_memory), max_rows)
         self.driver = BackgroundDriver(tokenizer, self.limits) if persistent else None
         self._is_closed = False
+        self._checking, self._checksum = threading.Lock(), b""
 
     def prepare(
         self,
@@ -94,7 +97,12 @@ class Executor:
             return runner.adapter.rope.reason
         if self.driver is None:
             return partial(run_inline, runner=runner, tokenizer=self.tokenizer, limits=self.limits)
-        salt = blake2b(runner.identity + weights_version(state), digest_size=16).digest()
+        with self._checking:
+            # Reading every weight takes as long as a pass, and none may change while calls run.
+            if not self.driver.is_serving:
+                self._checksum = weights_checksum(state)
+            version = runner.identity + weights_version(state) + self._checksum
+        salt = blake2b(version, digest_size=16).digest()
         return partial(self.driver.submit, runner=runner, salt=salt)
 
     def reset_cache(self) -> None:
@@ -125,7 +133,7 @@ class Executor:
             outputs = OutputProcessor(request, path if isinstance(path, str) else None)
             if isinstance(path, str):
                 settings.check_keywords()
-                steps = on_stock(request, outputs, self.limits, stream)
+                steps = StockRun(request, outputs).steps(self.limits, stream)
             else:
                 sequences = sequences_of(request, sampling_params(settings))
                 steps = on_runtime(sequences, outputs, path, stream)

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 import torch
 from transformers import LogitsProcessor
 
-from constrained_gen.api.executions import collect, run_seeded
 from constrained_gen.api.explanation import Explanation, Kind, Token
 from constrained_gen.api.output_processor import OutputProcessor
 from constrained_gen.api.request import SCHEMA_KEYWORDS, Request, built_already
+from constrained_gen.api.stock_run import StockRun
 from constrained_gen.chat import prompts as prompting
 from constrained_gen.chat.prompts import Prompt
 from constrained_gen.grammar import CompiledConstraint, GrammarState, TokenBitmask
+from constrained_gen.hf.batching import BatchPlan
 from constrained_gen.hf.processor import ConstraintProcessor, session_of
 from constrained_gen.hf.settings import Settings
 from constrained_gen.hf.tracker import history_key
@@ -42,9 +43,10 @@ def explain(
         raise ValueError(error)
     if guard_kernels:
         guard(model)
-    batch, outputs = request.stock_batch([0]), OutputProcessor(request, "explain")
-    observer = _Observer(batch.processor)
-    collect(batch, [0], outputs, run_seeded(batch, request, request.rows[0], processor=observer))
+    outputs, plan = OutputProcessor(request, "explain"), BatchPlan([0], request.rows[0].budget)
+    stock = StockRun(request, outputs)
+    observer = _Observer((batch := stock.batch(plan)).processor)
+    stock.collect(batch, plan, stock.run(batch, plan, processor=observer))
     result = outputs.result(0)
     tokens = _tokens(result.token_ids, observer.steps, text_tokenizer(tokenizer))
     return Explanation(result=result, tokens=tuple(tokens))

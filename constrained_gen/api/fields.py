@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -17,7 +18,7 @@ def fields_of(
 ) -> dict[str, Field]:
     if (constraint := row.constraint) is None:
         return {"": Field(math.exp(sum(step.chosen for step in steps[: len(ids)])))}
-    replay = _Replay(constraint, prompt, row.budget, ids, was_shaped)
+    replay = _Replay(constraint, row, prompt, ids, was_shaped)
 
     def is_refused(index: int) -> bool:
         return replay.refuses(index, steps[index].top_ids[0])
@@ -67,19 +68,21 @@ class _Replay:
     def __init__(
         self,
         constraint: CompiledConstraint,
+        row: RequestRow,
         prompt: Any,
-        budget: int,
         ids: list[int],
         was_shaped: bool,
     ):
-        self._constraint, self._prompt, self._budget = constraint, prompt, budget
+        self._start = partial(
+            constraint.new_states, [prompt], row.budget, ends_repetition=row.ends_repetition
+        )
         self._ids, self._was_shaped = ids, was_shaped
         self._state: GrammarState | None = None
 
     def refuses(self, index: int, token: int) -> bool:
         state = self._state
         if state is None or len(state.tokens) > index:
-            state = self._state = self._constraint.new_states([self._prompt], self._budget)[0]
+            state = self._state = self._start()[0]
         for passed in self._ids[len(state.tokens) : index]:
             state.append(passed)
         if self._was_shaped and state.needs_bitmask:

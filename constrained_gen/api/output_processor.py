@@ -7,18 +7,29 @@ from dataclasses import replace
 from functools import partial
 from hashlib import blake2b
 from itertools import cycle, islice
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from constrained_gen.api.fields import fields_of
 from constrained_gen.api.request import Request, RequestRow
 from constrained_gen.api.result import Result, Usage
 from constrained_gen.errors import ConstraintError, Incomplete
-from constrained_gen.grammar import CompiledConstraint, IncrementalParser, Output, TokenLogprobs
+from constrained_gen.grammar import (
+    CompiledConstraint,
+    IncrementalParser,
+    Output,
+    TokenLogprobs,
+    first_repetition,
+)
 from constrained_gen.vocabulary import text_tokenizer
 
 _CLOSED_CALL = (
-    "The tool call was cut short to fit the token limit, so its arguments may not be what the "
-    "model meant. Do not run it; ask again with a higher limit."
+    "The tool call was cut short {}, so its arguments may not be what the model meant. Do not run "
+    "it. Ask again with a higher limit on tokens."
+)
+_EARLY = "Generation stopped after {} tokens, before the output was complete."
+_REPEATS = (
+    "Generation stopped after {} tokens, as the model only repeated itself. Reword the prompt, or "
+    "set a budget if the repetition is meant."
 )
 
 
@@ -41,10 +52,9 @@ class OutputProcessor:
         self._parsers: dict[int, IncrementalParser] = {}
         self._results: dict[int, Result] = {}
         self._salt = secrets.token_hex(8)  # of the ids of calls, which stay as a stream goes on
-        rows, copies = request.rows, request.copies
-        self.refused = [at for at in range(len(rows) * copies) if rows[at // copies].error]
+        self.refused = request.outputs_of(at for at, row in enumerate(request.rows) if row.error)
         for index in self.refused:
-            row = rows[index // copies]
+            row = self.row(index)
             self.update(index, RowOutput([], row.ids, error=row.error))
 
     def update(self, index: int, output: RowOutput, final: bool = True) -> Result:
@@ -78,20 +88,19 @@ class OutputProcessor:
 
     def _result(self, index: int, given: RowOutput, final: bool) -> Result:
         request, row = self._request, self.row(index)
-        ids, ending = self._trimmed(given, final)
+        ids, ending = self._trimmed(row, given, final)
         is_free_and_over = row.constraint is None and (final or ending)
         if index not in self._parsers or ending == "stop" or is_free_and_over:
             # Only where our runtime takes EOS is the text known to be complete.
             matched = not self._path_reason and ending != "stop"
             self._parsers[index] = self._parser(row.constraint, given.prompt, matched)
         output = self._parsers[index](ids[:-1] if ending == "eos" else ids)
-        early = f"Generation stopped after {len(ids)} tokens, before the output was complete."
         found = Result(
             value=None,
             text=output.text,
             token_ids=ids,
             finish="truncated",
-            error=given.error or early,
+            error=given.error or _EARLY.format(len(ids)),
             reasoning=output.reasoning,
             path="stock" if self._path_reason else "fast",
             path_reason=self._path_reason,
@@ -99,8 +108,12 @@ class OutputProcessor:
         )
         if given.logprobs is not None:
             found = _with_logprobs(found, given.logprobs[: len(ids)], request.top_logprobs)
-        if given.error or (final and not ending):
+        if given.error:
             return found
+        if final and not ending:
+            return replace(found, cut_by="budget" if len(ids) >= row.budget else None)
+        if ending == "repetition":
+            return replace(found, error=_REPEATS.format(len(ids)), cut_by="repetition")
         if not ending:
             found = replace(found, finish="partial", text=output.partial_text)
             return _with_value(found, output.partial_value(), output, f"{self._salt} {index}")
@@ -117,28 +130,43 @@ class OutputProcessor:
         just_fits = len(ids) == row.budget and not request.settings.greedy
         if not (row.constraint and (just_fits or given.was_shaped)):
             return replace(result, finish="complete")
+        repeats = row.ends_repetition and first_repetition(ids)
         if result.calls:
-            result = replace(result, closed_calls=result.calls, error=_CLOSED_CALL)
-            result = replace(result, value=None, calls=[], fields={})
-        return replace(result, finish="closed")
+            cause = "as it only repeated itself" if repeats else "to fit the token limit"
+            result = replace(result, closed_calls=result.calls, error=_CLOSED_CALL.format(cause))
+            result = replace(result, value=None, calls=[])
+        return replace(result, finish="closed", cut_by="repetition" if repeats else "budget")
 
-    def _trimmed(self, given: RowOutput, final: bool) -> tuple[list[int], str | None]:
-        """The tokens without padding, and whether "eos" or a "stop" of the caller's ended them."""
+    def has_ended(self, index: int, output: RowOutput) -> bool:
+        return self._trimmed(self.row(index), output, True)[1] is not None
+
+    def _trimmed(
+        self, row: RequestRow, given: RowOutput, final: bool
+    ) -> tuple[list[int], Literal["eos", "stop", "repetition"] | None]:
+        """The tokens without padding, and what ended them. A stop is the caller's."""
         request, ids = self._request, given.tokens
         end = min((ids.index(token) for token in request.eos if token in ids), default=None)
         ids = ids if end is None else ids[: end + 1]
+        # A constraint closes such a row by itself.
+        is_watched = row.ends_repetition and not row.constraint and (final or end is not None)
+        repeated = first_repetition(ids[:end]) if is_watched else None
+        has_criteria = request.settings.kwargs.get("stopping_criteria")
+        if repeated and has_criteria and ids[repeated - 1] == request.pad:  # it was stopped before
+            repeated = None
+        if repeated:
+            ids, end = ids[:repeated], None
         if final and request.stop_strings:
             whole, start = [*map(int, given.prompt), *ids], len(given.prompt)
             for count in range(1, len(ids) + (end is None)):
                 if request.stop_strings.end_in_last(whole, start + count):
                     return ids[:count], "stop"
-        if end is not None:
-            return ids, "eos"
-        if final and request.settings.kwargs.get("stopping_criteria"):
+        if end is not None or repeated:
+            return ids, "repetition" if repeated else "eos"
+        if final and has_criteria:
             padded = len(ids)
             while len(ids) > 1 and ids[-1] == request.pad:
                 ids = ids[:-1]
-            if len(ids) < padded or padded < max(row.budget for row in request.rows):
+            if len(ids) < padded or padded < row.budget:
                 return ids, "stop"
         return ids, None
 

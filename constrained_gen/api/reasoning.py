@@ -128,7 +128,8 @@ class DraftedCall:
         if settings.context is None:
             return draft
         least = row.constraint.enough_tokens() if row.constraint else 1
-        answer = min(row.budget, max(least, settings.context // 4))
+        wanted = row.budget // 2 if row.ends_repetition else row.budget  # by default, all the room
+        answer = min(row.budget, max(least, min(wanted, settings.context // 4)))
         room = settings.context - len(row.ids) - _SEAM - answer * (not settings.encoder_decoder)
         if len(draft.token_ids) <= room:
             return draft

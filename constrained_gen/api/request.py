@@ -14,7 +14,8 @@ from constrained_gen.chat.prompts import Chat, Prompt, chats_for, continued, tok
 from constrained_gen.errors import BudgetTooSmall
 from constrained_gen.grammar import CompiledConstraint
 from constrained_gen.grammar.confidence import ALTERNATIVES
-from constrained_gen.hf.fallback import StockBatch, padded
+from constrained_gen.hf.fallback import Sampler, StockBatch
+from constrained_gen.hf.padding import padded
 from constrained_gen.hf.processor import check_budget
 from constrained_gen.hf.settings import Settings
 from constrained_gen.runtime.images import images_of
@@ -39,6 +40,7 @@ class RequestRow:
     source: str | None = None  # that quotes come from, and spans point into
     error: str | None = None  # why it cannot run
     budget: int = 0
+    ends_repetition: bool = False  # whether it ends once it only repeats itself
 
 
 class Request:
@@ -97,20 +99,20 @@ class Request:
         """The best tokens that each step is to list; 0 without log-probabilities."""
         return 0 if self.top_logprobs is None else max(self.top_logprobs, ALTERNATIVES)
 
-    def stock_batch(self, numbers: list[int]) -> StockBatch:
+    def outputs_of(self, numbers: Iterable[int]) -> list[int]:
+        """Outputs are numbered prompt by prompt."""
+        return [number * self.copies + copy for number in numbers for copy in range(self.copies)]
+
+    def stock_batch(self, numbers: list[int], steps: int, sampler: Sampler | None) -> StockBatch:
         rows, side = [self.rows[number] for number in numbers], self._padding_side
-        budget = min(row.budget for row in rows)
-        for row in rows:
-            row.budget = budget
         if self.settings.speech:
             inputs = audio.encode([r.chat.prompt for r in rows], self.tokenizer, self.model.dtype)
         elif self.has_media:
             inputs = self._encode_media([row.chat for row in rows])
         else:
             inputs = padded([row.ids for row in rows], self.pad, side)
-        constraints = [row.constraint for row in rows]
         return StockBatch(
-            self.settings, self.tokenizer, inputs, constraints, budget, self.eos, self.alternatives
+            self.settings, self.tokenizer, inputs, rows, steps, self.eos, self.alternatives, sampler
         )
 
     def _with_images(self, chat: Chat) -> tuple[list[int], Images | None]:
@@ -144,9 +146,10 @@ class Request:
                     f"Prompt {number} is empty. Give the model some text to start from."
                 )
             constraint, length = row.constraint, len(row.ids)
-            cap = constraint.thinking.max_tokens if constraint and constraint.thinking else 0
-            least = constraint.enough_tokens if constraint else lambda: 1
-            row.budget = settings.wanted_tokens(length, least, cap or 0)
+            if (budget := settings.given_budget(length)) is None:
+                least = constraint.enough_tokens() if constraint else 1
+                budget, row.ends_repetition = max(settings.default_budget(length), least), True
+            row.budget = budget
             room = None if fails_alone else settings.room_in_table(length)
             check(constraint, row.budget)
             if room is not None and room < row.budget:

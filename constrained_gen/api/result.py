@@ -48,6 +48,8 @@ class Result:
     error: str | None = None
     """Why there is no value: the row failed, its output is truncated, a validator refused it, or
     the budget closed a tool call."""
+    cut_by: Literal["budget", "repetition"] | None = None
+    """Why it is closed or truncated: its tokens ran out, or the model only repeated itself."""
     reasoning: str | None = None
     """The text of the thinking block, or the draft of `reason_first`."""
     calls: list[ToolCall] = field(default_factory=list)

@@ -10,7 +10,6 @@ from transformers import GenerationConfig
 from constrained_gen.hf.settings import Settings
 from constrained_gen.runtime.sequence import SamplingParams
 
-_DEFAULT_TOP_K = 50  # transformers' own
 _COVERED = {
     *("max_new_tokens", "max_length", "eos_token_id", "pad_token_id", "generation_config"),
     *("do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty"),
@@ -69,7 +68,7 @@ def sampling_params(settings: Settings) -> SamplingParams:
         return SamplingParams(repetition_penalty=penalty, penalties=settings.penalties)
     if (temperature := value("temperature", 1.0)) != 1:
         transformers.TemperatureLogitsWarper(temperature)
-    if top_k := value("top_k", _DEFAULT_TOP_K):
+    if top_k := value("top_k", 0):
         transformers.TopKLogitsWarper(top_k)
     if (top_p := min(value("top_p", 1.0), 1.0)) < 1:
         transformers.TopPLogitsWarper(top_p)

@@ -43,10 +43,11 @@ def print_growing(results: Iterator[cg.Result]) -> None:
 
 def _report(result: cg.Result) -> None:
     if result.error:
-        is_cut_off = result.finish == "truncated" and bool(result.token_ids)
+        is_cut_off = result.cut_by == "budget"
         raise cg.ConstraintError(result.error + " Raise --max-new-tokens." * is_cut_off)
     if result.finish == "closed":
-        say("cut short to fit --max-new-tokens")
+        repeats = result.cut_by == "repetition"
+        say(f"cut short {'as it only repeated itself' if repeats else 'to fit --max-new-tokens'}")
 
 
 def _escaped(text: str) -> str:

@@ -20,7 +20,6 @@ from constrained_gen.server import limits
 
 _KEY_VARIABLE = "CONSTRAINED_GEN_API_KEY"
 _LIMITS = {
-    "max_new_tokens": (limits.NEW_TOKENS, "for a request that gives no limit"),
     "max_body_bytes": (limits.BODY_BYTES, "a larger body gets 413"),
     "max_n": (limits.CHOICES, "more choices get 400"),
     "max_requests": (limits.REQUESTS, "running or waiting; more get 429"),
@@ -54,6 +53,12 @@ def register(commands: Any) -> None:
         help="default: read from the chat template",
     )
     add("--max-memory", metavar="SIZE", help="for the KV cache, such as 2GB")
+    add(
+        "--max-new-tokens",
+        metavar="N",
+        type=loading.positive,
+        help="for a request that gives no limit; default: the room of the context",
+    )
     for name, (default, text) in _LIMITS.items():
         flag, text = f"--{name.replace('_', '-')}", f"{text}; default: %(default)s"
         add(flag, metavar="N", type=loading.positive, default=default, help=text)
@@ -96,7 +101,7 @@ def run(args: argparse.Namespace) -> int:
     # The address comes before the weights, so that a mistake in it shows at once.
     with _bound(args.host, args.port) as listener, _load(args) as llm:
         names = [*_LIMITS, "max_compile_seconds", "served_model_name", "tool_format"]
-        names += ["api_key", "allowed_hosts"]
+        names += ["max_new_tokens", "api_key", "allowed_hosts"]
         app = create_app(llm, **{name: getattr(args, name) for name in names})
         # Those about a client's schema would fill the log, and Python remembers each text.
         warnings.simplefilter("ignore", UserWarning)

@@ -4,6 +4,12 @@ Processors and the runtime know grammars only through the names below.
 """
 
 from constrained_gen.grammar.backends.base import TokenBitmask
+from constrained_gen.grammar.budget.repetition import (
+    CHECK_INTERVAL,
+    SHORTEST_REPETITION,
+    first_repetition,
+    repeats,
+)
 from constrained_gen.grammar.compiled import CompiledConstraint
 from constrained_gen.grammar.confidence import TokenLogprobs
 from constrained_gen.grammar.outputs import IncrementalParser, Output, ToolCall
@@ -11,6 +17,8 @@ from constrained_gen.grammar.state import GrammarState, RowRanking, fill_bitmask
 from constrained_gen.schema.language.guessing import Basis, Guess
 
 __all__ = [
+    "CHECK_INTERVAL",
+    "SHORTEST_REPETITION",
     "Basis",
     "CompiledConstraint",
     "GrammarState",
@@ -22,4 +30,6 @@ __all__ = [
     "TokenLogprobs",
     "ToolCall",
     "fill_bitmasks",
+    "first_repetition",
+    "repeats",
 ]

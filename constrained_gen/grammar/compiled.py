@@ -13,6 +13,7 @@ from constrained_gen.grammar.backends import compile_grammar
 from constrained_gen.grammar.backends.base import Grammar
 from constrained_gen.grammar.backends.languages import has_quotes, json_language, source_of
 from constrained_gen.grammar.budget.planner import BudgetPlanner, Prompt, planner_for
+from constrained_gen.grammar.budget.repetition import RepetitionBudget
 from constrained_gen.grammar.outputs import Outputs, PlainOutputs
 from constrained_gen.grammar.state import GrammarState
 from constrained_gen.grammar.structural.outputs import ReplyOutputs
@@ -161,13 +162,25 @@ class CompiledConstraint:
         self._planner().check_budget(max_new_tokens)
 
     def new_states(
-        self, prompts: Iterable[Prompt], max_new_tokens: int | None, width: int | None = None
+        self,
+        prompts: Iterable[Prompt],
+        max_new_tokens: int | None,
+        width: int | None = None,
+        ends_repetition: bool = False,
     ) -> list[GrammarState]:
-        """A state at the start of each prompt's reply, for scores of that width."""
+        """A state at the start of each prompt's reply, for scores of that width.
+
+        With `ends_repetition`, a row that only repeats itself is closed early.
+        """
         self.check_source()
         planners = [self._planner(width).for_prompt(prompt) for prompt in prompts]
-        limit = max_new_tokens
-        budgets = {one: None if limit is None else one.budget(limit) for one in set(planners)}
+        if (limit := max_new_tokens) is None:
+            return [planner.new_state(None) for planner in planners]
+        cap = (self.thinking and self.thinking.max_tokens) or 0
+        budgets = {
+            one: RepetitionBudget(one.budget, limit, cap) if ends_repetition else one.budget(limit)
+            for one in set(planners)
+        }
         return [planner.new_state(budgets[planner]) for planner in planners]
 
     def for_model(self, vocabulary: Vocabulary, stops: Stops, width: int) -> CompiledConstraint:

@@ -20,7 +20,7 @@ from constrained_gen.masks.bits import has, unpack
 from constrained_gen.schema.language.guessing import Guess
 
 Ranking = Callable[[TokenBitmask, int], list[int]]
-"""The best-scoring ids of a bitmask, at most so many, best first."""
+"""The best-scoring ids of a bitmask, at most so many. The first is the row's pick, if known."""
 RowRanking = Callable[[int, TokenBitmask, int], list[int]]
 """A row's index, then as `Ranking`."""
 
@@ -145,7 +145,7 @@ class GrammarState:
         fill_bitmasks([self], bitmask[None], numbers=[number])
 
     def was_shaped(self, tokens: Sequence[int]) -> bool:
-        """Whether the budget banned the model's best token along `tokens`, here or in a fork."""
+        """Whether the budget banned the model's pick along `tokens`, here or in a fork."""
         return self._budget is not None and self._budget.shaped(tokens)
 
     def likely_text(self) -> Guess | None:
@@ -231,7 +231,7 @@ class Budget(ABC):
         raise NotImplementedError
 
     def shaped(self, tokens: Sequence[int]) -> bool:
-        """Whether the model's best token was banned anywhere along `tokens`."""
+        """Whether the model's pick was banned anywhere along `tokens`."""
         histories = itertools.accumulate(tokens[:-1], lambda *pair: hash(pair), initial=0)
         return bool(self._shaped and tokens) and not self._shaped.isdisjoint(histories)
 
@@ -250,6 +250,10 @@ class Budget(ABC):
     @abstractmethod
     def least(self) -> float:
         """A budget that is enough, EOS included; infinite if no output was found."""
+
+    @abstractmethod
+    def ending_tokens(self, state: GrammarState) -> float:
+        """Tokens that are enough to finish from here; infinite if no ending was found."""
 
 
 def fill_bitmasks(

@@ -59,6 +59,12 @@ def sampling_criteria(prompt: Any) -> list[Any] | None:
     return criteria if variables.get("input_ids") is prompt and isinstance(criteria, list) else None
 
 
+def recorded_logits() -> tuple[Any, ...]:
+    """What the loop under way has kept for `output_logits` so far."""
+    frames = [*_frames("_sample"), *_frames("_assisted_decoding")]
+    return (frames[-1].f_locals.get("raw_logits") if frames else None) or ()
+
+
 def _frames(function: str) -> Iterator[FrameType]:
     """The frames of that method of transformers' models, innermost first."""
     frame = inspect.currentframe()

@@ -1,35 +1,48 @@
-"""Rows that the runtime does not cover, through stock `generate`, in batches that fit."""
+"""One batch of the rows that the runtime does not cover, through stock `generate`."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from itertools import groupby
+from collections.abc import Sequence
+from functools import partial
 from typing import Any, Protocol
 
 import torch
-from transformers import LogitsProcessorList
+from torch import Tensor
+from transformers import LogitsProcessorList, StoppingCriteria, StoppingCriteriaList
 
 from constrained_gen.errors import ConstraintError
-from constrained_gen.grammar import CompiledConstraint, TokenLogprobs
+from constrained_gen.grammar import (
+    CHECK_INTERVAL,
+    SHORTEST_REPETITION,
+    CompiledConstraint,
+    GrammarState,
+    RowRanking,
+    TokenBitmask,
+    TokenLogprobs,
+    repeats,
+)
 from constrained_gen.hf import whisper
-from constrained_gen.hf.adapters import padding_shifts_prompts
+from constrained_gen.hf.batching import Row
+from constrained_gen.hf.call_stack import recorded_logits
+from constrained_gen.hf.padding import UnpaddedProcessors
 from constrained_gen.hf.penalties import PenaltyProcessor
 from constrained_gen.hf.processor import ConstraintProcessor, session_of
 from constrained_gen.hf.session import GenerateSession
 from constrained_gen.hf.settings import Settings
+from constrained_gen.hf.tracker import Tokens
 from constrained_gen.kernels.placement import input_device
-from constrained_gen.vocabulary import head_width, text_tokenizer
-
-# These see the batch, and may go by a row's place in it.
-_BATCH_KEYWORDS = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "streamer")
-_ROW_KEYWORDS = ("task_ids", "adapter_names", "language")  # may hold an entry for each row
-_ACTIVATIONS = 24  # per token, in hidden sizes, while a prompt is read
+from constrained_gen.vocabulary import text_tokenizer
 
 
-class Row(Protocol):
-    ids: list[int]
-    budget: int
-    constraint: CompiledConstraint | None
+class Sampler(Protocol):
+    """A processor that picks each row's token, after the constraint."""
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor: ...
+
+    def ranking(
+        self, input_ids: Tensor, scores: Tensor, row: int, bitmask: TokenBitmask, count: int
+    ) -> list[int]:
+        """As `RowRanking`, with the token that it would pick first."""
 
 
 class _Processors(LogitsProcessorList):
@@ -38,8 +51,50 @@ class _Processors(LogitsProcessorList):
         return self
 
 
+class _RowsProcessor(ConstraintProcessor):
+    """Each row has a budget of its own."""
+
+    def __init__(self, rows: Sequence[Row], sampler: Sampler | None):
+        super().__init__([row.constraint for row in rows], None)
+        self._rows, self._sampler = rows, sampler
+        self.states: list[GrammarState] = []  # that it began with
+
+    def _new_states(
+        self, index: int, constraint: CompiledConstraint, prompts: Tokens, width: int
+    ) -> list[GrammarState]:
+        row = self._rows[index]
+        states = constraint.new_states(prompts, row.budget, width, row.ends_repetition)
+        self.states += states
+        return states
+
+    def _ranking(self, input_ids: Tensor, scores: Tensor) -> RowRanking:
+        if self._sampler is None:
+            return super()._ranking(input_ids, scores)
+        return partial(self._sampler.ranking, input_ids, scores)
+
+
+class _RepetitionCriteria(StoppingCriteria):
+    """Stops the flagged prompts' rows once they repeat themselves."""
+
+    def __init__(self, flags: list[bool], batch: StockBatch):
+        self._flags, self._batch, self._checks = flags, batch, 0
+
+    def __deepcopy__(self, memo: Any) -> _RepetitionCriteria:
+        return self
+
+    def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Any:
+        new = input_ids[:, self._batch.session().prompt.shape[1] :]
+        count, flags = new.shape[1], self._flags
+        before, self._checks = self._checks, count // CHECK_INTERVAL
+        if self._checks == before or count < SHORTEST_REPETITION:
+            return input_ids.new_zeros(len(new), dtype=torch.bool)
+        rows = enumerate(new.tolist())
+        stops = [flags[at * len(flags) // len(new)] and repeats(row, count) for at, row in rows]
+        return input_ids.new_tensor(stops, dtype=torch.bool)
+
+
 class StockBatch:
-    """One call of `model.generate`. `inputs` are padded, and on any device.
+    """One call of `model.generate`, of at most `steps` tokens. `inputs` are padded, on any device.
 
     With `top_logprobs`, the count of best tokens to list, `run` fills `logprobs`.
     """
@@ -49,47 +104,72 @@ class StockBatch:
         settings: Settings,
         tokenizer: Any,
         inputs: dict[str, Any],
-        constraints: list[CompiledConstraint | None],
-        budget: int,
+        rows: Sequence[Row],
+        steps: int,
         eos: tuple[int, ...],
-        top_logprobs: int = 0,
+        top_logprobs: int,
+        sampler: Sampler | None,
     ):
-        self.logprobs: list[list[TokenLogprobs]] = []  # by row, with its padding
-        self._top_logprobs = top_logprobs
-        self.processor = ConstraintProcessor(constraints, budget)
+        # By output, with its padding. None until the first are known.
+        self.logprobs: list[list[TokenLogprobs]] | None = None
+        self.processor = _RowsProcessor(rows, sampler)
         self._settings, self._tokenizer = settings, text_tokenizer(tokenizer)
-        self._inputs, self._budget, self._eos = inputs, budget, eos
-        self._is_constrained = any(constraints)
+        self._inputs, self._rows, self._steps, self._eos = inputs, rows, steps, eos
+        self._top_logprobs, self._sampler = top_logprobs, sampler
 
     def run(self, processor: Any = None, **more: Any) -> list[list[int]]:
         """Each row's new tokens. `processor` takes the place of ours, which it must call."""
-        settings, device = self._settings, input_device(self._settings.model)
-        # Ours comes last, so that it wins over the caller's bans.
-        processors = [*(settings.kwargs.get("logits_processor") or ()), processor or self.processor]
-        if settings.penalties:
-            processors.insert(0, PenaltyProcessor(settings.penalties))
-        ours = {
-            "max_new_tokens": self._budget,
+        settings, rows, device = self._settings, self._rows, input_device(self._settings.model)
+        longest = max(len(row.ids) for row in rows)
+        paddings = [0 if settings.encoder_decoder else longest - len(row.ids) for row in rows]
+        unpadded = UnpaddedProcessors(settings, paddings, self._eos)
+        processors = [
+            unpadded if unpadded.keywords else None,
+            settings.penalties and PenaltyProcessor(settings.penalties),
+            *(settings.kwargs.get("logits_processor") or ()),
+            processor or self.processor,  # after the caller's, so that it wins over their bans
+            self._sampler,
+        ]
+        ours: dict[str, Any] = {
+            "max_new_tokens": self._steps,
             "eos_token_id": list(self._eos),
             "pad_token_id": settings.pad_token_id(self._tokenizer, self._eos[0]),
+            **unpadded.keywords,
         }
         if self._top_logprobs:  # a processor would see them only after transformers' own
             ours |= {"return_dict_in_generate": True, "output_logits": True}
+        if any(free := [row.ends_repetition and not row.constraint for row in rows]):
+            given = settings.kwargs.get("stopping_criteria") or ()
+            more["stopping_criteria"] = StoppingCriteriaList(
+                [*given, _RepetitionCriteria(free, self)]
+            )
         if whisper.is_whisper(settings.model):
             config = settings.model.generation_config
-            ours |= whisper.call_keywords(config, settings.given, self._eos, self._is_constrained)
+            is_constrained = any(row.constraint for row in rows)
+            ours |= whisper.call_keywords(config, settings.given, self._eos, is_constrained)
             more["force_unique_generate_call"] = True  # which returns start tokens and EOS too
+        if longest >= (settings.rope_switch or longest + 1):
+            # Dynamic RoPE keeps an earlier, longer text's frequencies until it gets a short one.
+            with torch.no_grad():
+                settings.model(input_ids=torch.zeros((1, 1), dtype=torch.long, device=device))
+        ordered = _Processors(one for one in processors if one is not None)
         output = settings.model.generate(
             **{name: _moved(value, device) for name, value in self._inputs.items()},
             **({"tokenizer": self._tokenizer} if settings.needs_tokenizer else {}),
-            **settings.for_generate(_Processors(processors), **ours) | more,
+            **settings.for_generate(ordered, **ours) | more,
         )
         sequences = output["sequences"] if self._top_logprobs else output
-        new = sequences[:, self.session().prompt.shape[1] :]
+        new: list[list[int]] = sequences[:, self.session().prompt.shape[1] :].tolist()
         if self._top_logprobs:
-            self.logprobs = _logprobs(output, new, self._top_logprobs)
-        rows: list[list[int]] = new.tolist()
-        return rows
+            self._add_logprobs(output["logits"], new, output.get("beam_indices"))
+        return new
+
+    def streamed(self, rows: list[list[int]]) -> list[list[int]]:
+        """Inside `generate`: of the tokens so far, those that have any `logprobs` asked for."""
+        if not self._top_logprobs:
+            return rows
+        known = self._add_logprobs(recorded_logits(), rows)
+        return [row[:known] for row in rows]
 
     def session(self) -> GenerateSession:
         """On the thread that runs it."""
@@ -100,76 +180,26 @@ class StockBatch:
             )
         return session
 
-
-def _logprobs(output: Any, new: torch.Tensor, count: int) -> list[list[TokenLogprobs]]:
-    beams, steps = output.get("beam_indices"), []
-    for at, logits in enumerate(output["logits"][: new.shape[1]]):
-        if beams is not None:  # -1 behind the end of a beam
-            logits = logits[beams[:, min(at, beams.shape[1] - 1)].long()]
-        values = logits.log_softmax(-1, dtype=torch.float32)
-        # A pad may lie past the head.
-        tokens = new[:, at, None].to(values.device).clamp(max=values.shape[1] - 1)
-        best = values.topk(min(count, values.shape[1]))
-        steps.append((values.gather(1, tokens)[:, 0], best.indices, best.values))
-    chosen, top_ids, top = (torch.stack(some, 1).tolist() for some in zip(*steps, strict=True))
-    return [list(map(TokenLogprobs, *row)) for row in zip(chosen, top_ids, top, strict=True)]
-
-
-def padded(rows: Sequence[list[int]], pad: int, side: str) -> dict[str, torch.Tensor]:
-    longest = max(map(len, rows))
-    input_ids = torch.full((len(rows), longest), pad)
-    attention_mask = torch.zeros_like(input_ids)
-    for index, row in enumerate(rows):
-        span = slice(longest - len(row), None) if side == "left" else slice(len(row))
-        input_ids[index, span] = torch.tensor(row)
-        attention_mask[index, span] = 1
-    return {"input_ids": input_ids, "attention_mask": attention_mask}
-
-
-def must_stay_together(settings: Settings) -> bool:
-    given = settings.kwargs
-    by_row = any(isinstance(value, torch.Tensor) and value.ndim > 1 for value in given.values())
-    by_row |= any(
-        isinstance(given.get(name), list | tuple | torch.Tensor) for name in _ROW_KEYWORDS
-    )
-    return by_row or any(given.get(name) for name in _BATCH_KEYWORDS)
-
-
-def plan_batches(
-    settings: Settings,
-    rows: Mapping[int, Row],
-    memory: int,
-    most_rows: int | None,
-    keeps_logits: bool = False,
-) -> list[list[int]]:
-    """Rows by number, in order. A batch has one budget, and prompts of like length."""
-    model, config = settings.model, settings.model.config.get_text_config()
-    layers, hidden = getattr(config, "num_hidden_layers", 32), getattr(config, "hidden_size", 4096)
-    token_bytes = (2 * layers + _ACTIVATIONS) * hidden * model.dtype.itemsize
-    copies = max(settings.value("num_beams") or 1, settings.value("num_return_sequences") or 1)
-    width, batches = head_width(model), list[list[int]]()
-    source = getattr(config, "max_source_positions", 0) if settings.speech else 0
-    same_length = padding_shifts_prompts(model)
-
-    def shared(number: int) -> tuple[Any, ...]:
-        row = rows[number]
-        if settings.speech:  # Whisper has one prompt text and one list of suppressed tokens
-            return row.budget, row.ids, row.constraint is None
-        return row.budget, len(row.ids) if same_length else 0
-
-    ordered = sorted(rows, key=lambda number: (shared(number), len(rows[number].ids)))
-    for (budget, *_), alike in groupby(ordered, shared):
-        batches.append([])
-        for row in alike:
-            length = source + len(rows[row].ids) + budget
-            kept = keeps_logits * budget * 4 * width
-            row_bytes = copies * (length * token_bytes + 16 * width + kept)
-            count = len(batches[-1])
-            if count and ((count + 1) * row_bytes > memory or count == most_rows):
-                batches.append([])
-            batches[-1].append(row)
-    return sorted(map(sorted, batches))
+    def _add_logprobs(
+        self, logits: Sequence[Tensor], rows: list[list[int]], beams: Tensor | None = None
+    ) -> int:
+        """Those of the steps that are new. Returns how many steps have them."""
+        self.logprobs = self.logprobs or [[] for _ in rows]
+        start, steps = len(self.logprobs[0]), []
+        new = torch.tensor([row[start:] for row in rows], dtype=torch.long)
+        for at, scores in enumerate(logits[start : len(rows[0])]):
+            if beams is not None:  # -1 after the end of a beam
+                scores = scores[beams[:, min(at, beams.shape[1] - 1)].long()]
+            values = scores.log_softmax(-1, dtype=torch.float32)
+            # A pad may lie past the head.
+            tokens = new[:, at, None].to(values.device).clamp(max=values.shape[1] - 1)
+            best = values.topk(min(self._top_logprobs, values.shape[1]))
+            steps.append((values.gather(1, tokens)[:, 0], best.indices, best.values))
+        columns = (torch.stack(some, 1).tolist() for some in zip(*steps, strict=True))
+        for known, *row in zip(self.logprobs, *columns, strict=True) if steps else ():
+            known += map(TokenLogprobs, *row)
+        return len(self.logprobs[0])
 
 
 def _moved(value: Any, device: torch.device) -> Any:
-    return value.to(device) if isinstance(value, torch.Tensor) else value
+    return value.to(device) if isinstance(value, Tensor) else value

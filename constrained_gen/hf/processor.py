@@ -11,10 +11,10 @@ import torch
 from transformers import LogitsProcessor
 
 from constrained_gen.errors import ConstraintError
-from constrained_gen.grammar import CompiledConstraint, GrammarState
+from constrained_gen.grammar import CompiledConstraint, GrammarState, RowRanking
 from constrained_gen.hf.refusals import refuse_running_drafts
 from constrained_gen.hf.session import GenerateSession, GenerateSessions, to_host
-from constrained_gen.hf.tracker import Tracker
+from constrained_gen.hf.tracker import Tokens, Tracker
 from constrained_gen.masks.apply import apply_mask, host_mask
 from constrained_gen.masks.bits import words
 from constrained_gen.masks.scores import best_allowed
@@ -24,6 +24,7 @@ class ConstraintProcessor(LogitsProcessor):
     """Masks scores by one constraint per prompt. It may be reused, also by several threads."""
 
     supports_continuous_batching = False
+    first_row = 0  # the number that messages give it
 
     def __init__(
         self, constraints: Sequence[CompiledConstraint | None], max_new_tokens: int | None
@@ -53,7 +54,7 @@ class ConstraintProcessor(LogitsProcessor):
             session = self._begin(input_ids, width)
             session.start_token_copy(input_ids)
         mask = host_mask(rows, session.words, scores.device)
-        session.tracker.fill_bitmasks(mask.numpy(), partial(best_allowed, scores))
+        session.tracker.fill_bitmasks(mask.numpy(), self._ranking(input_ids, scores))
         return apply_mask(scores, mask)
 
     # transformers inspects it at every step, which takes as long as making a mask.
@@ -72,12 +73,21 @@ class ConstraintProcessor(LogitsProcessor):
         states: list[GrammarState | None] = []
         for index, constraint in enumerate(self._constraints):
             rows = host[index * repeats : (index + 1) * repeats]
-            limit = self._max_new_tokens
-            states += constraint.new_states(rows, limit, width) if constraint else [None] * repeats
+            new = self._new_states(index, constraint, rows, width) if constraint else None
+            states += new or [None] * repeats
         if len({one.vocabulary.words for one in self._constraints if one}) > 1:
             raise ConstraintError("Build the constraints of one batch from the same tokenizer.")
         size = max((state.bitmask_words for state in states if state), default=words(width))
-        return self._sessions.begin(GenerateSession(host, Tracker(states), width, size))
+        tracker = Tracker(states, self.first_row)
+        return self._sessions.begin(GenerateSession(host, tracker, width, size))
+
+    def _new_states(
+        self, index: int, constraint: CompiledConstraint, prompts: Tokens, width: int
+    ) -> list[GrammarState]:
+        return constraint.new_states(prompts, self._max_new_tokens, width)
+
+    def _ranking(self, input_ids: torch.Tensor, scores: torch.Tensor) -> RowRanking:
+        return partial(best_allowed, scores)
 
 
 def session_of(processor: ConstraintProcessor) -> GenerateSession | None:

@@ -25,7 +25,7 @@ class GenerateSession:
         self.width, self.words = width, words  # of its scores, and of its masks
         self.owner = running_generate()
         self.prompt = prompt
-        self._generated = 0
+        self.generated = 0  # tokens that the rows had at the last step
         self._token_copy: AsyncTokenCopy | None = None
         self._last: torch.Tensor | None = None  # the last `input_ids`, if tokens are copied
 
@@ -45,13 +45,13 @@ class GenerateSession:
             before, self._last = self._last, input_ids
             if (new_tokens := self._token_copy.new_tokens(before, input_ids)) is not None:
                 self.tracker.extend(new_tokens)
-                self._generated += 1
+                self.generated += 1
                 return True
         rows, start = self.prompt.shape
         generated = input_ids.shape[1] - start
         if input_ids.shape[0] != rows or generated < 0:
             return False
-        extends = generated == self._generated + 1
+        extends = generated == self.generated + 1
         # A later call continues only an output that was cut off and is handed back as it is.
         if not (same or extends):
             return False
@@ -61,7 +61,7 @@ class GenerateSession:
             return False
         if not self.tracker.follow(tail[:, start - first :]):
             return False
-        self._generated, self.owner = generated, owner
+        self.generated, self.owner = generated, owner
         return same or not self.tracker.is_finished
 
 

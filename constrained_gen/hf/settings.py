@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
+import transformers
 from transformers import GenerationConfig, GenerationMixin
 
 from constrained_gen.errors import BudgetTooSmall
@@ -15,10 +15,13 @@ from constrained_gen.hf import whisper
 from constrained_gen.hf.adapters import virtual_tokens
 from constrained_gen.hf.refusals import refuse_ensemble, refuse_other_tokenizer, refuse_paged
 from constrained_gen.masks.penalties import take_penalties
+from constrained_gen.models.rope import changes_with_length
 from constrained_gen.vocabulary import head_width
 
-DEFAULT_MAX_NEW_TOKENS = 512
-
+_OPEN_CONTEXT = 32768  # new tokens, for a model that states no context
+_LEAST_UNSCALED = 512  # new tokens, below which dynamic RoPE's extension counts as room
+_IS_V4 = transformers.__version__.startswith("4.")
+_TOP_K = 50  # what transformers 5 takes where no config has one
 _UNSET_MAX_LENGTH = GenerationConfig().max_length
 _POSITION_TABLES = ("wpe", "embed_positions", "position_embeddings")
 _OWN_DRAFTS = ("assistant_early_exit", "use_mtp")
@@ -54,8 +57,7 @@ class Settings:
         refuse_paged(self.value("cache_implementation"))
         refuse_other_tokenizer(kwargs.get("assistant_tokenizer"))
         if kwargs.get("assistant_model") is not None or any(map(self.value, _OWN_DRAFTS)):
-            name = "assistant_ensemble_weight"  # None as a keyword unsets the model's
-            refuse_ensemble(kwargs.get(name, self.value(name)))
+            refuse_ensemble(self.value("assistant_ensemble_weight"))
         for name in _EXTRA_OUTPUTS:
             if kwargs.get(name):
                 raise TypeError(
@@ -65,13 +67,25 @@ class Settings:
 
     def given(self, name: str) -> Any:
         """The caller's value, as a keyword or in `generation_config`; None if there is none."""
-        value = self.kwargs.get(name)
-        return getattr(self.kwargs.get("generation_config"), name, None) if value is None else value
+        return self.kwargs.get(name, getattr(self.kwargs.get("generation_config"), name, None))
 
     def value(self, name: str) -> Any:
-        """The caller's value, or else the model's."""
-        given = self.given(name)
-        return getattr(self.model.generation_config, name, None) if given is None else given
+        """What `generate` would take. A keyword of None unsets the model's value."""
+        if name in self.kwargs:
+            return self.kwargs[name]
+        value = getattr(self._config, name, None)
+        return _TOP_K if name == "top_k" and value is None and not _IS_V4 else value
+
+    @cached_property
+    def _config(self) -> Any:
+        """Releases differ in how a caller's config and the model's combine, so we ask."""
+        given, own = self.kwargs.get("generation_config"), self.model.generation_config
+        prepare = getattr(self.model, "_prepare_generation_config", None)
+        # transformers 4 also takes settings that were changed on `model.config`.
+        if prepare is None or (given is None and not (_IS_V4 and own._from_model_config)):
+            return own if given is None else given
+        options = [self.kwargs.get("use_model_defaults")] if _IS_V4 else []
+        return prepare(given, *options)[0]
 
     @property
     def greedy(self) -> bool:
@@ -115,24 +129,29 @@ class Settings:
         """The tokens that the decoder starts with."""
         return 1 if self.encoder_decoder and not self.speech else prompt_length
 
-    def wanted_tokens(self, prompt_length: int, least: Callable[[], int], thinking: int = 0) -> int:
-        """The budget, before any table of positions. Without one from the caller, it is at least
-        `least()`, and our own default leaves the answer its room after `thinking` tokens."""
+    def given_budget(self, prompt_length: int) -> int | None:
+        """The caller's budget, before any table of positions."""
         used = self.decoder_length(prompt_length)
         if (budget := self.given("max_new_tokens")) is not None:
             return budget  # type: ignore[no-any-return]
-        total = self.kwargs.get("max_length") or _max_length(self.kwargs.get("generation_config"))
-        if total is not None:
-            if total <= used:
-                raise BudgetTooSmall(
-                    f"max_length={total} leaves no room after a prompt of {used} tokens. "
-                    "Pass max_new_tokens instead."
-                )
-            return int(total - used)
-        own = self.model.generation_config
-        left = max((_max_length(own) or 0) - used, 0)
-        default = own.max_new_tokens or left or DEFAULT_MAX_NEW_TOKENS + thinking
-        return max(least(), min(default, self.context - used) if self.context else default)
+        total = self.kwargs.get("max_length", _max_length(self.kwargs.get("generation_config")))
+        if total is not None and total <= used:
+            raise BudgetTooSmall(
+                f"max_length={total} leaves no room after a prompt of {used} tokens. "
+                "Pass max_new_tokens instead."
+            )
+        return total and int(total - used)
+
+    def default_budget(self, prompt_length: int) -> int:
+        """The model's own budget, or else the room of its context. It may be too small."""
+        used, switch = self.decoder_length(prompt_length), self.rope_switch
+        room = self.context - used if self.context else _OPEN_CONTEXT
+        # Only stock `generate` goes past that switch, so a row that might would have to take it.
+        if switch and "dynamic" in map(_kind, self._ropes) and switch - used >= _LEAST_UNSCALED:
+            room = switch - used
+        total = None if "max_length" in self.kwargs else _max_length(self.model.generation_config)
+        own = self.value("max_new_tokens") or max((total or 0) - used, 0)
+        return int(min(own, self.context - used) if own and self.context else own or room)
 
     def room_in_table(self, prompt_length: int) -> int | None:
         """The new tokens that the model's table of positions has room for, if it has a table.
@@ -157,12 +176,35 @@ class Settings:
             length = getattr(config, "max_target_positions", length)
         if not length or length < 0:
             return None
-        rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None)
-        kind = rope and (rope.get("rope_type") or rope.get("type"))
-        if kind in ("dynamic", "linear", "yarn"):  # these are set on top of a config, to extend it
-            base = rope.get("original_max_position_embeddings") or length  # type: ignore[union-attr]
-            length = max(length, base * (rope.get("factor") or 1))  # type: ignore[union-attr]
+        for rope in self._ropes:
+            # Checkpoints with linear scaling state the extended length. The others are also set on
+            # top of a config, to extend it.
+            extends = _kind(rope) in ("dynamic", "yarn")
+            base = rope.get("original_max_position_embeddings") or length * extends
+            if extends or _kind(rope) == "linear":
+                length = max(length, base * (rope.get("factor") or 1))
+                break
         return int(length) - virtual_tokens(self.model)
+
+    @cached_property
+    def rope_switch(self) -> int | None:
+        """The length past which RoPE's frequencies depend on the longest row of a batch."""
+        config, name = self.model.config.get_text_config(), "original_max_position_embeddings"
+        switches = [
+            (_kind(rope) == "longrope" and (rope.get(name) or getattr(config, name, None)))
+            or config.max_position_embeddings
+            for rope in self._ropes
+            if changes_with_length(_kind(rope))
+        ]
+        return min(switches, default=None)
+
+    @cached_property
+    def _ropes(self) -> list[dict[str, Any]]:
+        """The parameters of RoPE, for each kind of layer."""
+        config = self.model.config.get_text_config()
+        rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None)
+        found = [rope, *rope.values()] if isinstance(rope, dict) else []
+        return [one for one in found if isinstance(one, dict)]
 
     @cached_property
     def has_position_table(self) -> bool:
@@ -184,14 +226,19 @@ class Settings:
         kwargs = {**self.kwargs, "logits_processor": logits_processor}
         kwargs.pop("max_length", None)
         ours.setdefault("return_dict_in_generate", False)
-        if kwargs.get("generation_config") is None:
+        # transformers 4 replaces a config's neutral values by the model's.
+        if kwargs.get("generation_config") is None or _IS_V4:
             return kwargs | ours
-        # transformers warns about keywords beside a config.
+        # transformers 5 warns about keywords beside a config.
         kwargs["generation_config"] = copy.deepcopy(kwargs["generation_config"])
         for name, value in ours.items():
             kwargs.pop(name, None)
             setattr(kwargs["generation_config"], name, value)
         return kwargs
+
+
+def _kind(rope: dict[str, Any]) -> Any:
+    return rope.get("rope_type") or rope.get("type")
 
 
 def _max_length(config: Any) -> int | None:

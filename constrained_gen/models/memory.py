@@ -5,6 +5,7 @@ from __future__ import annotations
 import psutil
 import torch
 
+EXPECTED_TOKENS = 512  # of an output, that memory is set aside for until it turns out longer
 _DEFAULT_SHARE = 0.25
 
 

@@ -48,6 +48,10 @@ class BlockPool:
     def held(self) -> int:
         return len(self._holders) - self._first - self.free
 
+    def grow(self, count: int) -> None:
+        self._empty[:0] = range(count - 1, len(self._holders) - 1, -1)
+        self._holders += [0] * (count - len(self._holders))
+
     def allocate(self) -> int:
         if self._empty:
             block = self._empty.pop()
@@ -115,6 +119,10 @@ class BlockManager:
     def held(self) -> int:
         """The blocks and state slots in use."""
         return sum(pool.held for pool in (*self._pools, self._states) if pool)
+
+    def grow(self, blocks: tuple[int, ...]) -> None:
+        for pool, count in zip(self._pools, blocks, strict=True):
+            pool.grow(count)
 
     def expect(self, sequence: Sequence, count: int = 1) -> None:
         """Note a waiting prompt, or with -1 forget it. Snapshots go where prompts part."""

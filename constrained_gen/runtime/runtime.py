@@ -3,15 +3,22 @@
 from __future__ import annotations
 
 import gc
+from bisect import bisect_right
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
 from constrained_gen.errors import ConstraintError
 from constrained_gen.kernels.attention.cache import BLOCK_SIZE, CacheSize, KVCache
-from constrained_gen.models.memory import default_memory, free_memory, is_out_of_memory
+from constrained_gen.models.memory import (
+    EXPECTED_TOKENS,
+    default_memory,
+    free_memory,
+    is_out_of_memory,
+)
 from constrained_gen.runtime import config as sizes
 from constrained_gen.runtime.block_manager import BlockManager
 from constrained_gen.runtime.logprobs import LogprobRecorder, Scorer
@@ -42,7 +49,7 @@ class _Launched(NamedTuple):
 class Runtime:
     """Any thread may call `note_cancelled`. One thread at a time calls the rest.
 
-    `job` is all that it will ever run, if that is known. Then its cache is no larger than needed.
+    `job` is all that it will ever run, if that is known. Then its cache grows with the outputs.
     """
 
     def __init__(
@@ -52,15 +59,17 @@ class Runtime:
         config = replace(runner.config, max_rows=limits.max_rows or runner.config.max_rows)
         tokens = 2**40 if limits.max_memory else config.cache_tokens
         rows, self._keeps_prefixes = config.max_rows, job is None
+        if not any(runner.layout.block_bytes):
+            tokens = config.cache_tokens
+        self._most_tokens = tokens
         if job is not None:
-            lengths = [len(one.tokens) + one.max_new_tokens for one in job]
+            lengths = [len(one.tokens) + min(one.max_new_tokens, EXPECTED_TOKENS) for one in job]
             forks = (fork for one in job[:rows] if one.scoring for fork in one.scoring.branches)
             lengths = sorted([*lengths, *(len(fork.tokens) + BLOCK_SIZE for fork in forks)])[-rows:]
             tokens, rows = min(tokens, sum(lengths)), len(lengths)
         memory = limits.max_memory or default_memory(runner.device)
-        if not any(runner.layout.block_bytes):
-            tokens = min(tokens, config.cache_tokens)
-        size = sizes.cache_size(runner.layout, memory, tokens, rows)
+        self._size_for = partial(sizes.cache_size, runner.layout, memory, rows=rows)
+        self._tokens, size = tokens, self._size_for(tokens)
         with runner.running():
             self.cache = KVCache(runner.layout, size, runner.device)
         self._proposer = self._new_proposer()
@@ -113,6 +122,8 @@ class Runtime:
         if self._has_cancelled:
             self._has_cancelled = False
             scheduler.drop_cancelled()
+        if self._tokens < self._most_tokens:
+            self._grow_if_full()
         before, batch = self._launched, scheduler.schedule(is_idle=self._launched is None)
         self._launched = self._launch(batch) if batch.tokens else None
         if before:
@@ -122,6 +133,13 @@ class Runtime:
         if self._launched and not self._can_overlap():
             before, self._launched = self._launched, None
             self._accept(before)
+
+    def _grow_if_full(self) -> None:
+        if sum(len(one.tokens) for one in self.scheduler.running) > self._tokens:
+            self._tokens = min(2 * self._tokens, self._most_tokens)
+            blocks = tuple(map(max, self._size_for(self._tokens).blocks, self.cache.size.blocks))
+            self.cache.grow(blocks)
+            self.scheduler.blocks.grow(blocks)
 
     def _can_overlap(self) -> bool:
         """Whether it pays to launch the next pass before this one is over."""
@@ -209,11 +227,16 @@ class Runtime:
         if len(scheduler.running) > 1:
             return
         sequence = next(iter(scheduler.running or scheduler.waiting))
-        longest = len(sequence.tokens) + sequence.tokens_left
-        needed, size = sizes.size_for_row(layout, longest), self.cache.size
+        size, length = self.cache.size, len(sequence.tokens)
         room = self._limits.max_memory or size.bytes(layout) + int(
             _LARGEST_SHARE * free_memory(self.runner.device)
         )
+        # Its output may double, as far as there is room. The budget may be the whole context.
+        more = min(sequence.tokens_left, max(length - sequence.prompt_length, EXPECTED_TOKENS))
+        row_size = partial(sizes.size_for_row, layout)
+        lengths = range(length, length + more + 1)
+        fitting = bisect_right(lengths, room, key=lambda count: row_size(count).bytes(layout))
+        needed = row_size(lengths[max(fitting - 1, 0)])
         resized = sizes.resized(layout, size, needed, room)
         if resized not in (None, size):
             sequences = self._restart(scheduler.config, resized)
@@ -222,8 +245,8 @@ class Runtime:
             self.add(sequences)
             return
         error = (
-            f"The row needs up to {needed.bytes(layout):,} bytes of cache for its {longest:,} "
-            f"tokens, and there are {room:,}. Shorten it, or raise max_memory."
+            f"The row needs more than the {room:,} bytes of cache that there are, at {length:,} "
+            "tokens. Shorten it, or raise max_memory."
         )
         if scheduler.running:
             scheduler.finish(sequence, error)

@@ -7,6 +7,7 @@ The noise depends only on a row's seed and position, so no batch, draft or preem
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -14,8 +15,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from constrained_gen.grammar import TokenBitmask
 from constrained_gen.kernels.attention.cache import to_device
+from constrained_gen.kernels.guard.routing import call_on
 from constrained_gen.masks.apply import apply_mask
+from constrained_gen.masks.scores import best_allowed
 from constrained_gen.runtime.cuda_graph import exclusive
 from constrained_gen.runtime.scheduler import Row
 from constrained_gen.runtime.sequence import SamplingParams, Sequence
@@ -34,20 +38,13 @@ class NoiseSource:
     def draw(self, rows: list[Row], like: Tensor) -> Tensor:
         """For each position; ones where the row is greedy."""
         places = [(row.sequence, row.position + at) for row in rows for at in range(row.count)]
-        seeds = [((one.seed or 0) + _ODD * position) % 2**63 for one, position in places]
-        if self._by_kernel:
-            from constrained_gen.kernels.fused.triton_noise import exponential
-
-            noise: Tensor = exponential(to_device(seeds, like.device), like.shape[1])
-        else:
-            noise = like.new_empty(like.shape, dtype=torch.float32)
+        seeds = [one.seed if one.params.temperature else None for one, _ in places]
+        noise = seeded_noise(seeds, [position for _, position in places], like, self._by_kernel)
         for index, (sequence, position) in enumerate(places):
             if not sequence.params.temperature:
                 noise[index] = 1
             elif sequence.seed is None:
                 noise[index] = self._from_global(sequence, position, noise[index])
-            elif not self._by_kernel:
-                noise[index] = _from_seed(seeds[index], noise[index])
         return noise
 
     def _from_global(self, sequence: Sequence, position: int, like: Tensor) -> Tensor:
@@ -61,10 +58,56 @@ class NoiseSource:
         return drawn[position]
 
 
-def _from_seed(seed: int, like: Tensor) -> Tensor:
+def seeded_noise(
+    seeds: Iterable[int | None], positions: list[int], like: Tensor, by_kernel: bool
+) -> Tensor:
+    """For the token after each position. A row without a seed is left for the caller to fill."""
+    mixed = [
+        None if seed is None else (seed + _ODD * position) % 2**63
+        for seed, position in zip(seeds, positions, strict=True)
+    ]
+    if by_kernel:
+        from constrained_gen.kernels.fused.triton_noise import exponential
+
+        on_device = to_device([seed or 0 for seed in mixed], like.device)
+        noise: Tensor = call_on(like.device, exponential, (on_device, like.shape[1]), {})
+        return noise
     # torch's generator for the CPU keeps only 32 bits of a seed, and is slower.
-    draws = np.random.Generator(np.random.SFC64(seed)).standard_exponential(len(like), np.float32)
-    return torch.from_numpy(draws).clamp_(min=1e-10)
+    draws = np.ones(like.shape, np.float32)
+    for row, seed in zip(draws, mixed, strict=True):
+        if seed is not None:
+            np.random.Generator(np.random.SFC64(seed)).standard_exponential(dtype="f", out=row)
+    return torch.from_numpy(draws).clamp_(min=1e-10).to(like.device)
+
+
+def sample(scores: Tensor, noise: Tensor, params: list[SamplingParams]) -> Tensor:
+    """Each row's token; `UNSURE` where the scores leave nothing to sample from."""
+    temperature, top_k, top_p, min_p = _settings(params, scores)
+    scores = scores / temperature
+    if any(one.top_k or one.top_p < 1 or one.min_p for one in params):
+        least = _least_kept(scores, params, top_k, top_p, min_p)
+        scores = scores.masked_fill(scores < least, -torch.inf)
+    for index, one in enumerate(params):
+        for warper in one.warpers:
+            scores[index] = warper(None, scores[index : index + 1])
+    speeds, winners = (scores.softmax(-1) / noise).max(-1)
+    return winners.where(speeds > 0, UNSURE)
+
+
+def likeliest(
+    scores: Tensor,
+    noise: Tensor | None,
+    params: SamplingParams,
+    row: int,
+    bitmask: TokenBitmask,
+    count: int,
+) -> list[int]:
+    """As `best_allowed`, but a single id is the one that the row would sample under `bitmask`."""
+    if count == 1 and noise is not None and params.temperature:
+        masked = apply_mask(scores[row : row + 1], torch.tensor(bitmask[None]))
+        if (pick := int(sample(masked, noise[row : row + 1], [params]))) != UNSURE:
+            return [pick]
+    return best_allowed(scores, row, bitmask, count)
 
 
 class Sampler:
@@ -87,7 +130,7 @@ class Sampler:
             return self._select(places, self.scores)[0].argmax(-1)
         scores, noise = self._select(places, self.scores, self._noise)
         params = self._params_at(places)
-        temperature, top_k, top_p, min_p = self._settings(params)
+        temperature, top_k, top_p, min_p = _settings(params, scores)
         chances = (scores / temperature).softmax(-1)
         winners = (chances / noise).argmax(-1, keepdim=True)
         own = chances.gather(1, winners)
@@ -111,17 +154,13 @@ class Sampler:
             (scores,) = self._select(places, self.scores)
             return (scores if bitmasks is None else apply_mask(scores, bitmasks)).argmax(-1)
         scores, noise = self._select(places, self.scores, self._noise)
-        params = self._params_at(places)
-        temperature, top_k, top_p, min_p = self._settings(params)
-        scores = (scores if bitmasks is None else apply_mask(scores, bitmasks)) / temperature
-        if any(one.top_k or one.top_p < 1 or one.min_p for one in params):
-            least = _least_kept(scores, params, top_k, top_p, min_p)
-            scores = scores.masked_fill(scores < least, -torch.inf)
-        for index, one in enumerate(params):
-            for warper in one.warpers:
-                scores[index] = warper(None, scores[index : index + 1])
-        speeds, winners = (scores.softmax(-1) / noise).max(-1)
-        return winners.where(speeds > 0, UNSURE)
+        scores = scores if bitmasks is None else apply_mask(scores, bitmasks)
+        return sample(scores, noise, self._params_at(places))
+
+    def ranking(self, row: Row, bitmask: TokenBitmask, count: int) -> list[int]:
+        """For the next token that the row takes."""
+        place = row.place + row.taken
+        return likeliest(self.scores, self._noise, row.sequence.params, place, bitmask, count)
 
     def _select(self, places: list[int] | None, *tensors: Tensor) -> tuple[Tensor, ...]:
         if places is None:
@@ -132,14 +171,15 @@ class Sampler:
     def _params_at(self, places: list[int] | None) -> list[SamplingParams]:
         return self._params if places is None else [self._params[place] for place in places]
 
-    def _settings(self, params: list[SamplingParams]) -> tuple[Tensor, ...]:
-        """As columns in float32, which lifts the scores to that type too."""
-        width = self.scores.shape[1]
-        rows = [
-            (one.temperature or 1, one.top_k or width, one.top_p if one.top_p < 1 else 2, one.min_p)
-            for one in params
-        ]
-        return to_device(rows, self.scores.device, torch.float32).split(1, dim=1)  # type: ignore[no-any-return]
+
+def _settings(params: list[SamplingParams], scores: Tensor) -> tuple[Tensor, ...]:
+    """As columns in float32, which lifts the scores to that type too."""
+    width = scores.shape[1]
+    rows = [
+        (one.temperature or 1, one.top_k or width, one.top_p if one.top_p < 1 else 2, one.min_p)
+        for one in params
+    ]
+    return to_device(rows, scores.device, torch.float32).split(1, dim=1)  # type: ignore[no-any-return]
 
 
 def _least_kept(

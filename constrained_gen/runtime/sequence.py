@@ -11,7 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from constrained_gen.grammar import CompiledConstraint, GrammarState, TokenLogprobs
+from constrained_gen.grammar import (
+    CHECK_INTERVAL,
+    CompiledConstraint,
+    GrammarState,
+    TokenLogprobs,
+    repeats,
+)
 from constrained_gen.kernels.attention.cache import SCRATCH
 from constrained_gen.masks.penalties import Penalties
 from constrained_gen.models.vision import EmbeddedPrompt
@@ -73,6 +79,7 @@ class Sequence:
     shared_length: int = 0  # its siblings begin with the same so many tokens
     number: int = 0  # for messages
     top_logprobs: int = 0  # the best tokens to list at each step; 0 records no log-probabilities
+    ends_repetition: bool = False  # whether it ends once it only repeats itself
     cache_salt: bytes = NO_SALT  # it shares prefixes only with sequences that have the same
     on_progress: Callable[[Sequence], None] | None = None  # at the end
     is_streamed: bool = False  # and then after new tokens too
@@ -134,7 +141,9 @@ class Sequence:
     def start(self) -> None:
         """What a row needs only once it runs, so that waiting ones stay small."""
         if self.constraint and self.grammar_state is None:
-            (self.grammar_state,) = self.constraint.new_states([self.tokens], self.max_new_tokens)
+            (self.grammar_state,) = self.constraint.new_states(
+                [self.tokens], self.max_new_tokens, ends_repetition=self.ends_repetition
+            )
         if self.params.repetition_penalty != 1:
             self.distinct = dict.fromkeys(self.tokens)
         if self.params.penalties and self.params.penalties.counts_tokens:
@@ -147,9 +156,13 @@ class Sequence:
             self.distinct.update(dict.fromkeys(tokens))
         if self.counts is not None:
             self.counts.update(tokens)
+        count = len(self.tokens) - self.prompt_length
+        # A constraint closes such a row by itself.
+        is_watched = self.ends_repetition and self.constraint is None
         self.has_ended = (
             tokens[-1] in self.eos
-            or len(self.tokens) == self.prompt_length + self.max_new_tokens
+            or count == self.max_new_tokens
+            or (is_watched and count % CHECK_INTERVAL < len(tokens) and repeats(self.output, count))
             or (self.stop_strings is not None and self.stop_strings.end_in_last(self.tokens))
         )
         return self.has_ended

@@ -17,7 +17,6 @@ from torch import Tensor
 from constrained_gen.errors import ConstraintError
 from constrained_gen.grammar import fill_bitmasks
 from constrained_gen.masks.apply import host_mask
-from constrained_gen.masks.scores import best_allowed
 from constrained_gen.runtime.sampler import UNSURE, NoiseSource, Sampler
 from constrained_gen.runtime.scheduler import Row
 from constrained_gen.runtime.sequence import Sequence
@@ -166,8 +165,7 @@ class DraftVerifier:
         bitmasks = host_mask(len(rows), words, self._device)
 
         def ranking(index: int, bitmask: Any, count: int) -> list[int]:
-            row = rows[index]
-            return best_allowed(self._sampler.scores, row.place + row.taken, bitmask, count)
+            return self._sampler.ranking(rows[index], bitmask, count)
 
         fill_bitmasks(states, bitmasks.numpy(), ranking, [row.sequence.number for row in rows])
         return bitmasks

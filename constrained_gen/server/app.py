@@ -42,7 +42,7 @@ def create_app(
     api_key: str | None = None,
     allowed_hosts: Collection[str] = (),
     tool_format: Literal["hermes", "llama3", "mistral", "json"] | None = None,
-    max_new_tokens: int = limits.NEW_TOKENS,
+    max_new_tokens: int | None = None,
     max_body_bytes: int = limits.BODY_BYTES,
     max_n: int = limits.CHOICES,
     max_requests: int = limits.REQUESTS,
@@ -51,8 +51,8 @@ def create_app(
     """An ASGI app with OpenAI's routes for chat completions. Closing `llm` is left to the caller.
 
     Without `served_model_name`, a request may name any model. `max_new_tokens` is the budget of a
-    request that gives none. Without `api_key`, a request may neither come from a web page nor go
-    to a public domain, apart from those in `allowed_hosts`.
+    request that gives none; by default, that is the room of the context. Without `api_key`, a
+    request may neither come from a web page nor go to a public domain, apart from `allowed_hosts`.
     """
     if not isinstance(llm, LLM):
         raise TypeError(f"create_app() takes a cg.LLM, got {type(llm).__name__}.")
@@ -133,9 +133,9 @@ def create_app(
     return app
 
 
-def _check_positive(**values: float) -> None:
+def _check_positive(**values: float | None) -> None:
     for name, value in values.items():
-        if not 0 < value < math.inf:
+        if value is not None and not 0 < value < math.inf:
             raise ValueError(f"{name} must be a finite number above 0, got {value!r}.")
 
 

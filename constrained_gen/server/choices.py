@@ -32,8 +32,6 @@ class ReplyRules:
     stop: list[str]
     has_format: bool  # whether the content is constrained
     call_start: Any  # from `call_start_pattern`
-    budget: int
-    context: int  # tokens for the prompt and the reply together
 
 
 def call_start_pattern(calling: Calling | None) -> Any:
@@ -136,12 +134,10 @@ class Choice:
         return text, None
 
     def _reason(self, result: Result) -> str:
-        rules, count = self._rules, len(result.token_ids)
-        ran_out = count >= min(rules.budget, rules.context - result.usage.prompt_tokens)
-        if result.error and not count:
+        if result.error and not result.token_ids:
             code = "context_length_exceeded" if "context" in result.error else None
             raise ApiError(result.error, "messages", code)
-        if result.error and not (result.closed_calls or (ran_out and result.finish == "truncated")):
+        if result.error and not result.cut_by:
             raise ApiError(result.error, status=500)
         if result.finish != "complete":
             return "length"

@@ -96,7 +96,7 @@ class ChatService:
         self,
         llm: LLM,
         name: str,
-        max_new_tokens: int,
+        max_new_tokens: int | None,
         compile_seconds: float,
         max_requests: int,
         tool_format: str | None,
@@ -119,14 +119,16 @@ class ChatService:
     async def prepare(self, request: ChatRequest) -> Completion:
         self._check(request)
         options = request.generate_kwargs() | {"cache_salt": request.cache_salt}
-        options["max_new_tokens"] = budget = request.token_limit or self._max_new_tokens
+        limit = request.token_limit or self._max_new_tokens
+        options |= {"max_new_tokens": limit, "max_length": None}  # None unsets the model's
+        budget = limit and min(limit, self._context)
         options["chat_template_kwargs"] = prompts.template_kwargs(request, self._template)
         if prompts.has_images(request):
             messages = await asyncio.to_thread(prompts.messages_of, request)
         else:
             messages = prompts.messages_of(request)
-        constraint = await self.compiler.constraint(request, min(budget, self._context))
-        if constraint and not (request.has_format or request.tools):
+        constraint = await self.compiler.constraint(request, budget)
+        if constraint and budget and not (request.has_format or request.tools):
             # Free text may be cut anywhere, even where no thinking block could be closed.
             constraint = constraint if budget >= constraint.min_tokens else None
 
@@ -141,8 +143,6 @@ class ChatService:
             request.stop,
             request.has_format,
             call_start_pattern(calling) if request.stream or request.stop else None,
-            budget,
-            self._context,
         )
         return Completion(self._name, [Choice(at, rules) for at in range(request.n)], results)
 

@@ -77,7 +77,7 @@ class ConstraintCompiler:
         self._waiting: set[Future[Constraint | ApiError]] = set()
         self._slow_lane = threading.Lock()
 
-    async def constraint(self, request: ChatRequest, budget: int) -> Constraint | None:
+    async def constraint(self, request: ChatRequest, budget: int | None) -> Constraint | None:
         thinking = self._thinking(request, budget)
         if not (request.has_format or request.tools or thinking):
             return None
@@ -101,8 +101,8 @@ class ConstraintCompiler:
             raise ApiError(*found.args)
         return found
 
-    def _thinking(self, request: ChatRequest, budget: int) -> Thinking | None:
-        """Whether the model then thinks is up to its prompt. The answer keeps half the budget."""
+    def _thinking(self, request: ChatRequest, budget: int | None) -> Thinking | None:
+        """Whether the model then thinks is up to its prompt. The answer keeps half of a budget."""
         effort = request.reasoning_effort
         if self._tags is None and effort not in (None, "none"):
             message = "The model's chat template has no tags for thinking. Leave it out."
@@ -112,7 +112,8 @@ class ConstraintCompiler:
             return None
         if effort == "none" or any(switch is False for switch in switches):
             return Thinking(*self._tags, 0)  # the template may have no switch
-        return Thinking(*self._tags, min(_THINKING_TOKENS.get(effort or "", budget), budget // 2))
+        caps = _THINKING_TOKENS.get(effort or ""), budget and budget // 2
+        return Thinking(*self._tags, min((cap for cap in caps if cap is not None), default=None))
 
     def _outcome(self, request: ChatRequest, thinking: Thinking | None) -> Constraint | ApiError:
         try:

@@ -5,7 +5,6 @@ BODY_BYTES = 16_000_000
 CHOICES = 16  # `n`
 REQUESTS = 256  # running or waiting
 COMPILE_SECONDS = 5.0  # of CPU time; the slowest schema in MaskBench takes 4.2
-NEW_TOKENS = 4096  # for a request that names no limit
 
 MESSAGES = 10_000
 STOP_STRINGS = 16

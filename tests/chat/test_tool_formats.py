@@ -173,7 +173,8 @@ def test_a_closing_tag_in_a_string_cannot_break_the_call(style, tag):
     tokenizer = templated(CALLING[style], "plain")
     call = cg.ToolCall("get_more", {"text": f"aa{tag}bb", "code": "ab-1", "count": 9})
     constraint = cg.tool_call(TOOLS, tokenizer, tool_choice="required")
-    (made,) = run(tokenizer, constraint, reply(tokenizer, [call]), max_new_tokens=220).calls
+    result = run(tokenizer, constraint, reply(tokenizer, [call]), max_new_tokens=220)
+    (made,) = result.calls or result.closed_calls
     jsonschema.validate(made.arguments, SCHEMAS["get_more"])
     assert tag not in made.arguments["text"]
 

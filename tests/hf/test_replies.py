@@ -43,7 +43,8 @@ def test_our_generate(mode):
     torch.manual_seed(0)
     for entry in cg.generate(model, tokenizer, prompts, tools, max_new_tokens=budget, **options):
         for result in entry if isinstance(entry, list) else [entry]:
-            found = [(call.name, call.arguments) for call in result.calls]
+            assert (result.finish == "closed") == (not result.calls) == bool(result.error)
+            found = [(call.name, call.arguments) for call in result.calls or result.closed_calls]
             assert found == calls_in(result.text, "llama3") and result.reasoning is not None
 
 

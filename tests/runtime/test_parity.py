@@ -46,7 +46,7 @@ def test_greedy_output_is_that_of_stock_generate(name, family, spare):
     ours, stock = both(
         model, tokenizer, prompts, constraint, max_new_tokens=constraint.min_tokens + spare
     )
-    assert ours == stock and all(result.error is None for result in ours)
+    assert ours == stock and all(one.error is None or one.closed_calls for one in ours)
 
 
 @pytest.mark.usefixtures("drafts")

@@ -122,18 +122,46 @@ def test_cached_tokens(served):
     assert 96 <= second.prompt_tokens_details.cached_tokens < second.prompt_tokens
 
 
-def test_an_output_that_the_budget_closed_parses(served, monkeypatch):
+def test_an_output_that_the_budget_closed_says_so_and_is_valid(served, monkeypatch):
     say(monkeypatch, served.llm.tokenizer, '{"name": "' + "Q" * 99)
     options = {"model": "tiny", "messages": HELLO, "response_format": Person, "seed": 0}
-    (choice,) = served.client.chat.completions.parse(max_tokens=28, **options).choices
-    assert isinstance(choice.message.parsed, Person)
-    assert (choice.finish_reason, choice.closed) == ("stop", True)
-    with served.client.chat.completions.stream(max_tokens=28, **options) as stream:
-        (streamed,) = stream.get_final_completion().choices
-    assert streamed.message.parsed == choice.message.parsed
-    assert served.chunks(response_format=formatted({"type": "object"}))[-1].choices[0].closed
+    with pytest.raises(openai.LengthFinishReasonError) as caught:
+        served.client.chat.completions.parse(max_tokens=28, **options)
+    (choice,) = caught.value.completion.choices
+    assert Person.model_validate_json(choice.message.content).name.startswith("Q")
+    assert (choice.finish_reason, choice.closed) == ("length", True)
+    (last,) = served.chunks(response_format=formatted({"type": "object"}))[-1].choices
+    assert (last.finish_reason, last.closed) == ("length", True)
     # The reply can be sent back as it is.
     assert served.create([*HELLO, choice.message, *HELLO]).choices
+
+
+def test_without_a_limit_a_reply_has_the_context(served, monkeypatch):
+    monkeypatch.setattr(served.llm.model.config, "max_position_embeddings", 8192)
+    monkeypatch.setattr(served.llm.model.generation_config, "max_new_tokens", 5)
+    ids = say(monkeypatch, served.llm.tokenizer, numbers := json.dumps([*range(1000, 1140)]))
+    choice = served.choice(response_format=formatted({"type": "array"}), max_tokens=None)
+    assert (choice.message.content, choice.finish_reason) == (numbers, "stop") and len(ids) > 512
+    say(monkeypatch, served.llm.tokenizer, "Q" * 8000)
+    reply = served.create(max_tokens=None)
+    assert (reply.choices[0].finish_reason, reply.usage.completion_tokens) == ("length", 512)
+
+
+@pytest.mark.parametrize("options", [{}, {"stream": True}, {"stop": "a", "temperature": 0}])
+@pytest.mark.slow
+def test_logprobs_off_the_fast_path(served, options):
+    def scored(one):
+        reply = one.create(logprobs=True, top_logprobs=2, max_tokens=12, **options)
+        parts = [part.choices[0].logprobs for part in (reply if "stream" in options else [reply])]
+        return [entry for part in parts if part for entry in part.content]
+
+    model = toys.tiny_model(served.llm.tokenizer)
+    model.generation_config.no_repeat_ngram_size = 30
+    with serving(served.llm.tokenizer, model) as stock:
+        found, expected = scored(stock), scored(served)
+    assert found and [one.bytes for one in found] == [one.bytes for one in expected]
+    assert [one.logprob for one in found] == pytest.approx([e.logprob for e in expected], abs=1e-3)
+    assert all(len(one.top_logprobs) == 2 for one in found)
 
 
 def test_an_output_that_ends_by_itself_is_not_closed(served, monkeypatch):
@@ -160,7 +188,7 @@ def test_formats(served, body, check):
     choices, chunks = served.create(n=3, extra_body=body).choices, served.chunks(extra_body=body)
     for choice in choices:
         check(choice.message.content)
-        assert choice.finish_reason == "stop"
+        assert choice.finish_reason == ("length" if choice.closed else "stop")
     assert joined(chunks) == choices[0].message.content
 
 

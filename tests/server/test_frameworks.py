@@ -1,4 +1,4 @@
-"""LangChain and pydantic-ai against a server on loopback. Even random weights give objects."""
+"""LangChain and pydantic-ai against a server on loopback."""
 
 import asyncio
 from typing import Literal
@@ -11,6 +11,8 @@ from tests.server.serving import on_loopback, say
 pytestmark = pytest.mark.extended
 
 CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
+ANN = '{"name": "Ann", "age": 31, "moods": []}'
+ANN_AS_CALL = f'<tool_call>\n{{"name": "%s", "arguments": {ANN}}}\n</tool_call>'
 
 
 class Person(pydantic.BaseModel):
@@ -46,7 +48,8 @@ def agent(url, **options):
 
 
 @pytest.mark.parametrize("method", ["json_schema", "function_calling"])
-def test_langchains_structured_output(langchain, method):
+def test_langchains_structured_output(langchain, method, chat_tokenizer, monkeypatch):
+    say(monkeypatch, chat_tokenizer, ANN if method == "json_schema" else ANN_AS_CALL % "Person")
     structured = langchain.with_structured_output(Person, method=method)
     person = structured.invoke("Ann is 31.")
     assert isinstance(person, Person) and list(structured.stream("Ann is 31."))[-1] == person
@@ -70,8 +73,12 @@ def test_langchains_tool_loop(langchain, chat_tokenizer, monkeypatch):
 
 
 @pytest.mark.parametrize("mode", ["ToolOutput", "NativeOutput"])
-def test_pydantic_ais_output(url, mode):
+def test_pydantic_ais_output(url, mode, chat_tokenizer, monkeypatch):
     import pydantic_ai
+
+    say(
+        monkeypatch, chat_tokenizer, ANN if mode == "NativeOutput" else ANN_AS_CALL % "final_result"
+    )
 
     async def both():
         one = agent(url, output_type=getattr(pydantic_ai, mode)(Person), instructions="Extract.")
@@ -91,3 +98,24 @@ def test_pydantic_ais_tool_loop(url, chat_tokenizer, monkeypatch):
 
     say(monkeypatch, chat_tokenizer, CALL)
     assert asyncio.run(agent(url, tools=[weather]).run("Oslo?")).output == "Sunny in Oslo."
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_pydantic_ai_runs_no_call_that_the_budget_closed(url, chat_tokenizer, monkeypatch, streams):
+    from pydantic_ai.exceptions import AgentRunError
+
+    cities = []
+
+    def weather(city: str) -> None:
+        """Today's weather."""
+        cities.append(city)
+
+    async def drain(context, events):
+        async for _ in events:
+            pass
+
+    say(monkeypatch, chat_tokenizer, CALL.replace("Oslo", "Q" * 99), pause=0.003)
+    run = agent(url, tools=[weather]).run("Oslo?", event_stream_handler=drain if streams else None)
+    with pytest.raises(AgentRunError):
+        asyncio.run(run)
+    assert cities == []

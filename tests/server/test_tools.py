@@ -5,6 +5,7 @@ import json
 import jsonschema
 import pytest
 
+import constrained_gen as cg
 from tests.cases import SCHEMA, judge
 from tests.chat.templates import CALLING, CHANNELS, chatml, templated
 from tests.grammar.structural.cases import PARAMETERS, TOOLS
@@ -18,8 +19,8 @@ TWO = f"<tool_call>\n{OSLO}\n</tool_call>\n<tool_call>\n{BARE}\n</tool_call>"
 NAMED = {"type": "function", "function": {"name": "get_weather"}}
 
 
-def calls_of(choice):
-    assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
+def calls_of(choice, reason="tool_calls"):
+    assert (choice.finish_reason, choice.message.content) == (reason, None)
     calls = [(call.function.name, call.function.arguments) for call in choice.message.tool_calls]
     for name, arguments in calls:
         jsonschema.validate(json.loads(arguments), PARAMETERS[name])
@@ -27,7 +28,7 @@ def calls_of(choice):
     return calls
 
 
-def streamed_calls(chunks):
+def streamed_calls(chunks, reason="tool_calls"):
     """Checks that a call's id and name come once, at its start, and its index always."""
     calls = []
     for delta in (one for chunk in chunks for one in chunk.choices[0].delta.tool_calls or ()):
@@ -37,7 +38,7 @@ def streamed_calls(chunks):
         else:
             assert delta.index == len(calls) - 1 and not (delta.id or delta.function.name)
         calls[-1][1] += delta.function.arguments
-    assert chunks[-1].choices[0].finish_reason == "tool_calls"
+    assert chunks[-1].choices[0].finish_reason == reason
     return list(map(tuple, calls))
 
 
@@ -70,8 +71,9 @@ def test_calls_that_the_budget_closes(format):
                 "max_tokens": 90,
                 "seed": seed,
             }
-            chunks = served.chunks(**options)
-            assert calls_of(served.choice(**options)) == streamed_calls(chunks)
+            choice, chunks = served.choice(**options), served.chunks(**options)
+            reason = "length" if choice.closed else "tool_calls"
+            assert calls_of(choice, reason) == streamed_calls(chunks, reason)
             assert joined(chunks) == ""
 
 
@@ -104,9 +106,24 @@ def test_a_reply_without_a_call(served, monkeypatch):
     cut = served.choice(tools=TOOLS)
     assert (cut.finish_reason, cut.closed) == ("length", False)
     closed = served.choice(tools=TOOLS, tool_choice=NAMED, max_tokens=70)
-    assert calls_of(closed)
+    assert calls_of(closed, "length")
 
 
 def test_a_stop_string_leaves_arguments_alone(served, monkeypatch):
     say(monkeypatch, served.llm.tokenizer, TWO)
     assert len(calls_of(served.choice(tools=TOOLS, stop=["\n", "slo"], max_tokens=300))) == 2
+
+
+def test_a_call_that_the_budget_cuts_short_says_so(served, monkeypatch):
+    say(monkeypatch, served.llm.tokenizer, TWO.replace("slo", "slo" + "Q" * 99), pause=0.003)
+    options = {"tools": TOOLS, "max_tokens": 110}
+    choice, chunks = served.choice(**options), served.chunks(**options)
+    assert calls_of(choice, "length") == streamed_calls(chunks, "length") and choice.closed
+    assert "cut short" in choice.message.refusal == joined(chunks, "refusal")
+
+    tools = cg.tool_call(TOOLS, served.llm.tokenizer)
+    *_, streamed = served.llm.stream(HELLO, tools, max_new_tokens=110)
+    for result in (served.llm.generate(HELLO, tools, max_new_tokens=110), streamed):
+        assert (result.finish, result.value, result.calls) == ("closed", None, [])
+        assert "cut short" in result.error and "tool_calls" not in result.message()
+        assert [call.name for call in result.closed_calls] == ["get_weather"]

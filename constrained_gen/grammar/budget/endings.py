@@ -60,6 +60,9 @@ class EndingBudget(Budget):
             put(row, held_next[0], has(whole, held_next[0]))
         self._steps[state.histories[-1]] = Step(endings, held_next, not row.any())
 
+    def ending_tokens(self, state: GrammarState) -> float:
+        return self._cost(self._held(state) if state.tokens else self._output)
+
     def _held(self, state: GrammarState) -> bytes | None:
         """The ending for which the last token was allowed."""
         if not state.tokens:  # the speller does not know how SentencePiece reads a first token

@@ -51,6 +51,12 @@ class ReplyBudget(Budget):
             put(kept, held, True)
         row &= kept
 
+    def ending_tokens(self, state: GrammarState) -> float:
+        matcher = _matcher(state)
+        # A matcher's cost is only an estimate inside a grammar whose endings are searched for.
+        part = self._part(state) if matcher.current.position else None
+        return matcher.cost + (part[0].ending_tokens(part[1]) if part else 0)
+
     def _held_token(self, matcher: ReplyMatcher, room: float) -> int | None:
         """The next of an ending that fits. One found afresh after it might take more tokens."""
         current = matcher.current

@@ -114,6 +114,22 @@ class KVCache:
         ]
         for tensor in self.states:
             tensor[: ZERO_STATE + 1] = 0
+        self._note_addresses()
+
+    def grow(self, blocks: tuple[int, ...]) -> None:
+        """Keeps the contents. One tensor at a time is held twice."""
+        try:
+            for part in (self.keys, self.values):
+                for index in part:
+                    old, slots = part[index], blocks[self.layout.groups[index]] * BLOCK_SIZE
+                    if slots > len(old):
+                        part[index] = old.new_empty((slots, *old.shape[1:]))
+                        part[index][: len(old)] = old
+            self.size = self.size._replace(blocks=blocks)
+        finally:  # memory may run out on the way
+            self._note_addresses()
+
+    def _note_addresses(self) -> None:
         sources = [spec.source for spec in self.layout.attention]
         tensors = [part[index] for index in sources for part in (self.keys, self.values)]
         self.addresses = [one.data_ptr() for one in (*tensors, *self.states)]
@@ -121,7 +137,7 @@ class KVCache:
     def copy_blocks(self, group: int, copies: Copies) -> None:
         own = (index for index in self.keys if self.layout.groups[index] == group)
         tensors = [part[index] for index in own for part in (self.keys, self.values)]
-        self._copy([one.view(self.size.blocks[group], -1) for one in tensors], copies)
+        self._copy([one.view(len(one) // BLOCK_SIZE, -1) for one in tensors], copies)
 
     def copy_states(self, copies: Copies) -> None:
         self._copy(self.states, copies)
