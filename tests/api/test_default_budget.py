@@ -141,10 +141,11 @@ def test_a_short_output_takes_a_small_cache(tokenizer, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.slow
-def test_the_cache_grows_with_the_outputs(tokenizer, kind, monkeypatch, passes):
+def test_the_cache_grows_with_the_outputs(tokenizer, kind, device, monkeypatch, passes):
     monkeypatch.setattr("constrained_gen.runtime.runtime.EXPECTED_TOKENS", 4)
-    model, prompts = model_of_kind(kind, tokenizer), [text(n, 9 + n) for n in range(3)]
+    model, prompts = model_of_kind(kind, tokenizer).to(device), [text(n, 9 + n) for n in range(3)]
     options = {"max_new_tokens": 120, "logit_bias": {tokenizer.eos_token_id: -99}}
     expected = one_by_one(model, tokenizer, prompts, None, **options)
     cg.generate(model, tokenizer, "a", bool)

@@ -43,9 +43,10 @@ OURS = {
 
 
 @functools.cache
-def model_named(name):
+def model_named(name, device):
     family, options = MODELS[name]
-    return family_model(family, tagged("special", "byte_level"), **copy.deepcopy(options))
+    tokenizer = tagged("special", "byte_level")
+    return family_model(family, tokenizer, **copy.deepcopy(options)).to(device)
 
 
 def some(chance, choices, share):
@@ -71,9 +72,9 @@ def assert_same(found, expected):
         assert ours.confidence == close(theirs.confidence)
 
 
-def check_case(seed, monkeypatch):
+def check_case(seed, monkeypatch, device="cpu"):
     chance, tokenizer = random.Random(seed), tagged("special", "byte_level")
-    model = model_named(chance.choice(list(MODELS)))
+    model = model_named(chance.choice(list(MODELS)), device)
     own = copy.deepcopy(model.generation_config)
     vars(own).update(some(chance, SAMPLING | EITHER, 0.3), do_sample=chance.random() < 0.5)
     monkeypatch.setattr(model, "generation_config", own)
@@ -114,6 +115,12 @@ def test_random_options_and_batches(seed, monkeypatch):
 @pytest.mark.parametrize("seed", range(12, 60))
 def test_more_random_options_and_batches(seed, monkeypatch):
     check_case(seed, monkeypatch)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(20))
+def test_random_options_and_batches_on_a_gpu(seed, monkeypatch):
+    check_case(seed, monkeypatch, "cuda")
 
 
 @pytest.mark.parametrize(("name", "own"), [("top_k", 1), ("repetition_penalty", 3.0)])
