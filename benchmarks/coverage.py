@@ -69,8 +69,8 @@ def xgrammar(tokenizer):
 
 
 ENGINES = {
-    "declared": ours("declared"),
     "any": ours("any"),
+    "declared": ours("declared"),
     "llguidance": llguidance,
     "xgrammar": xgrammar,
 }

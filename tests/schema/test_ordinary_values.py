@@ -20,6 +20,8 @@ from benchmarks.harness.judge import fault
 from benchmarks.harness.walks import STRATEGIES, Walker
 from constrained_gen.schema.python import members
 from constrained_gen.schema.regular import charsets, dialects
+from tests.chat.templates import CALLING, templated
+from tests.chat.test_tool_formats import reply
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
 UTC, DELHI = dt.timezone.utc, dt.timezone(dt.timedelta(hours=5, minutes=30))
@@ -217,6 +219,26 @@ def test_a_key_stays_possible_until_its_object_closes(tokenizer, count, is_open)
         twice = f'{{"in": {{"{keys[-1]}": 1, "k1": 1, "{key}": 1}}}}'
         assert not constraint.accepts(twice) and not can_write(constraint, tokenizer, twice)
     assert not can_write(constraint, tokenizer, spelt({"in": {keys[-1]: 1}}))
+
+
+@pytest.mark.parametrize("style", CALLING)
+def test_so_does_an_argument_in_every_format(style):
+    def greet(age: int = 0, tags: frozenset[str] = frozenset(), *, name: str): ...
+
+    tokenizer, given = templated(CALLING[style]), {"name": "José", "tags": ["é", "è"], "age": 41}
+    (call,) = cg.tool_call([greet], tokenizer).parse(
+        reply(tokenizer, [cg.ToolCall("greet", given)])
+    )
+    assert call.arguments == given | {"tags": {"é", "è"}}
+
+
+def test_a_parsers_own_order_holds_unless_another_is_given(tokenizer):
+    lmfe = pytest.importorskip("lmformatenforcer")
+    schema = {"type": "object", "properties": {"a": INTEGER, "b": INTEGER}}
+    config = lmfe.CharacterLevelParserConfig(force_json_field_order=True)
+    parser, backwards = lmfe.JsonSchemaParser(schema, config=config), '{"b": 1, "a": 2}'
+    assert not cg.json_schema(parser, tokenizer).accepts(backwards)
+    assert cg.json_schema(parser, tokenizer, key_order="any").accepts(backwards)
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,8 @@ from constrained_gen.schema.algebra.shapes import (
     meet,
 )
 
-_WAYS = 256  # shapes kept for one value while choices are settled; more would slow every mask
+_WAYS = 64  # shapes kept for one value while choices are settled; more would slow every mask
+_SPARE_WAYS = 256  # for the objects of a whole schema that need more
 _CHOOSING = ("oneOf", "not", "if", "dependencies", "dependentRequired", "dependentSchemas", "$ref")
 _ROUNDS = 2000
 _PROOF_DEPTH = 4
@@ -36,13 +37,16 @@ class Solver:
     def __init__(self, document: Document):
         self.document = document
         self._expanded: dict[tuple[Subschema, Mode], list[Shape]] = {}
+        self._solved: dict[Demand, list[Shape]] = {}
         self._empty: dict[tuple[Demand, int], bool] = {}
-        self._work = 0
+        self._work, self._spare = 0, _SPARE_WAYS
 
     def solve(self, wanted: Demand) -> list[Shape]:
-        start = [shape for shape in self._shapes(wanted) if not self._is_empty(shape, 0)]
-        ways = max(8, _WAYS // max(1, sum(isinstance(shape, Object) for shape in start)))
-        return [done for shape in start for done in self._settle(shape, ways, wanted)]
+        if wanted not in self._solved:
+            start = [shape for shape in self._shapes(wanted) if not self._is_empty(shape, 0)]
+            ways = max(8, _WAYS // max(1, sum(isinstance(shape, Object) for shape in start)))
+            self._solved[wanted] = [one for s in start for one in self._settle(s, ways, wanted)]
+        return self._solved[wanted]
 
     def expand(self, subschema: Subschema, mode: Mode) -> list[Shape]:
         if subschema is TRUE or subschema is FALSE:
@@ -138,25 +142,36 @@ class Solver:
         return any(self._avoids(shape, subschema) for subschema in misses)
 
     def _settle(self, start: Shape, ways: int, wanted: Demand) -> list[Shape]:
+        done, is_whole = self._choose(start, ways)
+        if not is_whole and self._spare and isinstance(start, Object):
+            # More ways are worth their cost only if they are all.
+            more, is_whole = self._choose(start, ways + self._spare, may_cut=False)
+            self._spare = max(0, self._spare + ways - len(more)) if is_whole else 0
+            done = more if is_whole else done
+        if not is_whole:
+            subschema = wanted[0][0]
+            name = next((name for name in _CHOOSING if name in subschema.contents), "allOf")
+            text = f"only {ways} combinations of its alternatives are kept"
+            self.document.note("narrowed", subschema, name, text)
+            self.document.warn(subschema, name, f"allows less than it says: {text}")
+            self.document.dropped = self.document.dropped or (subschema, name, text)
+        return done
+
+    def _choose(self, start: Shape, ways: int, may_cut: bool = True) -> tuple[list[Shape], bool]:
+        """Up to `ways` shapes with nothing pending, and whether they are all."""
         done: list[Shape] = []
-        live = [start]
+        live, is_whole = [start], True
         for _ in range(_ROUNDS):
             settled = [shape for shape in live if not _unsettled(shape)]
             done += settled
             live = [part for shape in live if shape not in settled for part in self._split(shape)]
-            if not live:
-                return done
-            if len(done) + len(live) > ways:
+            if live and len(done) + len(live) > ways:
                 # Keep those that are nearly settled, and that force the fewest keys.
                 live.sort(key=_burden)
-                live = live[: max(0, ways - len(done))]
-                subschema = wanted[0][0]
-                name = next((name for name in _CHOOSING if name in subschema.contents), "allOf")
-                text = f"only {ways} combinations of its alternatives are kept"
-                self.document.note("narrowed", subschema, name, text)
-                self.document.warn(subschema, name, f"allows less than it says: {text}")
-                self.document.dropped = self.document.dropped or (subschema, name, text)
-        return done
+                live, is_whole = live[: max(0, ways - len(done)) * may_cut], False
+            if not live:
+                break
+        return done, is_whole
 
     def _split(self, shape: Shape) -> list[Shape]:
         if shape.pending:

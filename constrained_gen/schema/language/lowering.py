@@ -38,7 +38,6 @@ from constrained_gen.schema.regular.patterns import SchemaPattern
 from constrained_gen.schema.regular.shortest import is_empty, shortest
 from constrained_gen.schema.regular.stretches import QuoteRule
 from constrained_gen.schema.regular.terms import (
-    ANY_CHAR,
     ANY_TEXT,
     NOTHING,
     Alt,
@@ -52,7 +51,6 @@ from constrained_gen.schema.regular.terms import (
     both,
     literal,
     negate,
-    repeat,
     shared,
     words,
 )
@@ -313,8 +311,9 @@ def _is_intersection(term: Term) -> bool:
 
 
 def _has_many(term: Term) -> bool:
-    """Whether it matches texts longer than any key that a model would write."""
-    return shortest(both(term, repeat(ANY_CHAR, 200))) is not None
+    """Whether a match can be drawn out at its start or its end, which gives very many."""
+    text, runs = shortest(term), (char * 64 for char in (b"a", b"0", b"A"))
+    return text is not None and any(term.matches(text + r) or term.matches(r + text) for r in runs)
 
 
 def _endless(term: Term) -> bool:

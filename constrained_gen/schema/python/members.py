@@ -61,7 +61,7 @@ def validator_of(adapter: TypeAdapter[Any]) -> Any:
             raise refusal("Literal", f"{reason}; {remedy}")
         if not _CAN_REBUILD and "__pydantic_validator__" in vars(node["cls"]):
             reason = f"this pydantic does not read {found[0]} from JSON inside a model"
-            raise refusal("Literal", f"{reason}; upgrade it, or {remedy}")
+            raise refusal("Literal", f"{reason}; upgrade it to 2.13, or {remedy}")
     options: dict[str, Any] = {"_use_prebuilt": False} if _CAN_REBUILD else {}
     return SchemaValidator(schema, **options)
 

@@ -39,18 +39,26 @@ def within(rule: Mapping[str, str], now: str) -> str:
         bounds["lt now" if is_past else "gt now"] = moment + _LEEWAY * (not is_past)
     clocks = {name: bound.replace(tzinfo=None) - _ORIGIN for name, bound in bounds.items()}
     if is_date:
-        return f"^{_days(*_ends(clocks, _DAY))}$"
+        return _whole([_days(*_ends(clocks, _DAY))])
     offsets = {name: offset for name in bounds if (offset := bounds[name].utcoffset()) is not None}
     # These days are within the bounds at any offset, so only those around them depend on it.
     inward = {name: at + _DAY * (2 if name[0] == "g" else -3) for name, at in clocks.items()}
     sure = _ends(inward, _DAY)
-    ways = [_days(*sure) + ".*", _times(clocks, sure) + ("" if offsets else "([Zz+-].*)?")]
+    ways = [
+        _days(*sure) + "[0-9TtZz:.+-]*",
+        _times(clocks, sure) + ("" if offsets else "([Zz+-][0-9:]*)?"),
+    ]
     for minutes in _OFFSETS if offsets else ():
         shift = dt.timedelta(minutes=minutes)
         local = clocks | {name: clocks[name] - offset + shift for name, offset in offsets.items()}
         zone = f"[{'-' if minutes < 0 else '+'}]{abs(minutes) // 60:02}:{abs(minutes) % 60:02}"
         ways.append(_times(local, sure) + (zone if minutes else "([Zz]|[+-]00:00)"))
-    return f"^({'|'.join(ways)})$"
+    return _whole(ways)
+
+
+def _whole(ways: list[str]) -> str:
+    # A class of all characters would bring all their escapes along.
+    return f"^({'|'.join(ways)})$".replace(".{", "[0-9:-]{")
 
 
 def _times(clocks: Clocks, sure: tuple[dt.timedelta, dt.timedelta]) -> str:

@@ -22,8 +22,7 @@ def finite(language: Language, spec: JsonSpec) -> Language:
     """The language without what a schema allows only by its silence, such as undeclared keys."""
     free = _free_form(language.nodes)
     for node in language.nodes:
-        kept_options = [one for one in node.options if not _needs_any_value(one, free)]
-        node.options = kept_options or node.options
+        node.options = [one for one in node.options if not _needs_any_value(one, free)]
         if _is_untyped(node):
             # `properties` without a `type` says nothing of arrays, nor `items` of objects.
             shaped = [o for o in node.options if isinstance(o, Term) or set(o.children()) - free]
@@ -36,7 +35,7 @@ def finite(language: Language, spec: JsonSpec) -> Language:
                 if kept or rule.members:
                     rule.extras = kept
     narrowed = language.edited()
-    if not narrowed.nests_freely:
+    if narrowed.root.text and not narrowed.nests_freely:
         return narrowed
     schema = json.loads(spec.schema)
     blamed = (
