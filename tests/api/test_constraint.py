@@ -87,7 +87,7 @@ def test_bad_input(tokenizer, build, error, words):
 
 def test_an_engine_failure_in_mid_run_raises(tokenizer, monkeypatch):
     monkeypatch.setattr(llguidance, "_LIMITS", LLParserLimits(max_items_in_row=30))
-    constraint = cg.lark('%llguidance {}\nstart: part\npart: part part | "a"', tokenizer)
+    constraint = cg.lark('%llguidance {}\nstart: part\npart: "a" part | "a"', tokenizer)
     letters = tokenizer.encode("a", add_special_tokens=False) * 60
     with pytest.raises(cg.ConstraintError, match="llguidance failed after"):
         toys.allowed_after(constraint.logits_processor(), letters, len(tokenizer))

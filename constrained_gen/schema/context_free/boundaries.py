@@ -65,11 +65,11 @@ def without_dead_ends(rules: Rules) -> Rules:
     owners = (one.symbol for one in rules.productions if terminal in one.body)
     empty = [Production(symbol, ()) for symbol in owners] if rules.term(terminal).nullable else []
     others = [one for one in rules.productions if one not in empty]
-    kept = Boundaries(Rules(others, rules.terminals, rules.ignored)).productive()
+    kept = Boundaries(rules.with_productions(others)).productive()
     if all(one.symbol != START for one in kept):
         raise ConstraintError(fault)
     warnings.warn(f"{fault} Until then, only the other alternatives can end.", stacklevel=2)
-    return Rules(kept + empty, rules.terminals, rules.ignored)
+    return rules.with_productions(kept + empty)
 
 
 class Boundaries:

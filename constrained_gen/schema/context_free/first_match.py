@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from constrained_gen.schema.context_free.longest_match import LongestMatch, longest_match
 from constrained_gen.schema.regular import charsets, dialects
 from constrained_gen.schema.regular.charsets import EVERY, Ranges
 from constrained_gen.schema.regular.patterns import PatternError
@@ -158,7 +159,7 @@ class FirstMatch(Term):
 
 def longer_matches(term: Term) -> Term:
     """What must not follow, if a terminal ends in this state."""
-    return term.longer if isinstance(term, FirstMatch) else NOTHING
+    return term.longer if isinstance(term, FirstMatch | LongestMatch) else NOTHING
 
 
 def hidden_match(term: Term) -> str | None:
@@ -203,6 +204,8 @@ def within(term: Term, length: int) -> Term:
         found = term
         if isinstance(term, FirstMatch):
             found = term.within(length)
+        elif isinstance(term, LongestMatch):
+            found = longest_match((one, within(part, length)) for one, part in term.entries)
         elif isinstance(term, Repeat) and (counts := _counts(term.low, term.high, length)):
             found = repeat(term.parts[0], *counts)
         elif isinstance(term, Cat | Alt):

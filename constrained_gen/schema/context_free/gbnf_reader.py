@@ -17,6 +17,7 @@ from constrained_gen.errors import ConstraintError
 from constrained_gen.schema import limits
 from constrained_gen.schema.context_free.rules import START, RuleBuilder, Rules, Symbol
 from constrained_gen.schema.regular import charsets, terms
+from constrained_gen.schema.regular.shortest import is_prefix_free
 from constrained_gen.schema.regular.terms import Term
 
 _PIECE = re.compile(
@@ -32,8 +33,8 @@ _PIECE = re.compile(
 _CHAR = re.compile(r"\\(?:x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|.)|.", re.DOTALL)
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", **{char: char for char in '\\"[]-'}}
 _TIMES = {"?": (0, 1), "*": (0, None), "+": (1, None)}
-# In one terminal: levels, parts in a row, and optional parts in a row.
-_DEEPEST, _LONGEST, _OPTIONAL = 40, 200, 8
+# In one terminal: levels, parts in a row, optional parts in a row, and an inner repeat's count.
+_DEEPEST, _LONGEST, _OPTIONAL, _COUNTED = 40, 200, 8, 8
 
 
 class _Choice(NamedTuple):
@@ -161,7 +162,7 @@ class _Parser:
 
 class _Lowering:
     def __init__(self, rules: dict[str, _Choice]):
-        self._rules, self._builder = rules, RuleBuilder()
+        self._rules, self._builder = rules, RuleBuilder("root")
         self._regular: dict[int, tuple[Term, int] | None] = {}  # by id: a term, and its depth
         self._by_name: dict[str, tuple[Term, int] | None] = {}
         self._symbols, self._queue = {"root": START}, ["root"]
@@ -175,6 +176,7 @@ class _Lowering:
                 self._by_name[name] = self._term(self._rules[name])
             order.done(*ready)
         for name in self._queue:
+            self._builder.rule = name
             self._builder.define(self._symbols[name], [self._body(self._rules[name], name)])
         return self._builder.rules()
 
@@ -200,7 +202,12 @@ class _Lowering:
             if len(sequence.parts) > _LONGEST or optional > _OPTIONAL:
                 return None
         term = terms.alt(*sequences)
-        return terms.repeat(term, node.low, node.high) if isinstance(node, _Repeat) else term, depth
+        if not isinstance(node, _Repeat):
+            return term, depth
+        # A term keeps every count that the text may have reached, and the parser only the best.
+        if (count := node.high or node.low) > 1 and not is_prefix_free(term):
+            return None
+        return terms.repeat(term, node.low, node.high), _DEEPEST if count > _COUNTED else depth
 
     def _body(self, node: _Node, rule: str) -> list[Symbol]:
         builder = self._builder
@@ -213,7 +220,7 @@ class _Lowering:
             return builder.choice([list(itertools.chain(*way)) for way in bodies])
         assert isinstance(node, str)
         if node not in self._symbols:
-            self._symbols[node] = builder.nonterminal()
+            self._symbols[node] = builder.nonterminal(node)
             self._queue.append(node)
         return [self._symbols[node]]
 

@@ -33,19 +33,19 @@ def read_lark(text: str) -> Rules | None:
         return None
     try:
         grammar, _ = load_grammar(text, "<string>", [], False)  # type: ignore[no-untyped-call]
-        return _Reader(grammar).read()
+        return LarkReader(grammar).read()
     except (LarkError, PatternError, OSError, KeyError, RecursionError, UnicodeError, re.error):
         return None
 
 
-class _Reader:
+class LarkReader:
     """Lark's own BNF has a production for each choice of optional parts, so this makes its own."""
 
     def __init__(self, grammar: Any):
         self._ignored = grammar.ignore
         self._rule_trees = {str(name): (names, tree) for name, names, tree, _ in grammar.rule_defs}
         self._terminal_trees = {str(name): tree for name, (tree, _) in grammar.term_defs if tree}
-        self._builder, self._regexes = RuleBuilder(), RegexReader()
+        self._builder, self._regexes = RuleBuilder("start"), RegexReader()
         self._terms: dict[str, Term] = {}
         self._named: dict[str, Term] = {}
         self._symbols: dict[tuple[Any, ...], Symbol] = {("start",): START}
@@ -53,12 +53,16 @@ class _Reader:
 
     def read(self) -> Rules:
         for key in self._queue:
+            self._builder.rule = key[0]
             names, tree = self._rule_trees[key[0]]
             arguments = dict(zip(names, key[1:], strict=False))
             ways = [self._body(way, arguments) for way in tree.children]
             self._builder.define(self._symbols[key], ways)
         for name in self._ignored:
             self._builder.ignore(name, self._terminal(name))
+        return self._finish()
+
+    def _finish(self) -> Rules:
         rules = without_dead_ends(self._builder.rules())
         for regex, term in self._terms.items():
             if (text := hidden_match(term)) is not None:
@@ -93,17 +97,20 @@ class _Reader:
             return self._rule(str(first.name), *given)
         body = self._body(first, arguments)
         if tree.data == "expr":
-            low, high = _TIMES.get(others[0]) or (int(others[1]), int(others[-1]))
+            low, high = self._times(others)
             if high is not None and not 0 <= low <= high:
                 raise ConstraintError(f"The grammar has the empty range ~{low}..{high}.")
             return builder.repeat(body, low, high)
         return builder.repeat(body, 0, 1) if tree.data == "maybe" else body
 
+    def _times(self, marks: list[Any]) -> tuple[int, int | None]:
+        return _TIMES.get(marks[0]) or (int(marks[1]), int(marks[-1]))
+
     def _rule(self, *key: Any) -> list[Symbol]:
         if key not in self._symbols:
             if len(self._symbols) > len(self._rule_trees) + _MOST_TEMPLATES:
                 raise ConstraintError("The grammar's templates expand without end. Use rules.")
-            self._symbols[key] = self._builder.nonterminal()
+            self._symbols[key] = self._builder.nonterminal(key[0])
             self._queue.append(key)
         return [self._symbols[key]]
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from constrained_gen.errors import ConstraintError
 from constrained_gen.schema.regular.shortest import shortest
-from constrained_gen.schema.regular.terms import Term
+from constrained_gen.schema.regular.terms import Term, alt
 
 Symbol = int  # a nonterminal from 0 up, or `~index` for a terminal
 START = 0
@@ -22,6 +22,11 @@ class Terminal(NamedTuple):
     term: Term  # an empty match does not count: the rules say where the terminal is optional
 
 
+class Nonterminal(NamedTuple):
+    rule: str  # the name of the rule in which it was written
+    repeat: Symbol | None = None  # for up to n of a counted repeat: that for 1, which is lower
+
+
 class Production(NamedTuple):
     symbol: Symbol
     body: tuple[Symbol, ...]
@@ -30,16 +35,19 @@ class Production(NamedTuple):
 class RuleBuilder:
     """Turns groups and repeats into productions."""
 
-    def __init__(self) -> None:
+    def __init__(self, start: str) -> None:
+        self.rule = start  # the one that is being read
+        self.nonterminals = [Nonterminal(start)]
         self.terminals: list[Terminal] = []
         self.productions: list[Production] = []
         self.ignored: list[Symbol] = []
-        self.count, self._size = START + 1, 0
+        self.joint: Symbol | None = None
+        self._size = 0
         self._symbols: dict[Term, Symbol] = {}
 
-    def nonterminal(self) -> Symbol:
-        self.count += 1
-        return self.count - 1
+    def nonterminal(self, rule: str | None = None, repeat: Symbol | None = None) -> Symbol:
+        self.nonterminals.append(Nonterminal(rule or self.rule, repeat))
+        return len(self.nonterminals) - 1
 
     def define(self, symbol: Symbol, ways: Sequence[Sequence[Symbol]]) -> Symbol:
         self._grow(sum(1 + len(way) for way in ways))
@@ -53,7 +61,7 @@ class RuleBuilder:
         self._grow(len(body) * low)
         if high is None:
             loop = self.nonterminal()
-            return [*body * low, self.define(loop, [[], [loop, *body]])]
+            return [*body * (low - 1), self.define(loop, [body if low else [], [loop, *body]])]
         return body * low + self._up_to(body, high - low)
 
     def _up_to(self, body: list[Symbol], times: int) -> list[Symbol]:
@@ -62,8 +70,9 @@ class RuleBuilder:
             odd = self._up_to([pair], (times - 1) // 2) + self._up_to(body, 1)
             return odd if times % 2 else self.choice([[], body + odd])
         rest: list[Symbol] = []
+        first = len(self.nonterminals) if times > 1 else None
         for _ in range(times):
-            rest = self.choice([[], body + rest])
+            rest = [self.define(self.nonterminal(repeat=first), [[], body + rest])]
         return rest
 
     def terminal(self, name: str, term: Term) -> list[Symbol]:
@@ -78,8 +87,14 @@ class RuleBuilder:
         self.terminals.append(Terminal(name, term))
         self.ignored.append(~(len(self.terminals) - 1))
 
+    def join_terminals(self) -> None:
+        """From then on they are read side by side, as one `LongestMatch` at each point."""
+        self.terminals.append(Terminal("", alt(*(term for _, term in self.terminals))))
+        self.joint = ~(len(self.terminals) - 1)
+
     def rules(self) -> Rules:
-        return Rules(self.productions, self.terminals, self.ignored)
+        nonterminals = [*self.nonterminals, self.nonterminals[START]]
+        return Rules(self.productions, nonterminals, self.terminals, self.ignored, self.joint)
 
     def _grow(self, size: int) -> None:
         self._size += size
@@ -91,12 +106,21 @@ class RuleBuilder:
 
 
 class Rules:
-    """An item is a production with a dot in it. The items of a production are consecutive."""
+    """An item is a production with a dot in it. The items of a production are consecutive.
+
+    Item 0 expects the start symbol, for the last nonterminal, which has no other use.
+    """
 
     def __init__(
-        self, productions: list[Production], terminals: list[Terminal], ignored: list[Symbol]
+        self,
+        productions: list[Production],
+        nonterminals: list[Nonterminal],
+        terminals: list[Terminal],
+        ignored: list[Symbol],
+        joint: Symbol | None,
     ):
-        self.terminals, self.ignored = terminals, ignored
+        self.nonterminals, self.terminals, self.ignored = nonterminals, terminals, ignored
+        self.joint = joint  # the terminal that stands for all, if they are read side by side
         self.length: dict[Symbol, int] = {}  # of its shortest text, for those that have any
         self.shortest_body: dict[Symbol, tuple[Symbol, ...]] = {}
         self._measure(productions)
@@ -111,7 +135,7 @@ class Rules:
         self.defined: list[Symbol] = []  # by item: the symbol that its production is for
         self.remaining: list[int] = []  # by item: the length of the shortest text after the dot
         self.first_items: dict[Symbol, list[int]] = defaultdict(list)
-        for symbol, body in self.productions:
+        for symbol, body in [(len(nonterminals) - 1, (START,)), *self.productions]:
             self.first_items[symbol].append(len(self.expected))
             self.expected += [*body, None]
             self.defined += [symbol] * (len(body) + 1)
@@ -119,14 +143,46 @@ class Rules:
             for part in reversed(body):
                 lengths.append(lengths[-1] + self.length[part])
             self.remaining += reversed(lengths)
+        # By item of a counted repeat: what it shares with the same item of the other counts.
+        self.repeats = {
+            item: (repeat, item - self.first_items[symbol][0])
+            for item, symbol in enumerate(self.defined)
+            if (repeat := nonterminals[symbol].repeat)
+        }
         self.first = self._first_sets()
         self.follow = self._follow_sets()
+
+    def with_productions(self, productions: list[Production]) -> Rules:
+        return Rules(productions, self.nonterminals, self.terminals, self.ignored, self.joint)
 
     def term(self, terminal: Symbol) -> Term:
         return self.terminals[~terminal].term
 
     def is_nullable(self, symbol: Symbol) -> bool:
         return self.length[symbol] == 0
+
+    def through_nullables(self, item: int) -> Iterator[tuple[int, Symbol]]:
+        """The item and those that empty symbols lead to, each with what it expects."""
+        while (symbol := self.expected[item]) is not None:
+            yield item, symbol
+            if self.length[symbol]:
+                return
+            item += 1
+
+    def beginnings(self, symbol: Symbol) -> Iterator[tuple[int, Symbol]]:
+        """As `through_nullables`, from the start of each production of the symbol."""
+        for first in self.first_items[symbol]:
+            yield from self.through_nullables(first)
+
+    def unwrapped(self, symbol: Symbol) -> Symbol:
+        """The innermost nonterminal with the same texts, the empty one aside. It must have some."""
+        while len(firsts := self.first_items[symbol]) <= 2:
+            item, *others = (first for first in firsts if self.expected[first] is not None)
+            inner = self.expected[item]
+            if others or inner is None or inner < 0 or self.expected[item + 1] is not None:
+                break
+            symbol = inner
+        return symbol
 
     def firsts_by_dot(self, body: Sequence[Symbol]) -> list[tuple[int, bool]]:
         """For each place in `body`: the terminals that may come next, and whether it may end."""

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import threading
+from collections.abc import Callable
+from typing import TypeVar
 
+from constrained_gen.errors import ConstraintError
 from constrained_gen.grammar.backends.base import Grammar, Matcher, TokenBitmask
 from constrained_gen.grammar.backends.earley.token_tree import TokenTree
 from constrained_gen.schema.context_free.boundaries import Boundaries
@@ -16,6 +20,10 @@ from constrained_gen.vocabulary import Vocabulary
 _PARSER_SIZE = 200_000
 _TREE_BYTES = 128 << 20
 _MASKS = 512
+# A row of an ambiguous grammar earns work with each byte and each mask, and saves up to the most.
+_BYTE_WORK, _MASK_WORK, _MOST_WORK = 250, 10_000, 1_500_000
+
+T = TypeVar("T")
 
 
 class EarleyGrammar(Grammar):
@@ -24,50 +32,49 @@ class EarleyGrammar(Grammar):
         self._boundaries = Boundaries(rules)
         texts = (shortest(terminal.term) or b"" for terminal in rules.terminals)
         self.literals = [text for text in texts if len(text) > 1][:200]
-        self._parser = Parser(rules, self._boundaries)
+        self.lock = threading.Lock()  # for its parsers and its caches
+        self.renew()
+
+    def renew(self) -> None:
+        self._parser = Parser(self._rules, self._boundaries)
         self._tree: TokenTree | None = None
         self._masks: dict[State, TokenBitmask] = {}
-        self._lock = threading.Lock()
 
     def matcher(self) -> Matcher:
-        if self._parser.size > _PARSER_SIZE:
-            self._parser, self._masks = Parser(self._rules, self._boundaries), {}
-        return EarleyMatcher(self, self._vocabulary.table, [self._parser.start])
+        return EarleyMatcher(self, self._vocabulary.table, [self._parser.start], _MOST_WORK)
 
     def bitmask(self, state: State) -> TokenBitmask:
-        with self._lock:
-            masks = self._masks
-            if (row := masks.pop(state, None)) is None:
-                if self._tree is None or self._tree.size > _TREE_BYTES:
-                    self._tree = TokenTree(self._rules, self._vocabulary)
-                row = self._tree.bitmask(state)
-                if len(masks) >= _MASKS:
-                    del masks[next(iter(masks))]
-            masks[state] = row  # the most recently used come last
-            return row
+        masks = self._masks
+        if (row := masks.pop(state, None)) is None:
+            if self._tree is None or self._tree.size > _TREE_BYTES:
+                self._tree = TokenTree(self._rules, self._vocabulary)
+            row = self._tree.bitmask(state)
+            if len(masks) >= _MASKS:
+                del masks[next(iter(masks))]
+        masks[state] = row  # the most recently used come last
+        return row
 
 
 class EarleyMatcher(Matcher):
-    def __init__(self, grammar: EarleyGrammar, table: list[bytes], states: list[State]):
-        self._grammar, self._table, self._states = grammar, table, states
+    def __init__(
+        self, grammar: EarleyGrammar, table: list[bytes], states: list[State], credit: float
+    ):
+        self._grammar, self._table, self._states, self._credit = grammar, table, states, credit
 
     def accept_token(self, token: int) -> bool:
-        state = self._states[-1]
-        for byte in self._table[token]:
-            if (following := state.after(byte)) is None:
-                return False
-            state = following
-        self._states.append(state)
-        return True
+        data = self._table[token]
+        if state := self._paying(_BYTE_WORK * len(data), lambda state: state.after(data)):
+            self._states.append(state)
+        return state is not None
 
     def rollback(self, count: int) -> None:
         del self._states[len(self._states) - count :]
 
     def fork(self) -> Matcher:
-        return EarleyMatcher(self._grammar, self._table, self._states.copy())
+        return EarleyMatcher(self._grammar, self._table, self._states.copy(), self._credit)
 
     def fill_bitmask(self, row: TokenBitmask) -> None:
-        row[:] = self._grammar.bitmask(self._states[-1])
+        row[:] = self._paying(_MASK_WORK, self._grammar.bitmask)
 
     @property
     def accepting(self) -> bool:
@@ -75,4 +82,20 @@ class EarleyMatcher(Matcher):
 
     @property
     def ending(self) -> bytes | None:
-        return self._states[-1].completion
+        return self._paying(0, lambda state: state.completion)
+
+    def _paying(self, earned: int, work: Callable[[State], T]) -> T:
+        state = self._states[-1]
+        with self._grammar.lock:
+            if state.parser.size > _PARSER_SIZE:
+                state.parser.forget()
+            state.parser.credit = min(self._credit + earned, _MOST_WORK)
+            try:
+                found = work(state)
+            except ConstraintError:
+                # Cached work is free, so with it the same text would get further at each try.
+                self._credit = -math.inf
+                self._grammar.renew()
+                raise
+            self._credit = state.parser.credit
+            return found

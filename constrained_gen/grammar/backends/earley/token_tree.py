@@ -6,6 +6,8 @@ for all tokens together, and a mask takes one step of the parser for each sequen
 
 from __future__ import annotations
 
+from collections import defaultdict
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -21,15 +23,20 @@ from constrained_gen.grammar.backends.earley.token_bytes import (
 )
 from constrained_gen.masks.bits import pack
 from constrained_gen.schema.context_free.boundaries import banned_after
-from constrained_gen.schema.context_free.earley import Column, Lexeme, State
+from constrained_gen.schema.context_free.earley import Lexeme, Parser, State, matched
 from constrained_gen.schema.context_free.first_match import within
+from constrained_gen.schema.context_free.longest_match import first_bytes
 from constrained_gen.schema.context_free.rules import Rules, Symbol, members
+from constrained_gen.schema.context_free.stacks import Column, grouped
 from constrained_gen.schema.regular.shortest import byte_classes
 from constrained_gen.schema.regular.terms import NOTHING, Term, byte_sets
 from constrained_gen.vocabulary import Vocabulary
 
 _DENSE = 1000  # from this many ids, a bitmask is the quicker form
 _WIDE = 20_000  # from this many tokens, it pays to step only one of those that act alike
+_VISIT_WORK, _RUN_WORK = 3, 150  # in the parser's units
+
+End = tuple[tuple[Symbol, ...], Term]  # the terminals that are `matched`, and what is then banned
 
 
 class Suffixes:
@@ -37,6 +44,7 @@ class Suffixes:
 
     def __init__(self, offsets: Offsets, tokens: TokenBytes):
         self.offsets = offsets
+        self.depth = int((offsets - tokens.start[tokens.token[offsets]]).min())  # in its tokens
         self.counts = np.bincount(tokens.data[offsets], minlength=256)
         self.first_bytes = _as_mask(self.counts > 0)
         self.runs: dict[Lexeme, Run] = {}
@@ -47,7 +55,7 @@ class Run(NamedTuple):
 
     ids: Offsets | None  # the tokens that end inside it, or with it
     bitmask: TokenBitmask | None  # the same, where they are many
-    exits: list[tuple[Term, Suffixes]]  # the rest of those that go on, by what is then banned
+    exits: list[tuple[End, Suffixes]]  # the rest of the others, by how the terminal ends
 
 
 class TokenTree:
@@ -58,8 +66,9 @@ class TokenTree:
         self._root = Suffixes(self._tokens.root, self._tokens)
         self._nodes: dict[bytes, Suffixes] = {}
         self._lexer = _Lexer()
-        self._terms = [within(terminal.term, self._tokens.longest) for terminal in rules.terminals]
-        self._first_bytes = [_first_bytes(term) for term in self._terms]
+        self._unions: dict[frozenset[Suffixes], Suffixes] = {}
+        longest = self._tokens.longest
+        self._begun = cache(lambda term: (within(term, longest), first_bytes(term)))
         self._follow_bytes: dict[Symbol, NDArray[np.bool_]] = {}
         self._alike: dict[Symbol, tuple[AlikeTokens, Suffixes]] = {}
         self._size = 0
@@ -71,35 +80,43 @@ class TokenTree:
 
     def bitmask(self, state: State) -> TokenBitmask:
         row, listed = np.zeros(self._tokens.width // 32, np.int32), []
-        longest = self._tokens.longest
+        parser, longest = state.parser, self._tokens.longest
         queue = [
             (self._root, (terminal, within(term, longest), within(banned, longest)), column)
             for (terminal, term, banned), column in state.lexemes.items()
         ]
         for banned, column in state.ends.items():
-            queue += self._starts(self._root, within(banned, longest), column)
-        seen = set()
-        for node, lexeme, column in queue:
-            if (run := node.runs.get(lexeme)) is None:
-                run = node.runs[lexeme] = self._run(node, *lexeme)
-            if run.bitmask is not None:
-                row |= run.bitmask
-            elif run.ids is not None:
-                listed.append(run.ids)
-            for banned, rest in run.exits:
-                if (key := (rest, banned, column.after(lexeme[0]))) not in seen:
-                    seen.add(key)
-                    queue += self._starts(*key)
+            queue += self._starts(parser, self._root, within(banned, longest), column)
+        by_depth: dict[int, list[tuple[tuple[Suffixes, Term], Column]]] = defaultdict(list)
+        while queue or by_depth:
+            parser.spend(_VISIT_WORK * len(queue))
+            for node, lexeme, column in queue:
+                if (run := node.runs.get(lexeme)) is None:
+                    parser.spend(_RUN_WORK)
+                    run = node.runs[lexeme] = self._run(node, *lexeme)
+                if run.bitmask is not None:
+                    row |= run.bitmask
+                elif run.ids is not None:
+                    listed.append(run.ids)
+                for (terminals, banned), rest in run.exits:
+                    after = column.after(terminals or lexeme[0])
+                    by_depth[rest.depth].append(((rest, banned), after))
+            # Kept apart, the ways through a token could double with every terminal. So those that
+            # come to one node go on together, and then those that come to one column.
+            columns = parser.merged(by_depth.pop(min(by_depth, default=0), ()))
+            nodes = grouped(((banned, column), node) for (node, banned), column in columns.items())
+            queue = []
+            for (banned, column), some in nodes.items():
+                queue += self._starts(parser, self._union(some), banned, column)
         return row | pack(np.concatenate(listed), self._tokens.width) if listed else row
 
     def _starts(
-        self, node: Suffixes, banned: Term, column: Column
+        self, parser: Parser, node: Suffixes, banned: Term, column: Column
     ) -> list[tuple[Suffixes, Lexeme, Column]]:
-        terms, first_bytes = self._terms, self._first_bytes
         return [
-            (node, (terminal, terms[~terminal], banned), column)
-            for terminal in column.terminals
-            if first_bytes[~terminal] & node.first_bytes
+            (node, (terminal, begun[0], banned), column)
+            for terminal, term in parser.starts(column)
+            if (begun := self._begun(term))[1] & node.first_bytes
         ]
 
     def _run(self, node: Suffixes, terminal: Symbol, term: Term, banned: Term) -> Run:
@@ -110,7 +127,7 @@ class TokenTree:
             alike, node = self._examples(terminal)
         offsets = node.offsets[np.repeat(lexer.table[start] > 0, node.counts)]
         states = np.repeat(lexer.table[start], node.counts * (lexer.table[start] > 0))
-        ended, left, bans = [], [], []
+        ended, left, ends = [], [], []
         while len(offsets):
             last = tokens.is_last.take(offsets)
             ended.append(offsets[last])
@@ -120,16 +137,21 @@ class TokenTree:
             cells = states << 8 | data
             if len(leaving := np.flatnonzero(lexer.may_end.take(cells) & follows.take(data))):
                 left.append(offsets[leaving])
-                bans.append(lexer.ban[states[leaving]])
+                ends.append(lexer.end[states[leaving]])
             states = lexer.table.take(cells)
             offsets, states = offsets[states > 0], states[states > 0]
         expand = alike.expand if alike else np.asarray
-        exits = []
+        exits, inside = [], np.concatenate(ended or [offsets[:0]])
         if left:
-            offsets, numbers = np.concatenate(left), np.concatenate(bans)
+            offsets, numbers = np.concatenate(left), np.concatenate(ends)
+            # A token that ends inside the terminal is allowed, however else it may be read.
+            is_open = np.ones(len(tokens.start), bool)
+            is_open[tokens.token[inside]] = False
+            kept = is_open[tokens.token[offsets]]
+            offsets, numbers = offsets[kept], numbers[kept]
             for number in np.flatnonzero(np.bincount(numbers)).tolist():
-                exits.append((lexer.bans[number], self._node(expand(offsets[numbers == number]))))
-        ids = tokens.token.take(expand(np.concatenate(ended or [offsets[:0]])))
+                exits.append((lexer.ends[number], self._node(expand(offsets[numbers == number]))))
+        ids = tokens.token.take(expand(inside))
         self._size += 300 + (4 * len(ids) if len(ids) < _DENSE else tokens.width // 8)
         if len(ids) >= _DENSE:
             return Run(None, pack(ids, tokens.width), exits)
@@ -142,6 +164,14 @@ class TokenTree:
             self._alike[terminal] = alike, Suffixes(alike.examples, self._tokens)
             self._size += 12 * self._tokens.width
         return self._alike[terminal]
+
+    def _union(self, nodes: list[Suffixes]) -> Suffixes:
+        if len(nodes) == 1:
+            return nodes[0]
+        if (key := frozenset(nodes)) not in self._unions:
+            self._unions[key] = self._node(np.concatenate([node.offsets for node in nodes]))
+            self._size += 300
+        return self._unions[key]
 
     def _node(self, offsets: Offsets) -> Suffixes:
         offsets = np.sort(offsets)
@@ -157,9 +187,10 @@ class TokenTree:
         if terminal not in self._follow_bytes:
             rules, mask = self._rules, 0
             anything = (1 << len(rules.terminals)) - 1
-            followers = anything if terminal in rules.ignored else rules.follow[terminal]
+            is_free = terminal in (*rules.ignored, rules.joint)
+            followers = anything if is_free else rules.follow[terminal]
             for follower in (*members(followers), *rules.ignored):
-                mask |= self._first_bytes[~follower]
+                mask |= self._begun(rules.term(follower))[1]
             flags = np.frombuffer(mask.to_bytes(32, "little"), np.uint8)
             self._follow_bytes[terminal] = np.unpackbits(flags, bitorder="little").view(bool)
         return self._follow_bytes[terminal]
@@ -171,11 +202,11 @@ class _Lexer:
     def __init__(self) -> None:
         self._states = [(NOTHING, NOTHING)]
         self._numbers = {self._states[0]: 0}
-        self._ban_numbers: dict[Term, int] = {}
-        self.bans: list[Term] = []
+        self._end_numbers: dict[End, int] = {}
+        self.ends: list[End] = []
         self.table = np.zeros((64, 256), np.int32)
         self.may_end = np.zeros((64, 256), bool)  # whether the terminal may end before that byte
-        self.ban = np.full(64, -1, np.int32)  # if it ends: an index of `bans`; -1 until filled in
+        self.end = np.full(64, -1, np.int32)  # if it ends: an index of `ends`; -1 until filled in
 
     @property
     def size(self) -> int:
@@ -187,7 +218,7 @@ class _Lexer:
         return number
 
     def fill(self, states: NDArray[np.int32]) -> None:
-        if len(new := states[self.ban.take(states) < 0]):
+        if len(new := states[self.end.take(states) < 0]):
             for state in set(new.tolist()):
                 self._fill(state)
 
@@ -204,10 +235,10 @@ class _Lexer:
             for group in byte_classes(ban.heads):
                 if ban.after(group[0]).nullable:
                     self.may_end[state, np.frombuffer(group, np.uint8)] = False
-        if ban not in self._ban_numbers:
-            self._ban_numbers[ban] = len(self.bans)
-            self.bans.append(ban)
-        self.ban[state] = self._ban_numbers[ban]
+        if (end := (matched(term), ban)) not in self._end_numbers:
+            self._end_numbers[end] = len(self.ends)
+            self.ends.append(end)
+        self.end[state] = self._end_numbers[end]
 
     def _add(self, term: Term, banned: Term) -> int:
         if (term, banned) not in self._numbers:
@@ -216,16 +247,9 @@ class _Lexer:
             if count == len(self.table):
                 self.table = np.pad(self.table, ((0, count), (0, 0)))
                 self.may_end = np.pad(self.may_end, ((0, count), (0, 0)))
-                self.ban = np.pad(self.ban, (0, count), constant_values=-1)
+                self.end = np.pad(self.end, (0, count), constant_values=-1)
         return self._numbers[term, banned]
 
 
 def _as_mask(flags: NDArray[np.bool_]) -> int:
     return int.from_bytes(np.packbits(flags, bitorder="little").tobytes(), "little")
-
-
-def _first_bytes(term: Term) -> int:
-    mask = 0
-    for head in term.heads:
-        mask |= head
-    return mask

@@ -17,25 +17,27 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from constrained_gen.errors import ConstraintError, UnsupportedSchema
 from constrained_gen.grammar.backends.base import Grammar, Matcher, TokenBitmask
 from constrained_gen.grammar.backends.checked import CheckedGrammar, checked
+from constrained_gen.grammar.backends.earley.backend import EarleyGrammar
 from constrained_gen.grammar.backends.languages import language_of
 from constrained_gen.grammar.backends.llguidance.lark_writer import has_patterns, write
 from constrained_gen.grammar.backends.llguidance.mask_cache import CachingGrammar
 from constrained_gen.grammar.backends.llguidance.retrying import RetryingGrammar
+from constrained_gen.schema.context_free.llguidance_reader import read_ambiguous
 from constrained_gen.schema.language.language import Language
 from constrained_gen.schema.specs import ChoiceSpec, JsonSpec, LarkSpec, RegexSpec
 from constrained_gen.vocabulary import Vocabulary, per_vocabulary
 
 # Forcing would narrow a mask to one tokenisation of the text that must come next.
 _OPTIONS = '\n%llguidance {"no_forcing": true}\n'
-_LIMITS = LLParserLimits(
-    max_items_in_row=50_000,
+_limits = partial(
+    LLParserLimits,
     initial_lexer_fuel=20_000_000,
     step_lexer_fuel=20_000_000,
-    step_max_items=2_000_000,
     max_lexer_states=1_000_000,
     max_grammar_size=2_000_000,
     verbose_errors=False,
 )
+_LIMITS = _limits(max_items_in_row=50_000, step_max_items=2_000_000)
 # llguidance cannot roll these back.
 _IRREVERSIBLE = re.compile(r"[\[,]\s*(stop|max_tokens)\s*=")
 _LITERAL = re.compile(r'"(?:[^"\\\n]|\\.)*"i?|/(?:[^/\\\n]|\\.)+/[a-z]*')
@@ -56,7 +58,7 @@ def compile_grammar(
     if isinstance(spec, LarkSpec):
         _check_optional_parts(spec.grammar)
         _warn_of_lazy_repeats(spec.grammar)
-        return LarkGrammar(spec.grammar, vocabulary)
+        return _lark_grammar(spec.grammar, vocabulary)
     language = language_of(spec, vocabulary)
     grammar: Grammar = LarkGrammar(write(language), vocabulary, language)
     if has_patterns(language):
@@ -64,6 +66,15 @@ def compile_grammar(
     if not language.needs_check:
         grammar = CachingGrammar(grammar, language, vocabulary)
     return checked(grammar, language, vocabulary, counts_lengths=True)
+
+
+def _lark_grammar(text: str, vocabulary: Vocabulary) -> Grammar:
+    grammar = LarkGrammar(text, vocabulary)
+    if (found := read_ambiguous(text)) is None:
+        return grammar
+    if isinstance(found, str):
+        return LarkGrammar(text, vocabulary, fault=found)
+    return EarleyGrammar(found, vocabulary)
 
 
 def _without_patterns(language: Language, vocabulary: Vocabulary) -> Grammar:
@@ -99,8 +110,12 @@ def _as_one_part(group: str) -> str:
 
 
 class LarkGrammar(Grammar):
-    def __init__(self, text: str, vocabulary: Vocabulary, language: Language | None = None):
-        self.language = language
+    """With a `fault` it is known to be ambiguous, so it gives up early and says that."""
+
+    def __init__(
+        self, text: str, vocabulary: Vocabulary, language: Language | None = None, fault: str = ""
+    ):
+        self.language, self.fault = language, fault
         self.reversible = language is not None or not _IRREVERSIBLE.search(text)
         self.literals = () if language else _literals(text)
         self._text = text + _OPTIONS
@@ -122,7 +137,10 @@ class LarkGrammar(Grammar):
         self._start = self._compile()
 
     def _compile(self) -> LLMatcher:
-        build = partial(LLMatcher, self._tokenizer, self._text, log_level=0, limits=_LIMITS)
+        limits = _LIMITS
+        if self.fault:  # work grows with the cube of a row's items, and a long grammar has more
+            limits = _limits(max_items_in_row=250 + len(self._text) // 4, step_max_items=100_000)
+        build = partial(LLMatcher, self._tokenizer, self._text, log_level=0, limits=limits)
         inner = build() if self.shallow else _on_large_stack(build)
         if inner.is_error():
             kind = ConstraintError if self.language is None else UnsupportedSchema
@@ -191,6 +209,8 @@ class LarkMatcher(Matcher):
             message, remedy = _message(self._inner), "Make the grammar simpler or less ambiguous"
             if message == "NoExtensionBias":
                 message, remedy = "no text can follow", "Check that every rule has a way to end"
+            elif self._grammar.fault:
+                raise ConstraintError(self._grammar.fault)
             raise ConstraintError(
                 f"llguidance failed after {len(self._taken)} tokens: {message}. {remedy}."
             )
