@@ -185,6 +185,7 @@ DICTS = {"oneOf": [{"additionalProperties": kind} for kind in (STRING, INTEGER)]
             [{"mail": "a"}, {"mail": "a", "phone": "b"}],
             [{"mail": "a", "phone": 1}, {"mail": "a", "fax": "b"}],
         ),
+        ({"not": {"patternProperties": {"^en(-[A-Z]+)?$": False}}}, [{"en-US": 1}], [{"de": 1}]),
         (HOSTS, ["example.org", "2001:db8::1"], ["a b"]),
         ({"oneOf": [{"format": "uuid"}, {"format": "uri"}]}, [f"https://a.org/{'b' * 40}"], ["a"]),
     ],

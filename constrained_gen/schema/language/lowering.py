@@ -38,6 +38,7 @@ from constrained_gen.schema.regular.patterns import SchemaPattern
 from constrained_gen.schema.regular.shortest import is_empty, shortest
 from constrained_gen.schema.regular.stretches import QuoteRule
 from constrained_gen.schema.regular.terms import (
+    ANY_CHAR,
     ANY_TEXT,
     NOTHING,
     Alt,
@@ -51,6 +52,7 @@ from constrained_gen.schema.regular.terms import (
     both,
     literal,
     negate,
+    repeat,
     shared,
     words,
 )
@@ -311,9 +313,9 @@ def _is_intersection(term: Term) -> bool:
 
 
 def _has_many(term: Term) -> bool:
-    """Whether a match can be drawn out at its start or its end, which gives very many."""
-    text, runs = shortest(term), (char * 64 for char in (b"a", b"0", b"A"))
-    return text is not None and any(term.matches(text + r) or term.matches(r + text) for r in runs)
+    """Whether some character of a match can be repeated at length, which gives very many."""
+    text = shortest(both(term, repeat(ANY_CHAR, len(shortest(term) or b"") + 4))) or b""
+    return any(term.matches(text[:i] + text[i : i + 1] * 32 + text[i:]) for i in range(len(text)))
 
 
 def _endless(term: Term) -> bool:
