@@ -68,9 +68,9 @@ def xgrammar(tokenizer):
     return compile_schema
 
 
+KEY_ORDERS = ("required", "any", "declared")
 ENGINES = {
-    "any": ours("any"),
-    "declared": ours("declared"),
+    **{order: ours(order) for order in KEY_ORDERS},
     "llguidance": llguidance,
     "xgrammar": xgrammar,
 }
@@ -116,7 +116,7 @@ def main():
     tokenizer, cases = load_tokenizer(args.tokenizer), read_cases(args.cases)[:: args.stride]
     rows = [{"Engine": name, **measure(ENGINES[name](tokenizer), cases)} for name in args.engines]
     print(table(rows))
-    return any(row["Invalid admitted"] for row in rows if row["Engine"] in ("declared", "any"))
+    return any(row["Invalid admitted"] for row in rows if row["Engine"] in KEY_ORDERS)
 
 
 if __name__ == "__main__":

@@ -59,7 +59,7 @@ def try_schema(schema, tokenizer, walker, longest):
     pick = walker.random.choice
     options = {
         "whitespace": str(pick(["flexible", "flexible", "single_line", "compact"])),
-        "key_order": str(pick(["declared", "any"])),
+        "key_order": str(pick(["required", "declared", "any"])),
     }
     try:
         constraint = cg.json_schema(schema, tokenizer, **options)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import re
+import warnings
 from contextlib import suppress
 from typing import BinaryIO
 
@@ -55,4 +56,6 @@ def decode(data: bytes, name: str) -> str:
                 raise UnicodeError(f"line {number} is UTF-8, and others are {encoding}")
     except UnicodeError as error:
         raise ValueError(f"Cannot read {name} as text: {error}. Save it as UTF-8.") from None
+    if not encoding.startswith("utf"):  # a few words may fit several
+        warnings.warn(f"Reading {name} as {encoding}. If that is wrong, use UTF-8.", stacklevel=2)
     return "".join(lines).lstrip("\ufeff")

@@ -99,7 +99,7 @@ def _object_for(constraint: CompiledConstraint) -> CompiledConstraint | None:
         source = draft | _object_of({"$ref": _URI})
     settings = constraint.vocabulary, constraint.engine, constraint.stops, constraint.width
     try:
-        order = spec.key_order if isinstance(spec, JsonSpec) else "any"
+        order = spec.key_order if isinstance(spec, JsonSpec) else "required"
         wrapped = json_spec(source, "single_line", order, documents)
         is_old = isinstance(spec, JsonSpec) and spec.ascii_classes
         found = CompiledConstraint(from_version_2(wrapped) if is_old else wrapped, *settings)

@@ -33,7 +33,7 @@ def json_schema(
     engine: str | None = None,
     thinking: Thinking | bool | None = None,
     whitespace: Literal["flexible", "single_line", "compact"] = "flexible",
-    key_order: Literal["any", "declared"] | None = None,
+    key_order: Literal["required", "declared", "any"] | None = None,
     documents: Mapping[str, Any] | None = None,
     source: str | None = None,
 ) -> Constraint:
@@ -41,11 +41,11 @@ def json_schema(
 
     An outlines type or a parser of lm-format-enforcer serves too, here and in the other builders.
     `documents` holds, by URI, the other schemas that it refers to. Nothing is ever fetched.
-    `source` is the text that its quotes come from. Keys come in any order, unless `key_order` or
-    a parser's own setting says "declared".
+    `source` is the text that its quotes come from. Required keys keep their order and optional ones
+    come anywhere, unless `key_order` or a parser's own setting says otherwise.
     """
     foreign = foreign_spec(schema)
-    order = "any" if key_order is None else key_order
+    order = "required" if key_order is None else key_order
     spec: Spec = sources.json_spec(True if foreign else schema, whitespace, order, documents)
     if foreign:
         spec = _with_options(foreign, spec, key_order)

@@ -277,7 +277,9 @@ def _compile(executor: Executor, schema: Any, count: int, kwargs: dict[str, Any]
     try:
         found = executor.compile(schema, count, settings, options, layout | {"key_order": "any"})
     except UnsupportedSchema:
-        found = executor.compile(schema, count, settings, options, layout)
+        found = executor.compile(
+            schema, count, settings, options, layout | {"key_order": "declared"}
+        )
     return list(map(cache(_without_undeclared_keys), found))
 
 

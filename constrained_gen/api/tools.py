@@ -29,7 +29,7 @@ def tool_call(
     engine: str | None = None,
     thinking: Thinking | bool | None = None,
     whitespace: Literal["flexible", "single_line", "compact"] = "flexible",
-    key_order: Literal["any", "declared"] = "any",
+    key_order: Literal["required", "declared", "any"] = "required",
     source: str | None = None,
 ) -> Constraint:
     """Calls of `tools`: typed functions, pydantic models or OpenAI-style dicts.
@@ -39,7 +39,9 @@ def tool_call(
     `Constraint`, or anything that `json_schema` takes. `source` is the text that quotes come from.
     """
     found = tool_format(ChatTemplate(tokenizer), format)
-    is_sorted = isinstance(found, CallFormat) and found.sorts_keys and key_order == "declared"
+    is_sorted = (
+        isinstance(found, CallFormat) and found.sorts_keys and key_order in ("required", "declared")
+    )
     offered = read_tools(tools, whitespace, "any" if is_sorted else key_order)
     required = tool_choice not in ("auto", "none")
     if not isinstance(parallel, bool):

@@ -12,7 +12,7 @@ from constrained_gen.cli import schemas
 def register(commands: Any) -> None:
     parser = commands.add_parser("check", help="say whether and how a schema is enforced")
     parser.add_argument("schema", metavar="SCHEMA", help=schemas.HELP)
-    parser.add_argument("--key-order", choices=("declared", "any"), default="any")
+    parser.add_argument("--key-order", choices=("required", "declared", "any"), default="required")
     parser.set_defaults(run=run)
 
 

@@ -17,7 +17,7 @@ from constrained_gen.cli.loading import positive
 from constrained_gen.cli.printing import say
 
 KINDS = ("generate", "extract", "rank")
-KEY_ORDER = "any"
+KEY_ORDER = "required"
 
 _WRITING = ("generate", "extract")
 
@@ -52,7 +52,7 @@ _SETTINGS = {
     "--temperature": _option(_WRITING, "0 is greedy; more samples", metavar="T", type=_temperature),
     "--seed": _option(_WRITING, "makes sampling repeatable", metavar="N", type=int),
     "--key-order": _option(
-        _WRITING, "of a schema's keys; default: any", choices=("declared", "any")
+        _WRITING, "of a schema's keys; default: required", choices=("required", "declared", "any")
     ),
     "--thinking": _option(_WRITING, "let a reasoning model think first", action="store_true"),
     "--thinking-tokens": _option(

@@ -17,14 +17,14 @@ from constrained_gen.schema import files, limits, python
 from constrained_gen.schema.specs import JsonSpec
 
 _WHITESPACE = ("flexible", "single_line", "compact")
-_KEY_ORDERS = ("declared", "any")
+_KEY_ORDERS = ("required", "declared", "any")
 _DEPENDS_ON_TIME = re.compile(r'"now": "(past|future)"')
 
 
 def json_spec(
     source: Any,
     whitespace: str = "flexible",
-    key_order: str = "any",
+    key_order: str = "required",
     documents: Mapping[str, Any] | None = None,
 ) -> JsonSpec:
     for name, value, choices in (

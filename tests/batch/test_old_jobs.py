@@ -89,9 +89,9 @@ def test_the_defaults_of_version_2_last_until_the_job_starts_over(job, stored, c
     job.output.unlink()
     assert job.run("--column", "id") == 0
     constraint, budget = calls[-1]
-    assert constraint.accepts('{"b":1,"a":1}')
+    assert constraint._compiled.spec.key_order == "required"
     assert budget is None and json.loads(sidecar.read_text())["version"] == 3
-    assert job.run("--column", "id", "--key-order", "any") == 0
+    assert job.run("--column", "id", "--key-order", "required") == 0
     assert job.run("--column", "id", "--key-order", "declared") == 1
 
 

@@ -163,7 +163,7 @@ def test_key_order_and_dtype_reach_the_model(run, monkeypatch):
         raise ValueError((executor.model.dtype, constraint.accepts('{"b":1,"a":1}')))
 
     monkeypatch.setattr(Executor, "prepare", prepare)
-    schema = json.dumps({"properties": {"a": {}, "b": {}}, "required": ["a", "b"]})
+    schema = json.dumps({"properties": {"a": {}, "b": {}}, "required": ["b"]})
     assert "float32, True" in run("generate", "--schema", schema, "hi", status=1)
     more = ["--key-order", "declared", "--dtype", "bfloat16"]
     assert "bfloat16, False" in run("generate", "--schema", schema, *more, "hi", status=1)

@@ -139,6 +139,7 @@ def test_whitespace_and_key_order(tokenizer, engine):
     for text in (json.dumps(value, indent=40), " " + json.dumps(value), json.dumps(value) + " "):
         assert not constraint.accepts(text)
     backwards = json.dumps(dict(reversed(value.items())))
+    constraint = cg.json_schema(cases.SCHEMA, tokenizer, engine=engine, key_order="any")
     assert constraint.accepts(backwards)
     declared = cg.json_schema(cases.SCHEMA, tokenizer, engine=engine, key_order="declared")
     assert declared.accepts(json.dumps(value)) and not declared.accepts(backwards)

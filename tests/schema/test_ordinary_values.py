@@ -215,7 +215,8 @@ def test_a_key_stays_possible_until_its_object_closes(tokenizer, count, is_open)
     schema = {"properties": {"in": inner | {"additionalProperties": is_open}}}
     constraint = cg.json_schema(schema, tokenizer)
     for order in itertools.permutations(["k0", "k1", keys[-1], *["other"] * is_open]):
-        assert can_write(constraint, tokenizer, spelt({"in": dict.fromkeys(order, 1)}))
+        is_early = is_open and order.index("other") < order.index("k1")
+        assert can_write(constraint, tokenizer, spelt({"in": dict.fromkeys(order, 1)})) != is_early
     for key in ("k1", keys[-1]):
         twice = f'{{"in": {{"{keys[-1]}": 1, "k1": 1, "{key}": 1}}}}'
         assert not constraint.accepts(twice) and not can_write(constraint, tokenizer, twice)

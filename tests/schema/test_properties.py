@@ -56,7 +56,7 @@ def test_adversarial_walks_end_valid_and_in_time(tokenizer, walker):
     @given(
         schemas(),
         st.sampled_from(["flexible", "single_line", "compact"]),
-        st.sampled_from(["declared", "any"]),
+        st.sampled_from(["required", "declared", "any"]),
         st.sampled_from([0, 1, 5, 25]),
         st.integers(0, 2**32),
     )

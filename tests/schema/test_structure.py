@@ -1,5 +1,6 @@
 """Objects, arrays, combinators and references: exact on these values, as jsonschema judges them."""
 
+import itertools
 import json
 import random
 
@@ -78,7 +79,7 @@ def test_agrees_with_jsonschema(tokenizer, schema, values):
         assert constraint.accepts(text) == (fault(schema, text) is None), text
 
 
-@pytest.mark.parametrize("key_order", ["declared", "any"])
+@pytest.mark.parametrize("key_order", ["required", "declared", "any"])
 def test_no_key_comes_twice(tokenizer, key_order):
     constraint = cg.json_schema({"properties": {"a": INTEGER}}, tokenizer, key_order=key_order)
     assert constraint.accepts('{"a":1,"b":{"b":1},"c":2}')
@@ -101,6 +102,32 @@ def test_key_order(tokenizer):
     for key_order, count in (("declared", 1), ("any", 2)):
         constraint = cg.json_schema(schema, tokenizer, key_order=key_order)
         assert list(filter(constraint.accepts, texts)) == texts[:count]
+
+
+@pytest.mark.parametrize("fillers", [0, 70])
+@pytest.mark.parametrize("engine", ["llguidance", "outlines", "lm-format-enforcer"])
+def test_by_default_only_required_keys_keep_their_order(tokenizer, engine, fillers):
+    names = [*(f"k{n}" for n in range(fillers)), "opt", "one", "two"]
+    schema = {"type": "object", "properties": dict.fromkeys(names, INTEGER)}
+    schema |= {"required": ["two", "one"], "additionalProperties": INTEGER}
+    constraint = cg.json_schema(schema, tokenizer, engine=engine)
+    for keys in itertools.permutations(["opt", "one", "two", "other"]):
+        is_allowed = [key for key in keys if key != "opt"] == ["one", "two", "other"]
+        assert constraint.accepts(json.dumps(dict.fromkeys(keys, 1))) == is_allowed, keys
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        {"dependentRequired": {"a": ["b"]}},
+        {"if": {"required": ["c"]}, "then": {"required": ["a", "b"]}},
+        {"anyOf": [{"required": ["a", "b"]}, {"not": {"required": ["a"]}}]},
+    ],
+)
+def test_keys_that_only_a_condition_requires_come_in_any_order(tokenizer, rule):
+    constraint = cg.json_schema({"properties": dict.fromkeys("abc", INTEGER), **rule}, tokenizer)
+    for keys in itertools.permutations("abc"):
+        assert constraint.accepts(json.dumps(dict.fromkeys(keys, 1))), keys
 
 
 def test_whitespace(tokenizer):

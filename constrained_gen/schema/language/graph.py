@@ -136,10 +136,10 @@ class ObjectRule:
     """A state is the set of members that can no longer come, as bits, and a count of keys."""
 
     members: list[Member]
-    extras: list[tuple[Term, Node]]  # keys that the model names; in order, they come last
+    extras: list[tuple[Term, Node]]  # keys that the model names
     low: int
     high: float
-    ordered: bool
+    order: str  # a `key_order`. Unless it is "any", required members keep theirs, before extras.
     few_keys: bool = False  # whether an extra key can run out of unused endings
     # Extras of which one must be there. The bit after the members' says that one is.
     witnesses: list[tuple[Term, Node]] = field(default_factory=list)
@@ -150,6 +150,11 @@ class ObjectRule:
 
     def __post_init__(self) -> None:
         self.keep_members(self.members)
+
+    @property
+    def ordered(self) -> bool:
+        """Whether optional members keep their order too."""
+        return self.order == "declared"
 
     @property
     def needs_check(self) -> bool:
@@ -175,12 +180,16 @@ class ObjectRule:
         if count >= self.high:
             return
         count = count + 1 if self.high < math.inf else min(count + 1, self.low)
-        for index, member in self._unused(used):
+        missing = self._required & ~used if self.order != "any" else 0
+        later = missing & (missing - 1)  # all but the first of those
+        for index, member in self._unused(used | later):
             taken = (2 << index) - 1 if self.ordered else used | 1 << index
             for key in member.keys if member.node.text is not None else ():
                 yield key, member.node, (taken, count)
             if member.required and self.ordered:
                 return
+        if missing:
+            return
         taken = used | (1 << len(self.members)) - 1 if self.ordered else used
         for keys, node in self.extras:
             if node.text is not None:
@@ -219,7 +228,7 @@ class ObjectRule:
 
     def takes_extra(self, state: Any) -> bool:
         """Whether the next key may be one that the model names."""
-        return bool(self.extras) and not (self.ordered and self._required & ~state[0])
+        return bool(self.extras) and (self.order == "any" or not self._required & ~state[0])
 
     def keep_members(self, members: list[Member]) -> None:
         self.members = members

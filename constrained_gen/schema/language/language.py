@@ -92,7 +92,7 @@ class Language:
         try:
             schema, others = json.loads(spec.schema), json.loads(spec.documents)
             document = Document(schema, others, spec.ascii_classes, spec.is_typed, spec.now)
-            lowering = Lowering(document, ordered=spec.key_order == "declared")
+            lowering = Lowering(document, spec.key_order)
             root = lowering.run()
             assign_shortest(root, _layout(spec.whitespace))
         except RecursionError:

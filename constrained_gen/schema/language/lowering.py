@@ -62,10 +62,10 @@ _COUNTERS = 4
 
 
 class Lowering:
-    def __init__(self, document: Document, ordered: bool):
+    def __init__(self, document: Document, key_order: str):
         self._document = document
         self._solver = Solver(document)
-        self._ordered = ordered
+        self._key_order = key_order
         self._nodes: dict[tuple[Demand, bool], Node] = {}
         self._written: dict[Node, list[Term | Rule]] = {}  # before empty options are dropped
         self._queue: list[tuple[Demand, bool]] = []
@@ -75,7 +75,9 @@ class Lowering:
         root = self._node(demand(self._document.root, Mode.MATCH), False)
         for wanted, compared in self._queue:
             shapes = self._solver.solve(wanted)
-            found = ((shape, self._option(shape, wanted, compared)) for shape in shapes)
+            objects = (shape for shape in shapes if isinstance(shape, Object))
+            optional = {key for one in objects for key in one.properties.keys() - {*one.required}}
+            found = ((shape, self._option(shape, wanted, compared, optional)) for shape in shapes)
             options = {shape: option for shape, option in found if option is not None}
             node = self._nodes[wanted, compared]
             node.options = self._written[node] = _merged(list(options.values()))
@@ -128,11 +130,14 @@ class Lowering:
             self._queue.append(key)
         return self._nodes[key]
 
-    def _option(self, shape: Shape, wanted: Demand, compared: bool) -> Term | Rule | None:
+    def _option(
+        self, shape: Shape, wanted: Demand, compared: bool, optional: set[str]
+    ) -> Term | Rule | None:
+        """`optional` has the keys that some alternative of the value declares and does not need."""
         if isinstance(shape, Array):
             return self._array(shape, wanted, compared)
         if isinstance(shape, Object):
-            return self._object(shape, wanted, compared)
+            return self._object(shape, wanted, compared, optional)
         if isinstance(shape, Atom):
             return literal(shape.text)
         if isinstance(shape, Number):
@@ -196,7 +201,9 @@ class Lowering:
         high = shape.high if shape.high == math.inf else min(shape.high, limits.REPEAT)
         return ArrayRule(items, shape.low, high, unique, tuple((c.low, c.high) for c in counts))
 
-    def _object(self, shape: Object, wanted: Demand, compared: bool) -> Rule | None:
+    def _object(
+        self, shape: Object, wanted: Demand, compared: bool, optional: set[str]
+    ) -> Rule | None:
         allowed = ANY_TEXT
         if shape.names:
             solved = self._solver.solve(shape.names)
@@ -205,10 +212,10 @@ class Lowering:
                 reason = "a key cannot be a quote; use a list of objects that have one as a field"
                 self._document.refuse_quote(site, reason)
         exempt = (sorted(keys.exempt) for keys, _ in shape.undeclared)
-        names, ordered = join(shape.properties, shape.required, *exempt), self._ordered
+        names, order = join(shape.properties, shape.required, *exempt), self._key_order
         if isinstance(allowed, Words):
             # A dict keyed by an enum declares no order.
-            ordered = ordered and bool(names)
+            order = order if names else "any"
             names = join(names, sorted(text.decode() for text in allowed.texts))
         required = set(shape.required)
         full = len(required) >= shape.high
@@ -233,7 +240,11 @@ class Lowering:
         witnesses = self._witnesses(shape, classes, compared)
         if shape.undeclared and not witnesses:
             return None
-        return ObjectRule(members, extras, low, high, ordered, few_keys, witnesses)
+        if order == "required" and not optional.isdisjoint(required):
+            order = "any"  # or writing such a key early would rule out this alternative
+        elif order == "required" and all(member.required for member in members):
+            order = "declared"  # the same language, with a simpler grammar
+        return ObjectRule(members, extras, low, high, order, few_keys, witnesses)
 
     def _witnesses(
         self, shape: Object, classes: list[tuple[Term, Demand]], compared: bool

@@ -122,15 +122,19 @@ class _Writer:
         members = sorted(rule.members, key=lambda member: not member.required)
         pairs = [self._pair(self._key(keys), node) for keys, node, _ in members]
         bits = rule.ANY_ORDER_BITS
-        # Repeats of the keys that have no bit are left to `CheckedMatcher`.
-        free = " | ".join(pairs[bits:] + [extra] * bool(extra))
-        extra, pairs = self._rule(free) if pairs[bits:] else extra, pairs[:bits]
-        one, more = f"p{len(self._lines)}", f"q{len(self._lines)}"
-        ways = [f"{p} {more}::set_bit({i}) %if bit_clear({i})" for i, p in enumerate(pairs)]
-        ways += [f"{extra} {more}::_"] if extra else []
         required = sum(member.required for member in members[:bits])
         may_end = f" %if is_ones([0:{required}])" if required else ""
-        may_go_on = "" if extra else f" %if not(is_ones([0:{len(members)}]))"
+        # Repeats of the keys that have no bit are left to `CheckedMatcher`.
+        free = self._rule(" | ".join(pairs[bits:])) if pairs[bits:] else ""
+        one, more = f"p{len(self._lines)}", f"q{len(self._lines)}"
+        ways = [f"{free} {more}::_"] if free else []
+        for at, pair in enumerate(pairs[:bits]):
+            is_next = f"bit_clear({at})"
+            if rule.order != "any" and 0 < at < required:
+                is_next = f"and({is_next}, bit_set({at - 1}))"
+            ways.append(f"{pair} {more}::set_bit({at}) %if {is_next}")
+        ways += [f"{extra} {more}::_{may_end if rule.order != 'any' else ''}"] if extra else []
+        may_go_on = "" if free or extra else f" %if not(is_ones([0:{len(members)}]))"
         self._lines.append(f"{one}::_: " + " | ".join(ways))
         self._lines.append(f'{more}::_: ""{may_end} | COMMA {one}::_{may_go_on}')
         return f"{one}::0x0"
