@@ -171,6 +171,16 @@ def test_a_row_fails_at_the_same_token_each_time(tokenizer, little_work):
         assert counts[1] == counts[2] and constraint.accepts("aaa")
 
 
+def test_a_first_mask_that_is_too_costly_is_tried_once(tokenizer, little_work, work, monkeypatch):
+    constraint = cg.lark("start: s\ns: s s | /[a-z]/ s /[a-m]/ | /[h-z]/", tokenizer)
+    monkeypatch.setattr(backend, "_MOST_WORK", 10)
+    for state in constraint._compiled.new_states([[0]] * 2, None):
+        work.clear()
+        with pytest.raises(cg.ConstraintError, match="too ambiguous: the rule `s`"):
+            state.fill_bitmask(np.zeros(state.bitmask_words, np.int32))
+    assert not work
+
+
 @pytest.mark.parametrize(
     ("grammar", "text"),
     [

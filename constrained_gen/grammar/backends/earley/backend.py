@@ -33,6 +33,7 @@ class EarleyGrammar(Grammar):
         texts = (shortest(terminal.term) or b"" for terminal in rules.terminals)
         self.literals = [text for text in texts if len(text) > 1][:200]
         self.lock = threading.Lock()  # for its parsers and its caches
+        self.first_fault: str | None = None  # why the first mask failed, as it would for every row
         self.renew()
 
     def renew(self) -> None:
@@ -74,7 +75,16 @@ class EarleyMatcher(Matcher):
         return EarleyMatcher(self._grammar, self._table, self._states.copy(), self._credit)
 
     def fill_bitmask(self, row: TokenBitmask) -> None:
-        row[:] = self._paying(_MASK_WORK, self._grammar.bitmask)
+        grammar = self._grammar
+        is_first = len(self._states) == 1 and self._credit == _MOST_WORK
+        if is_first and grammar.first_fault:
+            raise ConstraintError(grammar.first_fault)
+        try:
+            row[:] = self._paying(_MASK_WORK, grammar.bitmask)
+        except ConstraintError as error:
+            if is_first:
+                grammar.first_fault = str(error)
+            raise
 
     @property
     def accepting(self) -> bool:
