@@ -5,6 +5,8 @@
 
 Each constraint is new, so its time includes compiling. Each row runs again at ten times its size.
 The `budget` rows compare a batch near the end of its budget with the same batch far from it.
+The `ambiguous` rows write 100 tokens, in our runtime and with `generate_kwargs`. A tight budget
+ends them there, and a far one is left unused.
 """
 
 import argparse
@@ -15,9 +17,11 @@ import string
 import sys
 import time
 import warnings
+from functools import partial
 from statistics import median
 
 import lark
+import regex
 import torch
 
 import constrained_gen as cg
@@ -98,6 +102,56 @@ GENERATED = {
 }
 
 
+WORDS = 'start: item+\nitem: word+ ","?\nword: /[a-zA-Z ]/+'
+EMPHASIS = """
+start: inline+
+inline: TEXT | "**" inline+ "**" | "*" inline+ "*" | "_" inline+ "_"
+TEXT: /[^*_]+/
+"""
+# By name: the builder, the grammar, and a regex that its texts match. Lark is too slow a judge.
+AMBIGUOUS = {
+    "words": (cg.lark, WORDS, "([a-zA-Z ]++,?)++"),
+    "words, llguidance's dialect": (cg.lark, "%llguidance {}\n" + WORDS, "([a-zA-Z ]++,?)++"),
+    "pairs": (cg.lark, "start: s\ns: s s | /[a-z ]/", "[a-z ]+"),
+    "pairs, GBNF": (cg.gbnf, "root ::= root root | [a-z ]", "[a-z ]+"),
+    "sums": (
+        cg.lark,
+        'start: e\ne: e "+" e | e "*" e | "-" e | "(" e ")" | /[0-9]+/\n%ignore " "',
+        r"(?<t>[- ]*+(\d++|\((?R)\)) *+)([+*](?&t))*+",
+    ),
+    "whitespace": (
+        cg.lark,
+        'start: (ws word ws)+\nws: " "*\nword: /[a-zA-Z]/+\n%ignore " "',
+        " *[a-zA-Z][a-zA-Z ]*",
+    ),
+    "paragraphs": (
+        cg.lark,
+        'start: (sentence+ "\\n"*)+\nsentence: (word " "?)+ /[.!?]/?\nword: /\\w/+ | word "-" word',
+        r"[-\w\p{N} .!?\n]+",
+    ),
+    "CSV": (
+        cg.lark,
+        'start: (cell ("," cell)* "\\n"?)+\ncell: /[^,\\n]/* | "\\"" /[^"]/* "\\""',
+        "(?s).*",
+    ),
+    "counted repeats, GBNF": (
+        cg.gbnf,
+        'root ::= (word{1,30} "."?){1,500}\nword ::= [a-zA-Z]{1,12} " "?',
+        r"([a-zA-Z]++ ?\.?)++",
+    ),
+    "words in brackets, GBNF": (
+        cg.gbnf,
+        'root ::= item+\nitem ::= word+ ","? | "(" item* ")"\nword ::= [a-zA-Z ]+',
+        r"([a-zA-Z ]++,?|\((?R)?\))++",
+    ),
+    "nested emphasis": (cg.lark, EMPHASIS, "(?s).+"),
+}
+TOO_AMBIGUOUS = {
+    "too ambiguous, brackets": 'start: s\ns: "a" s "a" | "b" s "b" | "b" s "ab" | s s | "a"',
+    "too ambiguous, letters": "start: s\ns: /[a-m ]/ s /[a-z]/ | /[h-z]/ s /[a-t]/ | s s | /[a-z]/",
+}
+
+
 def optional_literals(count, tokenizer):
     try:
         cg.lark("start: " + " ".join(f'"{word}"?' for word in words(count)), tokenizer)
@@ -136,6 +190,7 @@ class Bench:
         self.args, self.device = args, torch.device(args.device)
         self.tokenizer = load_tokenizer(args.tokenizer)
         self.model = random_model(args.shape, self.tokenizer, self.device)
+        self.no_end, self.serial = {self.tokenizer.eos_token_id: -100}, itertools.count()
         # The vocabulary's own tables are built once per process, whatever the constraint.
         self.generate(record(warm={"type": "string"}), 12)
         self.generate(cg.lark('start: /[a-z]+/ "."', self.tokenizer), 12)
@@ -167,6 +222,48 @@ class Bench:
             "Free, s": f"{free:.2f}",
             "Ratio": f"{ours / free:.2f}",
         }
+
+    def ambiguous(self, name, scale):
+        (build, grammar, pattern), count = AMBIGUOUS[name.removeprefix("ambiguous, ")], 100 * scale
+        ratios = {}
+        for path, (label, budget) in itertools.product(
+            (self.in_runtime, self.with_generate_kwargs), {"far": 8192, "tight": count}.items()
+        ):
+            ids, ours = self.timed(partial(path, self.anew(build, grammar), budget, count))
+            text = self.tokenizer.decode(ids, skip_special_tokens=True).rstrip("\ufffd")
+            assert regex.fullmatch(pattern, text, partial=label == "far"), text
+            _, free = self.timed(partial(path, lambda: None, budget, len(ids)))
+            ratios[f"{path.__name__}, {label}"] = f"{ours / free:.1f}"
+        return ratios
+
+    def too_ambiguous(self, name, scale):
+        def run():
+            build = self.anew(cg.lark, TOO_AMBIGUOUS[name])
+            return self.generate(build(), 1000 * scale, logit_bias=self.no_end)[0]
+
+        result, seconds = self.timed(run)
+        assert "too ambiguous" in result.error, result
+        return {"Fails after, tokens": len(result.token_ids), "Seconds": f"{seconds:.2f}"}
+
+    def anew(self, build, grammar):
+        """A function that builds the constraint, from a text that no cache has seen."""
+        return partial(build, f"{grammar}\n# {next(self.serial)}", self.tokenizer)
+
+    def in_runtime(self, build, budget, count):
+        torch.manual_seed(0)
+        options = {"max_new_tokens": budget, "do_sample": True, "logit_bias": self.no_end}
+        for result in cg.stream(self.model, self.tokenizer, PROMPT, build(), **options):
+            if len(result.token_ids) >= count:
+                break
+        assert result.path == "fast" and len(result.token_ids) > 0.9 * count, result
+        return result.token_ids
+
+    def with_generate_kwargs(self, build, budget, count):
+        torch.manual_seed(0)
+        options = constraint.generate_kwargs(budget) if (constraint := build()) else {}
+        options |= {"max_new_tokens": count, "min_new_tokens": count - 5, "do_sample": True}
+        inputs = self.tokenizer(PROMPT, return_tensors="pt").to(self.device)
+        return self.model.generate(**inputs, **options)[0, inputs.input_ids.shape[1] :].tolist()
 
     def compiled(self, name, scale):
         outcome, seconds = self.timed(lambda: COMPILED[name](scale, self.tokenizer))
@@ -216,7 +313,13 @@ def main():
     warnings.simplefilter("ignore")
     bench = Bench(args)
     print(environment(bench.device, ["transformers", "llguidance"]), end="\n\n")
-    kinds = (GENERATED, bench.generated), (COMPILED, bench.compiled), (BATCHED, bench.batched)
+    kinds = [
+        (GENERATED, bench.generated),
+        ([f"ambiguous, {name}" for name in AMBIGUOUS], bench.ambiguous),
+        (TOO_AMBIGUOUS, bench.too_ambiguous),
+        (COMPILED, bench.compiled),
+        (BATCHED, bench.batched),
+    ]
     for names, measure in kinds:
         chosen = [name for name in names if re.search(args.only, name)]
         rows = []
