@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from constrained_gen.hf.adapters import padding_shifts_prompts
 from constrained_gen.hf.settings import Settings
+from constrained_gen.kernels.placement import input_device
 
 # With their neutral values. transformers' processors for these read the padding as text.
 _READ_PADDING = {"repetition_penalty": 1.0, "no_repeat_ngram_size": 0, "min_length": 0}
@@ -56,7 +58,11 @@ class UnpaddedProcessors:
         kinds: dict[str, Any] = {
             "repetition_penalty": transformers.RepetitionPenaltyLogitsProcessor,
             "no_repeat_ngram_size": transformers.NoRepeatNGramLogitsProcessor,
-            "min_length": lambda least: transformers.MinLengthLogitsProcessor(least, list(eos)),
+            "min_length": partial(
+                transformers.MinLengthLogitsProcessor,
+                eos_token_id=list(eos),
+                device=str(input_device(settings.model)),
+            ),
         }
         self._processors = [kinds[name](value(name)) for name in self.keywords]
 

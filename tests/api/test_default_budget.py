@@ -14,7 +14,7 @@ from tests import toys
 from tests.api.scripted import scripted
 from tests.chat.templates import CALLING, templated
 from tests.grammar.structural.cases import tagged
-from tests.runtime.cases import KINDS, both, model_of_kind, one_by_one, text
+from tests.runtime.cases import both, text
 from tests.server.serving import say
 
 NUMBERS = list(range(1000, 1140))
@@ -138,20 +138,6 @@ def test_a_short_output_takes_a_small_cache(tokenizer, monkeypatch):
     assert cg.generate(model, tokenizer, "a", bool).error is None
     assert cg.generate(model, tokenizer, text(0, 100), bool, max_memory="100kB").error is None
     assert max(size.blocks[0] for size in sizes) < 50
-
-
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.slow
-def test_the_cache_grows_with_the_outputs(tokenizer, kind, device, monkeypatch, passes):
-    monkeypatch.setattr("constrained_gen.runtime.runtime.EXPECTED_TOKENS", 4)
-    model, prompts = model_of_kind(kind, tokenizer).to(device), [text(n, 9 + n) for n in range(3)]
-    options = {"max_new_tokens": 120, "logit_bias": {tokenizer.eos_token_id: -99}}
-    expected = one_by_one(model, tokenizer, prompts, None, **options)
-    cg.generate(model, tokenizer, "a", bool)
-    passes.clear()
-    assert cg.generate(model, tokenizer, prompts, None, **options) == expected
-    assert max(map(max, passes)) <= 16  # none was preempted and read again
 
 
 @pytest.mark.parametrize("options", [{}, {"do_sample": True, "seed": 0}, {"num_beams": 2}])

@@ -76,7 +76,7 @@ def test_one_constraint_per_prompt(model, tokenizer):
 
 
 def test_several_sequences_per_prompt(model, tokenizer):
-    digits = cg.regex("[0-9]{3}", tokenizer)
+    digits = cg.regex(r"\d{3}", tokenizer)
     groups = cg.generate(
         model, tokenizer, ["a", "b"], digits, do_sample=True, num_return_sequences=3
     )

@@ -179,6 +179,20 @@ def test_a_prompt_past_the_context_fails_alone(model, tokenizer, fast):
     assert near.error is None and short == alone
 
 
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.slow
+def test_the_cache_grows_with_the_outputs(tokenizer, kind, device, monkeypatch, passes):
+    monkeypatch.setattr("constrained_gen.runtime.runtime.EXPECTED_TOKENS", 4)
+    model, prompts = model_of_kind(kind, tokenizer).to(device), [text(n, 9 + n) for n in range(3)]
+    options = {"max_new_tokens": 120, "logit_bias": {tokenizer.eos_token_id: -99}}
+    expected = one_by_one(model, tokenizer, prompts, None, **options)
+    cg.generate(model, tokenizer, "a", bool)
+    passes.clear()
+    assert cg.generate(model, tokenizer, prompts, None, **options) == expected
+    assert max(map(max, passes)) <= 16  # none was preempted and read again
+
+
 def test_a_row_that_the_cache_cannot_hold_fails_alone(model, tokenizer):
     prompts = [text(0, 500), "a", text(1, 100)]
     big, small, growing = cg.generate(

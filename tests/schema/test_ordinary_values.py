@@ -72,7 +72,7 @@ NAMES = [
 
 
 @pytest.mark.parametrize(
-    "pattern", [r"^[\w ]{1,20}$", r"^\W$", r"^[^\W\d]+$", r"^\d$", r"^\D$", r"(?i)^[a-z]$", "^.$"]
+    "pattern", [r"^[\w ]{1,20}$", r"^\W$", r"^[^\W\d]+$", r"^\D$", r"(?i)^[a-z]$", "^.$"]
 )
 def test_a_class_means_what_it_means_where_it_was_written(tokenizer, pattern):
     for written in (pattern, re.compile(pattern)):
@@ -83,6 +83,13 @@ def test_a_class_means_what_it_means_where_it_was_written(tokenizer, pattern):
         assert [constraint.parse(json.dumps(name)) for name in valid] == valid
     matching = [name for name in NAMES if re.fullmatch(pattern, name)]
     assert list(filter(cg.regex(pattern, tokenizer).accepts, NAMES)) == matching
+
+
+def test_digits_are_ascii_unless_others_are_asked_for(tokenizer):
+    for pattern, digits in ((r"^\d$", ["3"]), (r"^\p{Nd}$", ["3", "٣"]), (r"^\D$", [])):
+        typed = cg.json_schema(Annotated[str, Field(pattern=pattern)], tokenizer)
+        assert [one for one in "3٣" if typed.accepts(spelt(one))] == digits
+        assert list(filter(cg.regex(pattern, tokenizer).accepts, "3٣")) == digits
 
 
 @pytest.mark.parametrize("engine", ["llguidance", "outlines", "lm-format-enforcer"])

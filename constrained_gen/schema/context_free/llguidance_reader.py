@@ -129,7 +129,7 @@ class _Reader(LarkReader):
         pattern = body if text[0] == "/" else re.escape(json.loads(f'"{body}"'))
         try:
             if not _RUST_CLASS.search(re.sub(r"\\.", "x", pattern)) and "x" not in flags:
-                return parse(f"(?{flags}:{pattern})", dialect=Dialect.RUST)
+                return parse(f"(?{flags}:{pattern})", wide=True, dialect=Dialect.RUST)
         except PatternError:
             pass
         self.is_exact = False

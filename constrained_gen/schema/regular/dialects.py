@@ -52,7 +52,8 @@ def category(
     r"""The characters of `\d`, `\w`, `\s`, or of their opposites."""
     if letter.isupper():
         return charsets.minus(EVERY, category(letter.lower(), not wide, ascii_only, dialect))
-    if dialect in _UNICODE and not ascii_only:
+    # Most who write `\d` pass the digits on to something that reads only ASCII's.
+    if dialect in _UNICODE and not ascii_only and (wide or letter != "d"):
         return _in_rust("\\" + letter) if dialect is Dialect.RUST else _in_python("\\" + letter)
     if ascii_only or (letter != "s" and (not wide or dialect is Dialect.ECMASCRIPT)):
         return {"d": _DIGIT, "w": _WORD, "s": _SPACE}[letter]
