@@ -144,6 +144,7 @@ class OptionScorer(NamedTuple):
             if isinstance(submit, str):
                 for index, (context, one) in enumerate(work):
                     inputs = encode(chats[index]) if has_media else {}
+                    settings.reset_rope(len(context))
                     total = log_probabilities(model, context, one.rows, eos, inputs)
                     totals.append(total + torch.tensor(one.biases))
                     yield [index]

@@ -148,10 +148,7 @@ class StockBatch:
             is_constrained = any(row.constraint for row in rows)
             ours |= whisper.call_keywords(config, settings.given, self._eos, is_constrained)
             more["force_unique_generate_call"] = True  # which returns start tokens and EOS too
-        if longest >= (settings.rope_switch or longest + 1):
-            # Dynamic RoPE keeps an earlier, longer text's frequencies until it gets a short one.
-            with torch.no_grad():
-                settings.model(input_ids=torch.zeros((1, 1), dtype=torch.long, device=device))
+        settings.reset_rope(longest)
         ordered = _Processors(one for one in processors if one is not None)
         output = settings.model.generate(
             **{name: _moved(value, device) for name, value in self._inputs.items()},

@@ -7,6 +7,7 @@ import inspect
 from functools import cached_property
 from typing import Any
 
+import torch
 import transformers
 from transformers import GenerationConfig, GenerationMixin
 
@@ -14,6 +15,7 @@ from constrained_gen.errors import BudgetTooSmall
 from constrained_gen.hf import whisper
 from constrained_gen.hf.adapters import virtual_tokens
 from constrained_gen.hf.refusals import refuse_ensemble, refuse_other_tokenizer, refuse_paged
+from constrained_gen.kernels.placement import input_device
 from constrained_gen.masks.penalties import take_penalties
 from constrained_gen.models.rope import changes_with_length
 from constrained_gen.vocabulary import head_width
@@ -197,6 +199,12 @@ class Settings:
             if changes_with_length(_kind(rope))
         ]
         return min(switches, default=None)
+
+    def reset_rope(self, prompt_length: int) -> None:
+        """Dynamic RoPE keeps an earlier, longer text's frequencies until it gets a short one."""
+        if self.rope_switch and prompt_length >= self.rope_switch:
+            with torch.no_grad():
+                self.model(input_ids=torch.tensor([[0]], device=input_device(self.model)))
 
     @cached_property
     def _ropes(self) -> list[dict[str, Any]]:

@@ -150,6 +150,9 @@ def test_a_long_prompt_leaves_the_rope_of_others_alone(tokenizer, kind):
     for fast in (True, False):
         found = cg.generate(model, tokenizer, prompts[::-1], None, fast=fast, **options)
         assert found[::-1] == expected
+    rankings = [cg.rank(model, tokenizer, some, ["Q", "Z"]) for some in (prompts, prompts[::-1])]
+    for first, second in zip(rankings[0], rankings[1][::-1], strict=True):
+        assert dict(first) == pytest.approx(dict(second), abs=1e-5)
     with pytest.raises(ValueError, match=r"Prompt 1.*RoPE"):
         cg.generate(model, tokenizer, prompts, None, logits_processor=[lambda _, x: x], **options)
 
