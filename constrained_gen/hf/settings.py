@@ -56,7 +56,9 @@ class Settings:
         self.speech = self.encoder_decoder and main_input in ("input_features", "input_values")
         if whisper.is_whisper(model):
             kwargs |= whisper.checked_keywords(self.given, self.value)
-        refuse_paged(self.value("cache_implementation"))
+        name = "cache_implementation"  # before `value`, in which transformers 4 would refuse it
+        own = None if name in kwargs else getattr(model.generation_config, name, None)
+        refuse_paged(self.given(name) or own)
         refuse_other_tokenizer(kwargs.get("assistant_tokenizer"))
         if kwargs.get("assistant_model") is not None or any(map(self.value, _OWN_DRAFTS)):
             refuse_ensemble(self.value("assistant_ensemble_weight"))
