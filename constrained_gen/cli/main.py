@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import argparse
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
 from constrained_gen.cli import batch, check, doctor, extract, generate, rank, serve
+from constrained_gen.cli.printing import say
 
 _COMMANDS = (generate, extract, rank, batch, serve, check, doctor)
 
@@ -24,7 +26,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.register(commands)
     args = parser.parse_args(argv)
     try:
-        return int(args.run(args))
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: say(str(message))
+            return int(args.run(args))
     except KeyboardInterrupt:
         return 130
     except Exception as error:

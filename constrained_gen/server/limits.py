@@ -4,7 +4,7 @@
 BODY_BYTES = 16_000_000
 CHOICES = 16  # `n`
 REQUESTS = 256  # running or waiting
-COMPILE_SECONDS = 5.0  # of CPU time; the slowest schema in MaskBench takes 4.2
+COMPILE_SECONDS = 5.0  # of CPU time; the slowest schema in MaskBench takes nearly that
 
 MESSAGES = 10_000
 STOP_STRINGS = 16
