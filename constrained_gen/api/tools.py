@@ -10,10 +10,10 @@ from constrained_gen.api.builders import EosIds, build
 from constrained_gen.api.constraint import Constraint, compiled_of
 from constrained_gen.chat.templates import ChatTemplate
 from constrained_gen.chat.tool_formats import tool_format
-from constrained_gen.grammar.structural.spec import CallFormat, Calling, ReplySpec, Thinking
+from constrained_gen.grammar.structural.spec import Calling, ReplySpec, Thinking, offered_tools
 from constrained_gen.schema.sources import json_spec
 from constrained_gen.schema.specs import Spec
-from constrained_gen.schema.tools import Tool, read_tools
+from constrained_gen.schema.tools import Tool
 
 
 def tool_call(
@@ -39,10 +39,7 @@ def tool_call(
     `Constraint`, or anything that `json_schema` takes. `source` is the text that quotes come from.
     """
     found = tool_format(ChatTemplate(tokenizer), format)
-    is_sorted = (
-        isinstance(found, CallFormat) and found.sorts_keys and key_order in ("required", "declared")
-    )
-    offered = read_tools(tools, whitespace, "any" if is_sorted else key_order)
+    offered = offered_tools(tools, found, whitespace, key_order)
     required = tool_choice not in ("auto", "none")
     if not isinstance(parallel, bool):
         raise TypeError(f"parallel must be True or False, got {parallel!r}.")

@@ -6,13 +6,13 @@ import argparse
 import warnings
 from typing import Any
 
-from constrained_gen.cli import schemas
+from constrained_gen.cli import schemas, tasks
 
 
 def register(commands: Any) -> None:
     parser = commands.add_parser("check", help="say whether and how a schema is enforced")
     parser.add_argument("schema", metavar="SCHEMA", help=schemas.HELP)
-    parser.add_argument("--key-order", choices=("required", "declared", "any"), default="required")
+    parser.add_argument("--key-order", choices=tasks.KEY_ORDERS, default=tasks.KEY_ORDER)
     parser.set_defaults(run=run)
 
 

@@ -18,6 +18,7 @@ from constrained_gen.cli.printing import say
 
 KINDS = ("generate", "extract", "rank")
 KEY_ORDER = "required"
+KEY_ORDERS = ("required", "declared", "any")
 
 _WRITING = ("generate", "extract")
 
@@ -51,9 +52,7 @@ _SETTINGS = {
     ),
     "--temperature": _option(_WRITING, "0 is greedy; more samples", metavar="T", type=_temperature),
     "--seed": _option(_WRITING, "makes sampling repeatable", metavar="N", type=int),
-    "--key-order": _option(
-        _WRITING, "of a schema's keys; default: required", choices=("required", "declared", "any")
-    ),
+    "--key-order": _option(_WRITING, "of a schema's keys; default: required", choices=KEY_ORDERS),
     "--thinking": _option(_WRITING, "let a reasoning model think first", action="store_true"),
     "--thinking-tokens": _option(
         _WRITING, "think for at most N tokens; default: 256", metavar="N", type=positive

@@ -22,12 +22,11 @@ from constrained_gen.api.tools import tool_call
 from constrained_gen.chat.reply_shape import shape_of
 from constrained_gen.chat.templates import ChatTemplate
 from constrained_gen.chat.tool_formats import tool_format
-from constrained_gen.grammar.structural.spec import CallFormat, Thinking
+from constrained_gen.grammar.structural.spec import Thinking, offered_tools
 from constrained_gen.schema.context_free.gbnf_reader import is_gbnf
 from constrained_gen.schema.sources import json_spec
 from constrained_gen.schema.specs import ChoiceSpec, GbnfSpec, LarkSpec, RegexSpec, Spec
 from constrained_gen.schema.text import distinct_options
-from constrained_gen.schema.tools import read_tools
 from constrained_gen.server.errors import ApiError, overloaded, refusing
 from constrained_gen.server.prompts import THINKING_SWITCHES
 from constrained_gen.server.protocol import ChatRequest
@@ -146,9 +145,7 @@ class ConstraintCompiler:
     def _arguments(self, request: ChatRequest, tools: list[Any], choice: Any) -> list[_Source]:
         """The specs that `tool_call` will make, of the tools that may be called."""
         with refusing("tools"):
-            format = tool_format(self._template, self._format)
-            is_sorted = isinstance(format, CallFormat) and format.sorts_keys
-            offered = read_tools(tools, "flexible", "any" if is_sorted else "required")
+            offered = offered_tools(tools, tool_format(self._template, self._format))
         places = {tool.function.name: at for at, tool in enumerate(request.tools)}
         return [
             _Source(tool.arguments, f"tools[{places[tool.name]}].function.parameters")

@@ -25,8 +25,8 @@ from constrained_gen.grammar.structural.spec import (
     Frame,
     ReplySpec,
     leading_tag,
+    offered_tools,
 )
-from constrained_gen.schema.tools import read_tools
 from constrained_gen.vocabulary import Stops, Vocabulary
 
 _NUMBER = 70717
@@ -197,8 +197,8 @@ def _styles(calls: _Calls, start: int, tail: str) -> Iterator[ArgumentStyle]:
 
 def _reads_back(template: ChatTemplate, format: str | CallFormat, *arguments: Any) -> bool:
     schema = {"properties": {key: {"type": kind} for key, kind in _TYPES.items()}}
-    order = "any" if isinstance(format, CallFormat) and format.sorts_keys else "declared"
-    tools = read_tools([{"name": name, "parameters": schema} for name in NAMES], "flexible", order)
+    probes = [{"name": name, "parameters": schema} for name in NAMES]
+    tools = offered_tools(probes, format, key_order="declared")
     spec = ReplySpec(None, Calling(tools, format, True, True, tools), None, ())
     text = _without_turn_end(template, written_calls(template, *arguments))
     try:

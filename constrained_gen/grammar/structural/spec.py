@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 from constrained_gen.schema.specs import Spec
 from constrained_gen.schema.text import is_unicode
-from constrained_gen.schema.tools import Tool
+from constrained_gen.schema.tools import Tool, read_tools
 
 _LONGEST_TAG = 200
 TAG = re.compile(r"<[^<>\n]+>|\[/?[A-Z_ ]{3,}\]|\u25c1/?\w+\u25b7")
@@ -109,3 +111,16 @@ class ReplySpec:
     trail: str = ""  # a tag that it writes between an answer and EOS
     asks_to_think: bool = False  # whether the template's switch for thinking is to be on
     prefill: str = ""  # how the reply begins, which the prompt holds already
+
+
+def offered_tools(
+    tools: Iterable[Any],
+    format: str | CallFormat,
+    whitespace: str = "flexible",
+    key_order: str = "required",
+) -> tuple[Tool, ...]:
+    """A template that sorts the arguments taught the model its own order, so any is allowed."""
+    is_sorted = isinstance(format, CallFormat) and format.sorts_keys
+    if is_sorted and key_order in ("required", "declared"):
+        key_order = "any"
+    return read_tools(tools, whitespace, key_order)
