@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from functools import cached_property
 
 from constrained_gen.schema.regular.shortest import shortest
-from constrained_gen.schema.regular.terms import NOTHING, Byte, Term, alt, shared
+from constrained_gen.schema.regular.terms import NOTHING, Byte, Term, alt, first_bytes, shared
 
 
 class LongestMatch(Term):
@@ -36,10 +36,3 @@ def longest_match(entries: Iterable[tuple[int, Term]]) -> Term:
     alive = [entry for entry in entries if entry[1] is not NOTHING]
     key = "longest", *((terminal, id(term)) for terminal, term in alive)
     return shared(key, LongestMatch, alive) if alive else NOTHING
-
-
-def first_bytes(term: Term) -> int:
-    mask = 0
-    for head in term.heads:
-        mask |= head
-    return mask

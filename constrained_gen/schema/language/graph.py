@@ -252,9 +252,8 @@ def member_text(key: Term | None, node: Node, layout: Layout) -> bytes:
 
 def _cheapest(extras: list[tuple[Term, Node]], layout: Layout) -> list[bytes]:
     """The shortest such member, if there is one."""
-    return sorted((member_text(key, node, layout) for key, node in extras if node.text), key=len)[
-        :1
-    ]
+    members = [member_text(key, node, layout) for key, node in extras if node.text]
+    return sorted(members, key=len)[:1]
 
 
 def reachable(root: Node) -> list[Node]:

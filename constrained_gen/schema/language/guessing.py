@@ -10,7 +10,7 @@ from constrained_gen.schema.language.graph import ArrayRule, Node
 from constrained_gen.schema.language.language import Language
 from constrained_gen.schema.language.machine import COLON, COMMA, LEXEME, MEMBER, VALUE, State
 from constrained_gen.schema.language.styles import Spot
-from constrained_gen.schema.regular.terms import Term, Words
+from constrained_gen.schema.regular.terms import Term, Words, first_bytes
 
 _LONGEST = 64
 _QUOTE, _COLON, _COMMA, _CLOSER = b'":,}'
@@ -161,8 +161,7 @@ def _next_in_term(state: State) -> bytes:
     if isinstance(first, Words) and len(first.texts) == 1:
         return next(iter(first.texts))
     for term in state.terms:
-        for head in term.heads:
-            mask |= head
+        mask |= first_bytes(term)
     return bytes([mask.bit_length() - 1]) if mask.bit_count() == 1 else b""
 
 
@@ -204,6 +203,5 @@ def _heads(state: State) -> int:
 def _first_bytes(node: Node) -> int:
     mask = 0
     for option in node.options:
-        for head in option.heads if isinstance(option, Term) else [1 << option.opener[0]]:
-            mask |= head
+        mask |= first_bytes(option) if isinstance(option, Term) else 1 << option.opener[0]
     return mask

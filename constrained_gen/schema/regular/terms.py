@@ -329,6 +329,13 @@ def _distinct(terms: Iterable[Term], kind: type[Term], neutral: Term) -> tuple[T
     return tuple(part for part in dict.fromkeys(flat) if part is not neutral)
 
 
+def first_bytes(term: Term) -> int:
+    mask = 0
+    for head in term.heads:
+        mask |= head
+    return mask
+
+
 def byte_sets(term: Term) -> frozenset[int]:
     """As `Term.heads`, but for every byte of a match and not only the first."""
     found, terms, seen = set[int](), [term], {term}

@@ -25,11 +25,10 @@ from constrained_gen.masks.bits import pack
 from constrained_gen.schema.context_free.boundaries import banned_after
 from constrained_gen.schema.context_free.earley import Lexeme, Parser, State, matched
 from constrained_gen.schema.context_free.first_match import within
-from constrained_gen.schema.context_free.longest_match import first_bytes
 from constrained_gen.schema.context_free.rules import Rules, Symbol, members
 from constrained_gen.schema.context_free.stacks import Column, grouped
 from constrained_gen.schema.regular.shortest import byte_classes
-from constrained_gen.schema.regular.terms import NOTHING, Term, byte_sets
+from constrained_gen.schema.regular.terms import NOTHING, Term, byte_sets, first_bytes
 from constrained_gen.vocabulary import Vocabulary
 
 _DENSE = 1000  # from this many ids, a bitmask is the quicker form
