@@ -29,7 +29,7 @@ from benchmarks.harness.clocks import timed
 from benchmarks.harness.judge import fault
 from benchmarks.harness.models import SHAPES, load_tokenizer, random_model
 from benchmarks.harness.report import environment, table
-from constrained_gen.schema import limits
+from constrained_gen import limits
 
 STRING = {"type": "string"}
 PROMPT = "Write it down:"

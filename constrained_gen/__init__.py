@@ -22,11 +22,11 @@ if TYPE_CHECKING:
     from constrained_gen.api.result import Result, ToolCall
     from constrained_gen.api.tools import tool_call
     from constrained_gen.diagnosis import doctor
-    from constrained_gen.grammar.structural.spec import Thinking
     from constrained_gen.hf.allowed_tokens import AllowedTokens, clamp
     from constrained_gen.hf.logits_bias import LogitsBias
     from constrained_gen.integrations.outlines import OutlinesSampler
     from constrained_gen.schema.python.quote import Quote
+    from constrained_gen.schema.replies import Thinking
 
 __all__ = [
     "LLM",
@@ -68,7 +68,7 @@ _HOMES = {
     "OutlinesSampler": "integrations.outlines",
     "Quote": "schema.python.quote",
     "Result": "api.result",
-    "Thinking": "grammar.structural.spec",
+    "Thinking": "schema.replies",
     "ToolCall": "api.result",
     "choice": "api.builders",
     "clamp": "hf.allowed_tokens",

@@ -18,9 +18,10 @@ from constrained_gen.api.pickling import from_version_2
 from constrained_gen.api.result import Result
 from constrained_gen.errors import ConstraintError
 from constrained_gen.grammar import CompiledConstraint
-from constrained_gen.schema.outline import Outline
 from constrained_gen.schema.sources import json_spec
 from constrained_gen.schema.specs import ChoiceSpec, JsonSpec
+from constrained_gen.schema.view import SchemaView
+from constrained_gen.structural.compiled import compile_constraint
 
 _KEY = "answer"
 _URI = "https://constrained-gen.invalid/answer"
@@ -88,7 +89,7 @@ def _object_for(constraint: CompiledConstraint) -> CompiledConstraint | None:
     source: Any
     if isinstance(spec, ChoiceSpec):
         source = _object_of({"enum": list(spec.options)})
-    elif not isinstance(spec, JsonSpec) or not Outline(spec).is_bare:
+    elif not isinstance(spec, JsonSpec) or not SchemaView(spec).is_bare:
         return None
     elif spec.python_type is not None:
         source = cast(Any, TypedDict)("Answer", {_KEY: spec.python_type})
@@ -102,7 +103,7 @@ def _object_for(constraint: CompiledConstraint) -> CompiledConstraint | None:
         order = spec.key_order if isinstance(spec, JsonSpec) else "required"
         wrapped = json_spec(source, "single_line", order, documents)
         is_old = isinstance(spec, JsonSpec) and spec.ascii_classes
-        found = CompiledConstraint(from_version_2(wrapped) if is_old else wrapped, *settings)
+        found = compile_constraint(from_version_2(wrapped) if is_old else wrapped, *settings)
         return found if constraint.source is None else found.with_source(constraint.source)
     except ConstraintError:  # as for a vocabulary without braces
         return None

@@ -8,17 +8,17 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from constrained_gen.api.constraint import Constraint, constraint_of
+from constrained_gen.automata.regular.patterns import with_flags
 from constrained_gen.chat.reply_shape import shape_of, thinking_of
 from constrained_gen.chat.templates import ChatTemplate
-from constrained_gen.grammar import CompiledConstraint
 from constrained_gen.grammar.backends import default_engine
-from constrained_gen.grammar.structural.layout import fixed_texts
-from constrained_gen.grammar.structural.spec import Calling, ReplySpec, Thinking
 from constrained_gen.schema import sources
-from constrained_gen.schema.foreign import foreign_spec
-from constrained_gen.schema.regular.patterns import with_flags
+from constrained_gen.schema.replies import Calling, ReplySpec, Thinking
 from constrained_gen.schema.specs import ChoiceSpec, GbnfSpec, JsonSpec, LarkSpec, RegexSpec, Spec
 from constrained_gen.schema.text import distinct_options
+from constrained_gen.schema.third_party import foreign_spec
+from constrained_gen.structural.compiled import compile_constraint
+from constrained_gen.structural.layout import fixed_texts
 from constrained_gen.vocabulary import Vocabulary, head_width, stops, tag_tokens
 
 EosIds = int | Sequence[int] | None
@@ -159,6 +159,6 @@ def build(
         turn = shape.turn_marker(block) if block else ""
         whole = ReplySpec(spec, calling, block, (), turn, shape.lead, shape.trail, thinking is True)
         whole = replace(whole, tags=tag_tokens(tokenizer, fixed_texts(whole)))
-    compiled = CompiledConstraint(whole, Vocabulary.of(tokenizer), engine, ends, width)
+    compiled = compile_constraint(whole, Vocabulary.of(tokenizer), engine, ends, width)
     compiled.check_quotes()
     return constraint_of(compiled if source is None else compiled.with_source(source))

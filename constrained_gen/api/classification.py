@@ -21,8 +21,8 @@ from constrained_gen.api.sources import Constraints
 from constrained_gen.chat.extraction import ExtractionPrompt
 from constrained_gen.errors import ConstraintError
 from constrained_gen.grammar import CompiledConstraint
-from constrained_gen.schema.outline import Outline
 from constrained_gen.schema.specs import ChoiceSpec, JsonSpec
+from constrained_gen.schema.view import SchemaView
 
 # A model favours some labels whatever the text says. Dividing by all of that overshoots.
 _PRIOR_EXPONENT = 0.5
@@ -55,7 +55,7 @@ def labels_of(constraint: CompiledConstraint | None) -> dict[str, Option]:
         return {text: Option(text, text) for text in spec.options}
     if not (constraint and isinstance(spec, JsonSpec)) or constraint.has_quotes:
         return {}
-    options = [Option(json.dumps(one, ensure_ascii=False), one) for one in Outline(spec).choices]
+    options = [Option(json.dumps(one, ensure_ascii=False), one) for one in SchemaView(spec).choices]
     options = [one for one in options if constraint.outputs.accepts(one.text)]
     labels = {one.value if isinstance(one.value, str) else one.text: one for one in options}
     return labels if len(labels) == len(options) else {}

@@ -13,13 +13,14 @@ from constrained_gen.api.explain import explain
 from constrained_gen.api.explanation import Explanation
 from constrained_gen.errors import ConstraintError
 from constrained_gen.grammar import CompiledConstraint
-from constrained_gen.grammar.structural.spec import ReplySpec
 from constrained_gen.hf.continuous_batching import generate_batch
 from constrained_gen.hf.generate_kwargs import GenerateKwargs, Keyword
 from constrained_gen.hf.prefix_function import PrefixFunction
 from constrained_gen.hf.processor import ConstraintProcessor
 from constrained_gen.schema import export
+from constrained_gen.schema.replies import ReplySpec
 from constrained_gen.schema.specs import Spec
+from constrained_gen.structural.compiled import compile_constraint
 from constrained_gen.vocabulary import Stops, Vocabulary
 
 
@@ -42,7 +43,7 @@ class Constraint:
         width: int | None,
     ):
         spec = pickling.from_version_1(spec)
-        self._compiled = CompiledConstraint(spec, vocabulary, engine, stops, width)
+        self._compiled = compile_constraint(spec, vocabulary, engine, stops, width)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return restore, (pickling.to_data(self._compiled),)

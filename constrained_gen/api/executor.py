@@ -31,7 +31,7 @@ from constrained_gen.runtime.images import check_images
 from constrained_gen.runtime.loading import forget_runners, runner_for
 from constrained_gen.runtime.runtime import Limits
 from constrained_gen.runtime.sequence import Images
-from constrained_gen.schema.foreign import foreign_spec
+from constrained_gen.schema.third_party import foreign_spec
 from constrained_gen.vocabulary import stops
 
 

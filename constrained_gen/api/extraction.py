@@ -25,13 +25,14 @@ from constrained_gen.chat.prompts import Prompt
 from constrained_gen.chat.templates import ChatTemplate, message
 from constrained_gen.errors import ConstraintError, UnsupportedSchema
 from constrained_gen.grammar import CompiledConstraint
-from constrained_gen.grammar.structural.spec import ReplySpec
 from constrained_gen.hf.settings import Settings
 from constrained_gen.runtime.driver import Job
 from constrained_gen.schema.grounding import copied_fields
-from constrained_gen.schema.outline import Outline, closed
+from constrained_gen.schema.replies import ReplySpec
 from constrained_gen.schema.specs import JsonSpec
 from constrained_gen.schema.text import is_unicode
+from constrained_gen.schema.view import SchemaView, closed
+from constrained_gen.structural.compiled import compile_constraint
 
 _SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "min_p", "generation_config")
 _SHARED = ("guard_kernels", "fast", "eos_token_id", "split_special_tokens")
@@ -110,7 +111,7 @@ class _Writer(NamedTuple):
                 raise ValueError(f"The value of example {index}, {value!r:.60}, is no option.")
             replies.append((text, label))
         spec = _json_spec(constraint)
-        notes = Outline(spec).notes if spec else ""
+        notes = SchemaView(spec).notes if spec else ""
         head = wording.for_options(labels, self.instructions, notes)
         return ExtractionPrompt(head, replies, self.is_chat, False)
 
@@ -121,12 +122,12 @@ class _Writer(NamedTuple):
         replies = [self._reply(constraint, is_bare, *pair) for pair in enumerate(self.examples)]
         if spec is None or constraint.calling:
             return ExtractionPrompt(self.instructions or "", replies, self.is_chat, False), None
-        outline = Outline(spec)
+        outline = SchemaView(spec)
         head = wording.for_schema(outline.text(), self.instructions, is_bare or outline.is_bare)
         if self.reasons_first:
             own = _json_spec(original)
-            is_plain = own is not None and Outline(own).is_bare and not labels_of(original)
-            notes = Outline(own).notes if own else ""
+            is_plain = own is not None and SchemaView(own).is_bare and not labels_of(original)
+            notes = SchemaView(own).notes if own else ""
             head = wording.for_draft(None if is_plain else outline.text(), self.instructions, notes)
         rules = Rules(
             outline, copied_fields(replies), bool(self.instructions), spec.key_order == "any"
@@ -289,7 +290,7 @@ def _without_undeclared_keys(constraint: CompiledConstraint | None) -> CompiledC
     if not (constraint and isinstance(spec, JsonSpec)) or (narrow := closed(spec)) == spec:
         return constraint
     settings = constraint.vocabulary, constraint.engine, constraint.stops, constraint.width
-    return CompiledConstraint(narrow, *settings, constraint.source)
+    return compile_constraint(narrow, *settings, constraint.source)
 
 
 def _json_spec(constraint: CompiledConstraint) -> JsonSpec | None:

@@ -13,7 +13,9 @@ from typing import Any
 
 from constrained_gen.errors import ConstraintError
 from constrained_gen.grammar import CompiledConstraint
-from constrained_gen.grammar.structural.spec import (
+from constrained_gen.schema import specs
+from constrained_gen.schema.python import version2
+from constrained_gen.schema.replies import (
     ArgumentStyle,
     CallFormat,
     Calling,
@@ -21,9 +23,8 @@ from constrained_gen.grammar.structural.spec import (
     ReplySpec,
     Thinking,
 )
-from constrained_gen.schema import specs
-from constrained_gen.schema.python import version2
 from constrained_gen.schema.tools import Tool
+from constrained_gen.structural.compiled import compile_constraint
 from constrained_gen.vocabulary import Stops, restore_vocabulary
 
 _VERSION = 3
@@ -70,7 +71,7 @@ def from_data(data: dict[str, Any]) -> CompiledConstraint:
     settings = vocabulary, data["engine"], stops, data["width"]
     spec = _decode(data["spec"])
     spec = _as_stored(spec) if data["version"] < 3 else spec
-    return CompiledConstraint(spec, *settings, data.get("source"))
+    return compile_constraint(spec, *settings, data.get("source"))
 
 
 def from_version_1(spec: Any) -> Any:

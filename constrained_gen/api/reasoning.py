@@ -19,8 +19,8 @@ from constrained_gen.chat.prompts import Prompt, is_new_turn
 from constrained_gen.chat.templates import ChatTemplate, message
 from constrained_gen.grammar import CompiledConstraint
 from constrained_gen.hf.settings import Settings
-from constrained_gen.schema.outline import Outline
 from constrained_gen.schema.specs import ChoiceSpec, JsonSpec
+from constrained_gen.schema.view import SchemaView
 from constrained_gen.vocabulary import text_tokenizer
 
 Start = Callable[[list[Prompt], Constraints, dict[str, Any]], tuple[Request, Call]]
@@ -150,7 +150,7 @@ def _question(constraint: CompiledConstraint | None) -> str:
         return "Now go ahead with my request."
     spec = constraint and constraint.spec
     if isinstance(spec, JsonSpec):
-        outline = Outline(spec)
+        outline = SchemaView(spec)
         if [*outline.members(())] == ["answer"]:
             shape = '{"answer": ...}'
             return (

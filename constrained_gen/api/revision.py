@@ -17,8 +17,8 @@ from constrained_gen.api.result import Field, Result
 from constrained_gen.errors import ConstraintError
 from constrained_gen.schema import conversions
 from constrained_gen.schema.grounding import Evidence, Path, is_placeholder, path_of
-from constrained_gen.schema.outline import Form, Outline
 from constrained_gen.schema.pointers import Leaf, edited, keys_of, leaves, pointer_to
+from constrained_gen.schema.view import Form, SchemaView
 
 VALUE_ENDS = ['",', '"}', '"]', '"\n', ', "', "}", "]"]
 VALUE_TOKENS = 48
@@ -40,7 +40,7 @@ Place = Leaf | str
 class Rules(NamedTuple):
     """What is known of a schema's fields."""
 
-    outline: Outline
+    outline: SchemaView
     copied: dict[Path, bool]  # as the examples show
     is_instructed: bool
     has_any_order: bool

@@ -10,7 +10,7 @@ from constrained_gen.api.builders import EosIds, build
 from constrained_gen.api.constraint import Constraint, compiled_of
 from constrained_gen.chat.templates import ChatTemplate
 from constrained_gen.chat.tool_formats import tool_format
-from constrained_gen.grammar.structural.spec import Calling, ReplySpec, Thinking, offered_tools
+from constrained_gen.schema.replies import Calling, ReplySpec, Thinking, offered_tools
 from constrained_gen.schema.sources import json_spec
 from constrained_gen.schema.specs import Spec
 from constrained_gen.schema.tools import Tool

@@ -19,7 +19,7 @@ from constrained_gen.errors import ConstraintError, UnsupportedSchema
 
 if TYPE_CHECKING:
     from constrained_gen.api.constraint import Constraint
-    from constrained_gen.grammar.structural.spec import Thinking
+    from constrained_gen.schema.replies import Thinking
 
 KEY_ORDER = "declared"
 # It did not store an encoding, but read any file without wide characters as one of these.

@@ -6,7 +6,7 @@ import json
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
-    from constrained_gen.grammar.structural.spec import Thinking
+    from constrained_gen.schema.replies import Thinking
     from constrained_gen.schema.specs import Spec
 
 
@@ -26,7 +26,7 @@ class Task(NamedTuple):
     def specs(self) -> tuple[Spec | None, Thinking | None]:
         """What an answer must fit, and the thinking before it."""
         from constrained_gen.api.constraint import Constraint, compiled_of
-        from constrained_gen.grammar.structural.spec import ReplySpec
+        from constrained_gen.schema.replies import ReplySpec
         from constrained_gen.schema.sources import json_spec
         from constrained_gen.schema.specs import ChoiceSpec
 

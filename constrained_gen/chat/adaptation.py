@@ -21,7 +21,7 @@ from constrained_gen.chat.templates import (
 from constrained_gen.chat.tool_formats import own_format
 from constrained_gen.chat.tool_formats.probes import NAMES, TOOLS, VALUE, CallShape, call_shape
 from constrained_gen.chat.tool_formats.writing import write_calls, write_result
-from constrained_gen.grammar.structural.spec import CallFormat
+from constrained_gen.schema.replies import CallFormat
 
 _WORD = re.compile(r"[A-Za-z0-9]{2,}")
 _SAMPLED = 60  # characters at either end of a message, in which a word is looked for

@@ -15,6 +15,7 @@ from constrained_gen.chat.templates import ChatTemplate, Message, message
 from constrained_gen.chat.tool_formats.probes import tools_field
 from constrained_gen.chat.tool_formats.writing import instructions
 from constrained_gen.grammar import CompiledConstraint
+from constrained_gen.structural.compiled import after_prefill
 from constrained_gen.vocabulary import Vocabulary
 
 Prompt = str | Sequence[Mapping[str, Any]]
@@ -169,4 +170,6 @@ def continued(chat: Chat, ids: list[int], vocabulary: Vocabulary) -> CompiledCon
         return constraint
     text = text_of(last)
     ending = b"".join(vocabulary.tokens[token] for token in ids[-1:] if token < len(vocabulary))
-    return constraint.after(text if ending[-1:].isspace() else text.rstrip())  # templates may trim
+    return after_prefill(
+        constraint, text if ending[-1:].isspace() else text.rstrip()
+    )  # templates may trim

@@ -6,7 +6,7 @@ import re
 from typing import NamedTuple
 
 from constrained_gen.chat.templates import ANSWER, ChatTemplate, message, remembered, shared_start
-from constrained_gen.grammar.structural.spec import TAG, Thinking, leading_tag
+from constrained_gen.schema.replies import TAG, Thinking, leading_tag
 from constrained_gen.vocabulary import tag_tokens
 
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking", "tool_plan")

@@ -9,7 +9,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from jinja2 import TemplateError
 
-from constrained_gen.grammar.structural.spec import TAG
+from constrained_gen.schema.replies import TAG
 from constrained_gen.vocabulary import Vocabulary, is_mistral_common, per_vocabulary, text_tokenizer
 
 P = ParamSpec("P")

@@ -3,6 +3,7 @@
 Processors and the runtime know grammars only through the names below.
 """
 
+from constrained_gen.automata.json.guessing import Basis, Guess
 from constrained_gen.grammar.backends.base import TokenBitmask
 from constrained_gen.grammar.budget.repetition import (
     CHECK_INTERVAL,
@@ -14,7 +15,6 @@ from constrained_gen.grammar.compiled import CompiledConstraint
 from constrained_gen.grammar.confidence import TokenLogprobs
 from constrained_gen.grammar.outputs import IncrementalParser, Output, ToolCall
 from constrained_gen.grammar.state import GrammarState, RowRanking, fill_bitmasks
-from constrained_gen.schema.language.guessing import Basis, Guess
 
 __all__ = [
     "CHECK_INTERVAL",

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from constrained_gen.automata.regular.substrings import Source
 from constrained_gen.errors import ConstraintError, UnsupportedSchema
 from constrained_gen.grammar.backends import compile_grammar
 from constrained_gen.grammar.backends.base import Grammar
@@ -16,13 +16,9 @@ from constrained_gen.grammar.budget.planner import BudgetPlanner, Prompt, planne
 from constrained_gen.grammar.budget.repetition import RepetitionBudget
 from constrained_gen.grammar.outputs import Outputs, PlainOutputs
 from constrained_gen.grammar.state import GrammarState
-from constrained_gen.grammar.structural.outputs import ReplyOutputs
-from constrained_gen.grammar.structural.planner import ReplyPlanner, reply_planner
-from constrained_gen.grammar.structural.prefill import output_in
-from constrained_gen.grammar.structural.spec import Calling, ReplySpec, Thinking
 from constrained_gen.grammar.tokens import token_classes
 from constrained_gen.schema.python.quote import QUOTE_TYPE
-from constrained_gen.schema.regular.stretches import Source
+from constrained_gen.schema.replies import Calling, ReplySpec, Thinking
 from constrained_gen.schema.specs import ChoiceSpec, Combination, JsonSpec, ParserSpec, Spec
 from constrained_gen.vocabulary import Stops, Vocabulary
 
@@ -33,6 +29,7 @@ class CompiledConstraint:
     """Immutable, and safe to share between threads. `width` is that of the model's head, if known.
 
     Raises `ConstraintError` for what cannot be enforced, or what the tokenizer cannot spell.
+    A `ReplySpec` needs the subclass in `structural`, whose `compile_constraint` takes any spec.
     """
 
     def __init__(
@@ -92,7 +89,7 @@ class CompiledConstraint:
                 "x-quote",
             )
         settings = self.vocabulary, self.engine, self.stops, self.width
-        return CompiledConstraint(self.spec, *settings, text, self._backend)
+        return type(self)(self.spec, *settings, text, self._backend)
 
     def check_quotes(self) -> None:
         """Raises `UnsupportedSchema` for a `Quote` that no source could make enforceable."""
@@ -143,11 +140,8 @@ class CompiledConstraint:
     @cached_property
     def outputs(self) -> Outputs:
         """Parses what was written under the constraint."""
-        planner = self._planner()
-        if isinstance(self.spec, ReplySpec):
-            assert isinstance(planner, ReplyPlanner)
-            return ReplyOutputs(self.spec, planner, self.stops.eos)
-        return PlainOutputs(self.spec, planner, self.stops.eos)
+        assert not isinstance(self.spec, ReplySpec)
+        return PlainOutputs(self.spec, self._planner(), self.stops.eos)
 
     def min_tokens(self) -> int:
         """A budget that is enough, EOS included."""
@@ -195,44 +189,24 @@ class CompiledConstraint:
             return self
         backend = self._backend if shared else None  # a batch shares one vocabulary's tables
         settings = vocabulary, self.engine, stops, width
-        return CompiledConstraint(self.spec, *settings, self._source, backend)
-
-    def after(self, prefill: str) -> CompiledConstraint:
-        """The constraint for the rest of a reply that begins with `prefill`. Values are the whole.
-
-        Plain words that only lead up to the output change nothing. Raises `ConstraintError` if
-        the output has begun and cannot go on.
-        """
-        spec = self.spec
-        if not isinstance(spec, ReplySpec):
-            spec = ReplySpec(spec, None, None, ())
-        # The template has written any lead already.
-        spec = replace(spec, lead="")
-        settings = self.vocabulary, self.engine, self.stops, self.width, self._source
-        planner = CompiledConstraint(spec, *settings)._planner()
-        assert isinstance(planner, ReplyPlanner)
-        begun = output_in(prefill, planner.reply)
-        if not begun and not (isinstance(self.spec, ReplySpec) and self.spec.lead):
-            return self
-        return CompiledConstraint(replace(spec, prefill=begun), *settings)
+        return type(self)(self.spec, *settings, self._source, backend)
 
     def _planner(self, width: int | None = None) -> BudgetPlanner:
-        spec, vocabulary, stops = self.spec, self.vocabulary, self.stops
-        width = width or self.width or max(len(vocabulary), max(stops.eos) + 1)
+        width = width or self.width or max(len(self.vocabulary), max(self.stops.eos) + 1)
         if planner := self._planners.get(width):
             return planner
-        if isinstance(spec, ReplySpec):
-            whole = reply_planner(vocabulary, replace(spec, prefill=""), self.engine, stops, width)
-            whole = whole.with_source(self._source) if self._source else whole
-            planner = whole.after(spec.prefill.encode()) if spec.prefill else whole
-        else:
-            self._backend = self._backend or compile_grammar(vocabulary, spec, self.engine)
-            ids = token_classes(vocabulary, stops, width)
-            planner = planner_for(vocabulary, self._backend, ids)
-            planner = planner.with_source(self._source) if self._source else planner
+        planner = self._new_planner(width)
         if len(self._planners) >= _WIDTHS:
             self._planners = {}
         return self._planners.setdefault(width, planner)
+
+    def _new_planner(self, width: int) -> BudgetPlanner:
+        spec, vocabulary = self.spec, self.vocabulary
+        assert not isinstance(spec, ReplySpec)
+        self._backend = self._backend or compile_grammar(vocabulary, spec, self.engine)
+        ids = token_classes(vocabulary, self.stops, width)
+        planner = planner_for(vocabulary, self._backend, ids)
+        return planner.with_source(self._source) if self._source else planner
 
 
 def _schemas(part: object) -> Iterator[JsonSpec]:

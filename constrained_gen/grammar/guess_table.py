@@ -5,8 +5,8 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Hashable, Iterable
 
-from constrained_gen.schema.language.guessing import Guess, Guesser
-from constrained_gen.schema.language.language import Language
+from constrained_gen.automata.json.guessing import Guess, Guesser
+from constrained_gen.automata.json.language import Language
 
 _MOST_TRANSITIONS = 50_000
 

@@ -11,13 +11,13 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
+from constrained_gen.automata.json.guessing import Guess
 from constrained_gen.errors import DeadEnd
 from constrained_gen.grammar.backends.base import TokenBitmask
-from constrained_gen.grammar.backends.llguidance.executor import FEWEST_ROWS, precompute_masks
+from constrained_gen.grammar.backends.llguidance.parallel import FEWEST_ROWS, precompute_masks
 from constrained_gen.grammar.guess_table import GuessNode
 from constrained_gen.grammar.tokens import TokenClasses, TokenGrammar
 from constrained_gen.masks.bits import has, unpack
-from constrained_gen.schema.language.guessing import Guess
 
 Ranking = Callable[[TokenBitmask, int], list[int]]
 """The best-scoring ids of a bitmask, at most so many. The first is the row's pick, if known."""

@@ -7,7 +7,7 @@ from typing import Any
 from constrained_gen.grammar import CompiledConstraint
 from constrained_gen.grammar.backends import default_engine
 from constrained_gen.hf.prefix_function import PrefixFunction
-from constrained_gen.schema.foreign import foreign_spec
+from constrained_gen.schema.third_party import foreign_spec
 from constrained_gen.vocabulary import Vocabulary, head_width, stops
 
 __all__ = ["build_token_enforcer_tokenizer_data", "build_transformers_prefix_allowed_tokens_fn"]

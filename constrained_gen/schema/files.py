@@ -9,9 +9,8 @@ from typing import Any
 
 import yaml
 
-from constrained_gen import text_files
+from constrained_gen import limits, text_files
 from constrained_gen.errors import UnsupportedSchema
-from constrained_gen.schema import limits
 
 
 class _JsonLikeLoader(yaml.SafeLoader):  # type: ignore[misc]

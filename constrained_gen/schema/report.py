@@ -8,7 +8,7 @@ from typing import Any
 
 from constrained_gen.errors import UnsupportedSchema
 from constrained_gen.schema.algebra.document import Note
-from constrained_gen.schema.language.language import Language
+from constrained_gen.schema.lowering import language_with_notes
 from constrained_gen.schema.specs import JsonSpec
 
 _MOST_REFUSALS = 20
@@ -23,7 +23,7 @@ def report(spec: JsonSpec) -> tuple[list[Note], str | None]:
     refused: list[Note] = []
     while len(refused) < _MOST_REFUSALS:
         try:
-            language = Language.of_json(replace(spec, schema=json.dumps(schema)))
+            language, notes = language_with_notes(replace(spec, schema=json.dumps(schema)))
             language.check_quotes()
         except UnsupportedSchema as error:
             reason = str(error).removeprefix(
@@ -33,7 +33,7 @@ def report(spec: JsonSpec) -> tuple[list[Note], str | None]:
             if not (error.keyword and error.pointer and _remove(schema, error.pointer)):
                 break
         else:
-            notes = sorted(language.notes, key=lambda note: note.kind != "narrowed")
+            notes = sorted(notes, key=lambda note: note.kind != "narrowed")
             return refused + notes, None if refused else (language.root.text or b"").decode()
     return refused, None
 

@@ -12,8 +12,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from constrained_gen import limits
 from constrained_gen.errors import UnsupportedSchema
-from constrained_gen.schema import files, limits, python
+from constrained_gen.schema import files, python
 from constrained_gen.schema.specs import JsonSpec
 
 _WHITESPACE = ("flexible", "single_line", "compact")

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any
 
+from constrained_gen.automata.regular.charsets import Ranges
 from constrained_gen.schema import validation
-from constrained_gen.schema.regular.charsets import Ranges
 
 
 @dataclass(frozen=True)

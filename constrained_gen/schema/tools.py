@@ -13,8 +13,8 @@ from typing import Any
 
 import pydantic
 
+from constrained_gen import limits
 from constrained_gen.errors import ConstraintError, UnsupportedSchema
-from constrained_gen.schema import limits
 from constrained_gen.schema.signatures import keywords_for, model_of, read_docstring
 from constrained_gen.schema.sources import json_spec
 from constrained_gen.schema.specs import JsonSpec

@@ -15,12 +15,12 @@ import regex
 from referencing import Registry
 from referencing.exceptions import Unresolvable
 
+from constrained_gen.automata.regular import formats
+from constrained_gen.automata.regular.dialects import Dialect
+from constrained_gen.automata.regular.patterns import PatternError, SchemaPattern
 from constrained_gen.errors import ConstraintError
 from constrained_gen.schema.algebra.document import dialect_of, draft_of
 from constrained_gen.schema.python.members import validator_of
-from constrained_gen.schema.regular import formats
-from constrained_gen.schema.regular.dialects import Dialect
-from constrained_gen.schema.regular.patterns import PatternError, SchemaPattern
 
 _BY_NAME = {"properties", "patternProperties", "$defs", "definitions"}
 _BY_NAME |= {"dependencies", "dependentSchemas", "dependentRequired"}

@@ -11,9 +11,9 @@ from typing import Any
 import regex
 
 from constrained_gen.api.result import Result, ToolCall, Usage
-from constrained_gen.grammar.structural.formats import openers
-from constrained_gen.grammar.structural.spec import CallFormat, Calling
+from constrained_gen.schema.replies import CallFormat, Calling
 from constrained_gen.server.errors import ApiError
+from constrained_gen.structural.formats import openers
 from constrained_gen.vocabulary import Vocabulary
 
 _BARE_CALLS = ('{"name"', '[{"name"', '{"type"')

@@ -19,18 +19,18 @@ from constrained_gen.api.builders import build
 from constrained_gen.api.constraint import Constraint
 from constrained_gen.api.llm import LLM
 from constrained_gen.api.tools import tool_call
+from constrained_gen.automata.context_free.gbnf_reader import is_gbnf
 from constrained_gen.chat.reply_shape import shape_of
 from constrained_gen.chat.templates import ChatTemplate
 from constrained_gen.chat.tool_formats import tool_format
-from constrained_gen.grammar.structural.spec import Thinking, offered_tools
-from constrained_gen.schema.context_free.gbnf_reader import is_gbnf
+from constrained_gen.schema.replies import Thinking, offered_tools
 from constrained_gen.schema.sources import json_spec
 from constrained_gen.schema.specs import ChoiceSpec, GbnfSpec, LarkSpec, RegexSpec, Spec
 from constrained_gen.schema.text import distinct_options
 from constrained_gen.server.errors import ApiError, overloaded, refusing
 from constrained_gen.server.prompts import THINKING_SWITCHES
 from constrained_gen.server.protocol import ChatRequest
-from constrained_gen.server.trial import Target, TrialRunner
+from constrained_gen.server.sandbox import Target, TrialRunner
 from constrained_gen.vocabulary import Vocabulary, head_width, stops
 
 _KEPT = 64  # constraints, and refusals

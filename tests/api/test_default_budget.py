@@ -13,9 +13,9 @@ from constrained_gen.kernels.attention.cache import KVCache
 from tests import toys
 from tests.api.scripted import scripted
 from tests.chat.templates import CALLING, templated
-from tests.grammar.structural.cases import tagged
 from tests.runtime.cases import both, text
 from tests.server.serving import say
+from tests.structural.cases import tagged
 
 NUMBERS = list(range(1000, 1140))
 STRING = {"type": "string", "pattern": "^Q+$"}

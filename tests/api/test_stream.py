@@ -10,7 +10,7 @@ import constrained_gen as cg
 from constrained_gen.kernels.attention.cache import KVCache
 from tests import toys
 from tests.cases import PROMPT, PROMPTS, SCHEMA
-from tests.grammar.structural.cases import TOOLS, Script, tagged
+from tests.structural.cases import TOOLS, Script, tagged
 
 paths = pytest.mark.parametrize("fast", [True, False], ids=["fast", "stock"])
 

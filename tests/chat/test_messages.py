@@ -12,7 +12,7 @@ from constrained_gen.api.constraint import compiled_of
 from constrained_gen.chat.prompts import Chat, token_ids
 from tests import toys
 from tests.chat.templates import CALLING, CHANNELS, chatml, from_trl, templated
-from tests.grammar.structural.cases import TOOLS, Script, decode, walk
+from tests.structural.cases import TOOLS, Script, decode, walk
 
 PLAIN = chatml()
 OPEN = chatml(prompt="<think>\n")

@@ -10,7 +10,7 @@ import transformers
 
 import constrained_gen as cg
 from tests import toys
-from tests.grammar.structural.cases import TOOLS
+from tests.structural.cases import TOOLS
 
 mistral_common = pytest.importorskip("mistral_common")
 DATA = Path(mistral_common.__file__).parent / "data"

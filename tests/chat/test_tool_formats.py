@@ -14,7 +14,7 @@ import constrained_gen as cg
 from constrained_gen.masks.bits import unpack
 from tests import toys
 from tests.chat.templates import CALLING, CHANNELS, LISTING, chatml, from_trl, templated
-from tests.grammar.structural.cases import Script, decode, walk
+from tests.structural.cases import Script, decode, walk
 
 SCHEMAS = {
     "get": {"type": "object", "properties": {}},

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import constrained_gen as cg
+from constrained_gen.automata.context_free.stacks import Stacks
 from constrained_gen.grammar.backends.earley import backend
 from constrained_gen.grammar.backends.llguidance.backend import LarkGrammar
-from constrained_gen.schema.context_free.stacks import Stacks
 from tests.chat.templates import CALLING, templated
 from tests.grammar.test_lark import check_bitmasks, parses, random_grammar, spelt, walks
 from tests.server.serving import serving

@@ -177,7 +177,7 @@ def test_an_alternative_that_an_earlier_one_hides_is_named(tokenizer):
 
 
 def test_a_long_repeat_has_its_exact_bounds(tokenizer, monkeypatch):
-    monkeypatch.setattr("constrained_gen.schema.context_free.rules._LONG_REPEAT", 2)
+    monkeypatch.setattr("constrained_gen.automata.context_free.rules._LONG_REPEAT", 2)
     assert cg.lark('start: "a"~2..9999999', tokenizer).accepts("a" * 50)
     for high in range(3, 14):
         constraint = cg.lark(f'start: ("a" "c")~1..{high}', tokenizer)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import constrained_gen as cg
 from constrained_gen.grammar.partial_json import PartialJsonParser
 from tests import toys
-from tests.grammar.structural.cases import Script, tagged
+from tests.structural.cases import Script, tagged
 
 TEXTS = st.text('a "\\/\n\x01é😀,:]}', max_size=5)
 VALUES = st.recursive(

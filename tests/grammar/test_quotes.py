@@ -15,15 +15,15 @@ import pytest
 import torch
 
 import constrained_gen as cg
-from constrained_gen import Quote
+from constrained_gen import Quote, limits
 from constrained_gen.cli.main import main
 from constrained_gen.grammar import fill_bitmasks
 from constrained_gen.masks.bits import unpack
-from constrained_gen.schema import limits
+from constrained_gen.structural.compiled import after_prefill
 from tests import toys
 from tests.chat.templates import CALLING, templated
 from tests.chat.test_tool_formats import STYLED, reply
-from tests.grammar.structural.cases import Script, decode, tagged
+from tests.structural.cases import Script, decode, tagged
 
 QUOTE = {"type": "string", "x-quote": True}
 SOURCE = 'Ann said "no\\yes",\n\tthe café 日本🙂 <b>\'s\x01/ 2024-05-06: ["a", "b"]}'
@@ -394,7 +394,7 @@ def test_sources_share_a_schema_and_nothing_else(tokenizer):
     assert (compiled.source, first.source, second.source) == (None, "abc", "xyz")
     assert compiled.needs_source and not first.needs_source
     assert [one.outputs.accepts('"ab"') for one in (first, second)] == [True, False]
-    later = second.after('"x')
+    later = after_prefill(second, '"x')
     (state,) = later.new_states([[0]], 9)
     assert {decode(tokenizer, [token])[0] for token in bitmask_ids(state)} == {"y", '"'}
 

@@ -6,7 +6,7 @@ import torch
 from llguidance import LLExecutor
 
 import constrained_gen as cg
-from constrained_gen.grammar.backends.llguidance import executor as parallel
+from constrained_gen.grammar.backends.llguidance import parallel
 from tests import toys
 from tests.simulated_devices import SIM1, with_simulated_devices
 

@@ -5,8 +5,8 @@ import torch
 
 import constrained_gen as cg
 from tests import cases, toys
-from tests.grammar.structural.cases import TOOLS, calls_in, tagged
 from tests.hf.test_modes import MODES, arguments
+from tests.structural.cases import TOOLS, calls_in, tagged
 
 THINK = cg.Thinking(max_tokens=6)
 

@@ -9,7 +9,7 @@ from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
 
 import constrained_gen as cg
 from tests.cases import PATTERN, SCHEMA
-from tests.grammar.structural.cases import TOOLS
+from tests.structural.cases import TOOLS
 
 NESTED = {
     "type": "object",

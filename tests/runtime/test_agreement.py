@@ -12,8 +12,8 @@ from transformers import GenerationConfig
 import constrained_gen as cg
 from constrained_gen.grammar import state
 from tests import toys
-from tests.grammar.structural.cases import tagged
 from tests.runtime.cases import CONSTRAINTS, both, family_model, one_by_one, text
+from tests.structural.cases import tagged
 
 DYNAMIC = {"rope_type": "dynamic", "factor": 10.0, "rope_theta": 1e4}
 LONG = {"type": "longrope", "short_factor": [1.0] * 4, "long_factor": [1.0, 3.0, 5.0, 9.0]}

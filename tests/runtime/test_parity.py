@@ -13,7 +13,6 @@ import constrained_gen as cg
 from constrained_gen.runtime.model_runner import ModelRunner
 from tests import toys
 from tests.cases import PROMPTS, SCHEMA
-from tests.grammar.structural.cases import tagged
 from tests.runtime.cases import (
     CONSTRAINTS,
     KINDS,
@@ -24,6 +23,7 @@ from tests.runtime.cases import (
     one_by_one,
     text,
 )
+from tests.structural.cases import tagged
 
 
 @pytest.fixture(params=[pytest.param("as shipped", marks=pytest.mark.extended), "every draft"])

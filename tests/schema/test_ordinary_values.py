@@ -18,8 +18,8 @@ from pydantic import BaseModel, Field, TypeAdapter
 import constrained_gen as cg
 from benchmarks.harness.judge import fault
 from benchmarks.harness.walks import STRATEGIES, Walker
+from constrained_gen.automata.regular import charsets, dialects
 from constrained_gen.schema.python import members
-from constrained_gen.schema.regular import charsets, dialects
 from tests.chat.templates import CALLING, templated
 from tests.chat.test_tool_formats import reply
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import constrained_gen as cg
 from benchmarks.harness.judge import fault
 from benchmarks.harness.walks import STRATEGIES, Walker
-from constrained_gen.schema.regular import charsets, dialects, formats
+from constrained_gen.automata.regular import charsets, dialects, formats
 
 NUMBER, INTEGER = {"type": "number"}, {"type": "integer"}
 

@@ -14,10 +14,10 @@ from hypothesis import strategies as st
 from pydantic import BaseModel, Field, field_validator
 
 import constrained_gen as cg
-from constrained_gen.schema.plain import plain_output
+from constrained_gen.schema.simple_instance import plain_output
 from constrained_gen.schema.sources import json_spec
 from tests import toys
-from tests.grammar.structural.cases import Script
+from tests.structural.cases import Script
 
 
 class Place(BaseModel):

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from constrained_gen.runtime.model_runner import ModelRunner
-from constrained_gen.server.trial import TrialRunner
+from constrained_gen.server.sandbox import TrialRunner
 from tests import toys
 from tests.cases import SCHEMA, judge
 from tests.server.serving import HELLO, PATH, formatted, on_loopback, serving, wait_until

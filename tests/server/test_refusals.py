@@ -17,8 +17,8 @@ from constrained_gen.server.errors import ApiError
 from constrained_gen.server.protocol import read_request
 from tests.cases import SCHEMA
 from tests.chat.templates import chatml, templated
-from tests.grammar.structural.cases import TOOLS
 from tests.server.serving import HELLO, PATH, formatted, serving
+from tests.structural.cases import TOOLS
 
 pytestmark = pytest.mark.slow  # a process tries each schema
 

@@ -8,8 +8,8 @@ import pytest
 import constrained_gen as cg
 from tests.cases import SCHEMA, judge
 from tests.chat.templates import CALLING, CHANNELS, chatml, templated
-from tests.grammar.structural.cases import PARAMETERS, TOOLS
 from tests.server.serving import HELLO, formatted, joined, say, serving
+from tests.structural.cases import PARAMETERS, TOOLS
 
 pytestmark = pytest.mark.slow  # a process tries each schema
 

@@ -11,7 +11,7 @@ from constrained_gen.chat.tool_formats import known
 from constrained_gen.chat.tool_formats.learning import learn
 from constrained_gen.chat.tool_formats.probes import call_shape, tools_field
 from constrained_gen.errors import ConstraintError
-from constrained_gen.grammar.structural.spec import CallFormat
+from constrained_gen.schema.replies import CallFormat
 
 
 def tool_format(template: ChatTemplate, given: str | None) -> str | CallFormat:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from constrained_gen.chat.templates import ChatTemplate
-from constrained_gen.grammar.structural.spec import CALL_ID, NAME, ArgumentStyle, CallFormat, Frame
+from constrained_gen.schema.replies import CALL_ID, NAME, ArgumentStyle, CallFormat, Frame
 from constrained_gen.vocabulary import tag_tokens
 
 _NAME, _HEAD = '{"name": "', f'{NAME}", "arguments": '

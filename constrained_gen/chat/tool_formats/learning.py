@@ -13,8 +13,8 @@ from constrained_gen.chat.templates import ChatTemplate, remembered, shared_star
 from constrained_gen.chat.tool_formats import known
 from constrained_gen.chat.tool_formats.probes import IDS, KEYS, NAMES, VALUE, written_calls
 from constrained_gen.errors import ConstraintError
-from constrained_gen.grammar import CompiledConstraint, ToolCall
-from constrained_gen.grammar.structural.spec import (
+from constrained_gen.grammar import ToolCall
+from constrained_gen.schema.replies import (
     CALL_ID,
     INDEX,
     NAME,
@@ -27,6 +27,7 @@ from constrained_gen.grammar.structural.spec import (
     leading_tag,
     offered_tools,
 )
+from constrained_gen.structural.compiled import compile_constraint
 from constrained_gen.vocabulary import Stops, Vocabulary
 
 _NUMBER = 70717
@@ -202,7 +203,7 @@ def _reads_back(template: ChatTemplate, format: str | CallFormat, *arguments: An
     spec = ReplySpec(None, Calling(tools, format, True, True, tools), None, ())
     text = _without_turn_end(template, written_calls(template, *arguments))
     try:
-        constraint = CompiledConstraint(spec, _bytes(template), "llguidance", _STOPS, None)
+        constraint = compile_constraint(spec, _bytes(template), "llguidance", _STOPS, None)
         found = constraint.outputs.parse_text(text.strip() if leading_tag(text.strip()) else text)
     except ConstraintError:
         return False

@@ -16,7 +16,7 @@ from constrained_gen.chat.templates import (
     remembered,
     shared_start,
 )
-from constrained_gen.grammar.structural.spec import TAG
+from constrained_gen.schema.replies import TAG
 
 NAMES, KEYS, IDS = ("qzfirst", "qzsecond"), ("qzkeya", "qzkeyb"), ("qzcallida", "qzcallidb")
 VALUE = "qzvalue"

@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from constrained_gen.chat.tool_formats.known import JSON_ARRAY, NAMED
-from constrained_gen.grammar.structural.spec import CALL_ID, INDEX, NAME, CallFormat, Calling
-from constrained_gen.grammar.structural.styles import rules_of, write
+from constrained_gen.schema.replies import CALL_ID, INDEX, NAME, CallFormat, Calling
+from constrained_gen.structural.styles import rules_of, write
 
 
 def instructions(calling: Calling, tools: Sequence[Mapping[str, Any]]) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from constrained_gen.schema.language.language import Language
+from constrained_gen.automata.json.language import Language
 
 TokenBitmask = NDArray[np.int32]
 

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from constrained_gen.automata.json.language import Language
+from constrained_gen.automata.json.position import Position
+from constrained_gen.automata.json.scanner import Scan
 from constrained_gen.grammar.backends.base import Grammar, Matcher, TokenBitmask
 from constrained_gen.grammar.backends.lookahead import Lookahead, look_ahead, near_depth_limit
-from constrained_gen.grammar.backends.quoting_tokens import quoting_tokens
+from constrained_gen.grammar.backends.string_ends import quoting_tokens
 from constrained_gen.grammar.backends.token_groups import spellings
-from constrained_gen.schema.language.language import Language
-from constrained_gen.schema.language.position import Position
-from constrained_gen.schema.language.scanner import Scan
 from constrained_gen.vocabulary import Vocabulary
 
 

@@ -9,10 +9,10 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from constrained_gen.automata.json.machine import State
+from constrained_gen.automata.json.position import Position
+from constrained_gen.automata.regular.strings import plain, remainders
 from constrained_gen.grammar.backends.token_groups import Spellings
-from constrained_gen.schema.language.machine import State
-from constrained_gen.schema.language.position import Position
-from constrained_gen.schema.regular.strings import plain, remainders
 
 _STRING = re.compile(rb'"((?:[^"\\]|\\.)*)"')
 _NUMBER = re.compile(rb"\d+(?:\.\d+)?(?:[eE][+-]?\d+)?")

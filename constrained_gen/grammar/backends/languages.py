@@ -4,30 +4,31 @@ from __future__ import annotations
 
 import re
 
-from constrained_gen.errors import ConstraintError
-from constrained_gen.schema.language.language import Language
-from constrained_gen.schema.regular import charsets
-from constrained_gen.schema.regular.charsets import Ranges
-from constrained_gen.schema.regular.counted import determinized, is_hard
-from constrained_gen.schema.regular.dialects import Dialect
-from constrained_gen.schema.regular.patterns import PatternError, parse
-from constrained_gen.schema.regular.shortest import is_empty, shortest
-from constrained_gen.schema.regular.stretches import Source
-from constrained_gen.schema.regular.strings import ESCAPED
-from constrained_gen.schema.regular.terms import (
+from constrained_gen.automata.json.language import Language
+from constrained_gen.automata.regular import charsets
+from constrained_gen.automata.regular.charsets import Ranges
+from constrained_gen.automata.regular.counted import determinized, is_hard
+from constrained_gen.automata.regular.dialects import Dialect
+from constrained_gen.automata.regular.patterns import PatternError, parse
+from constrained_gen.automata.regular.shortest import is_empty, shortest
+from constrained_gen.automata.regular.strings import ESCAPED
+from constrained_gen.automata.regular.substrings import Source
+from constrained_gen.automata.regular.terms import (
     Chars,
     Term,
     chars,
     rebuild,
     words,
 )
+from constrained_gen.errors import ConstraintError
+from constrained_gen.schema.lowering import schema_language
 from constrained_gen.schema.specs import ChoiceSpec, JsonSpec, RegexSpec
 from constrained_gen.vocabulary import Vocabulary, per_vocabulary
 
 
 def language_of(spec: JsonSpec | RegexSpec | ChoiceSpec, vocabulary: Vocabulary) -> Language:
     if isinstance(spec, JsonSpec):
-        return Language.of_json(spec)
+        return schema_language(spec)
     if isinstance(spec, ChoiceSpec):
         return Language.of_text(words(option.encode() for option in spec.options))
     try:
@@ -51,7 +52,7 @@ def language_of(spec: JsonSpec | RegexSpec | ChoiceSpec, vocabulary: Vocabulary)
 @per_vocabulary(1024)
 def json_language(vocabulary: Vocabulary, spec: JsonSpec) -> Language:
     """For what needs a schema's language and no engine."""
-    return Language.of_json(spec)
+    return schema_language(spec)
 
 
 def has_quotes(spec: JsonSpec, vocabulary: Vocabulary) -> bool:

@@ -8,18 +8,18 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
+from constrained_gen.automata.json.language import Language
+from constrained_gen.automata.json.position import Position
+from constrained_gen.automata.json.scanner import Scan
+from constrained_gen.automata.regular.counted import Counted
+from constrained_gen.automata.regular.shortest import shortest
+from constrained_gen.automata.regular.substrings import Stretch
+from constrained_gen.automata.regular.terms import Cat, cat
 from constrained_gen.grammar.backends.base import TokenBitmask
 from constrained_gen.grammar.backends.ending_checker import EndingChecker
 from constrained_gen.grammar.backends.quote_tokens import QuoteGroups
 from constrained_gen.grammar.backends.token_groups import DfaGroups, Groups, Spellings
 from constrained_gen.masks.bits import to_flags, unpack
-from constrained_gen.schema.language.language import Language
-from constrained_gen.schema.language.position import Position
-from constrained_gen.schema.language.scanner import Scan
-from constrained_gen.schema.regular.counted import Counted
-from constrained_gen.schema.regular.shortest import shortest
-from constrained_gen.schema.regular.stretches import Stretch
-from constrained_gen.schema.regular.terms import Cat, cat
 from constrained_gen.vocabulary import Vocabulary, per_vocabulary
 
 Ids = NDArray[np.intp]

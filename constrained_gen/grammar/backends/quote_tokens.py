@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from constrained_gen.automata.regular.substrings import Offsets, Source, Stretch, after
+from constrained_gen.automata.regular.terms import EMPTY
 from constrained_gen.grammar.backends.token_groups import Groups, Spellings, Terms, spellings
-from constrained_gen.schema.regular.stretches import Offsets, Source, Stretch, after
-from constrained_gen.schema.regular.terms import EMPTY
 from constrained_gen.vocabulary import Vocabulary, per_vocabulary
 
 Ids = NDArray[np.intp]

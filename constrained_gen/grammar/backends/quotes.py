@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
+from constrained_gen.automata.json.language import Language
+from constrained_gen.automata.json.machine import State
+from constrained_gen.automata.json.quotes import Placeholder
+from constrained_gen.automata.regular.substrings import Source, Stretch
+from constrained_gen.automata.regular.terms import EMPTY, NOTHING, Term
 from constrained_gen.grammar.backends.base import Grammar, Matcher, TokenBitmask
 from constrained_gen.grammar.backends.checked import CheckedGrammar
 from constrained_gen.grammar.backends.quote_tokens import quote_tokens
 from constrained_gen.grammar.backends.token_groups import spellings
 from constrained_gen.masks.bits import has, pack, put
-from constrained_gen.schema.language.language import Language
-from constrained_gen.schema.language.machine import State
-from constrained_gen.schema.language.quotes import Placeholder
-from constrained_gen.schema.regular.stretches import Source, Stretch
-from constrained_gen.schema.regular.terms import EMPTY, NOTHING, Term
 from constrained_gen.vocabulary import Vocabulary, per_vocabulary
 
 _MARK = ord('"')
@@ -45,7 +45,7 @@ class QuotedGrammar(Grammar):
     def __init__(self, inner: Grammar, language: Language, source: Source, vocabulary: Vocabulary):
         assert inner.language is not None
         self.language = language
-        self._inner, self._outline, self._source = inner, inner.language.outline, source
+        self._inner, self._outline, self._source = inner, inner.language.with_placeholders, source
         self._vocabulary, self._table = vocabulary, vocabulary.table
 
     def matcher(self) -> Matcher:

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from constrained_gen.schema.regular.counted import Endings
-from constrained_gen.schema.regular.shortest import byte_classes, shortest_after
-from constrained_gen.schema.regular.terms import NOTHING, Term
+from constrained_gen.automata.regular.counted import Endings
+from constrained_gen.automata.regular.shortest import byte_classes, shortest_after
+from constrained_gen.automata.regular.terms import NOTHING, Term
 from constrained_gen.vocabulary import Vocabulary, per_vocabulary
 
 Terms = tuple[Term, ...]

@@ -10,10 +10,10 @@ from collections import Counter
 
 import numpy as np
 
+from constrained_gen.automata.regular.shortest import PREFERENCE
 from constrained_gen.grammar.backends.base import Matcher
 from constrained_gen.grammar.tokens import TokenGrammar
 from constrained_gen.masks.bits import to_flags
-from constrained_gen.schema.regular.shortest import PREFERENCE
 
 _CLOSERS, _SEPARATORS, _OPENERS = b"\"')]}>;", b"\n:,=@. ", b"\t\r([{<\\"
 _MIDDLE = PREFERENCE.translate(None, _CLOSERS + _SEPARATORS + _OPENERS)

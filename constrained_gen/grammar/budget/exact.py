@@ -7,6 +7,8 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
+from constrained_gen.automata.json.language import Language
+from constrained_gen.automata.json.position import Position
 from constrained_gen.grammar.backends.base import TokenBitmask
 from constrained_gen.grammar.backends.checked import CheckedMatcher
 from constrained_gen.grammar.backends.lookahead import Lookahead, look_ahead
@@ -14,8 +16,6 @@ from constrained_gen.grammar.backends.token_groups import spellings
 from constrained_gen.grammar.budget.endings import EndingBudget, Endings
 from constrained_gen.grammar.state import GrammarState, Ranking
 from constrained_gen.grammar.tokens import TokenGrammar
-from constrained_gen.schema.language.language import Language
-from constrained_gen.schema.language.position import Position
 
 _MARGIN = 32  # a search for distinct items may find a longer ending on the next step
 

@@ -10,6 +10,8 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from constrained_gen.automata.json.language import Language
+from constrained_gen.automata.regular.substrings import Source
 from constrained_gen.errors import BudgetTooSmall, ConstraintError
 from constrained_gen.grammar.backends.base import Grammar
 from constrained_gen.grammar.backends.quotes import with_source
@@ -18,8 +20,6 @@ from constrained_gen.grammar.budget.exact import ExactBudget
 from constrained_gen.grammar.budget.searched import SearchedBudget
 from constrained_gen.grammar.state import Budget, GrammarState
 from constrained_gen.grammar.tokens import TokenClasses, TokenGrammar
-from constrained_gen.schema.language.language import Language
-from constrained_gen.schema.regular.stretches import Source
 from constrained_gen.vocabulary import Vocabulary, per_vocabulary
 
 Prompt = Sequence[int] | NDArray[np.int64]

@@ -11,9 +11,9 @@ from referencing import Registry, Specification
 from referencing.exceptions import NoSuchResource, Unresolvable
 from referencing.jsonschema import DRAFT4, DRAFT6, DRAFT7, DRAFT201909, DRAFT202012
 
+from constrained_gen.automata.regular.dialects import Dialect
+from constrained_gen.automata.regular.patterns import SchemaPattern
 from constrained_gen.errors import UnsupportedSchema
-from constrained_gen.schema.regular.dialects import Dialect
-from constrained_gen.schema.regular.patterns import SchemaPattern
 
 _DRAFTS: dict[str, tuple[int, Specification[Any]]] = {
     "draft-04": (4, DRAFT4),

@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import reduce
 from typing import Any
 
+from constrained_gen.automata.regular.terms import alt
 from constrained_gen.schema.algebra import scalars
 from constrained_gen.schema.algebra.overlaps import BranchIndex
 from constrained_gen.schema.algebra.reader import Reader
@@ -28,7 +29,6 @@ from constrained_gen.schema.algebra.shapes import (
     meet,
     only,
 )
-from constrained_gen.schema.regular.terms import alt
 
 Shapes = list[Shape]
 

@@ -9,6 +9,8 @@ import itertools
 import math
 from collections.abc import Iterator
 
+from constrained_gen.automata.regular.numbers import Range
+from constrained_gen.automata.regular.terms import negate, words
 from constrained_gen.schema.algebra.reader import Reader
 from constrained_gen.schema.algebra.shapes import (
     EVERYTHING,
@@ -27,8 +29,6 @@ from constrained_gen.schema.algebra.shapes import (
     demand,
     join,
 )
-from constrained_gen.schema.regular.numbers import Range
-from constrained_gen.schema.regular.terms import negate, words
 
 _LEFT_OUT = ("uniqueItems", "propertyNames")
 _REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")

@@ -7,15 +7,15 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from constrained_gen.schema import limits
+from constrained_gen import limits
+from constrained_gen.automata.regular import addresses, formats, moments
+from constrained_gen.automata.regular.dialects import Dialect
+from constrained_gen.automata.regular.numbers import Range
+from constrained_gen.automata.regular.patterns import PatternError, SchemaPattern, parse
+from constrained_gen.automata.regular.terms import Term
 from constrained_gen.schema.algebra import shapes, syntax
 from constrained_gen.schema.algebra.document import Document, Subschema
 from constrained_gen.schema.algebra.shapes import EVERYTHING, Demand, Keys, Mode, Shape
-from constrained_gen.schema.regular import addresses, formats, moments
-from constrained_gen.schema.regular.dialects import Dialect
-from constrained_gen.schema.regular.numbers import Range
-from constrained_gen.schema.regular.patterns import PatternError, SchemaPattern, parse
-from constrained_gen.schema.regular.terms import Term
 
 
 class Reader:

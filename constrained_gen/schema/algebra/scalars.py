@@ -7,12 +7,11 @@ import math
 from dataclasses import replace
 from decimal import Decimal
 
-from constrained_gen.schema import limits
-from constrained_gen.schema.algebra.shapes import Number, String
-from constrained_gen.schema.regular import numbers, shortest, strings
-from constrained_gen.schema.regular.multiples import Divisors, Multiple
-from constrained_gen.schema.regular.stretches import QuoteRule
-from constrained_gen.schema.regular.terms import (
+from constrained_gen import limits
+from constrained_gen.automata.regular import numbers, shortest, strings
+from constrained_gen.automata.regular.multiples import Divisors, Multiple
+from constrained_gen.automata.regular.substrings import QuoteRule
+from constrained_gen.automata.regular.terms import (
     ANY_CHAR,
     ANY_TEXT,
     NOTHING,
@@ -25,6 +24,7 @@ from constrained_gen.schema.regular.terms import (
     repeat,
     words,
 )
+from constrained_gen.schema.algebra.shapes import Number, String
 
 
 def is_empty(shape: Number | String) -> bool:

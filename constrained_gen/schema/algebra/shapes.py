@@ -13,10 +13,10 @@ from enum import Enum
 from itertools import chain
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
+from constrained_gen.automata.regular.numbers import Range
+from constrained_gen.automata.regular.patterns import SchemaPattern
+from constrained_gen.automata.regular.terms import Term
 from constrained_gen.schema.algebra.document import FALSE, TRUE, Subschema
-from constrained_gen.schema.regular.numbers import Range
-from constrained_gen.schema.regular.patterns import SchemaPattern
-from constrained_gen.schema.regular.terms import Term
 
 T = TypeVar("T")
 

@@ -6,7 +6,7 @@ import itertools
 from dataclasses import replace
 from functools import partial
 
-from constrained_gen.schema import limits
+from constrained_gen import limits
 from constrained_gen.schema.algebra import scalars
 from constrained_gen.schema.algebra.document import FALSE, TRUE, Document, Subschema
 from constrained_gen.schema.algebra.matching import matching, with_unevaluated

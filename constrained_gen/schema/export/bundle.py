@@ -7,10 +7,10 @@ import re
 from collections import Counter
 from typing import Any
 
+from constrained_gen.automata.regular.ecmascript import with_all_letters
 from constrained_gen.schema.algebra import syntax
 from constrained_gen.schema.algebra.document import Document, Subschema, draft_of
 from constrained_gen.schema.python import portable_schema_of
-from constrained_gen.schema.regular.ecmascript import with_all_letters
 from constrained_gen.schema.specs import JsonSpec
 
 Schema = dict[str, Any]

@@ -14,6 +14,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from constrained_gen.automata.regular.addresses import URL_LENGTH
 from constrained_gen.errors import UnsupportedSchema
 from constrained_gen.schema.python import members, patterns
 from constrained_gen.schema.python.keys import NUMBER_ENUM, Schema, refusal
@@ -26,7 +27,6 @@ from constrained_gen.schema.python.structure import (
     merged,
     with_pattern,
 )
-from constrained_gen.schema.regular.addresses import URL_LENGTH
 
 # Left on a schema until annotations have added their lengths.
 URL_GROWTH, ENCODING, _DECODED = "x-url", "x-encoding", "x-decoded"

@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import ByteSize
 
-from constrained_gen.schema.regular.formats import CLOCK, DATE, GROUP, IPV4, IPV6, OCTET, OFFSET
+from constrained_gen.automata.regular.formats import CLOCK, DATE, GROUP, IPV4, IPV6, OCTET, OFFSET
 
 EMAILS = ("email", "name-email")
 # With no port, user, IPv6 address or dot segment, which pydantic might shorten.

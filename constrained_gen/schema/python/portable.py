@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
+from constrained_gen.automata.regular import formats
 from constrained_gen.schema.python import patterns
 from constrained_gen.schema.python.keys import Schema
 from constrained_gen.schema.python.structure import (
@@ -14,7 +15,6 @@ from constrained_gen.schema.python.structure import (
     generate,
     with_pattern,
 )
-from constrained_gen.schema.regular import formats
 
 _LOST = "x-lost"  # on a schema that lacks one of its type's limits
 _NARROWER = ("multi-host-uri", "name-email", "base64", "base64url")

@@ -15,11 +15,11 @@ from typing import Any
 from pydantic import PydanticUserError, TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
 
+from constrained_gen.automata.regular.ecmascript import from_python
+from constrained_gen.automata.regular.patterns import with_flags
 from constrained_gen.errors import UnsupportedSchema, first_line
 from constrained_gen.schema.python import keys
 from constrained_gen.schema.python.keys import FIELD_KEYS, NUMBER_ENUM, Schema, refusal
-from constrained_gen.schema.regular.ecmascript import from_python
-from constrained_gen.schema.regular.patterns import with_flags
 
 BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
 # Left on a schema until the definitions that it may name are known.

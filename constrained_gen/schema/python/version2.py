@@ -9,13 +9,13 @@ import datetime as dt
 import re
 from typing import Any
 
+from constrained_gen.automata.regular.formats import ATEXT, GROUP, IPV4, IPV6, OCTET, PERCENT
+from constrained_gen.automata.regular.hosts import idna_label, subdomains
+from constrained_gen.automata.regular.moments import between
 from constrained_gen.schema.python import patterns
 from constrained_gen.schema.python.keys import Schema
 from constrained_gen.schema.python.narrowing import ENCODING, URL_GROWTH, Narrowing, narrow_text
 from constrained_gen.schema.python.structure import BOUNDS, Structure, generate, with_pattern
-from constrained_gen.schema.regular.formats import ATEXT, GROUP, IPV4, IPV6, OCTET, PERCENT
-from constrained_gen.schema.regular.hosts import idna_label, subdomains
-from constrained_gen.schema.regular.moments import between
 
 _SECONDS = r"[0-9]{1,8}(\.[0-9]{1,6})?S"
 _TIME = f"T(#H(#M)?({_SECONDS})?|#M({_SECONDS})?|{_SECONDS})"

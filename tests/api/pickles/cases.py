@@ -11,7 +11,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 import constrained_gen as cg
-from tests.grammar.structural.cases import tagged
+from tests.structural.cases import tagged
 
 SCHEMA = {
     "type": "object",

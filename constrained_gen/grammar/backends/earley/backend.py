@@ -7,13 +7,13 @@ import threading
 from collections.abc import Callable
 from typing import TypeVar
 
+from constrained_gen.automata.context_free.boundaries import Boundaries
+from constrained_gen.automata.context_free.earley import Parser, State
+from constrained_gen.automata.context_free.rules import Rules
+from constrained_gen.automata.regular.shortest import shortest
 from constrained_gen.errors import ConstraintError
 from constrained_gen.grammar.backends.base import Grammar, Matcher, TokenBitmask
 from constrained_gen.grammar.backends.earley.token_tree import TokenTree
-from constrained_gen.schema.context_free.boundaries import Boundaries
-from constrained_gen.schema.context_free.earley import Parser, State
-from constrained_gen.schema.context_free.rules import Rules
-from constrained_gen.schema.regular.shortest import shortest
 from constrained_gen.vocabulary import Vocabulary
 
 # Past these, the caches start afresh.

@@ -13,6 +13,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from constrained_gen.automata.context_free.boundaries import banned_after
+from constrained_gen.automata.context_free.earley import Lexeme, Parser, State, matched
+from constrained_gen.automata.context_free.first_match import within
+from constrained_gen.automata.context_free.rules import Rules, Symbol, members
+from constrained_gen.automata.context_free.stacks import Column, grouped
+from constrained_gen.automata.regular.shortest import byte_classes
+from constrained_gen.automata.regular.terms import NOTHING, Term, byte_sets, first_bytes
 from constrained_gen.grammar.backends.base import TokenBitmask
 from constrained_gen.grammar.backends.earley.token_bytes import (
     AlikeTokens,
@@ -22,13 +29,6 @@ from constrained_gen.grammar.backends.earley.token_bytes import (
     token_bytes,
 )
 from constrained_gen.masks.bits import pack
-from constrained_gen.schema.context_free.boundaries import banned_after
-from constrained_gen.schema.context_free.earley import Lexeme, Parser, State, matched
-from constrained_gen.schema.context_free.first_match import within
-from constrained_gen.schema.context_free.rules import Rules, Symbol, members
-from constrained_gen.schema.context_free.stacks import Column, grouped
-from constrained_gen.schema.regular.shortest import byte_classes
-from constrained_gen.schema.regular.terms import NOTHING, Term, byte_sets, first_bytes
 from constrained_gen.vocabulary import Vocabulary
 
 _DENSE = 1000  # from this many ids, a bitmask is the quicker form

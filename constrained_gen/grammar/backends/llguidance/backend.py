@@ -14,6 +14,8 @@ from typing import TypeVar
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
+from constrained_gen.automata.context_free.llguidance_reader import read_ambiguous
+from constrained_gen.automata.json.language import Language
 from constrained_gen.errors import ConstraintError, UnsupportedSchema
 from constrained_gen.grammar.backends.base import Grammar, Matcher, TokenBitmask
 from constrained_gen.grammar.backends.checked import CheckedGrammar, checked
@@ -22,8 +24,6 @@ from constrained_gen.grammar.backends.languages import language_of
 from constrained_gen.grammar.backends.llguidance.lark_writer import has_patterns, write
 from constrained_gen.grammar.backends.llguidance.mask_cache import CachingGrammar
 from constrained_gen.grammar.backends.llguidance.retrying import RetryingGrammar
-from constrained_gen.schema.context_free.llguidance_reader import read_ambiguous
-from constrained_gen.schema.language.language import Language
 from constrained_gen.schema.specs import ChoiceSpec, JsonSpec, LarkSpec, RegexSpec
 from constrained_gen.vocabulary import Vocabulary, per_vocabulary
 

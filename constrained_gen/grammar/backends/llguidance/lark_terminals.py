@@ -5,11 +5,11 @@ from __future__ import annotations
 import json
 import re
 
-from constrained_gen.schema.regular.counted import Counted
-from constrained_gen.schema.regular.multiples import Multiple
-from constrained_gen.schema.regular.shortest import is_prefix_free
-from constrained_gen.schema.regular.strings import KEY_TEXT, excepted
-from constrained_gen.schema.regular.terms import (
+from constrained_gen.automata.regular.counted import Counted
+from constrained_gen.automata.regular.multiples import Multiple
+from constrained_gen.automata.regular.shortest import is_prefix_free
+from constrained_gen.automata.regular.strings import KEY_TEXT, excepted
+from constrained_gen.automata.regular.terms import (
     NOTHING,
     Alt,
     Both,

@@ -7,12 +7,12 @@ from __future__ import annotations
 
 import math
 
+from constrained_gen.automata.json.graph import ArrayRule, Node, ObjectRule
+from constrained_gen.automata.json.language import Language
+from constrained_gen.automata.regular.strings import any_spelling
+from constrained_gen.automata.regular.terms import ANY_TEXT, Term, Words, words
 from constrained_gen.grammar.backends.llguidance.lark_terminals import Terminals, has_pattern, quote
 from constrained_gen.grammar.backends.whitespace import PUNCTUATION
-from constrained_gen.schema.language.graph import ArrayRule, Node, ObjectRule
-from constrained_gen.schema.language.language import Language
-from constrained_gen.schema.regular.strings import any_spelling
-from constrained_gen.schema.regular.terms import ANY_TEXT, Term, Words, words
 
 
 def write(language: Language, without_patterns: bool = False) -> str:

@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from constrained_gen.automata.json.language import Language
+from constrained_gen.automata.json.machine import State
 from constrained_gen.grammar.backends.base import Grammar, Matcher, TokenBitmask
-from constrained_gen.schema.language.language import Language
-from constrained_gen.schema.language.machine import State
 from constrained_gen.vocabulary import Vocabulary
 
 _FIRST_USES = 3  # finding a new place costs more than a mask, so one-off constraints skip this

@@ -14,6 +14,7 @@ from lmformatenforcer import (
     TokenEnforcerTokenizerData,
 )
 
+from constrained_gen.automata.json.language import Language
 from constrained_gen.errors import ConstraintError
 from constrained_gen.grammar.backends.base import Grammar, Matcher, TokenBitmask
 from constrained_gen.grammar.backends.checked import checked
@@ -22,7 +23,6 @@ from constrained_gen.grammar.backends.languages import language_of
 from constrained_gen.grammar.backends.lmfe.parser_trees import byte_parser, regular_language
 from constrained_gen.grammar.backends.lmfe.parsers import LanguageParser
 from constrained_gen.grammar.backends.token_groups import spellings
-from constrained_gen.schema.language.language import Language
 from constrained_gen.schema.specs import ChoiceSpec, JsonSpec, ParserSpec, RegexSpec
 from constrained_gen.vocabulary import Vocabulary, per_vocabulary
 

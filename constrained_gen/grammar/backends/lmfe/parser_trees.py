@@ -14,11 +14,12 @@ from lmformatenforcer import (
     UnionParser,
 )
 
+from constrained_gen.automata.json.language import Language
+from constrained_gen.automata.regular.shortest import shortest
+from constrained_gen.automata.regular.terms import NOTHING, Term, alt, cat, chars, literal
 from constrained_gen.errors import ConstraintError
 from constrained_gen.grammar.backends.lmfe.parsers import LanguageParser, Utf8Origin, Utf8Parser
-from constrained_gen.schema.language.language import Language
-from constrained_gen.schema.regular.shortest import shortest
-from constrained_gen.schema.regular.terms import NOTHING, Term, alt, cat, chars, literal
+from constrained_gen.schema.lowering import schema_language
 from constrained_gen.schema.specs import Automaton, Combination, JsonSpec, OpaqueParser, Part
 from constrained_gen.vocabulary import Vocabulary
 
@@ -34,7 +35,7 @@ def regular_language(part: Part) -> Language | None:
 def byte_parser(part: Part, vocabulary: Vocabulary) -> CharacterLevelParser:
     if isinstance(part, OpaqueParser):
         return Utf8Parser(_with_alphabet(part.parser, vocabulary), Utf8Origin())
-    language = Language.of_json(part) if isinstance(part, JsonSpec) else regular_language(part)
+    language = schema_language(part) if isinstance(part, JsonSpec) else regular_language(part)
     if language is not None:
         return LanguageParser(language.start(), language.whitespace)
     assert isinstance(part, Combination)

@@ -10,8 +10,8 @@ from functools import cached_property, lru_cache
 
 from lmformatenforcer import CharacterLevelParser, LMFormatEnforcerException
 
+from constrained_gen.automata.json.position import Position
 from constrained_gen.grammar.backends.whitespace import Spot, spot_after
-from constrained_gen.schema.language.position import Position
 
 _BYTES = [chr(byte) for byte in range(256)]
 _FEW = 40

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import outlines_core
 
+from constrained_gen.automata.json.language import Language
 from constrained_gen.errors import ConstraintError, UnsupportedSchema
 from constrained_gen.grammar.backends.base import Grammar, Matcher, TokenBitmask
 from constrained_gen.grammar.backends.checked import checked
@@ -14,7 +15,6 @@ from constrained_gen.grammar.backends.indentation import bound_indentation
 from constrained_gen.grammar.backends.languages import language_of
 from constrained_gen.grammar.backends.outlines.finite import finite
 from constrained_gen.grammar.backends.outlines.regex_writer import RegexWriter, TooLarge
-from constrained_gen.schema.language.language import Language
 from constrained_gen.schema.specs import ChoiceSpec, JsonSpec, RegexSpec
 from constrained_gen.vocabulary import Vocabulary, per_vocabulary
 

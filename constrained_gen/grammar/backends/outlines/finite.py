@@ -6,10 +6,10 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from constrained_gen.automata.json.graph import ArrayRule, Node, ObjectRule, Rule, reachable
+from constrained_gen.automata.json.language import Language
+from constrained_gen.automata.regular.terms import Term
 from constrained_gen.errors import UnsupportedSchema
-from constrained_gen.schema.language.graph import ArrayRule, Node, ObjectRule, Rule, reachable
-from constrained_gen.schema.language.language import Language
-from constrained_gen.schema.regular.terms import Term
 from constrained_gen.schema.specs import JsonSpec
 
 _ONE = ("items", "additionalItems", "additionalProperties", "then", "else")

@@ -9,12 +9,12 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from constrained_gen.schema.language.graph import ArrayRule, Node, ObjectRule
-from constrained_gen.schema.language.language import Language
-from constrained_gen.schema.regular import charsets, strings
-from constrained_gen.schema.regular.multiples import Multiple
-from constrained_gen.schema.regular.shortest import byte_classes
-from constrained_gen.schema.regular.terms import (
+from constrained_gen.automata.json.graph import ArrayRule, Node, ObjectRule
+from constrained_gen.automata.json.language import Language
+from constrained_gen.automata.regular import charsets, strings
+from constrained_gen.automata.regular.multiples import Multiple
+from constrained_gen.automata.regular.shortest import byte_classes
+from constrained_gen.automata.regular.terms import (
     ANY_TEXT,
     NOTHING,
     Alt,

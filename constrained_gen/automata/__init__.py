@@ -1,0 +1,1 @@
+"""Regular, context-free and JSON languages over bytes, and their shortest endings."""

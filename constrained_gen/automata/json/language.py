@@ -1,0 +1,200 @@
+"""The texts of one constraint."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Callable, Mapping
+from functools import cached_property
+
+from constrained_gen import limits
+from constrained_gen.automata.json.bounds import Bounds
+from constrained_gen.automata.json.graph import (
+    ArrayRule,
+    Layout,
+    Node,
+    ObjectRule,
+    Rule,
+    reachable,
+)
+from constrained_gen.automata.json.machine import LEXEME, Machine
+from constrained_gen.automata.json.position import Position
+from constrained_gen.automata.json.quotes import (
+    QuotedValue,
+    placeholder,
+    substituted,
+    unsatisfied,
+)
+from constrained_gen.automata.json.scanner import Scan
+from constrained_gen.automata.json.shortest_values import assign_shortest
+from constrained_gen.automata.regular import strings
+from constrained_gen.automata.regular.counted import holds_counted, tabulated_text
+from constrained_gen.automata.regular.multiples import Multiple
+from constrained_gen.automata.regular.patterns import PatternError
+from constrained_gen.automata.regular.shortest import shortest
+from constrained_gen.automata.regular.substrings import QuoteRule, Source
+from constrained_gen.automata.regular.terms import NOTHING, Term
+from constrained_gen.errors import UnsupportedSchema
+
+_STATES = 5000  # past this many, new texts start on a fresh machine
+
+
+class Language:
+    def __init__(
+        self,
+        root: Node,
+        whitespace: str | None,
+        quotes: Mapping[Node, QuotedValue] | None = None,
+        quote_refusal: Callable[[], UnsupportedSchema] | None = None,
+    ):
+        """`whitespace` is None for plain text; then `root` has one term.
+
+        The nodes in `quotes` take any string, until `with_source` narrows them.
+        """
+        self.root = root
+        self.whitespace = whitespace
+        self.nodes = reachable(root)
+        self._quote_refusal = quote_refusal
+        self._quotes = {n: quotes[n] for n in self.nodes if n in quotes} if quotes else {}
+        self._layout = layout_of(whitespace)
+        self._machines: dict[tuple[bool, bool], Machine] = {}
+
+        options = [option for node in self.nodes for option in node.options]
+        rules = [option for option in options if not isinstance(option, Term)]
+        self._unique = any(isinstance(rule, ArrayRule) and rule.unique for rule in rules)
+        loose = [rule for rule in rules if rule.needs_check]
+        terms = (option for option in options if isinstance(option, Term))
+        inexact = any(isinstance(term, Multiple) or holds_counted(term) for term in terms)
+        # The common `set[str]` is as easy as keys are: a repeat can always go on to be new.
+        self.unique_strings = (
+            self._unique and not inexact and all(map(_is_set_of_strings, loose))
+        ) and all(map(_is_unambiguous, self.nodes))
+        # Whether a grammar admits more than this language, repeated strings and depth aside.
+        self.needs_check = inexact or (bool(loose) and not self.unique_strings)
+        self.free_keys = any(isinstance(rule, ObjectRule) and rule.extras for rule in rules)
+        # Whether a grammar has the same term in mind as the machine, at every point.
+        self.is_deterministic = all(map(_is_unambiguous, self.nodes)) and not any(
+            rule.counters if isinstance(rule, ArrayRule) else rule.witnesses for rule in rules
+        )
+        self.height = _height(self.nodes)
+        self.nests_freely = self.height > limits.OUTPUT_DEPTH
+
+    @staticmethod
+    def of_text(term: Term) -> Language:
+        return Language(Node([term], shortest(term)), None)
+
+    def edited(self) -> Language:
+        """The language of the same graph, once options have been taken out of it."""
+        assign_shortest(self.root, self._layout)
+        return Language(self.root, self.whitespace, self._quotes, self._quote_refusal)
+
+    @property
+    def has_quotes(self) -> bool:
+        return bool(self._quotes or self._quote_refusal)
+
+    def check_quotes(self) -> None:
+        """Raises `UnsupportedSchema` for an "x-quote" that no source could make enforceable."""
+        if self._quote_refusal:
+            raise self._quote_refusal()
+
+    def with_source(self, source: Source) -> Language:
+        """The texts whose quotes are in `source`. Raises `UnsatisfiedQuote` if there are none."""
+        self.check_quotes()
+        for value in self._quotes.values():
+            try:
+                for rule in value.rules:
+                    source.term(rule)
+            except PatternError as error:
+                message = f"Cannot enforce 'x-quote' at {value.pointer}: {error}."
+                raise UnsupportedSchema(message, "x-quote", value.pointer) from None
+        copies = self._substituted(source.term)
+        if copies[self.root].text is None:
+            # If each has a value, they are too few for an array of unique items.
+            node = min(self._quotes, key=lambda node: copies[node].text is not None)
+            raise unsatisfied(self._quotes[node].pointer, source.text)
+        return Language(copies[self.root], self.whitespace)
+
+    def has_plain_quotes(self, source: Source) -> bool:
+        """Whether the source changes nothing but what is inside the quotes."""
+        return self.is_deterministic and all(
+            value.is_plain and source.term(value.rules[0]) is not NOTHING
+            for value in self._quotes.values()
+        )
+
+    @cached_property
+    def with_placeholders(self) -> Language:
+        """With a `Placeholder` for the text of each quote, so that it serves every source."""
+        return Language(self._substituted(placeholder)[self.root], self.whitespace)
+
+    def _substituted(self, term: Callable[[QuoteRule], Term]) -> dict[Node, Node]:
+        copies = substituted(self.nodes, self._quotes, term)
+        assign_shortest(copies[self.root], self._layout)
+        return copies
+
+    def start(self, relaxed: bool = False, tabulated: bool = False) -> Position:
+        """`Machine` explains the options."""
+        machine = self._machines.get(key := (relaxed, tabulated))
+        if machine is None or len(machine.states) > _STATES:
+            machine = self._machines[key] = Machine(self.root, self._layout, *key)
+        if self.whitespace is None:
+            (term,) = self.root.options
+            assert isinstance(term, Term)
+            place = LEXEME, tabulated_text(term) if tabulated else term, False
+            return Position(machine.state([(place, machine.end)]), None, math.inf)
+        return Position(machine.start, Scan(self._unique), self.depth_limit)
+
+    def worst_ending(self, depth: int) -> float:
+        """No point within `depth` levels of nesting needs more bytes than this to finish."""
+        return math.inf if self.needs_check else self._bounds.worst(depth)
+
+    @cached_property
+    def depth_limit(self) -> float:
+        """Parsers and validators recurse, and fail on documents that are nested too deeply."""
+        return limits.OUTPUT_DEPTH + self.headroom if self.nests_freely else math.inf
+
+    @cached_property
+    def headroom(self) -> int:
+        """The most levels that finishing a document can add."""
+        return max(depth_of(node.text or b"") for node in self.nodes) + 1
+
+    @cached_property
+    def _bounds(self) -> Bounds:
+        return Bounds(self.nodes, self._layout)
+
+
+def layout_of(whitespace: str | None) -> Layout:
+    return Layout(b", ", b": ") if whitespace == "single_line" else Layout()
+
+
+def _is_set_of_strings(rule: Rule) -> bool:
+    if not isinstance(rule, ArrayRule) or rule.counters:
+        return False
+    options = (option for node in rule.children() for option in node.options)
+    return all(isinstance(option, Term) and strings.is_free(option) for option in options)
+
+
+def _is_unambiguous(node: Node) -> bool:
+    kinds = [type(option) for option in node.options if not isinstance(option, Term)]
+    return len(kinds) == len(set(kinds))
+
+
+def depth_of(text: bytes) -> int:
+    if text[:1] not in (b"[", b"{"):
+        return 0
+    level, depth = [json.loads(text)], 0
+    while level := [value for value in level if isinstance(value, list | dict)]:
+        level = [v for one in level for v in (one.values() if isinstance(one, dict) else one)]
+        depth += 1
+    return depth
+
+
+def _height(nodes: list[Node]) -> int:
+    """The deepest nesting, counted no further than just past the limit."""
+    level, height = {nodes[0]}, -1
+    while level and height <= limits.OUTPUT_DEPTH:
+        rules = (o for node in level for o in node.options if not isinstance(o, Term))
+        deeper = {child for rule in rules for child in rule.children()}
+        if deeper == level:
+            return limits.OUTPUT_DEPTH + 1
+        level, height = deeper, height + 1
+    return height

@@ -1,0 +1,206 @@
+"""How JSON spells the numbers in a range, such that they are still in it once parsed.
+
+Parsers read an integer exactly and anything else as the nearest float. Rounding never reorders
+numbers, so a decimal is safe when it lies between two floats that are in the range.
+"""
+
+from __future__ import annotations
+
+import math
+from fractions import Fraction
+from typing import NamedTuple
+
+from constrained_gen.automata.regular.patterns import parse
+from constrained_gen.automata.regular.terms import (
+    EMPTY,
+    NOTHING,
+    Term,
+    alt,
+    cat,
+    chars,
+    literal,
+    optional,
+    repeat,
+    words,
+)
+from constrained_gen.limits import DIGITS
+
+_PLACES = 24  # bounds are rounded inwards to this many decimal places
+_LAST_PLACE = Fraction(1, 10**_PLACES)
+_LARGEST = 10**DIGITS - 1
+# Neither form can overflow a float.
+_EXPONENT = "[eE][+-]?[0-9]{1,2}"
+_EXTREME = r"[1-9](\.[0-9]{1,20})?[eE](\+?([12][0-9]{2}|30[0-7])|-[0-9]{3})"
+
+
+class Range(NamedTuple):
+    low: float = -math.inf  # or an int, of any size
+    high: float = math.inf
+    low_open: bool = False
+    high_open: bool = False
+
+    def holds(self, value: float) -> bool:
+        above = value > self.low if self.low_open else value >= self.low
+        return above and (value < self.high if self.high_open else value <= self.high)
+
+    def meet(self, other: Range) -> Range:
+        low, low_open = max((self.low, self.low_open), (other.low, other.low_open))
+        high, shut = min((self.high, not self.high_open), (other.high, not other.high_open))
+        return Range(low, high, low_open, not shut)
+
+    def mirrored(self) -> Range:
+        return Range(-self.high, -self.low, self.high_open, self.low_open)
+
+    @property
+    def empty(self) -> bool:
+        return self.low > self.high or (self.low == self.high and not self.holds(self.low))
+
+
+def integers(span: Range) -> Term:
+    negative = span.mirrored().meet(Range(1))
+    return alt(_naturals(span), cat(literal("-"), _naturals(negative)))
+
+
+def decimals(span: Range) -> Term:
+    """The spellings with a point or an exponent."""
+    return alt(_unsigned(span), cat(literal("-"), _unsigned(span.mirrored())))
+
+
+def any_number() -> Term:
+    """As `integers` and `decimals` with no bounds, but in one piece, which compiles faster."""
+    plain = rf"(0|[1-9][0-9]{{0,{DIGITS - 1}}})(\.[0-9]{{1,{DIGITS}}})?({_EXPONENT})?"
+    return parse(f"-?({plain}|{_EXTREME})")
+
+
+def _naturals(span: Range) -> Term:
+    span = span.meet(Range(0, _LARGEST))
+    if span.empty:
+        return NOTHING
+    low, high = math.ceil(span.low), math.floor(span.high)
+    return _whole(low + (not span.holds(low)), high - (not span.holds(high)))
+
+
+def _unsigned(span: Range) -> Term:
+    unbounded = span.high >= 1e308
+    span = span.meet(Range(0, 1e308))
+    if span.empty:
+        return NOTHING
+    first, last = float(span.low), float(span.high)
+    first = first if span.holds(first) else math.nextafter(first, math.inf)
+    last = last if span.holds(last) else math.nextafter(last, -math.inf)
+    if first > last:
+        return NOTHING
+    # `repr` gives the short decimal that parses back to the same float.
+    low, high = Fraction(repr(first)), Fraction(repr(last))
+    plain = _pointed(low, min(high, _LARGEST + 1 - _LAST_PLACE))
+    if unbounded and low == 0:
+        mantissa = alt(plain, _whole(0, _LARGEST))
+        return alt(plain, cat(mantissa, parse(_EXPONENT)), parse(_EXTREME))
+    return alt(plain, _scientific(max(low, Fraction(1, 10**307)), high))
+
+
+def _scientific(low: Fraction, high: Fraction) -> Term:
+    """`d.ddde±n`: the powers of ten whose whole decade is in the range, and the two at its ends."""
+    if low > high:
+        return NOTHING
+    first, last = _decade(low), _decade(high)
+    mantissa = parse(r"[1-9](\.[0-9]{1,20})?")
+    ways = [cat(mantissa, _exponents(first + (low != Fraction(10) ** first), last - 1))]
+    for power in sorted({first, last} - {0, 1}):  # nobody writes those with an exponent
+        scale = Fraction(10) ** power
+        least, most = max(low / scale, Fraction(1)), min(high / scale, 10 - _LAST_PLACE)
+        if power == last or least > 1:
+            mantissa = alt(_whole(math.ceil(least), math.floor(most)), _pointed(least, most))
+            ways.append(cat(mantissa, _exponents(power, power)))
+    return alt(*ways)
+
+
+def _decade(value: Fraction) -> int:
+    near = math.floor(math.log10(value))
+    return next(power for power in (near + 1, near, near - 1) if Fraction(10) ** power <= value)
+
+
+def _exponents(first: int, last: int) -> Term:
+    def padded(low: int, high: int) -> Term:
+        return alt(_whole(low, high), cat(literal("0"), _whole(low, min(high, 9))))
+
+    up = cat(optional(literal("+")), padded(max(first, 0), last))
+    down = cat(literal("-"), padded(max(-last, 1), -first))
+    return cat(words([b"e", b"E"]), alt(up, down))
+
+
+def _pointed(low: Fraction, high: Fraction) -> Term:
+    scale = 10**_PLACES
+    first, below = divmod(math.ceil(low * scale), scale)
+    last, above = divmod(math.floor(high * scale), scale)
+    if (first, below) > (last, above):
+        return NOTHING
+    floor = f"{below:0{_PLACES}}".rstrip("0")
+    ceiling = None if above == scale - 1 else f"{above:0{_PLACES}}".rstrip("0")
+
+    def with_places(low: int, high: int, floor: str, ceiling: str | None) -> Term:
+        return cat(_whole(low, high), literal("."), _places(floor, ceiling, first=True))
+
+    if first == last:
+        return with_places(first, first, floor, ceiling)
+    return alt(
+        with_places(first, first, floor, None) if floor else NOTHING,
+        with_places(first + bool(floor), last - (ceiling is not None), "", None),
+        NOTHING if ceiling is None else with_places(last, last, "", ceiling),
+    )
+
+
+def _places(floor: str, ceiling: str | None, first: bool = False) -> Term:
+    """Digits d with 0.floor <= 0.d <= 0.ceiling. Only after the first may they stop."""
+    if not floor and not ceiling:
+        return repeat(_digits(0, 9 if ceiling is None else 0), int(first), DIGITS - _PLACES)
+    low = int(floor[:1] or 0)
+    high = 10 if ceiling is None else int(ceiling[:1] or 0)
+    rest = None if ceiling is None else ceiling[1:]
+    if low == high:
+        return alt(
+            cat(_digits(low, low), _places(floor[1:], rest)), NOTHING if floor or first else EMPTY
+        )
+    return alt(
+        cat(_digits(low, low), _places(floor[1:], None)),
+        cat(_digits(low + 1, high - 1), _places("", None)),
+        NOTHING if rest is None else cat(_digits(high, high), _places("", rest)),
+        NOTHING if floor or first else EMPTY,
+    )
+
+
+def _whole(low: int, high: int) -> Term:
+    """The integers from `low` to `high`, without leading zeros."""
+    if low > high:
+        return NOTHING
+    if low == 0:
+        return alt(literal("0"), _whole(1, high))
+    first, last = str(low), str(high)
+    if len(first) == len(last):
+        return _same_length(first, last)
+    # Lengths that are wholly in the range share one repeat.
+    shortest = len(first) + (first.rstrip("0") != "1")
+    longest = len(last) - (set(last) != {"9"})
+    return alt(
+        _same_length(first, "9" * len(first)) if shortest > len(first) else NOTHING,
+        cat(_digits(1, 9), repeat(_digits(0, 9), shortest - 1, longest - 1)),
+        _same_length("1".ljust(len(last), "0"), last) if longest < len(last) else NOTHING,
+    )
+
+
+def _same_length(low: str, high: str) -> Term:
+    if low == high:
+        return words([low.encode()])
+    first, last, rest = int(low[0]), int(high[0]), len(low) - 1
+    if first == last:
+        return cat(_digits(first, first), _same_length(low[1:], high[1:]))
+    ragged_low, ragged_high = low[1:] != "0" * rest, high[1:] != "9" * rest
+    return alt(
+        cat(_digits(first, first), _same_length(low[1:], "9" * rest)) if ragged_low else NOTHING,
+        cat(_digits(first + ragged_low, last - ragged_high), repeat(_digits(0, 9), rest, rest)),
+        cat(_digits(last, last), _same_length("0" * rest, high[1:])) if ragged_high else NOTHING,
+    )
+
+
+def _digits(low: int, high: int) -> Term:
+    return chars(((0x30 + low, 0x30 + high),)) if low <= high else NOTHING

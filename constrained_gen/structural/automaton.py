@@ -1,0 +1,223 @@
+"""A lazily built DFA over a reply's stages. Each state is a set of NFA threads."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+from constrained_gen.automata.regular.shortest import shortest
+from constrained_gen.automata.regular.terms import EMPTY, NOTHING, Term
+from constrained_gen.grammar.tokens import Speller
+from constrained_gen.structural.arguments import Cursor
+from constrained_gen.structural.stages import (
+    END,
+    Alternatives,
+    Arguments,
+    Commit,
+    Event,
+    FreeText,
+    Part,
+    Stage,
+    Tag,
+    Text,
+)
+
+Thread = tuple[Stage, Any]  # with a `Text`, the term that remains; with `Arguments`, a `Cursor`
+Cause = Event | Arguments  # of a commit
+TAG = 256  # symbols are bytes, then token ids from here up
+_ANY_BYTE = 2**256 - 1
+_STATES = 50_000  # lengths and nesting in arguments give ever new ones
+
+
+class Automaton:
+    def __init__(self, speller: Speller):
+        self._speller = speller
+        self._states: dict[tuple[tuple[Thread, ...], Cause | None], State] = {}
+        self._costs: dict[Stage, float] = {}
+
+    def at(self, stage: Stage) -> State:
+        return self.state([_entering(stage)])
+
+    def state(self, threads: Iterable[Thread], event: Cause | None = None) -> State:
+        """The state of these threads and of all that they lead to without a symbol."""
+        found: dict[Thread, None] = {}
+        stack = list(threads)[::-1]
+        while stack:
+            stage, term = thread = stack.pop()
+            if isinstance(stage, Commit):
+                return self.state([_entering(stage.next)], stage.event)
+            if isinstance(stage, Alternatives):
+                stack += map(_entering, reversed(stage.options))
+            elif thread not in found:
+                if not isinstance(stage, Text) or term is not EMPTY:
+                    found[thread] = None
+                if isinstance(stage, FreeText):
+                    stack += map(_entering, reversed(stage.exits))
+                elif isinstance(stage, Text | Arguments) and _may_end(stage, term):
+                    stack.append(_entering(stage.next))
+        if len(self._states) > _STATES:
+            old, self._states = self._states, {}
+            for state in list(old.values()):
+                state.forget_transitions()
+        key = tuple(found), event
+        return self._states.get(key) or self._states.setdefault(key, State(self, *key))
+
+    def cost(self, stage: Stage) -> float:
+        """Tokens that are enough to get from `stage` to the end."""
+        if stage not in self._costs:
+            self._costs[stage] = self._cost(stage)
+        return self._costs[stage]
+
+    def text_cost(self, term: Term, stage: Stage) -> float:
+        """The same for a text and then `stage`. Consecutive texts are tokenized as one."""
+        text = shortest(term) or b""
+        while True:
+            if isinstance(stage, Text | Commit):
+                text += shortest(stage.term) or b"" if isinstance(stage, Text) else b""
+                stage = stage.next
+            elif isinstance(stage, Alternatives) and stage.is_trie:
+                stage = min(stage.options, key=self.cost)
+            else:
+                return self._speller.count(text) + self.cost(stage)
+
+    def _cost(self, stage: Stage) -> float:
+        if isinstance(stage, Text | Commit):
+            return math.inf if _is_spelt_out(stage) else self.text_cost(EMPTY, stage)
+        if isinstance(stage, Tag):
+            return 1 + self.cost(stage.next)
+        if isinstance(stage, Part):
+            return stage.inner.cost + self.cost(stage.next)
+        if isinstance(stage, Arguments):
+            return stage.cost + self.cost(stage.next)
+        if isinstance(stage, Alternatives):
+            return min(map(self.cost, stage.options[:1] if stage.loops else stage.options))
+        if isinstance(stage, FreeText) and END not in stage.exits:
+            return min(map(self.cost, stage.exits))
+        return 0
+
+
+class State:
+    """Threads come oldest first. Equal states are one object, which caches its transitions."""
+
+    def __init__(self, automaton: Automaton, threads: tuple[Thread, ...], event: Cause | None):
+        self.automaton = automaton
+        self.event = event  # that of the commit which the last symbol passed
+        self._threads = threads
+        self._next: dict[int, State | None] = {}
+        stages = [stage for stage, _ in threads]
+        self.part = next((stage for stage in stages if isinstance(stage, Part)), None)
+        self.tags = {stage.token for stage in stages if isinstance(stage, Tag)}
+        self.cursor: Cursor | None = None  # of the arguments that are being read
+        self.arguments: Arguments | None = None  # and their stage
+        self.is_doubtful = False  # as `Cursor.is_doubtful`
+        for stage, cursor in threads:
+            if isinstance(stage, Arguments):
+                self.tags |= stage.tags.starting(cursor.literals)
+                self.cursor = None if cursor.is_done else cursor
+                self.arguments = stage
+                self.is_doubtful = cursor.is_doubtful
+        self._free = [stage for stage in stages if isinstance(stage, FreeText)]
+        self.thinking = any(stage.thinking for stage in self._free)
+        self.accepting = END in stages or bool(self.part and self.part.inner.may_be_empty)
+
+    def after(self, symbol: int) -> State | None:
+        try:
+            return self._next[symbol]
+        except KeyError:
+            moved = [new for old in self._threads_for(symbol) if (new := _step(old, symbol))]
+            # Free text spawns the newest threads, so it goes last.
+            moved.sort(key=lambda thread: isinstance(thread[0], FreeText))
+            state = self.automaton.state(moved) if moved else None
+            state = self._next[symbol] = state if state and state._threads else None
+            return state
+
+    def forget_transitions(self) -> None:
+        self._next = {}
+
+    def _threads_for(self, symbol: int) -> Iterable[Thread]:
+        """Of hundreds of tools' names, few go on with any one byte."""
+        if symbol >= TAG:
+            return self._threads
+        groups = (group for head, group in self._by_head.items() if head >> symbol & 1)
+        return [self._threads[index] for index in sorted(set().union(*groups))]
+
+    @cached_property
+    def _by_head(self) -> dict[int, list[int]]:
+        found = defaultdict(list)
+        for index, (stage, term) in enumerate(self._threads):
+            for head in [_ANY_BYTE] if isinstance(stage, FreeText) else term.heads:
+                found[head].append(index)
+        return found
+
+    @cached_property
+    def heads(self) -> frozenset[int]:
+        """As `Term.heads`."""
+        return frozenset(self._by_head)
+
+    def split(self) -> tuple[State, State] | None:
+        """Plain free text, and the exits that have begun in it; None unless it has both."""
+        free = self.automaton.state(map(_entering, self._free))
+        begun = [thread for thread in self._threads if thread not in free._threads]
+        return (free, self.automaton.state(begun)) if self._free and begun else None
+
+    @cached_property
+    def closing(self) -> State:
+        """This state once the cap on thinking is reached: only the end tag can go on."""
+        return self.automaton.state(
+            thread
+            for thread in self._threads
+            if not isinstance(thread[0], FreeText) and not _is_spelt_out(thread[0])
+        )
+
+    @cached_property
+    def cost(self) -> float:
+        """Tokens that are enough to finish. Some token leads to a state that costs one less."""
+        if self.accepting:
+            return 0
+        # Of a tag begun twice, the older would be complete first, and cut the other short.
+        oldest = dict(reversed(self._threads))
+        return min(
+            self._thread_cost(stage, term)
+            for stage, term in oldest.items()
+            if not isinstance(stage, FreeText) and not _is_spelt_out(stage)
+        )
+
+    def _thread_cost(self, stage: Stage, term: Any) -> float:
+        if isinstance(stage, Text):
+            return self.automaton.text_cost(term, stage.next)
+        if isinstance(stage, Arguments):
+            return float(term.cost) + self.automaton.cost(stage.next)
+        return self.automaton.cost(stage)
+
+
+def _entering(stage: Stage) -> Thread:
+    if isinstance(stage, Arguments):
+        return stage, stage.cursor
+    return stage, stage.term if isinstance(stage, Text) else EMPTY
+
+
+def _may_end(stage: Text | Arguments, term: Any) -> bool:
+    return bool(term.nullable if isinstance(stage, Text) else term.is_done)
+
+
+def _is_spelt_out(stage: Stage) -> bool:
+    return isinstance(stage, Text) and stage.spelt_out
+
+
+def _step(thread: Thread, symbol: int) -> Thread | None:
+    stage, term = thread
+    if isinstance(stage, Arguments):
+        is_expected = symbol < TAG or symbol - TAG in stage.tags.starting(term.literals)
+        if term.is_done or not is_expected:
+            return None
+        cursor = term.feed(bytes([symbol]) if symbol < TAG else stage.tags.names[symbol - TAG])
+        return (stage, cursor) if cursor else None
+    if symbol >= TAG:
+        matches = isinstance(stage, Tag) and stage.token == symbol - TAG
+        return _entering(stage.next) if matches else None  # type: ignore[union-attr]
+    if isinstance(stage, Text) and (rest := term.after(symbol)) is not NOTHING:
+        return stage, rest
+    return thread if isinstance(stage, FreeText) else None

@@ -1,0 +1,297 @@
+"""A reply as a backend's `Matcher`, so that `GrammarState` treats it like any grammar."""
+
+from __future__ import annotations
+
+import copy
+import math
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from constrained_gen.automata.json.guessing import Guess
+from constrained_gen.automata.json.scanner import Scan
+from constrained_gen.grammar.backends.base import Grammar, Matcher, TokenBitmask
+from constrained_gen.grammar.backends.token_groups import spellings
+from constrained_gen.grammar.state import GrammarState
+from constrained_gen.grammar.tokens import TokenClasses
+from constrained_gen.masks.bits import put
+from constrained_gen.structural.arguments import Cursor
+from constrained_gen.structural.automaton import TAG, State
+from constrained_gen.structural.stages import Arguments, Part
+from constrained_gen.structural.tables import TokenTable, TokenTables
+from constrained_gen.structural.transitions import (
+    ActivePart,
+    Exit,
+    Exits,
+    Mark,
+    Transition,
+    advance_part,
+    enter,
+    walk,
+)
+
+
+class ReplyContext(NamedTuple):
+    """What the modes of one reply have in common."""
+
+    ids: TokenClasses
+    names: Mapping[int, bytes]  # of the tags that are tokens
+    cap: float  # on the tokens of thinking
+    tables: TokenTables
+    exits: Exits
+
+
+class ReplyGrammar(Grammar):
+    """With a `prefill`, its matchers start behind that text. Check it with `prefilled` first."""
+
+    def __init__(self, start: State, context: ReplyContext, prefill: bytes = b""):
+        self.start, self.context, self.prefill = start, context, prefill
+        self._prefilled = self.prefilled(prefill) if prefill else None
+
+    def matcher(self) -> ReplyMatcher:
+        return self._prefilled.fork() if self._prefilled else ReplyMatcher(self.start, self.context)
+
+    def prefilled(self, text: bytes) -> ReplyMatcher | None:
+        """A matcher behind `text`, or None if a reply cannot begin so."""
+        matcher, vocabulary = ReplyMatcher(self.start, self.context), self.context.ids.vocabulary
+        tags = {name: token for token, name in self.context.names.items()}
+        names = b"|".join(map(re.escape, sorted(tags, key=len, reverse=True))) or b"(?!)"
+        for piece in re.split(b"(%s)" % names, text):
+            state = matcher.current.state
+            is_tag = state and tags.get(piece) in state.tags
+            if not matcher.accept_tokens([tags[piece]] if is_tag else vocabulary.byte_ids(piece)):
+                return None
+        return matcher
+
+
+class OpenArguments(NamedTuple):
+    """Beside the automaton's cursor, an exact one."""
+
+    stage: Arguments
+    cursor: Cursor
+
+
+class PartPosition(NamedTuple):
+    """An `ActivePart` at one step. Its state moves on, so the matcher keeps that under `key`."""
+
+    part: Part
+    key: int  # the hash of the tokens before the part
+    steps: int
+    scan: Scan
+
+
+class Checkpoint(NamedTuple):
+    """The matcher after one token. Rollback drops checkpoints."""
+
+    state: State | None
+    position: PartPosition | None = None
+    thinking_tokens: int = 0
+    size: int = 0  # bytes
+    marks: tuple[Mark, ...] = ()
+    key: int = 0  # a hash of the history
+    arguments: OpenArguments | None = None
+
+
+class ReplyMatcher(Matcher):
+    """It reads a first token as SentencePiece does, so `GrammarState` must not."""
+
+    def __init__(self, start: State, context: ReplyContext):
+        self._automaton, self._context = start.automaton, context
+        self._vocabulary = context.ids.vocabulary
+        self._checkpoints = [Checkpoint(self._capped(start, 0))]
+        self._part_states: dict[int, GrammarState] = {}
+        self._entry: ActivePart | None = None
+        self._exits: list[Exit] | None = None
+        self._verdicts: dict[int, float] | None = None
+
+    @property
+    def current(self) -> Checkpoint:
+        return self._checkpoints[-1]
+
+    def spelling(self, token: int) -> bytes:
+        """What `token` would add to the text."""
+        if (state := self.current.state) and token in state.tags:
+            return self._context.names[token]
+        return self._vocabulary.spelling(token, first=len(self._checkpoints) == 1)
+
+    def accept_token(self, token: int) -> bool:
+        current, data = self.current, self.spelling(token)
+        key, size = hash((current.key, token)), current.size + len(data)
+        transition, part_key = self._transition(token, data, key)
+        if transition is None:
+            return False
+        if (followed := self._follow(transition, data)) is None:
+            return False
+        arguments, marks = followed
+        position = None
+        if transition.active:
+            part, part_state, scan = transition.active
+            self._part_states[part_key] = part_state
+            position = PartPosition(part, part_key, len(part_state.tokens), scan)
+        thinking_tokens = current.thinking_tokens + bool(current.state and current.state.thinking)
+        state = transition.state and self._capped(transition.state, thinking_tokens)
+        self._checkpoints.append(
+            Checkpoint(
+                state, position, thinking_tokens, size, current.marks + marks, key, arguments
+            )
+        )
+        self._entry = self._exits = self._verdicts = None
+        return True
+
+    def _follow(
+        self, transition: Transition, data: bytes
+    ) -> tuple[OpenArguments | None, tuple[Mark, ...]] | None:
+        """The arguments that stay open, and the marks; None if a key or an item is repeated."""
+        arguments, offset = self.current.arguments, self.current.size
+        rest, marks = data, list[Mark]()
+        for mark in (*transition.marks, None):
+            if arguments and (mark is None or isinstance(mark[0], Arguments)):
+                if (cursor := arguments.cursor.feed(rest)) is None:
+                    return None
+                marks += [(cursor.json, offset + len(data))] if cursor.is_done else []
+                arguments = None if cursor.is_done else arguments._replace(cursor=cursor)
+            if mark and isinstance(stage := mark[0], Arguments):
+                arguments = OpenArguments(stage, stage.cursor.reader.start(exact=True))
+                rest = stage.delimiter + data[mark[1] - offset :]
+            marks += [mark] if mark else []
+        return arguments, tuple(marks)
+
+    @property
+    def verdicts(self) -> dict[int, float]:
+        """What tokens cost that the table may misjudge. NaN for those that are refused."""
+        if self._verdicts is None:
+            table, arguments = self.table(), self.current.arguments
+            tokens = set(table.doubtful if table else ())
+            for text in set(arguments.cursor.repeats()) if arguments else ():
+                tokens.update(spellings(self._vocabulary).prefixes_of(text))
+            self._verdicts = {t: self._verdict(t) for t in tokens if t < len(self._vocabulary)}
+        return self._verdicts
+
+    def _verdict(self, token: int) -> float:
+        other = self.fork()
+        return other.cost if other.accept_token(token) else math.nan
+
+    @property
+    def cost(self) -> float:
+        """The tokens that are enough to finish."""
+        state, position = self.current[:2]
+        if arguments := self.current.arguments:
+            return arguments.cursor.cost + self._automaton.cost(arguments.stage.next)
+        cost = state.cost if state else math.inf
+        if position:
+            inside = position.part.inner.cost_after(self._part_states[position.key])
+            cost = min(cost, inside + self._automaton.cost(position.part.next))
+        return cost
+
+    def _transition(self, token: int, data: bytes, key: int) -> tuple[Transition | None, int]:
+        """Where the token leads, and the key of the part that is active there."""
+        current, state = self.current, self.current.state
+        if state and token in state.tags:
+            if (following := state.after(TAG + token)) is None:
+                return None, key
+            event = following.event
+            return Transition(
+                following, None, ((event, current.size + len(data)),) if event else ()
+            ), key
+        if not self._vocabulary.table[token]:
+            return None, key
+        shifted = self._is_first and token in self._vocabulary.openings
+        outer = walk(state, data, current.size, enter_at_once=shifted) if state else None
+        active = None if shifted or (outer and outer.committed) else self.active_part()
+        if active is None or not (current.position or data[0] in active.part.inner.starts):
+            return outer, key
+        moved = advance_part(self._automaton, active, data, current.size, token)
+        if moved is None:
+            return outer, key
+        begun = () if current.position else ((active.part.inner, current.size),)
+        transition = Transition(
+            moved.state or (outer and outer.state), moved.active, begun + moved.marks
+        )
+        return transition, key if moved.marks else self.part_key
+
+    def rollback(self, count: int) -> None:
+        del self._checkpoints[len(self._checkpoints) - count :]
+        self._entry = self._exits = self._verdicts = None
+        if position := self.current.position:
+            part = self._part_states[position.key]
+            part.rollback(max(0, len(part.tokens) - position.steps))
+
+    def fork(self) -> ReplyMatcher:
+        other = copy.copy(self)
+        other._checkpoints, other._entry = self._checkpoints.copy(), None
+        other._part_states = {
+            key: part_state.fork() for key, part_state in self._part_states.items()
+        }
+        return other
+
+    def fill_bitmask(self, row: TokenBitmask) -> None:
+        self.fill_from_part(row)
+        for token, _ in self.exits:
+            put(row, token, True)
+        if table := self.table():
+            row |= table.row[: len(row)]
+        for token, cost in self.verdicts.items():
+            put(row, token, not math.isnan(cost))
+
+    def fill_from_part(self, row: TokenBitmask) -> None:
+        """Only the tokens that lie within the part that is active, or may begin."""
+        active = self.active_part()
+        if active is None:
+            row[:] = 0
+            return
+        active.state.matcher.fill_bitmask(row)
+        for token in self._context.names:
+            if not self._vocabulary.tokens[token]:
+                put(row, token, False)
+        if self._is_first:
+            row &= ~self._context.ids.bits(list(self._vocabulary.openings))[: len(row)]
+
+    @property
+    def accepting(self) -> bool:
+        state, position = self.current[:2]
+        if state and state.accepting:
+            return True
+        return bool(
+            position
+            and not position.part.inner.tool
+            and self._part_states[position.key].matcher.accepting
+        )
+
+    @property
+    def exits(self) -> list[Exit]:
+        if self._exits is None:
+            active = self.active_part()
+            self._exits = self._context.exits.of(active) if active else []
+        return self._exits
+
+    def table(self) -> TokenTable | None:
+        state = self.current.state
+        return self._context.tables.of(state, self._is_first) if state else None
+
+    def active_part(self) -> ActivePart | None:
+        """The part that is active, or else the one that may begin here."""
+        state, position = self.current[:2]
+        if position:
+            return ActivePart(position.part, self._part_states[position.key], position.scan)
+        if self._entry is None and state and state.part:
+            self._entry = enter(state.part)
+        return self._entry
+
+    @property
+    def part_key(self) -> int:
+        return self.current.position.key if self.current.position else self.current.key
+
+    @property
+    def _is_first(self) -> bool:
+        return len(self._checkpoints) == 1 and bool(self._vocabulary.openings)
+
+    def _capped(self, state: State, thinking_tokens: int) -> State:
+        return state.closing if state.thinking and thinking_tokens >= self._context.cap else state
+
+
+class ReplyState(GrammarState):
+    matcher: ReplyMatcher
+
+    def likely_text(self) -> Guess | None:
+        part = self.matcher.active_part() if self.matcher.current.position else None
+        return part.state.likely_text() if part else None

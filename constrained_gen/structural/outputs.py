@@ -1,0 +1,274 @@
+"""Parsing outputs that may hold a thinking block or tool calls."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from functools import partial
+from typing import Any, NamedTuple
+
+from constrained_gen.errors import ConstraintError
+from constrained_gen.grammar.budget.planner import Prompt
+from constrained_gen.grammar.confidence import Part
+from constrained_gen.grammar.outputs import (
+    IncrementalParser,
+    Output,
+    Outputs,
+    PartialValues,
+    ToolCall,
+    answer_part,
+    encoded,
+    refusal,
+    stops_early,
+)
+from constrained_gen.schema.replies import CallFormat, ReplySpec
+from constrained_gen.schema.tools import blaming
+from constrained_gen.structural.formats import openers
+from constrained_gen.structural.inner import InnerGrammar
+from constrained_gen.structural.matcher import ReplyGrammar
+from constrained_gen.structural.planner import ReplyPlanner
+from constrained_gen.structural.stages import Arguments, Event
+
+
+class ParsedReply(NamedTuple):
+    text: str  # all that follows the thinking block
+    reasoning: str | None
+    calls: list[tuple[str, str]]  # a tool's name, and the JSON of its arguments
+    calling: bool  # whether a call has begun, if only by its tag
+    preface: str  # the words before that
+
+
+class ReplyParser:
+    def __init__(self, grammar: ReplyGrammar, spec: ReplySpec):
+        self.matcher = grammar.matcher()
+        self.data = grammar.prefill
+        self.count = 0  # of the tokens taken
+        self._thinking, self._trail = spec.thinking, spec.trail.encode()
+        self._has_lead = bool(spec.lead)
+        self._open = grammar.start.thinking
+        self._opener = _opener(spec.calling.format) if spec.calling and not spec.lead else None
+        self._first_call: int | None = None  # where it was known to be one
+        self._marks_read = 0
+        self._events: dict[Event, int] = {}
+        self._part: tuple[str | None, int] = (None, 0)  # the open part's tool, and the last start
+        self._styled = ""  # the tool of the last arguments in a style
+        self._calls: list[tuple[str, str]] = []  # that have ended
+        self.argument_starts: list[int] = []  # in `data`, of each call
+
+    def accept_tokens(self, tokens: Iterable[int]) -> bool:
+        """Accept tokens up to the first that is not allowed; return whether there was none."""
+        pieces = [self.data]
+        try:
+            for token in tokens:
+                piece = self.matcher.spelling(token)
+                if not self.matcher.accept_token(token):
+                    return False
+                pieces.append(piece)
+                self.count += 1
+            return True
+        finally:
+            self.data = b"".join(pieces)
+
+    @property
+    def is_all_thinking(self) -> bool:
+        return self._open and not self.matcher.current.marks
+
+    @property
+    def may_be_start_tag(self) -> bool:
+        """Whether the text so far may yet turn into a thinking block's tag, or an answer's lead."""
+        start = self._thinking.start.encode() if self._thinking else b""
+        if (
+            self._has_lead
+            and not self._events.keys() & {Event.ANSWER_START}
+            and self._first_call is None
+        ):
+            return True
+        return self.matcher.current.state is not None and start[:-1].startswith(self.data)
+
+    def parsed(self) -> ParsedReply:
+        data, current = self.data, self.matcher.current
+        self._read_marks()
+        events = self._events
+        reasoning, body = None, 0
+        if self._thinking and (self._open or Event.THINKING_START in events):
+            body, end = events.get(Event.THINKING_END, len(data)), self._thinking.end.encode()
+            block = data[events.get(Event.THINKING_START, 0) : body]
+            # A tag that is still being written is no reasoning.
+            begun = next(size for size in range(len(end), -1, -1) if block.endswith(end[:size]))
+            reasoning = _text(block[: len(block) - begun]).strip()
+        tool, start = self._part
+        calls = self._calls + ([(tool, _text(data[start:]))] if tool else [])
+        if current.arguments:
+            calls.append((current.arguments.stage.tool, _text(current.arguments.cursor.json)))
+        if Event.ANSWER_END in events:
+            data = data[: events[Event.ANSWER_END] - len(self._trail)]
+        if current.position and not current.position.part.inner.tool:
+            text = data[start:]
+        elif Event.ANSWER_START in events:
+            text = data[events[Event.ANSWER_START] :]
+        else:
+            text = data[body:].lstrip(b" \n") if self._thinking else data
+        calling = self._first_call is not None
+        before = data[body : self._first_call] if calling and self._opener else b""
+        starts = [found.start() for found in self._opener.finditer(before)] if self._opener else []
+        preface = _text(before[: max(starts, default=0)]).strip()
+        return ParsedReply(_text(text), reasoning, calls, calling, preface)
+
+    def converted_length(self) -> tuple[int, int]:
+        """How many calls have ended, and how long the JSON of the next one's arguments is by now,
+        if they are written in another style."""
+        self._read_marks()
+        arguments = self.matcher.current.arguments
+        return len(self._calls), len(arguments.cursor.json) if arguments else 0
+
+    def _read_marks(self) -> None:
+        """Each once, so that a step costs no more after many calls."""
+        marks = self.matcher.current.marks
+        for what, at in marks[self._marks_read :]:
+            tool, start = self._part
+            if self._first_call is None and (what is Event.CALL or isinstance(what, Arguments)):
+                self._first_call = at
+            if isinstance(what, InnerGrammar):
+                self._part = what.tool, at
+                self.argument_starts += [at] if what.tool else []
+            elif isinstance(what, Arguments):
+                self._styled = what.tool
+                self.argument_starts.append(at)
+            elif isinstance(what, bytes):
+                self._calls.append((self._styled, _text(what)))
+            else:
+                self._events[what] = at
+                if what is Event.PART_END and tool:
+                    self._calls.append((tool, _text(self.data[start:at])))
+                    self._part = None, start
+        self._marks_read = len(marks)
+
+
+def _opener(format: str | CallFormat) -> re.Pattern[bytes]:
+    bare = [r'(?:\[\s*)?\{\s*"(?:name|type)"'] if format in ("llama3", "json") else []
+    return re.compile("|".join([*bare, *map(re.escape, openers(format)), "^"]).encode())
+
+
+def _text(data: bytes) -> str:
+    """Free text may hold half a character, above all where it is cut off."""
+    return data.decode(errors="ignore")
+
+
+class ReplyOutputs(Outputs):
+    """Without its prompt, an output is read in the first mode that it is complete in."""
+
+    def __init__(self, spec: ReplySpec, planner: ReplyPlanner, eos: tuple[int, ...]):
+        super().__init__(planner, eos)
+        # The planner is shared with equal specs, whose Python types may differ.
+        self._spec, self._planner = spec, planner
+
+    def accepts(self, text: str) -> bool:
+        try:
+            self._read_text(text)
+        except ConstraintError:
+            return False
+        return True
+
+    def parse_text(self, text: str) -> Any:
+        return self._value(self._read_text(text))
+
+    def incremental_parser(self, prompt: Prompt, matched: bool) -> IncrementalParser:
+        parser = ReplyParser(self._planner.for_prompt(prompt).reply_grammar, self._spec)
+        values = PartialValues(self._spec.answer)
+
+        def parse(ids: list[int]) -> Output:
+            rest = ids[parser.count :]
+            taken = all(map(self._is_text, rest)) and parser.accept_tokens(rest)
+            text, reasoning, calls, calling, preface = parser.parsed()
+
+            def value() -> Any:
+                if not (taken and parser.matcher.accepting):
+                    raise stops_early(parser.data)
+                return self._value(parser)
+
+            sure = "" if parser.may_be_start_tag else text
+            unfinished = partial(values.answer, sure)
+            return Output(
+                text,
+                value,
+                partial(values.calls, calls) if calling else unfinished,
+                sure,
+                reasoning,
+                calling,
+                preface,
+            )
+
+        return parse
+
+    def parts(self, prompt: Prompt, ids: list[int]) -> list[Part]:
+        parser = ReplyParser(self._planner.for_prompt(prompt).reply_grammar, self._spec)
+        offsets, converted = [len(parser.data)], [parser.converted_length()]
+        for token in ids:
+            if token not in self._eos:
+                parser.accept_tokens([token])
+            offsets.append(len(parser.data))
+            converted.append(parser.converted_length())
+        reply, data = parser.parsed(), parser.data
+
+        def counted_from(start: int) -> list[int]:
+            return [offset - start for offset in offsets]
+
+        if not reply.calls:
+            text = reply.text.encode()
+            return [answer_part(self._spec.answer, text, counted_from(max(data.rfind(text), 0)))]
+        parts = []
+        for number, (tool, arguments) in enumerate(reply.calls):
+            name, json, start = tool.encode(), arguments.encode(), parser.argument_starts[number]
+            if (at := data.rfind(name, 0, start)) >= 0 or (at := data.find(name, start)) >= 0:
+                parts.append(Part(f"/{number}/name", name, counted_from(at), "name"))
+            if data.startswith(json, start):
+                parts.append(Part(f"/{number}/arguments", json, counted_from(start)))
+            else:
+                sizes = [
+                    size if ended == number else len(json) * (ended > number)
+                    for ended, size in converted
+                ]
+                parts.append(Part(f"/{number}/arguments", json, sizes, "converted"))
+        return parts
+
+    def _is_text(self, token: int) -> bool:
+        return super()._is_text(token) or token in self._planner.reply.names
+
+    def _parse_ids(self, ids: list[int]) -> Any:
+        reply = self._planner.reply
+        try:
+            parser = self._read((planner.reply_grammar for planner in reply.planners.values()), ids)
+        except ConstraintError:  # tokens that no mask would allow may still spell a good text
+            pieces = [self._vocabulary.spelling(token, not at) for at, token in enumerate(ids)]
+            named = (piece or reply.names.get(t, b"") for t, piece in zip(ids, pieces, strict=True))
+            parser = self._read(reply.for_text.values(), self._vocabulary.byte_ids(b"".join(named)))
+        return self._value(parser)
+
+    def _read_text(self, text: str) -> ReplyParser:
+        steps = self._vocabulary.byte_ids(encoded(text))
+        return self._read(self._planner.reply.for_text.values(), steps)
+
+    def _read(self, grammars: Iterable[ReplyGrammar], steps: list[int]) -> ReplyParser:
+        parsers = []
+        for grammar in grammars:
+            parser = ReplyParser(grammar, self._spec)
+            if parser.accept_tokens(steps) and parser.matcher.accepting:
+                return parser
+            parsers.append(parser)
+        # Any text may be thinking, so that reading explains a failure least.
+        furthest = max(parsers, key=lambda one: (not one.is_all_thinking, one.count))
+        if furthest.count == len(steps):
+            raise stops_early(furthest.data)
+        rest = b"".join(self._vocabulary.table[step] for step in steps[furthest.count :])
+        raise refusal(furthest.data, rest)
+
+    def _value(self, parser: ReplyParser) -> Any:
+        text, _, calls, *_ = parser.parsed()
+        if not calls:
+            return self._spec.answer.value(text) if self._spec.answer else text
+        assert self._spec.calling is not None
+        tools, found = {tool.name: tool for tool in self._spec.calling.tools}, []
+        for name, arguments in calls:
+            with blaming(name):
+                found.append(ToolCall(name, tools[name].value(arguments), json=arguments))
+        return found
