@@ -17,7 +17,6 @@ from constrained_gen.grammar.budget.repetition import RepetitionBudget
 from constrained_gen.grammar.outputs import Outputs, PlainOutputs
 from constrained_gen.grammar.state import GrammarState
 from constrained_gen.grammar.tokens import token_classes
-from constrained_gen.schema.python.quote import QUOTE_TYPE
 from constrained_gen.schema.replies import Calling, ReplySpec, Thinking
 from constrained_gen.schema.specs import ChoiceSpec, Combination, JsonSpec, ParserSpec, Spec
 from constrained_gen.vocabulary import Stops, Vocabulary
@@ -92,16 +91,16 @@ class CompiledConstraint:
         return type(self)(self.spec, *settings, text, self._backend)
 
     def check_quotes(self) -> None:
-        """Raises `UnsupportedSchema` for a `Quote` that no source could make enforceable."""
-        for spec in self._typed:
+        """Raises `UnsupportedSchema` for a quote that no source could make enforceable."""
+        for spec in self._quoting:
             json_language(self.vocabulary, spec).check_quotes()
 
     def check_source(self, decoding: bool = True) -> None:
-        """Without a source, a `Quote` cannot be decoded. For other uses of quotes, it warns."""
+        """Without a source, decoding a quote raises `ConstraintError`. Other uses only warn."""
         if not self.needs_source:
             return
         remedy = "Pass source= to json_schema() or tool_call(), with the text to quote from."
-        if decoding and self._typed:
+        if decoding:
             raise ConstraintError(f"The constraint has a cg.Quote and no source. {remedy}")
         # One place for all callers, so that a program sees it once.
         warnings.warn(f"With no source, 'x-quote' admits any string. {remedy}", stacklevel=1)
@@ -109,10 +108,6 @@ class CompiledConstraint:
     @cached_property
     def _quoting(self) -> list[JsonSpec]:
         return [one for one in _schemas(self.spec) if has_quotes(one, self.vocabulary)]
-
-    @property
-    def _typed(self) -> list[JsonSpec]:
-        return [one for one in self._quoting if QUOTE_TYPE in one.schema + one.documents]
 
     @property
     def is_structural(self) -> bool:

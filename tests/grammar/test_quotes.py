@@ -351,10 +351,10 @@ def test_a_source_that_repeats_itself(tokenizer):
         (QUOTE | {"pattern": "a", "maxLength": 5000}, "4,096"),
     ],
 )
-def test_what_cannot_be_a_quote_is_refused_once_there_is_a_source(tokenizer, schema, reason):
-    cg.json_schema(schema, tokenizer)
+@pytest.mark.parametrize("source", [None, "a"])
+def test_what_cannot_be_a_quote_is_refused(tokenizer, schema, reason, source):
     with pytest.raises(cg.UnsupportedSchema, match=reason) as caught:
-        cg.json_schema(schema, tokenizer, source="a")
+        cg.json_schema(schema, tokenizer, source=source)
     assert caught.value.keyword == "x-quote"
 
 
@@ -370,22 +370,21 @@ def test_bad_arguments(tokenizer):
 
 
 def test_without_a_source(tokenizer):
-    for typed in (
-        cg.json_schema(Clause, tokenizer),
-        cg.tool_call([cite], tokenizer, format="json"),
-    ):
-        assert typed._compiled.needs_source
-        for use in (typed.logits_processor, typed.prefix_allowed_tokens_fn):
+    written = Annotated[str, pydantic.Field(json_schema_extra={"x-quote": True})]
+    strings = [cg.json_schema(schema, tokenizer) for schema in (Quote, QUOTE, written)]
+    others = [cg.json_schema(Clause, tokenizer), cg.tool_call([cite], tokenizer, format="json")]
+    for constraint in strings + others:
+        assert constraint._compiled.needs_source
+        for use in (constraint.logits_processor, constraint.prefix_allowed_tokens_fn):
             with pytest.raises(cg.ConstraintError, match="source="):
                 use()
-    # In 0.2 the keyword was an annotation.
-    written = Annotated[str, pydantic.Field(json_schema_extra={"x-quote": True})]
-    for schema in (QUOTE, written):
-        constraint = cg.json_schema(schema, tokenizer)
-        with pytest.warns(UserWarning, match="source="):
+    for constraint in strings:
+        with pytest.raises(cg.ConstraintError, match="source="):
             constraint.generate_kwargs(9)
         with pytest.warns(UserWarning, match="source="):
             assert constraint.accepts('"anything"')
+        with pytest.warns(UserWarning, match="source="):
+            assert constraint.parse('"anything"') == "anything"
 
 
 def test_sources_share_a_schema_and_nothing_else(tokenizer):
