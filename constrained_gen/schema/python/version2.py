@@ -15,8 +15,10 @@ from constrained_gen.automata.regular.moments import between
 from constrained_gen.schema.python import patterns
 from constrained_gen.schema.python.keys import Schema
 from constrained_gen.schema.python.narrowing import ENCODING, URL_GROWTH, Narrowing, narrow_text
+from constrained_gen.schema.python.quote import FromSource
 from constrained_gen.schema.python.structure import BOUNDS, Structure, generate, with_pattern
 
+QUOTE_COMMENT = "constrained_gen.Quote"
 _SECONDS = r"[0-9]{1,8}(\.[0-9]{1,6})?S"
 _TIME = f"T(#H(#M)?({_SECONDS})?|#M({_SECONDS})?|{_SECONDS})"
 _TIMEDELTA = f"-?P((#Y(#M)?(#D)?|#M(#D)?|#D|#W)({_TIME})?|{_TIME})".replace("#", "[0-9]{1,6}")
@@ -57,6 +59,19 @@ def _finish(node: Schema) -> None:
 
 
 class _Version2(Narrowing):
+    def __init__(self, *args: Any, **kwargs: Any):
+        super().__init__(*args, **kwargs)
+        self._quotes: list[Any] = []  # the core schemas of strings that are a `Quote`
+
+    def generate_inner(self, schema: Any) -> Schema:
+        """A `Quote` had a `$comment`, which told it from a handwritten "x-quote"."""
+        hooks = schema.get("metadata", {}).get("pydantic_js_annotation_functions", ())
+        if any(isinstance(getattr(hook, "__self__", None), FromSource) for hook in hooks):
+            self._quotes.append(_inside_validators(schema))
+        found = super().generate_inner(schema)
+        is_quote = schema["type"] == "str" and any(schema is quote for quote in self._quotes)
+        return found | {"$comment": QUOTE_COMMENT} if is_quote else found
+
     def pattern_rule(self, pattern: str, dialect: str) -> Schema:
         return {"pattern": pattern}
 
@@ -88,6 +103,12 @@ class _Version2(Narrowing):
         found[URL_GROWTH] = super().url_schema(schema)[URL_GROWTH]
         longest = schema.get("max_length") or 2000
         return found | {"maxLength": longest} if longest < 2000 else found
+
+
+def _inside_validators(schema: Any) -> Any:
+    while "schema" in schema or "steps" in schema:
+        schema = schema.get("schema") or schema["steps"][0]
+    return schema
 
 
 def _day(value: dt.date | str) -> int:
