@@ -48,6 +48,7 @@ class JsonSpec:
     ascii_classes: bool = False  # whether it was stored when `\w` was ASCII in every dialect
     is_typed: bool = False  # whether pydantic validates the output, as for a typed tool
     now: str = ""  # the local time, in ISO 8601, if a value must lie in the past or the future
+    source_optional: bool = False  # whether it was stored when "x-quote" with no source only warned
 
     def value(self, text: str) -> Any:
         return self._validate(text)
