@@ -1,5 +1,6 @@
 """The only reader of tokenizers: bytes per id, special ids, EOS ids and the head's width."""
 
+from constrained_gen.vocabulary.index import TokenIndex, token_index
 from constrained_gen.vocabulary.model import Stops, eos_ids, head_width, stops
 from constrained_gen.vocabulary.table import Vocabulary, per_vocabulary, restore_vocabulary
 from constrained_gen.vocabulary.tokenizer import (
@@ -11,6 +12,7 @@ from constrained_gen.vocabulary.tokenizer import (
 
 __all__ = [
     "Stops",
+    "TokenIndex",
     "Vocabulary",
     "encoder",
     "eos_ids",
@@ -21,4 +23,5 @@ __all__ = [
     "stops",
     "tag_tokens",
     "text_tokenizer",
+    "token_index",
 ]
