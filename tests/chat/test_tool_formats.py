@@ -5,6 +5,7 @@ import json
 import pickle
 import random
 
+import jinja2
 import jsonschema
 import numpy as np
 import pytest
@@ -219,25 +220,57 @@ def test_a_format_that_cannot_be_read_back_is_refused(template):
     assert cg.tool_call(TOOLS, templated(template), format="json").tools
 
 
+# The templates of trl 1.20 that write no call, by the reason.
+WITHOUT_CALLS = {
+    "takes no tools": """cohere cohere2 gemma gemma3 llama3 llama3_1_v2 mistral mistral_v3 phi3
+        phi3_5 phi4 qwen2 qwen2_5_vl qwen2_base smollm2 smolvlm_v2""",
+    "refuses the turn": "idefics2 idefics3 llava_next mistral_v2 smolvlm",
+    "has a documented format": """deepseek_r1_distill deepseek_r1_distill_v2 deepseekv3_v3 lfm2
+        lfm2_v3 olmo3_think olmo3_think_v2 olmo3_think_v3 phi4_mini phi4_mini_reasoning""",
+}
+REASONS = {name: reason for reason, names in WITHOUT_CALLS.items() for name in names.split()}
+REAL = from_trl()
+WITH_CALLS = [name for name in REAL if name not in REASONS]
+needs_trl = pytest.mark.skipif(not REAL, reason="needs trl")
+
+
+def with_real_template(name):
+    tokenizer = toys.byte_level()
+    tokenizer.chat_template = REAL[name]
+    return tokenizer
+
+
+@needs_trl
+def test_real_templates_are_as_many_as_the_docs_say():
+    assert (len(REAL), len(WITH_CALLS), len(REASONS)) == (108, 77, 31)
+
+
 @pytest.mark.extended
-def test_real_templates():
-    templates = from_trl()
-    if not templates:
-        pytest.skip("needs trl")
-    tokenizer, passed, failed = toys.byte_level(), [], []
-    for name, tokenizer.chat_template in templates.items():
-        try:
-            text = written(tokenizer, CALLS[:1])
-        except Exception:
-            continue
-        if "ab-1" not in text:
-            continue
-        constraint = cg.tool_call(TOOLS, tokenizer, tool_choice="required")
-        # The call is somewhere between the turn's header and its end.
-        middle = text.index("get_more")
-        starts = range(max(0, middle - 70), middle + 1)
-        ends = [at for at in range(len(text) - 60, len(text) + 1) if text[at : at + 1] in "<\n"]
-        cuts = (text[a:b] for a in starts if text[a] in "<[{ g" for b in ends)
-        found = next(filter(constraint.accepts, cuts), None)
-        (passed if found and constraint.parse(found) == CALLS[:1] else failed).append(name)
-    assert len(passed) >= 0.95 * (len(passed) + len(failed)) > 40, failed
+@pytest.mark.parametrize("name", WITH_CALLS)
+def test_a_real_templates_call_is_read_back(name):
+    tokenizer = with_real_template(name)
+    text = written(tokenizer, CALLS[:1])
+    constraint = cg.tool_call(TOOLS, tokenizer, tool_choice="required")
+    # The call is somewhere between the turn's header and its end.
+    middle = text.index("get_more")
+    starts = range(max(0, middle - 70), middle + 1)
+    ends = [at for at in range(len(text) - 60, len(text) + 1) if text[at : at + 1] in "<\n"]
+    cuts = (text[a:b] for a in starts if text[a] in "<[{ g" for b in ends)
+    found = next(filter(constraint.accepts, cuts), None)
+    assert found, text
+    assert constraint.parse(found) == CALLS[:1]
+
+
+@needs_trl
+@pytest.mark.extended
+@pytest.mark.parametrize("name", REASONS)
+def test_a_real_template_that_writes_no_call_gets_a_format(name):
+    tokenizer = with_real_template(name)
+    if REASONS[name] == "refuses the turn":
+        with pytest.raises(jinja2.TemplateError):
+            written(tokenizer, CALLS[:1])
+    else:
+        assert ARGUMENTS["code"] not in written(tokenizer, CALLS[:1])
+    constraint = cg.tool_call(TOOLS, tokenizer, tool_choice="required")
+    takes_json = constraint.accepts('{"name": "get", "arguments": {}}')
+    assert takes_json == (REASONS[name] != "has a documented format")
