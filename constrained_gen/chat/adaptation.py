@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
@@ -18,10 +19,9 @@ from constrained_gen.chat.templates import (
     message,
     remembered,
 )
-from constrained_gen.chat.tool_formats import own_format
-from constrained_gen.chat.tool_formats.probes import NAMES, TOOLS, VALUE, CallShape, call_shape
-from constrained_gen.chat.tool_formats.writing import write_calls, write_result
-from constrained_gen.schema.replies import CallFormat
+from constrained_gen.chat.tool_formats import NAMES, TOOLS, VALUE, CallShape, call_shape, own_format
+from constrained_gen.schema.replies import CallFormat, Calling
+from constrained_gen.structural.formats import write_calls
 
 _WORD = re.compile(r"[A-Za-z0-9]{2,}")
 _SAMPLED = 60  # characters at either end of a message, in which a word is looked for
@@ -64,6 +64,22 @@ def adapted(
     if any(one["role"] in ("system", "developer") for one in messages):
         messages = _with_roles(messages, _roles(template))
     return messages
+
+
+def instructions(calling: Calling, tools: Sequence[Mapping[str, Any]]) -> str:
+    listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    if not calling.tools:
+        return f"You have these tools:\n{listed}\n\nDo not call one now."
+    when = "Reply with a call" if calling.required else "To use one, reply with a call"
+    example = write_calls(calling.format, [("NAME", {"KEY": "VALUE"})])
+    example, is_json = re.subn(
+        r'\{"KEY": "VALUE"\}', "ARGUMENTS", example.replace('"NAME"', "NAME")
+    )
+    where = ", where ARGUMENTS is a JSON object" if is_json else ""
+    several = calling.parallel and calling.format == "json"
+    return f"You have these tools:\n{listed}\n\n{when} of this form{where}:\n{example}" + (
+        "\nFor several calls, reply with a JSON array of them." if several else ""
+    )
 
 
 def check_nothing_is_lost(messages: list[Message], rendered: str) -> None:
@@ -254,7 +270,9 @@ def _with_results_as_text(messages: list[Message], format: str | CallFormat) -> 
     for one in messages:
         if is_result := one["role"] == "tool":
             media = [p for p in one["content"] if not isinstance(p, str) and p["type"] != "text"]
-            text = write_result(format, one.get("name"), text_of(one))
+            text = f"Result of {one.get('name') or 'the tool'}:\n{text_of(one)}"
+            if format == "hermes":
+                text = f"<tool_response>\n{text_of(one)}\n</tool_response>"
             one = message("user", joined(media, text))
         if (is_result or was_result) and found and found[-1]["role"] == one["role"] == "user":
             found[-1] = {**found[-1], "content": joined(found[-1]["content"], one["content"])}

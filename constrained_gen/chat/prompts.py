@@ -8,12 +8,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from constrained_gen.chat import tokenization
-from constrained_gen.chat.adaptation import adapted, check_nothing_is_lost
+from constrained_gen.chat.adaptation import adapted, check_nothing_is_lost, instructions
 from constrained_gen.chat.messages import joined, standardized, text_of
 from constrained_gen.chat.reply_shape import shape_of, thinking_switches
 from constrained_gen.chat.templates import ChatTemplate, Message, message
-from constrained_gen.chat.tool_formats.probes import tools_field
-from constrained_gen.chat.tool_formats.writing import instructions
+from constrained_gen.chat.tool_formats import tools_field
 from constrained_gen.grammar import CompiledConstraint
 from constrained_gen.structural.compiled import after_prefill
 from constrained_gen.vocabulary import Vocabulary

@@ -10,7 +10,7 @@ from constrained_gen.chat.control_tokens import Escapes, any_of, control_tokens,
 from constrained_gen.chat.encoding import PromptEncoder
 from constrained_gen.chat.reply_shape import REASONING_FIELDS, shape_of
 from constrained_gen.chat.templates import ChatTemplate, Message, remembered
-from constrained_gen.chat.tool_formats.probes import call_shape, written_calls
+from constrained_gen.chat.tool_formats import call_shape, written_calls
 
 _DATA_OPTIONS = ("tools", "xml_tools", "python_tools", "documents")
 _ENCODING_METHODS = ("__call__", "_encode_plus", "_batch_encode_plus")

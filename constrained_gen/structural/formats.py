@@ -1,38 +1,129 @@
-"""How each family of models writes tool calls."""
+"""The tool formats that have a name, as data, and the texts of a call in any format.
+
+A learnt `CallFormat` holds exactly what its template writes. A named one is a `CallFormat` too,
+but its texts also mark what may vary, such as whitespace, and where text commits to being a call.
+"""
 
 from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Any
 
-from constrained_gen.automata.regular.patterns import parse
-from constrained_gen.automata.regular.terms import Term, cat, literal, optional
-from constrained_gen.errors import ConstraintError
 from constrained_gen.grammar.backends.whitespace import PUNCTUATION
-from constrained_gen.schema.replies import CALL_ID, INDEX, CallFormat, leading_tag
-from constrained_gen.structural.inner import ArgumentsGrammar
-from constrained_gen.structural.stages import (
-    END,
-    Alternatives,
-    Commit,
-    Event,
-    Part,
-    Stage,
-    Tags,
-    Text,
-    one_of,
+from constrained_gen.schema.replies import (
+    CALL_ID,
+    INDEX,
+    NAME,
+    TAG,
+    CallFormat,
+    Calling,
+    leading_tag,
+)
+from constrained_gen.structural.styles import rules_of, write
+
+FORMAT_NAMES = ("hermes", "llama3", "mistral", "mistral-v11", "json")
+# After COMMIT the text is a call. EARLY_COMMIT counts only if the reply has no answer schema, which
+# the same JSON might fit; and in an opening, only at the start of the reply.
+COMMIT, EARLY_COMMIT = "\ue003", "\ue004"
+MARK = re.compile(
+    "\ue005(?P<usual>.*?)\ue006(?P<pattern>.*?)\ue007|\ue008(?P<optional>.*?)\ue009"
+    f"|{COMMIT}|{EARLY_COMMIT}",
+    re.DOTALL,
 )
 
-TAGS = {
-    "hermes": ("<tool_call>", "</tool_call>"),
-    "llama3": ("<|python_tag|>",),
-    "mistral": ("[TOOL_CALLS]",),
-    "mistral-v11": ("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"),
-    "json": (),
-}
-_CALL_ID = "[a-zA-Z0-9]{9}"
+
+def _varying(usual: str, pattern: str) -> str:
+    """Marks text that may be any match of the regex. We write it as `usual`."""
+    return f"\ue005{usual}\ue006{pattern}\ue007"
+
+
+def _optional(text: str) -> str:
+    """Marks text that may be left out. Unlike a regex, it can hold a tag."""
+    return f"\ue008{text}\ue009"
+
+
+@cache
+def _named(whitespace: str = "flexible") -> dict[str, CallFormat]:
+    gaps, commas, colons = PUNCTUATION[whitespace]
+    gap, comma, newline = _varying("", gaps), _varying(", ", commas), _varying("\n", "\n?")
+    # A commit comes right after a colon. After optional whitespace, it would cut that off.
+    space, blanks = _varying(" ", colons.partition(":")[2]), _varying("", "[ \n]{0,2}")
+    name = f'"name"{gap}:{EARLY_COMMIT}{space}"'
+    head = f'{NAME}"{EARLY_COMMIT}{comma}"arguments"{gap}:{COMMIT}{space}'
+    start, end, call_id = "{" + gap + name, gap + "}", "[a-zA-Z0-9]{9}"
+    array = CallFormat(f"[{gap}{start}", head, end, comma + start, (f"{gap}]",))
+    hermes = f"<tool_call>{newline}{start}"
+    llama = "{" + gap + _varying("", f'("type"{colons}"function"{commas})?') + name
+    llama_head = head.replace("arguments", "parameters")
+    return {
+        "hermes": CallFormat(
+            hermes, head, f"{end}{newline}</tool_call>", newline + hermes, (_varying("", "\n?"),)
+        ),
+        "llama3": CallFormat(
+            llama,
+            llama_head,
+            end,
+            separator=_varying("; ", "; ?") + llama,
+            variants=((f"<|python_tag|>{llama}", llama_head),),
+        ),
+        "mistral": replace(
+            array,
+            opening="[TOOL_CALLS]" + _varying("", " ?") + array.opening,
+            close=_varying("", f'({commas}"id"{colons}"{call_id}")?') + end,
+        ),
+        "mistral-v11": CallFormat(
+            "[TOOL_CALLS]",
+            NAME + _optional("[CALL_ID]" + _varying("", call_id)) + "[ARGS]",
+            separator="[TOOL_CALLS]",
+        ),
+        "json": CallFormat(start, head, end),
+        # The two ways in which "json" has several calls.
+        "json array": array,
+        "json sequence": CallFormat(
+            start, head, end, _varying("", ",?") + blanks + start, (blanks,)
+        ),
+    }
+
+
+def _usual(text: str) -> str:
+    """A format's text as we write it: without marks, and with its slots."""
+    return MARK.sub(r"\g<usual>", text)
+
+
+def formats_of(calling: Calling, allows_text: bool) -> list[CallFormat]:
+    """Those in which calls are accepted. `allows_text`: the reply may be free text."""
+    if isinstance(calling.format, CallFormat):
+        return [calling.format]
+    named = _named(calling.tools[0].arguments.whitespace)
+    if calling.format == "json" and calling.parallel:
+        # A model that has left out the array's bracket may still have more calls in mind. But
+        # where no free text is allowed, callers may count on one JSON document.
+        return [named["json sequence" if allows_text else "json"], named["json array"]]
+    return [named[calling.format]]
+
+
+def name_of(format: CallFormat) -> str | None:
+    """The named format whose calls begin like those of a learnt one."""
+
+    def beginning(one: CallFormat) -> str:
+        return "".join(_usual(one.opening + one.head).replace(f"[CALL_ID]{CALL_ID}", "").split())
+
+    if format.style or format.sorts_keys:
+        return None
+    return next(
+        (one for one in FORMAT_NAMES if beginning(_named()[one]) == beginning(format)), None
+    )
+
+
+def required_texts(format: str | CallFormat) -> list[str]:
+    """The texts that a call cannot do without. In a named format, only tags may be tokens."""
+    if isinstance(format, CallFormat):
+        return format.required_texts
+    return TAG.findall("".join(_named()[format].required_texts))
 
 
 def openers(format: str | CallFormat) -> list[str]:
@@ -40,128 +131,26 @@ def openers(format: str | CallFormat) -> list[str]:
     if isinstance(format, CallFormat):
         text = leading_tag(format.opening) or re.split(f"[{CALL_ID}{INDEX}]", format.opening)[0]
         return [text] if text.strip() else []
-    return [*TAGS[format][:1], *(['{"name":'] if format in ("llama3", "json") else [])]
+    named = _named()[format]
+    openings = [*(opening for opening, _ in named.variants), named.opening]
+    return [leading_tag(one) or _usual(one.partition(EARLY_COMMIT)[0]) for one in openings]
 
 
-class CallStarts(NamedTuple):
-    """The stages that begin a call: as the whole reply, and in the middle of free text."""
+def write_calls(format: str | CallFormat, calls: Sequence[tuple[str, Any]]) -> str:
+    """Each call is a tool's name and its arguments."""
+    if isinstance(format, str):
+        format = _named()["json array" if format == "json" and len(calls) > 1 else format]
+    separator, text = format.separator or f"{format.endings[0]}\n{format.opening}", ""
+    for index, (name, arguments) in enumerate(calls):
+        slots = {ord(NAME): name, ord(INDEX): str(index), ord(CALL_ID): f"call{index:05}"}
+        text += _usual((separator if index else format.opening) + format.head).translate(slots)
+        text += _written_arguments(format, arguments) + _usual(format.close).translate(slots)
+    return text + _usual(format.endings[0])
 
-    at_start: list[Stage]
-    in_text: list[Stage]
 
-
-class CallFormats:
-    """With `beside_answer`, bare JSON counts as a call only when nothing else can be meant."""
-
-    def __init__(
-        self,
-        tools: list[ArgumentsGrammar],
-        tags: Tags,
-        whitespace: str,
-        parallel: bool,
-        required: bool,
-        beside_answer: bool,
-    ):
-        self._tools, self._tags = tools, tags
-        self._parallel, self._beside_answer = parallel, beside_answer
-        self._beside_text = not required and not beside_answer
-        self._gap, self._comma, colon = map(parse, PUNCTUATION[whitespace])
-        self._spacing = colon.after(ord(":"))
-        self._brace = cat(literal("{"), self._gap)
-        self._head = cat(self._brace, self._key("name"))
-        self._tail = cat(self._gap, literal("}"))
-
-    def call_starts(self, name: str) -> CallStarts:
-        builders: dict[str, Callable[[], CallStarts]] = {
-            "hermes": self._hermes,
-            "llama3": self._llama3,
-            "mistral": self._mistral,
-            "mistral-v11": self._mistral_v11,
-            "json": self._json,
-        }
-        return builders[name]()
-
-    def _hermes(self) -> CallStarts:
-        newline = optional(literal("\n"))
-        after = Alternatives([Text(newline, END)], loops=True)
-        close = Text(cat(self._tail, newline), self._tags.exact("</tool_call>", after))
-        call = Text(cat(newline, self._head), self._named("arguments", close))
-        if self._parallel:
-            after.options.append(Text(newline, self._tags.exact("<tool_call>", call)))
-        return self._after_tag("<tool_call>", call)
-
-    def _llama3(self) -> CallStarts:
-        kind = optional(cat(self._key("type"), self._spacing, literal('"function"'), self._comma))
-        head = cat(self._brace, kind, self._key("name"))
-        after = Alternatives([END], loops=True)
-        named = self._named("parameters", Text(self._tail, after))
-        if self._parallel:
-            after.options.append(Text(cat(parse("; ?"), head), named))
-        tagged, bare = self._after_tag("<|python_tag|>", Text(head, named)), self._bare(head, named)
-        return CallStarts(tagged.at_start + bare.at_start, tagged.in_text + bare.in_text)
-
-    def _mistral(self) -> CallStarts:
-        call_id = optional(cat(self._comma, self._key("id"), self._spacing, parse(f'"{_CALL_ID}"')))
-        head, named = self._array(cat(call_id, self._tail))
-        return self._after_tag("[TOOL_CALLS]", Text(cat(optional(literal(" ")), head), named))
-
-    def _mistral_v11(self) -> CallStarts:
-        after = Alternatives([END], loops=True)
-        call_id, names = parse(_CALL_ID), dict[str, Stage]()
-        for tool in self._tools:
-            if "[" in str(tool.tool):
-                raise ConstraintError(f"Mistral's format has no [ in a name. Rename {tool.tool!r}.")
-            rest = self._tags.exact("[ARGS]", Part(tool, after))
-            with_id = self._tags.exact("[CALL_ID]", Text(call_id, rest))
-            names[str(tool.tool)] = Alternatives([rest, with_id])
-        named = one_of(names)
-        if self._parallel:
-            after.options.append(self._tags.exact("[TOOL_CALLS]", named))
-        return self._after_tag("[TOOL_CALLS]", named)
-
-    def _json(self) -> CallStarts:
-        # A model that has left out the array's bracket may still have more calls in mind. But
-        # where no free text is allowed, callers may count on one JSON document.
-        run_on, gap = self._parallel and self._beside_text, parse(r"[ \n]{0,2}")
-        after = Alternatives([Text(gap, END)], loops=True)
-        named = self._named("arguments", Text(self._tail, after if run_on else END))
-        after.options.append(Text(cat(optional(literal(",")), gap, self._head), named))
-        one = self._bare(self._head, named)
-        if not self._parallel:
-            return one
-        many = self._bare(*self._array(self._tail))
-        return CallStarts(one.at_start + many.at_start, many.in_text + one.in_text)
-
-    def _array(self, tail: Term) -> tuple[Term, Stage]:
-        """An array of calls: the text up to the first name, and the stage from there."""
-        after = Alternatives([Text(cat(self._gap, literal("]")), END)], loops=True)
-        named = self._named("arguments", Text(tail, after))
-        if self._parallel:
-            after.options.append(Text(cat(self._comma, self._head), named))
-        return cat(literal("["), self._gap, self._head), named
-
-    def _named(self, key: str, then: Stage) -> Stage:
-        """A tool's name, then `key` and that tool's arguments."""
-        between = cat(self._comma, self._key(key))
-        names: dict[str, Stage] = {}
-        for tool in self._tools:
-            name = json.dumps(tool.tool, ensure_ascii=False)
-            part = Text(self._spacing, Part(tool, then))
-            if self._beside_answer:
-                names[name] = Text(between, Commit(Event.CALL, part))
-            else:
-                names[name] = Commit(Event.CALL, Text(between, part))
-        return Text(self._spacing, one_of(names))
-
-    def _after_tag(self, tag: str, call: Stage) -> CallStarts:
-        call = Commit(Event.CALL, call)
-        return CallStarts([self._tags.exact(tag, call)], self._tags.triggers(tag, call))
-
-    def _bare(self, head: Term, named: Stage) -> CallStarts:
-        """A reply that begins like a call is one. Later in the text it takes a known name."""
-        at_start = named if self._beside_answer else Commit(Event.CALL, named)
-        return CallStarts([Text(head, at_start)], [Text(head, named)])
-
-    def _key(self, name: str) -> Term:
-        """Up to its colon. A commit there would cut off optional whitespace."""
-        return cat(literal(f'"{name}"'), self._gap, literal(":"))
+def _written_arguments(format: CallFormat, arguments: Any) -> str:
+    if format.style:
+        compact = json.dumps(arguments, ensure_ascii=False, separators=(",", ":")).encode()
+        if text := write(rules_of(format.style, "single_line"), ("start",), compact):
+            return text.decode()
+    return json.dumps(arguments, ensure_ascii=False)

@@ -13,8 +13,9 @@ from constrained_gen.grammar.state import Budget, GrammarState
 from constrained_gen.grammar.tokens import token_classes
 from constrained_gen.schema.replies import ReplySpec
 from constrained_gen.structural.budget import ReplyBudget
-from constrained_gen.structural.layout import Mode, ReplyLayout, mode_after, required_texts
+from constrained_gen.structural.layout import Mode, ReplyLayout, fixed_texts, mode_after
 from constrained_gen.structural.matcher import ReplyContext, ReplyGrammar, ReplyState
+from constrained_gen.structural.stages import Tags
 from constrained_gen.structural.tables import TokenTables
 from constrained_gen.structural.transitions import Exits
 from constrained_gen.vocabulary import Stops, Vocabulary, per_vocabulary
@@ -36,7 +37,7 @@ class CompiledReply:
         self._stops, self._width = stops, width
         self._eos = [name for name, token in spec.tags if token in stops.eos]
         for name in self._eos:
-            if any(name in text for text in required_texts(spec)):
+            if any(name in text for text in fixed_texts(spec, required_only=True)):
                 raise ConstraintError(
                     f"{name!r} is an EOS token, so it cannot be part of a tag: generation would "
                     "stop there. Pass eos_token_id= without it, or use another tag."
@@ -45,7 +46,9 @@ class CompiledReply:
         tags = {name: token for name, token in spec.tags if token in self.names and token < width}
         self._inner_ids = token_classes(vocabulary, stops, width, frozenset(), True)
         self.ids = token_classes(vocabulary, stops, width, frozenset(tags.values()), True)
-        self.layout = ReplyLayout(spec, engine, self._inner_ids, tags, self._eos, source)
+        self.layout = ReplyLayout(
+            spec, engine, self._inner_ids, source, Tags(tags, self._inner_ids.speller, self._eos)
+        )
         cap = spec.thinking.max_tokens if spec.thinking else None
         grammars = self._grammars(self.layout, math.inf if cap is None else cap)
         self.planners = {mode: ReplyPlanner(self, grammar) for mode, grammar in grammars.items()}
@@ -63,7 +66,12 @@ class CompiledReply:
     def for_text(self) -> dict[Mode, ReplyGrammar]:
         """Grammars for text, in which tags are spelt out and tokens cannot be counted."""
         layout = ReplyLayout(
-            self.spec, self._engine, self._inner_ids, {}, self._eos, self._source, True
+            self.spec,
+            self._engine,
+            self._inner_ids,
+            self._source,
+            Tags({}, self._inner_ids.speller, self._eos),
+            True,
         )
         return self._grammars(layout, math.inf)
 

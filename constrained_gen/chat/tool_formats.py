@@ -1,17 +1,28 @@
-"""Reading a format off the calls that a template writes. The template is also its judge."""
+"""How a model writes tool calls.
+
+The chat template is made to write some calls. Candidate formats are read off that text, and the
+first that parses the template's calls back is taken. For a template that writes none, the format
+is that which its model's makers document.
+"""
 
 from __future__ import annotations
 
+import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from constrained_gen.chat.reply_shape import shape_of
-from constrained_gen.chat.templates import ChatTemplate, remembered, shared_start
-from constrained_gen.chat.tool_formats import known
-from constrained_gen.chat.tool_formats.probes import IDS, KEYS, NAMES, VALUE, written_calls
+from constrained_gen.chat.templates import (
+    QUESTION,
+    ChatTemplate,
+    Message,
+    message,
+    remembered,
+    shared_start,
+)
 from constrained_gen.errors import ConstraintError
 from constrained_gen.grammar import ToolCall
 from constrained_gen.schema.replies import (
@@ -28,7 +39,119 @@ from constrained_gen.schema.replies import (
     offered_tools,
 )
 from constrained_gen.structural.compiled import compile_constraint
-from constrained_gen.vocabulary import Stops, Vocabulary
+from constrained_gen.structural.formats import FORMAT_NAMES, name_of
+from constrained_gen.vocabulary import Stops, Vocabulary, tag_tokens
+
+
+def tool_format(template: ChatTemplate, given: str | None) -> str | CallFormat:
+    if given is not None:
+        if not isinstance(given, str) or given not in FORMAT_NAMES or given == "mistral-v11":
+            raise ValueError(
+                f'format must be "hermes", "llama3", "mistral" or "json"; got {given!r}.'
+            )
+        return mistral_version(template) if given == "mistral" else given
+    if found := own_format(template):
+        return found
+    raise ConstraintError(
+        "The chat template takes tools, but how the model calls them cannot be read from it. Pass "
+        'format="hermes", "llama3", "mistral" or "json" to have the model use that one.'
+    )
+
+
+@remembered
+def own_format(template: ChatTemplate) -> str | CallFormat | None:
+    """For a model that has none, "json". None if it has one that cannot be told."""
+    if call_shape(template):
+        return learn(template)
+    return by_convention(template) or (None if tools_field(template) else "json")
+
+
+NAMES, KEYS, IDS = ("qzfirst", "qzsecond"), ("qzkeya", "qzkeyb"), ("qzcallida", "qzcallidb")
+VALUE = "qzvalue"
+TOOLS = [
+    {
+        "type": "function",
+        "function": {
+            "name": name,
+            "description": "A tool.",
+            "parameters": {
+                "type": "object",
+                "properties": {key: {"type": "string", "description": "A text."} for key in KEYS},
+                "required": [],
+            },
+        },
+    }
+    for name in NAMES
+]
+
+
+class CallShape(NamedTuple):
+    """How a template wants an assistant's turn with calls."""
+
+    names_in_ids: bool  # whether it writes only the id, which then holds the name
+    arguments_as_text: bool
+    no_content: str | None
+
+    def call(self, name: str, arguments: Any, id: str) -> dict[str, Any]:
+        if self.arguments_as_text and not isinstance(arguments, str):
+            arguments = json.dumps(arguments, ensure_ascii=False)
+        return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+    def id(self, name: str, index: int, given: str) -> str:
+        return f"functions.{name}:{index}" if self.names_in_ids else given
+
+    def turn(self, arguments: Sequence[Any], ids: Sequence[str] = IDS) -> Message:
+        """With a call for each of `arguments`."""
+        calls = [
+            self.call(NAMES[at], one, self.id(NAMES[at], at, ids[at]))
+            for at, one in enumerate(arguments)
+        ]
+        return message("assistant", self.no_content, tool_calls=calls)
+
+
+@remembered
+def call_shape(template: ChatTemplate) -> CallShape | None:
+    """None if the template writes no calls."""
+    fitting = []
+    for options in itertools.product((False, True), (False, True), ("", None)):
+        shape = CallShape(*options)
+        text = _reply(template, shape.turn([{KEYS[0]: VALUE}]))
+        if NAMES[0] in text and VALUE in text:
+            if f"{{'{KEYS[0]}'" not in text:
+                return shape
+            fitting.append(shape)  # Python's spelling of a dict: it may expect JSON text
+    return fitting[0] if fitting else None
+
+
+@remembered
+def tools_field(template: ChatTemplate) -> str | None:
+    """Where it takes tools: "option", or the name of a field of the system message."""
+    question = message("user", QUESTION)
+    if template.is_code or NAMES[0] in template.probe([question], tools=TOOLS):
+        return "option"
+    for field in ("tools", "functions"):
+        if NAMES[0] in template.probe([message("system", "", **{field: NAMES[0]}), question]):
+            return field
+    return None
+
+
+def written_calls(template: ChatTemplate, *arguments: Any) -> str:
+    """A reply with these calls, from behind any thinking to the end of the chat."""
+    shape = call_shape(template)
+    assert shape is not None
+    text, thinking = _reply(template, shape.turn(arguments)), shape_of(template).thinking
+    before, name, rest = text.partition(NAMES[0])
+    return (before.rpartition(thinking[1])[2] if thinking else before) + name + rest
+
+
+def _reply(template: ChatTemplate, turn: Message) -> str:
+    prompt, text = (template.after_question(*turns, tools=TOOLS) for turns in ([], [turn]))
+    text = text[len(shared_start(prompt, text)) :]
+    # Behind instructions that only the prompt has, the turn's header may come again.
+    header = (TAG.findall(prompt) or [NAMES[0]])[-1]
+    before, name, rest = text.partition(NAMES[0])
+    return before.removeprefix(header) + name + rest
+
 
 _NUMBER = 70717
 _SAMPLES = [  # a type, a value, and how it may be written
@@ -66,7 +189,7 @@ def learn(template: ChatTemplate) -> str | CallFormat | None:
             [{}],
             *([] if format.separator is None else [[_HARD, {"count": 1}]]),
         ]
-        for one in (known.name_of(format), known.with_variants(format)):
+        for one in (name_of(format), with_variants(format)):
             if one and all(_reads_back(template, one, *arguments) for arguments in replies):
                 return one
     return None
@@ -214,3 +337,74 @@ def _reads_back(template: ChatTemplate, format: str | CallFormat, *arguments: An
 def _bytes(template: ChatTemplate) -> Vocabulary:
     """For checks of text, which need none of a real vocabulary's tables."""
     return Vocabulary([*(bytes([byte]) for byte in range(256)), b""])
+
+
+_NAME, _HEAD = '{"name": "', f'{NAME}", "arguments": '
+
+
+def _array(start: str, end: str) -> CallFormat:
+    return CallFormat(f"{start}[{_NAME}", _HEAD, "}", f", {_NAME}", (f"]{end}",))
+
+
+def _python(opening: str, separator: str, ending: str) -> CallFormat:
+    others = (Frame(kind, "=", (", ", ")")) for kind in ("number", "boolean", "null"))
+    nested = (Frame(kind, "=", (", ", ")")) for kind in ("array", "object"))
+    frames = (Frame("string", '="', ('", ', '")')), *others, *nested)
+    style = ArgumentStyle("(", "()", frames, escapes=True, nested="python", capitalized=True)
+    return CallFormat(opening, NAME, "", separator, (ending,), style)
+
+
+_LFM2 = _python("<|tool_call_start|>[", ", ", "]<|tool_call_end|>")
+_DEEPSEEK = "<\uff5ctool\u2581{}\uff5c>"
+_DEEPSEEK_CALL = _DEEPSEEK.format("call\u2581begin") + "function" + _DEEPSEEK.format("sep")
+# By a text of the template. These write no calls, or none that transformers can hand them.
+_CONVENTIONS: list[tuple[tuple[str, ...], str | CallFormat]] = [
+    (("<|tool|>",), _array("<|tool_call|>", "<|/tool_call|>")),  # Phi-4-mini
+    (("<|tool_call|>", "JSON list"), _array("<|tool_call|>", "")),  # Granite 3
+    (("List of tools: ", "keep_past_thinking"), _LFM2),
+    (("<|tool_list_start|>",), _LFM2),
+    (("<function_calls>", "<functions>"), _python("<function_calls>", "\n", "</function_calls>")),
+    (
+        (_DEEPSEEK.format("calls\u2581begin"), "```json"),
+        CallFormat(
+            _DEEPSEEK.format("calls\u2581begin") + _DEEPSEEK_CALL,
+            f"{NAME}\n```json\n",
+            "\n```" + _DEEPSEEK.format("call\u2581end"),
+            "\n" + _DEEPSEEK_CALL,
+            (_DEEPSEEK.format("calls\u2581end"),),
+        ),
+    ),
+    (("<|start_header_id|>", '"parameters": '), "llama3"),
+]
+# Families that put XML or tags of their own between `<tool_call>` and `</tool_call>`.
+_NOT_HERMES = ("<function=", "<arg_key>")
+
+
+def with_variants(format: CallFormat) -> CallFormat:
+    """Harmony lets the recipient follow the channel, and gpt-oss mostly writes it there."""
+    if (format.opening, format.head.partition(" ")[0]) != (
+        " to=functions.",
+        f"{NAME}<|channel|>commentary",
+    ):
+        return format
+    kinds = (" <|constrain|>json", "<|constrain|>json", " json", "")
+    late = (("<|channel|>commentary to=functions.", f"{NAME}{kind}<|message|>") for kind in kinds)
+    early = (
+        (format.opening, f"{NAME}<|channel|>commentary{kind}<|message|>") for kind in kinds[:2]
+    )
+    return replace(format, variants=(*late, *early))
+
+
+def by_convention(template: ChatTemplate) -> str | CallFormat | None:
+    source = template.source
+    if template.is_code or "[TOOL_CALLS]" in source:
+        return mistral_version(template)
+    if "<tool_call>" in source and not any(mark in source for mark in _NOT_HERMES):
+        return "hermes"
+    return next((one for marks, one in _CONVENTIONS if all(m in source for m in marks)), None)
+
+
+def mistral_version(template: ChatTemplate) -> str:
+    if "[TOOL_CALLS]" in template.source:
+        return "mistral-v11" if "[ARGS]" in template.source else "mistral"
+    return "mistral-v11" if tag_tokens(template.tokenizer, ["[ARGS]"]) else "mistral"
