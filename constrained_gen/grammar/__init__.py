@@ -1,4 +1,4 @@
-"""Constraints compiled for a vocabulary, and each row's place in them.
+"""Constraints compiled for a vocabulary, and each row's state in them.
 
 Processors and the runtime know grammars only through the names below.
 """

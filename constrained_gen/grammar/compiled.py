@@ -11,14 +11,23 @@ from constrained_gen.automata.regular.substrings import Source
 from constrained_gen.errors import ConstraintError, UnsupportedSchema
 from constrained_gen.grammar.backends import compile_grammar
 from constrained_gen.grammar.backends.base import Grammar
+from constrained_gen.grammar.backends.earley.backend import EarleyGrammar
 from constrained_gen.grammar.backends.languages import has_quotes, json_language, source_of
 from constrained_gen.grammar.budget.planner import BudgetPlanner, Prompt, planner_for
 from constrained_gen.grammar.budget.repetition import RepetitionBudget
-from constrained_gen.grammar.outputs import Outputs, PlainOutputs
+from constrained_gen.grammar.outputs import AnswerOutputs, Outputs
 from constrained_gen.grammar.state import GrammarState
 from constrained_gen.grammar.tokens import token_classes
 from constrained_gen.schema.replies import Calling, ReplySpec, Thinking
-from constrained_gen.schema.specs import ChoiceSpec, Combination, JsonSpec, ParserSpec, Spec
+from constrained_gen.schema.specs import (
+    ChoiceSpec,
+    Combination,
+    GbnfSpec,
+    JsonSpec,
+    LarkSpec,
+    ParserSpec,
+    Spec,
+)
 from constrained_gen.vocabulary import Stops, Vocabulary
 
 _WIDTHS = 8  # of heads, for which tables are kept
@@ -46,12 +55,20 @@ class CompiledConstraint:
         self._source = source_of(source, vocabulary) if isinstance(source, str) else source
         self._backend = backend  # once compiled; a reply has several, in its planner
         self._planners: dict[int, BudgetPlanner] = {}
-        answer = spec.answer if isinstance(spec, ReplySpec) else spec
+        self._answer = answer = spec.answer if isinstance(spec, ReplySpec) else spec
         self._planner().check_spelling(answer.options if isinstance(answer, ChoiceSpec) else ())
 
     def __reduce__(self) -> tuple[Any, ...]:
         settings = self.vocabulary, self.engine, self.stops, self.width
         return type(self), (self.spec, *settings, self.source)
+
+    @cached_property
+    def backend_name(self) -> str:
+        """What runs the answer: `engine`, or "earley" where our own parser stands in for it."""
+        if not isinstance(self._answer, LarkSpec | GbnfSpec):
+            return self.engine
+        grammar = self._backend or compile_grammar(self.vocabulary, self._answer, self.engine)
+        return "earley" if isinstance(grammar, EarleyGrammar) else self.engine
 
     @property
     def source(self) -> str | None:
@@ -80,9 +97,7 @@ class CompiledConstraint:
                 'source= is the text that quotes come from, and there is no cg.Quote or "x-quote" '
                 "in the constraint. Add one, or leave source= out."
             )
-        if isinstance(
-            self.spec.answer if isinstance(self.spec, ReplySpec) else self.spec, ParserSpec
-        ):
+        if isinstance(self._answer, ParserSpec):
             raise UnsupportedSchema(
                 "Cannot enforce 'x-quote' beside a tree of parser objects. Pass the schema alone.",
                 "x-quote",
@@ -93,14 +108,15 @@ class CompiledConstraint:
     def check_quotes(self) -> None:
         """Raises `UnsupportedSchema` for a quote that no source could make enforceable."""
         for spec in self._quoting:
-            json_language(self.vocabulary, spec).check_quotes()
+            if not spec.source_optional:
+                json_language(self.vocabulary, spec).check_quotes()
 
     def check_source(self, decoding: bool = True) -> None:
         """Without a source, decoding a quote raises `ConstraintError`. Other uses only warn."""
         if not self.needs_source:
             return
         remedy = "Pass source= to json_schema() or tool_call(), with the text to quote from."
-        if decoding:
+        if decoding and not all(spec.source_optional for spec in self._quoting):
             raise ConstraintError(f"The constraint has a cg.Quote and no source. {remedy}")
         # One place for all callers, so that a program sees it once.
         warnings.warn(f"With no source, 'x-quote' admits any string. {remedy}", stacklevel=1)
@@ -136,7 +152,7 @@ class CompiledConstraint:
     def outputs(self) -> Outputs:
         """Parses what was written under the constraint."""
         assert not isinstance(self.spec, ReplySpec)
-        return PlainOutputs(self.spec, self._planner(), self.stops.eos)
+        return AnswerOutputs(self.spec, self._planner(), self.stops.eos)
 
     def min_tokens(self) -> int:
         """A budget that is enough, EOS included."""

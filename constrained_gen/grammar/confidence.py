@@ -22,7 +22,7 @@ class TokenLogprobs(NamedTuple):
 
 
 class Part(NamedTuple):
-    """A stretch of an output: its answer, or the name or the arguments of a call."""
+    """A piece of an output: its answer, or the name or the arguments of a call."""
 
     pointer: str
     data: bytes
@@ -110,5 +110,5 @@ class ValueScorer:
         rest = data[at : leaf.end]
         if len(piece) <= len(rest):
             return rest.startswith(piece)
-        behind = piece[len(rest) :].lstrip()[:1]
-        return piece.startswith(rest) and (leaf.text is not None or behind in b",]}")
+        following = piece[len(rest) :].lstrip()[:1]
+        return piece.startswith(rest) and (leaf.text is not None or following in b",]}")

@@ -90,7 +90,9 @@ class Outputs(ABC):
         return self._parse_ids(ids)
 
 
-class PlainOutputs(Outputs):
+class AnswerOutputs(Outputs):
+    """For an answer alone, with no thinking block or tool calls."""
+
     def __init__(self, spec: Spec, planner: BudgetPlanner, eos: tuple[int, ...]):
         super().__init__(planner, eos)
         self._spec, self._grammar = spec, planner.grammar.backend

@@ -1,4 +1,4 @@
-"""One row's place in a constraint, and the bitmasks of the tokens that may come next."""
+"""One row's state in a constraint, and the bitmasks of the tokens that may come next."""
 
 from __future__ import annotations
 
@@ -15,8 +15,7 @@ from constrained_gen.automata.json.guessing import Guess
 from constrained_gen.errors import DeadEnd
 from constrained_gen.grammar.backends.base import TokenBitmask
 from constrained_gen.grammar.backends.llguidance.parallel import FEWEST_ROWS, precompute_masks
-from constrained_gen.grammar.guess_table import GuessNode
-from constrained_gen.grammar.tokens import TokenClasses, TokenGrammar
+from constrained_gen.grammar.tokens import GuessNode, TokenClasses, TokenGrammar
 from constrained_gen.masks.bits import has, unpack
 
 Ranking = Callable[[TokenBitmask, int], list[int]]
@@ -303,7 +302,7 @@ def _fill_group(
         if state.matcher.accepting:
             accepting.append(index)
     own = slice(None) if len(states) == len(bitmasks) else list(states)
-    bitmasks[own, ids.plain_words :] &= ids.text_bits[ids.plain_words :]
+    bitmasks[own, ids.text_words :] &= ids.text_bits[ids.text_words :]
     for index in accepting:
         bitmasks[index] |= ids.eos_bits
     if finished:  # a row with nothing allowed would turn into NaN

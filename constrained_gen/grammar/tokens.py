@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections import defaultdict
+from collections.abc import Hashable, Iterable
 from functools import cached_property
 
 import numpy as np
 
+from constrained_gen.automata.json.guessing import Guess, Guesser
+from constrained_gen.automata.json.language import Language
 from constrained_gen.errors import ConstraintError
 from constrained_gen.grammar.backends.base import Grammar, TokenBitmask
-from constrained_gen.grammar.guess_table import GuessTable
 from constrained_gen.masks.bits import pack, words
 from constrained_gen.vocabulary import Stops, Vocabulary, per_vocabulary
 
@@ -19,6 +22,7 @@ _BLOCK = 192
 _CACHE_SIZE = 100_000  # suffixes
 # The bytes of ordinary UTF-8 text.
 _TEXT_BYTES = bytes([*b"\t\n\r", *range(0x20, 0x7F), *range(0x80, 0xC0), *range(0xC2, 0xF1)])
+_MOST_TRANSITIONS = 50_000
 
 
 class Speller:
@@ -99,7 +103,7 @@ class TokenClasses:
             if token < len(self.is_text):
                 self.is_text[token] = token not in self.eos
         self.text_bits = self.bits(np.flatnonzero(self.is_text))
-        self.plain_words = int(np.argmax(self.text_bits != -1))  # before any id that is no text
+        self.text_words = int(np.argmax(self.text_bits != -1))  # before any id that is no text
         self.eos_bits = self.bits(sorted(self.eos))
         self.halting_bits = self.bits(sorted(self.eos.intersection(stops.halting) or self.eos))
 
@@ -137,7 +141,7 @@ class TokenGrammar:
     @cached_property
     def guesses(self) -> GuessTable | None:
         language = self.backend.language
-        return None if language is None else GuessTable(language, self.ids.spelling)
+        return None if language is None else GuessTable(language, self.ids)
 
     @cached_property
     def first_mask(self) -> TokenBitmask:
@@ -158,3 +162,49 @@ class TokenGrammar:
         allowed = [t for group in groups for t in group if fits(vocabulary.openings[t])]
         row &= ~self.ids.bits(list(self.ids.as_first))
         return (row | self.ids.bits(allowed)) & self.ids.text_bits
+
+
+class GuessNode:
+    __slots__ = ("guess", "guesser", "transitions")
+
+    def __init__(self, guesser: Guesser):
+        self.guesser = guesser  # never changed, so threads may share it
+        self.guess: Guess | None = None
+        self.transitions: dict[int, GuessNode] = {}
+
+
+class GuessTable:
+    """The text that is likely to come next, as an automaton over tokens that is built on demand.
+
+    Rows pass through the same states, so they share it.
+    """
+
+    def __init__(self, language: Language, ids: TokenClasses):
+        self._language, self._ids = language, ids
+        self._reset()
+
+    def after(self, node: GuessNode | None, tokens: Iterable[int]) -> GuessNode:
+        """None is the start of the text."""
+        here = node or self._start
+        for token in tokens:
+            here = here.transitions.get(token) or self._add(here, token, node is None)
+            node = here
+        if here.guess is None:
+            here.guess = copy.copy(here.guesser).guess()
+        return here
+
+    def _add(self, node: GuessNode, token: int, is_first: bool) -> GuessNode:
+        guesser = copy.copy(node.guesser)
+        guesser.feed(self._ids.spelling(token, is_first))
+        self._size += 1
+        if self._size > _MOST_TRANSITIONS:
+            self._reset()
+        found = self._nodes.get(guesser.place) or self._nodes.setdefault(
+            guesser.place, GuessNode(guesser)
+        )
+        node.transitions[token] = found
+        return found
+
+    def _reset(self) -> None:
+        self._start, self._size = GuessNode(Guesser(self._language)), 0
+        self._nodes: dict[Hashable, GuessNode] = {}

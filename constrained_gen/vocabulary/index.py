@@ -38,6 +38,7 @@ class TokenIndex:
         self.flat = np.frombuffer(b"".join(self.data), np.uint8)
         self.lengths = np.fromiter(map(len, self.data), np.int32)
         self.starts = self.lengths.cumsum(dtype=np.int32) - self.lengths  # in `flat`, by id
+        # By offset in `flat`, the id of the token that the byte belongs to.
         self.owners = np.repeat(np.arange(len(self.data), dtype=np.int32), self.lengths)
         self.longest = int(self.lengths.max())
         self.has_bytes = np.pad(self.lengths > 0, (0, self.width - len(self.data)))
@@ -46,6 +47,18 @@ class TokenIndex:
     def blank_ids(self) -> Ids:
         """Text ids that spell nothing: a lone space, which SentencePiece drops at the start."""
         return np.flatnonzero(token_index(self.vocabulary).has_bytes & ~self.has_bytes)
+
+    @cached_property
+    def is_last(self) -> NDArray[np.bool_]:
+        """By offset in `flat`, whether a token ends with that byte."""
+        return np.append(self.owners[1:] != self.owners[:-1], True)
+
+    @cached_property
+    def sorted_starts(self) -> Offsets:
+        return self.by_first_byte(self.starts[self.lengths > 0])
+
+    def by_first_byte(self, offsets: Offsets) -> Offsets:
+        return offsets.take(self.flat[offsets].argsort(kind="stable"))
 
     def counts(self, wanted: bytes) -> Ids:
         """By id, how many of the token's bytes are among `wanted`."""
@@ -102,6 +115,8 @@ class TokenIndex:
         example[current] = ids
         reached = np.flatnonzero(example[1:] >= 0) + 1
         return Groups(self.labels(ids, current, reached), example[reached].tolist())
+
+    sort = group_by_state
 
     def labels(self, ids: Ids, values: NDArray[Any], kept: Ids) -> NDArray[Any]:
         """By id, 1 + the index in `kept` of its value; 0 for other values and other ids."""
@@ -173,7 +188,8 @@ class TokenTrie:
         if len(nodes) > _FEW_PATHS:
             return self._above_many(nodes, limits, labels)
         found: dict[int, int] = {}
-        for node, limit, label in zip(nodes.tolist(), limits.tolist(), labels.tolist(), strict=True):
+        paths = zip(nodes.tolist(), limits.tolist(), labels.tolist(), strict=True)
+        for node, limit, label in paths:
             while node:
                 if self._depths.item(node) <= limit:
                     for index in range(self._firsts.item(node), self._firsts.item(node + 1)):
@@ -197,6 +213,40 @@ class TokenTrie:
         return dict(zip(self._ids[kept].tolist(), found[kept].tolist(), strict=True))
 
 
+class AlikeTokens:
+    """Tokens that differ only in bytes of one class. One example stands for each such group."""
+
+    def __init__(self, vocabulary: Vocabulary, classes: tuple[bytes, ...]):
+        index = self._index = token_index(vocabulary)
+        by_byte, starts = np.zeros(256, np.int32), index.starts[index.lengths > 0]
+        for number, group in enumerate(classes, 1):
+            by_byte[np.frombuffer(group, np.uint8)] = number
+        # Zobrist hashing: a random word for each class at each depth in a token.
+        words = np.random.default_rng(0).integers(2**63, size=(index.longest, len(classes) + 1))
+        depths = np.arange(len(index.flat), dtype=np.int32) - index.starts.take(index.owners)
+        cells = depths * words.shape[1] + by_byte.take(index.flat)
+        hashes = np.bitwise_xor.reduceat(words.take(cells), starts)
+        order = hashes.argsort()
+        self._members = starts[order]
+        firsts = np.flatnonzero(np.r_[True, np.diff(hashes[order]) != 0])
+        examples = self._members[firsts]
+        self.examples = index.by_first_byte(examples)
+        self._spans = np.zeros((2, len(index.data)), np.int32)  # by an example's id
+        self._spans[:, index.owners[examples]] = firsts, np.diff(np.r_[firsts, len(order)])
+
+    def expand(self, offsets: Offsets) -> Offsets:
+        """From offsets in examples to the same bytes of all the tokens that they stand for."""
+        ids = self._index.owners[offsets]
+        firsts, counts = self._spans[:, ids]
+        skipped = np.repeat(firsts - counts.cumsum() + counts, counts)
+        members = self._members.take(skipped + np.arange(len(skipped)))
+        found: Offsets = members + np.repeat(offsets - self._index.starts[ids], counts)
+        return found
+
+
+alike_tokens = per_vocabulary(16)(AlikeTokens)
+
+
 class LazyDfa:
     """A table of transitions on bytes that fills in as it is used. State 0 is dead."""
 
@@ -209,7 +259,11 @@ class LazyDfa:
 
     def row(self, state: Hashable) -> NDArray[np.int32]:
         """By byte, the number of the state that follows."""
-        return self.step(self._number(state) << 8 | np.arange(256))
+        number = self._number(state)
+        if self._table[number, 0] < 0:
+            self._fill(number)
+        row: NDArray[np.int32] = self._table[number]
+        return row
 
     def step(self, cells: NDArray[Any]) -> NDArray[np.int32]:
         """Each cell is a state's number and a byte, as `number << 8 | byte`."""

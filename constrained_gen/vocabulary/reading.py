@@ -65,7 +65,7 @@ def read_tokens(tokenizer: Any) -> list[bytes]:
     if not ordinary:
         raise ConstraintError("The tokenizer has only special tokens. Check that its files loaded.")
 
-    # Decoding behind another token keeps a leading space.
+    # Decoding after another token keeps a leading space.
     anchor = next((t for t in ordinary if len(pieces[t]) == 1 and "a" <= pieces[t] <= "z"), None)
     prefix = [ordinary[0] if anchor is None else anchor]
     skip = len(_decode(tokenizer, prefix))
@@ -165,5 +165,5 @@ def _is_text(data: bytes) -> bool:
 
 
 def _added_text(piece: str, spelt: bytes) -> bytes:
-    """Added tokens hold plain text, which a byte-level spelling would garble."""
+    """Added tokens hold their text as it is, which a byte-level spelling would garble."""
     return spelt if _BYTE_PIECE.fullmatch(piece) else piece.encode()

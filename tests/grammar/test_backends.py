@@ -194,3 +194,19 @@ def test_a_missing_engine_names_its_extra(tokenizer, monkeypatch):
     monkeypatch.setattr("constrained_gen.grammar.backends.find_spec", lambda name: None)
     with pytest.raises(ImportError, match=r"constrained_gen\[outlines\]"):
         cg.regex("not cached", tokenizer, engine="outlines")
+
+
+@pytest.mark.parametrize("thinking", [None, cg.Thinking()], ids=["answer", "reply"])
+def test_a_constraint_knows_the_backend_that_runs_it(tokenizer, thinking):
+    dialect = "%llguidance {}\n"
+    for build_one, text, name in [
+        (cg.gbnf, 'root ::= "a"+', "earley"),
+        (cg.lark, 'start: "a"+', "earley"),
+        (cg.lark, dialect + 'start: "a"+', "llguidance"),
+        (cg.lark, dialect + 'start: s\ns: s s | "a"', "earley"),  # ambiguous
+        (cg.regex, "a+", "llguidance"),
+    ]:
+        compiled = build_one(text, tokenizer, thinking=thinking)._compiled
+        assert (compiled.engine, compiled.backend_name) == ("llguidance", name), text
+    compiled = cg.regex("a+", tokenizer, engine="outlines", thinking=thinking)._compiled
+    assert compiled.backend_name == "outlines"

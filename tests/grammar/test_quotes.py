@@ -6,6 +6,7 @@ import pickle
 import random
 import re
 import warnings
+from dataclasses import replace
 from typing import Annotated, Literal
 
 import jsonschema
@@ -17,7 +18,7 @@ import torch
 import constrained_gen as cg
 from constrained_gen import Quote, limits
 from constrained_gen.cli.main import main
-from constrained_gen.grammar import fill_bitmasks
+from constrained_gen.grammar import CompiledConstraint, fill_bitmasks
 from constrained_gen.masks.bits import unpack
 from constrained_gen.structural.compiled import after_prefill
 from tests import toys
@@ -385,6 +386,18 @@ def test_without_a_source(tokenizer):
             assert constraint.accepts('"anything"')
         with pytest.warns(UserWarning, match="source="):
             assert constraint.parse('"anything"') == "anything"
+
+
+def test_a_stored_schema_may_do_without_a_source(tokenizer):
+    like = cg.json_schema(QUOTE, tokenizer)._compiled
+    settings = like.vocabulary, like.engine, like.stops, like.width
+    stored = CompiledConstraint(replace(like.spec, source_optional=True), *settings)
+    with pytest.warns(UserWarning, match="admits any string"):
+        (state,) = stored.new_states([[0]], 20)
+    assert all(map(state.accept_token, tokenizer.encode('"anything"')))
+    assert not stored.with_source("abc").outputs.accepts('"anything"')
+    misplaced = json.dumps({"type": "integer", "x-quote": True})
+    CompiledConstraint(replace(stored.spec, schema=misplaced), *settings).check_quotes()
 
 
 def test_sources_share_a_schema_and_nothing_else(tokenizer):

@@ -1,4 +1,4 @@
-"""One `Matcher` contract, and one package per engine."""
+"""One `Matcher` contract, and one module or package per engine."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ from constrained_gen.grammar.backends.earley.backend import EarleyGrammar
 from constrained_gen.schema.specs import GbnfSpec, LarkSpec, ParserSpec, Spec
 from constrained_gen.vocabulary import Vocabulary, per_vocabulary
 
-# By name: our package, whose `backend` has `compile_grammar`, and the library that it imports.
+# By name: our module, which has `compile_grammar`, and the library that it imports.
 _ENGINES = {
-    "llguidance": ("llguidance", "llguidance"),
+    "llguidance": ("llguidance.backend", "llguidance"),
     "outlines": ("outlines", "outlines_core"),
     "lm-format-enforcer": ("lmfe", "lmformatenforcer"),
 }
@@ -47,7 +47,7 @@ def compile_grammar(vocabulary: Vocabulary, spec: Spec, engine: str) -> Grammar:
             f'engine="{engine}" needs {library}. Install it with '
             f'pip install "constrained_gen[{engine}]".'
         )
-    backend = import_module(f"{__name__}.{module}.backend")
+    backend = import_module(f"{__name__}.{module}")
     grammar: Grammar = backend.compile_grammar(spec, vocabulary)
     return grammar
 

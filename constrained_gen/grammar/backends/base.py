@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from constrained_gen.automata.json.language import Language
+from constrained_gen.vocabulary import Vocabulary
 
 TokenBitmask = NDArray[np.int32]
+S = TypeVar("S")
+M = TypeVar("M", bound="StackMatcher[Any]")
+W = TypeVar("W", bound="WrappingMatcher[Any]")
 
 
 class Matcher(ABC):
@@ -75,3 +80,87 @@ class Grammar(ABC):
     @abstractmethod
     def matcher(self) -> Matcher:
         """A matcher at the start of the text."""
+
+
+class StackMatcher(Matcher, Generic[S]):
+    """Pushes an immutable entry for each token that it takes: a state, or the token itself."""
+
+    _stack: list[S]
+
+    def rollback(self, count: int) -> None:
+        del self._stack[len(self._stack) - count :]
+
+    def fork(self: M) -> M:
+        other = copy.copy(self)
+        other._stack = self._stack.copy()
+        return other
+
+
+class WrappingMatcher(StackMatcher[S]):
+    """Adds to another matcher, and leaves to it whatever a subclass does not override."""
+
+    def __init__(self, inner: Matcher, stack: list[S]):
+        self._inner, self._stack = inner, stack
+
+    def rollback(self, count: int) -> None:
+        self._inner.rollback(count)
+        del self._stack[len(self._stack) - count :]
+
+    def fork(self: W) -> W:
+        other = super().fork()
+        other._inner = self._inner.fork()
+        return other
+
+    @property
+    def accepting(self) -> bool:
+        return self._inner.accepting
+
+    @property
+    def native(self) -> Any:
+        return self._inner.native
+
+
+class WrappingGrammar(Grammar):
+    language: Language
+
+    def __init__(self, inner: Grammar, language: Language, vocabulary: Vocabulary):
+        self.inner, self.language, self.vocabulary = inner, language, vocabulary
+
+
+class FilterGrammar(WrappingGrammar, Generic[S]):
+    """Narrows another grammar by an automaton, whose states are immutable."""
+
+    @abstractmethod
+    def after(self, state: S, token: int) -> S | None:
+        """None if the token is refused."""
+
+    @abstractmethod
+    def restrict(self, state: S, row: TokenBitmask) -> None:
+        """Clear the tokens that `after` would refuse."""
+
+
+class FilterMatcher(WrappingMatcher[S]):
+    def __init__(self, grammar: FilterGrammar[S], start: S):
+        super().__init__(grammar.inner.matcher(), [start])
+        self._grammar = grammar
+
+    def accept_token(self, token: int) -> bool:
+        state = self._grammar.after(self._stack[-1], token)
+        if state is None or not self._inner.accept_token(token):
+            return False
+        self._stack.append(state)
+        return True
+
+    def accept_tokens(self, tokens: Sequence[int]) -> bool:
+        states = self._stack[-1:]
+        for token in tokens:
+            if (state := self._grammar.after(states[-1], token)) is None:
+                return False
+            states.append(state)
+        accepted = self._inner.accept_tokens(tokens)
+        self._stack += states[1:] if accepted else ()
+        return accepted
+
+    def fill_bitmask(self, row: TokenBitmask) -> None:
+        self._inner.fill_bitmask(row)
+        self._grammar.restrict(self._stack[-1], row)

@@ -3,29 +3,35 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from constrained_gen.automata.json.language import Language
 from constrained_gen.automata.json.machine import State
 from constrained_gen.automata.json.quotes import Placeholder
+from constrained_gen.automata.memo import memoized, memoized_by_key
 from constrained_gen.automata.regular.substrings import Source, Stretch
 from constrained_gen.automata.regular.terms import EMPTY, NOTHING, Term
-from constrained_gen.grammar.backends.base import Grammar, Matcher, TokenBitmask
+from constrained_gen.grammar.backends.base import (
+    FilterGrammar,
+    FilterMatcher,
+    Grammar,
+    Matcher,
+    TokenBitmask,
+)
 from constrained_gen.grammar.backends.checked import CheckedGrammar
-from constrained_gen.grammar.backends.quote_tokens import quote_tokens
-from constrained_gen.grammar.backends.token_groups import spellings
+from constrained_gen.grammar.backends.token_groups import TokenGroups, inside_quote, token_groups
 from constrained_gen.masks.bits import has, pack, put
-from constrained_gen.vocabulary import Vocabulary, per_vocabulary
+from constrained_gen.vocabulary import TokenIndex, Vocabulary
+from constrained_gen.vocabulary.index import Ids
 
 _MARK = ord('"')
 _REOPENS = re.compile(rb'".*".', re.S)
 _MANY_TOKENS = 200  # a mask of more is worth keeping
 
-# A state of the machine that all sources share, which waits at a `Placeholder` during a quote.
-Place = tuple[State, Term | None]
+# A state of the JSON parser that all sources share, and the rest of the open quote, if any.
+# During a quote, the parser waits at a `Placeholder`.
+QuoteState = tuple[State, Term | None]
 
 
 def with_source(grammar: Grammar, source: Source, vocabulary: Vocabulary) -> Grammar:
@@ -39,21 +45,20 @@ def with_source(grammar: Grammar, source: Source, vocabulary: Vocabulary) -> Gra
     return CheckedGrammar(inner, language, vocabulary, relaxed=False, exact=True)
 
 
-class QuotedGrammar(Grammar):
+class QuotedGrammar(FilterGrammar[QuoteState]):
     """For quotes that decide nothing about the text around them, so that only theirs is checked."""
 
     def __init__(self, inner: Grammar, language: Language, source: Source, vocabulary: Vocabulary):
+        super().__init__(inner, language, vocabulary)
         assert inner.language is not None
-        self.language = language
-        self._inner, self._outline, self._source = inner, inner.language.with_placeholders, source
-        self._vocabulary, self._table = vocabulary, vocabulary.table
+        self._shared, self._source = inner.language.with_placeholders, source
+        self._table, self._groups = vocabulary.table, token_groups(vocabulary)
 
     def matcher(self) -> Matcher:
-        start = self._outline.start(relaxed=True).state
-        return QuotedMatcher(self, self._inner.matcher(), [(start, None)])
+        return FilterMatcher(self, (self._shared.start(relaxed=True).state, None))
 
-    def after(self, place: Place, token: int) -> Place | None:
-        state, quote = place
+    def after(self, state: QuoteState, token: int) -> QuoteState | None:
+        outer, quote = state
         for byte in self._table[token]:
             if quote is not None:
                 quote = quote.after(byte)
@@ -61,82 +66,46 @@ class QuotedGrammar(Grammar):
                     return None
                 if quote is not EMPTY:
                     continue
-            following = state.after(byte)
+            following = outer.after(byte)
             if following is None:
                 return None
-            state, quote = following, None
-            if byte == _MARK and (opened := _placeholder(state)):
+            outer, quote = following, None
+            if byte == _MARK and (opened := _placeholder(outer)):
                 quote = self._source.term(opened.rule).after(_MARK)
-        return state, quote
+        return outer, quote
 
-    def restrict(self, place: Place, row: TokenBitmask) -> None:
-        state, quote = place
+    def restrict(self, state: QuoteState, row: TokenBitmask) -> None:
+        outer, quote = state
         if isinstance(quote, Stretch):
             row &= self._mask(quote)
-            reopening = _reopening(self._vocabulary)
+            reopening = _reopening(self._groups.index)
             doubtful = reopening[row[reopening >> 5] >> (reopening & 31) & 1 != 0].tolist()
         else:
-            doubtful = self._entering(state)
+            doubtful = _entering(outer, self._groups)
         for token in doubtful:
-            if self.after(place, token) is None and has(row, token):
+            if self.after(state, token) is None and has(row, token):
                 put(row, token, False)
 
     def _mask(self, quote: Stretch) -> TokenBitmask:
-        mask: TokenBitmask | None = quote.notes.get("mask")
-        if mask is None:
-            tokens = quote_tokens(self._vocabulary)
-            inside = tokens.inside(quote)
-            mask = pack([*inside, *tokens.closing(quote)], self._vocabulary.words * 32)
+        index = self._groups.index
+        if (mask := _masks(quote).get(index)) is None:
+            inside = inside_quote(quote, index)
+            mask = pack([*inside, *self._groups.ending_quote(quote)], index.width)
             if len(inside) + len(quote.live) > _MANY_TOKENS:
                 quote.places.count(mask.nbytes)
-                quote.notes["mask"] = mask
+                _masks(quote)[index] = mask
         return mask
 
-    def _entering(self, start: State) -> list[int]:
-        """The tokens that open a quote and go on, whatever the source."""
-        spelt = spellings(self._vocabulary)
-        if (key := (spelt, "entering")) not in start.notes:
-            ids = spelt.quoted_ids.tolist()
-            start.notes[key] = [token for token in ids if _enters(start, spelt.data[token])]
-        found: list[int] = start.notes[key]
-        return found
+
+@memoized
+def _masks(quote: Stretch) -> dict[TokenIndex, TokenBitmask]:
+    return {}
 
 
-class QuotedMatcher(Matcher):
-    def __init__(self, grammar: QuotedGrammar, inner: Matcher, places: list[Place]):
-        self._grammar, self._inner, self._places = grammar, inner, places
-
-    def accept_token(self, token: int) -> bool:
-        return self.accept_tokens((token,))
-
-    def accept_tokens(self, tokens: Sequence[int]) -> bool:
-        places = self._places[-1:]
-        for token in tokens:
-            if (place := self._grammar.after(places[-1], token)) is None:
-                return False
-            places.append(place)
-        accepted = self._inner.accept_tokens(tokens)
-        self._places += places[1:] if accepted else ()
-        return accepted
-
-    def rollback(self, count: int) -> None:
-        self._inner.rollback(count)
-        del self._places[len(self._places) - count :]
-
-    def fork(self) -> Matcher:
-        return QuotedMatcher(self._grammar, self._inner.fork(), self._places.copy())
-
-    def fill_bitmask(self, row: TokenBitmask) -> None:
-        self._inner.fill_bitmask(row)
-        self._grammar.restrict(self._places[-1], row)
-
-    @property
-    def accepting(self) -> bool:
-        return self._inner.accepting
-
-    @property
-    def native(self) -> Any:
-        return self._inner.native
+@memoized_by_key
+def _entering(start: State, tokens: TokenGroups) -> list[int]:
+    """The tokens that open a quote and go on, whatever the source."""
+    return [one for one in tokens.quoted_ids.tolist() if _enters(start, tokens.index.data[one])]
 
 
 def _placeholder(state: State) -> Placeholder | None:
@@ -153,9 +122,7 @@ def _enters(start: State, data: bytes) -> bool:
     return False
 
 
-@per_vocabulary(1)
-def _reopening(vocabulary: Vocabulary) -> np.ndarray:
+@memoized
+def _reopening(index: TokenIndex) -> Ids:
     """The tokens that could end one quote and go on inside the next."""
-    spelt = spellings(vocabulary)
-    ids = spelt.quoted_ids.tolist()
-    return np.array([token for token in ids if _REOPENS.search(spelt.data[token])], np.intp)
+    return np.array([one for one, data in index.containing(b'"') if _REOPENS.search(data)], np.intp)

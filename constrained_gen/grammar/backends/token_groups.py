@@ -1,162 +1,112 @@
-"""Sorting a whole vocabulary by where each token leads, inside one string or pattern."""
+"""Grouping a whole vocabulary by where each token leads, inside one string, number or quote."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from constrained_gen.automata.memo import memoized_by_key
 from constrained_gen.automata.regular.counted import Endings
 from constrained_gen.automata.regular.shortest import byte_classes, shortest_after
-from constrained_gen.automata.regular.terms import NOTHING, Term
-from constrained_gen.vocabulary import Vocabulary, per_vocabulary
+from constrained_gen.automata.regular.substrings import Source, Stretch, after
+from constrained_gen.automata.regular.terms import EMPTY, NOTHING, Term
+from constrained_gen.vocabulary import TokenIndex, Vocabulary, per_vocabulary, token_index
+from constrained_gen.vocabulary.index import Groups, Ids, Offsets
 
 Terms = tuple[Term, ...]
-Steps = Callable[[Any], Iterable[tuple[NDArray[np.uint8], Hashable]]]
-"""For a state: groups of bytes, and the state that each leads to."""
 
+_MARK = ord('"')
 _SPACES = re.compile(rb"[ \t\r\n]+")
 _DIGITS = re.compile(rb"( ?-?[0-9])([0-9]*)")
 
 
-class Groups(NamedTuple):
-    labels: NDArray[Any]  # per id; 0 for those that do not stay inside
-    examples: list[int]  # an id for each label from 1 up
-
-
 class DfaGroups(NamedTuple):
     labels: NDArray[Any]  # per id
-    states: NDArray[np.intp]  # for each label from 1 up: where it leads, after how many characters
-    counts: NDArray[np.intp]
+    states: Ids  # for each label from 1 up: where it leads, after how many characters
+    counts: Ids
 
 
-class Spellings:
-    """The bytes of every id of `Vocabulary.table`, as the first token or as a later one."""
+class TokenGroups:
+    """What JSON and regexes need to know of the tokens of an index.
+
+    With `in_json`, groups leave out the tokens that could end a string.
+    """
 
     def __init__(self, vocabulary: Vocabulary, first: bool):
-        self.vocabulary = vocabulary
-        self.data = list(vocabulary.table)
-        for token, data in vocabulary.openings.items() if first else ():
-            self.data[token] = data
-        self.width = vocabulary.words * 32
-        self.most_brackets = max(data.count(b"[") + data.count(b"{") for data in self.data)
-        self.groups = lru_cache(maxsize=128)(self._groups)
-        self.dfa_groups = lru_cache(maxsize=128)(self._dfa_groups)
+        self.index = index = token_index(vocabulary, first)
+        self.most_brackets = int(index.counts(b"[{").max())
+        self.quoted = index.counts(b'"') > 0  # by id, whether it could end a JSON string
+        self.quoted_ids = np.flatnonzero(self.quoted)
+        self.by_terms = lru_cache(maxsize=128)(self._by_terms)
+        self.by_dfa = lru_cache(maxsize=128)(self._by_dfa)
         self._steps = lru_cache(maxsize=4096)(_steps)
 
     @cached_property
-    def real(self) -> NDArray[np.bool_]:
-        return self._flags([bool(data) for data in self.data])
-
-    @cached_property
-    def has_text(self) -> NDArray[np.bool_]:
-        return self._flags([bool(data) for data in self.vocabulary.table])
-
-    @cached_property
-    def blank(self) -> NDArray[np.bool_]:
-        """Text ids that spell nothing: a lone space, which SentencePiece drops at the start."""
-        return self.has_text & ~self.real
-
-    @cached_property
-    def blank_ids(self) -> NDArray[np.intp]:
-        return np.flatnonzero(self.blank)
-
-    @cached_property
-    def quoted(self) -> NDArray[np.bool_]:
-        """The ids that could end a JSON string."""
-        return self._flags([b'"' in data for data in self.data])
-
-    @cached_property
-    def quoted_ids(self) -> NDArray[np.intp]:
-        return np.flatnonzero(self.quoted)
-
-    @cached_property
-    def same_but_for_spaces(self) -> NDArray[np.intp]:
+    def same_but_for_spaces(self) -> Ids:
         """By id, one that JSON reads alike outside a string, where any run of whitespace is one."""
-        examples, first = np.arange(self.width), dict[bytes, int]()
-        for token, data in enumerate(self.data):
+        examples, first = np.arange(self.index.width), dict[bytes, int]()
+        for token, data in enumerate(self.index.data):
             if data.isspace() or (data[-1:].isspace() and b'"' not in data):
                 examples[token] = first.setdefault(_SPACES.sub(b" ", data), token)
         return examples
 
     @cached_property
     def numbers(self) -> NumberTokens:
-        return NumberTokens(self.data, self.width)
+        return NumberTokens(self.index.data, self.index.width)
 
-    def prefixes_of(self, text: bytes) -> Iterator[int]:
-        for end in range(1, min(len(text), len(self.columns[1])) + 1):
-            yield from self._by_data.get(text[:end], ())
+    def _by_terms(self, terms: Terms, in_json: bool) -> Groups:
+        return self.index.group_by_state(terms, self._steps, self.quoted if in_json else None)
 
-    def _groups(self, terms: Terms, in_json: bool) -> Groups:
-        return self.sort(terms, self._steps, in_json)
-
-    def _dfa_groups(self, endings: Endings, start: int, in_json: bool) -> DfaGroups:
-        by_length, columns = self.columns
+    def _by_dfa(self, endings: Endings, start: int, in_json: bool) -> DfaGroups:
+        by_length, columns = self.index.columns
         table, size = endings.table.ravel(), len(endings.table)
-        states, counts = (
-            np.full(len(by_length), start, np.int32),
-            np.zeros(len(by_length), np.int32),
-        )
+        states = np.full(len(by_length), start, np.int32)
+        counts = np.zeros_like(states)
         for column in columns:
             reached = states[: len(column)] = table.take(states[: len(column)] << 8 | column)
             counts[: len(column)] += endings.counts.take(reached)
         pairs = counts * size + states
         found = np.flatnonzero(np.bincount(pairs))
-        label = np.zeros(found[-1] + 1, np.uint16 if len(found) < 2**16 - 1 else np.uint32)
-        label[found] = np.arange(1, len(found) + 1)
-        labels = np.zeros(self.width, label.dtype)
-        labels[by_length] = label.take(pairs)
+        labels = self.index.labels(by_length, pairs, found)
         if in_json:
             labels[self.quoted_ids] = 0
         return DfaGroups(labels, found % size, found // size)
 
-    def sort(self, start: Hashable, steps: Steps, in_json: bool = False) -> Groups:
-        """Step all tokens at once, a byte at a time, through an automaton."""
-        automaton = _Automaton(start, steps)
-        by_length, columns = self.columns
-        current = automaton.step(np.ones(len(columns[0]), np.int32), columns[0])
-        if in_json:
-            current[self.quoted[by_length]] = 0
-        ranks = np.flatnonzero(current)
-        current = current[ranks]
-        for column in columns[1:]:
-            # The longest come first, so those that still have bytes are a leading slice.
-            count = np.searchsorted(ranks, len(column))
-            if not current[:count].any():
-                break
-            current[:count] = automaton.step(current[:count], column[ranks[:count]])
-        ids = by_length[ranks]
-        example = np.full(len(automaton.states), -1)
-        example[current] = ids
-        reached = np.flatnonzero(example[1:] >= 0) + 1
-        label = np.zeros(len(example), np.uint16 if len(reached) < 2**16 else np.uint32)
-        label[reached] = np.arange(1, len(reached) + 1)
-        labels = np.zeros(self.width, label.dtype)
-        labels[ids] = label[current]
-        return Groups(labels, example[reached].tolist())
-
-    def _flags(self, values: Sequence[bool]) -> NDArray[np.bool_]:
-        return np.pad(np.array(values), (0, self.width - len(values)))
+    def ending_quote(self, quote: Stretch) -> Iterator[int]:
+        """The tokens that end the quote, whatever they hold after it."""
+        stack = [(quote, self._up_to_marks)]
+        while stack:
+            term, node = stack.pop()
+            for byte in term.next_bytes & node.keys():
+                following = term.after(byte)
+                if following is EMPTY:
+                    yield from node[byte][-1]
+                elif isinstance(following, Stretch):
+                    stack.append((following, node[byte]))
 
     @cached_property
-    def columns(self) -> tuple[NDArray[np.intp], list[NDArray[np.uint8]]]:
-        """The ids with bytes, longest first; and their first bytes, their second, and so on."""
-        lengths = np.fromiter(map(len, self.data), np.int64)
-        flat, starts = np.frombuffer(b"".join(self.data), np.uint8), lengths.cumsum() - lengths
-        ids = np.argsort(-lengths, kind="stable")[: np.count_nonzero(lengths)]
-        counts = np.searchsorted(-lengths[ids], -np.arange(lengths.max()))
-        return ids, [flat[starts[ids[:count]] + offset] for offset, count in enumerate(counts)]
+    def _up_to_marks(self) -> dict[int, Any]:
+        """A trie of the tokens' texts up to and with a quotation mark. Key -1 holds their ids."""
+        root: dict[int, Any] = {}
+        for token, data in self.index.containing(b'"'):
+            node = root
+            for byte in data[: data.rindex(_MARK) + 1]:
+                node = node.setdefault(byte, {})
+                if byte == _MARK:
+                    node.setdefault(-1, []).append(token)
+        return root
 
-    @cached_property
-    def _by_data(self) -> dict[bytes, list[int]]:
-        found: dict[bytes, list[int]] = {}
-        for token, data in enumerate(self.data):
-            found.setdefault(data, []).append(token)
-        return found
+
+def token_groups(vocabulary: Vocabulary, first: bool = False) -> TokenGroups:
+    return _token_groups(vocabulary, first and bool(vocabulary.openings))
+
+
+_token_groups = per_vocabulary(2)(TokenGroups)
 
 
 class NumberTokens:
@@ -174,9 +124,7 @@ class NumberTokens:
             self.head[ids] = index + 1
         self.groups = lru_cache(maxsize=4096)(self._groups)
 
-    def _groups(
-        self, head: int, terms: Terms
-    ) -> list[tuple[NDArray[np.intp], bool, tuple[bytes | None, ...]]]:
+    def _groups(self, head: int, terms: Terms) -> list[tuple[Ids, bool, tuple[bytes | None, ...]]]:
         """Ids, whether digits follow their head, and the shortest rest of each term after them."""
         found: dict[tuple[bool, tuple[bytes | None, ...]], list[int]] = {}
         tails = self._tails[head]
@@ -186,48 +134,86 @@ class NumberTokens:
         return [(np.array(ids, np.intp), *key) for key, ids in found.items()]
 
 
-class _Automaton:
-    """A table of transitions that fills in as it is used. State 0 is dead, and 1 is the start."""
-
-    def __init__(self, start: Hashable, steps: Steps):
-        self._steps = steps
-        self.states = [(), start]
-        self._numbers = {(): 0, start: 1}
-        self._table = np.full((64, 256), -1, np.int32)
-        self._table[0] = 0
-
-    def step(self, current: NDArray[np.int32], data: NDArray[np.uint8]) -> NDArray[np.int32]:
-        cells = (current << 8) | data
-        following = self._table.take(cells)
-        if following.min() < 0:
-            for state in np.flatnonzero(np.bincount(current[following < 0])).tolist():
-                self._fill(state)
-            following = self._table.take(cells)
-        return following
-
-    def _fill(self, state: int) -> None:
-        self._table[state] = 0
-        for group, after in self._steps(self.states[state]):
-            if after not in self._numbers:
-                self._numbers[after] = len(self.states)
-                self.states.append(after)
-            self._table[state, group] = self._numbers[after]
-        if len(self.states) > len(self._table):
-            self._table = np.pad(self._table, ((0, len(self.states)), (0, 0)), constant_values=-1)
-
-
 def _steps(terms: Terms) -> list[tuple[NDArray[np.uint8], Terms]]:
     heads = frozenset().union(*(term.heads for term in terms))
     steps = []
     for group in byte_classes(heads):
-        after = tuple(term.after(group[0]) for term in terms)
-        if any(term is not NOTHING for term in after):
-            steps.append((np.frombuffer(group, np.uint8), after))
+        following = tuple(term.after(group[0]) for term in terms)
+        if any(term is not NOTHING for term in following):
+            steps.append((np.frombuffer(group, np.uint8), following))
     return steps
 
 
-def spellings(vocabulary: Vocabulary, first: bool = False) -> Spellings:
-    return _spellings(vocabulary, first and bool(vocabulary.openings))
+def inside_quote(quote: Stretch, index: TokenIndex) -> dict[int, int]:
+    """The tokens after which the quote is still open, each with its first occurrence in the source.
+
+    They are looked up from the source, which allows far fewer tokens than the vocabulary has.
+    """
+    offsets = quote.places.starts[quote.live] + quote.length
+    nodes = _deepest_nodes(quote.places.source, index)[offsets]
+    return index.trie.tokens_above(nodes, quote.places.lasts[quote.live] - offsets, quote.live)
 
 
-_spellings = per_vocabulary(4)(Spellings)
+@memoized_by_key
+def _deepest_nodes(source: Source, index: TokenIndex) -> Offsets:
+    return index.trie.deepest(source.bytes)
+
+
+def _quote_endings(quote: Stretch, index: TokenIndex) -> dict[int, bytes]:
+    """For each token that stays inside the quote, the shortest rest of the quote after it."""
+    data, pattern, ending = index.data, quote.pattern, quote.places.ending
+    return {
+        token: ending(
+            occurrence, quote.length + len(data[token]), pattern and after(pattern, data[token])
+        )
+        for token, occurrence in inside_quote(quote, index).items()
+    }
+
+
+class QuoteGroups:
+    """As `TokenGroups.by_terms`, for terms that have a quote among them.
+
+    No two tokens lead to the same term there, so those that have the same ending are a group.
+    """
+
+    def __init__(self, terms: Terms, index: TokenIndex):
+        self._tokens = token_groups(index.vocabulary, index.first)
+        self._others = tuple(term for term in terms if not isinstance(term, Stretch))
+        endings = [_quote_endings(term, index) for term in terms if isinstance(term, Stretch)]
+        ids = [token for token in set().union(*endings) if not self._tokens.quoted[token]]
+        others = self._other_groups().labels[ids].tolist()
+        numbers: dict[Hashable, int] = {}
+        self.rests: list[tuple[bytes | None, ...]] = []  # of each quote, by group
+        self._examples: list[int] = []
+        found = []
+        for token, other in zip(ids, others, strict=True):
+            rests = tuple([one.get(token) for one in endings])
+            found.append(numbers.setdefault((other, rests), len(numbers)))
+            if found[-1] == len(self.rests):
+                self.rests.append(rests)
+                self._examples.append(token)
+        self._ids, self._numbers = np.array(ids, np.intp), np.array(found, np.uint32)
+
+    def __call__(self) -> Groups:
+        """Made anew each time, since a label for every id is too much to keep for every state."""
+        labels, examples = self._other_groups()
+        if examples:  # what is left of those groups needs examples that go on with no quote
+            labels = labels.astype(np.uint32)
+            labels[self._ids] = 0
+            left = np.full(len(examples) + 1, -1)
+            left[labels] = np.arange(len(labels))
+            kept = np.flatnonzero(left[1:] >= 0) + 1
+            renumbered = np.zeros(len(left), np.uint32)
+            renumbered[kept] = np.arange(1, len(kept) + 1)
+            labels, examples = renumbered[labels], left[kept].tolist()
+        labels[self._ids] = self._numbers + (len(examples) + 1)
+        return Groups(labels, examples + self._examples)
+
+    def _other_groups(self) -> Groups:
+        found = self._tokens.by_terms(self._others, True) if self._others else None
+        if found and found.examples:
+            return found
+        return Groups(np.zeros(self._tokens.index.width, np.uint32), [])
+
+
+spellings = token_index

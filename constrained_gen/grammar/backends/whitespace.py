@@ -2,11 +2,30 @@
 
 from __future__ import annotations
 
+import re
 from enum import Enum, auto
+
+import numpy as np
+
+from constrained_gen.automata.json.language import Language
+from constrained_gen.grammar.backends.base import (
+    FilterGrammar,
+    FilterMatcher,
+    Grammar,
+    Matcher,
+    TokenBitmask,
+)
+from constrained_gen.masks.bits import pack
+from constrained_gen.vocabulary import Vocabulary, per_vocabulary, token_index
+
+_MAX_INDENT = 64
+# JSON strings hold no raw line break, so these need not know where strings are.
+_TOO_DEEP = re.compile(rb"[\r\n][ \t]{%d}" % (_MAX_INDENT + 1))
+_OPEN_LINE = re.compile(rb"[\r\n][ \t]*\Z")
 
 # Whitespace is part of the punctuation, so that two runs never meet and each one is bounded.
 # Every gap takes the same runs, so that no whitespace rules out an ending.
-_GAP = r"( |(\n|\r\n?)[ \t]{0,64})?"
+_GAP = rf"( |(\n|\r\n?)[ \t]{{0,{_MAX_INDENT}}})?"
 PUNCTUATION = {  # by style: regexes for a gap, a comma and a colon
     "flexible": (_GAP, f"{_GAP},{_GAP}", f"{_GAP}:{_GAP}"),
     "single_line": ("", ", ", ": "),
@@ -43,3 +62,33 @@ def spot_after(spot: Spot, char: str, whitespace: str) -> Spot | None:
         return _GAPS.get(spot, {}).get(char) if whitespace == "flexible" or char == " " else None
     spaced = whitespace == "flexible" or (whitespace == "single_line" and char in ",:")
     return Spot.TOKEN if spaced else Spot.TIGHT
+
+
+def bound_indentation(grammar: Grammar, language: Language, vocabulary: Vocabulary) -> Grammar:
+    """For engines that would need a state for each space to bound it themselves."""
+    flexible = language.whitespace == "flexible"
+    return IndentedGrammar(grammar, language, vocabulary) if flexible else grammar
+
+
+class IndentedGrammar(FilterGrammar[bytes]):
+    """Its state is the line break and the indentation that end the text, if they do."""
+
+    def matcher(self) -> Matcher:
+        return FilterMatcher(self, b"")
+
+    def after(self, state: bytes, token: int) -> bytes | None:
+        text = state + self.vocabulary.table[token]
+        if _TOO_DEEP.search(text):
+            return None
+        return line[0] if (line := _OPEN_LINE.search(text)) else b""
+
+    def restrict(self, state: bytes, row: TokenBitmask) -> None:
+        row &= _fitting(self.vocabulary, len(state))
+
+
+@per_vocabulary(2 * _MAX_INDENT)
+def _fitting(vocabulary: Vocabulary, length: int) -> TokenBitmask:
+    """The tokens that may follow a line break and indentation of that length in all."""
+    line, index = (b"\n" + b" " * _MAX_INDENT)[:length], token_index(vocabulary)
+    spaced = np.flatnonzero(index.counts(b" \t") > _MAX_INDENT - max(length - 1, 0)).tolist()
+    return ~pack([one for one in spaced if _TOO_DEEP.search(line + index.data[one])], index.width)

@@ -8,15 +8,30 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
+from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
-from constrained_gen.grammar.backends.base import TokenBitmask
+import numpy as np
+from numpy.typing import NDArray
+
+from constrained_gen.automata.json.language import Language
+from constrained_gen.automata.json.position import Position
+from constrained_gen.automata.regular.shortest import PREFERENCE
+from constrained_gen.grammar.backends.base import Matcher, TokenBitmask
+from constrained_gen.grammar.backends.checked import CheckedMatcher
+from constrained_gen.grammar.backends.lookahead import Lookahead, look_ahead
+from constrained_gen.grammar.backends.token_groups import token_groups
 from constrained_gen.grammar.state import Budget, GrammarState, Ranking
 from constrained_gen.grammar.tokens import TokenGrammar
-from constrained_gen.masks.bits import has, put
+from constrained_gen.masks.bits import has, put, to_flags
 
 Endings = Callable[[int], bytes | None]
+_MARGIN = 32  # a search for distinct items may find a longer ending on the next step
+_CLOSERS, _SEPARATORS, _OPENERS = b"\"')]}>;", b"\n:,=@. ", b"\t\r([{<\\"
+_MIDDLE = PREFERENCE.translate(None, _CLOSERS + _SEPARATORS + _OPENERS)
+_ORDER = _CLOSERS + _SEPARATORS + _MIDDLE + _OPENERS
+LONGEST = 2000
 
 
 class Step(NamedTuple):
@@ -103,3 +118,264 @@ class EndingBudget(Budget):
     @abstractmethod
     def _ending_within(self, state: GrammarState, room: float) -> bytes | None:
         """An ending that fits in `room` tokens, found quickly."""
+
+
+class ExactBudget(EndingBudget):
+    """Every token is judged, and scores play no part."""
+
+    def __init__(
+        self, grammar: TokenGrammar, limit: float, output: bytes | None, language: Language
+    ):
+        super().__init__(grammar, limit, output)
+        self._language = language
+        self._positions: dict[int, Position | None] = {}
+        self._groups = token_groups(grammar.ids.vocabulary)
+        self._first_groups = token_groups(grammar.ids.vocabulary, first=bool(grammar.ids.as_first))
+        if self._speller.complete:
+            deepest = language.depth_limit if language.nests_freely else language.height
+            self.idle_until = limit - 2 - language.worst_ending(int(deepest))
+
+    def is_far(self, state: GrammarState) -> bool:
+        if not self._speller.complete:
+            return False
+        matcher, room = state.matcher, self._room(state)
+        if self._language.nests_freely and isinstance(matcher, CheckedMatcher):
+            depth = matcher.depth + self._groups.most_brackets
+            if room >= self._language.worst_ending(depth):
+                return True
+        if len(state.tokens) <= self.idle_until:
+            return True
+        # The matcher's check has already looked at every token.
+        lookahead = (
+            matcher.lookahead if state.tokens and isinstance(matcher, CheckedMatcher) else None
+        )
+        return lookahead is not None and room >= lookahead.longest + _MARGIN
+
+    def _keep_fitting(
+        self, state: GrammarState, row: TokenBitmask, room: float, ranking: Ranking
+    ) -> Endings:
+        matcher, tokens = state.matcher, state.tokens
+        lookahead = matcher.lookahead if tokens and isinstance(matcher, CheckedMatcher) else None
+        if lookahead is None:
+            position = self._position(state)
+            if position is None:
+                return lambda token: None
+            groups = self._groups if tokens else self._first_groups
+            lookahead = look_ahead(self._language, position, groups, row)
+        lookahead.restrict(row, self._too_long(lookahead, room))
+        return lookahead.ending
+
+    def _too_long(self, lookahead: Lookahead, room: float) -> NDArray[np.bool_] | None:
+        """Flags for its endings; None if all fit."""
+        endings, costs = lookahead.endings, lookahead.costs.get(self._speller)
+        if costs is None:
+            is_short = lookahead.longest <= room
+            if is_short and self._speller.has_bytes(b"".join(filter(None, endings))):
+                return None
+            costs = lookahead.costs[self._speller] = np.array([*map(self._cost, endings)], float)
+        refused = costs >= room + 1
+        return refused if np.count_nonzero(refused) > 1 else None
+
+    def _ending(self, state: GrammarState) -> bytes | None:
+        # Budgets were planned with the ending of the parser without DFAs, so that one is tried too.
+        spelling = self._grammar.ids.spelling
+        text = b"".join(spelling(token, not index) for index, token in enumerate(state.tokens))
+        positions = self._position(state), self._language.start(relaxed=True).feed(text)
+        return min((one.finish() for one in positions if one), key=self._cost, default=None)
+
+    def _ending_within(self, state: GrammarState, room: float) -> bytes | None:
+        ending = position.finish() if (position := self._position(state)) else None
+        return ending if self._fits(ending, room) else None
+
+    def _position(self, state: GrammarState) -> Position | None:
+        """The matcher enforces maximum lengths, so these positions leave them out."""
+        histories, spelling = state.histories, self._grammar.ids.spelling
+        known = len(state.tokens)
+        while known and histories[known] not in self._positions:
+            known -= 1
+        position = self._positions[histories[known]] if known else self._start()
+        if known < len(state.tokens):
+            new = enumerate(state.tokens[known:], known)
+            text = b"".join([spelling(token, not index) for index, token in new])
+            position = self._positions[histories[-1]] = position and position.feed(text)
+        return position
+
+    def _start(self) -> Position:
+        return self._language.start(relaxed=True, tabulated=True)
+
+    def least(self) -> float:
+        start = self._start()
+        if start.state.completion == b"":
+            return 1
+        allowed = self._grammar.first_mask
+        lookahead = look_ahead(self._language, start, self._first_groups, allowed)
+        return 2 + min(map(self._cost, lookahead.endings_in(allowed)), default=math.inf)
+
+
+class SearchedBudget(EndingBudget):
+    """Endings are searched for, and only after the best-scoring tokens.
+
+    The favourite is checked on every step. The others go unchecked while `MARGIN` is left.
+    """
+
+    MARGIN = 48
+    _ENOUGH, _TRIED = 24, 64
+
+    def is_far(self, state: GrammarState) -> bool:
+        return False
+
+    def _keep_fitting(
+        self, state: GrammarState, row: TokenBitmask, room: float, ranking: Ranking
+    ) -> Endings:
+        held = self._held(state) if state.tokens else self._output
+        if held is None:
+            held = self._ending(state)
+        favourite = ranking(row, 1)[0]
+        found = {favourite: self._ending_after(state, favourite, held, room)}
+        safe = found[favourite] is not None or favourite in self._grammar.ids.eos
+        if held is None or (safe and self._fits(held, room - self.MARGIN - len(held))):
+            return found.get
+        tried = ranking(row, self._TRIED)
+        if held and self._speller.count(held) <= room + 1:
+            token, rest = self._speller.first(held)
+            if state.tokens or token not in self._grammar.ids.as_first:
+                found[token] = rest
+        for token in tried:
+            if sum(ending is not None for ending in found.values()) < self._ENOUGH:
+                found[token] = found.get(token) or self._ending_after(state, token, held, room)
+        row &= self._grammar.ids.bits(
+            [token for token, ending in found.items() if ending is not None]
+        )
+        return found.get
+
+    def _ending(self, state: GrammarState) -> bytes | None:
+        return search_ending(state.matcher, self._grammar)
+
+    def admits(self, state: GrammarState) -> bool:
+        return self._output is None or super().admits(state)
+
+    def _ending_within(self, state: GrammarState, room: float) -> bytes | None:
+        return self._search(state, self._known(state, len(state.tokens) - 1), room)
+
+    def _ending_after(
+        self, state: GrammarState, token: int, held: bytes | None, room: float
+    ) -> bytes | None:
+        state.append(token)
+        try:
+            return None if state.is_finished or room < 0 else self._search(state, held, room)
+        finally:
+            state.rollback(1)
+
+    def _search(self, state: GrammarState, held: bytes | None, room: float) -> bytes | None:
+        """An ending that fits. `held` is the one from before the last token."""
+        if self._fits(known := state.matcher.ending, room):
+            return known
+        data = self._grammar.ids.spelling(state.tokens[-1], first=len(state.tokens) == 1)
+        for guess in () if held is None else (b"", held.removeprefix(data), held):
+            if self._fits(guess, room) and completes(state.matcher, self._grammar, guess):
+                return guess
+        # The walk may loop for a while before its result is cut short.
+        longest = int(min(LONGEST, 8 * room + 2 * len(held or b"") + 32))
+        ending = search_ending(state.matcher, self._grammar, longest)
+        return ending if self._fits(ending, room) else None
+
+    def least(self) -> float:
+        text = self._output
+        # SentencePiece drops a first space, so such a text needs one more.
+        return 1 + self._cost(text) + bool(text and text[:1] == b" " and self._grammar.ids.openings)
+
+
+def search_ending(matcher: Matcher, grammar: TokenGrammar, longest: int = LONGEST) -> bytes | None:
+    """A text that the matcher, which is left as it was, takes and accepts."""
+    if (known := matcher.ending) is not None and grammar.ids.speller.can_spell(known):
+        return known
+    walk = _Walk(matcher, grammar)
+    while not matcher.accepting and len(walk.text) < longest and walk.step():
+        pass
+    found = matcher.accepting
+    matcher.rollback(len(walk.text))
+    return walk.without_loops() if found else None
+
+
+def completes(matcher: Matcher, grammar: TokenGrammar, text: bytes) -> bool:
+    if not matcher.accept_tokens(grammar.ids.vocabulary.byte_ids(text)):
+        return False
+    accepting = matcher.accepting
+    matcher.rollback(len(text))
+    return accepting
+
+
+class _Walk:
+    """A greedy walk over bytes, for grammars whose language is not known.
+
+    The set of allowed bytes stands in for the grammar's state: meeting a set again suggests a loop,
+    so the walk takes another way, and the loop is cut out afterwards.
+    """
+
+    def __init__(self, matcher: Matcher, grammar: TokenGrammar):
+        self.text = b""
+        self._matcher, self._grammar, self._vocabulary = matcher, grammar, grammar.ids.vocabulary
+        self._row = np.zeros(self._vocabulary.words, np.int32)
+        self._trail: list[tuple[bytes, int]] = []  # the choices met, and where
+        self._met: Counter[bytes] = Counter()
+        self._taken: Counter[tuple[bytes, bytes]] = Counter()
+
+    def step(self) -> bool:
+        choices = self._choices()
+        self._trail.append((choices, len(self.text)))
+        self._met[choices] += 1
+        if not choices:
+            return False
+        if self._met[choices] > 1 and len(choices) > 40 and self._leave_free_text(choices):
+            return True
+        spellable = choices.translate(
+            None, choices.translate(None, self._grammar.ids.speller.alphabet)
+        )
+        byte = min(spellable or choices, key=lambda byte: self._penalty(choices, byte))
+        self._taken[choices, _kind(byte)] += 1
+        return self._take(bytes([byte]))
+
+    def without_loops(self) -> bytes:
+        text, end = self.text, len(self._trail) - 1
+        while end > 0:
+            choices, stop = self._trail[end]
+            starts = [i for i in range(end) if self._trail[i][0] == choices]
+            for index in dict.fromkeys(starts[:2] + starts[-1:]):
+                shorter = text[: self._trail[index][1]] + text[stop:]
+                if completes(self._matcher, self._grammar, shorter):
+                    text, end = shorter, index + 1
+                    break
+            end -= 1
+        return text
+
+    def _choices(self) -> bytes:
+        word, shift = divmod(len(self._vocabulary), 32)
+        self._matcher.fill_bitmask(self._row)
+        refused = np.flatnonzero(~to_flags(self._row[word:])[shift : shift + 256])
+        return _ORDER.translate(None, refused.astype(np.uint8).tobytes())
+
+    def _penalty(self, choices: bytes, byte: int) -> float:
+        # Closing again and again is progress; opening is a last resort.
+        times = self._taken[choices, _kind(byte)]
+        return times // 8 if byte in _CLOSERS else times + 8 * (byte in _OPENERS)
+
+    def _leave_free_text(self, choices: bytes) -> bool:
+        """Try the grammar's own literals, one of which may end a run of anything."""
+        for literal in self._grammar.backend.literals:
+            self._taken[choices, literal] += 1
+            if self._taken[choices, literal] == 1 and self._take(literal):
+                if self._matcher.accepting or self._choices() != choices:
+                    return True
+                self._matcher.rollback(len(literal))
+                self.text = self.text[: -len(literal)]
+        return False
+
+    def _take(self, data: bytes) -> bool:
+        taken = self._matcher.accept_tokens(self._vocabulary.byte_ids(data))
+        self.text += data if taken else b""
+        return taken
+
+
+def _kind(byte: int) -> bytes:
+    """Digits mostly act alike, and so do bytes beyond ASCII."""
+    return b"\x80" if byte >= 0x80 else b"0" if chr(byte).isdigit() else bytes([byte])

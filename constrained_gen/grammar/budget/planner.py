@@ -15,9 +15,12 @@ from constrained_gen.automata.regular.substrings import Source
 from constrained_gen.errors import BudgetTooSmall, ConstraintError
 from constrained_gen.grammar.backends.base import Grammar
 from constrained_gen.grammar.backends.quotes import with_source
-from constrained_gen.grammar.budget.ending_search import LONGEST, search_ending
-from constrained_gen.grammar.budget.exact import ExactBudget
-from constrained_gen.grammar.budget.searched import SearchedBudget
+from constrained_gen.grammar.budget.endings import (
+    LONGEST,
+    ExactBudget,
+    SearchedBudget,
+    search_ending,
+)
 from constrained_gen.grammar.state import Budget, GrammarState
 from constrained_gen.grammar.tokens import TokenClasses, TokenGrammar
 from constrained_gen.vocabulary import Vocabulary, per_vocabulary

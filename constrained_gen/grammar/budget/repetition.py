@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 from constrained_gen.grammar.backends.base import TokenBitmask
 from constrained_gen.grammar.state import Budget, GrammarState, Ranking
 
-# A row repeats itself once its last tokens are one stretch, so many times over and so long in all.
+# A row repeats itself once its last tokens are one sequence, repeated at least `_TIMES`
+# times, over at least `SHORTEST_REPETITION` tokens.
 # Shorter runs are ordinary data, such as a list of zeros.
 SHORTEST_REPETITION, _TIMES = 512, 4
 CHECK_INTERVAL = 32  # tokens
@@ -26,7 +27,7 @@ def repeats(tokens: Sequence[int], count: int) -> bool:
     data, size = window.tobytes(), window.itemsize
     tail = data[-(SHORTEST_REPETITION - SHORTEST_REPETITION // _TIMES) * size :]
     end = len(data) - 1
-    # The tail may have a shorter period than the whole, so each earlier place of it is tried.
+    # The tail may have a shorter period than the whole, so each earlier occurrence of it is tried.
     while (start := data.rfind(tail, 0, end)) >= 0:
         period = len(data) - len(tail) - start
         span = max(SHORTEST_REPETITION * size, _TIMES * period)
@@ -76,14 +77,8 @@ class RepetitionBudget(Budget):
         budget = self._budget(state)
         return len(state.tokens) > budget.idle_until and budget.is_near(state)
 
-    def restrict(self, state: GrammarState, row: TokenBitmask, ranking: Ranking) -> None:
-        self._budget(state).restrict(state, row, ranking)
-
     def admits(self, state: GrammarState) -> bool:
         return self._budget(state, len(state.tokens) - 1).admits(state)
-
-    def shaped(self, tokens: Sequence[int]) -> bool:
-        return any(one.shaped(tokens) for one in {self._whole, *self._checked.values()})
 
     def is_far(self, state: GrammarState) -> bool:
         return self._budget(state).is_far(state)

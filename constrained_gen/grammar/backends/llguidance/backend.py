@@ -8,7 +8,7 @@ import threading
 import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cached_property, partial
 from types import SimpleNamespace
 from typing import TypeVar
 
@@ -17,13 +17,18 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from constrained_gen.automata.context_free.llguidance_reader import read_ambiguous
 from constrained_gen.automata.json.language import Language
 from constrained_gen.errors import ConstraintError, UnsupportedSchema
-from constrained_gen.grammar.backends.base import Grammar, Matcher, TokenBitmask
+from constrained_gen.grammar.backends.base import (
+    Grammar,
+    Matcher,
+    TokenBitmask,
+    WrappingGrammar,
+    WrappingMatcher,
+)
 from constrained_gen.grammar.backends.checked import CheckedGrammar, checked
 from constrained_gen.grammar.backends.earley.backend import EarleyGrammar
 from constrained_gen.grammar.backends.languages import language_of
 from constrained_gen.grammar.backends.llguidance.lark_writer import has_patterns, write
 from constrained_gen.grammar.backends.llguidance.mask_cache import CachingGrammar
-from constrained_gen.grammar.backends.llguidance.retrying import RetryingGrammar
 from constrained_gen.schema.specs import ChoiceSpec, JsonSpec, LarkSpec, RegexSpec
 from constrained_gen.vocabulary import Vocabulary, per_vocabulary
 
@@ -62,7 +67,7 @@ def compile_grammar(
     language = language_of(spec, vocabulary)
     grammar: Grammar = LarkGrammar(write(language), vocabulary, language)
     if has_patterns(language):
-        grammar = RetryingGrammar(grammar, partial(_without_patterns, language, vocabulary))
+        grammar = RetryingGrammar(grammar, language, vocabulary)
     if not language.needs_check:
         grammar = CachingGrammar(grammar, language, vocabulary)
     return checked(grammar, language, vocabulary, counts_lengths=True)
@@ -75,11 +80,6 @@ def _lark_grammar(text: str, vocabulary: Vocabulary) -> Grammar:
     if isinstance(found, str):
         return LarkGrammar(text, vocabulary, fault=found)
     return EarleyGrammar(found, vocabulary)
-
-
-def _without_patterns(language: Language, vocabulary: Vocabulary) -> Grammar:
-    loose = LarkGrammar(write(language, without_patterns=True), vocabulary, language)
-    return CheckedGrammar(loose, language, vocabulary, relaxed=False, exact=True)
 
 
 def _warn_of_lazy_repeats(text: str) -> None:
@@ -123,7 +123,7 @@ class LarkGrammar(Grammar):
         self.shallow = self._text.count("\n") <= 100
         self._tokenizer = _tokenizer(vocabulary)
         self._copies = itertools.count(1)
-        self._start = self._compile()
+        self.renew()
 
     def matcher(self) -> Matcher:
         if next(self._copies) % _COPIES_PER_LEXER == 0:
@@ -134,9 +134,7 @@ class LarkGrammar(Grammar):
         return self._start.deep_copy()
 
     def renew(self) -> None:
-        self._start = self._compile()
-
-    def _compile(self) -> LLMatcher:
+        """Compile it, for a fresh lexer."""
         limits = _LIMITS
         if self.fault:  # work grows with the cube of a row's items, and a long grammar has more
             limits = _limits(max_items_in_row=250 + len(self._text) // 4, step_max_items=100_000)
@@ -149,14 +147,12 @@ class LarkGrammar(Grammar):
             raise kind(f"The grammar does not compile: {cause}")
         if ignored := inner.get_grammar_warnings():
             raise ConstraintError(f"Part of the grammar would be ignored: {'; '.join(ignored)}")
-        return inner
+        self._start = inner
 
 
 class LarkMatcher(Matcher):
     def __init__(self, grammar: LarkGrammar, inner: LLMatcher, taken: list[int]):
-        self._grammar = grammar
-        self._inner = inner
-        self._taken = taken
+        self._grammar, self._inner, self._taken = grammar, inner, taken
 
     def accept_token(self, token: int) -> bool:
         if self._inner.try_consume_tokens([token]):
@@ -217,13 +213,13 @@ class LarkMatcher(Matcher):
 
 
 def _literals(text: str) -> list[bytes]:
-    """Quoted strings, and the plain runs of regexes."""
+    """Quoted strings, and the literal parts of regexes."""
     found = re.findall(r'"((?:[^"\\\n]|\\.)+)"|/((?:[^/\\\n]|\\.)+)/', text)
     runs = (run for a, b in found for run in [a, *re.split(r"(?<!\\)[.*+?()|\[\]{}]", b)])
-    plain = (
+    texts = (
         re.sub(r"\\(.)", lambda m: {"n": "\n", "t": "\t"}.get(m[1], m[1]), run) for run in runs
     )
-    return [run.encode() for run in dict.fromkeys(plain) if len(run) > 1][:200]
+    return [run.encode() for run in dict.fromkeys(texts) if len(run) > 1][:200]
 
 
 def _message(inner: LLMatcher) -> str:
@@ -262,3 +258,63 @@ def _on_large_stack(function: Callable[[], T]) -> T:
             finally:
                 threading.stack_size(before)
         return future.result()
+
+
+class RetryingGrammar(WrappingGrammar):
+    """Lets a row go on after llguidance has reached one of its limits, as hard patterns make it."""
+
+    _has_failed = False
+
+    def matcher(self) -> Matcher:
+        return self.fall_back() if self._has_failed else RetryingMatcher(self)
+
+    def fall_back(self) -> Matcher:
+        self._has_failed = True
+        return self._fallback.matcher()
+
+    @cached_property
+    def _fallback(self) -> Grammar:
+        """Slower, since it leaves the patterns to our own check."""
+        language, vocabulary = self.language, self.vocabulary
+        loose = LarkGrammar(write(language, without_patterns=True), vocabulary, language)
+        return CheckedGrammar(loose, language, vocabulary, relaxed=False, exact=True)
+
+
+class RetryingMatcher(WrappingMatcher[int]):
+    def __init__(self, grammar: RetryingGrammar):
+        super().__init__(grammar.inner.matcher(), [])
+        self._grammar = grammar
+
+    def accept_token(self, token: int) -> bool:
+        return self.accept_tokens((token,))
+
+    def accept_tokens(self, tokens: Sequence[int]) -> bool:
+        accepted = self._retry(lambda inner: inner.accept_tokens(tokens))
+        self._stack += tokens if accepted else ()
+        return accepted
+
+    def rollback(self, count: int) -> None:
+        self._retry(lambda inner: inner.rollback(count))
+        del self._stack[len(self._stack) - count :]
+
+    def fill_bitmask(self, row: TokenBitmask) -> None:
+        self._retry(lambda inner: inner.fill_bitmask(row))
+
+    @property
+    def accepting(self) -> bool:
+        return self._retry(lambda inner: inner.accepting)
+
+    def _retry(self, call: Callable[[Matcher], T]) -> T:
+        try:
+            return call(self._inner)
+        except ConstraintError as error:
+            failure = error
+        # A fresh lexer may do: the one that failed held the states of earlier rows too.
+        for replacement in (self._grammar.inner.matcher, self._grammar.fall_back):
+            try:
+                self._inner = replacement()
+                if self._inner.accept_tokens(self._stack):
+                    return call(self._inner)
+            except ConstraintError as error:
+                failure = error
+        raise failure

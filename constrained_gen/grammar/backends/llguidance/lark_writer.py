@@ -1,18 +1,44 @@
-"""A language as a grammar in llguidance's Lark dialect.
+"""A language as a grammar in llguidance's Lark dialect. Literals are escaped, so text stays text.
 
 Where a rule `needs_check`, the grammar admits more, and `CheckedMatcher` refuses the rest.
 """
 
 from __future__ import annotations
 
+import json
 import math
+import re
 
 from constrained_gen.automata.json.graph import ArrayRule, Node, ObjectRule
 from constrained_gen.automata.json.language import Language
-from constrained_gen.automata.regular.strings import any_spelling
-from constrained_gen.automata.regular.terms import ANY_TEXT, Term, Words, words
-from constrained_gen.grammar.backends.llguidance.lark_terminals import Terminals, has_pattern, quote
+from constrained_gen.automata.memo import memoized
+from constrained_gen.automata.regular.counted import Counted
+from constrained_gen.automata.regular.multiples import Multiple
+from constrained_gen.automata.regular.shortest import is_prefix_free
+from constrained_gen.automata.regular.strings import KEY_TEXT, any_spelling, excepted
+from constrained_gen.automata.regular.terms import (
+    ANY_TEXT,
+    NOTHING,
+    Alt,
+    Both,
+    Cat,
+    Chars,
+    Not,
+    Repeat,
+    Term,
+    Words,
+    alt,
+    cat,
+    literal,
+    words,
+)
 from constrained_gen.grammar.backends.whitespace import PUNCTUATION
+
+_NEEDS_ESCAPE = re.compile(r"[^a-zA-Z0-9_]")
+# The regex parser limits nesting, and a shared part would be spelt out once per use.
+_INLINE_LENGTH = 2000
+_INLINE_GROUPS = 60
+_TRIE_FROM = 200
 
 
 def write(language: Language, without_patterns: bool = False) -> str:
@@ -29,13 +55,13 @@ def has_patterns(language: Language) -> bool:
         if isinstance(rule, ObjectRule)
         for key, _ in rule.extras + rule.witnesses
     )
-    return any(isinstance(term, Term) and has_pattern(term) for term in {*options, *keys})
+    return any(isinstance(term, Term) and _has_pattern(term) for term in {*options, *keys})
 
 
 class _Writer:
     def __init__(self, language: Language, without_patterns: bool):
         self._language, self._without_patterns = language, without_patterns
-        self._terminals = Terminals()
+        self._terminals = _Terminals()
         self._names = {node: self._name(node, i) for i, node in enumerate(language.nodes)}
         self._lines = [f"start: {self._names[language.root]}"]
         self._rules: dict[str, str] = {}
@@ -48,7 +74,7 @@ class _Writer:
     def _terminal(self, term: Term) -> str:
         if self._without_patterns and self._language.whitespace is None:
             term = ANY_TEXT
-        elif self._without_patterns and has_pattern(term):
+        elif self._without_patterns and _has_pattern(term):
             term = any_spelling(0, None)
         return self._terminals.name(term)
 
@@ -72,7 +98,7 @@ class _Writer:
             kind, body = "OBJECT", self._members(option)
         ways = [f"{kind} {body} END_{kind}"] if body else []
         if option.final(option.start):
-            ways.append(f"{kind} {quote(option.closer.decode())}")
+            ways.append(f"{kind} {_literal(option.closer.decode())}")
         return " | ".join(ways)
 
     def _rule(self, body: str) -> str:
@@ -140,7 +166,117 @@ class _Writer:
         return f"{one}::0x0"
 
     def _key(self, keys: tuple[bytes, ...]) -> str:
-        return self._terminals.name(words(keys)) if keys[1:] else quote(keys[0].decode())
+        return self._terminals.name(words(keys)) if keys[1:] else _literal(keys[0].decode())
 
     def _pair(self, key: str, node: Node) -> str:
         return f"{key} COLON {self._names[node]}"
+
+
+class _Terminals:
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self._names: dict[Term, str] = {}
+
+    def name(self, term: Term) -> str:
+        if isinstance(term, Multiple | Counted):
+            return self.name(term.spelling)  # `CheckedMatcher` does the rest
+        if term not in self._names:
+            self._names[term] = self._define(self._body(term))
+        return self._names[term]
+
+    def _define(self, body: str) -> str:
+        name = f"T{len(self.lines)}"
+        self.lines.append(f"{name}: {body}")
+        return name
+
+    def _body(self, term: Term) -> str:
+        if isinstance(term, Words):
+            return self._words(sorted(text.decode() for text in term.texts))
+        if (inline := _regex(term)) is not None:
+            return f"/{inline}/"
+        if (other_than := _other_than(term)) is not None:
+            return f"{self.name(other_than[0])} & ~{self.name(other_than[1])}"
+        names = [self.name(part) for part in term.parts]
+        if isinstance(term, Repeat):
+            return names[0] + _times(term)
+        if isinstance(term, Not):
+            return "~" + names[0]
+        return {Cat: " ", Alt: " | ", Both: " & "}[type(term)].join(names)
+
+    def _words(self, texts: list[str], depth: int = 0) -> str:
+        """A long list is split by first character, so that a step looks only at what still fits."""
+        if len(texts) < _TRIE_FROM or depth > 40:
+            return " | ".join(map(_literal, texts))
+        tails: dict[str, list[str]] = {}
+        for text in texts:
+            tails.setdefault(text[:1], []).append(text[1:])
+        return " | ".join(
+            f"{_literal(head)} {self._define(self._words(rest, depth + 1))}"
+            for head, rest in tails.items()
+        )
+
+
+def _other_than(term: Term) -> tuple[Term, Term] | None:
+    """For any key but some: any key, and those, with their quotes.
+
+    llguidance has a shortcut for the inside of strings, fifty times faster, which it takes only if
+    the exception is outermost.
+    """
+    mark = literal('"')
+    if not isinstance(term, Cat) or term.parts[::2] != (mark, mark) or len(term.parts) != 3:
+        return None
+    if (taken := excepted(term.parts[1])) is None:
+        return None
+    parts = taken.parts if isinstance(taken, Alt) else (taken,)
+    return cat(mark, KEY_TEXT, mark), alt(
+        *(
+            words(b'"%s"' % text for text in one.texts)
+            if isinstance(one, Words)
+            else cat(mark, one, mark)
+            for one in parts
+        )
+    )
+
+
+def _has_pattern(term: Term) -> bool:
+    """Whether it is a JSON string with rules for its characters. Those may take endless states."""
+    if isinstance(term, Words) or term.after(ord('"')) is NOTHING or _other_than(term):
+        return False
+    run = term.parts[1] if isinstance(term, Cat) and len(term.parts) == 3 else None
+    return not (isinstance(run, Repeat) and run.simple and is_prefix_free(run.parts[0]))
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+@memoized
+def _regex(term: Term) -> str | None:
+    """None for a term that needs terminals for its parts."""
+    if isinstance(term, Chars):
+        spans = (
+            _escape(chr(a)) + ("" if a == b else "-" + _escape(chr(b))) for a, b in term.ranges
+        )
+        return f"[{''.join(spans)}]"
+    if not term.simple:
+        return None
+    parts = [text for text in map(_regex, term.parts) if text is not None]
+    if len(parts) < len(term.parts):
+        return None
+    if isinstance(term, Words):
+        texts = [_escape(text.decode()) for text in sorted(term.texts)]
+        text = texts[0] if len(texts) == 1 and texts[0] else f"({'|'.join(texts)})"
+    elif isinstance(term, Repeat):
+        needs_group = isinstance(term.parts[0], Cat | Repeat | Words)
+        text = (f"({parts[0]})" if needs_group else parts[0]) + _times(term)
+    else:
+        text = "".join(parts) if isinstance(term, Cat) else f"({'|'.join(parts)})"
+    return text if len(text) < _INLINE_LENGTH and text.count("(") < _INLINE_GROUPS else None
+
+
+def _times(term: Repeat) -> str:
+    return f"{{{term.low},{'' if term.high is None else term.high}}}"
+
+
+def _escape(text: str) -> str:
+    return _NEEDS_ESCAPE.sub(lambda match: f"\\x{{{ord(match[0]):x}}}", text)

@@ -1,1 +1,0 @@
-"""The backend on lm-format-enforcer."""

@@ -1,1 +1,0 @@
-"""The backend on outlines_core."""
