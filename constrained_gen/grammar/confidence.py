@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from constrained_gen.schema.pointers import Leaf, leaves
@@ -37,18 +38,12 @@ class ScoredValue(NamedTuple):
     forced: bool
 
 
+@dataclass
 class ValueScorer:
-    """`is_refused` tells whether the constraint banned the best token of a step, by its index."""
-
-    def __init__(
-        self,
-        ids: list[int],
-        steps: Sequence[TokenLogprobs],
-        spellings: Sequence[bytes],
-        is_refused: Callable[[int], bool],
-    ):
-        self._ids, self._steps = ids, steps
-        self._spellings, self._is_refused = spellings, is_refused
+    ids: list[int]
+    steps: Sequence[TokenLogprobs]
+    token_bytes: Sequence[bytes]
+    is_refused: Callable[[int], bool]  # by step, whether the constraint banned the best token
 
     def values(self, part: Part) -> Iterator[ScoredValue]:
         if part.kind in ("text", "name"):
@@ -60,7 +55,7 @@ class ValueScorer:
 
     def _scored(self, part: Part, leaf: Leaf, is_open_ended: bool) -> ScoredValue:
         """Only the token after a number or a text says that it ends there, so that one counts."""
-        offsets, count = part.offsets, len(self._ids)
+        offsets, count = part.offsets, len(self.ids)
         first = max(bisect_right(offsets, leaf.after) - 1, 0)
         stop = bisect_left(offsets, leaf.end)
         if is_open_ended and stop < count and offsets[stop] == leaf.end:
@@ -69,7 +64,7 @@ class ValueScorer:
             stop += part.kind == "json" and is_gap  # as in 1,200
         total, forced, stop = 0.0, False, min(stop, count)
         for index in range(first, stop):
-            step, token = self._steps[index], self._ids[index]
+            step, token = self.steps[index], self.ids[index]
             is_inside = offsets[index] > leaf.start and offsets[index + 1] < leaf.end
             if part.kind == "json" and not is_inside:
                 total += self._with_equivalents(part, leaf, index)
@@ -77,12 +72,12 @@ class ValueScorer:
                 total += step.chosen
             if not forced and (best := step.top_ids[0]) != token:
                 agrees = part.kind == "json" and self._agrees(part, leaf, index, best)
-                forced = not agrees and self._is_refused(index)
+                forced = not agrees and self.is_refused(index)
         return ScoredValue(part.pointer + leaf.pointer, leaf.text, math.exp(total), forced)
 
     def _with_equivalents(self, part: Part, leaf: Leaf, index: int) -> float:
         """`",` and `"}` end a string alike, so doubt between them is no doubt about its value."""
-        step, token = self._steps[index], self._ids[index]
+        step, token = self.steps[index], self.ids[index]
         if step.chosen > -1e-4:
             return step.chosen
         others = zip(step.top_ids[:ALTERNATIVES], step.top, strict=False)
@@ -96,7 +91,7 @@ class ValueScorer:
     def _agrees(self, part: Part, leaf: Leaf, index: int, token: int) -> bool:
         """Whether that token, in place of the one at `index`, would leave the value as it is."""
         data, at = part.data, part.offsets[index]
-        piece = self._spellings[token] if token < len(self._spellings) else b""
+        piece = self.token_bytes[token] if token < len(self.token_bytes) else b""
         if at > leaf.end:
             return not piece[:1].isdigit()
         if not piece:

@@ -200,14 +200,14 @@ class GrammarState:
 
 
 class Budget(ABC):
-    """Serves the rows of one call that share their grammar. Its records are keyed by history."""
+    """Serves the rows of one call that share their grammar. Records are keyed by `histories`."""
 
     judges_tokens = False  # whether it has `admits`, which spares rows a bitmask
 
     def __init__(self, limit: float):
         self._limit = limit
         self._shaped: set[int] = set()
-        self.idle_until: float = -1  # rows of up to this many tokens need no look at all
+        self.idle_until: float = -1  # it bans nothing in rows of up to this many tokens
 
     def is_near(self, state: GrammarState) -> bool:
         """Whether `restrict` may have something to do."""
@@ -216,7 +216,7 @@ class Budget(ABC):
     def restrict(self, state: GrammarState, row: TokenBitmask, ranking: Ranking) -> None:
         whole = row.copy()
         self.narrow(state, row, ranking)
-        if not row.any():  # the row was led here from outside, or no ending is known
+        if not row.any():  # tokens were forced past the budget, or no ending is known
             row[:] = whole
         *earlier, history = state.histories
         self._shaped.discard(history)
@@ -240,7 +240,7 @@ class Budget(ABC):
 
     @abstractmethod
     def is_far(self, state: GrammarState) -> bool:
-        """Whether every token is known to fit, without a look at any."""
+        """Whether a bound alone shows that every token fits."""
 
     @abstractmethod
     def narrow(self, state: GrammarState, row: TokenBitmask, ranking: Ranking) -> None:

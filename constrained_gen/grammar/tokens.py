@@ -26,13 +26,13 @@ _MOST_TRANSITIONS = 50_000
 
 
 class Speller:
-    """How many tokens a text takes, and which comes first."""
+    """The fewest tokens that spell a text, and the first of them."""
 
     def __init__(self, tokens: dict[bytes, int]):
         self._tokens = tokens
         self._best: dict[bytes, tuple[float, int]] = {}
         self.alphabet = bytes(byte for byte in range(256) if bytes([byte]) in tokens)
-        self.complete = self.has_bytes(_TEXT_BYTES)
+        self.complete = self.has_bytes(_TEXT_BYTES)  # whether it can spell any ordinary text
 
     def has_bytes(self, text: bytes) -> bool:
         """Whether each byte is a token, so that the text takes at most its length."""
@@ -112,6 +112,9 @@ class TokenClasses:
 
     def spelling(self, token: int, first: bool) -> bytes:
         return self.vocabulary.spelling(token, first and bool(self.as_first))
+
+    def text_of(self, tokens: list[int], start: int = 0) -> bytes:
+        return b"".join([self.spelling(tokens[at], not at) for at in range(start, len(tokens))])
 
     @cached_property
     def speller(self) -> Speller:
@@ -199,10 +202,7 @@ class GuessTable:
         self._size += 1
         if self._size > _MOST_TRANSITIONS:
             self._reset()
-        found = self._nodes.get(guesser.place) or self._nodes.setdefault(
-            guesser.place, GuessNode(guesser)
-        )
-        node.transitions[token] = found
+        found = node.transitions[token] = self._nodes.setdefault(guesser.place, GuessNode(guesser))
         return found
 
     def _reset(self) -> None:

@@ -17,7 +17,7 @@ Offsets = NDArray[np.int32]
 Steps = Callable[[Any], Iterable[tuple[NDArray[np.uint8], Hashable]]]
 """For a state of an automaton: groups of bytes, and the state that each leads to."""
 
-_FEW_PATHS = 24  # past these, it pays to climb a trie along all of them at once
+_FEW_PATHS = 24  # past these, it is quicker to follow all paths of a trie at once
 
 
 class Groups(NamedTuple):
@@ -29,8 +29,7 @@ class TokenIndex:
     """The ids of `Vocabulary.table`. With `first`, they read as at the start of a text."""
 
     def __init__(self, vocabulary: Vocabulary, first: bool):
-        self.vocabulary, self.first = vocabulary, first
-        self.width = vocabulary.words * 32
+        self.vocabulary, self.width = vocabulary, vocabulary.words * 32
         self.data = list(vocabulary.table)
         for token, data in vocabulary.openings.items() if first else ():
             self.data[token] = data

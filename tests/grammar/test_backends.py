@@ -149,6 +149,20 @@ def test_whitespace_and_key_order(tokenizer, engine):
 
 
 @engines
+@pytest.mark.parametrize("indent", [0, 61, 63, 64])
+def test_masks_bound_indentation(engine, indent):
+    tokenizer = toys.byte_level()
+    tokenizer.add_tokens(["   ", "\n" + " " * 65])
+    compiled = build({"type": "array", "items": SMALL}, tokenizer, engine)._compiled
+    vocabulary, matcher = compiled.vocabulary, compiled._backend.matcher()
+    assert matcher.accept_tokens(vocabulary.byte_ids(b"[\n" + b" " * indent))
+    texts = {vocabulary.table[token] for token in allowed(matcher, vocabulary)}
+    assert (b" " in texts, b"   " in texts) == (indent <= 63, indent <= 61)
+    assert matcher.accept_tokens(vocabulary.byte_ids(b"1"))
+    assert len(tokenizer) - 1 not in allowed(matcher, vocabulary)
+
+
+@engines
 @pytest.mark.parametrize(
     ("schema", "text"),
     [

@@ -146,25 +146,27 @@ def test_masks_hold_just_the_tokens_that_are_taken(name):
         {"not": {"const": "a"}},
     ],
 )
-def test_just_the_stretches_that_fit_are_admitted(rules):
+def test_just_the_substrings_that_fit_are_admitted(rules):
     tokenizer, fits = straddling(), jsonschema.Draft202012Validator(rules).is_valid
+    generated = 0
     for seed in range(3):
         chance = random.Random(seed)
         source = hostile_source(chance)[-24:]
         constraint = cg.json_schema(array(QUOTE | rules), tokenizer, source=source)
-        stretches = {source[a:b] for a in range(len(source)) for b in range(a, len(source) + 1)}
-        stretches = sorted(stretches)
-        near = [one + chance.choice(PIECES) for one in chance.sample(stretches, 30)]
-        for value in stretches + near:
+        substrings = {source[a:b] for a in range(len(source)) for b in range(a, len(source) + 1)}
+        substrings = sorted(substrings)
+        near = [one + chance.choice(PIECES) for one in chance.sample(substrings, 30)]
+        for value in substrings + near:
             text = json.dumps([value], ensure_ascii=False)
             assert constraint.accepts(text) == (value in source and fits(value)), (source, value)
-        for value in chance.sample(
-            list(filter(fits, stretches)) * 5, 5 * any(map(fits, stretches))
-        ):
+        fitting = list(filter(fits, substrings))
+        generated += len(fitting)
+        for value in chance.sample(fitting * 5, 5 * bool(fitting)):
             (state,) = constraint._compiled.new_states([[0]], 200)
             for token in tokenizer.encode(json.dumps([value, value], ensure_ascii=False)):
                 assert token in bitmask_ids(state)
                 state.append(token)
+    assert generated
 
 
 def test_half_an_escape_is_no_character(tokenizer):
@@ -188,7 +190,7 @@ def test_unions_follow_the_branch_that_the_source_allows(tokenizer):
     assert not constraint.accepts('["Annz"]')
 
 
-def test_a_format_picks_its_stretches(tokenizer):
+def test_a_format_picks_its_substrings(tokenizer):
     source = "From 15 June 2025, or 2025-13-01, to " + "x " * 500 + "2026-02-28."
     constraint = cg.json_schema(QUOTE | {"format": "date"}, tokenizer, source=source)
     assert decode(tokenizer, hostile_ids(constraint, 14, random.Random(0))) == '"2026-02-28"'

@@ -6,20 +6,23 @@ import pytest
 from constrained_gen.vocabulary import Vocabulary, token_index
 
 TOKENS = [b"", b"a", b"ab", b"abc", b"ab", b" a", b" ", b'"a"', b"", b"cab", b"b"]
+VOCABULARY = Vocabulary(TOKENS, {5: b"a", 6: b""})
 
 
 @pytest.fixture(params=[False, True], ids=["later", "first"])
 def index(request):
-    return token_index(Vocabulary(TOKENS, {5: b"a", 6: b""}), request.param)
+    return token_index(VOCABULARY, request.param)
 
 
 def prefixes(index, text):
     return {token for token, data in enumerate(index.data) if data and text.startswith(data)}
 
 
-def test_a_first_token_has_its_own_text(index):
-    assert index.data[5] == (b"a" if index.first else b" a")
-    assert index.blank_ids.tolist() == ([6] if index.first else [])
+@pytest.mark.parametrize("first", [False, True])
+def test_a_first_token_has_its_own_text(first):
+    index = token_index(VOCABULARY, first)
+    assert index.data[5] == (b"a" if first else b" a")
+    assert index.blank_ids.tolist() == ([6] if first else [])
 
 
 def test_tokens_by_their_bytes(index):

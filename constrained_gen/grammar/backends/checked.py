@@ -1,4 +1,8 @@
-"""Refusing what no grammar can: repeats, counts, multiples, hard patterns and deep nesting."""
+"""Refusing what an engine's grammar cannot.
+
+That is repeats, counts, multiples, hard patterns, deep nesting, and quotes that are not in the
+source: the grammar has any string in place of a quote.
+"""
 
 from __future__ import annotations
 
@@ -9,10 +13,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from constrained_gen.automata.json.language import Language
+from constrained_gen.automata.json.machine import State
 from constrained_gen.automata.json.position import Position
+from constrained_gen.automata.json.quotes import Placeholder
 from constrained_gen.automata.json.scanner import Scan
+from constrained_gen.automata.memo import memoized, memoized_by_key
 from constrained_gen.automata.regular.strings import plain, remainders, spell
+from constrained_gen.automata.regular.substrings import Source, Stretch
+from constrained_gen.automata.regular.terms import EMPTY, NOTHING, Term
 from constrained_gen.grammar.backends.base import (
+    FilterGrammar,
+    FilterMatcher,
     Grammar,
     Matcher,
     TokenBitmask,
@@ -20,11 +31,20 @@ from constrained_gen.grammar.backends.base import (
     WrappingMatcher,
 )
 from constrained_gen.grammar.backends.lookahead import Lookahead, look_ahead, near_depth_limit
-from constrained_gen.grammar.backends.token_groups import token_groups
-from constrained_gen.vocabulary import Vocabulary, per_vocabulary, token_index
+from constrained_gen.grammar.backends.token_groups import TokenGroups, inside_quote, token_groups
+from constrained_gen.masks.bits import has, pack, put
+from constrained_gen.vocabulary import TokenIndex, Vocabulary, token_index
+from constrained_gen.vocabulary.index import Ids
 
 _TWO_KEYS = re.compile(rb'".*:.*,.*".*"', re.S)
 _TWO_ITEMS = re.compile(rb'".*,.*".*"', re.S)
+_MARK = ord('"')
+_REOPENS = re.compile(rb'".*".', re.S)
+_MANY_TOKENS = 200  # a mask of more is worth keeping
+
+# A state of the JSON parser that all sources share, and the rest of the open quote, if any.
+# During a quote, the parser waits at a `Placeholder`.
+QuoteState = tuple[State, Term | None]
 
 
 def checked(
@@ -58,8 +78,9 @@ class CheckedMatcher(WrappingMatcher[int]):
     def __init__(self, grammar: CheckedGrammar):
         super().__init__(grammar.inner.matcher(), [])
         self._language, self._exact = grammar.language, grammar.exact
-        self._groups, self._data = token_groups(grammar.vocabulary), grammar.vocabulary.table
-        self._string_ends = _string_ends(grammar.vocabulary)
+        index = token_index(grammar.vocabulary)
+        self._groups, self._data = token_groups(index), index.data
+        self._string_ends = _string_ends(index)
         self._scans = [Scan(items=False)]
         self._positions = [grammar.language.start(grammar.relaxed)]  # caught up only when needed
         self.lookahead: Lookahead | None = None  # for this position, if `fill_bitmask` has made one
@@ -161,13 +182,13 @@ class CheckedMatcher(WrappingMatcher[int]):
 class StringEnds:
     """Finds the few tokens that could end a key or an item that its container already has."""
 
-    def __init__(self, vocabulary: Vocabulary):
+    def __init__(self, index: TokenIndex):
         self._ending: dict[bytes, list[int]] = {}  # by their text up to a quote
         self._holding: dict[bytes, list[int]] = {}  # by their text between two quotes
         self._two_keys: list[int] = []
         self._two_items: list[int] = []
-        for token, data in token_index(vocabulary).containing(b'"'):
-            quotes = [index for index, byte in enumerate(data) if byte == ord('"')]
+        for token, data in index.containing(b'"'):
+            quotes = [at for at, byte in enumerate(data) if byte == _MARK]
             for count, end in enumerate(quotes):
                 self._ending.setdefault(data[:end], []).append(token)
                 for start in quotes[:count]:
@@ -204,4 +225,98 @@ class StringEnds:
             yield from self._ending.get(rest, ())
 
 
-_string_ends = per_vocabulary(1)(StringEnds)
+_string_ends = memoized(StringEnds)
+
+
+def with_source(grammar: Grammar, source: Source, vocabulary: Vocabulary) -> Grammar:
+    """Raises `UnsupportedSchema` if the source has no quote that the schema needs."""
+    schema = grammar.language
+    assert schema is not None
+    language = schema.with_source(source)
+    if schema.has_plain_quotes(source):
+        return QuotedGrammar(grammar, language, source, vocabulary)
+    inner = grammar.inner if isinstance(grammar, CheckedGrammar) else grammar
+    return CheckedGrammar(inner, language, vocabulary, relaxed=False, exact=True)
+
+
+class QuotedGrammar(FilterGrammar[QuoteState]):
+    """For quotes that decide nothing about the text around them, so that only theirs is checked."""
+
+    def __init__(self, inner: Grammar, language: Language, source: Source, vocabulary: Vocabulary):
+        super().__init__(inner, language, vocabulary)
+        assert inner.language is not None
+        self._shared, self._source = inner.language.with_placeholders, source
+        self._table, self._groups = vocabulary.table, token_groups(token_index(vocabulary))
+
+    def matcher(self) -> Matcher:
+        return FilterMatcher(self, (self._shared.start(relaxed=True).state, None))
+
+    def after(self, state: QuoteState, token: int) -> QuoteState | None:
+        outer, quote = state
+        for byte in self._table[token]:
+            if quote is not None:
+                quote = quote.after(byte)
+                if quote is NOTHING:
+                    return None
+                if quote is not EMPTY:
+                    continue
+            following = outer.after(byte)
+            if following is None:
+                return None
+            outer, quote = following, None
+            if byte == _MARK and (opened := _placeholder(outer)):
+                quote = self._source.term(opened.rule).after(_MARK)
+        return outer, quote
+
+    def restrict(self, state: QuoteState, row: TokenBitmask) -> None:
+        outer, quote = state
+        if isinstance(quote, Stretch):
+            row &= self._mask(quote)
+            reopening = _reopening(self._groups.index)
+            doubtful = reopening[row[reopening >> 5] >> (reopening & 31) & 1 != 0].tolist()
+        else:
+            doubtful = _entering(outer, self._groups)
+        for token in doubtful:
+            if self.after(state, token) is None and has(row, token):
+                put(row, token, False)
+
+    def _mask(self, quote: Stretch) -> TokenBitmask:
+        index = self._groups.index
+        if (mask := _masks(quote).get(index)) is None:
+            inside = inside_quote(quote, index)
+            mask = pack([*inside, *self._groups.ending_quote(quote)], index.width)
+            if len(inside) + len(quote.live) > _MANY_TOKENS:
+                quote.places.count(mask.nbytes)
+                _masks(quote)[index] = mask
+        return mask
+
+
+@memoized
+def _masks(quote: Stretch) -> dict[TokenIndex, TokenBitmask]:
+    return {}
+
+
+@memoized_by_key
+def _entering(start: State, tokens: TokenGroups) -> list[int]:
+    """The tokens that open a quote and go on, whatever the source."""
+    return [one for one in tokens.quoted_ids.tolist() if _enters(start, tokens.index.data[one])]
+
+
+def _placeholder(state: State) -> Placeholder | None:
+    term = state.terms[0] if state.terms else None
+    return term if isinstance(term, Placeholder) else None
+
+
+def _enters(start: State, data: bytes) -> bool:
+    state: State | None = start
+    for byte in data[:-1]:
+        state = state and state.after(byte)
+        if state is None or (byte == _MARK and _placeholder(state)):
+            return state is not None
+    return False
+
+
+@memoized
+def _reopening(index: TokenIndex) -> Ids:
+    """The tokens that could end one quote and go on inside the next."""
+    return np.array([one for one, data in index.containing(b'"') if _REOPENS.search(data)], np.intp)

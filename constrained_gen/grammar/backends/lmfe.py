@@ -49,7 +49,7 @@ from constrained_gen.schema.specs import (
     Part,
     RegexSpec,
 )
-from constrained_gen.vocabulary import Vocabulary, per_vocabulary
+from constrained_gen.vocabulary import Vocabulary, per_vocabulary, token_index
 
 T = TypeVar("T")
 NextBytes = Callable[[str], dict[bytes, str]]
@@ -119,7 +119,8 @@ class ParserGrammar(Grammar):
             # In place of its shortcut for free text, which lets control characters through.
             assert self.language is not None and isinstance(parser, LanguageParser)
             in_json = self.language.whitespace is not None
-            groups = token_groups(self.vocabulary).by_terms(parser.position.state.terms, in_json)
+            tokens = token_groups(token_index(self.vocabulary))
+            groups = tokens.by_terms(parser.position.state.terms, in_json)
             verdicts = [self.step(parser, token) is not None for token in groups.examples]
             flags, marker = np.array([False, *verdicts])[groups.labels], b'"'
         enforcer = TokenEnforcer(_tokens(self.vocabulary, marker), parser)

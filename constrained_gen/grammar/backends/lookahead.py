@@ -167,6 +167,7 @@ def near_depth_limit(language: Language, depth: int, tokens: TokenGroups) -> boo
 
 
 def _context(scan: Scan) -> Hashable:
+    """The keys of every open object."""
     found, inside = [], scan.inside
     while inside:
         found.append((inside.seen, inside.wants_key))
@@ -267,7 +268,7 @@ class EndingChecker:
         if (state, kind) not in self._checked:
             self._checked[state, kind] = self._check(data)
         ending = self._checked[state, kind]
-        # What follows, from the rest of the token on, may have picked this very string or number.
+        # The shared ending, or the rest of this token, may hold the same string or number again.
         is_picked = leaf and ending and leaf in data.partition(b'"')[2] + ending
         return self._check(data) if is_picked else ending
 
@@ -319,7 +320,7 @@ class EndingChecker:
         return following.finish(careful=self._deep) if following else None
 
     def _equivalence_key(self, data: bytes, after: State) -> tuple[Hashable, bytes | None]:
-        """What matters about a token, and the new leaf that it writes, if that is all it adds."""
+        """A key that tokens with the same ending share, and the new string or number, if any."""
         scan = self.position.scan
         assert scan is not None
         if scan.string >= 0:

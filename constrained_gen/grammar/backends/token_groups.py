@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from constrained_gen.automata.memo import memoized_by_key
+from constrained_gen.automata.memo import memoized, memoized_by_key
 from constrained_gen.automata.regular.counted import Endings
 from constrained_gen.automata.regular.shortest import byte_classes, shortest_after
 from constrained_gen.automata.regular.substrings import Source, Stretch, after
 from constrained_gen.automata.regular.terms import EMPTY, NOTHING, Term
-from constrained_gen.vocabulary import TokenIndex, Vocabulary, per_vocabulary, token_index
+from constrained_gen.vocabulary import TokenIndex, token_index
 from constrained_gen.vocabulary.index import Groups, Ids, Offsets
 
 Terms = tuple[Term, ...]
@@ -37,8 +37,8 @@ class TokenGroups:
     With `in_json`, groups leave out the tokens that could end a string.
     """
 
-    def __init__(self, vocabulary: Vocabulary, first: bool):
-        self.index = index = token_index(vocabulary, first)
+    def __init__(self, index: TokenIndex):
+        self.index = index
         self.most_brackets = int(index.counts(b"[{").max())
         self.quoted = index.counts(b'"') > 0  # by id, whether it could end a JSON string
         self.quoted_ids = np.flatnonzero(self.quoted)
@@ -102,11 +102,7 @@ class TokenGroups:
         return root
 
 
-def token_groups(vocabulary: Vocabulary, first: bool = False) -> TokenGroups:
-    return _token_groups(vocabulary, first and bool(vocabulary.openings))
-
-
-_token_groups = per_vocabulary(2)(TokenGroups)
+token_groups = memoized(TokenGroups)
 
 
 class NumberTokens:
@@ -173,11 +169,11 @@ def _quote_endings(quote: Stretch, index: TokenIndex) -> dict[int, bytes]:
 class QuoteGroups:
     """As `TokenGroups.by_terms`, for terms that have a quote among them.
 
-    No two tokens lead to the same term there, so those that have the same ending are a group.
+    Inside a quote each token leads to a term of its own, so tokens are grouped by their ending.
     """
 
     def __init__(self, terms: Terms, index: TokenIndex):
-        self._tokens = token_groups(index.vocabulary, index.first)
+        self._tokens = token_groups(index)
         self._others = tuple(term for term in terms if not isinstance(term, Stretch))
         endings = [_quote_endings(term, index) for term in terms if isinstance(term, Stretch)]
         ids = [token for token in set().union(*endings) if not self._tokens.quoted[token]]
@@ -197,7 +193,7 @@ class QuoteGroups:
     def __call__(self) -> Groups:
         """Made anew each time, since a label for every id is too much to keep for every state."""
         labels, examples = self._other_groups()
-        if examples:  # what is left of those groups needs examples that go on with no quote
+        if examples:  # the other groups lose the tokens that continue a quote, perhaps all
             labels = labels.astype(np.uint32)
             labels[self._ids] = 0
             left = np.full(len(examples) + 1, -1)

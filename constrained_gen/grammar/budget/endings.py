@@ -1,7 +1,8 @@
 """The budget of one grammar.
 
-Each row always holds an ending that fits the tokens left. A token stays allowed if the ending
-after it fits too, and the held ending's own next token always does, so no mask is ever empty.
+An ending is a text that completes the output. Each row always holds one that fits the tokens left.
+A token stays allowed if the ending after it fits too. The first token of the held ending always
+does, so no mask is ever empty.
 """
 
 from __future__ import annotations
@@ -25,9 +26,10 @@ from constrained_gen.grammar.backends.token_groups import token_groups
 from constrained_gen.grammar.state import Budget, GrammarState, Ranking
 from constrained_gen.grammar.tokens import TokenGrammar
 from constrained_gen.masks.bits import has, put, to_flags
+from constrained_gen.vocabulary import token_index
 
 Endings = Callable[[int], bytes | None]
-_MARGIN = 32  # a search for distinct items may find a longer ending on the next step
+_MARGIN = 32  # tokens; a search for distinct items may find a longer ending on the next step
 _CLOSERS, _SEPARATORS, _OPENERS = b"\"')]}>;", b"\n:,=@. ", b"\t\r([{<\\"
 _MIDDLE = PREFERENCE.translate(None, _CLOSERS + _SEPARATORS + _OPENERS)
 _ORDER = _CLOSERS + _SEPARATORS + _MIDDLE + _OPENERS
@@ -35,7 +37,7 @@ LONGEST = 2000
 
 
 class Step(NamedTuple):
-    """What was decided at one history."""
+    """What the budget decided after one sequence of tokens."""
 
     endings: Endings
     held_next: tuple[int, bytes] | None  # the held ending's first token, and the rest of it
@@ -47,7 +49,7 @@ class EndingBudget(Budget):
 
     def __init__(self, grammar: TokenGrammar, limit: float, output: bytes | None):
         super().__init__(limit)
-        self._grammar, self._speller = grammar, grammar.ids.speller
+        self._grammar, self._ids, self._speller = grammar, grammar.ids, grammar.ids.speller
         self._output = output  # a whole text, if one was found
         self._steps: dict[int, Step] = {}
         self._admitted: dict[int, bytes] = {}  # the endings of tokens that came without a bitmask
@@ -65,9 +67,9 @@ class EndingBudget(Budget):
     def narrow(self, state: GrammarState, row: TokenBitmask, ranking: Ranking) -> None:
         room = self._room(state)
         whole = row.copy()
-        row &= self._grammar.ids.text_bits
+        row &= self._ids.text_bits
         endings = self._keep_fitting(state, row, room, lambda _, count: ranking(whole, count))
-        row |= whole & self._grammar.ids.eos_bits
+        row |= whole & self._ids.eos_bits
 
         held, held_next = self._held(state), None
         if held and self._fits(held, room + 1):
@@ -81,7 +83,7 @@ class EndingBudget(Budget):
     def _held(self, state: GrammarState) -> bytes | None:
         """The ending for which the last token was allowed."""
         if not state.tokens:  # the speller does not know how SentencePiece reads a first token
-            return None if self._grammar.ids.as_first else self._output
+            return None if self._ids.as_first else self._output
         known = self._known(state, len(state.tokens))
         return self._ending(state) if known is None else known
 
@@ -129,8 +131,10 @@ class ExactBudget(EndingBudget):
         super().__init__(grammar, limit, output)
         self._language = language
         self._positions: dict[int, Position | None] = {}
-        self._groups = token_groups(grammar.ids.vocabulary)
-        self._first_groups = token_groups(grammar.ids.vocabulary, first=bool(grammar.ids.as_first))
+        self._groups = token_groups(token_index(self._ids.vocabulary))
+        self._first_groups = token_groups(
+            token_index(self._ids.vocabulary, bool(self._ids.as_first))
+        )
         if self._speller.complete:
             deepest = language.depth_limit if language.nests_freely else language.height
             self.idle_until = limit - 2 - language.worst_ending(int(deepest))
@@ -145,25 +149,24 @@ class ExactBudget(EndingBudget):
                 return True
         if len(state.tokens) <= self.idle_until:
             return True
-        # The matcher's check has already looked at every token.
-        lookahead = (
-            matcher.lookahead if state.tokens and isinstance(matcher, CheckedMatcher) else None
-        )
+        lookahead = self._checked(state)
         return lookahead is not None and room >= lookahead.longest + _MARGIN
 
     def _keep_fitting(
         self, state: GrammarState, row: TokenBitmask, room: float, ranking: Ranking
     ) -> Endings:
-        matcher, tokens = state.matcher, state.tokens
-        lookahead = matcher.lookahead if tokens and isinstance(matcher, CheckedMatcher) else None
-        if lookahead is None:
-            position = self._position(state)
-            if position is None:
+        if (lookahead := self._checked(state)) is None:
+            if (position := self._position(state)) is None:
                 return lambda token: None
-            groups = self._groups if tokens else self._first_groups
+            groups = self._groups if state.tokens else self._first_groups
             lookahead = look_ahead(self._language, position, groups, row)
         lookahead.restrict(row, self._too_long(lookahead, room))
         return lookahead.ending
+
+    def _checked(self, state: GrammarState) -> Lookahead | None:
+        """The lookahead that the matcher made for its own check, if it did."""
+        matcher = state.matcher
+        return matcher.lookahead if state.tokens and isinstance(matcher, CheckedMatcher) else None
 
     def _too_long(self, lookahead: Lookahead, room: float) -> NDArray[np.bool_] | None:
         """Flags for its endings; None if all fit."""
@@ -178,8 +181,7 @@ class ExactBudget(EndingBudget):
 
     def _ending(self, state: GrammarState) -> bytes | None:
         # Budgets were planned with the ending of the parser without DFAs, so that one is tried too.
-        spelling = self._grammar.ids.spelling
-        text = b"".join(spelling(token, not index) for index, token in enumerate(state.tokens))
+        text = self._ids.text_of(state.tokens)
         positions = self._position(state), self._language.start(relaxed=True).feed(text)
         return min((one.finish() for one in positions if one), key=self._cost, default=None)
 
@@ -189,14 +191,12 @@ class ExactBudget(EndingBudget):
 
     def _position(self, state: GrammarState) -> Position | None:
         """The matcher enforces maximum lengths, so these positions leave them out."""
-        histories, spelling = state.histories, self._grammar.ids.spelling
-        known = len(state.tokens)
+        histories, known = state.histories, len(state.tokens)
         while known and histories[known] not in self._positions:
             known -= 1
         position = self._positions[histories[known]] if known else self._start()
         if known < len(state.tokens):
-            new = enumerate(state.tokens[known:], known)
-            text = b"".join([spelling(token, not index) for index, token in new])
+            text = self._ids.text_of(state.tokens, known)
             position = self._positions[histories[-1]] = position and position.feed(text)
         return position
 
@@ -215,7 +215,7 @@ class ExactBudget(EndingBudget):
 class SearchedBudget(EndingBudget):
     """Endings are searched for, and only after the best-scoring tokens.
 
-    The favourite is checked on every step. The others go unchecked while `MARGIN` is left.
+    The model's best token is checked on every step; others once fewer than `MARGIN` are spare.
     """
 
     MARGIN = 48
@@ -232,20 +232,18 @@ class SearchedBudget(EndingBudget):
             held = self._ending(state)
         favourite = ranking(row, 1)[0]
         found = {favourite: self._ending_after(state, favourite, held, room)}
-        safe = found[favourite] is not None or favourite in self._grammar.ids.eos
+        safe = found[favourite] is not None or favourite in self._ids.eos
         if held is None or (safe and self._fits(held, room - self.MARGIN - len(held))):
             return found.get
         tried = ranking(row, self._TRIED)
         if held and self._speller.count(held) <= room + 1:
             token, rest = self._speller.first(held)
-            if state.tokens or token not in self._grammar.ids.as_first:
+            if state.tokens or token not in self._ids.as_first:
                 found[token] = rest
         for token in tried:
             if sum(ending is not None for ending in found.values()) < self._ENOUGH:
                 found[token] = found.get(token) or self._ending_after(state, token, held, room)
-        row &= self._grammar.ids.bits(
-            [token for token, ending in found.items() if ending is not None]
-        )
+        row &= self._ids.bits([token for token, ending in found.items() if ending is not None])
         return found.get
 
     def _ending(self, state: GrammarState) -> bytes | None:
@@ -270,7 +268,7 @@ class SearchedBudget(EndingBudget):
         """An ending that fits. `held` is the one from before the last token."""
         if self._fits(known := state.matcher.ending, room):
             return known
-        data = self._grammar.ids.spelling(state.tokens[-1], first=len(state.tokens) == 1)
+        data = self._ids.spelling(state.tokens[-1], first=len(state.tokens) == 1)
         for guess in () if held is None else (b"", held.removeprefix(data), held):
             if self._fits(guess, room) and completes(state.matcher, self._grammar, guess):
                 return guess
@@ -282,7 +280,7 @@ class SearchedBudget(EndingBudget):
     def least(self) -> float:
         text = self._output
         # SentencePiece drops a first space, so such a text needs one more.
-        return 1 + self._cost(text) + bool(text and text[:1] == b" " and self._grammar.ids.openings)
+        return 1 + self._cost(text) + bool(text and text[:1] == b" " and self._ids.openings)
 
 
 def search_ending(matcher: Matcher, grammar: TokenGrammar, longest: int = LONGEST) -> bytes | None:
@@ -315,6 +313,7 @@ class _Walk:
     def __init__(self, matcher: Matcher, grammar: TokenGrammar):
         self.text = b""
         self._matcher, self._grammar, self._vocabulary = matcher, grammar, grammar.ids.vocabulary
+        self._unspellable = bytes(range(256)).translate(None, grammar.ids.speller.alphabet)
         self._row = np.zeros(self._vocabulary.words, np.int32)
         self._trail: list[tuple[bytes, int]] = []  # the choices met, and where
         self._met: Counter[bytes] = Counter()
@@ -328,9 +327,7 @@ class _Walk:
             return False
         if self._met[choices] > 1 and len(choices) > 40 and self._leave_free_text(choices):
             return True
-        spellable = choices.translate(
-            None, choices.translate(None, self._grammar.ids.speller.alphabet)
-        )
+        spellable = choices.translate(None, self._unspellable)
         byte = min(spellable or choices, key=lambda byte: self._penalty(choices, byte))
         self._taken[choices, _kind(byte)] += 1
         return self._take(bytes([byte]))

@@ -14,7 +14,7 @@ from constrained_gen.automata.json.language import Language
 from constrained_gen.automata.regular.substrings import Source
 from constrained_gen.errors import BudgetTooSmall, ConstraintError
 from constrained_gen.grammar.backends.base import Grammar
-from constrained_gen.grammar.backends.quotes import with_source
+from constrained_gen.grammar.backends.checked import with_source
 from constrained_gen.grammar.budget.endings import (
     LONGEST,
     ExactBudget,

@@ -73,7 +73,7 @@ class EarleyMatcher(StackMatcher[State]):
 
     def accept_token(self, token: int) -> bool:
         data = self._table[token]
-        if state := self._paying(_BYTE_WORK * len(data), lambda state: state.after(data)):
+        if state := self._metered(_BYTE_WORK * len(data), lambda state: state.after(data)):
             self._stack.append(state)
         return state is not None
 
@@ -83,7 +83,7 @@ class EarleyMatcher(StackMatcher[State]):
         if is_first and grammar.first_fault:
             raise ConstraintError(grammar.first_fault)
         try:
-            row[:] = self._paying(_MASK_WORK, grammar.bitmask)
+            row[:] = self._metered(_MASK_WORK, grammar.bitmask)
         except ConstraintError as error:
             if is_first:
                 grammar.first_fault = str(error)
@@ -95,14 +95,15 @@ class EarleyMatcher(StackMatcher[State]):
 
     @property
     def ending(self) -> bytes | None:
-        return self._paying(0, lambda state: state.completion)
+        return self._metered(0, lambda state: state.completion)
 
-    def _paying(self, earned: int, work: Callable[[State], T]) -> T:
+    def _metered(self, allowance: int, work: Callable[[State], T]) -> T:
+        """Run `work` on the current state, within what is left of this row's limit."""
         state = self._stack[-1]
         with self._grammar.lock:
             if state.parser.size > _PARSER_SIZE:
                 state.parser.forget()
-            state.parser.credit = min(self._credit + earned, _MOST_WORK)
+            state.parser.credit = min(self._credit + allowance, _MOST_WORK)
             try:
                 found = work(state)
             except ConstraintError:
@@ -181,8 +182,8 @@ class TokenTree:
                 for (terminals, banned), rest in run.exits:
                     after = column.after(terminals or lexeme[0])
                     by_depth[rest.depth].append(((rest, banned), after))
-            # Kept apart, the ways through a token could double with every terminal. So those that
-            # come to one node go on together, and then those that come to one column.
+            # The ways to split a token into terminals could double with every terminal. So those
+            # that reach the same node are merged, and then those that reach the same column.
             columns = parser.merged(by_depth.pop(min(by_depth, default=0), ()))
             nodes = grouped(((banned, column), node) for (node, banned), column in columns.items())
             queue = []

@@ -19,10 +19,10 @@ _MOST_THREADS = 8
 def precompute_masks(matchers: Iterable[Matcher], vocabulary: Vocabulary) -> None:
     """Make each one's next `fill_bitmask` quick: llguidance remembers a matcher's last mask."""
     natives = [native for matcher in matchers if (native := matcher.native) is not None]
-    if len(natives) >= FEWEST_ROWS and (executor := _executor(vocabulary, os.getpid())):
+    if len(natives) >= FEWEST_ROWS and (pool := _executor(vocabulary, os.getpid())):
         masks: NDArray[np.int32] = np.empty((len(natives), vocabulary.words), np.int32)
         jobs = [(native, index) for index, native in enumerate(natives)]
-        executor.unsafe_compute_mask_ptr(jobs, masks.ctypes.data, masks.strides[0], len(masks))
+        pool.unsafe_compute_mask_ptr(jobs, masks.ctypes.data, masks.strides[0], len(masks))
 
 
 @per_vocabulary(4)
