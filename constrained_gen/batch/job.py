@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, count, islice
 from typing import TYPE_CHECKING, Any
 
@@ -22,16 +22,12 @@ if TYPE_CHECKING:
 _WINDOW_BATCHES, _DEFAULT_BATCH = 8, 128
 _WINDOW_SECONDS, _LEAST_ROWS = 60, 32
 
+Rows = Callable[[], Iterator[Row]]  # each call reads them anew
 Answered = list[tuple[Row, Answer]]
 
 
 def window_size(batch_size: int | None) -> int:
     return (batch_size or _DEFAULT_BATCH) * _WINDOW_BATCHES
-
-
-def windows(rows: Iterator[Row], size: int) -> Iterator[list[Row]]:
-    while window := list(islice(rows, size)):
-        yield window
 
 
 def in_process(rows: Iterator[Row], worker: Worker, batch_size: int | None) -> Iterator[Answered]:

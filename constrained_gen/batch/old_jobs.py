@@ -1,9 +1,6 @@
-"""What a job of format version 1 or 2 meant, where a new job means something else.
+"""The formats in which jobs have been stored, and what each keeps as it was.
 
-Its rows must be those that it began with, so the readers look at `ReadOptions.is_old` too: a
-backslash escapes nothing, fewer CSV rows are refused, a workbook's escapes are undone in part, and
-Parquet's cells are what pyarrow makes of them. In version 1, the header is the first line that
-fits, and a quote after a space is text.
+A stored job goes on as it began. No other module knows of versions: each reads a `Format`.
 """
 
 from __future__ import annotations
@@ -12,67 +9,84 @@ from collections.abc import Callable
 from contextlib import suppress
 from itertools import product
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
+from constrained_gen.api.pickling import from_version_2
+from constrained_gen.batch.reading.source import ReadOptions
 from constrained_gen.batch.task import Task
+from constrained_gen.chat import building
 from constrained_gen.errors import ConstraintError, UnsupportedSchema
+from constrained_gen.grammar import CompiledConstraint
+from constrained_gen.schema import files
+from constrained_gen.schema.replies import Thinking
+from constrained_gen.schema.sources import json_spec
+from constrained_gen.schema.specs import Spec
 
-if TYPE_CHECKING:
-    from constrained_gen.api.constraint import Constraint
-    from constrained_gen.schema.replies import Thinking
-
-KEY_ORDER = "declared"
-# It did not store an encoding, but read any file without wide characters as one of these.
+# Before version 3, a job stored no encoding, and read a file without wide characters in these.
 ENCODINGS = ("utf-8", "cp1252")
 
 _BUDGET = 512
 
 
-class OldJob(NamedTuple):
-    version: int
-    schema_encoding: str | None = None
-    examples_encoding: str | None = None
+class Compiler(NamedTuple):
+    """Builds a constraint as versions 1 and 2 did."""
+
+    encoding: str | None = None  # of a schema's file
+
+    def build(self, spec: Spec, tokenizer: Any, thinking: Thinking | None) -> CompiledConstraint:
+        return building.build(from_version_2(spec), tokenizer, thinking=thinking)
 
     def json_schema(
         self, schema: Any, kind: str, order: str | None, tokenizer: Any, thinking: Thinking | None
-    ) -> Constraint:
+    ) -> CompiledConstraint:
         """For `extract` too, in the layout that it would choose."""
-        from constrained_gen.schema import files
-        from constrained_gen.schema.sources import json_spec
-
-        if self.schema_encoding and isinstance(schema, str):
-            schema = files.read(Path(schema), self.schema_encoding)
+        if self.encoding and isinstance(schema, str):
+            schema = files.read(Path(schema), self.encoding)
         layout = "single_line" if kind == "extract" else "flexible"
         if kind == "extract" and order is None:
             with suppress(UnsupportedSchema):
-                return _compiled(json_spec(schema, layout, "any"), tokenizer, thinking)
-        return _compiled(json_spec(schema, layout, order or KEY_ORDER), tokenizer, thinking)
-
-    def regex(self, pattern: str, tokenizer: Any, thinking: Thinking | None) -> Constraint:
-        from constrained_gen.schema.specs import RegexSpec
-
-        return _compiled(RegexSpec(pattern), tokenizer, thinking)
+                return self.build(json_spec(schema, layout, "any"), tokenizer, thinking)
+        return self.build(json_spec(schema, layout, order or "declared"), tokenizer, thinking)
 
 
-def task(version: int, build: Callable[[OldJob], Task], is_stored: Callable[[Task], bool]) -> Task:
-    """Its fingerprint shows in which encodings it read a schema's file and the examples."""
-    for encodings in product((None, "cp1252"), repeat=2):
+class Format(NamedTuple):
+    """The defaults are those of a new job."""
+
+    version: int = 3
+    reading: ReadOptions = ReadOptions()
+    key_order: str = "required"  # without --key-order
+    compiler: Compiler | None = None  # in place of the usual one
+    copies_parquet: bool = True  # whether a Parquet input's columns keep their types
+    writes_tables: bool = True  # else JSON Lines, whatever the output's suffix
+
+
+CURRENT = Format()
+_READING_2 = ReadOptions(
+    refuses_doubtful_rows=False, undoes_escapes=False, converts_timestamps=False
+)
+_READING_1 = _READING_2._replace(refuses_two_headers=False, trims_quoted_cells=False)
+FORMATS = {
+    1: Format(1, _READING_1, "declared", Compiler(), copies_parquet=False, writes_tables=False),
+    2: Format(2, _READING_2, "declared", Compiler(), copies_parquet=False),
+    3: CURRENT,
+}
+
+
+def task(form: Format, build: Callable[[Format], Task], fits: Callable[[Task], bool]) -> Task:
+    """Only an old job's fingerprint shows in which encodings it read a schema and the examples."""
+    if form is CURRENT:
+        return build(form)
+    for of_schema, of_examples in product((None, "cp1252"), repeat=2):
+        reading = form.reading._replace(known_encoding=of_examples)
         with suppress(ValueError, ConstraintError):
-            if is_stored(found := build(OldJob(version, *encodings))):
-                return found
-    return build(OldJob(version))
+            if fits(found := build(form._replace(reading=reading, compiler=Compiler(of_schema)))):
+                return found._replace(is_old=True)
+    return build(form)._replace(is_old=True)
 
 
 def budget(task: Task, of_model: int | None) -> int:
-    """The default: the model's, or 512 after the thinking, and enough for an answer."""
+    """An old job's default: the model's, or 512 after the thinking, and enough for an answer."""
     thinking, least = task.specs()[1], 1
     with suppress(ConstraintError):  # a grammar whose shortest output is unknown
         least = task.constraint.min_tokens
     return max(of_model or _BUDGET + ((thinking and thinking.max_tokens) or 0), least)
-
-
-def _compiled(spec: Any, tokenizer: Any, thinking: Thinking | None) -> Constraint:
-    from constrained_gen.api.builders import build
-    from constrained_gen.api.pickling import from_version_2
-
-    return build(from_version_2(spec), tokenizer, None, None, None, thinking)

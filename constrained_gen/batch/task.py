@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import json
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-if TYPE_CHECKING:
-    from constrained_gen.schema.replies import Thinking
-    from constrained_gen.schema.specs import Spec
+from constrained_gen.schema.replies import ReplySpec, Thinking
+from constrained_gen.schema.sources import json_spec
+from constrained_gen.schema.specs import ChoiceSpec, JsonSpec, Spec
 
 
 class Task(NamedTuple):
@@ -25,10 +25,7 @@ class Task(NamedTuple):
 
     def specs(self) -> tuple[Spec | None, Thinking | None]:
         """What an answer must fit, and the thinking before it."""
-        from constrained_gen.api.constraint import Constraint, compiled_of
-        from constrained_gen.schema.replies import ReplySpec
-        from constrained_gen.schema.sources import json_spec
-        from constrained_gen.schema.specs import ChoiceSpec
+        from constrained_gen.api.constraint import Constraint, compiled_of  # it imports torch
 
         if self.kind == "rank":
             return ChoiceSpec(tuple(self.constraint)), None
@@ -38,8 +35,6 @@ class Task(NamedTuple):
         return (spec.answer, spec.thinking) if isinstance(spec, ReplySpec) else (spec, None)
 
     def json_schema(self) -> Any:
-        """None if an answer is plain text."""
-        from constrained_gen.schema.specs import JsonSpec
-
+        """None if an answer is text, not JSON."""
         spec = self.specs()[0]
         return json.loads(spec.schema) if isinstance(spec, JsonSpec) else None

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from constrained_gen.grammar import CompiledConstraint
-from constrained_gen.grammar.backends import default_engine
+from constrained_gen.chat import building
 from constrained_gen.hf.prefix_function import PrefixFunction
 from constrained_gen.schema.third_party import foreign_spec
-from constrained_gen.vocabulary import Vocabulary, head_width, stops
+from constrained_gen.vocabulary import Vocabulary
 
 __all__ = ["build_token_enforcer_tokenizer_data", "build_transformers_prefix_allowed_tokens_fn"]
 
@@ -39,9 +38,7 @@ def build_transformers_prefix_allowed_tokens_fn(
             "Pass the tokenizer itself in place of TokenEnforcerTokenizerData. Its tables are "
             "built once and reused."
         )
-    vocabulary, ends = Vocabulary.of(tokenizer), stops(tokenizer, model, None)
-    width = None if model is None else head_width(model)
-    return PrefixFunction(CompiledConstraint(spec, vocabulary, default_engine(spec), ends, width))
+    return PrefixFunction(building.build(spec, tokenizer, model))
 
 
 def build_token_enforcer_tokenizer_data(tokenizer: Any) -> Any:

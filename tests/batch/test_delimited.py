@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from constrained_gen.batch.reading.prompts import Prompter
-from constrained_gen.batch.reading.table import Table
+from constrained_gen.batch.reading.source import ReadOptions
+from constrained_gen.batch.reading.table import Prompter, Table
 
 
 @pytest.fixture(scope="module")
@@ -15,7 +15,7 @@ def rows(tmp_path_factory):
 
     def read(text):
         path.write_bytes(text.encode())
-        return list(Table(path, Prompter()).rows())
+        return list(Table(path, Prompter(), ReadOptions()).rows())
 
     return read
 

@@ -9,7 +9,7 @@ import pytest
 from constrained_gen.api.constraint import constraint_of
 from constrained_gen.api.executor import Executor
 from constrained_gen.batch import fingerprint
-from constrained_gen.cli import schemas
+from constrained_gen.cli import loading
 
 
 @pytest.fixture
@@ -25,7 +25,7 @@ def stored(job, tmp_path, monkeypatch):
 
     # A saved model's bytes differ between versions of transformers, so a stand-in is hashed.
     stand_in = fingerprint.of_model(str(Path(__file__).parent / "version1/model"))
-    monkeypatch.setattr(fingerprint, "of_model", lambda name: stand_in)
+    monkeypatch.setattr(fingerprint, "of_model", lambda name, revision: stand_in)
     return copy
 
 
@@ -142,7 +142,7 @@ def test_version_2_keeps_its_constraint(
 ):
     monkeypatch.chdir(folder := stored("version2_more", f"{name}.jsonl"))
     monkeypatch.setattr(sys, "path", sys.path.copy())
-    monkeypatch.setattr(schemas, "own_modules", [])
+    monkeypatch.setattr(loading, "own_modules", [])
     job.constraint, first = [*options, "--column", "text"], job.output.read_bytes()
     assert job.run() == 3  # its second row is empty
     assert job.output.read_bytes().startswith(first) and job.written() == 4

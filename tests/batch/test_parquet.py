@@ -7,8 +7,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from constrained_gen.batch.reading.prompts import Prompter
-from constrained_gen.batch.reading.table import Table
+from constrained_gen.batch.reading.source import ReadOptions
+from constrained_gen.batch.reading.table import Prompter, Table
 
 NANOS = 1_706_745_600_123_456_789
 STAMP = "2024-02-01T00:00:00.123456789"
@@ -44,7 +44,7 @@ def typed(prompts):
 
 
 def read(path):
-    return list(Table(path, Prompter()).rows())
+    return list(Table(path, Prompter(), ReadOptions()).rows())
 
 
 def test_cells_become_json(tmp_path):
@@ -66,9 +66,9 @@ class NoPandas:
         if name == "pandas":
             raise ModuleNotFoundError(name)
 sys.meta_path.insert(0, NoPandas())
-from constrained_gen.batch.reading.prompts import Prompter
-from constrained_gen.batch.reading.table import Table
-print(list(Table(pathlib.Path(sys.argv[1]), Prompter()).rows()))
+from constrained_gen.batch.reading.source import ReadOptions
+from constrained_gen.batch.reading.table import Prompter, Table
+print(list(Table(pathlib.Path(sys.argv[1]), Prompter(), ReadOptions()).rows()))
 """
     command = [sys.executable, "-c", code, tmp_path / "rows.parquet"]
     done = subprocess.run(command, capture_output=True, text=True)
@@ -190,7 +190,7 @@ def test_a_folder_that_is_refused(parts, files, words):
 
 def test_a_part_that_changes_under_the_job(parts):
     folder = parts({"a.parquet": {"prompt": ["a"]}, "b.parquet": {"prompt": ["b"]}})
-    rows = Table(folder, Prompter()).rows()
+    rows = Table(folder, Prompter(), ReadOptions()).rows()
     next(rows)
     parts({"b.parquet": {"prompt": ["another"]}})
     with pytest.raises(OSError, match=r"b\.parquet changed while the job ran"):

@@ -8,9 +8,9 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from constrained_gen.batch.reading import json_array, text
-from constrained_gen.batch.reading.prompts import Prompter
-from constrained_gen.batch.reading.table import Table
+from constrained_gen.batch.reading import json_rows, source
+from constrained_gen.batch.reading.source import ReadOptions
+from constrained_gen.batch.reading.table import Prompter, Table
 from tests.test_text_files import SENTENCES
 
 CELLS = [
@@ -35,7 +35,7 @@ def rows(tmp_path):
     def read(data, name="rows.csv", column=None, template=None, **options):
         path = tmp_path / name
         path.write_bytes(data.encode() if isinstance(data, str) else data)
-        return list(Table(path, Prompter(column, template), **options).rows())
+        return list(Table(path, Prompter(column, template), ReadOptions(**options)).rows())
 
     return read
 
@@ -166,7 +166,7 @@ def test_wide_characters(rows, encoding):
 
 @pytest.mark.parametrize("chunk", [1, 2, 7, 2**16])
 def test_an_array_is_read_wherever_its_chunks_end(rows, monkeypatch, chunk):
-    monkeypatch.setattr(json_array, "_CHUNK", chunk)
+    monkeypatch.setattr(json_rows, "_CHUNK", chunk)
     items = [{"prompt": 'a"],\U0001f642', "n": [-1.5e30, None, True]}, 1.5e30, "bare", CELLS[1]]
     found = rows(json.dumps(items, indent=1), "a.json")
     assert [row.cells for row in found] == [items[0], {}, {"prompt": "bare"}, CELLS[1]]
@@ -262,7 +262,7 @@ def test_an_ambiguous_file_is_refused(rows, name, content, words):
 
 
 def test_the_limit_on_a_line(rows, monkeypatch):
-    monkeypatch.setattr(text, "ROW_CHARACTERS", 50)
+    monkeypatch.setattr(source, "ROW_CHARACTERS", 50)
     with pytest.raises(ValueError, match="line 2, is over the limit of 50"):
         rows("prompt\n" + "x" * 60)
     assert len(rows(json.dumps(["x" * 30] * 9), "a.json")) == 9
@@ -290,7 +290,7 @@ def test_reading_streams(tmp_path, name):
         (tmp_path / name).write_bytes(data[name])
         tracemalloc.start()
         try:
-            assert sum(1 for _ in Table(tmp_path / name, Prompter()).rows()) == count
+            assert sum(1 for _ in Table(tmp_path / name, Prompter(), ReadOptions()).rows()) == count
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()

@@ -11,8 +11,8 @@ from pydantic import BaseModel
 
 import constrained_gen as cg
 from constrained_gen.batch.writing import tables
-from constrained_gen.batch.writing.columns import Layout
 from constrained_gen.batch.writing.journal import Journal, encoded
+from constrained_gen.batch.writing.tables import Layout
 from tests.batch.jobs import PATTERN, SCHEMA, prompts, read, write_rows
 
 

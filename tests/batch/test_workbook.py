@@ -4,9 +4,10 @@ import zipfile
 import openpyxl
 import pytest
 
+from constrained_gen.batch.old_jobs import FORMATS
 from constrained_gen.batch.reading import workbook
-from constrained_gen.batch.reading.prompts import Prompter
-from constrained_gen.batch.reading.table import Table
+from constrained_gen.batch.reading.source import ReadOptions
+from constrained_gen.batch.reading.table import Prompter, Table
 
 
 @pytest.fixture
@@ -35,7 +36,7 @@ def save(tmp_path):
 
 
 def read(path, **options):
-    return list(Table(path, Prompter(), **options).rows())
+    return list(Table(path, Prompter(), ReadOptions(**options)).rows())
 
 
 def test_cells_keep_their_types(save):
@@ -54,7 +55,7 @@ def test_escaped_characters(save):
     path = save(Data=[["prompt", "_xD83D__xDE00_"], *([one, one] for one in texts)])
     assert [row.cells for row in read(path)] == [{"prompt": t, "😀": t} for t in texts.values()]
     # A stored job keeps its columns, and its rows that failed can now be made.
-    first = read(path, version=2)[0]
+    first = read(path, **FORMATS[2].reading._asdict())[0]
     assert first.cells == {"prompt": "ok 😀", "\ud83d\ude00": "ok \ud83d\ude00"}
 
 

@@ -9,7 +9,7 @@ import torch
 
 import constrained_gen as cg
 from constrained_gen.api.executor import Executor
-from constrained_gen.cli import schemas
+from constrained_gen.cli import loading
 from constrained_gen.cli.main import main
 from tests import toys
 from tests.batch.jobs import read, write_rows
@@ -63,7 +63,7 @@ def folder(tmp_path_factory, chat):
 def run(folder, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", sys.path.copy())
-    monkeypatch.setattr(schemas, "own_modules", [])
+    monkeypatch.setattr(loading, "own_modules", [])
 
     def command(name, *arguments, status=0):
         assert main([name, "--model", *map(str, [folder, *arguments])]) == status

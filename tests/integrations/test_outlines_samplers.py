@@ -9,13 +9,8 @@ import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 import constrained_gen as cg
-from constrained_gen.integrations.outlines import (
-    beam_search,
-    bias_logits,
-    generators,
-    greedy,
-    multinomial,
-)
+from constrained_gen.integrations import outlines
+from constrained_gen.integrations.outlines import beam_search, bias_logits, greedy, multinomial
 from tests import cases
 from tests.simulated_devices import SIM0, SIM1, with_simulated_devices
 
@@ -80,9 +75,9 @@ def test_forced_tokens_are_not_taken_for_a_new_generation(tokenizer):
 
 @pytest.mark.parametrize("device", ["cpu", "meta"], ids=["same_type", "other_type"])
 def test_a_stand_in_generator_draws_what_the_callers_would(monkeypatch, device):
-    monkeypatch.setattr(generators, "_serves", lambda rng, device: False)
-    monkeypatch.setattr(generators, "_new_generator", lambda device: torch.Generator())
-    generator, rng = generators.DeviceGenerator(), torch.Generator()
+    monkeypatch.setattr(outlines, "_serves", lambda rng, device: False)
+    monkeypatch.setattr(outlines, "_new_generator", lambda device: torch.Generator())
+    generator, rng = outlines.DeviceGenerator(), torch.Generator()
     for seed in (3, 3, 4):
         rng.manual_seed(seed)
         alone = seeded(seed)

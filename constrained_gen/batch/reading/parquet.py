@@ -11,25 +11,27 @@ from urllib.parse import unquote
 
 import pyarrow
 
-from constrained_gen.batch.reading.arrow_cells import cells_of
-from constrained_gen.batch.reading.prompts import matching
-from constrained_gen.batch.reading.records import Record, plain
+from constrained_gen.batch.reading.records import Record, json_value, matching
 from constrained_gen.batch.reading.source import Changed, ReadOptions, Stamp, files_of
 
 _BATCH_ROWS = 128
 _NULL_KEY = "__HIVE_DEFAULT_PARTITION__"
 _INT32 = re.compile(r"0|-?[1-9][0-9]{0,8}")
 
+# Such as the year 10000, a time zone that this machine lacks, or text that is not UTF-8.
+_UNFIT = (ValueError, OverflowError, KeyError, pyarrow.ArrowException)
+_SECONDS = re.compile(r"(:\d\d:\d\d)(\.\d{6})?")
+
 
 class Parquet:
     """Its columns are those of all parts, and then the keys of folders such as `year=2024`."""
 
     def __init__(self, path: Path, wanted: Sequence[str], options: ReadOptions):
-        self._is_old = options.is_old
+        self._options = options
         self._parts = {one: _keys(one.relative_to(path)) for one in files_of(path)}
         self._stamps = {one: Stamp(one) for one in self._parts}
-        overflows = not self._is_old and any(map(_overflows_nanoseconds, self._parts))
-        self._int96_unit = "us" if overflows else "ns"
+        overflows = map(_overflows_nanoseconds, self._parts)
+        self._int96_unit = "us" if options.converts_timestamps and any(overflows) else "ns"
         fields = self._common_schema(path)
         keys = dict.fromkeys(key for part in self._parts.values() for key in part)
         more = [(key, self._key_type(key)) for key in keys if key not in fields.names]
@@ -46,14 +48,16 @@ class Parquet:
 
     def records(self) -> Iterator[Record]:
         for batch in self.batches():
-            columns = [cells_of(column, self._is_old) for column in batch.columns]
+            columns = [
+                _cells(column, self._options.converts_timestamps) for column in batch.columns
+            ]
             for row in zip(*columns, strict=True):
                 cells = dict(zip(self.schema.names, row, strict=True))
-                yield Record(plain(cells), None if self._is_old else self._fault(cells))
+                yield Record(json_value(cells), self._fault(cells))
 
     def _fault(self, cells: dict[str, Any]) -> str | None:
-        for name in self._used:
-            if isinstance(cell := cells[name], bytes) and plain(cell).encode() != cell:
+        for name in self._used if self._options.refuses_doubtful_rows else ():
+            if isinstance(cell := cells[name], bytes) and json_value(cell).encode() != cell:
                 return f"The cell {name!r} holds bytes that are not UTF-8. Store it as text."
         return None
 
@@ -129,3 +133,45 @@ def _overflows_nanoseconds(path: Path) -> bool:
                     batch.column(name).cast(kind)
             return False
     return True
+
+
+def _cells(column: pyarrow.Array, converts_timestamps: bool) -> list[Any]:
+    """Left to itself, pyarrow gives nanoseconds to pandas if that is installed, or else fails."""
+    if not converts_timestamps or "[ns" not in str(column.type):
+        with suppress(*_UNFIT):
+            return list(column.to_pylist())
+    return list(map(_value, column))
+
+
+def _value(scalar: Any) -> Any:
+    """Also of a scalar that Python's own types cannot hold."""
+    if not scalar.is_valid:
+        return None
+    if isinstance(scalar, pyarrow.ExtensionScalar | pyarrow.DictionaryScalar):
+        return _value(scalar.value)
+    if isinstance(scalar, pyarrow.StructScalar):
+        return {name: _value(part) for name, part in scalar.items()}
+    if isinstance(scalar, pyarrow.MapScalar):
+        return [[_value(pair[0]), _value(pair[1])] for pair in scalar.values]
+    if isinstance(scalar, pyarrow.ListScalar):
+        return list(map(_value, scalar.values))
+    with suppress(*_UNFIT):
+        is_fine = getattr(scalar.type, "unit", None) == "ns"
+        return _with_nanoseconds(scalar) if is_fine else scalar.as_py()
+    if isinstance(scalar, pyarrow.BinaryScalar):
+        return scalar.as_buffer().to_pybytes()
+    if zone := getattr(scalar.type, "tz", None):
+        scalar = pyarrow.scalar(scalar.value, pyarrow.timestamp(scalar.type.unit))
+    return scalar.cast(pyarrow.string()).as_py() + "Z" * bool(zone)
+
+
+def _with_nanoseconds(scalar: Any) -> str:
+    micros, nanos = divmod(scalar.value, 1000)
+    if pyarrow.types.is_timestamp(scalar.type):
+        kind = pyarrow.timestamp("us", scalar.type.tz)
+    else:
+        kind = (pyarrow.time64 if pyarrow.types.is_time(scalar.type) else pyarrow.duration)("us")
+    text: str = json_value(pyarrow.scalar(micros, kind).as_py())
+    if not nanos:
+        return text
+    return _SECONDS.sub(lambda found: f"{found[1]}{found[2] or '.000000'}{nanos:03}", text, count=1)

@@ -1,33 +1,39 @@
-"""An input file, and what the user has said about reading it."""
+"""An input file: how it is to be read, its parts, its bytes and its text."""
 
 from __future__ import annotations
 
 import gzip
+import io
 import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import BinaryIO, NamedTuple, cast
+from typing import BinaryIO, NamedTuple, TextIO, cast
+
+from constrained_gen import text_files
 
 FORMATS = "CSV, TSV, .xlsx, JSON Lines, a JSON array or Parquet"
-VERSION = 3  # of the format in which a job is stored
+ROW_CHARACTERS = 2**24
 
 # Their logs say which parts count, and reading all parts would bring back rows that were deleted.
 _TABLE_LOGS = {"_delta_log": "a Delta Lake table", ".hoodie": "a Hudi table"}
+# What `surrogateescape` makes of a byte that the encoding lacks.
+_STRAY_BYTE = re.compile("[\udc80-\udcff]")
 
 
 class ReadOptions(NamedTuple):
     encoding: str | None = None
     sheet: str | None = None
     header_line: int | None = None
-    # A stored job must find the rows that it began with; `old_jobs` lists what differs.
-    version: int = VERSION
-    known_encoding: str | None = None  # the one that it was read in
-
-    @property
-    def is_old(self) -> bool:
-        return self.version < 3
+    known_encoding: str | None = None  # the one in which a stored job read the file
+    # A stored job must find the rows that it began with, so `old_jobs` switches these off.
+    refuses_two_headers: bool = True  # else the first line that fits is the header
+    trims_quoted_cells: bool = True  # else a quote after a space is text
+    refuses_doubtful_rows: bool = True  # else only those that are clearly damaged
+    undoes_escapes: bool = True  # else none in CSV, and only some in a workbook
+    converts_timestamps: bool = True  # else Parquet's are what pyarrow makes of them
 
 
 class Changed(OSError):
@@ -79,22 +85,66 @@ def _parts(folder: Path) -> Iterator[Path]:
             yield path
 
 
-class Source:
-    """Its bytes, unpacked on the way if it is gzip."""
+def is_gzip(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(2) == b"\x1f\x8b"
 
-    def __init__(self, path: Path):
+
+@contextmanager
+def unpacked(path: Path) -> Iterator[BinaryIO]:
+    try:
+        with gzip.open(path) if is_gzip(path) else path.open("rb") as file:
+            yield cast(BinaryIO, file)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise ValueError(
+            f"{path} is a damaged gzip file: {error}. Copy or compress it again."
+        ) from None
+
+
+class TextFile:
+    def __init__(self, path: Path, options: ReadOptions):
         self.path = path
-        with path.open("rb") as file:
-            self.is_gzip = file.read(2) == b"\x1f\x8b"
-        is_wrapped = path.suffix.lower() in (".gz", ".gzip")
-        self.suffix = Path(path.stem if is_wrapped else path.name).suffix.lower()
+        self._is_guess = not options.encoding and options.refuses_doubtful_rows
+        self.encoding = options.encoding or options.known_encoding or self._detected()
 
     @contextmanager
-    def open(self) -> Iterator[BinaryIO]:
+    def open(self) -> Iterator[TextIO]:
+        """Every kind of line end comes as "\\n", inside quotes too."""
         try:
-            with gzip.open(self.path) if self.is_gzip else self.path.open("rb") as file:
-                yield cast(BinaryIO, file)
-        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            with unpacked(self.path) as raw:
+                yield io.TextIOWrapper(raw, self.encoding, "surrogateescape")
+        except (UnicodeError, LookupError) as error:
             raise ValueError(
-                f"{self.path} is a damaged gzip file: {error}. Copy or compress it again."
+                f"Cannot read {self.path} as {self.encoding}: {error}. Pass its --encoding."
+            ) from None
+
+    def lines(self) -> Iterator[str]:
+        with self.open() as file:
+            for number, line in enumerate(iter(partial(file.readline, ROW_CHARACTERS), ""), 1):
+                if len(line) == ROW_CHARACTERS:
+                    raise self.too_long(number)
+                # Files that were joined have a mark at each seam.
+                yield line.lstrip("\ufeff")
+
+    def too_long(self, number: int) -> ValueError:
+        return ValueError(
+            f"{self.path}, line {number}, is over the limit of {ROW_CHARACTERS:,} characters. "
+            "Shorten or remove it."
+        )
+
+    def damage(self, text: str, number: int) -> str | None:
+        if _STRAY_BYTE.search(text):
+            return f"Line {number} is not valid {self.encoding}. Correct it, or pass --encoding."
+        if self._is_guess and text_files.is_garbled(text, self.encoding):
+            return f"Line {number} is UTF-8, and others are {self.encoding}. Save all as UTF-8."
+        return None
+
+    def _detected(self) -> str:
+        try:
+            with unpacked(self.path) as raw:
+                return text_files.encoding_of(raw)
+        except UnicodeError as error:
+            raise ValueError(
+                f"Cannot read {self.path}: {error}. Correct it; or pass --encoding utf-8 to "
+                "batch, and only the damaged rows fail."
             ) from None

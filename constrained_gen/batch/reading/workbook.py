@@ -11,10 +11,14 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from openpyxl.cell.text import Text
+from openpyxl.reader.excel import ExcelReader
+from openpyxl.utils.escape import unescape
+from openpyxl.xml import constants, functions
+
 from constrained_gen.batch.reading import grid
-from constrained_gen.batch.reading.header import SEARCHED_LINES, Line, find_header
-from constrained_gen.batch.reading.prompts import folded, listed, matching
-from constrained_gen.batch.reading.records import Record, plain
+from constrained_gen.batch.reading.grid import SEARCHED_LINES, Line, find_header
+from constrained_gen.batch.reading.records import Record, folded, json_value, listed, matching
 from constrained_gen.batch.reading.source import ReadOptions
 
 UNPACKED_BYTES = 2**31  # a workbook's texts are held in memory
@@ -24,7 +28,7 @@ class Sheet:
     """The one that is named, or else the only visible one that has the prompt's columns."""
 
     def __init__(self, path: Path, wanted: Sequence[str], options: ReadOptions):
-        self._path, self._wanted, self._is_old = path, wanted, options.is_old
+        self._path, self._wanted, self._undoes_escapes = path, wanted, options.undoes_escapes
         tops = _tops(path, options)
         fitting = [title for title, top in tops.items() if any(one.has(wanted) for one in top)]
         if len(fitting) > 1:
@@ -33,11 +37,11 @@ class Sheet:
                 "Choose one with --sheet."
             )
         self._title = fitting[0] if fitting else max(tops, key=lambda title: len(tops[title]))
-        self._place = f"{path}, sheet {self._title!r}"
-        self._header = find_header(self._place, tops[self._title], wanted, options)
+        self._where = f"{path}, sheet {self._title!r}"
+        self._header = find_header(self._where, tops[self._title], wanted, options)
 
     def records(self) -> Iterator[Record]:
-        for cells, error in grid.records(self._place, self._header, self._rows(), self._wanted):
+        for cells, error in grid.records(self._where, self._header, self._rows(), self._wanted):
             yield Record({name: None if one == "" else one for name, one in cells.items()}, error)
 
     def _rows(self) -> Iterator[grid.GridRow]:
@@ -53,7 +57,7 @@ class Sheet:
             for index, (cell, result) in enumerate(zip(row, saved, strict=True)):
                 is_unsaved = cell.data_type == "f" and result.value is None
                 is_unsaved &= result.data_type == "n"  # otherwise its result is empty text
-                joins = not self._is_old or index in used  # where half a character failed its row
+                joins = self._undoes_escapes or index in used  # half a character fails a prompt
                 if (value := _value(cell if is_unsaved else result, joins)) != "":
                     values += [""] * (index + 1 - len(values))
                     values[index] = value
@@ -67,7 +71,7 @@ class Sheet:
             yield number, values, fault
 
     def _cells(self, results: bool) -> Iterator[tuple[int, Any]]:
-        with _opened(self._path, results, self._is_old) as book:
+        with _opened(self._path, results, self._undoes_escapes) as book:
             yield from islice(_numbered(book[self._title]), self._header.end, None)
 
 
@@ -76,12 +80,12 @@ def _tops(path: Path, options: ReadOptions) -> dict[str, list[Line]]:
     named, count = options.sheet, options.header_line or SEARCHED_LINES
 
     def line(number: int, row: Any) -> Line:
-        cells = [str(_value(cell, not options.is_old)) for cell in row]
+        cells = [str(_value(cell, options.undoes_escapes)) for cell in row]
         while cells and not cells[-1]:
             cells.pop()
         return Line(number, "", cells)
 
-    with _opened(path, results=True, is_old=options.is_old) as book:
+    with _opened(path, results=True, undoes_escapes=options.undoes_escapes) as book:
         titles = [sheet.title for sheet in book.worksheets]
         visible = [title for title in titles if book[title].sheet_state == "visible"]
         tops = {
@@ -94,13 +98,7 @@ def _tops(path: Path, options: ReadOptions) -> dict[str, list[Line]]:
 
 
 @contextmanager
-def _opened(path: Path, results: bool, is_old: bool) -> Iterator[Any]:
-    from openpyxl.reader.excel import ExcelReader
-
-    class Reader(ExcelReader):
-        def read_strings(self) -> None:
-            self.shared_strings = list(_shared_strings(self))
-
+def _opened(path: Path, results: bool, undoes_escapes: bool) -> Iterator[Any]:
     try:
         # As an open file, since openpyxl would go by the suffix.
         with path.open("rb") as file:
@@ -109,7 +107,7 @@ def _opened(path: Path, results: bool, is_old: bool) -> Iterator[Any]:
                     raise ValueError(f"unpacked, it is over the limit of {UNPACKED_BYTES:,} bytes")
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # they are about styles and other unread parts
-                reader = (ExcelReader if is_old else Reader)(file, True, data_only=results)
+                reader = (_Reader if undoes_escapes else ExcelReader)(file, True, data_only=results)
                 reader.read()
             with closing(reader.wb) as book:
                 yield book
@@ -120,17 +118,15 @@ def _opened(path: Path, results: bool, is_old: bool) -> Iterator[Any]:
         ) from None
 
 
-def _shared_strings(reader: Any) -> Iterator[str]:
-    """With their escapes. openpyxl drops that of "_", and a typed "_x0041_" would become "A"."""
-    from openpyxl.cell.text import Text
-    from openpyxl.xml import constants, functions
-
-    if (part := reader.package.find(constants.SHARED_STRINGS)) is not None:
-        with reader.archive.open(part.PartName[1:]) as file:
-            for _, node in functions.iterparse(file):
-                if node.tag == f"{{{constants.SHEET_MAIN_NS}}}si":
-                    yield Text.from_tree(node).content  # type: ignore[union-attr]
-                    node.clear()
+class _Reader(ExcelReader):
+    def read_strings(self) -> None:
+        """With their escapes. openpyxl drops that of "_", so a typed "_x0041_" would become "A"."""
+        if (part := self.package.find(constants.SHARED_STRINGS)) is not None:  # type: ignore[no-untyped-call]
+            with self.archive.open(part.PartName[1:]) as file:
+                for _, node in functions.iterparse(file):
+                    if node.tag == f"{{{constants.SHEET_MAIN_NS}}}si":
+                        self.shared_strings.append(Text.from_tree(node).content)  # type: ignore[union-attr]
+                        node.clear()
 
 
 def _numbered(sheet: Any) -> Iterator[tuple[int, Any]]:
@@ -139,9 +135,7 @@ def _numbered(sheet: Any) -> Iterator[tuple[int, Any]]:
 
 
 def _value(cell: Any, joins: bool) -> Any:
-    """An emoji is escaped as the two halves of its UTF-16, which this `joins`."""
-    from openpyxl.utils.escape import unescape
-
+    """An emoji is escaped as the two halves of its UTF-16. With `joins`, they become one again."""
     value = getattr(cell.value, "text", cell.value)  # an array formula is an object
     if isinstance(value, str):
         text = unescape(value).replace("\r\n", "\n")
@@ -149,4 +143,4 @@ def _value(cell: Any, joins: bool) -> Any:
         return units.decode("utf-16", "surrogatepass") if joins else text
     if isinstance(value, datetime.datetime) and "h" not in cell.number_format.lower():
         value = value.date() if value.time() == datetime.time() else value
-    return "" if value is None else plain(value)
+    return "" if value is None else json_value(value)

@@ -1,4 +1,4 @@
-"""Joining a cluster, or starting a Ray that stays on this machine."""
+"""Importing Ray, and joining a cluster or starting one that stays on this machine."""
 
 from __future__ import annotations
 
@@ -10,8 +10,6 @@ from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
 
-from constrained_gen.integrations.ray.library import import_ray
-
 _LOCAL_ENVIRONMENT = {
     # Despite its name, this holds on Linux too. Without it, Ray replaces a loopback address by
     # the one that routes to 8.8.8.8, and listens on every interface.
@@ -20,6 +18,17 @@ _LOCAL_ENVIRONMENT = {
 }
 # The default is 30% of the machine's memory. Prompts beyond this size spill to disk.
 _OBJECT_STORE_BYTES = 2**28
+
+
+def import_ray() -> Any:
+    try:
+        import ray
+        import ray.data
+    except ImportError as error:
+        raise ImportError(
+            f"Ray Data is not installed ({error}). In a clone, run: pip install '.[ray]'"
+        ) from error
+    return ray
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""A JSON array, or indented objects one after another, read an item at a time."""
+"""JSON Lines, a JSON array, or indented objects one after another, read an item at a time."""
 
 from __future__ import annotations
 
@@ -7,15 +7,33 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any, TextIO
 
-from constrained_gen.batch.reading import text
-from constrained_gen.batch.reading.records import Record, plain
+from constrained_gen.batch.reading import source
+from constrained_gen.batch.reading.records import Record, json_value
+from constrained_gen.batch.reading.source import TextFile
 
 _CHUNK = 2**16
 _NOT_SPACE = re.compile(r"[^\s\ufeff\x1a]")
 _LOOKAHEAD = 3  # a number that is cut off after "1e+" still parses
 
 
-def records(file: text.TextFile, wanted: Sequence[str]) -> Iterator[Record]:
+def of_lines(file: TextFile) -> Iterator[Record]:
+    for number, line in enumerate(file.lines(), 1):
+        text = line.strip().rstrip("\x1a")  # the end-of-file mark of DOS
+        if not text:
+            continue
+        try:
+            cells = json_value(json.loads(text))
+        except (ValueError, RecursionError) as error:
+            cause = getattr(error, "msg", error)
+            yield Record({}, f"Line {number} is not valid JSON: {cause}.")
+            continue
+        if isinstance(cells, dict):
+            yield Record(cells, file.damage(text, number))
+        else:
+            yield Record({}, f'Line {number} is not an object such as {{"prompt": "..."}}.')
+
+
+def of_array(file: TextFile, wanted: Sequence[str]) -> Iterator[Record]:
     with file.open() as characters:
         for value, written, line in _Scanner(file, characters).items():
             if isinstance(value, str) and len(wanted) == 1:
@@ -29,7 +47,7 @@ def records(file: text.TextFile, wanted: Sequence[str]) -> Iterator[Record]:
 class _Scanner:
     """The standard decoder parses the items, from a buffer that need only hold one."""
 
-    def __init__(self, file: text.TextFile, characters: TextIO):
+    def __init__(self, file: TextFile, characters: TextIO):
         self._file, self._characters = file, characters
         self._decode = json.JSONDecoder().raw_decode
         self._buffer, self._at, self._line = "", 0, 1
@@ -53,7 +71,7 @@ class _Scanner:
         while True:
             try:
                 value, end = self._decode(self._buffer, self._at)
-                value = plain(value)
+                value = json_value(value)
             except json.JSONDecodeError as error:
                 is_cut_off = error.pos > len(self._buffer) - 16 or "Unterminated" in error.msg
                 if is_cut_off and self._read_more():
@@ -82,9 +100,9 @@ class _Scanner:
     def _read_more(self) -> bool:
         """As much again as there is, so that a long item is parsed only a few times."""
         held = len(self._buffer) - self._at
-        if held >= text.ROW_CHARACTERS:
+        if held >= source.ROW_CHARACTERS:
             raise self._file.too_long(self._line)
-        if more := self._characters.read(min(max(held, _CHUNK), text.ROW_CHARACTERS - held)):
+        if more := self._characters.read(min(max(held, _CHUNK), source.ROW_CHARACTERS - held)):
             self._buffer, self._at = self._buffer[self._at :] + more, 0
         return bool(more)
 

@@ -1,0 +1,143 @@
+"""One function for each command. It takes the parsed arguments, and returns the exit status."""
+
+from __future__ import annotations
+
+import argparse
+import atexit
+import gc
+import signal
+import socket
+import sys
+import warnings
+from typing import Any
+
+import constrained_gen as cg
+from constrained_gen import text_files
+from constrained_gen.batch.task import Task
+from constrained_gen.chat.templates import ChatTemplate
+from constrained_gen.cli import loading, printing
+from constrained_gen.grammar.backends import compile_grammar
+from constrained_gen.models import pretrained
+from constrained_gen.schema.report import report
+from constrained_gen.schema.sources import json_spec
+from constrained_gen.vocabulary import Vocabulary
+
+
+def generate(args: argparse.Namespace) -> int:
+    model, tokenizer, prompt, task = _load(args)
+    loading.note_idle_seed(task, bool(model.generation_config.do_sample))
+    given = model, tokenizer, prompt, task.constraint
+    if sys.stdout.isatty() and not args.confidence:
+        printing.print_growing(cg.stream(*given, **task.settings))
+    else:
+        result = cg.generate(*given, **task.settings)
+        printing.print_result(result, args.schema is not None, args.confidence)
+    return 0
+
+
+def extract(args: argparse.Namespace) -> int:
+    model, tokenizer, text, task = _load(args)
+    loading.note_idle_seed(task, samples_by_default=False)
+    result = cg.extract(model, tokenizer, text, task.constraint, **task.settings)
+    printing.print_result(result, args.schema is not None, args.confidence)
+    return 0
+
+
+def rank(args: argparse.Namespace) -> int:
+    model, tokenizer, prompt, task = _load(args)
+    for option, probability in cg.rank(model, tokenizer, prompt, task.constraint):
+        print(f"{probability:.4f}\t{option}")
+    return 0
+
+
+def batch(args: argparse.Namespace) -> int:
+    from constrained_gen.cli.batch import run  # it imports pyarrow, which other commands can spare
+
+    return run(args)
+
+
+def serve(args: argparse.Namespace) -> int:
+    """Runs until a signal comes."""
+    try:
+        import uvicorn
+    except ImportError as error:
+        raise ImportError("serve needs uvicorn. In a clone, run: pip install '.[serve]'") from error
+    from constrained_gen.server import create_app
+
+    # The address comes before the weights, so that a mistake in it shows at once.
+    with _bound(args.host, args.port) as listener, _chat_llm(args) as llm:
+        names = ["max_body_bytes", "max_n", "max_requests", "max_compile_seconds", "max_new_tokens"]
+        names += ["served_model_name", "tool_format", "api_key", "allowed_hosts"]
+        app = create_app(llm, **{name: getattr(args, name) for name in names})
+        # Those about a client's schema would fill the log, and Python remembers each text.
+        warnings.simplefilter("ignore", UserWarning)
+        gc.freeze()  # or each full collection would walk all of torch and transformers
+        atexit.register(gc.unfreeze)  # or Triton reports leaks
+        # uvicorn lets requests end, and then raises the signal once more.
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+        listener.listen(socket.SOMAXCONN)
+        host, port = listener.getsockname()[:2]
+        address = f"[{host}]" if ":" in host else host
+        print(f"Serving {args.model} at http://{address}:{port}/v1", file=sys.stderr, flush=True)
+        uvicorn.Server(uvicorn.Config(app)).run([listener])
+    return 0
+
+
+def check(args: argparse.Namespace) -> int:
+    spec = json_spec(loading.load_schema(args.schema), key_order=args.key_order)
+    warnings.simplefilter("ignore")  # the report says it all
+    notes, shortest = report(spec)
+    if shortest is not None:
+        compile_grammar(Vocabulary([b"a"]), spec, "llguidance")  # it has limits of its own
+        print(f"compiles; the shortest output is {shortest[:200]}{'...' * (len(shortest) > 200)}")
+    else:
+        print("does not compile")
+    for note in notes:
+        print(f"{note.kind:<10} {note.pointer or '/'}: {note.text}")
+    return int(shortest is None)
+
+
+def doctor(args: argparse.Namespace) -> int:
+    tokenizer = loading.load_tokenizer(args)
+    findings = cg.doctor(loading.load_model(args), tokenizer)
+    print(findings)
+    return 0 if findings.ok else 1
+
+
+def _load(args: argparse.Namespace) -> tuple[Any, Any, Any, Task]:
+    """The model, its tokenizer, the one prompt and the task. The slow weights are loaded last."""
+    if (text := args.input) == "-":
+        text = text_files.decode(sys.stdin.buffer.read() if sys.stdin else b"", "standard input")
+        if not text.strip():
+            raise ValueError(
+                f"Standard input is empty. Pipe the {args.noun} in, or pass it in place of -."
+            )
+    tokenizer = loading.load_tokenizer(args)
+    task = loading.build_task(args, tokenizer)
+    return loading.load_model(args), tokenizer, task.prompt(text), task
+
+
+def _bound(host: str, port: int) -> socket.socket:
+    """It does not listen yet, so clients are refused and not kept waiting while the model loads."""
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        family, kind, protocol, _, address = found[0]
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except OSError as error:
+        raise OSError(
+            f"Cannot listen on {host}:{port}: {error.strerror}. Pass another --host or --port."
+        ) from error
+    return listener
+
+
+def _chat_llm(args: argparse.Namespace) -> cg.LLM:
+    pretrained.quieten()
+    tokenizer = pretrained.load_processor(args.model, args.revision)
+    if ChatTemplate(tokenizer).owner is None:
+        raise ValueError(f"{args.model} has no chat template. Serve a model that is made for chat.")
+    llm = cg.LLM(loading.load_model(args), tokenizer, max_memory=args.max_memory)
+    # The first call builds tables and imports libraries, which no client should wait for.
+    llm.generate("Is ice cold?", {"type": "boolean"})
+    return llm
