@@ -95,7 +95,7 @@ class Document:
         self.misspellings: dict[str, str | None] = {}  # unknown keywords, and the closest known
         # The first keyword to lose values wholesale.
         self.dropped: tuple[Subschema, str, str] | None = None
-        # Without a source, "x-quote" is only an annotation, so this is raised once there is one.
+        # Kept for the builder to raise, since a stored constraint may have it and must still load.
         self.quote_refusal: tuple[Subschema, str] | None = None
         self._warnings: dict[tuple[Subschema, str], str] = {}
         self._typed: dict[str, Subschema] = {}

@@ -18,7 +18,6 @@ from constrained_gen.automata.regular.addresses import URL_LENGTH
 from constrained_gen.errors import UnsupportedSchema
 from constrained_gen.schema.python import members, patterns
 from constrained_gen.schema.python.keys import NUMBER_ENUM, Schema, refusal
-from constrained_gen.schema.python.quote import QUOTE_TYPE
 from constrained_gen.schema.python.structure import (
     BOUNDS,
     Structure,
@@ -102,8 +101,6 @@ class Narrowing(Structure):
         known = _UNENFORCEABLE.get(getattr(function, "__qualname__", "")) if ours else None
         if known and not found.keys() & {"enum", "const"}:  # unless the user lists the values
             raise refusal(*known)
-        if QUOTE_TYPE in schema.get("metadata", {}):
-            return found | {"$comment": QUOTE_TYPE}
         return found
 
     def function_after_schema(self, schema: Any) -> Schema:
