@@ -1,4 +1,4 @@
-"""From solved shapes to the graph."""
+"""From a schema to the language of its JSON texts: solved shapes become nodes of a graph."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import itertools
 import json
 import math
 import warnings
-from functools import partial
 
 from constrained_gen import limits
 from constrained_gen.automata.json.graph import ArrayRule, Item, Member, Node, ObjectRule, Rule
@@ -43,7 +42,6 @@ from constrained_gen.automata.regular.terms import (
     words,
 )
 from constrained_gen.errors import UnsupportedSchema
-from constrained_gen.schema.algebra import scalars
 from constrained_gen.schema.algebra.document import FALSE, Document, Note, Subschema
 from constrained_gen.schema.algebra.shapes import (
     EVERYTHING,
@@ -51,7 +49,6 @@ from constrained_gen.schema.algebra.shapes import (
     Array,
     Atom,
     Demand,
-    Keys,
     Mode,
     Number,
     Object,
@@ -62,6 +59,7 @@ from constrained_gen.schema.algebra.shapes import (
 )
 from constrained_gen.schema.algebra.solver import Solver
 from constrained_gen.schema.specs import JsonSpec
+from constrained_gen.schema.text import is_unicode
 
 _KEY_CLASSES = 24  # combinations of overlapping `patternProperties` that extra keys may have
 _COUNTERS = 4
@@ -89,11 +87,10 @@ def language_with_notes(spec: JsonSpec) -> tuple[Language, list[Note]]:
         raise UnsupportedSchema(
             f"The schema requires over {limits.REQUIRED_DEPTH} levels of nesting. Flatten it."
         )
-    for warning in document.warnings[:5]:
+    for warning in list(document.warnings.values())[:5]:
         warnings.warn(warning, stacklevel=2)
-    refused = document.quote_refusal
-    refusal = partial(document.refuse, refused[0], "x-quote", refused[1]) if refused else None
-    return Language(root, spec.whitespace, lowering.quotes, refusal), document.notes
+    language = Language(root, spec.whitespace, lowering.quotes, document.quote_refusal)
+    return language, list(document.notes)
 
 
 class Lowering:
@@ -150,8 +147,8 @@ class Lowering:
 
     def _refuse(self, wanted: Demand, names: tuple[str, ...], reason: str) -> UnsupportedSchema:
         """Blames the first of these keywords that the value's subschemas have."""
-        places = ((site, name) for name in names for site, _ in wanted if name in site.contents)
-        return self._document.refuse(*next(places, (wanted[0][0], names[0])), reason)
+        blamed = ((site, name) for name in names for site, _ in wanted if name in site.contents)
+        return self._document.refuse(*next(blamed, (wanted[0][0], names[0])), reason)
 
     def _node(self, wanted: Demand, compared: bool) -> Node:
         """`compared`: inside an array of unique items, where strings get fewer spellings."""
@@ -176,10 +173,10 @@ class Lowering:
         if isinstance(shape, Atom):
             return literal(shape.text)
         if isinstance(shape, Number):
-            term = shared(("number", repr(shape)), scalars.number, shape)
+            term = shared(("number", repr(shape)), Number.term, shape)
         else:
             assert isinstance(shape, String)
-            term = scalars.string(shape, compared)
+            term = shape.term(compared)
             if not term.simple and shortest(term) is None and not is_empty(term):
                 term = determinized_string([term]) or term
             if not term.simple and shortest(term) is None and not is_empty(term):
@@ -197,12 +194,12 @@ class Lowering:
         is_untyped = len({shape.kind for shape in options}) == len(EVERYTHING)
         texts = [option for shape, option in others.items() if isinstance(shape, String)]
         kept = _merged(texts if is_untyped else list(others.values()))
-        is_plain = len(rules) == 1 and not (texts or is_untyped or compared)
+        is_only_quote = len(rules) == 1 and not (texts or is_untyped or compared)
         pointer = self._document.pointer(next(iter(quotes.values())), "x-quote")
-        return QuotedValue(rules, tuple(kept), pointer, is_plain)
+        return QuotedValue(rules, tuple(kept), pointer, is_only_quote)
 
     def _quote_rule(self, shape: String, site: Subschema) -> QuoteRule:
-        rule, document = scalars.quote(shape), self._document
+        rule, document = shape.quote_rule(), self._document
         document.note("quote", site, "x-quote", "it is copied from the text given as source=")
         if rule.pattern and (rule.high or 0) > limits.QUOTE_MATCH:
             reason = f"beside a pattern or format, the limit on a length is {limits.QUOTE_MATCH:,}"
@@ -242,7 +239,7 @@ class Lowering:
         allowed = ANY_TEXT
         if shape.names:
             solved = self._solver.solve(shape.names)
-            allowed = alt(*(scalars.text(one) for one in solved if isinstance(one, String)))
+            allowed = alt(*(one.decoded() for one in solved if isinstance(one, String)))
             for site in (one.quote for one in solved if isinstance(one, String) and one.quote):
                 reason = "a key cannot be a quote; use a list of objects that have one as a field"
                 self._document.refuse_quote(site, reason)
@@ -256,8 +253,7 @@ class Lowering:
         full = len(required) >= shape.high
         members = []
         for name in names:
-            data = name.encode(errors="ignore")
-            if data.decode() == name and (allowed is ANY_TEXT or allowed.matches(data)):
+            if is_unicode(name) and (allowed is ANY_TEXT or allowed.matches(name.encode())):
                 if name in required or not full:
                     node = self._node(shape.value(name), compared)
                     members.append(Member(strings.spellings(name), node, name in required))
@@ -301,22 +297,16 @@ class Lowering:
         self, shape: Object, names: tuple[str, ...], allowed: Term, wanted: Demand
     ) -> tuple[list[tuple[Term, Demand]], bool]:
         """Undeclared keys, sorted by the patterns that they match; and whether any key will do."""
-        patterns = join(*((*_own(keys), *keys.exempt_patterns) for keys, _ in shape.blankets))
+        named = join(*((keys.pattern, *keys.exempt_patterns) for keys, _ in shape.blankets))
+        patterns = [pattern for pattern in named if pattern is not None]
 
-        def needs(matched: tuple[str, ...]) -> Demand:
-            return join(
-                *(
-                    value
-                    for keys, value in shape.blankets
-                    if set(_own(keys)) <= set(matched)
-                    and set(keys.exempt_patterns).isdisjoint(matched)
-                )
-            )
+        def needs(matched: tuple[SchemaPattern, ...]) -> Demand:
+            return join(*(value for keys, value in shape.blankets if keys.covers(matched)))
 
         if isinstance(allowed, Words) or (not patterns and NEVER[0] in needs(())):
             return [], True
         undeclared = negate(words(name.encode(errors="ignore") for name in names))
-        classes: list[tuple[tuple[str, ...], Term]] = [((), allowed)]
+        classes: list[tuple[tuple[SchemaPattern, ...], Term]] = [((), allowed)]
         for pattern in patterns:
             narrow, wide = pattern.term(wide=False), pattern.term(wide=True)
             split = [(matched, both(keys, negate(wide))) for matched, keys in classes]
@@ -338,10 +328,6 @@ class Lowering:
         ]
         certain = not patterns or all(self._solver.solve(value) for _, value in kept)
         return kept, allowed is ANY_TEXT and len(kept) == len(found) and certain
-
-
-def _own(keys: Keys) -> tuple[SchemaPattern, ...]:
-    return () if keys.pattern is None else (keys.pattern,)
 
 
 def _merged(options: list[Term | Rule]) -> list[Term | Rule]:

@@ -9,6 +9,7 @@ from typing import Any
 from constrained_gen.errors import UnsupportedSchema
 from constrained_gen.schema.algebra.document import Note
 from constrained_gen.schema.lowering import language_with_notes
+from constrained_gen.schema.pointers import keys_of
 from constrained_gen.schema.specs import JsonSpec
 
 _MOST_REFUSALS = 20
@@ -26,10 +27,8 @@ def report(spec: JsonSpec) -> tuple[list[Note], str | None]:
             language, notes = language_with_notes(replace(spec, schema=json.dumps(schema)))
             language.check_quotes()
         except UnsupportedSchema as error:
-            reason = str(error).removeprefix(
-                f"Cannot enforce {error.keyword!r} at {error.pointer}: "
-            )
-            refused.append(Note("refused", error.pointer or "", reason))
+            heading = f"Cannot enforce {error.keyword!r} at {error.pointer}: "
+            refused.append(Note("refused", error.pointer or "", str(error).removeprefix(heading)))
             if not (error.keyword and error.pointer and _remove(schema, error.pointer)):
                 break
         else:
@@ -39,7 +38,7 @@ def report(spec: JsonSpec) -> tuple[list[Note], str | None]:
 
 
 def _remove(schema: Any, pointer: str) -> bool:
-    *path, last = (part.replace("~1", "/").replace("~0", "~") for part in pointer.split("/")[1:])
+    *path, last = keys_of(pointer)
     for part in path:
         schema = schema[int(part) if isinstance(schema, list) else part]
     found = last in schema

@@ -1,1 +1,1 @@
-"""Schemas as sets of values, rewritten until only unions of plain shapes are left."""
+"""Schemas as sets of values, rewritten until only unions of shapes are left."""

@@ -1,10 +1,11 @@
-"""A schema document: its draft, its references, and where each subschema stands."""
+"""A schema document: its draft, its references, and the keywords of each subschema."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import difflib
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 from referencing import Registry, Specification
@@ -14,6 +15,7 @@ from referencing.jsonschema import DRAFT4, DRAFT6, DRAFT7, DRAFT201909, DRAFT202
 from constrained_gen.automata.regular.dialects import Dialect
 from constrained_gen.automata.regular.patterns import SchemaPattern
 from constrained_gen.errors import UnsupportedSchema
+from constrained_gen.schema.pointers import pointer_to
 
 _DRAFTS: dict[str, tuple[int, Specification[Any]]] = {
     "draft-04": (4, DRAFT4),
@@ -22,7 +24,7 @@ _DRAFTS: dict[str, tuple[int, Specification[Any]]] = {
     "2019-09": (2019, DRAFT201909),
     "2020-12": (2020, DRAFT202012),
 }
-METADATA = frozenset(
+_METADATA = frozenset(
     {"$schema", "$id", "id", "$anchor", "$dynamicAnchor", "$recursiveAnchor", "$vocabulary"}
     | {"$comment", "$defs", "definitions", "title", "description", "default", "examples"}
     | {"example", "deprecated", "readOnly", "writeOnly", "discriminator"}
@@ -43,6 +45,76 @@ _LIFETIMES = {
         (0, 0): "x-number x-spelling x-quote x-string",
     }.items()
     for keyword in keywords.split()
+}
+REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
+DEPENDENCIES = ("dependencies", "dependentRequired", "dependentSchemas")
+# Their value is an object whose keys are the user's names, not keywords.
+BY_NAME = ("properties", "patternProperties", "$defs", "definitions", *DEPENDENCIES)
+_TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def _are_names(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(name, str) for name in value)
+
+
+def _are_types(value: Any) -> bool:
+    return all(name in _TYPES for name in (value if isinstance(value, list) else [value]))
+
+
+def _are_dependencies(value: Any) -> bool:
+    return isinstance(value, dict) and all(
+        isinstance(entry, dict | bool) or _are_names(entry) for entry in value.values()
+    )
+
+
+# Keywords, what their value must be, and the test of that.
+_FORMS: tuple[tuple[str, str, Callable[[Any], bool]], ...] = (
+    ("type", f"one or more of {', '.join(_TYPES)}", _are_types),
+    ("const", "", lambda value: True),
+    ("enum allOf anyOf oneOf prefixItems", "a list", lambda value: isinstance(value, list)),
+    ("minimum maximum", "a number", _is_number),
+    ("exclusiveMinimum exclusiveMaximum", "a number", lambda value: isinstance(value, int | float)),
+    ("multipleOf", "a number above 0", lambda value: _is_number(value) and value > 0),
+    (
+        "minLength maxLength minItems maxItems minContains maxContains minProperties maxProperties",
+        "a whole number from 0 up",
+        lambda value: _is_number(value) and value >= 0 and value == int(value),
+    ),
+    (
+        "x-spelling pattern format $ref $dynamicRef $recursiveRef",
+        "a string",
+        lambda v: isinstance(v, str),
+    ),
+    ("uniqueItems", "true or false", lambda value: isinstance(value, bool)),
+    ("required", "a list of property names, on the object that has them", _are_names),
+    ("properties patternProperties x-string", "an object", lambda value: isinstance(value, dict)),
+    (
+        "dependencies dependentRequired dependentSchemas",
+        "an object of schemas or lists of names",
+        _are_dependencies,
+    ),
+    ("items", "a schema", lambda value: isinstance(value, dict | bool | list)),
+    (
+        "not if then else contains additionalItems unevaluatedItems additionalProperties "
+        "unevaluatedProperties propertyNames x-number",
+        "a schema",
+        lambda value: isinstance(value, dict | bool),
+    ),
+)
+_KEYWORDS = {name: (form, fits) for names, form, fits in _FORMS for name in names.split()}
+
+# Draft 3 and common extensions meant these as constraints, so skipping them would mislead.
+_REFUSED = {
+    "divisibleBy": "use multipleOf",
+    "disallow": "use not",
+    "formatMinimum": "use pattern",
+    "formatMaximum": "use pattern",
+    "formatExclusiveMinimum": "use pattern",
+    "formatExclusiveMaximum": "use pattern",
 }
 
 
@@ -78,6 +150,19 @@ def dialect_of(named: str | None, ascii_classes: bool) -> Dialect:
     return Dialect(named) if named in ("python", "rust") else Dialect.ECMASCRIPT
 
 
+def subschemas(node: Any, keywords: tuple[str, ...]) -> Iterator[dict[str, Any]]:
+    """The schema, and those that are nested in it under these keywords. It follows no reference."""
+    if isinstance(node, list):
+        for one in node:
+            yield from subschemas(one, keywords)
+    elif isinstance(node, dict):
+        yield node
+        for name in keywords:
+            inner = node.get(name)
+            is_by_name = name in BY_NAME and isinstance(inner, dict)
+            yield from subschemas(list(node[name].values()) if is_by_name else inner, keywords)
+
+
 class Document:
     def __init__(
         self,
@@ -88,29 +173,25 @@ class Document:
         now: str = "",
     ):
         """The last three are as in `JsonSpec`."""
-        self.ascii_classes, self.is_typed, self.now = ascii_classes, is_typed, now
+        self._ascii_classes, self.is_typed, self.now = ascii_classes, is_typed, now
         self._roots = {"": root, **documents}
         self._subschemas: dict[int, Subschema] = {}
         self._patterns: dict[tuple[str, str | None], SchemaPattern] = {}
-        self.misspellings: dict[str, str | None] = {}  # unknown keywords, and the closest known
-        # The first keyword to lose values wholesale.
+        self._closest = cache(_closest_keyword)
+        self._typed: dict[str, Subschema] = {}  # those that only name a type, by that type
+        self.notes: dict[Note, None] = {}  # an ordered set
+        self.warnings: dict[tuple[Subschema, str], str] = {}  # one for each keyword
+        # The first keyword that was narrowed so far that it may leave no value, and how.
         self.dropped: tuple[Subschema, str, str] | None = None
         # Kept for the builder to raise, since a stored constraint may have it and must still load.
-        self.quote_refusal: tuple[Subschema, str] | None = None
-        self._warnings: dict[tuple[Subschema, str], str] = {}
-        self._typed: dict[str, Subschema] = {}
-        self._notes: dict[tuple[Any, ...], None] = {}
+        self.quote_refusal: Callable[[], UnsupportedSchema] | None = None
         uri = root.get("$schema", "") if isinstance(root, dict) else ""
-        self.declares_draft = bool(uri)
+        self._declares_draft = bool(uri)
         if not isinstance(uri, str) or "draft-03" in uri:
-            raise UnsupportedSchema(
-                f"Cannot enforce '$schema' at /$schema: {uri!r} is not a draft from 4 to 2020-12.",
-                "$schema",
-                "/$schema",
-            )
+            raise self.refuse(TRUE, "$schema", f"{uri!r} is not a draft from 4 to 2020-12")
         self.draft, self._specification = draft_of(uri)
         # Validators read a misspelt URI as the newest draft, in which `$ref` replaces nothing.
-        self.ref_replaces = self.draft < 2019 and uri.startswith("http://json-schema.org/draft-")
+        self._ref_replaces = self.draft < 2019 and uri.startswith("http://json-schema.org/draft-")
         # The registry has no `retrieve`, so nothing is ever fetched.
         registry: Registry[Any] = Registry().with_resources(
             (uri, self._specification.create_resource(contents))
@@ -124,6 +205,44 @@ class Document:
             base = self._id(root).partition("#")[0]
             self.root.resolver = registry.with_resource(base, resource).resolver(base)
 
+    def keywords(self, subschema: Subschema) -> dict[str, Any]:
+        """The subschema's keywords that constrain values, checked for form."""
+        contents, annotate = subschema.contents, partial(self.note, "annotation", subschema)
+        # Before draft 2019, `$ref` replaces the whole subschema.
+        replaced = "$ref" in contents and self._ref_replaces
+        found: dict[str, Any] = {}
+        for name, value in contents.items():
+            if name in _METADATA:
+                continue
+            if replaced and name != "$ref":
+                annotate(name, f"draft {self.draft} skips it beside $ref")
+                if name == "x-quote" and value:
+                    self.refuse_quote(subschema, "this draft skips it beside $ref; use allOf")
+            elif name == "x-quote":
+                found |= {name: value} if value is True else {}
+                if not isinstance(value, bool):
+                    self.refuse_quote(subschema, f"it must be true or false, not {value!r:.60}")
+            elif name in _KEYWORDS:
+                form, fits = _KEYWORDS[name]
+                if not fits(value):
+                    raise self.refuse(subschema, name, f"it must be {form}, not {value!r:.60}")
+                found[name] = value
+            elif name in _REFUSED:
+                reason = f"it is not in drafts 4 to 2020-12; {_REFUSED[name]}"
+                raise self.refuse(subschema, name, reason)
+            elif name == "nullable" and not self._declares_draft:
+                found[name] = value is True
+            elif (meant := self._closest(name)) and _KEYWORDS[meant][1](value):
+                annotate(name, f"it is no keyword; did you mean {meant!r}?")
+                text = f"is no keyword, so it is not enforced. Did you mean {meant!r}?"
+                self.warn(subschema, name, text)
+            else:
+                annotate(name, "it is not a keyword that constrains values")
+        if subschema is self.root and not found and (unknown := contents.keys() - _METADATA):
+            text = "is no keyword, and the schema has none: it admits any JSON"
+            self.warn(subschema, min(unknown), text)
+        return found
+
     def asserts(self, subschema: Subschema, keyword: str) -> bool:
         """Whether validators of this draft check the keyword. We enforce it even if not."""
         first, last = _LIFETIMES.get(keyword, (4, 2020))
@@ -134,22 +253,21 @@ class Document:
         if subschema.resolver is None:
             return self.invent(contents, subschema)
         if key is not None and not isinstance(contents, dict | bool):
-            raise self.refuse(
-                subschema, keyword, f"its entry {key!r} is {contents!r:.60}, not a schema"
-            )
-        resolver = subschema.resolver
-        if (
-            isinstance(contents, dict)
-            and id(contents) not in self._subschemas
-            and self._id(contents)
-        ):
-            resolver = resolver.in_subresource(self._specification.create_resource(contents))
+            reason = f"its entry {key!r} is {contents!r:.60}, not a schema"
+            raise self.refuse(subschema, keyword, reason)
+        resolver = self.resolver_for(contents, subschema)
         return self._shared(self._subschema(contents, resolver, subschema, keyword))
+
+    def resolver_for(self, contents: Any, parent: Subschema) -> Any:
+        """A nested schema that has an id resolves its references against that id."""
+        if isinstance(contents, dict) and self._id(contents):
+            return parent.resolver.in_subresource(self._specification.create_resource(contents))
+        return parent.resolver
 
     def _shared(self, subschema: Subschema) -> Subschema:
         """One subschema for all that only name a type or the same target, so each compiles once."""
         for _ in range(8):
-            names = subschema.contents.keys() - METADATA if subschema.resolver else set()
+            names = subschema.contents.keys() - _METADATA if subschema.resolver else set()
             value = subschema.contents[next(iter(names))] if len(names) == 1 else None
             if not isinstance(value, str) or not names <= {"type", "$ref"}:
                 break
@@ -159,6 +277,7 @@ class Document:
         return subschema
 
     def invent(self, contents: Any, origin: Subschema) -> Subschema:
+        """A subschema that is not in the document. Its errors point to `origin`."""
         if isinstance(contents, bool):
             return TRUE if contents else FALSE
         return Subschema(contents, None, origin.origin or origin)
@@ -178,41 +297,28 @@ class Document:
         return self._subschema(found.contents, found.resolver, subschema, keyword)
 
     def pattern(self, text: str, named: str | None = None) -> SchemaPattern:
-        pattern = SchemaPattern(text, dialect_of(named, self.ascii_classes))
+        pattern = SchemaPattern(text, dialect_of(named, self._ascii_classes))
         return self._patterns.setdefault((text, named), pattern)
 
     def refuse(self, subschema: Subschema, keyword: str, reason: str) -> UnsupportedSchema:
         pointer = self.pointer(subschema, keyword)
-        return UnsupportedSchema(
-            f"Cannot enforce {keyword!r} at {pointer}: {reason}.", keyword, pointer
-        )
+        message = f"Cannot enforce {keyword!r} at {pointer}: {reason}."
+        return UnsupportedSchema(message, keyword, pointer)
 
     def refuse_quote(self, subschema: Subschema, reason: str) -> None:
-        self.quote_refusal = self.quote_refusal or (subschema, reason)
+        if self.quote_refusal is None:
+            self.quote_refusal = partial(self.refuse, subschema, "x-quote", reason)
 
     def note(self, kind: str, subschema: Subschema, keyword: str, text: str) -> None:
-        self._notes[kind, subschema.origin or subschema, keyword, text] = None
+        self.notes[Note(kind, self.pointer(subschema, keyword), text)] = None
 
     def warn(self, subschema: Subschema, keyword: str, text: str) -> None:
-        self._warnings.setdefault((subschema, keyword), text)
-
-    @property
-    def warnings(self) -> list[str]:
-        found = self._warnings.items()
-        return [
-            f"{key!r} at {self.pointer(subschema, key)} {text}" for (subschema, key), text in found
-        ]
-
-    @property
-    def notes(self) -> list[Note]:
-        return [
-            Note(kind, self.pointer(subschema, key), text)
-            for kind, subschema, key, text in self._notes
-        ]
+        message = f"{keyword!r} at {self.pointer(subschema, keyword)} {text}"
+        self.warnings.setdefault((subschema, keyword), message)
 
     def pointer(self, subschema: Subschema, keyword: str | None = None) -> str:
         base = self._pointers.get(id((subschema.origin or subschema).contents), "")
-        return base if keyword is None else f"{base}/{_escape(keyword)}"
+        return base if keyword is None else base + pointer_to(keyword)
 
     @cached_property
     def uses_unevaluated(self) -> bool:
@@ -248,10 +354,13 @@ class Document:
             pointer, node = pending.pop()
             if isinstance(node, dict):
                 yield pointer, node
-                pending += ((f"{pointer}/{_escape(key)}", value) for key, value in node.items())
+                pending += ((pointer + pointer_to(key), value) for key, value in node.items())
             elif isinstance(node, list):
                 pending += ((f"{pointer}/{index}", value) for index, value in enumerate(node))
 
 
-def _escape(key: str) -> str:
-    return key.replace("~", "~0").replace("/", "~1")
+def _closest_keyword(name: str) -> str | None:
+    """The keyword of which an unknown name looks like a misspelling."""
+    known = {keyword.lower(): keyword for keyword in _KEYWORDS if keyword.isalpha()}
+    close = difflib.get_close_matches(name.lower().replace("_", ""), known, n=1, cutoff=0.87)
+    return known[close[0]] if close and not name.startswith(("x-", "$", "_")) else None

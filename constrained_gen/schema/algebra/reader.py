@@ -13,7 +13,8 @@ from constrained_gen.automata.regular.dialects import Dialect
 from constrained_gen.automata.regular.numbers import Range
 from constrained_gen.automata.regular.patterns import PatternError, SchemaPattern, parse
 from constrained_gen.automata.regular.terms import Term
-from constrained_gen.schema.algebra import shapes, syntax
+from constrained_gen.errors import UnsupportedSchema
+from constrained_gen.schema.algebra import shapes
 from constrained_gen.schema.algebra.document import Document, Subschema
 from constrained_gen.schema.algebra.shapes import EVERYTHING, Demand, Keys, Mode, Shape
 
@@ -27,7 +28,7 @@ class Reader:
         expand: Callable[[Subschema, Mode], list[Shape]],
     ):
         self.document, self.subschema, self.mode, self.expand = document, subschema, mode, expand
-        self.keywords = syntax.keywords(document, subschema)
+        self.keywords = document.keywords(subschema)
         if mode is not Mode.MATCH:
             # A keyword from another draft is enforced, but nothing may count on its failing.
             self.keywords = {
@@ -46,6 +47,12 @@ class Reader:
     def demand(self, name: str, key: str | None = None) -> Demand:
         return shapes.demand(self.child(name, key), self.mode)
 
+    def refuse(self, name: str, reason: str) -> UnsupportedSchema:
+        return self.document.refuse(self.subschema, name, reason)
+
+    def invent(self, schema: Any) -> Subschema:
+        return self.document.invent(schema, self.subschema)
+
     def narrowed(self, name: str, text: str) -> None:
         if self.mode is not Mode.UPPER_BOUND:
             self.document.note("narrowed", self.subschema, name, text)
@@ -61,7 +68,7 @@ class Reader:
         met = [] if too_many else shapes.meet(first, second)
         if too_many or len(met) > limits.ALTERNATIVES:
             reason = f"it multiplies out to more than {limits.ALTERNATIVES:,} alternatives"
-            raise self.document.refuse(self.subschema, name, reason)
+            raise self.refuse(name, reason)
         return met
 
     def choose(self, *ways: Demand) -> list[Shape]:
@@ -76,9 +83,8 @@ class Reader:
             met = list(EVERYTHING)
             for subschema, mode in way:
                 later = shapes.deferred(EVERYTHING, (((subschema, mode),),))
-                met = shapes.meet(
-                    met, later if mode is Mode.NEGATED else self.expand(subschema, mode)
-                )
+                values = later if mode is Mode.NEGATED else self.expand(subschema, mode)
+                met = shapes.meet(met, values)
             found += met
         return found
 
@@ -102,29 +108,29 @@ class Reader:
         else:
             schema = {"type": "object", "required": list(value), "maxProperties": len(value)}
             schema["properties"] = {name: {"const": item} for name, item in value.items()}
-        return self.document.invent(schema, self.subschema)
+        return self.invent(schema)
 
     def size(self, suffix: str) -> dict[str, Any]:
         low = int(self.keywords.get(f"min{suffix}", 0))
         if low > limits.SHORTEST_OUTPUT:
             reason = f"the limit on the shortest output is {limits.SHORTEST_OUTPUT:,} bytes"
-            raise self.document.refuse(self.subschema, f"min{suffix}", reason)
+            raise self.refuse(f"min{suffix}", reason)
         high = self.keywords.get(f"max{suffix}")
         return {"low": low, "high": math.inf if high is None else int(high)}
 
     def bounds(self) -> Iterator[Range]:
         """One half-open range per keyword. In draft 4, `exclusive*` is a flag on the bound."""
-        for name, flip in (("Minimum", False), ("Maximum", True)):
-            plain, strict = self.keywords.get(name.lower()), self.keywords.get(f"exclusive{name}")
+        for name in ("Minimum", "Maximum"):
+            bound, strict = self.keywords.get(name.lower()), self.keywords.get(f"exclusive{name}")
             # Later drafts read the flag as the number 1, so there nothing may count on it.
             flag = strict is True and (self.mode is Mode.MATCH or self.document.draft == 4)
-            for value, is_open in ((plain, flag), (strict, True)):
-                if value is not None and not isinstance(value, bool):
-                    yield (
-                        Range(high=value, high_open=is_open)
-                        if flip
-                        else Range(value, low_open=is_open)
-                    )
+            for value, is_open in ((bound, flag), (strict, True)):
+                if value is None or isinstance(value, bool):
+                    continue
+                if name == "Minimum":
+                    yield Range(low=value, low_open=is_open)
+                else:
+                    yield Range(high=value, high_open=is_open)
 
     def spellings(self) -> tuple[Term, ...]:
         pattern = self.keywords.get("x-spelling")
@@ -138,31 +144,26 @@ class Reader:
                 yield _python_string(self.keywords["x-string"], self.document.now)
             except (ValueError, TypeError, KeyError, OverflowError):
                 reason = "it is for the schemas of Python types; use format or pattern"
-                raise self.document.refuse(self.subschema, "x-string", reason) from None
+                raise self.refuse("x-string", reason) from None
         name = self.keywords.get("format")
         if name in formats.KNOWN:
             if name in formats.NARROWED:
                 self.narrowed("format", formats.NARROWED[name])
             yield formats.format_term(name, wide)
         elif name is not None:
-            self.document.note(
-                "annotation", self.subschema, "format", f"{name!r} is not a known format"
-            )
+            text = f"{name!r} is not a known format"
+            self.document.note("annotation", self.subschema, "format", text)
 
     def items(self) -> tuple[list[Subschema], Subschema | None]:
         """The subschemas of the first items, and that of the others."""
         tuple_form = isinstance(self.keywords.get("items"), list)
         first, others = ("items", "additionalItems") if tuple_form else ("prefixItems", "items")
         if tuple_form and "prefixItems" in self.keywords:
-            raise self.document.refuse(
-                self.subschema, "items", "beside prefixItems it is one schema"
-            )
+            raise self.refuse("items", "beside prefixItems it is one schema")
         prefix = self.children(first)
         rest = self.child(others) if others in self.keywords else None
         if prefix and rest is not None and not self.document.asserts(self.subschema, first):
-            raise self.document.refuse(
-                self.subschema, first, "in this draft, use a list in items, and additionalItems"
-            )
+            raise self.refuse(first, "in this draft, use a list in items, and additionalItems")
         return prefix, rest
 
     def key_patterns(self) -> tuple[SchemaPattern, ...]:
@@ -181,16 +182,12 @@ class Reader:
 
     def dependencies(self, name: str) -> Iterator[tuple[Demand, Demand, Subschema]]:
         """Per key: that it is absent, that it is present, and what its presence needs."""
-
-        def invent(schema: Any) -> Subschema:
-            return self.document.invent(schema, self.subschema)
-
         for key, value in self.keywords.get(name, {}).items():
-            yield (
-                shapes.demand(invent({"properties": {key: False}}), Mode.MATCH),
-                shapes.demand(invent({"required": [key]}), Mode.MATCH),
-                invent({"required": value}) if isinstance(value, list) else self.child(name, key),
-            )
+            absent = shapes.demand(self.invent({"properties": {key: False}}), Mode.MATCH)
+            present = shapes.demand(self.invent({"required": [key]}), Mode.MATCH)
+            is_list = isinstance(value, list)
+            needed = self.invent({"required": value}) if is_list else self.child(name, key)
+            yield absent, present, needed
 
     def _pattern(self, name: str, pattern: str, wide: bool) -> Term:
         named = self.subschema.contents.get("x-dialect") if name == "pattern" else None
@@ -203,9 +200,7 @@ class Reader:
         try:
             return parsed.term(wide)
         except PatternError as error:
-            raise self.document.refuse(
-                self.subschema, name, f"in {pattern!r:.80}, {error}"
-            ) from None
+            raise self.refuse(name, f"in {pattern!r:.80}, {error}") from None
 
 
 def _python_string(rule: dict[str, Any], now: str) -> Term:

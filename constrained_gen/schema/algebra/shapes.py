@@ -6,17 +6,35 @@ not expanded yet. It is a `Demand`, a list of subschemas, and that keeps recursi
 
 from __future__ import annotations
 
+import json
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from decimal import Decimal
 from enum import Enum
 from itertools import chain
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
-from constrained_gen.automata.regular.numbers import Range
+from constrained_gen import limits
+from constrained_gen.automata.regular import numbers, shortest, strings
+from constrained_gen.automata.regular.multiples import Divisors, Multiple
 from constrained_gen.automata.regular.patterns import SchemaPattern
-from constrained_gen.automata.regular.terms import Term
+from constrained_gen.automata.regular.substrings import QuoteRule
+from constrained_gen.automata.regular.terms import (
+    ANY_CHAR,
+    ANY_TEXT,
+    NOTHING,
+    Chars,
+    Not,
+    Repeat,
+    Term,
+    alt,
+    both,
+    repeat,
+    words,
+)
 from constrained_gen.schema.algebra.document import FALSE, TRUE, Subschema
+from constrained_gen.schema.text import is_unicode
 
 T = TypeVar("T")
 
@@ -58,7 +76,7 @@ class Shape:
     kind: ClassVar[str]
 
     def meet(self, other: Any) -> Shape | None:
-        """The values in both, which are of one kind; None if there are plainly none."""
+        """The values in both, which are of one kind; None if there are clearly none."""
         raise NotImplementedError
 
 
@@ -78,10 +96,10 @@ class Atom(Shape):
 class Number(Shape):
     kind = "number"
 
-    span: Range = field(default_factory=Range)
+    span: numbers.Range = field(default_factory=numbers.Range)
     whole: bool | None = None  # False: must not be an integer
-    steps: tuple[float, ...] = ()
-    misses: tuple[float, ...] = ()
+    steps: tuple[float, ...] = ()  # it is a multiple of each
+    misses: tuple[float, ...] = ()  # and of none of these
     values: tuple[float, ...] | None = None
     spellings: tuple[Term, ...] = ()
     in_floats: bool = False  # whether pydantic checks the steps too, as floats
@@ -100,6 +118,55 @@ class Number(Shape):
             join(self.spellings, other.spellings),
             self.in_floats or other.in_floats,
         )
+
+    def is_empty(self) -> bool:
+        """True only if it is proven, for values however they are spelt."""
+        if self.values is not None:
+            return not self._fitting_values()
+        span = self.span
+        near = [math.ceil(span.low), math.ceil(span.low) + 1] if abs(span.low) != math.inf else []
+        return span.empty or bool(self.whole and near and not any(map(span.holds, near)))
+
+    def term(self) -> Term:
+        if self.values is not None:
+            return words(text for value in self._fitting_values() for text in self._texts(value))
+        steps = tuple(step for step in self.steps if step != 1)
+        whole = self.whole or (self.whole is None and 1 in self.steps)
+        misses = (*self.misses, 1) if self.whole is False else self.misses
+        if whole:
+            term = numbers.integers(self.span)
+        elif self.span == numbers.Range():
+            term = numbers.any_number()
+        else:
+            term = alt(numbers.integers(self.span), numbers.decimals(self.span))
+        term = both(term, *self.spellings)
+        if 1 in self.steps and 1 in misses:
+            return NOTHING
+        if not (steps or misses) or term is NOTHING:
+            return term
+        divisors = Divisors(self.span, (*steps, 1) if whole else steps, misses, self.in_floats)
+        return Multiple(term, divisors)
+
+    def _fitting_values(self) -> list[float]:
+        divisors = Divisors(self.span, self.steps, self.misses, self.in_floats)
+        return [
+            value
+            for value in self.values or ()
+            if self.span.holds(value)
+            and self.whole in (None, value == int(value))
+            and divisors.holds(value)
+        ]
+
+    def _texts(self, value: float) -> list[bytes]:
+        """As the schema has it, and with no exponent. A small fraction also as 1e-3 and 1e-03."""
+        if isinstance(value, int) or (self.whole and value.is_integer()):
+            return [b"%d" % value]
+        exact = Decimal(repr(value))
+        texts = [json.dumps(value), f"{value:.0f}" if value.is_integer() else f"{exact:f}"]
+        if 0 < abs(value) < 0.01:
+            mantissa, exponent = f"{exact:e}".split("e-")
+            texts += [f"{mantissa}e-{exponent}", f"{mantissa}e-{exponent:0>2}"]
+        return [text.encode() for text in texts]
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,7 +187,7 @@ class String(Sized):
 
     terms: tuple[Term, ...] = ()
     values: tuple[str, ...] | None = None
-    quote: Subschema | None = None  # the one that asks for a stretch of the source
+    quote: Subschema | None = None  # the one that asks for a substring of the source
 
     def meet(self, other: String) -> Shape | None:
         common, values = self._common(other), _shared(self.values, other.values)
@@ -128,6 +195,57 @@ class String(Sized):
             return None
         terms, quote = join(self.terms, other.terms), self.quote or other.quote
         return String(terms=terms, values=values, quote=quote, **common)
+
+    def is_empty(self) -> bool:
+        """True only if it is proven."""
+        if self.values is not None:
+            return not self._fitting_values()
+        return self.low > self.high or (bool(self.terms) and shortest.is_empty(self.decoded()))
+
+    def decoded(self) -> Term:
+        """The string's characters, before JSON escapes them."""
+        if self.values is not None:
+            return words(value.encode() for value in self._fitting_values())
+        terms = [term for term in self.terms if term is not ANY_TEXT]
+        run = terms[0] if len(terms) == 1 else None
+        if isinstance(run, Repeat) and isinstance(run.parts[0], Chars):
+            # A run of one class takes the lengths itself, and an intersection is far slower.
+            highs = [high for high in (run.high, self._longest) if high is not None]
+            return repeat(run.parts[0], max(run.low, self.low), min(highs, default=None))
+        if self.low or self.high < math.inf or all(isinstance(term, Not) for term in terms):
+            terms.insert(0, repeat(ANY_CHAR, self.low, self._longest))
+        return both(*terms)
+
+    def term(self, compared: bool) -> Term:
+        """Its JSON texts. One that is `compared` with others gets fewer spellings."""
+        if self.values is not None:
+            return strings.one_of(self._fitting_values())
+        if self.terms or compared:
+            return strings.quoted(self.decoded())
+        return strings.any_spelling(self.low, self._longest)
+
+    def quote_rule(self) -> QuoteRule:
+        if self.values is not None:
+            return QuoteRule(values=tuple(self._fitting_values()))
+        high = None if self.high == math.inf else int(self.high)
+        if not self.terms:
+            return QuoteRule(self.low, high)
+        pattern = strings.quoted(replace(self, low=0, high=math.inf).decoded()).after(ord('"'))
+        usual = max(limits.USUAL_QUOTE_MATCH, self.low)
+        return QuoteRule(self.low, usual if high is None else high, pattern)
+
+    @property
+    def _longest(self) -> int | None:
+        return None if self.high == math.inf else int(min(self.high, limits.REPEAT))
+
+    def _fitting_values(self) -> list[str]:
+        return [
+            value
+            for value in self.values or ()
+            if is_unicode(value)
+            and self.low <= len(value) <= self.high
+            and all(term.matches(value.encode()) for term in self.terms)
+        ]
 
 
 class Count(NamedTuple):
@@ -180,6 +298,11 @@ class Keys(NamedTuple):
             return False
         return self.pattern is None or self.pattern.finds(name, wide)
 
+    def covers(self, matched: tuple[SchemaPattern, ...]) -> bool:
+        """Whether it holds for the undeclared keys that match just these patterns."""
+        is_exempt = any(pattern in matched for pattern in self.exempt_patterns)
+        return not is_exempt and (self.pattern is None or self.pattern in matched)
+
 
 @dataclass(frozen=True, eq=False)
 class Object(Sized):
@@ -187,11 +310,11 @@ class Object(Sized):
 
     properties: Mapping[str, Demand] = field(default_factory=dict)
     required: tuple[str, ...] = ()
-    blankets: tuple[tuple[Keys, Demand], ...] = ()  # hold for every such key
-    witnesses: tuple[tuple[Keys, Demand], ...] = ()  # hold for at least one
+    blankets: tuple[tuple[Keys, Demand], ...] = ()  # each holds for every such key
+    witnesses: tuple[tuple[Keys, Demand], ...] = ()  # each holds for at least one such key
     undeclared: tuple[tuple[Keys, Demand], ...] = ()  # all hold for one key that it does not name
-    names: Demand = ()
-    unevaluated: Keys | None = field(default_factory=Keys)  # None: no key is
+    names: Demand = ()  # of `propertyNames`
+    unevaluated: Keys | None = field(default_factory=Keys)  # None: every key is evaluated
 
     def value(self, name: str, certain: bool = False) -> Demand:
         """What a key's value must meet; with `certain`, in every regex dialect."""

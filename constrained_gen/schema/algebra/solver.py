@@ -1,4 +1,4 @@
-"""From a demand to shapes with nothing pending."""
+"""From the subschemas that one value must meet to its shapes, with every choice settled."""
 
 from __future__ import annotations
 
@@ -7,10 +7,8 @@ from dataclasses import replace
 from functools import partial
 
 from constrained_gen import limits
-from constrained_gen.schema.algebra import scalars
-from constrained_gen.schema.algebra.document import FALSE, TRUE, Document, Subschema
-from constrained_gen.schema.algebra.matching import matching, with_unevaluated
-from constrained_gen.schema.algebra.negation import negated
+from constrained_gen.schema.algebra.document import DEPENDENCIES, FALSE, TRUE, Document, Subschema
+from constrained_gen.schema.algebra.keywords import failing, matching
 from constrained_gen.schema.algebra.reader import Reader
 from constrained_gen.schema.algebra.shapes import (
     EVERYTHING,
@@ -28,7 +26,7 @@ from constrained_gen.schema.algebra.shapes import (
 
 _WAYS = 64  # shapes kept for one value while choices are settled; more would slow every mask
 _SPARE_WAYS = 256  # for the objects of a whole schema that need more
-_CHOOSING = ("oneOf", "not", "if", "dependencies", "dependentRequired", "dependentSchemas", "$ref")
+_CHOOSING = ("oneOf", "not", "if", *DEPENDENCIES, "$ref")
 _ROUNDS = 2000
 _PROOF_DEPTH = 4
 
@@ -55,17 +53,7 @@ class Solver:
             # A reference that loops without entering a value adds nothing.
             self._expanded[subschema, mode] = list(EVERYTHING) if mode is Mode.UPPER_BOUND else []
             reader = Reader(self.document, subschema, mode, self.expand)
-            if mode is Mode.NEGATED:
-                shapes = negated(reader)
-            else:
-                shapes = list(EVERYTHING)
-                for name, values in matching(reader):
-                    shapes = reader.meet(shapes, values, name)
-                shapes = with_unevaluated(reader, shapes)
-                kinds = {shape.kind for shape in shapes} if "x-quote" in reader.keywords else ()
-                if kinds and "string" not in kinds:
-                    reason = "only a string can be a quote; put it on the strings inside"
-                    self.document.refuse_quote(subschema, reason)
+            shapes = failing(reader) if mode is Mode.NEGATED else matching(reader)
             if reader.keywords.get("nullable") and "type" not in reader.keywords:
                 # OpenAPI's usual way to add null to a reference.
                 shapes = [shape for shape in shapes if shape.kind != "null"]
@@ -84,9 +72,7 @@ class Solver:
             if mode is Mode.NEGATED:
                 if (subschema, Mode.MATCH) in wanted or (subschema, Mode.UPPER_BOUND) in wanted:
                     return []
-                shapes = [
-                    part for shape in shapes for part in self._without(shape, subschema, proof)
-                ]
+                shapes = [part for one in shapes for part in self._without(one, subschema, proof)]
         return shapes
 
     def _meet(self, shapes: list[Shape], subschema: Subschema, mode: Mode) -> list[Shape]:
@@ -99,23 +85,17 @@ class Solver:
     def _spend(self, steps: int, subschema: Subschema) -> None:
         self._work += steps
         if self._work > limits.SOLVER_STEPS:
-            name = (
-                next(iter(subschema.contents), "allOf")
-                if isinstance(subschema.contents, dict)
-                else "allOf"
-            )
+            names = subschema.contents if isinstance(subschema.contents, dict) else ()
             reason = "the schema combines too many alternatives; simplify its allOf, oneOf and not"
-            raise self.document.refuse(subschema, name, reason)
+            raise self.document.refuse(subschema, next(iter(names), "allOf"), reason)
 
     def _without(self, shape: Shape, subschema: Subschema, proof: bool) -> list[Shape]:
         """The part of `shape` that fails `subschema`: most often all of it, with no split."""
         if proof and isinstance(shape, Array | Object):
             return [shape]  # a proof may only widen, and these splits can narrow
-        return (
-            [shape]
-            if self._avoids(shape, subschema)
-            else self._meet([shape], subschema, Mode.NEGATED)
-        )
+        if self._avoids(shape, subschema):
+            return [shape]
+        return self._meet([shape], subschema, Mode.NEGATED)
 
     def _avoids(self, shape: Shape, subschema: Subschema) -> bool:
         """Whether no value of the shape can match `subschema`."""
@@ -201,7 +181,7 @@ class Solver:
     def _is_empty(self, shape: Shape, depth: int) -> bool:
         """Whether the shape provably has no value, looking `depth` levels down."""
         if isinstance(shape, Number | String):
-            return scalars.is_empty(shape)
+            return shape.is_empty()
         if isinstance(shape, Array | Object) and shape.low > shape.high:
             return True
         inner: list[Demand] = []

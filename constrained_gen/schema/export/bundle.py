@@ -8,17 +8,14 @@ from collections import Counter
 from typing import Any
 
 from constrained_gen.automata.regular.ecmascript import with_all_letters
-from constrained_gen.schema.algebra import syntax
-from constrained_gen.schema.algebra.document import Document, Subschema, draft_of
+from constrained_gen.schema.algebra.document import DEPENDENCIES, REFERENCES, Document, Subschema
 from constrained_gen.schema.python import portable_schema_of
 from constrained_gen.schema.specs import JsonSpec
 
 Schema = dict[str, Any]
 
 NOTES = ("title", "description")
-_REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
-_DEPENDENCIES = ("dependencies", "dependentRequired", "dependentSchemas")
-_BY_KEY = ("properties", "patternProperties", *_DEPENDENCIES)
+_BY_KEY = ("properties", "patternProperties", *DEPENDENCIES)
 _NESTED = {
     *("allOf", "anyOf", "oneOf", "not", "if", "then", "else", "propertyNames", "contains"),
     *("items", "prefixItems", "additionalItems", "unevaluatedItems"),
@@ -38,10 +35,9 @@ class Bundle:
             root = json.loads(json.dumps(portable))  # so that no two subschemas are one object
         self.has_quotes = False
         self._document = Document(root, json.loads(spec.documents))
-        self._draft = draft_of(root.get("$schema", "") if isinstance(root, dict) else "")[1]
         subschema = self._document.root
         # pydantic gives a recursive model as a bare reference, and OpenAI wants the object.
-        if isinstance(root, dict) and syntax.keywords(self._document, subschema).keys() == {"$ref"}:
+        if isinstance(root, dict) and self._document.keywords(subschema).keys() == {"$ref"}:
             subschema = self._document.follow(subschema, "$ref")
         self._uris = {subschema: "#"}
         self._targets: list[tuple[str, Subschema]] = []
@@ -58,8 +54,8 @@ class Bundle:
             return subschema.contents
         found: Schema = {}
         references = []
-        for key, value in syntax.keywords(self._document, subschema).items():
-            if key in _REFERENCES:
+        for key, value in self._document.keywords(subschema).items():
+            if key in REFERENCES:
                 references.append({"$ref": self._uri(subschema, key)})
             elif key in _BY_KEY:
                 found[key] = {name: self._child(subschema, one) for name, one in value.items()}
@@ -90,10 +86,7 @@ class Bundle:
             return [self._child(parent, one) for one in value]
         if not isinstance(value, dict):
             return value
-        resolver = parent.resolver
-        if isinstance(value.get("id" if self._document.draft == 4 else "$id"), str):
-            resolver = resolver.in_subresource(self._draft.create_resource(value))
-        return self._convert(Subschema(value, resolver))
+        return self._convert(Subschema(value, self._document.resolver_for(value, parent)))
 
     def _uri(self, subschema: Subschema, keyword: str) -> str:
         target = self._document.follow(subschema, keyword)
@@ -140,7 +133,7 @@ def _modern(node: Schema) -> Schema:
         flag = f"exclusive{bound.title()}"
         if isinstance(node.get(flag), bool) and node.pop(flag) and bound in node:
             node[flag] = node.pop(bound)
-    for name, need in [pair for key in _DEPENDENCIES for pair in node.pop(key, {}).items()]:
+    for name, need in [pair for key in DEPENDENCIES for pair in node.pop(key, {}).items()]:
         key = "dependentRequired" if isinstance(need, list) else "dependentSchemas"
         if node.setdefault(key, {}).setdefault(name, need) != need:
             node.setdefault("allOf", []).append({key: {name: need}})
