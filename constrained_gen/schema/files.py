@@ -14,7 +14,11 @@ from constrained_gen.errors import UnsupportedSchema
 
 
 class _JsonLikeLoader(yaml.SafeLoader):  # type: ignore[misc]
-    """YAML 1.2's core types. In 1.1, `no` is false, `1e3` is text and dates are not strings."""
+    """Reads only JSON's types, so `no`, a date and a postcode such as `01234` stay strings.
+
+    A YAML 1.2 loader would make a number of the last, and stored batch jobs hold a digest of the
+    schema as it is read here.
+    """
 
     yaml_implicit_resolvers: dict[str | None, list[Any]] = {}  # noqa: RUF012
 

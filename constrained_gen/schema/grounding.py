@@ -29,7 +29,7 @@ Path = tuple[str, ...]
 
 
 def path_of(leaf: Leaf) -> Path:
-    """Without the places in arrays, so that it names a field."""
+    """Without the indexes of arrays, so that it names a field."""
     return tuple(key for key in keys_of(leaf.pointer) if not key.isdecimal())
 
 
@@ -89,7 +89,7 @@ class Evidence:
         return conversions.stretch(value, self.source) if is_phrase else None
 
     def overlap(self, one: str, other: str) -> bool:
-        """Whether two claims must be to the same place."""
+        """Whether two claims must be to the same part of the source."""
         short, long = sorted((one, other), key=len)
         return short in long and self.source.count(short) <= 1
 

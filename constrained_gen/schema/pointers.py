@@ -44,7 +44,7 @@ def leaves(data: bytes) -> Iterator[Leaf]:
 
 
 def edited(data: bytes, edits: Mapping[Leaf | str, str | None]) -> bytes:
-    """With other JSON in the place of those leaves. None takes one out, with its key.
+    """With those leaves replaced by other JSON. None takes one out, with its key.
 
     A string is a key to add to the outermost object.
     """

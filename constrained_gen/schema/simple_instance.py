@@ -1,4 +1,4 @@
-"""A short instance of a schema so plain that it is sure to compile.
+"""A short instance of a schema so simple that it is sure to compile.
 
 Most tools have one, and this is much quicker than working out its language.
 """
@@ -20,7 +20,7 @@ _SCALARS = {"string": "", "integer": 0, "number": 0, "boolean": True, "null": No
 _DEEPEST = 12
 
 
-class _NotPlain(Exception):
+class _NotSimple(Exception):
     pass
 
 
@@ -29,7 +29,7 @@ def plain_output(spec: JsonSpec) -> bytes | None:
     separators = (", ", ": ") if spec.whitespace == "single_line" else (",", ":")
     try:
         return json.dumps(_instance(json.loads(spec.schema), 0), separators=separators).encode()
-    except _NotPlain:
+    except _NotSimple:
         return None
 
 
@@ -64,4 +64,4 @@ def _are_words(values: Any) -> bool:
 
 def _require(condition: bool) -> None:
     if not condition:
-        raise _NotPlain
+        raise _NotSimple

@@ -14,8 +14,11 @@ from typing import Any
 
 from constrained_gen import limits
 from constrained_gen.errors import UnsupportedSchema
-from constrained_gen.schema import files, python
+from constrained_gen.schema import files
+from constrained_gen.schema.python.narrowing import Narrowing, narrow_text
+from constrained_gen.schema.python.structure import generate
 from constrained_gen.schema.specs import JsonSpec
+from constrained_gen.schema.validation import TypeValidator
 
 _WHITESPACE = ("flexible", "single_line", "compact")
 _KEY_ORDERS = ("required", "declared", "any")
@@ -59,7 +62,9 @@ def _load(source: Any) -> tuple[Any, Any]:
             "tokenizer)."
         )
     elif not isinstance(source, Mapping):
-        return python.schema_of(source), source
+        schema = generate(source, Narrowing, narrow_text)
+        TypeValidator(source)  # to refuse now what it cannot read
+        return schema, source
     if not isinstance(source, Mapping | bool):
         raise TypeError(
             f"A schema is a dict, JSON text, a path or a type, not {type(source).__name__}. "

@@ -1,4 +1,4 @@
-"""The kinds of constraint, as plain picklable descriptions that engines compile."""
+"""The kinds of constraint, as picklable descriptions that engines compile."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from constrained_gen.automata.regular.charsets import Ranges
-from constrained_gen.schema import validation
+from constrained_gen.schema.validation import JsonSchemaValidator, TypeValidator
 
 
 @dataclass(frozen=True)
@@ -56,8 +56,8 @@ class JsonSpec:
     @cached_property
     def _validate(self) -> Callable[[str], Any]:
         if self.python_type is None:
-            return validation.SchemaValidator(self.schema, self.documents, self.ascii_classes).value
-        return validation.TypeValidator(self.python_type).value
+            return JsonSchemaValidator(self.schema, self.documents, self.ascii_classes).value
+        return TypeValidator(self.python_type).value
 
     def __getstate__(self) -> dict[str, Any]:
         """Without the validator, which does not pickle."""

@@ -11,7 +11,7 @@ def is_unicode(text: str) -> bool:
 
 
 def distinct_options(options: Iterable[str], caller: str, hint: str) -> list[str]:
-    """Plain strings, each once. `hint` is for whoever passes something else."""
+    """The options as `str`s, each once. `hint` ends the error for one that is no string."""
     if isinstance(options, str) or not isinstance(options, Iterable):
         found = "one string" if isinstance(options, str) else f"{options!r:.60}"
         raise TypeError(f"{caller}() takes a list of strings, not {found}.")

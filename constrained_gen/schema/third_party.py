@@ -8,7 +8,7 @@ from typing import Any
 from constrained_gen.automata.regular import charsets
 from constrained_gen.errors import UnsupportedSchema
 from constrained_gen.schema import sources
-from constrained_gen.schema.lmfe_schemas import json_spec_of
+from constrained_gen.schema.algebra.document import DEPENDENCIES, NARROWABLE, subschemas
 from constrained_gen.schema.specs import (
     Automaton,
     ChoiceSpec,
@@ -23,10 +23,15 @@ from constrained_gen.schema.specs import (
 )
 
 _WHITESPACE = {None: "flexible", "": "compact"}
+# Under these, a narrower subschema can make the whole wider, or leave it with no value.
+_ENTANGLING = {
+    *("allOf", "oneOf", "not", "if", "contains", "minProperties", "patternProperties"),
+    *("unevaluatedProperties", *DEPENDENCIES),
+}
 
 
 def foreign_spec(source: Any) -> Spec | None:
-    """None for anything that is from neither library. One that made an object is loaded already."""
+    """None for an object of neither library. A library that made one is in `sys.modules`."""
     dsl, lmfe = sys.modules.get("outlines.types.dsl"), sys.modules.get("lmformatenforcer")
     if dsl and isinstance(source, dsl.Term):
         return _of_term(source, dsl)
@@ -80,7 +85,7 @@ def _part(parser: Any, lmfe: Any) -> Part:
         parts = tuple(_part(inner, lmfe) for inner in parser.parsers)
         return Combination(parts, in_sequence=kind is lmfe.SequenceParser)
     if kind is lmfe.JsonSchemaParser and not parser.last_non_whitespace_character:
-        return json_spec_of(parser)
+        return _json_spec(parser)
     return OpaqueParser(parser)
 
 
@@ -104,3 +109,64 @@ def _automaton(fsm: Any, start: int) -> Automaton:
         for state in numbers
     )
     return Automaton(tuple(edges), frozenset(numbers[state] for state in fsm.finals))
+
+
+def _json_spec(parser: Any) -> JsonSpec:
+    """The schema inside a `JsonSchemaParser`, with the limits that the parser adds to it."""
+    config = parser.config
+    schema = _as_json(parser.context.model_class)
+    nodes = list(subschemas(schema, NARROWABLE))
+    if not any(map(_is_entangled, nodes)):
+        for node in nodes:
+            _narrow(node, config.max_json_array_length)
+    if config.force_json_field_order:
+        for node in nodes:
+            _required_first(node)
+    # Its limit on a run of whitespace is 12 by default; a lower one rules out indentation.
+    spaces = config.max_consecutive_whitespaces
+    whitespace = "flexible" if spaces >= 12 else "single_line" if spaces else "compact"
+    key_order = "declared" if config.force_json_field_order else "any"
+    return sources.json_spec(schema, whitespace, key_order)
+
+
+def _as_json(value: Any) -> Any:
+    """A copy as JSON. The parser keeps the schema only as its own pydantic objects."""
+    if isinstance(value, list):
+        return [_as_json(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _as_json(item) for key, item in value.items()}
+    if not hasattr(value, "model_fields_set"):
+        return getattr(value, "value", value)  # numeric bounds are wrapped
+    fields = type(value).model_fields
+    given = {
+        fields[name].alias or name: getattr(value, name)
+        for name in fields
+        if name in value.model_fields_set and name != "extras"
+    }
+    known = {key: item for key, item in given.items() if item is not None}
+    schema = getattr(value, "extras", {}) | known
+    # It keeps `false` and `{}` alike as None. After `prefixItems`, only the first is safe.
+    if "items" in given and "prefixItems" in schema:
+        schema.setdefault("items", False)
+    return _as_json(schema)
+
+
+def _is_entangled(schema: dict[str, Any]) -> bool:
+    shaped = schema.keys() & {"properties", "required", "items", "minItems"}
+    merged = shaped and schema.keys() & {"anyOf", "$ref", "enum", "const"}
+    return bool(merged or schema.keys() & _ENTANGLING)
+
+
+def _narrow(schema: dict[str, Any], most_items: int) -> None:
+    """As the parser does: it writes only declared keys, and ends arrays at a default length."""
+    properties = schema.get("properties")
+    if properties and set(schema.get("required", ())) <= set(properties):
+        schema["additionalProperties"] = False
+    if schema.get("type") == "array" and most_items > schema.get("minItems", 0):
+        schema.setdefault("maxItems", most_items)
+
+
+def _required_first(schema: dict[str, Any]) -> None:
+    if properties := schema.get("properties"):
+        first = {key: properties[key] for key in schema.get("required", ()) if key in properties}
+        schema["properties"] = first | properties

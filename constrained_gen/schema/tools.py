@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import inspect
 import json
+import re
+import textwrap
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import cached_property, partial
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, get_type_hints
 
 import pydantic
+from pydantic.fields import FieldInfo
 
 from constrained_gen import limits
-from constrained_gen.errors import ConstraintError, UnsupportedSchema
-from constrained_gen.schema.signatures import keywords_for, model_of, read_docstring
+from constrained_gen.errors import ConstraintError, UnsupportedSchema, first_line
 from constrained_gen.schema.sources import json_spec
 from constrained_gen.schema.specs import JsonSpec
 from constrained_gen.schema.text import is_unicode
@@ -24,6 +27,11 @@ from constrained_gen.schema.text import is_unicode
 _SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")
 _KEYS = {"type", "name", "title", "description", "strict", *_SCHEMA_KEYS}
 _COMBINING = {"$ref", "allOf", "anyOf", "oneOf", "if", "dependentSchemas", "dependencies"}
+# In a docstring: the section on the arguments, and one entry of it.
+_ARGUMENTS = re.compile(
+    r"^( *)(?:Args|Arguments|Parameters|Attributes): *\n((?:\1 +\S.*\n?| *\n)+)", re.MULTILINE
+)
+_ENTRY = re.compile(r"(\w+) *(?:\([^:]*\))? *:(.*)", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -39,7 +47,7 @@ class Tool:
         if not callable(self.source):
             return self.arguments.value(text)
         found = self._typed.value(text)
-        return found if isinstance(self.source, type) else keywords_for(self.source, found)
+        return found if isinstance(self.source, type) else _keywords_for(self.source, found)
 
     def listing(self) -> dict[str, Any]:
         """The tool as chat templates take it."""
@@ -50,7 +58,7 @@ class Tool:
                 schema |= schema["$defs"][schema.pop("$ref").rpartition("/")[2]]
             schema = {k: v for k, v in schema.items() if k not in ("title", "description")}
             properties = schema.get("properties", {})
-            description, described = read_docstring(description, properties)
+            description, described = _read_docstring(description, properties)
             for name, text in described.items():
                 properties[name] = {"description": text} | properties[name]
         else:
@@ -60,7 +68,7 @@ class Tool:
 
     @cached_property
     def _typed(self) -> JsonSpec:
-        kind = self.source if isinstance(self.source, type) else model_of(self.source)
+        kind = self.source if isinstance(self.source, type) else _model_of(self.source)
         return replace(self.arguments, python_type=kind)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -105,7 +113,7 @@ def _read(source: Any, index: int, spec: Callable[[Any], JsonSpec]) -> Tool:
             "a pydantic model, or a dict with a name and parameters."
         )
     with blaming(name):
-        arguments = spec(source if is_model else model_of(source))
+        arguments = spec(source if is_model else _model_of(source))
         schema = _as_object(json.loads(arguments.schema))
     arguments = replace(arguments, schema=json.dumps(schema), python_type=None)
     return Tool(name, arguments, inspect.cleandoc(source.__doc__ or ""), source)
@@ -166,3 +174,58 @@ def _closed(schema: dict[str, Any]) -> dict[str, Any]:
     if any(not isinstance(key, str) or key not in declared for key in required):
         return schema
     return {**schema, "additionalProperties": schema.get("additionalProperties", False)}
+
+
+def _model_of(function: Callable[..., Any]) -> type[pydantic.BaseModel]:
+    """A model with a field for each of the function's parameters."""
+    name, members = function.__name__, {}
+    try:
+        parameters = inspect.signature(function).parameters.values()
+        # The return type plays no part, and may name what only a type checker imports.
+        typed = {one.name: one.annotation for one in parameters if one.annotation is not one.empty}
+        namespace = getattr(inspect.unwrap(function), "__globals__", {})
+        holder = SimpleNamespace(__annotations__=typed)
+        hints = get_type_hints(holder, namespace, include_extras=True)
+    except (NameError, TypeError, ValueError) as error:
+        raise TypeError(
+            f"Tool {name!r}: its types cannot be read ({error}). Define them at the top level of "
+            "the function's module."
+        ) from None
+    for index, one in enumerate(parameters):
+        if one.kind not in (one.POSITIONAL_OR_KEYWORD, one.KEYWORD_ONLY):
+            raise TypeError(f"Tool {name!r}: {one} cannot be passed by name. Use named parameters.")
+        if one.name not in hints:
+            raise TypeError(f"Tool {name!r}: the parameter {one.name} has no type. Annotate it.")
+        default = ... if one.default is one.empty else one.default
+        members[f"field_{index}"] = hints[one.name], default
+    # Fields go by alias, since pydantic reserves names that a parameter may have.
+    aliases = {key: one.name for key, one in zip(members, parameters, strict=True)}
+    config = pydantic.ConfigDict(alias_generator=lambda key: aliases.get(key, key))
+    try:
+        return pydantic.create_model(name, __config__=config, **members)  # type: ignore[call-overload,no-any-return]
+    except pydantic.PydanticUserError as error:
+        cause = first_line(error)
+        raise UnsupportedSchema(f"A parameter's type has no JSON schema: {cause}") from error
+
+
+def _keywords_for(function: Callable[..., Any], found: pydantic.BaseModel) -> dict[str, Any]:
+    """The arguments that were given, and the defaults that are a `Field`, which need pydantic."""
+    parameters = inspect.signature(function).parameters.values()
+    return {
+        one.name: getattr(found, key)
+        for key, one in zip(type(found).model_fields, parameters, strict=True)
+        if key in found.model_fields_set or isinstance(one.default, FieldInfo)
+    }
+
+
+def _read_docstring(docstring: str, names: Collection[str]) -> tuple[str, dict[str, str]]:
+    """A Google-style docstring without its section on `names`, and their descriptions."""
+    if re.match(r"Args: *\n\S", docstring):  # `cleandoc` has taken the indentation of such a one
+        docstring = docstring.replace("\n", "\n  ")
+    found = _ARGUMENTS.search(docstring)
+    if found is None:
+        return docstring, {}
+    entries = map(_ENTRY.fullmatch, re.split(r"\n(?=\S)", textwrap.dedent(found[2]).strip()))
+    described = {one[1]: " ".join(one[2].split()) for one in entries if one and one[1] in names}
+    rest = (docstring[: found.start()].strip(), docstring[found.end() :].strip("\n"))
+    return ("\n\n".join(filter(None, rest)) if described else docstring), described

@@ -6,12 +6,14 @@ import json
 import re
 import warnings
 from collections.abc import Iterator
+from enum import Enum
 from fractions import Fraction
 from functools import cache, cached_property, partial
 from typing import Any
 
 import pydantic
 import regex
+from pydantic_core import SchemaValidator, core_schema
 from referencing import Registry
 from referencing.exceptions import Unresolvable
 
@@ -19,21 +21,25 @@ from constrained_gen.automata.regular import formats
 from constrained_gen.automata.regular.dialects import Dialect
 from constrained_gen.automata.regular.patterns import PatternError, SchemaPattern
 from constrained_gen.errors import ConstraintError
-from constrained_gen.schema.algebra.document import dialect_of, draft_of
-from constrained_gen.schema.python.members import validator_of
+from constrained_gen.schema.algebra.document import BY_NAME, dialect_of, draft_of
+from constrained_gen.schema.python.keys import is_pure_member, refusal
 
-_BY_NAME = {"properties", "patternProperties", "$defs", "definitions"}
-_BY_NAME |= {"dependencies", "dependentSchemas", "dependentRequired"}
 # From references that loop, and from what is malformed in a part that the grammar had no need of.
 _UNREADABLE = (
     *(RecursionError, Unresolvable, AttributeError, TypeError, ArithmeticError),
     *(re.error, regex.error, TimeoutError),
 )
+# The keys of a core schema that hold values, not schemas.
+_DATA = ("metadata", "default", "serialization", "config", "expected", "members")
+# Otherwise a class is validated by its own validator, whatever the schema says.
+_CAN_REBUILD = "_use_prebuilt" in (SchemaValidator.__text_signature__ or "")
 
 
 class TypeValidator:
+    """pydantic's validator. Raises `UnsupportedSchema` for a type that it cannot read from JSON."""
+
     def __init__(self, python_type: Any):
-        self._adapter = validator_of(pydantic.TypeAdapter(python_type))
+        self._adapter = _reading_members(pydantic.TypeAdapter(python_type))
 
     def value(self, text: str) -> Any:
         try:
@@ -44,7 +50,64 @@ class TypeValidator:
             raise ConstraintError(f"A validator raised {error!r} on the output.") from error
 
 
-class SchemaValidator:
+def _reading_members(adapter: pydantic.TypeAdapter[Any]) -> Any:
+    """The adapter, or a validator that also reads a `Literal` of a pure Enum's member from JSON.
+
+    pydantic's schema lists the member's value, but its validator takes only the member itself.
+    """
+    found: list[Enum] = []
+    classes: list[Any] = []
+
+    def rewritten(node: Any, is_key: bool = False) -> Any:
+        if isinstance(node, list | tuple):
+            return type(node)(rewritten(one, is_key) for one in node)
+        if not isinstance(node, dict):
+            return node
+        if not isinstance(kind := node.get("type"), str):  # fields, or a union's choices
+            return {name: rewritten(one, is_key) for name, one in node.items()}
+        before = len(found)
+        copy = {
+            name: one if name in _DATA else rewritten(one, is_key or name == "keys_schema")
+            for name, one in node.items()
+        }
+        if kind == "tagged-union":
+            tags = [tag for tag in copy["choices"] if is_pure_member(tag)]
+            copy["choices"] = {tag.value: copy["choices"][tag] for tag in tags} | copy["choices"]
+        elif kind == "literal" and any(map(is_pure_member, node["expected"])):
+            found.extend(filter(is_pure_member, node["expected"]))
+            read, ref = partial(_member, node["expected"], is_key), copy.pop("ref", None)
+            return core_schema.no_info_before_validator_function(read, copy, ref=ref)
+        elif kind in ("model", "dataclass") and len(found) > before:
+            classes.append(node)
+        return copy
+
+    schema = rewritten(adapter.core_schema)
+    if not found:
+        return adapter
+    remedy = f"make {type(found[0]).__name__} a subclass of str or int as well"
+    for node in classes:
+        if node.get("custom_init"):
+            owner = node["cls"].__name__
+            reason = f"{owner} has its own __init__, which takes no {found[0]} from JSON"
+            raise refusal("Literal", f"{reason}; {remedy}")
+        if not _CAN_REBUILD and "__pydantic_validator__" in vars(node["cls"]):
+            reason = f"this pydantic does not read {found[0]} from JSON inside a model"
+            raise refusal("Literal", f"{reason}; upgrade it to 2.13, or {remedy}")
+    options: dict[str, Any] = {"_use_prebuilt": False} if _CAN_REBUILD else {}
+    return SchemaValidator(schema, **options)
+
+
+def _member(expected: list[Any], is_key: bool, given: Any) -> Any:
+    """A value that the `Literal` lists itself stays as it is."""
+    for one in sorted(expected, key=is_pure_member):
+        value = one.value if is_pure_member(one) else one
+        is_same = value == given and isinstance(value, bool) == isinstance(given, bool)
+        if is_same or (is_key and is_pure_member(one) and json.dumps(value) == given):
+            return one
+    return given
+
+
+class JsonSchemaValidator:
     """jsonschema, taught to read a schema as we do. Where it still cannot, a warning says so."""
 
     def __init__(self, schema: str, documents: str, ascii_classes: bool):
@@ -87,7 +150,7 @@ class SchemaValidator:
             return node
         found: dict[str, Any] = {}
         for key, value in node.items():
-            if key in _BY_NAME and isinstance(value, dict):
+            if key in BY_NAME and isinstance(value, dict):
                 kind = self._key_pattern if key == "patternProperties" else str
                 found[key] = {kind(name): self._prepared(one) for name, one in value.items()}
             elif key == "pattern" and isinstance(value, str):

@@ -7,7 +7,9 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from constrained_gen.schema.export.bundle import NOTES, Bundle, Schema, types
+from constrained_gen.schema.algebra.document import NARROWABLE, subschemas
+from constrained_gen.schema.export import NOTES, Bundle, types
+from constrained_gen.schema.python.keys import Schema
 from constrained_gen.schema.specs import JsonSpec
 
 _DATA = ("const", "enum", "required", "dependentRequired")
@@ -124,31 +126,19 @@ def closed(spec: JsonSpec) -> JsonSpec:
 
     That only narrows a schema whose parts do not bear on each other. Any other stays as it is.
     """
-    is_simple = spec.python_type is None
-
-    def close(node: Schema) -> Schema:
-        nonlocal is_simple
+    if spec.python_type is not None or spec.documents != "{}":
+        return spec
+    schema = json.loads(spec.schema)
+    for node in subschemas(schema, (*NARROWABLE, "patternProperties")):
         declared, required = node.get("properties"), node.get("required", [])
-        is_simple &= not node.keys() & _COMBINING
+        if node.keys() & _COMBINING:
+            return spec
         if isinstance(declared, dict) and declared and isinstance(required, list):
-            is_simple &= not node.keys() & {"anyOf", "$ref"}
+            if node.keys() & {"anyOf", "$ref"}:
+                return spec
             if {*map(str, required)} <= declared.keys() and not node.keys() & _OTHER_KEYS:
-                return node | {"additionalProperties": False}
-        return node
-
-    def walk(node: Any) -> Any:
-        if not isinstance(node, dict):
-            return list(map(walk, node)) if isinstance(node, list) else node
-        found = dict(node)
-        for key, value in node.items():
-            if key in (*_BY_NAME, "definitions") and isinstance(value, dict):
-                found[key] = {name: walk(one) for name, one in value.items()}
-            elif key in ("items", "prefixItems", "anyOf", "additionalProperties"):
-                found[key] = walk(value)
-        return close(found)
-
-    schema = json.dumps(walk(json.loads(spec.schema)))
-    return replace(spec, schema=schema) if is_simple and spec.documents == "{}" else spec
+                node["additionalProperties"] = False
+    return replace(spec, schema=json.dumps(schema))
 
 
 def _children(node: Schema, key: str) -> list[Any]:

@@ -19,7 +19,7 @@ import constrained_gen as cg
 from benchmarks.harness.judge import fault
 from benchmarks.harness.walks import STRATEGIES, Walker
 from constrained_gen.automata.regular import charsets, dialects
-from constrained_gen.schema.python import members
+from constrained_gen.schema import validation
 from tests.chat.templates import CALLING, templated
 from tests.chat.test_tool_formats import reply
 
@@ -363,7 +363,7 @@ class Home(BaseModel):
     ],
 )
 def test_a_literal_of_a_plain_enum_gives_the_member(tokenizer, python_type, text, value):
-    if python_type is Home and not members._CAN_REBUILD:
+    if python_type is Home and not validation._CAN_REBUILD:
         with pytest.raises(cg.UnsupportedSchema, match="upgrade it"):
             cg.json_schema(python_type, tokenizer)
     else:
@@ -373,7 +373,7 @@ def test_a_literal_of_a_plain_enum_gives_the_member(tokenizer, python_type, text
 def test_and_so_does_a_tools_argument(tokenizer):
     def feed(kind: Literal[Kind.CAT]): ...
 
-    if not members._CAN_REBUILD:
+    if not validation._CAN_REBUILD:
         pytest.skip("needs a newer pydantic")
     constraint = cg.tool_call([feed], tokenizer, format="json", tool_choice="required")
     (call,) = constraint.parse('{"name": "feed", "arguments": {"kind": "cat"}}')

@@ -7,6 +7,7 @@ import pytest
 
 import constrained_gen as cg
 from constrained_gen.cli.main import main
+from constrained_gen.schema.sources import json_spec
 from tests import toys
 
 
@@ -166,6 +167,30 @@ def test_a_syntax_error_names_its_line(tmp_path, capsys, name, text):
     (tmp_path / name).write_text(text)
     assert main(["check", str(tmp_path / name)]) == 1
     assert "line 3" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        (
+            "[no, 2024-01-02, 01234, 1_000, 0x1F, .inf, =]",
+            ["no", "2024-01-02", "01234", "1_000", "0x1F", ".inf", "="],
+        ),
+        ("[1e3, .5e3, -2, True, ~]", [1000.0, 500.0, -2, True, None]),
+        ("{1: a, true: b}", {"1": "a", "true": "b"}),
+        ("[&x {a: 1, b: 2}, {<<: *x, b: 3}]", [{"a": 1, "b": 2}, {"a": 1, "b": 3}]),
+    ],
+)
+def test_yaml_has_only_the_types_of_json(tmp_path, text, value):
+    (tmp_path / "a.yaml").write_text(f"const: {text}")
+    assert json_spec(tmp_path / "a.yaml").schema == json.dumps({"const": value})
+
+
+def test_yaml_aliases_cannot_multiply_a_schema_past_its_limit(tmp_path):
+    levels = [f"a{n + 1}: &a{n + 1} [{', '.join([f'*a{n}'] * 10)}]" for n in range(12)]
+    (tmp_path / "a.yaml").write_text("\n".join(["a0: &a0 [x]", *levels]))
+    with pytest.raises(cg.UnsupportedSchema, match="over the limit"):
+        json_spec(tmp_path / "a.yaml")
 
 
 def test_check_lists_every_finding_with_its_pointer(tmp_path, capsys):

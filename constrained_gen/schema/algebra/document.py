@@ -50,6 +50,11 @@ REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
 DEPENDENCIES = ("dependencies", "dependentRequired", "dependentSchemas")
 # Their value is an object whose keys are the user's names, not keywords.
 BY_NAME = ("properties", "patternProperties", "$defs", "definitions", *DEPENDENCIES)
+# Keywords of subschemas that can be narrowed without widening the schema that holds them.
+NARROWABLE = (
+    *("$defs", "definitions", "anyOf", "items", "prefixItems"),
+    *("properties", "additionalProperties"),
+)
 _TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
 
 

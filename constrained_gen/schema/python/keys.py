@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Mapping
+from enum import Enum
 from typing import Any, NamedTuple
 
 from constrained_gen.errors import UnsupportedSchema
@@ -20,7 +21,7 @@ class Lookup(NamedTuple):
     """Where pydantic looks for one field."""
 
     name: str
-    key: str  # the one that we write: the first path that is a plain key
+    key: str  # the one that we write: the first path that is a single key
     before: list[str]  # the first steps of the paths that it tries before that
     after: list[str]  # and of those that it tries if that is absent
 
@@ -29,17 +30,23 @@ def refusal(name: str, reason: str) -> UnsupportedSchema:
     return UnsupportedSchema(f"Cannot enforce this {name}: {reason}.", name)
 
 
-def paths(alias: Any) -> list[list[Any]]:
+def is_pure_member(value: Any) -> bool:
+    """Whether it is a member of an Enum that is not also a `str` or an `int`."""
+    return isinstance(value, Enum) and not isinstance(value, str | int)
+
+
+def alias_paths(alias: Any) -> list[list[Any]]:
     """Core schemas give a key, a path, or a list of paths."""
     if isinstance(alias, str):
         return [[alias]]
     return list(alias) if isinstance(alias[0], list) else [alias]
 
 
-def lookup(name: str, field: Mapping[str, Any], config: Mapping[str, Any]) -> Lookup | None:
+def lookup_of(name: str, field: Mapping[str, Any], config: Mapping[str, Any]) -> Lookup | None:
     """None if every path leads into a nested value."""
     alias = field.get("validation_alias")
-    tried = paths(alias) if alias is not None and config.get("validate_by_alias", True) else []
+    by_alias = alias is not None and config.get("validate_by_alias", True)
+    tried = alias_paths(alias) if by_alias else []
     if not tried or config.get("validate_by_name"):
         tried.append([name])
     at = next((index for index, path in enumerate(tried) if len(path) == 1), None)
@@ -68,14 +75,18 @@ def require_tag(union: Schema, tried: list[str], definitions: Schema) -> None:
     """
     needs = []
     for branch in union["anyOf"]:
-        keys = set(_written_keys(branch, tried[0], definitions)) or {tried[-1]}
+        classes = list(_classes(branch, definitions, frozenset()))
+        fields = (pair for one in classes for pair in one[FIELD_KEYS])
+        keys = {key for name, key in fields if name == tried[0]} or {tried[-1]}
         if len(keys) > 1:
             reason = f"a nested union reads {tried[0]!r} both by name and by alias; use one"
             raise refusal("discriminator", reason)
         (key,) = keys
         earlier = tried[: tried.index(key)] if key in tried else []
         # Another field's key may be the name that pydantic tries first.
-        taken = [one for one in earlier if any(_declares(branch, one, definitions))]
+        members = (member for one in classes for member in one["properties"].items())
+        declared = {name for name, value in members if value is not False}
+        taken = [one for one in earlier if one in declared]
         absent = {"properties": dict.fromkeys(taken, False)} if taken else {}
         needs.append({"required": [key], **absent})
     if all(need == needs[0] for need in needs):
@@ -95,16 +106,6 @@ def _classes(node: Schema, definitions: Schema, seen: frozenset[str]) -> Iterato
         yield from _classes(branch, definitions, seen)
 
 
-def _written_keys(branch: Schema, name: str, definitions: Schema) -> Iterator[str]:
-    for node in _classes(branch, definitions, frozenset()):
-        yield from (key for field, key in node[FIELD_KEYS] if field == name)
-
-
-def _declares(branch: Schema, key: str, definitions: Schema) -> Iterator[bool]:
-    for node in _classes(branch, definitions, frozenset()):
-        yield node["properties"].get(key, False) is not False
-
-
 def as_key(schema: Schema, definitions: Schema) -> Schema:
     """The strings from which pydantic reads a dict's key of this type."""
     if schema.get("type") in ("integer", "number") and not schema.keys() & {"enum", "const"}:
@@ -116,13 +117,11 @@ def as_key(schema: Schema, definitions: Schema) -> Schema:
         return {"enum": [one if isinstance(one, str) else json.dumps(one) for one in values]}
     if "$ref" in schema:
         target = definitions[schema["$ref"].rpartition("/")[2]]
-        if NUMBER_ENUM in target:
-            return as_key(target, definitions)
         rules = {key: value for key, value in schema.items() if key != "$ref"}
         found = as_key(target, definitions)
-        return {"allOf": [found, rules]} if rules else found
+        return {"allOf": [found, rules]} if rules and NUMBER_ENUM not in target else found
     if "anyOf" in schema:
         return {**schema, "anyOf": [as_key(branch, definitions) for branch in schema["anyOf"]]}
     if schema.get("type") == "boolean" and not schema.keys() & {"enum", "const"}:
         return {"enum": ["true", "false"]}
-    return schema  # pydantic reads no key as a Literal or a plain Enum of another type
+    return schema  # pydantic reads no key as a Literal or a pure Enum of another type

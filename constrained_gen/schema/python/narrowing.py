@@ -16,14 +16,14 @@ from pydantic import TypeAdapter
 
 from constrained_gen.automata.regular.addresses import URL_LENGTH
 from constrained_gen.errors import UnsupportedSchema
-from constrained_gen.schema.python import members, patterns
-from constrained_gen.schema.python.keys import NUMBER_ENUM, Schema, refusal
+from constrained_gen.schema.python import patterns
+from constrained_gen.schema.python.keys import NUMBER_ENUM, Schema, is_pure_member, refusal
 from constrained_gen.schema.python.structure import (
     BOUNDS,
     Structure,
     bounded_number,
-    generate,
     merged,
+    string_of,
     with_pattern,
 )
 
@@ -47,13 +47,8 @@ _UNENFORCEABLE = {
 _UNHASHABLE = {"list", "dict", "set", "deque", "typed-dict", "counter", "ordered-dict", "any"}
 
 
-def schema_of(python_type: Any) -> Schema:
-    schema = generate(python_type, Narrowing, narrow_text)
-    members.validator_of(TypeAdapter(python_type))  # to refuse now what it cannot read
-    return schema
-
-
 def narrow_text(node: Schema) -> None:
+    """Replace one of pydantic's own formats or encodings by a pattern."""
     name, encoding = node.get("format"), node.pop(ENCODING, None)
     decoded = node.pop(_DECODED, {})
     if name in ("base64", "base64url"):
@@ -130,7 +125,7 @@ class Narrowing(Structure):
     def literal_schema(self, schema: Any) -> Schema:
         _refuse_odd_values(schema["expected"])
         found = super().literal_schema(schema)
-        is_read = all(map(members.is_plain_member, schema["expected"]))
+        is_read = all(map(is_pure_member, schema["expected"]))
         return found | {NUMBER_ENUM: True} if is_read else found
 
     def enum_schema(self, schema: Any) -> Schema:
@@ -162,8 +157,9 @@ class Narrowing(Structure):
         number["x-spelling"] = self.decimal_spelling(schema, min(digits or 15, 15))
         if "multipleOf" in number:
             return number
-        text = {**number, "x-spelling": self.decimal_spelling(schema, digits or 28)}
-        return {"anyOf": [number, _spelt(number if number.keys() & BOUNDS.values() else text)]}
+        longer = {**number, "x-spelling": self.decimal_spelling(schema, digits or 28)}
+        text = number if number.keys() & BOUNDS.values() else longer
+        return {"anyOf": [number, {"type": "string", "x-number": text}]}
 
     def decimal_spelling(self, schema: Any, digits: int) -> str:
         most, places = schema.get("max_digits"), schema.get("decimal_places")
@@ -182,7 +178,7 @@ class Narrowing(Structure):
         return {"anyOf": [number, {"type": "string", "format": "fraction"}]}
 
     def complex_schema(self, schema: Any) -> Schema:
-        return _string(patterns.COMPLEX)
+        return string_of(patterns.COMPLEX)
 
     def date_schema(self, schema: Any) -> Schema:
         return self.bounded({"type": "string", "format": "date"}, schema)
@@ -203,7 +199,7 @@ class Narrowing(Structure):
 
     def timedelta_schema(self, schema: Any) -> Schema:
         _refuse_bounds(schema, "timedelta")
-        return _string(patterns.TIMEDELTA)
+        return string_of(patterns.TIMEDELTA)
 
     def url_schema(self, schema: Any) -> Schema:
         # It may gain a slash, a zero in an IPv6 address, and its defaults.
@@ -227,12 +223,11 @@ class Narrowing(Structure):
     def uuid_schema(self, schema: Any) -> Schema:
         if schema.get("version") is None:
             return super().uuid_schema(schema)
-        return _string(patterns.uuid(schema["version"]))
+        return string_of(patterns.uuid(schema["version"]))
 
     def json_schema(self, schema: Any) -> Schema:
-        raise UnsupportedSchema(
-            "Cannot enforce pydantic's Json type. Use the type inside it.", "Json"
-        )
+        message = "Cannot enforce pydantic's Json type. Use the type inside it."
+        raise UnsupportedSchema(message, "Json")
 
     def dict_schema(self, schema: Any) -> Schema:
         keys = schema.get("keys_schema", {})
@@ -241,17 +236,14 @@ class Narrowing(Structure):
         return super().dict_schema(schema)
 
     def set_schema(self, schema: Any) -> Schema:
-        return self._of_hashable(super().set_schema(schema), schema)
-
-    def frozenset_schema(self, schema: Any) -> Schema:
-        return self._of_hashable(super().frozenset_schema(schema), schema)
-
-    def _of_hashable(self, found: Schema, schema: Any) -> Schema:
+        found = super().set_schema(schema)
         if not found.get("items"):
             return found | {"items": dict(_SCALAR)}
         if not self._is_hashable(schema["items_schema"], set()):
             raise refusal("set", "its items cannot be hashed; use tuples or frozen models")
         return found
+
+    frozenset_schema = set_schema
 
     def _is_hashable(self, schema: Any, seen: set[str]) -> bool:
         kind = schema["type"]
@@ -294,31 +286,20 @@ def _function(schema: Any) -> Any:
 
 def _refuse_odd_values(values: list[Any]) -> None:
     for value in values:
-        plain = value.value if isinstance(value, Enum) else value
-        if not isinstance(plain, str | int | float | list | dict | None):
+        written = value.value if isinstance(value, Enum) else value
+        if not isinstance(written, str | int | float | list | dict | None):
             raise refusal("Enum or Literal", f"pydantic does not read {value!r} from JSON")
-
-
-def _string(pattern: str) -> Schema:
-    return with_pattern({"type": "string"}, pattern)
-
-
-def _spelt(number: Schema) -> Schema:
-    return {"type": "string", "x-number": number}
 
 
 def _zoned(schema: Any, name: str) -> Schema:
     zone = schema.get("tz_constraint")
-    return (
-        {"type": "string", "format": name}
-        if zone == "aware"
-        else _string(patterns.clock(name, zone))
-    )
+    if zone == "aware":
+        return {"type": "string", "format": name}
+    return string_of(patterns.clock(name, zone))
 
 
 def _refuse_bounds(schema: Any, name: str) -> None:
     for key in BOUNDS:
         if schema.get(key) is not None:
-            raise UnsupportedSchema(
-                f"Cannot enforce {key!r} on a {name}. Check it in a validator instead.", key
-            )
+            message = f"Cannot enforce {key!r} on a {name}. Check it in a validator instead."
+            raise UnsupportedSchema(message, key)

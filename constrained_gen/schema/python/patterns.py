@@ -23,9 +23,8 @@ COMPLEX = f"-?{_REAL}(j|[+-]{_REAL}j)?"
 # These many digits stay inside what pydantic reads. Only the last unit may have a fraction.
 _TIME = r"T((#H)?(#M)?[0-9]{1,8}~S|(#H)?#~M|#~H)"
 _DAYS = "(#Y)?(#M)?(#W)?#~D|(#Y)?(#M)?#~W|(#Y)?#~M|#~Y"
-TIMEDELTA = f"-?P({_DAYS}|(#Y)?(#M)?(#W)?(#D)?{_TIME})".replace("#", "[0-9]{1,6}").replace(
-    "~", r"(\.[0-9]{1,6})?"
-)
+_DURATION = f"-?P({_DAYS}|(#Y)?(#M)?(#W)?(#D)?{_TIME})"
+TIMEDELTA = _DURATION.replace("#", "[0-9]{1,6}").replace("~", r"(\.[0-9]{1,6})?")
 
 _V4_PREFIX = "(/(3[0-2]|[12]?[0-9]))?"
 _V6_PREFIX = "(/(12[0-8]|1[01][0-9]|[1-9]?[0-9]))?"
@@ -57,9 +56,8 @@ def base64(name: str, low: int, high: int | None, is_text: bool) -> str:
     digits = string.ascii_uppercase + string.ascii_lowercase + string.digits + extra
 
     def without(bits: int) -> str:
-        return (
-            "[" + re.escape("".join(d for value, d in enumerate(digits) if not value & bits)) + "]"
-        )
+        kept = "".join(digit for value, digit in enumerate(digits) if not value & bits)
+        return f"[{re.escape(kept)}]"
 
     first, second, third = (without(bit * is_text) for bit in (32, 8, 2))
     three = f"{first}{second}{third}{without(0)}"
@@ -130,9 +128,8 @@ def decimal(digits: int, places: int | None, fixed: bool) -> str:
 
 
 def uuid(version: int) -> str:
-    return "H{8}-H{4}-VH{3}-[89abAB]H{3}-H{12}".replace("H", "[0-9a-fA-F]").replace(
-        "V", str(version)
-    )
+    template = "H{8}-H{4}-VH{3}-[89abAB]H{3}-H{12}"
+    return template.replace("H", "[0-9a-fA-F]").replace("V", str(version))
 
 
 def url_within(length: int) -> list[dict[str, Any]]:

@@ -22,10 +22,11 @@ from constrained_gen.schema.python import keys
 from constrained_gen.schema.python.keys import FIELD_KEYS, NUMBER_ENUM, Schema, refusal
 
 BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
+_NUMERIC = {**BOUNDS, "multiple_of": "multipleOf"}
 # Left on a schema until the definitions that it may name are known.
 _KEY_TYPE, _TAG, _RESERVED = "x-keys", "x-tag", "x-reserved"
 _CLASSES = ("model", "dataclass", "typed-dict")
-# Rust's regexes have them, and Python would read them as plain characters.
+# Rust's regexes have them, and Python would read them as literal characters.
 _SET_OPERATION = re.compile(r"(?<!\\)\[(\\.|[^\]\\])*?(&&|--|~~|\[)")
 
 
@@ -129,7 +130,7 @@ class Structure(GenerateJsonSchema):
         found = {"anyOf": super().tagged_union_schema(schema | {"discriminator": ""})["oneOf"]}
         if callable(tag := schema["discriminator"]):
             return found
-        tried = [path[0] for path in keys.paths(tag) if len(path) == 1]
+        tried = [path[0] for path in keys.alias_paths(tag) if len(path) == 1]
         if not tried:
             raise refusal("discriminator", f"{tag} is no plain key")
         return found | {_TAG: tried}
@@ -157,37 +158,35 @@ class Structure(GenerateJsonSchema):
 
     def _fields(self, fields: Schema, describe: Callable[[Any], Schema]) -> Schema:
         """pydantic describes the fields under the keys that we choose, without their aliases."""
-        lookups = {name: keys.lookup(name, field, self.config) for name, field in fields.items()}
-        places: dict[str, str] = {}  # field names, by a key that is padded if two fields share it
+        lookups = {name: keys.lookup_of(name, field, self.config) for name, field in fields.items()}
+        names: dict[str, str] = {}  # field names, by a key that is padded if two fields share it
         for name, lookup in lookups.items():
-            place = lookup.key if lookup else name
-            while place in places:
-                place += "\0"
-            places[place] = name
-        bare = {place: dict(fields[name]) for place, name in places.items()}
+            padded = lookup.key if lookup else name
+            while padded in names:
+                padded += "\0"
+            names[padded] = name
+        bare = {padded: dict(fields[name]) for padded, name in names.items()}
         for field in bare.values():
             field.pop("validation_alias", None)
         found = describe(bare)
         described, needed = found.get("properties", {}), set(found.get("required", ()))
         properties: Schema = {}
         required: list[str] = []
-        for place, name in places.items():
+        for padded, name in names.items():
             field, lookup = fields[name], lookups[name]
-            if place not in described:
+            if padded not in described:
                 if field.get("required", True) and field["schema"]["type"] != "default":
                     raise refusal("SkipJsonSchema", f"{name!r} is required; give it a default")
             elif lookup is None:
                 alias = field["validation_alias"]
-                raise refusal(
-                    "AliasPath", f"{alias} is no plain key; use a nested model or an alias"
-                )
+                reason = f"{alias} is no plain key; use a nested model or an alias"
+                raise refusal("AliasPath", reason)
             else:
-                key, value = lookup.key, described.pop(place)
-                properties[key] = (
-                    {"allOf": [properties[key], value]} if key in properties else value
-                )
-                required += [key] * (place in needed)
-                needed.discard(place)
+                key, value = lookup.key, described.pop(padded)
+                is_shared = key in properties
+                properties[key] = {"allOf": [properties[key], value]} if is_shared else value
+                required += [key] * (padded in needed)
+                needed.discard(padded)
         found["properties"] = properties | described  # `json_schema_extra` may have added some
         found["required"] = list(dict.fromkeys([*required, *sorted(needed)]))
         read = [lookup for lookup in lookups.values() if lookup]
@@ -195,7 +194,7 @@ class Structure(GenerateJsonSchema):
         if not found["required"]:
             del found["required"]
         aliases = (field.get("validation_alias") or name for name, field in fields.items())
-        heads = (path[0] for alias in aliases for path in keys.paths(alias))
+        heads = (path[0] for alias in aliases for path in keys.alias_paths(alias))
         # A field's own name too: as an undeclared key, it would replace the field's value.
         found[_RESERVED] = [*fields, *heads]
         found[FIELD_KEYS] = [[lookup.name, lookup.key] for lookup in read]
@@ -213,10 +212,14 @@ def with_pattern(schema: Schema, pattern: str) -> Schema:
     return merged(schema, {"pattern": f"^(?:{pattern})$"})
 
 
+def string_of(pattern: str) -> Schema:
+    return with_pattern({"type": "string"}, pattern)
+
+
 def bounded_number(schema: Any) -> Schema:
     """For a Decimal or a Fraction. A bound that no float spells moves inward."""
     found: Schema = {"type": "number"}
-    for key, name in {**BOUNDS, "multiple_of": "multipleOf"}.items():
+    for key, name in _NUMERIC.items():
         if (bound := schema.get(key)) is not None:
             found[name] = float(bound)
             if key in BOUNDS and isinstance(bound, Decimal | Fraction) and math.isfinite(bound):
@@ -244,11 +247,11 @@ def _close(node: Schema) -> None:
 
 
 def _translate_late_constraints(node: Schema) -> None:
-    """On a union or behind a validator, pydantic leaves constraints under their Python names.
+    """On a union or after a validator, pydantic leaves constraints under their Python names.
 
     It applies them to the value of whichever branch, and fails if they do not suit its type.
     """
-    for key, name in {**BOUNDS, "multiple_of": "multipleOf"}.items():
+    for key, name in _NUMERIC.items():
         if key in node:
             value = node.pop(key)
             if not isinstance(value, int | float):
