@@ -1,10 +1,9 @@
-"""Biases on tokens, sequences and strings as a transformers logits processor."""
+"""Biases on tokens, sequences and strings, and OpenAI's penalties, as logits processors."""
 
 from __future__ import annotations
 
 import math
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from functools import partial
 from typing import Any
 
@@ -13,10 +12,13 @@ import torch
 from transformers import LogitsProcessor
 
 from constrained_gen.errors import DeadEnd
-from constrained_gen.masks.biases import Biases, BiasTable, add_biases, read_biases, stage
-from constrained_gen.masks.ids import name_ids
+from constrained_gen.hf.allowed_tokens import read_ids, warn_of_dropped
+from constrained_gen.masks.biases import Biases, BiasTable, add_biases, stage_biases
 from constrained_gen.masks.scores import check_step
 from constrained_gen.vocabulary import text_tokenizer
+
+# Far past any logit, and low enough that no sum of biases reaches infinity.
+_HUGE = 1e300
 
 
 class LogitsBias(LogitsProcessor):
@@ -34,8 +36,8 @@ class LogitsBias(LogitsProcessor):
         biases: Mapping[Any, float] | Sequence[Mapping[Any, float] | None],
         tokenizer: Any = None,
     ):
-        spell = partial(_spellings, None if tokenizer is None else text_tokenizer(tokenizer))
-        self._tables = [BiasTable(read_biases(group, spell)) for group in _groups(biases)]
+        tokenizer = None if tokenizer is None else text_tokenizer(tokenizer)
+        self._tables = [BiasTable(_read_biases(group, tokenizer)) for group in _groups(biases)]
         self._depth = max(table.depth for table in self._tables)
         self._staged: dict[tuple[int, torch.device, torch.dtype], Biases | None] = {}
         self._warned = False
@@ -53,7 +55,7 @@ class LogitsBias(LogitsProcessor):
         if self._depth:
             tails = input_ids[:, -self._depth :].tolist()
             found = [self._tables[row // repeats].after(tail) for row, tail in enumerate(tails)]
-            layers.append(stage(found, scores))
+            layers.append(stage_biases(found, scores))
         return add_biases(scores, [layer for layer in layers if layer is not None])
 
     def __getstate__(self) -> dict[str, Any]:
@@ -63,7 +65,7 @@ class LogitsBias(LogitsProcessor):
         key = (scores.shape[1], scores.device, scores.dtype)
         if key not in self._staged:
             self._check_width(scores.shape[1])
-            self._staged[key] = stage([table.always for table in self._tables], scores)
+            self._staged[key] = stage_biases([table.always for table in self._tables], scores)
         return self._staged[key]
 
     def _check_width(self, width: int) -> None:
@@ -76,11 +78,7 @@ class LogitsBias(LogitsProcessor):
         dropped = [t for table in self._tables for t in table.targets if not 0 <= t < width]
         if dropped and not self._warned:
             self._warned = True
-            warnings.warn(
-                f"Dropped the biases on token ids {name_ids(np.array(dropped))}: the model has "
-                f"logits for ids 0 to {width - 1} only, so it cannot emit them.",
-                stacklevel=4,
-            )
+            warn_of_dropped("biases on token ids", np.array(dropped), width, stacklevel=4)
 
 
 def _groups(biases: Any) -> list[Mapping[Any, float]]:
@@ -94,7 +92,42 @@ def _groups(biases: Any) -> list[Mapping[Any, float]]:
     return [group or {} for group in groups]
 
 
-def _spellings(tokenizer: Any, text: str) -> list[list[int]]:
+def _read_biases(biases: Mapping[Any, float], tokenizer: Any) -> Iterator[tuple[list[int], float]]:
+    """Each token sequence that a key stands for, with its bias."""
+    for key, value in biases.items():
+        bias, is_text = _bias(key, value), isinstance(key, str) and key
+        for sequence in _tokenizations(tokenizer, key) if is_text else [_sequence(key)]:
+            yield sequence, bias
+
+
+def _sequence(key: Any) -> list[int]:
+    if isinstance(key, str | tuple | range) and not key:
+        raise ValueError(f"The bias key {key!r} is empty. Give at least one token.")
+    flags = isinstance(key, tuple) and any(isinstance(item, bool | np.bool_) for item in key)
+    try:
+        sequence: list[int] = [] if flags or isinstance(key, Set) else read_ids(key).tolist()
+    except TypeError:
+        sequence = []
+    if not sequence:
+        raise TypeError(f"A bias key must be a token id, a tuple of ids or a string, not {key!r}.")
+    return sequence
+
+
+def _bias(key: Any, value: Any) -> float:
+    if isinstance(value, bool) or not hasattr(value, "__float__"):
+        raise TypeError(f"The bias for {key!r} must be a number, not {value!r}.")
+    if isinstance(value, int):  # float() overflows on a long one
+        value = max(-_HUGE, min(value, _HUGE))
+    bias = float(value)
+    if math.isnan(bias) or bias == math.inf:
+        raise ValueError(
+            f"The bias for {key!r} is {bias}, which would turn the probabilities into NaN. "
+            "Use a finite number, -inf to ban a token, or AllowedTokens to force one."
+        )
+    return bias if bias == -math.inf else max(-_HUGE, min(bias, _HUGE))
+
+
+def _tokenizations(tokenizer: Any, text: str) -> list[list[int]]:
     """The tokens of `text` inside an output and, where they differ, at its start.
 
     SentencePiece puts a space before whatever it encodes, so its own encoding of "," is a token
@@ -118,7 +151,7 @@ def _spellings(tokenizer: Any, text: str) -> list[list[int]]:
     wanted = decode(anchor) + text
     inside = next((ids for ids in candidates() if decode(anchor + ids) == wanted), None)
     found = [] if inside is None else [inside]
-    # Where one spelling ends with the other, the shorter covers both.
+    # Where one tokenization ends with the other, the shorter covers both.
     covered = inside and opening[-len(inside) :] == inside
     if not covered and not text.startswith(" ") and decode(opening) == text:
         found.append(opening)

@@ -1,55 +1,13 @@
-"""Biases on token sequences: reading them, looking them up, and adding them with no NaN."""
+"""Biases on tokens and token sequences: looking them up, and adding them with no NaN."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
-
-from constrained_gen.masks.ids import read_ids
-
-Spell = Callable[[str], list[list[int]]]
-
-# Far past any logit, and low enough that no sum of biases reaches infinity.
-_HUGE = 1e300
-
-
-def read_biases(biases: Mapping[Any, float], spell: Spell) -> Iterator[tuple[list[int], float]]:
-    """Each sequence that a key stands for, with its bias. `spell` does that for strings."""
-    for key, value in biases.items():
-        bias = _bias(key, value)
-        for sequence in spell(key) if isinstance(key, str) and key else [_sequence(key)]:
-            yield sequence, bias
-
-
-def _sequence(key: Any) -> list[int]:
-    if isinstance(key, str | tuple | range) and not key:
-        raise ValueError(f"The bias key {key!r} is empty. Give at least one token.")
-    flags = isinstance(key, tuple) and any(isinstance(item, bool | np.bool_) for item in key)
-    try:
-        sequence: list[int] = [] if flags or isinstance(key, Set) else read_ids(key).tolist()
-    except TypeError:
-        sequence = []
-    if not sequence:
-        raise TypeError(f"A bias key must be a token id, a tuple of ids or a string, not {key!r}.")
-    return sequence
-
-
-def _bias(key: Any, value: Any) -> float:
-    if isinstance(value, bool) or not hasattr(value, "__float__"):
-        raise TypeError(f"The bias for {key!r} must be a number, not {value!r}.")
-    if isinstance(value, int):  # float() overflows on a long one
-        value = max(-_HUGE, min(value, _HUGE))
-    bias = float(value)
-    if math.isnan(bias) or bias == math.inf:
-        raise ValueError(
-            f"The bias for {key!r} is {bias}, which would turn the probabilities into NaN. "
-            "Use a finite number, -inf to ban a token, or AllowedTokens to force one."
-        )
-    return bias if bias == -math.inf else max(-_HUGE, min(bias, _HUGE))
 
 
 class BiasTable:
@@ -88,7 +46,7 @@ class BiasTable:
 
 
 class Biases(NamedTuple):
-    """A bias for some tokens in each of `groups` equal runs of rows."""
+    """Sparse biases on a device. The rows of the scores form `groups` runs of equal length."""
 
     groups: int
     group: torch.Tensor
@@ -97,7 +55,7 @@ class Biases(NamedTuple):
     bans: bool
 
 
-def stage(groups: Sequence[Mapping[int, float]], scores: torch.Tensor) -> Biases | None:
+def stage_biases(groups: Sequence[Mapping[int, float]], scores: torch.Tensor) -> Biases | None:
     """The biases that fall within the scores' width, on their device. None if there are none."""
     width = scores.shape[1]
     entries = [
@@ -121,10 +79,10 @@ def stage(groups: Sequence[Mapping[int, float]], scores: torch.Tensor) -> Biases
 
 
 def add_biases(scores: torch.Tensor, layers: Sequence[Biases]) -> torch.Tensor:
-    """A copy of `scores` with the biases added. Where layers name one token, the last counts.
+    """A copy of `scores` with the biases added. If two layers bias a token, the last one counts.
 
-    A row that the bans would leave with no token stays as it came: whatever allowed only those
-    tokens wins, as it would by running later. A row of `-inf` would turn into NaN.
+    A row that the bans would leave with no token stays unchanged, since a row of `-inf` would turn
+    into NaN. So a constraint wins over a ban, whether it runs before or after.
     """
     biased = scores.clone(memory_format=torch.contiguous_format)
     limit = torch.finfo(scores.dtype).max

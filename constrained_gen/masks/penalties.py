@@ -15,7 +15,10 @@ _LARGEST = 1e6  # far past any logit, and far from an overflow
 
 @dataclass(frozen=True, eq=False)
 class Penalties:
-    """They are added to the logits after the repetition penalty, and before the constraint."""
+    """`logit_bias`, `presence_penalty` and `frequency_penalty`, as OpenAI defines them.
+
+    They are added to the logits after the repetition penalty, and before the constraint.
+    """
 
     ids: NDArray[np.int64]
     biases: NDArray[np.float32]  # of those ids
@@ -27,12 +30,12 @@ class Penalties:
         return bool(self.presence or self.frequency)
 
     def for_counts(self, counts: Any) -> Any:
-        """What tokens lose that the output has so often. It takes an array or a tensor."""
+        """The penalty of tokens that occur `counts` times in the output: an array or a tensor."""
         return counts * self.frequency + (counts > 0) * self.presence
 
 
 def take_penalties(kwargs: dict[str, Any]) -> Penalties | None:
-    """Removes their keywords. None if they would change nothing."""
+    """Pops the three keywords from `kwargs`. None if they would change nothing."""
     given = kwargs.pop("logit_bias", None)
     presence, frequency = (
         0.0 if (value := kwargs.pop(name, None)) is None else _number(name, value)

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from constrained_gen.masks.bits import unpack
 
-# For each: the integer type of its size, and `-inf` read as that type. Masking works on integers,
-# which carry every bit over unchanged and which NumPy has where it has no bfloat16.
+# By dtype: the integer type of the same size, and `-inf` read as that type. Masking works on
+# integers, which carry every bit over unchanged, and because NumPy has no bfloat16.
 ENCODINGS = {
     torch.bfloat16: (torch.int16, -(1 << 7)),
     torch.float16: (torch.int16, -(1 << 10)),

@@ -49,8 +49,8 @@ def _mask_kernel(
     mask += row * words
     banned = tl.full((1, 1), BANNED, out.dtype.element_ty)
     token, legal, masked = _load_block(scores, mask, block, width, words, stride, banned, WORDS)
-    # Only a block whose legal tokens are all at -inf depends on the rest of its row. It looks for
-    # itself, which spares the usual case a second launch or atomics.
+    # Only a block whose legal tokens are all at -inf depends on the rest of its row. It scans the
+    # row itself, which spares the usual case a second launch or atomics.
     if tl.max(legal.to(tl.int32) + (masked != banned).to(tl.int32)) == 1:
         alive = 0
         other = 0

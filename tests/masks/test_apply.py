@@ -9,7 +9,7 @@ from constrained_gen.masks.portable import mask_portably
 from tests.interpreter import run_interpreted
 from tests.masks.cases import DEVICES, INTEGERS, assert_same_bits, awkward, reference
 
-# A warning here would mean that Triton gave way to plain torch.
+# A warning here would mean that Triton gave way to torch.
 pytestmark = pytest.mark.filterwarnings("error:Triton cannot run")
 
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import constrained_gen as cg
-from constrained_gen.masks import cuda
+from constrained_gen.masks import apply
 from constrained_gen.masks.apply import apply_mask, host_mask
 from constrained_gen.masks.bits import pack, words
 from tests.masks.cases import DEVICES, allowed, assert_same_bits, awkward, reference
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.filterwarnings("error:Triton cannot run")
 
 @pytest.fixture(autouse=True)
 def triton_not_given_up(monkeypatch):
-    monkeypatch.setattr(cuda, "_without_triton", set())
+    monkeypatch.setattr(apply, "_without_triton", set())
 
 
 @contextlib.contextmanager
@@ -52,7 +52,7 @@ def test_without_triton_the_scores_are_the_same_and_one_warning_says_why(
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for _ in range(3):
-            masked = cuda.mask_on_cuda(scores.to(device), mask.to(device))
+            masked = apply.mask_on_cuda(scores.to(device), mask.to(device))
             assert_same_bits(masked, reference(scores, mask))
     assert len(caught) == 1
     assert ("Failed to find" if module else "ModuleNotFoundError") in str(caught[0].message)
@@ -73,7 +73,7 @@ def test_the_host_never_waits(triton):
     scores, mask = awkward(5000, torch.float32, device="cuda")
     given, input_ids = scores.cuda(), torch.zeros(len(scores), 3, dtype=torch.long).cuda()
     if not triton:
-        cuda._without_triton.add(given.device)
+        apply._without_triton.add(given.device)
     bias, only = cg.LogitsBias({7: -math.inf, 9: 2.0}), cg.AllowedTokens(lambda *_: [7, 9])
     zeros = torch.zeros_like(given)
     bias(input_ids, zeros)  # The first call puts the biases on the device.
@@ -86,7 +86,7 @@ def test_the_host_never_waits(triton):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("own_stream", [False, True])
-def test_masks_survive_while_the_device_is_behind(own_stream):
+def test_masks_survive_while_the_device_lags(own_stream):
     with torch.cuda.stream(torch.cuda.Stream() if own_stream else None):
         scores = torch.zeros(1, 4096, device="cuda")
         apply_mask(scores, host_mask(1, words(4096), scores.device))

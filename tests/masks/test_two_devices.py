@@ -9,8 +9,7 @@ import pytest
 import torch
 
 import constrained_gen as cg
-from constrained_gen.masks.apply import apply_mask
-from constrained_gen.masks.cuda import mask_on_cuda
+from constrained_gen.masks.apply import apply_mask, mask_on_cuda
 from tests import toys
 from tests.masks.cases import allowed, assert_same_bits, awkward, reference
 from tests.simulated_devices import SIM0, SIM1, with_simulated_devices
