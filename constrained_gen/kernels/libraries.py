@@ -5,11 +5,14 @@ from __future__ import annotations
 import functools
 import re
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
+
+Function = Callable[..., Any]
 
 
 @dataclass(frozen=True)
@@ -34,9 +37,21 @@ _BY_PACKAGE = {
 _HUB_BUILD = re.compile(r"[/\\]torch\d*-(cxx\d+|cpu|cuda|metal|npu|rocm|universal|xpu)\b")
 
 
+@dataclass(frozen=True)
+class Site:
+    """A third-party kernel that a module calls, and the torch function that computes the same."""
+
+    library: Library
+    name: str
+    fused: Function
+    reference: Function | None
+    #: Whether transformers already avoids the kernel for CPU tensors.
+    avoids_cpu: bool = False
+
+
 def library_of(function: Any) -> Library | None:
     """The kernel package that defines `function`."""
-    return _BY_PACKAGE.get(_defining_module(function).partition(".")[0])
+    return _BY_PACKAGE.get(defining_module(function).partition(".")[0])
 
 
 def library_of_forward(module: nn.Module, forward: Any) -> Library | None:
@@ -44,7 +59,7 @@ def library_of_forward(module: nn.Module, forward: Any) -> Library | None:
     library = library_of(forward)
     if library is not None:
         # Liger's forwards for whole models differ in the training loss alone.
-        whole_model = _defining_module(forward).startswith("liger_kernel.transformers.model.")
+        whole_model = defining_module(forward).startswith("liger_kernel.transformers.model.")
         return None if whole_model else library
     if not hasattr(type(module), "kernel_layer_name") or forward is type(module).forward:
         return None
@@ -53,7 +68,7 @@ def library_of_forward(module: nn.Module, forward: Any) -> Library | None:
     from_hub = (
         # That attribute stays when somebody, accelerate for one, wraps the kernel's forward.
         ("_kernel_repo" in vars(module) and name.endswith(".forward"))
-        or _defining_module(forward).startswith("kernels.")
+        or defining_module(forward).startswith("kernels.")
         or _HUB_BUILD.search(path)
     )
     return HUB if from_hub else None
@@ -91,5 +106,5 @@ def _accelerator_type() -> str | None:
     return None
 
 
-def _defining_module(function: Any) -> str:
+def defining_module(function: Any) -> str:
     return str(getattr(function, "__module__", None) or "")

@@ -7,7 +7,7 @@ from itertools import chain
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 
 def input_device(model: nn.Module) -> torch.device:
@@ -16,10 +16,12 @@ def input_device(model: nn.Module) -> torch.device:
     `model.device` is not enough: it is `meta` when the first layer is offloaded, and a vision
     tower's device when that comes first.
     """
-    for start in (_embeddings(model), model):
-        device = None if start is None else execution_device(start, within=model)
-        if device is not None:
-            return device
+    embeddings = _embeddings(model)
+    start = model if embeddings is None else embeddings
+    # The nearest hook decides: one on an ancestor may move the weights before they are used.
+    hooked = filter(None, map(hook_device, (start, *_ancestors(start, model))))
+    if device := next(hooked, None) or execution_device(start) or execution_device(model):
+        return device
     if next(chain(model.parameters(), model.buffers()), None) is None:
         return torch.device("cpu")
     raise ValueError(
@@ -28,16 +30,8 @@ def input_device(model: nn.Module) -> torch.device:
     )
 
 
-def execution_device(module: nn.Module, within: nn.Module | None = None) -> torch.device | None:
-    """The device on which `module` starts to compute; None if nothing says so.
-
-    `within` is a model that holds it, since an ancestor's hook may be what brings in the weights.
-    """
-    # The nearest hook decides: one on an ancestor may move the weights before they are used.
-    for holder in (module, *_ancestors(module, module if within is None else within)):
-        device = hook_device(holder)
-        if device is not None:
-            return device
+def execution_device(module: nn.Module) -> torch.device | None:
+    """The device on which `module` starts to compute; None if nothing says so."""
     return next(filter(None, map(own_device, module.modules())), None)
 
 
@@ -84,3 +78,48 @@ def _ancestors(module: nn.Module, root: nn.Module) -> Iterator[nn.Module]:
     while name:
         name = name.rpartition(".")[0]
         yield root.get_submodule(name)
+
+
+def accept_inputs_from_anywhere(model: nn.Module) -> None:
+    """Makes a model move its inputs to its device. PEFT's calls reach its base model first."""
+    outer = transformers_model(model)
+    if outer is None:
+        return
+    for part in (outer, getattr(outer, "base_model", outer)):
+        has_embeddings = isinstance(getattr(_embeddings(part), "weight", None), Tensor)
+        if has_embeddings and _move_inputs not in part._forward_pre_hooks.values():
+            part.register_forward_pre_hook(_move_inputs, with_kwargs=True, prepend=True)
+
+
+def transformers_model(model: nn.Module) -> nn.Module | None:
+    """The outermost transformers model beneath wrappers such as PEFT's and torch.compile's."""
+    # Wrappers forward the attributes of what they wrap, but not those of its class.
+    return next((m for m in model.modules() if hasattr(type(m), "base_model_prefix")), None)
+
+
+def _move_inputs(
+    model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+    tokens = args[0] if args else kwargs.get("input_ids")
+    if tokens is None:
+        tokens = kwargs.get("inputs_embeds")
+    if not isinstance(tokens, Tensor):
+        return None
+    embeddings = model.get_input_embeddings()
+    source, target = tokens.device, embeddings.weight.device
+    if source == target or target.type == "meta":
+        return None
+    if hasattr(model, "_hf_hook") or hasattr(embeddings, "_hf_hook"):
+        return None  # Accelerate's hooks move inputs themselves.
+    return _moved(args, source, target), _moved(kwargs, source, target)
+
+
+def _moved(value: Any, source: torch.device, target: torch.device) -> Any:
+    """What lies on a third device was put there on purpose, and stays."""
+    if isinstance(value, Tensor):
+        return value.to(target) if value.device == source else value
+    if type(value) is dict:
+        return {key: _moved(item, source, target) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_moved(item, source, target) for item in value)
+    return value

@@ -1,4 +1,4 @@
-"""Masking in plain torch operations: any device, and differentiable."""
+"""Masking in torch operations: any device, and differentiable."""
 
 from __future__ import annotations
 

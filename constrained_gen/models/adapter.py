@@ -13,28 +13,15 @@ from torch import Tensor, nn
 from transformers import PretrainedConfig
 
 from constrained_gen.kernels.attention.cache import CacheLayout, PagedAttention
-from constrained_gen.kernels.copies import twin
+from constrained_gen.kernels.rebinding import copy_modules
 from constrained_gen.models import attention
-from constrained_gen.models.attention import (
-    CurrentPass,
-    LayoutProbe,
-    NoAttention,
-    OwnMask,
-    Unsupported,
-)
-from constrained_gen.models.inline_attention import (
-    CacheLength,
-    InlineLayer,
-    InlinePass,
-    probe_inline,
-)
+from constrained_gen.models.attention import InlinePass, Unsupported
 from constrained_gen.models.keywords import cache_keyword, takes
 from constrained_gen.models.recurrent import RecurrentLayers, RowGroup
-from constrained_gen.models.rope import tabulate_rope
-from constrained_gen.models.sparse import bypass_indexers
+from constrained_gen.models.rope import bypass_indexers, tabulate_rope
 from constrained_gen.models.tracing import probing, trace
 
-# Lengths past which a model acts differently.
+# Settings for the lengths past which a model acts differently.
 _THRESHOLDS = ("sliding_window", "attention_chunk_size", "floor_scale")
 _PROBE_TOKENS = 16
 
@@ -51,7 +38,7 @@ class ModelAdapter:
     """Runs a model in two halves: its decoder on all tokens, and its head on those that need it.
 
     It serves one pass at a time. Raises `Unsupported`, or whatever the model's own code raises on
-    being run this way. With `shortened`, windows and the like are at most that long. `fuse` may
+    being run this way. `shortened` caps sliding windows and the other `_THRESHOLDS`. `fuse` may
     patch kernels into the copy.
     """
 
@@ -69,13 +56,13 @@ class ModelAdapter:
         implementation = self.model.config.get_text_config()._attn_implementation
         weights = self.model.parameters()
         self.is_quantised = any(type(one) is not nn.Parameter for one in weights)
-        # As the model's own attention does.
+        # transformers' sdpa ignores a soft cap, and we must give the model's own results.
         self._applies_softcap = implementation != "sdpa"
         # Given any mask of four dimensions, models make none of their own.
         self._mask = torch.empty((0, 0, 0, 0), device=self.device)
         self._zero = torch.zeros((), dtype=torch.int64, device=self.device)
-        self._inline: list[InlineLayer] = []
-        self._reads_length = False  # of its cache
+        self._inline: list[attention.InlineLayer] = []
+        self._reads_length = False  # whether the decoder takes positions from its cache's length
         with self.casting(), probing(self.model):
             self.decoder, self._output, self._cache = trace(self.model, self.device)
         if fuse:
@@ -101,13 +88,13 @@ class ModelAdapter:
         return torch.autocast(self.device.type, self._autocast, enabled, cache_enabled=False)
 
     def hidden_states(self, inputs: PassInputs) -> Tensor:
-        """Tokens by features."""
+        """The decoder's output for the packed tokens, of shape (tokens, features)."""
         if self._inline:
             inline = InlinePass(self._inline, inputs.paged, len(inputs.tokens))
             with self.casting():
                 return self._run_inline(inputs.tokens, inputs.positions, inline)
         self._recurrent.current = inputs.paged, inputs.row_groups
-        current = CurrentPass(self.layout, inputs.paged, self._applies_softcap)
+        current = attention.PagedPass(self.layout, inputs.paged, self._applies_softcap)
         try:
             with self.casting(), attention.running(current):
                 if inputs.embedded:
@@ -153,9 +140,9 @@ class ModelAdapter:
     def _run_inline(self, tokens: Tensor, positions: Tensor, paged: InlinePass) -> Tensor:
         rows, cache = tokens[:, None], None
         if self._reads_length:
-            length = CacheLength()
+            length = attention.CacheLength()
             length.positions = positions
-            cache = _stand_in(self._cache, lambda: length)
+            cache = _stateless_cache(self._cache, lambda: length)
             cache.get_mask_sizes = lambda *args, **kwargs: (1, 0)
         with paged:
             return self._call(rows, positions[:, None], torch.ones_like(rows), cache)[:, 0]
@@ -171,36 +158,39 @@ class ModelAdapter:
         return hidden_states
 
     def _offsets(self, positions: Tensor) -> Any:
-        """A cache for models that add its length to a token's place, to get its position."""
+        """For models that add the cache's length to a token's index, to get its position."""
 
         def offsets() -> Tensor:
             self._reads_length = True
             return positions - torch.arange(len(positions), device=self.device)
 
-        return _stand_in(self._cache, offsets)
+        return _stateless_cache(self._cache, offsets)
 
     def _probe_layout(self, implementation: str) -> CacheLayout:
-        """All tokens but the first are alike, position included, and here none sees another."""
+        """Finds what each layer needs of the cache, by a pass whose attention returns zeros.
+
+        All tokens but the first have the same id and position, so their outputs must be equal.
+        """
         tokens = torch.arange(_PROBE_TOKENS, device=self.device).clamp(max=1)
-        self._name_attention(attention.NAME)
-        # A model that stumbles over this cache before it reads the length has no need of it.
-        with suppress(Exception), attention.running(NoAttention()):
+        self._set_attention(attention.NAME)
+        # Finds out whether the model reads the length. One that fails before that does not.
+        with suppress(Exception), attention.running(attention.NoAttention()):
             two = tokens[:2]
             self._call(two[None], two[None], self._mask_for(two), self._offsets(two))
-        probe, outcome = LayoutProbe(self._autocast, self._cache, self._zero), []
+        probe, outcome = attention.LayoutProbe(self._autocast, self._cache, self._zero), []
         try:
             with attention.running(probe):
                 outcome = [self._run(tokens, tokens, torch.ones_like(tokens)[None])]
         except Exception as error:
-            is_refusal = isinstance(error, Unsupported) and not isinstance(error, OwnMask)
+            is_refusal = isinstance(error, Unsupported) and not isinstance(error, attention.OwnMask)
             if is_refusal or probe.specs or self._recurrent.specs:
                 raise
         specs, seen = probe.specs, probe.inputs
         if not specs and not self._recurrent.specs:
-            # Its own branch, if that is one we can follow: the two may differ, as Falcon's did.
-            self._name_attention("sdpa" if implementation == "sdpa" else "eager")
+            # The model writes attention out itself. Its sdpa and eager code may differ (Falcon).
+            self._set_attention("sdpa" if implementation == "sdpa" else "eager")
             config = self.model.config.get_text_config()
-            self._inline = probe_inline(
+            self._inline = attention.probe_inline(
                 self._call, self._cache, config, self.device, self._autocast
             )
             self._reads_length = not takes(self.decoder, "position_ids")
@@ -210,13 +200,13 @@ class ModelAdapter:
         _check_alike([*seen, *outcome], bool(self._autocast) or self.is_quantised)
         return CacheLayout(tuple(specs), tuple(self._recurrent.specs))
 
-    def _name_attention(self, name: str) -> None:
+    def _set_attention(self, name: str) -> None:
         for module in self.decoder.modules():
             if isinstance(config := vars(module).get("config"), PretrainedConfig):
                 config._attn_implementation_internal = name
 
 
-def _stand_in(cache: Any, length: Callable[[], Tensor | int]) -> Any:
+def _stateless_cache(cache: Any, length: Callable[[], Tensor | int]) -> Any:
     """A cache of the same kind that keeps nothing, and whose length differs by token."""
     cache = copy.copy(cache)
     cache.get_seq_length = lambda *args, **kwargs: length()
@@ -236,7 +226,7 @@ def _check_alike(tensors: list[Tensor], is_coarse: bool) -> None:
 
 def module_copy(model: Any, shortened: int | None = None) -> Any:
     """New modules and configs around the same weights, without hooks."""
-    copied = twin(model)
+    copied = copy_modules(model)
     configs: dict[int, Any] = {}
     for module in copied.modules():
         state = vars(module)

@@ -1,16 +1,26 @@
-"""The attention function that our copy of a model calls, and how we learn what its layers need."""
+"""Sends the attention of our copy of a model to the paged cache, and finds what its layers need.
+
+Most models call the attention function that their config names, and we register one.
+
+Some write attention out inline, as Bloom and MPT do: a product, a softmax, a product. Such a model
+gets each token as a row of its own, which it treats as a text of one token. We keep the operands of
+the first product, and give the result of paged attention for the second. What the model does to
+the scores in between is measured once: a scale, a window, and ALiBi's slopes.
+"""
 
 from __future__ import annotations
 
+import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from constrained_gen.kernels.attention.cache import (
@@ -21,12 +31,15 @@ from constrained_gen.kernels.attention.cache import (
 )
 
 NAME = "constrained_gen"
-_FAR = 1_000_003  # a position
+_FAR = 1_000_003  # a position far past any window
 # Models pass their own keywords on to attention, where these mean nothing.
 _UNUSED = {
     *("position_ids", "cache_position", "use_cache", "return_dict", "position_embeddings"),
     *("output_attentions", "output_hidden_states", "output_router_logits"),
 }
+_PRODUCTS = ("matmul", "__matmul__", "bmm", "baddbmm")
+_LONGEST_PROBE = 8192  # tokens
+_PRODUCT = 1024.0  # of a query and a key in the probe; large beside a bias's rounding error
 
 
 class Unsupported(Exception):
@@ -37,9 +50,30 @@ class OwnMask(Unsupported):
     """Attention got another mask than one of those that transformers makes."""
 
 
+class AttentionHandler:
+    """What the model's calls for attention and for its mask go to."""
+
+    def mask(self, mask_function: Any, local_size: int | None = None, **given: Any) -> Any:
+        return None
+
+    def attend(
+        self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, **given: Any
+    ) -> Tensor:
+        raise RuntimeError("Attention was called outside a pass of the decoder.")
+
+
+class NoAttention(AttentionHandler):
+    """For a pass whose result is of no interest."""
+
+    def attend(
+        self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, **given: Any
+    ) -> Tensor:
+        return query.new_zeros((query.shape[2], query.shape[1], value.shape[-1]))
+
+
 @dataclass
-class CurrentPass:
-    """Layers are told apart by the order of their calls."""
+class PagedPass(AttentionHandler):
+    """Attends over the paged cache. Layers are told apart by the order of their calls."""
 
     layout: CacheLayout
     paged: PagedAttention
@@ -51,28 +85,18 @@ class CurrentPass:
     ) -> Tensor:
         index, self.calls = self.calls, self.calls + 1
         dtype = self.layout.attention[index].dtype
-        packed = (one[0].transpose(0, 1).to(dtype) for one in (query, key, value))
-        query, key, value = packed
+        query, key, value = (one[0].transpose(0, 1).to(dtype) for one in (query, key, value))
         scale = given["scaling"] or query.shape[-1] ** -0.5
         softcap = given.get("softcap") if self.applies_softcap else None
         with torch.autocast(query.device.type, enabled=False):
             return self.paged.attend(index, query, key, value, scale, softcap, given.get("s_aux"))
 
 
-class NoAttention:
-    """Stands in for a pass whose result is of no interest."""
+class LayoutProbe(AttentionHandler):
+    """Records the shapes and window of each attention call, and refuses what we cannot compute.
 
-    def attend(
-        self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, **given: Any
-    ) -> Tensor:
-        return query.new_zeros((query.shape[2], query.shape[1], value.shape[-1]))
-
-
-class LayoutProbe:
-    """Stands in for a pass, and notes what each call of attention asks for.
-
-    `dtype` is that of autocast, and `cache` one that the model has filled. Indices that are
-    views of `everything` select all tokens.
+    `dtype` is that of autocast, and `cache` one that the model has filled. A sparse model's
+    indices select all tokens if they are a view of `everything`; see `bypass_indexers`.
     """
 
     def __init__(self, dtype: torch.dtype | None, cache: Any, everything: Tensor):
@@ -83,7 +107,7 @@ class LayoutProbe:
         self._sources: list[tuple[Tensor, Tensor]] = []
 
     def mask(self, mask_function: Any, local_size: int | None = None, **given: Any) -> Tensor:
-        """A stand-in, by which `attend` knows the layer's window."""
+        """A placeholder, by whose address `attend` looks up the layer's window."""
         made = torch.zeros(
             (1, 1, 1, 1), device=given.get("device") or given["cache_position"].device
         )
@@ -93,7 +117,7 @@ class LayoutProbe:
     def attend(
         self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, **given: Any
     ) -> Tensor:
-        # It may be a view of a stand-in.
+        # The model may pass a view of the placeholder.
         address = mask.data_ptr() if isinstance(mask, Tensor) and not mask.any() else None
         window = next((window for made, window in self._masks if made.data_ptr() == address), None)
         indices = given.get("indices")
@@ -116,6 +140,7 @@ class LayoutProbe:
         batch, heads, tokens, key_dim = query.shape
         if batch != 1 or key.shape[2] != tokens or value.shape[:3] != key.shape[:3]:
             raise Unsupported("attention over other tokens than its queries")
+        # Layers that share keys and values pass the very same tensors.
         shared = (
             index
             for index, (other_key, other_value) in enumerate(self._sources)
@@ -132,7 +157,7 @@ class LayoutProbe:
 
 
 def _window_of(mask_function: Any, size: int) -> Window | None:
-    """The window that shows what the function shows, also far into a text."""
+    """The window that equals the mask function, also far into a text; None if there is none."""
     queries = {size, 2 * size + 1, _FAR}
     keys = {at: {0, at - size, at - size + 1, at - 1, at, at + 1} for at in queries}
     pairs = [(query, key) for query in queries for key in keys[query] if key >= 0]
@@ -147,13 +172,14 @@ def _window_of(mask_function: Any, size: int) -> Window | None:
     return None
 
 
-_current: ContextVar[Any] = ContextVar("current_pass", default=None)
+_IDLE = AttentionHandler()
+_current: ContextVar[AttentionHandler] = ContextVar("attention_handler", default=_IDLE)
 
 
 @contextmanager
-def running(current: CurrentPass | LayoutProbe | NoAttention) -> Iterator[None]:
-    """Not every model hands keywords down to its attention, so the pass travels beside them."""
-    token = _current.set(current)
+def running(handler: AttentionHandler) -> Iterator[None]:
+    """Not every model hands keywords down to its attention, so a context variable is used."""
+    token = _current.set(handler)
     try:
         yield
     finally:
@@ -163,7 +189,7 @@ def running(current: CurrentPass | LayoutProbe | NoAttention) -> Iterator[None]:
 def register() -> None:
     """Only models whose config names it call this implementation."""
     AttentionInterface.register(NAME, _attend)
-    AttentionMaskInterface.register(NAME, _mask)
+    AttentionMaskInterface.register(NAME, lambda **given: _current.get().mask(**given))
 
 
 def _attend(
@@ -180,6 +206,171 @@ def _attend(
     return _current.get().attend(module, query, key, value, attention_mask, **given)[None], None
 
 
-def _mask(**given: Any) -> Tensor | None:
-    current = _current.get()
-    return current.mask(**given) if isinstance(current, LayoutProbe) else None
+class InlineLayer(NamedTuple):
+    spec: AttentionSpec
+    scale: float
+    slopes: Tensor | None
+
+
+class CacheLength(int):
+    """A cache length of zero. `InlinePass` answers `torch.arange(length, ...)` with `positions`."""
+
+    positions: Tensor
+
+
+class _Interceptor(TorchFunctionMode):
+    """Finds inline attention among torch's calls, in `rows` rows of one query and `length` keys."""
+
+    def __init__(self, rows: int, length: int):
+        self.rows, self.length = rows, length
+        self._operands: tuple[Tensor, Tensor] | None = None
+        self._scores: Tensor | None = None
+
+    def operands(self, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
+        return query, key
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scores: Tensor) -> Tensor:
+        """All are rows by heads by features; of keys and values, those of the last token."""
+        raise NotImplementedError
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if func is nn.functional.scaled_dot_product_attention:
+            return self._fused(*args, **kwargs)
+        if func is torch.tensor and type(args[0]) in (int, float):
+            return torch.full((), args[0], **kwargs)  # a graph cannot copy from the host
+        if func is torch.arange and args and isinstance(args[0], CacheLength):
+            return args[0].positions[:, None]
+        if name == "softmax" and self._operands and args[0].shape[-2:] == (1, self.length):
+            self._scores = args[0]
+        elif name in _PRODUCTS:
+            named = [kwargs.pop(key) for key in ("batch1", "batch2") if key in kwargs]
+            *bias, left, right = list(args) + named
+            if self._operands and self._scores is not None:
+                found = self._attend(*self._operands, right, self._scores)
+                self._operands = self._scores = None
+                return found
+            if right.ndim > 2:  # a projection's weight has two dimensions
+                left, right = self._operands = self.operands(left, right)
+            args = *bias, left, right
+        return func(*args, **kwargs)
+
+    def _fused(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+    ) -> Tensor:
+        if enable_gqa:
+            raise Unsupported("attention with a mask of its own")
+        query, key = self.operands(query, key.mT)
+        scores = query @ key * (scale or query.shape[-1] ** -0.5)
+        if attn_mask is not None:
+            is_bias = attn_mask.is_floating_point()
+            scores = scores + attn_mask if is_bias else scores.masked_fill(~attn_mask, -math.inf)
+        return self._attend(query, key, value, scores)
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, scores: Tensor) -> Tensor:
+        parts = query, key[..., -1], value[..., -1, :], scores
+        found = self.attend(*(one.reshape(self.rows, -1, one.shape[-1]) for one in parts))
+        leading = query.shape[:-2] if value.ndim == query.ndim else scores.shape[:-2]
+        return found.to(value.dtype).reshape(*leading, 1, -1)
+
+
+class InlinePass(_Interceptor):
+    """Attends over the paged cache. Layers are told apart by the order of their calls."""
+
+    def __init__(self, layers: list[InlineLayer], paged: PagedAttention | None, rows: int):
+        super().__init__(rows, 1)
+        self._layers, self._paged = enumerate(layers), paged
+        self.inputs: list[Tensor] = []  # kept by a probe, which has no `paged`
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scores: Tensor) -> Tensor:
+        index, (spec, scale, slopes) = next(self._layers)
+        if self._paged is None:
+            self.inputs += [query, key, value]
+            return query.new_zeros((self.rows, spec.heads, spec.value_dim))
+        query, key, value = (one.to(spec.dtype) for one in (query, key, value))
+        with torch.autocast(query.device.type, enabled=False):
+            return self._paged.attend(index, query, key, value, scale, None, None, slopes)
+
+
+class _ScoreProbe(_Interceptor):
+    """Measures each layer's scale, window and slopes, as two rows decode after a long text.
+
+    All query-key products are 0 in the first row, so its scores are the bias and the mask. They
+    are `_PRODUCT` in the second, so the difference between the rows shows the scale.
+    """
+
+    def __init__(self, length: int, dtype: torch.dtype | None):
+        super().__init__(2, length)
+        self.layers: list[InlineLayer] = []
+        self._dtype = dtype  # of autocast
+
+    def operands(self, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
+        query = torch.zeros_like(query)
+        query[len(query) // 2 :, ..., 0] = _PRODUCT
+        return query, key.new_ones(()).expand_as(key)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scores: Tensor) -> Tensor:
+        dtype = self._dtype or value.dtype
+        rounding = 4 * torch.finfo(dtype).eps
+        bias, raised = scores.float()
+        is_seen = bias[0] > torch.finfo(torch.float16).min / 2
+        size = int(is_seen.sum())
+        bias, raised = bias[:, -size:], raised[:, -size:]
+        slopes = (bias[:, -1] - bias[:, 0]) / max(size - 1, 1)
+        line = bias[:, :1] + slopes[:, None] * torch.arange(size, device=bias.device)
+        nearest = bias.abs().argmin()
+        scale = float((raised - bias).flatten()[nearest]) / _PRODUCT
+        if math.isclose(scale, usual := query.shape[-1] ** -0.5, rel_tol=rounding):
+            scale = usual
+        allowed = rounding * bias.abs().amax(1, keepdim=True)
+        is_linear = (bias - line).abs() <= allowed
+        is_scaled = (raised - line - scale * _PRODUCT).abs() <= allowed + rounding * raised.abs()
+        if not (is_seen[-size:].all() and is_linear.all() and is_scaled.all()):
+            raise Unsupported("attention with a mask or a bias of its own")
+        heads, window = query.shape[1], Window(size if size < self.length else 0)
+        sizes = heads, key.shape[1], key.shape[2], value.shape[2]
+        spec = AttentionSpec(*sizes, dtype, window, len(self.layers))
+        self.layers.append(InlineLayer(spec, scale, slopes if slopes.any() else None))
+        return value.new_zeros((2, heads, spec.value_dim))
+
+
+def probe_inline(
+    decode: Callable[[Tensor, Tensor, Tensor, Any], Tensor],
+    cache: Any,
+    config: Any,
+    device: torch.device,
+    autocast: torch.dtype | None,
+) -> list[InlineLayer]:
+    """`decode` takes tokens, positions, a mask and a cache. `cache` is one that it has filled."""
+    context = getattr(config, "max_position_embeddings", 0) or getattr(config, "max_seq_len", 0)
+    length = min(context or _LONGEST_PROBE, _LONGEST_PROBE)
+    # Unequal values show a bias that depends on them.
+    varying = torch.arange(length, device=device).cos()[:, None]
+
+    def update(key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        return key.expand(-1, -1, length, -1), value * varying.to(value.dtype)
+
+    long = copy.copy(cache)
+    long.update = update
+    long.get_seq_length = long.get_query_offset = lambda *args, **kwargs: length - 1
+    long.get_mask_sizes = lambda *args, **kwargs: (length, 0)
+    zeros = torch.zeros((2, 1), dtype=torch.int64, device=device)
+    probe = _ScoreProbe(length, autocast)
+    try:
+        with probe:
+            decode(zeros, zeros, zeros.new_ones((2, length)), long)
+    except torch.cuda.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise Unsupported("attention of an unknown build") from error
+    if len(probe.layers) != len(cache.layers):
+        raise Unsupported("attention of an unknown build")
+    return probe.layers

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Sequence
 from typing import Any
 
 from transformers import PreTrainedModel
+
+# transformers 5.27 renamed `past_key_values` to `cache`. Recurrent models have the third.
+CACHE_KEYWORDS = ("cache", "past_key_values", "cache_params")
 
 
 def takes(model: Any, keyword: str) -> bool:
@@ -14,6 +18,5 @@ def takes(model: Any, keyword: str) -> bool:
     return keyword in inspect.signature(type(inner).forward).parameters
 
 
-def cache_keyword(model: Any) -> str | None:
-    """transformers 5.27 renamed it."""
-    return next((name for name in ("cache", "past_key_values") if takes(model, name)), None)
+def cache_keyword(model: Any, among: Sequence[str] = CACHE_KEYWORDS[:2]) -> str | None:
+    return next((name for name in among if takes(model, name)), None)

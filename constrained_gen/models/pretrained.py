@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,24 +21,18 @@ class Checkpoint(NamedTuple):
 def load_tokenizer(name: str, revision: str | None = None) -> Any:
     import transformers
 
-    load = transformers.AutoTokenizer.from_pretrained
-    _check_revision(name, revision)
-    try:
-        base = base_of_adapter(name, revision)
-        if base and not _has_file(name, revision, "tokenizer_config.json"):
-            return load(base.name, revision=base.revision)
-        return load(name, revision=revision)
-    except (OSError, ValueError) as error:
-        raise _unloadable(name, revision, error) from error
+    own = Checkpoint(name, revision)
+    with _loading(name, revision) as whole:
+        # An adapter may have a tokenizer of its own.
+        source = own if whole == own or _has_file(own, "tokenizer_config.json") else whole
+        return transformers.AutoTokenizer.from_pretrained(source.name, revision=source.revision)
 
 
 def load_processor(name: str, revision: str | None = None) -> Any:
     """For a model that takes images or audio, if their libraries are there; else the tokenizer."""
     import transformers
 
-    _check_revision(name, revision)
-    with suppress(OSError, ValueError, ImportError):
-        whole = base_of_adapter(name, revision) or Checkpoint(name, revision)
+    with suppress(OSError, ImportError), _loading(name, revision) as whole:
         config = transformers.AutoConfig.from_pretrained(whole.name, revision=whole.revision)
         if type(config) in transformers.PROCESSOR_MAPPING:
             return transformers.AutoProcessor.from_pretrained(whole.name, revision=whole.revision)
@@ -53,10 +48,7 @@ def load_model(
     target = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     if target.type == "cuda" and (target.index or 0) >= torch.cuda.device_count():
         raise ValueError(f"There is no device {target} here. Pass --device cpu.")
-    _check_revision(name, revision)
-    try:
-        base = base_of_adapter(name, revision)
-        whole = base or Checkpoint(name, revision)
+    with _loading(name, revision) as whole:
         config = transformers.AutoConfig.from_pretrained(whole.name, revision=whole.revision)
         loader: Any = transformers.AutoModelForCausalLM
         if type(config) in transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING:
@@ -68,10 +60,8 @@ def load_model(
         # Half precision is slower than float32 on most CPUs.
         dtype = dtype or ("float32" if target.type == "cpu" else "auto")
         model = loader.from_pretrained(whole.name, revision=whole.revision, dtype=dtype)
-        if base:
+        if whole != Checkpoint(name, revision):
             model = _with_adapter(model, name, revision)
-    except (OSError, ValueError) as error:
-        raise _unloadable(name, revision, error) from error
     return model.to(target)
 
 
@@ -89,18 +79,27 @@ def base_of_adapter(name: str, revision: str | None = None) -> Checkpoint | None
     return Checkpoint(base, config.get("revision"))
 
 
-def _has_file(name: str, revision: str | None, file: str) -> bool:
+def _has_file(checkpoint: Checkpoint, file: str) -> bool:
     from transformers.utils.hub import cached_file
 
     try:
-        return cached_file(name, file, revision=revision) is not None
+        return cached_file(checkpoint.name, file, revision=checkpoint.revision) is not None
     except OSError:
         return False
 
 
-def _check_revision(name: str, revision: str | None) -> None:
+@contextmanager
+def _loading(name: str, revision: str | None) -> Iterator[Checkpoint]:
+    """Gives the checkpoint with the whole weights, and explains an error in loading."""
     if revision is not None and Path(name).is_dir():
         raise ValueError(f"{name} is a folder, and only a Hub model has a revision. Leave it out.")
+    try:
+        yield base_of_adapter(name, revision) or Checkpoint(name, revision)
+    except (OSError, ValueError) as error:
+        at = f" at the revision {revision!r}" if revision else ""
+        raise OSError(
+            f"Cannot load the model {name!r}{at}; give a Hub name or a folder. {first_line(error)}"
+        ) from error
 
 
 def _with_adapter(model: Any, name: str, revision: str | None) -> Any:
@@ -120,9 +119,3 @@ def quieten() -> None:
     huggingface_hub.logging.set_verbosity_error()
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
-
-
-def _unloadable(name: str, revision: str | None, error: Exception) -> OSError:
-    cause = first_line(error)
-    at = f" at the revision {revision!r}" if revision else ""
-    return OSError(f"Cannot load the model {name!r}{at}; give a Hub name or a folder. {cause}")

@@ -7,7 +7,6 @@ its own code, on a transformers cache that holds the states of just those rows.
 from __future__ import annotations
 
 import copy
-import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -19,16 +18,16 @@ from torch import Tensor, nn
 
 from constrained_gen.kernels.attention.cache import PagedAttention, Segment, StateSpec, to_device
 from constrained_gen.models.attention import Unsupported
+from constrained_gen.models.keywords import CACHE_KEYWORDS, cache_keyword
 
 _STATES = ("conv_states", "recurrent_states")
-_CACHE_KEYWORDS = ("cache", "cache_params", "past_key_values")
 
 
 class RowGroup(NamedTuple):
     """Sequences that bring the same number of tokens to one call of each layer."""
 
     slots: Tensor
-    tokens: Tensor | None  # rows by tokens: their places in the pass; None for one each, in order
+    tokens: Tensor | None  # rows by tokens: their indices in the pass; None for one each, in order
 
 
 def row_groups(segments: list[Segment], device: torch.device) -> list[RowGroup]:
@@ -64,21 +63,22 @@ class RecurrentLayers:
         self.current: tuple[PagedAttention, list[RowGroup]] | None = None
         self._cache = cache
         self._resumes: dict[type, bool] = {}
-        self._places: dict[int, list[tuple[str, int | None, int]]] = {}
+        # By layer: each state's attribute, its key if that holds a dict, and its index in `specs`.
+        self._held: dict[int, list[tuple[str, int | None, int]]] = {}
         for number, layer in enumerate(cache.layers):
             for name, key, state in _states_of(layer):
-                self._places.setdefault(number, []).append((name, key, len(self.specs)))
+                self._held.setdefault(number, []).append((name, key, len(self.specs)))
                 self.specs.append(StateSpec(tuple(state.shape[1:]), state.dtype))
         mixers: dict[Any, nn.Module] = {
             module.layer_idx: module for module in decoder.modules() if _is_mixer(module)
         }
-        for number in self._places:
+        for number in self._held:
             if number not in mixers:
                 raise Unsupported("a recurrent layer of an unknown build")
             self._wrap(mixers[number], number)
 
     def _wrap(self, mixer: Any, number: int) -> None:
-        original, keyword = mixer.forward, _cache_keyword(mixer)
+        original, keyword = mixer.forward, cache_keyword(mixer, CACHE_KEYWORDS)
 
         def run(rows: Tensor, cache: Any) -> Tensor:
             found = original(rows, **{str(keyword): cache})
@@ -93,7 +93,7 @@ class RecurrentLayers:
             return torch.cat([run(one, cache) for one in rows.unsqueeze(2).unbind(1)], dim=1)
 
         def forward(hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-            if self.current is None:  # a probe
+            if self.current is None:  # the pass that finds the layout
                 if type(mixer) not in self._resumes:
                     rows = hidden_states[:, :2]
                     self._resumes[type(mixer)] = self._reads_states(number, run, rows)
@@ -104,7 +104,7 @@ class RecurrentLayers:
                 cache = self._loaded(number, partial(paged.read_state, slots=slots))
                 rows = packed[:, None] if tokens is None else packed[tokens]
                 found = advance(rows, cache)
-                for name, key, index in self._places[number]:
+                for name, key, index in self._held[number]:
                     state = getattr(cache.layers[number], name)
                     paged.write_state(index, slots, state if key is None else state[key])
                 if tokens is None:
@@ -120,22 +120,25 @@ class RecurrentLayers:
     def _reads_states(
         self, number: int, run: Callable[[Tensor, Any], Tensor], rows: Tensor
     ) -> bool:
-        """Some layers start afresh on several tokens, and so go on only one token at a time."""
+        """Whether the layer uses its states when given several tokens: a NaN in each must show.
 
-        def read(spoilt: int, index: int) -> Tensor:
+        Some ignore them then, and so can only continue a sequence one token at a time.
+        """
+
+        def read(poisoned: int, index: int) -> Tensor:
             shape, dtype = self.specs[index]
-            return rows.new_full((1, *shape), torch.nan if index == spoilt else 0, dtype=dtype)
+            return rows.new_full((1, *shape), torch.nan if index == poisoned else 0, dtype=dtype)
 
-        caches = (self._loaded(number, partial(read, index)) for *_, index in self._places[number])
+        caches = (self._loaded(number, partial(read, index)) for *_, index in self._held[number])
         return all(run(rows, cache).isnan().any() for cache in caches)
 
     def _loaded(self, number: int, read: Callable[[int], Tensor]) -> Any:
-        """A state of zeros is the same as none, so every row counts as begun."""
+        """A cache with the states that `read` gives. A new row's zeros act as no state does."""
         cache = copy.copy(self._cache)
         cache.layers = list(cache.layers)
         layer = cache.layers[number] = copy.copy(cache.layers[number])
         vars(layer).update({k: dict(v) for k, v in vars(layer).items() if isinstance(v, dict)})
-        for name, key, index in self._places[number]:
+        for name, key, index in self._held[number]:
             if key is None:
                 setattr(layer, name, read(index))
             else:
@@ -157,10 +160,5 @@ def _is_mixer(module: nn.Module) -> bool:
     return (
         isinstance(getattr(module, "layer_idx", None), int)
         and any(isinstance(part, nn.Conv1d) for part in module.modules())
-        and _cache_keyword(module) is not None
+        and cache_keyword(module, CACHE_KEYWORDS) is not None
     )
-
-
-def _cache_keyword(module: nn.Module) -> str | None:
-    names = inspect.signature(type(module).forward).parameters
-    return next((name for name in _CACHE_KEYWORDS if name in names), None)

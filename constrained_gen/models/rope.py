@@ -1,9 +1,4 @@
-"""Rotary embeddings that change with the length of the text.
-
-transformers picks them by the longest row of a batch, which in a packed pass would let one
-sequence change the others. So they are worked out ahead, by the model's own module, as a table:
-a part for short texts, and one for long texts, whose position ids are shifted into it.
-"""
+"""Layers that act by the length of the text: dynamic RoPE, LongRoPE and sparse attention."""
 
 from __future__ import annotations
 
@@ -15,11 +10,13 @@ from torch import Tensor, nn
 
 from constrained_gen.models.attention import Unsupported
 
+_BUDGETS = ("index_topk", "token_budget")  # an indexer's names for how many tokens it selects
+
 
 class RopeLimits(NamedTuple):
     switch: int | None = None  # texts longer than this take LongRoPE's other factors
     longest: int | None = None  # the tokens that the table covers
-    # Why longer texts fall back.
+    # Why longer texts take stock `generate`.
     reason: str = "RoPE that changes with the length, past the model's own context"
 
 
@@ -28,7 +25,12 @@ def changes_with_length(rope_type: Any) -> bool:
 
 
 def tabulate_rope(decoder: nn.Module, like: Tensor) -> RopeLimits:
-    """`like` has the device and the type of the hidden states."""
+    """Replaces such RoPE by a table. `like` has the device and the type of the hidden states.
+
+    transformers picks the angles by the longest row of a batch, which in a packed pass would let
+    one sequence change the others. The model's own module fills the table: a part for short
+    texts, and one for long texts, whose position ids are shifted into it.
+    """
     limits = RopeLimits()
     for module in decoder.modules():
         kind = vars(module).get("rope_type")
@@ -44,11 +46,11 @@ def tabulate_rope(decoder: nn.Module, like: Tensor) -> RopeLimits:
             limits = RopeLimits(switch, max(longest, switch + 1))
         else:
             limits = RopeLimits(None, longest)
-        _replace(module, [length for length in limits[:2] if length], like)
+        _replace_by_table(module, [length for length in limits[:2] if length], like)
     return limits
 
 
-def _replace(module: Any, lengths: list[int], like: Tensor) -> None:
+def _replace_by_table(module: Any, lengths: list[int], like: Tensor) -> None:
     parts = []
     for length in lengths:
         scratch = copy.deepcopy(module)  # it rewrites its own buffers
@@ -61,3 +63,25 @@ def _replace(module: Any, lengths: list[int], like: Tensor) -> None:
         return tuple(table[position_ids].to(x.dtype) for table in tables)
 
     module.forward = forward
+
+
+def bypass_indexers(decoder: nn.Module, cache: Any, zero: Tensor) -> int | None:
+    """Makes sparse attention dense, and returns the longest text for which that is exact.
+
+    An indexer, as in DeepSeek 3.2 and Qwen 4, selects a fixed number of tokens for each query. Up
+    to that length it selects them all, so it is replaced by one that returns a view of `zero`.
+    """
+    if not any(type(layer).__name__ == "DynamicCompressedLayer" for layer in cache.layers):
+        return None
+
+    def forward(hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return zero.expand(*hidden_states.shape[:2], 1)
+
+    budgets = []
+    for module in decoder.modules():
+        if (indexer := module._modules.get("indexer")) is not None:
+            budgets.append(next(filter(None, map(vars(indexer).get, _BUDGETS)), 0))
+            indexer.forward = forward
+    if not min(budgets, default=0):
+        raise Unsupported("sparse attention of an unknown build")
+    return int(min(budgets))

@@ -10,9 +10,8 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_modules
 from transformers import GenerationMixin, PreTrainedModel
 
-from constrained_gen.kernels.forwards import method_of, swap_of
-from constrained_gen.kernels.libraries import library_of_forward
 from constrained_gen.kernels.placement import hooks
+from constrained_gen.kernels.rebinding import is_stock_or_kernel, method_of, swap_of
 from constrained_gen.models.attention import Unsupported
 from constrained_gen.models.rope import changes_with_length
 
@@ -29,11 +28,11 @@ _GRADIENT_HOOKS = (
 
 
 class ModelState(NamedTuple):
-    """What a model is at one moment."""
+    """A snapshot of a model, by which its runner is looked up."""
 
     model: Any  # without the wrappers of PEFT and `torch.compile`
     autocast: torch.dtype | None
-    key: tuple[Any, ...]  # the same for as long as copies of the modules, and graphs, are right
+    key: tuple[Any, ...]  # changes when our copy of the modules, or a CUDA graph, goes stale
     tensors: list[Tensor]
 
 
@@ -62,7 +61,7 @@ def inspect_model(model: Any) -> ModelState:
             continue
         key += id(module), _checked_forward(module)
         if changes_with_length(state.get("rope_type")):
-            continue  # it rewrites itself as stock `generate` runs, and we have its table
+            continue  # stock `generate` rewrites its buffers, and we use a table instead
         key += _scalars(state)
         if "_active_adapter" in state:
             key += _adapter_state(state)
@@ -77,12 +76,12 @@ def inspect_model(model: Any) -> ModelState:
 
 
 def weights_version(state: ModelState) -> bytes:
-    """torch's counts of edits in place. They miss fused optimizers, `.data` and foreign kernels."""
+    """torch's counts of edits in place. They miss fused optimizers, `.data` and custom kernels."""
     return repr([0 if one.is_inference() else one._version for one in state.tensors]).encode()
 
 
 def weights_checksum(state: ModelState) -> bytes:
-    """Of every bit, since a step of training may change a few rows of one weight."""
+    """Covers every bit, since a step of training may change a few rows of one weight."""
     sums = []
     for one in {id(one): one for one in state.tensors}.values():
         if type(one) in (Tensor, nn.Parameter) and one.layout == torch.strided and one.numel():
@@ -114,9 +113,9 @@ def _unwrapped(model: Any) -> Any:
 
 def _check_adapters(configs: dict[str, Any]) -> None:
     for config in configs.values():
-        # Others act on the inputs, and not only inside the layers that they replace.
-        is_plain = getattr(config.peft_type, "value", None) in ("LORA", "IA3")
-        if not is_plain or getattr(config, "alora_invocation_tokens", None):
+        # Other kinds act on the inputs, and not only inside the layers that they replace.
+        is_layerwise = getattr(config.peft_type, "value", None) in ("LORA", "IA3")
+        if not is_layerwise or getattr(config, "alora_invocation_tokens", None):
             raise Unsupported(f"the adapter's kind, {type(config).__name__}")
 
 
@@ -138,12 +137,7 @@ def _checked_forward(module: nn.Module) -> Any:
     forward = method_of(module)
     if _is_compiled(module):
         return kind.forward
-    if forward is None or not (
-        forward is kind.forward
-        or swap_of(forward)
-        or library_of_forward(module, forward)
-        or str(getattr(forward, "__module__", "")).startswith("liger_kernel.")
-    ):
+    if not (swap_of(forward) or is_stock_or_kernel(module, forward)):
         raise Unsupported(f"a replaced forward of {kind.__name__}")
     return forward
 

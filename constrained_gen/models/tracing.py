@@ -10,14 +10,13 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel, cache_utils
 
 from constrained_gen.models.attention import Unsupported
-from constrained_gen.models.keywords import cache_keyword, takes
+from constrained_gen.models.keywords import CACHE_KEYWORDS, cache_keyword
 
-_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 _CACHE_LAYERS = (
     *("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer", "LinearAttentionLayer"),
     *("DynamicCompressedLayer", "LinearAttentionAndFullAttentionLayer"),
@@ -32,7 +31,8 @@ class Trace(NamedTuple):
 
 
 def trace(model: Any, device: torch.device) -> Trace:
-    if not (cache_keyword(model) or takes(model, "cache_params")):
+    """Runs a first forward pass, which shows the model's decoder and its kind of cache."""
+    if not cache_keyword(model, CACHE_KEYWORDS):
         raise Unsupported("a model that takes no transformers cache")
     calls: list[tuple[Any, dict[str, Any], Any]] = []  # from the innermost model outwards
     hooks = [
@@ -46,7 +46,7 @@ def trace(model: Any, device: torch.device) -> Trace:
     whole = model(input_ids=tokens, use_cache=True, return_dict=True)
     for hook in hooks:
         hook.remove()
-    cache = _checked_cache(next((whole[name] for name in _CACHE_NAMES if name in whole), None))
+    cache = _checked_cache(next((whole[name] for name in CACHE_KEYWORDS if name in whole), None))
     for module, given, output in calls:
         # A model for several modalities may embed tokens in another way than its text model does.
         embedded = given.get("inputs_embeds")
@@ -59,7 +59,7 @@ def trace(model: Any, device: torch.device) -> Trace:
 
 @contextmanager
 def probing(model: nn.Module) -> Iterator[None]:
-    """For passes that the caller did not ask for: they warn of nothing, and harm nothing."""
+    """For the passes by which we examine a model: silences their warnings, and adds `_Checks`."""
     thread, handlers = threading.get_ident(), list(logging.getLogger("transformers").handlers)
 
     def of_others(record: logging.LogRecord) -> bool:
@@ -77,23 +77,19 @@ def probing(model: nn.Module) -> Iterator[None]:
 
 
 class _Checks(TorchFunctionMode):
-    """An index past a table would end the CUDA context, and the weights are the caller's."""
+    """Refuses an embedding index out of range, which ends a CUDA context, and edits of weights."""
 
     def __init__(self, model: nn.Module):
         self._weights = set(map(id, model.parameters()))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
-        if func is nn.functional.embedding and not _is_within(args[0], len(args[1])):
+        if func is nn.functional.embedding and ((args[0] < 0) | (args[0] >= len(args[1]))).any():
             raise Unsupported("an embedding table that is too short for our trial")
         in_place = name.endswith("_") and not name.endswith("__") and name != "requires_grad_"
         if in_place and args and id(args[0]) in self._weights:
             raise Unsupported("a forward pass that changes the weights")
         return func(*args, **kwargs or {})
-
-
-def _is_within(ids: Tensor, size: int) -> bool:
-    return bool(((ids >= 0) & (ids < size)).all())
 
 
 def _placeholders(model: Any) -> list[int]:

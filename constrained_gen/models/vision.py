@@ -7,6 +7,7 @@ calls its decoder, and keep what it was about to pass.
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +16,7 @@ from torch import Tensor
 from constrained_gen.kernels.attention.cache import Segment
 from constrained_gen.models import attention
 from constrained_gen.models.adapter import ModelAdapter
-from constrained_gen.models.attention import LayoutProbe, Unsupported
+from constrained_gen.models.attention import AttentionHandler, Unsupported
 
 _UNUSED = ("use_cache", "return_dict", "cache_position", "logits_to_keep")
 
@@ -25,23 +26,22 @@ class EmbeddedPrompt(NamedTuple):
     position_ids: Tensor | None  # axes by tokens, where images have rows and columns
     deepstack: list[Tensor]  # what Qwen3-VL adds after each of its first layers
     spans: list[tuple[int, int]]  # of tokens that all see each other
-    shift: int  # of the position ids of the tokens that follow
+    shift: int  # position id minus position, for the tokens after the prompt
 
 
 class _Reached(Exception):
-    pass
+    """The model has called its decoder."""
 
 
-class _MaskProbe(LayoutProbe):
-    """In place of a mask, gives whether each token sees the next."""
+class _MaskProbe(AttentionHandler):
+    """In place of a mask, gives whether each token may attend to the next one."""
 
     def __init__(self, length: int, device: torch.device):
         self._at = torch.arange(length - 1, device=device)
 
-    def mask(self, mask_function: Any, local_size: int | None = None, **given: Any) -> Tensor:
+    def mask(self, mask_function: Any, local_size: int | None = None, **given: Any) -> Any:
         zero = self._at * 0
-        ahead: Tensor = mask_function(zero, zero, self._at, self._at + 1)
-        return ahead
+        return mask_function(zero, zero, self._at, self._at + 1)
 
 
 def embed_prompt(adapter: ModelAdapter, inputs: Mapping[str, Any]) -> EmbeddedPrompt:
@@ -55,10 +55,8 @@ def embed_prompt(adapter: ModelAdapter, inputs: Mapping[str, Any]) -> EmbeddedPr
     moved = {k: v.to(device) if isinstance(v, Tensor) else v for k, v in inputs.items()}
     head_only, adapter.decoder.forward = adapter.decoder.forward, stop
     try:
-        with adapter.casting(), attention.running(_MaskProbe(length, device)):
+        with suppress(_Reached), adapter.casting(), attention.running(_MaskProbe(length, device)):
             adapter.model(**moved, use_cache=False)
-    except _Reached:
-        pass
     finally:
         adapter.decoder.forward = head_only
 
@@ -82,6 +80,7 @@ def embed_prompt(adapter: ModelAdapter, inputs: Mapping[str, Any]) -> EmbeddedPr
 
 
 def _spans(masks: Any) -> list[tuple[int, int]]:
+    """The ranges of tokens, such as an image's, within which attention is bidirectional."""
     found = []
     for mask in masks.values() if isinstance(masks, Mapping) else [masks]:
         if mask is not None and mask.ndim == 4:
@@ -103,29 +102,29 @@ def decoder_inputs(
     segments: list[Segment],
     prompts: Mapping[int, EmbeddedPrompt],
 ) -> dict[str, Any]:
-    """For a pass in which the segments of those numbers read part of such a prompt."""
-    places, offset = [], 0
+    """The decoder's keywords for a pass with images. `prompts` is by the index of the segment."""
+    reads, offset = [], 0
     for number, segment in enumerate(segments):
         if (prompt := prompts.get(number)) is not None:
             count = min(segment.length, len(prompt.embeddings) - segment.start)
-            places.append((prompt, slice(offset, offset + count), segment.start))
+            reads.append((prompt, slice(offset, offset + count), segment.start))
         offset += segment.length
     tokens = tokens.clone()
-    for _, place, _ in places:
-        tokens[place] = 0  # an image's placeholder may have no embedding
+    for _, rows, _ in reads:
+        tokens[rows] = 0  # an image's placeholder may have no embedding
     decoder: Any = adapter.decoder
     embeddings = decoder.get_input_embeddings()(tokens)
-    axes = max(1 if one.position_ids is None else len(one.position_ids) for one, _, _ in places)
+    axes = max(1 if one.position_ids is None else len(one.position_ids) for one, _, _ in reads)
     positions = position_ids.repeat(axes, 1)
-    layers = max(len(one.deepstack) for one, _, _ in places)
+    layers = max(len(one.deepstack) for one, _, _ in reads)
     deepstack = [torch.zeros_like(embeddings) for _ in range(layers)]
-    for prompt, place, start in places:
-        own = slice(start, start + place.stop - place.start)
-        embeddings[place] = prompt.embeddings[own]
+    for prompt, rows, start in reads:
+        own = slice(start, start + rows.stop - rows.start)
+        embeddings[rows] = prompt.embeddings[own]
         if prompt.position_ids is not None:
-            positions[:, place] = prompt.position_ids[:, own]
+            positions[:, rows] = prompt.position_ids[:, own]
         for whole, part in zip(deepstack, prompt.deepstack, strict=False):
-            whole[place] = part[own]
+            whole[rows] = part[own]
     given = {"inputs_embeds": embeddings[None]}
     given["position_ids"] = positions if axes == 1 else positions[:, None]
     if not deepstack:

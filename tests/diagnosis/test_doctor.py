@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 import constrained_gen as cg
 from constrained_gen.cli.main import main
 from tests import toys
-from tests.kernels import foreign, simulated_triton
+from tests.kernels import simulated_triton, third_party
 from tests.kernels.models import assert_same_forwards, forwards, split_map, tiny
 from tests.simulated_devices import SIM0, SIM1, in_own_process, with_simulated_devices
 
@@ -106,7 +106,7 @@ def test_placement():
 @in_own_process
 def test_it_names_liger_without_launching_or_changing_anything():
     model, wrapped, subclassed, geglu = (healthy() for _ in range(4))
-    foreign.apply_liger(model)
+    third_party.apply_liger(model)
     launches, before = simulated_triton.record_launches(), forwards(model)
     text = str(cg.doctor(model, tokenizer()))
     assert "by Liger: 2 × apply_rotary_pos_emb, 2 × LigerSwiGLUMLP, 5 × LigerRMSNorm." in text
@@ -118,7 +118,7 @@ def test_it_names_liger_without_launching_or_changing_anything():
     assert "5 × LigerRMSNorm" in str(report)
     assert "are guarded" in str(report)
 
-    fused = foreign.apply_liger(wrapped).model.norm.forward
+    fused = third_party.apply_liger(wrapped).model.norm.forward
     wrapped.model.norm.forward = functools.wraps(fused)(lambda x: fused(x))
     assert "cannot get at the kernels of model.norm" in problems(wrapped, "kernels")
 
@@ -130,7 +130,7 @@ def test_it_names_liger_without_launching_or_changing_anything():
     assert "get at the kernels of model.layers.0.self_attn," in problems(subclassed, "kernels")
 
     mlp = geglu.model.layers[0].mlp
-    mlp.forward = foreign.liger().LigerGEGLUMLP.forward.__get__(mlp)
+    mlp.forward = third_party.liger().LigerGEGLUMLP.forward.__get__(mlp)
     assert "LigerGEGLUMLP from Liger disagrees" in problems(geglu, "agreement")
     assert not launches
 
@@ -140,16 +140,16 @@ def test_it_finds_weights_that_a_patch_has_lost(tmp_path):
     healthy().save_pretrained(tmp_path)
     biased = tiny("llama", mlp_bias=True)
     for make in (healthy, functools.partial(AutoModelForCausalLM.from_pretrained, tmp_path)):
-        found = problems(foreign.lose_weights(make(), mlps=False), "weights")
+        found = problems(third_party.lose_weights(make(), mlps=False), "weights")
         assert "weights of model.layers.0.input_layernorm, model.layers.1.input_layernorm," in found
-        found = problems(foreign.lose_weights(make(), norms=False), "weights")
+        found = problems(third_party.lose_weights(make(), norms=False), "weights")
         assert "weights of model.layers.0.mlp, model.layers.1.mlp," in found
 
     # Liger's class has no biases, so loading drops them.
-    found = problems(foreign.ligered("class", biased, tmp_path / "biased"), "weights")
+    found = problems(third_party.ligered("class", biased, tmp_path / "biased"), "weights")
     assert "model.layers.0.mlp" in found
 
-    tuned = foreign.ligered("class", healthy(), tmp_path / "tuned")
+    tuned = third_party.ligered("class", healthy(), tmp_path / "tuned")
     for weight in tuned.parameters():
         weight.data += torch.randn_like(weight) * 0.01
     assert not problems(tuned, "weights")

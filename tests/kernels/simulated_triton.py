@@ -66,5 +66,5 @@ def install():
     triton.JITFunction.__call__ = lambda self, *a, **k: InterpretedFunction(self.fn)(*a, **k)
     target = SimpleNamespace(backend="sim", arch=0, warp_size=32)
     triton.runtime.driver.set_active(SimpleNamespace(get_current_target=lambda: target))
-    launchers._PLAIN_TENSORS += (SimulatedTensor,)
+    launchers._TENSOR_TYPES += (SimulatedTensor,)
     return launches

@@ -7,7 +7,7 @@ import torch
 import constrained_gen as cg
 from constrained_gen.kernels import guard, patch
 from tests import toys
-from tests.kernels import foreign, simulated_triton
+from tests.kernels import simulated_triton, third_party
 from tests.kernels.models import assert_close, decoded_logits, logits, split_map, tiny
 from tests.kernels.simulated_triton import POINTER_ERROR
 from tests.simulated_devices import SIM0, SIM1, with_simulated_devices
@@ -25,10 +25,10 @@ def test_liger_launches_on_the_device_of_its_tensors():
         (SIM0, SIM1): accelerate.dispatch_model(tiny(), split_map(SIM0, SIM1)),
         (SIM1,): accelerate.dispatch_model(tiny(), split_map(SIM1, "cpu"), main_device="cpu"),
     }
-    foreign.liger()
+    third_party.liger()
     launches = simulated_triton.install()
     for devices, model in placements.items():
-        foreign.apply_liger(model)
+        third_party.apply_liger(model)
         with pytest.raises(ValueError, match=POINTER_ERROR):
             logits(model, devices[0])
         assert "may launch on the current device" in str(cg.doctor(model, toys.byte_level(300)))
@@ -42,7 +42,7 @@ def test_liger_launches_on_the_device_of_its_tensors():
 @with_simulated_devices
 def test_liger_after_offload_never_launches_on_unloaded_weights():
     expected = logits(tiny())
-    model = foreign.apply_liger(accelerate.cpu_offload(tiny(), execution_device=SIM0))
+    model = third_party.apply_liger(accelerate.cpu_offload(tiny(), execution_device=SIM0))
     launches = simulated_triton.install()
     with pytest.raises(RuntimeError, match="illegal memory access"):
         logits(model, SIM0)
@@ -60,7 +60,7 @@ def test_liger_after_offload_never_launches_on_unloaded_weights():
 @with_simulated_devices
 def test_inputs_on_another_device_are_moved():
     expected = decoded_logits(tiny())
-    model = foreign.apply_liger(tiny().to(SIM1))
+    model = third_party.apply_liger(tiny().to(SIM1))
     simulated_triton.install()
     with pytest.raises(RuntimeError, match="same device"):
         logits(model, "cpu")
@@ -72,8 +72,8 @@ def test_inputs_on_another_device_are_moved():
 def test_fla_that_found_no_driver_is_avoided_on_a_gpu_too(tmp_path):
     if torch.cuda.is_available():
         pytest.skip("fla's driver probe succeeds here")
-    expected = foreign.without_fla(tmp_path)
-    foreign.wire_in_fla()
+    expected = third_party.without_fla(tmp_path)
+    third_party.wire_in_fla()
     launches = simulated_triton.install()
     from transformers import AutoModelForCausalLM
 
@@ -99,7 +99,7 @@ def test_our_kernels_launch_on_the_device_of_their_tensors():
 
 @with_simulated_devices
 def test_doctor_catches_a_kernel_that_computes_something_else():
-    model = foreign.apply_liger(tiny().to(SIM0))
+    model = third_party.apply_liger(tiny().to(SIM0))
     simulated_triton.install()
     tokenizer = toys.byte_level(300)
     model.generation_config.eos_token_id = tokenizer.eos_token_id

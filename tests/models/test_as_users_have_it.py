@@ -13,7 +13,7 @@ from benchmarks.census import PROMPTS, byte_tokenizer, our_results, stock_tokens
 from benchmarks.harness.architectures import small_model
 from constrained_gen.models.support import inspect_model
 from constrained_gen.runtime.loading import runner_for
-from tests.kernels import foreign
+from tests.kernels import third_party
 from tests.simulated_devices import in_own_process
 
 
@@ -59,11 +59,11 @@ def adapted(model, config):
 )
 @pytest.mark.slow
 def test_lora_as_it_is_switched_off_and_merged(model, options):
-    plain = checked_tokens(model)
+    original = checked_tokens(model)
     model = adapted(model, lora(**options))
     tuned = checked_tokens(model)
     with model.disable_adapter():
-        assert checked_tokens(model) == plain != tuned
+        assert checked_tokens(model) == original != tuned
     model.merge_adapter()
     assert checked_tokens(model) == tuned
     model.unmerge_adapter()
@@ -87,12 +87,12 @@ def test_several_adapters_share_no_prefixes(model):
 
 @pytest.mark.slow
 def test_an_adapter_that_transformers_loads(model, tmp_path):
-    plain = fast_tokens(model)
+    original = fast_tokens(model)
     adapted(type(model)(model.config), lora()).save_pretrained(tmp_path)
     model.load_adapter(str(tmp_path))
-    assert checked_tokens(model) != plain
+    assert checked_tokens(model) != original
     model.disable_adapters()
-    assert checked_tokens(model) == plain
+    assert checked_tokens(model) == original
 
 
 def test_an_adapter_that_adds_tokens_falls_back(model):
@@ -103,24 +103,24 @@ def test_an_adapter_that_adds_tokens_falls_back(model):
 
 
 def test_our_patch_and_guard(model):
-    plain = fast_tokens(model)
+    original = fast_tokens(model)
     cg.kernels.patch(model)
-    assert checked_tokens(cg.kernels.guard(model)) == plain
+    assert checked_tokens(cg.kernels.guard(model)) == original
     cg.kernels.unpatch(model)
-    assert fast_tokens(model) == plain
+    assert fast_tokens(model) == original
 
 
-@pytest.mark.parametrize("route", [*foreign.LIGER_ROUTES, "hub"])
+@pytest.mark.parametrize("route", [*third_party.LIGER_ROUTES, "hub"])
 @in_own_process
 def test_other_libraries_kernels(route, tmp_path):
     model = small_model("qwen2")
-    plain = stock_tokens(model)
+    original = stock_tokens(model)
     if route == "hub":
-        foreign.kernelize(model, tmp_path)
+        third_party.kernelize(model, tmp_path)
     else:
-        model = foreign.ligered(route, model, tmp_path)
+        model = third_party.ligered(route, model, tmp_path)
     assert "takes the fast path" in str(cg.doctor(model, byte_tokenizer()))
-    assert checked_tokens(model) == plain
+    assert checked_tokens(model) == original
 
 
 @pytest.mark.parametrize("name", ["qwen2", "mixtral", "bloom", "lfm2"])
@@ -136,7 +136,7 @@ def test_autocast_and_half_precision(name):
 
 @pytest.mark.parametrize("how", ["wrapped", "forward", "in place", "layers"])
 def test_torch_compile(model, how):
-    plain = fast_tokens(model)
+    original = fast_tokens(model)
 
     def backend(graph, inputs):
         raise AssertionError("the runtime has graphs of its own")
@@ -151,7 +151,7 @@ def test_torch_compile(model, how):
         for at, layer in enumerate(model.model.layers):
             model.model.layers[at] = torch.compile(layer, backend=backend)
         model.eval()
-    assert fast_tokens(model) == plain
+    assert fast_tokens(model) == original
 
 
 @pytest.mark.parametrize("bits", [4, 8])
@@ -178,16 +178,16 @@ def test_torchao(model):
 
 
 def test_a_device_map_on_one_device(model):
-    plain = fast_tokens(model)
+    original = fast_tokens(model)
     pytest.importorskip("accelerate").dispatch_model(model, {"": "cpu"}, force_hooks=True)
-    assert hasattr(model, "_hf_hook") and checked_tokens(model) == plain
+    assert hasattr(model, "_hf_hook") and checked_tokens(model) == original
 
 
 def test_gradient_checkpointing(model):
-    plain = fast_tokens(model)
+    original = fast_tokens(model)
     model.gradient_checkpointing_enable()
     model.enable_input_require_grads()
-    assert checked_tokens(model) == plain
+    assert checked_tokens(model) == original
 
 
 @pytest.mark.parametrize("name", ["qwen2", "mamba"])

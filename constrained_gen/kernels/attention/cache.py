@@ -62,18 +62,18 @@ class CacheLayout:
 
     @cached_property
     def windows(self) -> list[Window]:
-        """By group. Recurrent models always get a full one, which records the prefixes seen."""
+        """Each group's window. Recurrent models always get an unlimited one, for prefix caching."""
         found = {spec.window for spec in self.attention}
         return sorted(found | {Window()} if self.states else found)
 
     @cached_property
     def groups(self) -> list[int]:
-        """By call of attention."""
+        """The group of each attention call."""
         return [self.windows.index(spec.window) for spec in self.attention]
 
     @cached_property
     def block_bytes(self) -> list[int]:
-        """By group."""
+        """The size of one block of each group."""
         sizes = [0] * len(self.windows)
         for index, spec in enumerate(self.attention):
             if spec.source == index:
@@ -96,7 +96,7 @@ class CacheSize(NamedTuple):
 
 
 class KVCache:
-    """Keys and values are slots by heads by features. A slot is read only after it was written."""
+    """Keys and values are (slots, heads, features). A slot is read only after it was written."""
 
     def __init__(self, layout: CacheLayout, size: CacheSize, device: torch.device):
         self.layout, self.size, self.device = layout, size, device
@@ -114,7 +114,7 @@ class KVCache:
         ]
         for tensor in self.states:
             tensor[: ZERO_STATE + 1] = 0
-        self._note_addresses()
+        self._record_addresses()
 
     def grow(self, blocks: tuple[int, ...]) -> None:
         """Keeps the contents. One tensor at a time is held twice."""
@@ -127,9 +127,9 @@ class KVCache:
                         part[index][: len(old)] = old
             self.size = self.size._replace(blocks=blocks)
         finally:  # memory may run out on the way
-            self._note_addresses()
+            self._record_addresses()
 
-    def _note_addresses(self) -> None:
+    def _record_addresses(self) -> None:
         sources = [spec.source for spec in self.layout.attention]
         tensors = [part[index] for index in sources for part in (self.keys, self.values)]
         self.addresses = [one.data_ptr() for one in (*tensors, *self.states)]
@@ -155,7 +155,7 @@ class Segment(NamedTuple):
     length: int
     tables: Sequence[array[int]]  # by group: the block for each `BLOCK_SIZE` positions
     state_slot: int = SCRATCH
-    shift: int = 0  # what the model's position ids have over these positions
+    shift: int = 0  # position id minus position, as after an image or under LongRoPE
     spans: Sequence[tuple[int, int]] = ()  # positions, such as an image's, that all see each other
 
 
@@ -186,8 +186,9 @@ class PagedAttention(Protocol):
         sinks: Tensor | None,
         slopes: Tensor | None = None,
     ) -> Tensor:
-        """Stores the keys and values of that call. Those are tokens by heads by features.
+        """Stores the keys and values of attention call `index`, and attends.
 
+        Queries, keys and values have the shape (tokens, heads, features).
         `sinks` and ALiBi's `slopes` have one number per head.
         """
 
@@ -197,14 +198,14 @@ class PagedAttention(Protocol):
 
 
 def to_device(values: Any, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
-    """A plain copy would wait for the pass under way, while the host has work to do."""
+    """Through pinned memory on CUDA, so that the host does not wait for the pass under way."""
     if device.type != "cuda":
         return torch.tensor(np.asarray(values), dtype=dtype, device=device)
     return pinned(values, dtype).to(device, non_blocking=True)
 
 
 def pinned(values: Any, dtype: torch.dtype = torch.int64) -> Tensor:
-    """`Tensor.pin_memory` takes ten times as long."""
+    """A copy in pinned memory. `Tensor.pin_memory` takes ten times as long."""
     given = np.asarray(values)
     host = torch.empty(given.shape, dtype=dtype, device="cpu", pin_memory=True)
     host.numpy()[...] = given

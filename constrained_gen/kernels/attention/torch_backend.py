@@ -1,4 +1,4 @@
-"""Paged attention in plain torch: for the CPU, and for a GPU without Triton.
+"""Paged attention in torch: for the CPU, and for a GPU without Triton.
 
 Keys have to be gathered from their blocks. Decoding rows that share a prefix gather it once and
 attend to it in one matrix product, which is known as cascade attention.
@@ -34,7 +34,7 @@ Ints = NDArray[np.int64]
 class _Rows(NamedTuple):
     """Segments that are computed together, padded to the same number of queries and of keys."""
 
-    tokens: Tensor  # rows by queries: their places in the pass
+    tokens: Tensor  # rows by queries: their indices in the pass
     shared: slice | Tensor | None  # the slots that every query sees
     slots: slice | Tensor  # the others, row after row
     mask: Tensor  # rows, 1, 1, queries, slots: those that a query sees
@@ -71,9 +71,8 @@ class TorchAttention:
         output = query.new_empty((len(query), spec.heads, spec.value_dim))
         for rows in plan:
             # Rows, key heads, the heads that share those, queries, features.
-            folded = torch.unflatten(query[rows.tokens], 2, (spec.kv_heads, -1)).permute(
-                0, 2, 3, 1, 4
-            )
+            grouped = torch.unflatten(query[rows.tokens], 2, (spec.kv_heads, -1))
+            folded = grouped.permute(0, 2, 3, 1, 4)
             if rows.shared is None and softcap is None and sinks is None and slopes is None:
                 found = _fused(folded, keys, values, rows, scale)
             else:
@@ -110,7 +109,7 @@ class TorchAttention:
         return to_device(np.concatenate(written), self._cache.device), plan
 
     def _shared_length(self, numbers: list[int], group: int) -> int:
-        """The positions for which all have the same blocks; 0 if that would not pay."""
+        """The length of the prefix whose blocks all of them share; 0 if too short to pay."""
         segments = [self._segments[number] for number in numbers]
         most = min(segment.start for segment in segments) // BLOCK_SIZE
         if most < _LEAST_SHARED or len(numbers) == 1:
@@ -220,8 +219,8 @@ def _unfused(
         parts = [(part / softcap).tanh() * softcap for part in parts]
     if slopes is not None:
         for part, firsts in zip(parts, (rows.firsts, 0 * rows.firsts), strict=False):
-            behind = to_device(rows.positions - firsts[:, None], query.device)
-            distances = behind[:, None, None, :, None] - torch.arange(
+            offsets = to_device(rows.positions - firsts[:, None], query.device)
+            distances = offsets[:, None, None, :, None] - torch.arange(
                 part.shape[-1], device=query.device
             )
             part.sub_((slopes.view(kv_heads, sharing, 1, 1) * distances).flatten(2, 3))

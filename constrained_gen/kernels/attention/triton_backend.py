@@ -30,8 +30,9 @@ from constrained_gen.kernels.attention.cache import (
 
 Ints = NDArray[np.int64]
 
-# Lines are tokens times the heads that share a key head. Decoding is bound by memory, and gets
-# narrow tiles; prompts are bound by arithmetic, and get wide ones.
+# A tile, the work of one program, has a line for each of its tokens and each query head that
+# shares its key head. Decoding is bound by memory, and gets narrow tiles; prompts are bound by
+# arithmetic, and get wide ones.
 _NARROW_LINES, _WIDE_LINES = 32, 128
 # Few tiles with long contexts would leave most of the GPU idle, so their keys are split into parts.
 _PROGRAMS, _LEAST_SPLIT = 512, 512
@@ -46,7 +47,7 @@ class PassShape(NamedTuple):
 
 
 class PassEncoder:
-    """Lays out the passes of one model."""
+    """Writes the array of integers that describes a pass to the kernels."""
 
     def __init__(self, layout: CacheLayout):
         self.layout = layout
@@ -96,10 +97,8 @@ class PassEncoder:
         fields[_OFFSETS["position_ids"], :count] = positions + spread[3]
         fields[_OFFSETS["positions"], :count] = positions
         fields[_OFFSETS["lasts"], :count] = last_seen(segments) if any(spans) else positions
-        fields[_OFFSETS["tables"] :, :count], fields[_OFFSETS["tables"] :, count:] = (
-            spread[4:],
-            head,
-        )
+        fields[_OFFSETS["tables"] :, :count] = spread[4:]
+        fields[_OFFSETS["tables"] :, count:] = head
         if self.layout.states:
             fields[_OFFSETS["state_slots"], : len(slots)] = slots
 

@@ -15,13 +15,16 @@ from constrained_gen.kernels.guard.routing import call_on
 from constrained_gen.kernels.libraries import triton_device_type
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-# Subclasses (sharded, quantized or fake tensors) do not keep their values behind their pointer.
-_PLAIN_TENSORS = (Tensor, nn.Parameter)
+# Subclasses (sharded, quantized or fake tensors) do not keep their values at their data pointer.
+_TENSOR_TYPES = (Tensor, nn.Parameter)
 _WIDEST_NORM = 32768
 
 
 class Launcher:
-    """`ops` is `triton_ops`; where Triton cannot run, `formulas` takes its place in checks."""
+    """Launches our kernels on the calls that they support, and returns None for all others.
+
+    `ops` is `triton_ops`. Where Triton cannot run, `formulas` takes its place in comparisons.
+    """
 
     def __init__(self, ops: ModuleType, device_type: str | None):
         self._ops = ops
@@ -43,12 +46,14 @@ class Launcher:
         self, x: Tensor, weight: Tensor, eps: float, offset: float, scale_in_fp32: bool
     ) -> Any:
         if self._takes(x, weight) and weight.shape == x.shape[-1:] <= (_WIDEST_NORM,):
-            return self._launch(self._ops.rms_norm, x, weight, eps, offset, scale_in_fp32)
+            return call_on(
+                x.device, self._ops.rms_norm, (x, weight, eps, offset, scale_in_fp32), {}
+            )
         return None
 
     def gated(self, gate: Tensor, up: Tensor, activation: str) -> Any:
         if self._takes(gate, up) and gate.shape == up.shape and gate.dtype == up.dtype:
-            return self._launch(self._ops.gated, gate, up, activation)
+            return call_on(gate.device, self._ops.gated, (gate, up, activation), {})
         return None
 
     def rope(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Any:
@@ -61,7 +66,7 @@ class Launcher:
             and cos.shape == sin.shape in ((1, tokens, width), (batch, tokens, width))
             and (q.dtype, cos.dtype) == (k.dtype, sin.dtype)
         ):
-            return self._launch(self._ops.rope, q, k, cos, sin)
+            return call_on(q.device, self._ops.rope, (q, k, cos, sin), {})
         return None
 
     def _takes(self, *tensors: Tensor) -> bool:
@@ -74,13 +79,10 @@ class Launcher:
         recording = torch.is_grad_enabled()
         for tensor in tensors:
             if (
-                type(tensor) not in _PLAIN_TENSORS
+                type(tensor) not in _TENSOR_TYPES
                 or tensor.device != device
                 or tensor.dtype not in _DTYPES
                 or (recording and tensor.requires_grad)
             ):
                 return False
         return device.type == self.device_type and tensors[0].numel() > 0
-
-    def _launch(self, op: Any, *args: Any) -> Any:
-        return op(*args) if self.device_type == "cpu" else call_on(args[0].device, op, args, {})

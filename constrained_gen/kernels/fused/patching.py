@@ -2,30 +2,24 @@
 
 from __future__ import annotations
 
+import copy
+import math
 import warnings
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from types import FunctionType
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from constrained_gen.kernels.forwards import (
-    Function,
-    Swap,
-    hook_is_lost,
-    method_of,
-    restore_hook,
-    swap_in,
-    swap_of,
-    swap_out,
-)
-from constrained_gen.kernels.fused.agreement import mismatch
-from constrained_gen.kernels.fused.families import activation_of
-from constrained_gen.kernels.fused.fusions import NoKernel, fusion_for
+from constrained_gen.kernels import formulas, rebinding
 from constrained_gen.kernels.fused.launchers import Launcher
-from constrained_gen.kernels.guard.guarding import modules_of
-from constrained_gen.kernels.libraries import library_of, library_of_forward
+from constrained_gen.kernels.guard.sites import modules_of, torch_version
+from constrained_gen.kernels.libraries import Function, library_of, library_of_forward
+from constrained_gen.kernels.placement import execution_device
 
 _NOTHING_TO_FUSE = (
     nn.Linear,
@@ -36,6 +30,42 @@ _NOTHING_TO_FUSE = (
     nn.ModuleDict,
     nn.Sequential,
 )
+#: Makes a random tensor of the given shape, on the device and in the type under test.
+Draw = Callable[..., Tensor]
+_ROPE = "apply_rotary_pos_emb"
+_TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
+
+
+@dataclass(frozen=True)
+class Family:
+    """A model family that `patch` knows. A new one with the same modules is one more row."""
+
+    #: Its classes are named `{prefix}RMSNorm`, `{prefix}MLP` and `{prefix}Attention`.
+    prefix: str
+    #: The attribute in which a norm keeps its epsilon.
+    eps: str = "variance_epsilon"
+    #: The last two arguments of `formulas.rms_norm`.
+    offset: float = 0.0
+    scale_in_fp32: bool = False
+
+
+_FAMILIES = {
+    "llama": Family("Llama"),
+    "mistral": Family("Mistral"),
+    "qwen2": Family("Qwen2"),
+    "qwen3": Family("Qwen3"),
+    "gemma": Family("Gemma", "eps", 1.0, True),
+    "gemma2": Family("Gemma2", "eps", 1.0, True),
+    "gemma3": Family("Gemma3", "eps", 1.0, True),
+}
+_BY_FILE = {f"transformers.models.{name}.modeling_{name}": row for name, row in _FAMILIES.items()}
+_ACTIVATIONS = {
+    "SiLU": "silu",
+    "SiLUActivation": "silu",
+    "GELUTanh": "gelu_tanh",
+    "NewGELUActivation": "gelu_tanh",
+    "GELUActivation": "gelu",
+}
 
 
 @dataclass(frozen=True)
@@ -82,14 +112,13 @@ def patch(model: nn.Module) -> PatchReport:
     # Layers of one kind share a function, or torch.compile would treat each as new code.
     forwards: dict[tuple[Any, ...], Function] = {}
     for name, module in modules.items():
-        if hook_is_lost(module):
-            restore_hook(module)
-        swap_out(module, "patch")
-        if isinstance(module, _NOTHING_TO_FUSE) or activation_of(module) is not None:
+        rebinding.restore_hook(module)
+        rebinding.swap_out(module, "patch")
+        if isinstance(module, _NOTHING_TO_FUSE) or _activation_of(module) is not None:
             continue
         kind = type(module)
         try:
-            fusion = fusion_for(module)
+            fusion = fusion_for(module, launcher)
             if fusion is None:
                 continue
             previous = _replaceable_forward(module)
@@ -100,9 +129,8 @@ def patch(model: nn.Module) -> PatchReport:
             report.rejected[name] = f"{fusion.kernel} for {kind.__name__}: {fault}"
             continue
         key = (kind, previous, type(getattr(module, "act_fn", None)))
-        if key not in forwards:
-            forwards[key] = fusion.forward(launcher)
-        swap_in(module, forwards[key], Swap("patch", previous, fusion.kernel))
+        forward = forwards.setdefault(key, fusion.forward)
+        rebinding.swap_in(module, forward, rebinding.Swap("patch", previous, fusion.kernel))
         report.patched[name] = fusion.kernel
     for reason, count in Counter(report.rejected.values()).items():
         warnings.warn(f"Left out in {count} module(s): {reason}.", stacklevel=2)
@@ -112,16 +140,173 @@ def patch(model: nn.Module) -> PatchReport:
 def unpatch(model: nn.Module) -> None:
     """Gives every module back the forward that it had before `patch`."""
     for module in modules_of(model).values():
-        swap_out(module, "patch")
+        rebinding.swap_out(module, "patch")
 
 
 def _replaceable_forward(module: nn.Module) -> Function:
     """The module's present forward, provided that it only does what its class does."""
-    own, forward = type(module).forward, method_of(module)
+    own, forward = type(module).forward, rebinding.method_of(module)
     if library_of(own) is not None:
         raise NoKernel("another library has replaced the forward of its class")
     if forward is None or not (
-        forward is own or swap_of(forward) or library_of_forward(module, forward)
+        forward is own or rebinding.swap_of(forward) or library_of_forward(module, forward)
     ):
         raise NoKernel("it has been given a custom forward")
     return forward
+
+
+class NoKernel(Exception):
+    """No kernel fits the module; the message says why."""
+
+
+class Fusion(NamedTuple):
+    """One of our kernels, fitted to one module."""
+
+    kernel: str
+    #: The module's new forward. It runs the module's own code on calls that the launcher declines.
+    forward: Function
+    #: The kernel's output and the module's own, for random inputs and weights. The real weights
+    #: may be offloaded or quantized, and a norm's may be all ones.
+    outputs: Callable[[Launcher, Draw], tuple[Any, Any]]
+
+
+def fusion_for(module: nn.Module, launcher: Launcher) -> Fusion | None:
+    """None for the parts of a known family that have nothing to fuse."""
+    # A subclass from another file has no family, since it may compute something else.
+    family = _BY_FILE.get(type(module).__module__)
+    if family is None:
+        raise NoKernel("not a known class")
+    role = type(module).__name__.removeprefix(family.prefix)
+    if role == "RMSNorm":
+        return _fused_norm(module, launcher, family)
+    if role == "MLP":
+        return _fused_mlp(module, launcher)
+    return _fused_rope(module, launcher) if role == "Attention" else None
+
+
+def _fused_norm(module: Any, launcher: Launcher, family: Family) -> Fusion:
+    reference = type(module).forward
+    eps, offset, in_fp32 = family.eps, family.offset, family.scale_in_fp32
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if len(args) == 1 and not kwargs:
+            out = launcher.rms_norm(args[0], self.weight, getattr(self, eps), offset, in_fp32)
+            if out is not None:
+                return out
+        return reference(self, *args, **kwargs)
+
+    def outputs(tested: Launcher, draw: Draw) -> tuple[Any, Any]:
+        width = module.weight.shape[-1]
+        weight = draw(width)
+        # Epsilon only matters in rows of small values.
+        x = torch.cat([draw(1, 3, width), draw(1, 3, width) * 1e-3])
+        fused = tested.rms_norm(x, weight, getattr(module, eps), offset, in_fp32)
+        return fused, reference(_copy_with(module, {"weight": weight}), x)
+
+    return Fusion("RMSNorm", forward, outputs)
+
+
+def _fused_mlp(module: Any, launcher: Launcher) -> Fusion:
+    activation, act_type = _activation_of(module.act_fn), type(module.act_fn)
+    if activation is None:
+        raise NoKernel(f"no kernel for the activation {act_type.__name__}")
+
+    def forward(self: Any, x: Tensor) -> Any:
+        gate, up, act = self.gate_proj(x), self.up_proj(x), self.act_fn
+        out = None
+        # Whoever has hooked or replaced the activation expects it to be called.
+        if type(act) is act_type and not act._forward_hooks and not act._forward_pre_hooks:
+            out = launcher.gated(gate, up, activation)
+        return self.down_proj(act(gate) * up if out is None else out)
+
+    def outputs(tested: Launcher, draw: Draw) -> tuple[Any, Any]:
+        x, gate, up, down = draw(2, 3, 176), draw(176) * 2, draw(176), draw(176)
+        fused = tested.gated(x * gate, x * up, activation)
+        # Elementwise products replace the projections, whose own rounding is not under test.
+        parts = {"gate_proj": gate.mul, "up_proj": up.mul, "down_proj": down.mul}
+        mlp = _copy_with(module, parts | {"act_fn": partial(act_type.forward, module.act_fn)})
+        return None if fused is None else fused * down, type(mlp).forward(mlp, x)
+
+    return Fusion("SwiGLU" if activation == "silu" else "GeGLU", forward, outputs)
+
+
+def _fused_rope(module: Any, launcher: Launcher) -> Fusion:
+    own = type(module).forward
+    body = rebinding.body_of(own) if isinstance(own, FunctionType) else None
+    reference = torch_version(_ROPE, body) if body and _ROPE in body.__code__.co_names else None
+    if body is None or reference is None:
+        raise NoKernel(f"its forward does not call a known {_ROPE}")
+
+    def apply_rotary_pos_emb(*args: Any, **kwargs: Any) -> Any:
+        out = launcher.rope(*args) if len(args) == 4 and not kwargs else None
+        return reference(*args, **kwargs) if out is None else out
+
+    def outputs(tested: Launcher, draw: Draw) -> tuple[Any, Any]:
+        config, width = module.config, module.head_dim
+        q = draw(2, 3, config.num_attention_heads, width).transpose(1, 2)
+        k = draw(2, 3, config.num_key_value_heads, width).transpose(1, 2)
+        cos, sin = draw(2, 3, width), draw(2, 3, width)
+        return tested.rope(q, k, cos, sin), reference(q, k, cos, sin)
+
+    namespace = rebinding.private_globals(body) | {_ROPE: apply_rotary_pos_emb}
+    return Fusion("RoPE", rebinding.rebound(own, namespace), outputs)
+
+
+def _activation_of(module: nn.Module) -> str | None:
+    """The name that `formulas.gated` has for an activation module."""
+    kind = type(module)
+    if kind.__module__ not in ("transformers.activations", "torch.nn.modules.activation"):
+        return None
+    return _ACTIVATIONS.get(kind.__name__)
+
+
+def _copy_with(module: nn.Module, attributes: dict[str, Any]) -> Any:
+    """A shallow copy on which these attributes hide the weights or submodules of those names."""
+    copied = copy.copy(module)
+    vars(copied).update(attributes)
+    return copied
+
+
+def distance(got: Any, expected: Any) -> float:
+    """The relative error of the worst row; infinite for NaN or another shape."""
+    if isinstance(expected, tuple | list) and isinstance(got, tuple | list):
+        return max(map(distance, got, expected), default=0.0)
+    if not isinstance(expected, Tensor) or expected.numel() == 0:
+        return 0.0
+    if not isinstance(got, Tensor) or got.shape != expected.shape:
+        return math.inf
+    lengths = expected.float().norm(dim=-1)
+    # A row that is almost zero has no meaningful relative error.
+    lengths = lengths.clamp(min=max(float(lengths.mean()) * 0.1, 1e-30))
+    error = float(((got.float() - expected.float()).norm(dim=-1) / lengths).max())
+    return math.inf if math.isnan(error) else error
+
+
+def mismatch(fusion: Fusion, module: nn.Module, launcher: Launcher) -> str | None:
+    """Why one of our kernels must not replace the module's own code; None if it may."""
+    if launcher.device_type is None:
+        launcher = Launcher(formulas, "cpu")
+    device = execution_device(module)
+    if device is None or device.type != launcher.device_type:
+        device = torch.device(launcher.device_type or "cpu")
+    # Float32 shows small differences in the formula; the module's own type shows its rounding.
+    in_use = {torch.float32, *(weight.dtype for weight in module.parameters())}
+    for dtype, tolerance in _TOLERANCES.items():
+        if dtype not in in_use:
+            continue
+        try:
+            with torch.no_grad(), torch.autocast(device.type, enabled=False):
+                got, expected = fusion.outputs(launcher, _random_tensors(device, dtype))
+        except Exception as error:  # Triton's compiler has errors of many kinds.
+            return f"it cannot be compared ({type(error).__name__}: {error})"
+        if got is None:
+            return "it does not support this shape"
+        if (found := distance(got, expected)) > tolerance:
+            return f"it disagrees with the reference (relative error {found:.2g} in {dtype})"
+    return None
+
+
+def _random_tensors(device: torch.device, dtype: torch.dtype) -> Draw:
+    # A generator of our own leaves the user's random stream where it was.
+    generator = torch.Generator().manual_seed(0)
+    return lambda *shape: torch.randn(shape, generator=generator, device="cpu").to(device, dtype)

@@ -10,9 +10,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
-from constrained_gen.kernels.forwards import Function
-from constrained_gen.kernels.guard.sites import Site
-from constrained_gen.kernels.libraries import device_type_for
+from constrained_gen.kernels.libraries import Function, Site, device_type_for
 
 
 def safe_call(site: Site) -> Function:
@@ -28,7 +26,7 @@ def safe_call(site: Site) -> Function:
 
     def guarded(*args: Any, **kwargs: Any) -> Any:
         # Decoding pays for this at every step, so the usual call, with everything on the current
-        # device, is settled first and in few operations.
+        # device, is recognised first and in few operations.
         usual = args and not kwargs and not is_dynamo_compiling()
         if usual and current_index is not None and getattr(args[-1], is_of_type, False):
             if len(args) == 2 and isinstance(args[0], Module):
@@ -74,11 +72,15 @@ def call_on(
     device: torch.device, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     """Calls with `device` current, since Triton launches there wherever the tensors are."""
-    backend = getattr(torch, device.type)
-    if not hasattr(backend, "current_device") or backend.current_device() == device.index:
+    if is_current(device):
         return function(*args, **kwargs)
-    with backend.device(device.index):
+    with getattr(torch, device.type).device(device.index):
         return function(*args, **kwargs)
+
+
+def is_current(device: torch.device) -> bool:
+    current = getattr(getattr(torch, device.type), "current_device", None)
+    return current is None or device.index is None or current() == device.index
 
 
 def _current_index_getter(device_type: str | None) -> Callable[[], int] | None:

@@ -19,7 +19,7 @@ from constrained_gen.kernels.attention.triton_backend import PassEncoder, Triton
 
 # Heads, key heads, the widths of keys and values, the window, the soft cap, sinks, and ALiBi.
 CASES = {
-    "plain": (4, 1, 64, 64, Window(), None, False),
+    "causal": (4, 1, 64, 64, Window(), None, False),
     "odd sizes": (6, 2, 24, 12, Window(), None, False),
     "sliding": (2, 2, 16, 16, Window(21), None, True),
     "chunked": (2, 1, 16, 16, Window(24, True), 3.0, False),

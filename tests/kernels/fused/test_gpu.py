@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from constrained_gen.kernels import formulas, patch, unpatch
-from constrained_gen.kernels.fused.agreement import distance
 from constrained_gen.kernels.fused.launchers import Launcher
+from constrained_gen.kernels.fused.patching import distance
 from tests.kernels.fused.parity import assert_parity
 from tests.kernels.fused.test_patch import FAMILIES
 from tests.kernels.models import IDS, assert_close, decoded_logits, logits, split_map, tiny
@@ -84,22 +84,22 @@ def test_autocast(launches):
 
 
 def test_gradients_with_a_frozen_first_layer(launches):
-    plain, model = tiny().cuda(), tiny().cuda()
+    original, model = tiny().cuda(), tiny().cuda()
     patch(model)
     launches.clear()
-    for each in (plain, model):
+    for each in (original, model):
         each.model.embed_tokens.requires_grad_(False)
         each.model.layers[0].requires_grad_(False)
         each(IDS.cuda(), labels=IDS.cuda()).loss.backward()
     assert len(launches) == 4
-    for own, expected in zip(model.parameters(), plain.parameters(), strict=True):
+    for own, expected in zip(model.parameters(), original.parameters(), strict=True):
         if expected.requires_grad:
             assert_close(own.grad, expected.grad, 1e-3)
 
 
 @torch.no_grad()
 def test_a_cuda_graph_replays_on_new_inputs(launches):
-    plain, model = tiny().cuda(), tiny().cuda()
+    original, model = tiny().cuda(), tiny().cuda()
     patch(model)
     ids = IDS.cuda()
     mask = torch.ones(2, 1, 7, 7, dtype=torch.bool, device="cuda").tril()
@@ -111,7 +111,7 @@ def test_a_cuda_graph_replays_on_new_inputs(launches):
     assert len(launches) == 9
     ids.copy_(ids.flip(1))
     graph.replay()
-    assert_close(output, plain(ids).logits)
+    assert_close(output, original(ids).logits)
 
 
 def test_compiled_generation_with_a_static_cache():

@@ -9,7 +9,7 @@ from transformers.activations import ACT2FN
 
 from constrained_gen.kernels import guard, patch, unpatch
 from constrained_gen.kernels.fused.launchers import Launcher
-from tests.kernels import foreign, simulated_triton
+from tests.kernels import simulated_triton, third_party
 from tests.kernels.fused.parity import assert_parity
 from tests.kernels.models import IDS, assert_close, assert_same_forwards, forwards, logits, tiny
 from tests.simulated_devices import SIM0, in_own_process, with_simulated_devices
@@ -157,12 +157,12 @@ def test_accelerate_hooks_survive(hooks_first, tmp_path):
     assert model.model.norm._old_forward.__func__ is type(model.model.norm).forward
 
 
-def test_gradients_are_those_of_the_plain_model():
-    plain, model = tiny(), tiny()
+def test_gradients_are_those_of_the_unpatched_model():
+    original, model = tiny(), tiny()
     patch(model)
-    for each in (plain, model):
+    for each in (original, model):
         each(IDS, labels=IDS).loss.backward()
-    for own, expected in zip(model.parameters(), plain.parameters(), strict=True):
+    for own, expected in zip(model.parameters(), original.parameters(), strict=True):
         assert_close(own.grad, expected.grad)
 
 
@@ -170,7 +170,7 @@ def test_gradients_are_those_of_the_plain_model():
 def test_a_patched_model_compiles_into_one_graph_beside_liger():
     model = tiny(num_hidden_layers=1)
     expected = logits(model)
-    foreign.apply_liger(model)
+    third_party.apply_liger(model)
     ligers = forwards(model)
     assert len(patch(model).patched) == 5
     assert_close(logits(torch.compile(model, backend="eager", fullgraph=True)), expected)

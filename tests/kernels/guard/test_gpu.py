@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 import constrained_gen as cg
 from constrained_gen.kernels import guard
 from tests import toys
-from tests.kernels import foreign
+from tests.kernels import third_party
 from tests.kernels.models import assert_close, decoded_logits, logits, split_map, tiny
 from tests.kernels.simulated_triton import CPU_ERRORS, record_launches
 from tests.simulated_devices import in_own_process
@@ -31,12 +31,12 @@ def assert_generates_under_a_constraint(model):
     assert re.fullmatch(r"\d{2}-[a-c]{2}", result.text)
 
 
-@pytest.mark.parametrize("route", foreign.LIGER_ROUTES)
+@pytest.mark.parametrize("route", third_party.LIGER_ROUTES)
 @in_own_process
 def test_liger_on_the_gpu_then_partly_then_wholly_on_the_cpu(route, tmp_path):
-    plain = tiny()
-    expected = decoded_logits(plain)
-    model = foreign.ligered(route, plain, tmp_path).cuda()
+    original = tiny()
+    expected = decoded_logits(original)
+    model = third_party.ligered(route, original, tmp_path).cuda()
     assert not errors(model)
     launches = record_launches()
     logits(model, "cuda")
@@ -61,7 +61,7 @@ def test_liger_on_the_gpu_then_partly_then_wholly_on_the_cpu(route, tmp_path):
 
 @in_own_process
 def test_liger_after_offload_kills_the_context_without_guard():
-    model = foreign.apply_liger(accelerate.cpu_offload(tiny(), execution_device="cuda:0"))
+    model = third_party.apply_liger(accelerate.cpu_offload(tiny(), execution_device="cuda:0"))
     with pytest.raises(RuntimeError):
         logits(model, "cuda")
     with pytest.raises(RuntimeError, match="illegal memory access"):
@@ -74,7 +74,7 @@ def test_liger_after_offload_with_guard():
     whole = accelerate.cpu_offload(tiny(), execution_device="cuda:0")
     partly = accelerate.dispatch_model(tiny(), split_map(0, "cpu"))
     for model in (whole, partly):
-        foreign.apply_liger(model)
+        third_party.apply_liger(model)
         assert "overwritten accelerate's hook" in errors(model)
         assert_close(decoded_logits(guard(model), "cuda"), expected)
         assert not errors(model)
@@ -84,7 +84,7 @@ def test_liger_after_offload_with_guard():
 def test_inputs_on_the_cpu_and_a_bystander():
     patched, bystander = tiny(), tiny()
     expected = decoded_logits(bystander)
-    foreign.apply_liger(patched.cuda())
+    third_party.apply_liger(patched.cuda())
     with pytest.raises(RuntimeError, match="same device"):
         logits(patched, "cpu")
     assert_close(decoded_logits(guard(patched), "cpu"), expected)
@@ -95,8 +95,8 @@ def test_inputs_on_the_cpu_and_a_bystander():
 
 @in_own_process
 def test_fla_on_the_cpu_then_on_the_gpu_then_on_both(tmp_path):
-    expected = foreign.without_fla(tmp_path)
-    foreign.wire_in_fla()
+    expected = third_party.without_fla(tmp_path)
+    third_party.wire_in_fla()
     model = AutoModelForCausalLM.from_pretrained(tmp_path).cpu()
     with pytest.raises(Exception, match=CPU_ERRORS):
         logits(model)
@@ -118,7 +118,7 @@ def test_fla_on_the_cpu_then_on_the_gpu_then_on_both(tmp_path):
 @in_own_process
 def test_hub_kernels_then_a_move_to_the_cpu(tmp_path):
     expected = decoded_logits(tiny())
-    model = foreign.kernelize(tiny().cuda(), tmp_path)
+    model = third_party.kernelize(tiny().cuda(), tmp_path)
     launches = record_launches()
     logits(model, "cuda")
     unguarded = launches[:]
@@ -137,17 +137,17 @@ def test_hub_kernels_then_a_move_to_the_cpu(tmp_path):
 
 @in_own_process
 def test_use_kernels_then_a_move_to_the_cpu(tmp_path):
-    repository = foreign.hub_repository(tmp_path)
+    repository = third_party.hub_repository(tmp_path)
     from transformers import KernelConfig
 
-    plain, model = tiny(), tiny().cuda()
+    original, model = tiny(), tiny().cuda()
     # What `use_kernels=True` calls; `from_pretrained` itself fails on a local repository.
     config = KernelConfig({"RMSNorm": f"{repository}:Norm"}, use_local_kernel=True)
     model.set_use_kernels(True, config)
     on_gpu = logits(model, "cuda")
     with pytest.raises(ValueError, match=CPU_ERRORS):
         logits(model.cpu())
-    assert_close(decoded_logits(guard(model)), decoded_logits(plain))
+    assert_close(decoded_logits(guard(model)), decoded_logits(original))
 
     compiled = torch.compile(model.cuda(), backend="eager", fullgraph=True)
     assert_close(logits(compiled, "cuda"), on_gpu)
@@ -163,5 +163,5 @@ def test_use_kernels_then_a_move_to_the_cpu(tmp_path):
 def test_a_guarded_liger_model_compiles_into_one_graph():
     model = tiny().cuda()
     expected = logits(model, "cuda")
-    guard(foreign.apply_liger(model))
+    guard(third_party.apply_liger(model))
     assert_close(logits(torch.compile(model, backend="eager", fullgraph=True), "cuda"), expected)

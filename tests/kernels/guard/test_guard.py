@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM
 import constrained_gen as cg
 from constrained_gen.kernels import guard
 from tests import toys
-from tests.kernels import foreign
+from tests.kernels import third_party
 from tests.kernels.models import (
     IDS,
     assert_close,
@@ -44,12 +44,12 @@ def assert_generates_under_a_constraint(model):
     assert re.fullmatch(r"\d{2}-[a-c]{2}", result.text)
 
 
-@pytest.mark.parametrize("route", foreign.LIGER_ROUTES)
+@pytest.mark.parametrize("route", third_party.LIGER_ROUTES)
 @in_own_process
 def test_liger_on_the_cpu(route, tmp_path):
-    plain = tiny()
-    expected = decoded_logits(plain)
-    model = foreign.ligered(route, plain, tmp_path)
+    original = tiny()
+    expected = decoded_logits(original)
+    model = third_party.ligered(route, original, tmp_path)
     assert_fails_on_the_cpu(model)
     keys = list(model.state_dict())
 
@@ -69,7 +69,7 @@ def test_liger_on_the_cpu(route, tmp_path):
 def test_a_bystander_of_liger_is_guarded_without_touching_globals():
     patched, bystander = tiny(), tiny()
     expected = logits(bystander)
-    foreign.apply_liger(patched)
+    third_party.apply_liger(patched)
     assert_fails_on_the_cpu(bystander)
     modeling = sys.modules[type(bystander).__module__]
     before = dict(vars(modeling))
@@ -81,7 +81,7 @@ def test_a_bystander_of_liger_is_guarded_without_touching_globals():
     compiled = torch.compile(guard(patched), backend="eager", fullgraph=True)
     assert_close(logits(compiled), expected)
 
-    foreign.apply_liger(patched)
+    third_party.apply_liger(patched)
     assert_fails_on_the_cpu(patched)
     assert_close(logits(guard(patched)), expected)
 
@@ -98,13 +98,17 @@ def test_the_other_families_that_liger_patches():
         "qwen3_moe": experts,
     }
     for model_type, shape in families.items():
-        plain = tiny(model_type, **shape)
-        expected = logits(plain)
+        original = tiny(model_type, **shape)
+        expected = logits(original)
         for route in ("class", "instance"):
             with tempfile.TemporaryDirectory() as folder:
-                model = plain if route == "instance" else foreign.ligered(route, plain, folder)
+                model = (
+                    original
+                    if route == "instance"
+                    else third_party.ligered(route, original, folder)
+                )
                 if route == "instance":
-                    foreign.apply_liger(model, model_type)
+                    third_party.apply_liger(model, model_type)
                 assert_fails_on_the_cpu(model)
                 assert_close(logits(guard(model)), expected)
 
@@ -113,7 +117,7 @@ def test_the_other_families_that_liger_patches():
 def test_liger_after_offload_gets_its_hooks_back(tmp_path):
     expected = logits(tiny())
     model = accelerate.disk_offload(tiny(), tmp_path, execution_device="cpu")
-    foreign.apply_liger(model)
+    third_party.apply_liger(model)
     assert_fails_on_the_cpu(model)
 
     guard(model)
@@ -126,8 +130,8 @@ def test_liger_after_offload_gets_its_hooks_back(tmp_path):
 
 @in_own_process
 def test_fla_on_the_cpu(tmp_path):
-    expected = foreign.without_fla(tmp_path)
-    foreign.wire_in_fla()
+    expected = third_party.without_fla(tmp_path)
+    third_party.wire_in_fla()
     model = AutoModelForCausalLM.from_pretrained(tmp_path)
     assert_fails_on_the_cpu(model)
     assert not cg.doctor(model, toys.byte_level(size=300)).ok
@@ -139,7 +143,7 @@ def test_fla_on_the_cpu(tmp_path):
     with pytest.raises(ValueError, match="packed sequences"):
         model(IDS[:1], cu_seq_lens_q=torch.tensor([0, 3, 7]))
 
-    both = foreign.ligered("class", tiny_qwen3_next(), tmp_path / "both")
+    both = third_party.ligered("class", tiny_qwen3_next(), tmp_path / "both")
     assert_close(decoded_logits(guard(both)), expected)
 
 
@@ -185,7 +189,7 @@ class ImportsItsRope(torch.nn.Module):
 
 @in_own_process
 def test_a_custom_module_that_imported_ligers_rope():
-    globals()["imported_rope"] = foreign.liger().liger_rotary_pos_emb
+    globals()["imported_rope"] = third_party.liger().liger_rotary_pos_emb
     own = sys.modules[type(tiny()).__module__].apply_rotary_pos_emb
     tensors = (*torch.randn(2, 1, 2, 3, 8), *torch.randn(2, 1, 3, 8))
     with pytest.raises(Exception, match=CPU_ERRORS):
@@ -197,8 +201,8 @@ def test_a_custom_module_that_imported_ligers_rope():
 def test_hub_kernels_on_the_cpu(tmp_path):
     expected = decoded_logits(tiny())
     offloaded = accelerate.disk_offload(tiny(), tmp_path / "weights", execution_device="cpu")
-    for name, model in {"plain": tiny(), "offloaded": offloaded}.items():
-        foreign.kernelize(model, tmp_path / name)
+    for name, model in {"loaded": tiny(), "offloaded": offloaded}.items():
+        third_party.kernelize(model, tmp_path / name)
         assert_fails_on_the_cpu(model)
         assert_close(decoded_logits(guard(model)), expected)
         once = forwards(model)
@@ -207,18 +211,18 @@ def test_hub_kernels_on_the_cpu(tmp_path):
 
 @in_own_process
 def test_constrained_generation_on_a_liger_model(tmp_path):
-    assert_generates_under_a_constraint(foreign.ligered("auto", tiny(), tmp_path))
+    assert_generates_under_a_constraint(third_party.ligered("auto", tiny(), tmp_path))
 
 
 @in_own_process
 def test_a_kernel_without_a_torch_version_is_refused_before_it_launches():
-    layer = guard(foreign.liger().LigerDyT(8))
+    layer = guard(third_party.liger().LigerDyT(8))
     with pytest.raises(RuntimeError, match=r"LigerDyT.*no torch version"):
         layer(torch.randn(2, 8))
 
 
 @in_own_process
-def test_a_plain_model_is_not_touched_and_no_kernel_package_is_imported(tmp_path):
+def test_an_unpatched_model_is_not_touched_and_no_kernel_package_is_imported(tmp_path):
     offloaded = accelerate.disk_offload(tiny(), tmp_path, execution_device="cpu")
     wrapped = accelerate.cpu_offload(tiny(), execution_device="cpu")
     hooked = wrapped.model.norm.forward

@@ -1,4 +1,4 @@
-"""What the trial of a model must refuse, though a short text hides it, and must leave alone."""
+"""What the check of a model must refuse, though a short text hides it, and must leave alone."""
 
 import copy
 import logging
@@ -60,7 +60,7 @@ def test_a_mask_that_changes_far_into_the_text(faint, monkeypatch):
     assert [window.size for window in runner.layout.windows] == [200]
 
 
-def test_windows_and_scales_that_begin_past_the_trial():
+def test_windows_and_scales_that_begin_past_the_checked_text():
     assert examine("gpt_neo", window_size=40).path == "fast"
     assert examine("llama4_text", floor_scale=40, attention_chunk_size=40, attn_scale=2.0).path == (
         "fast"
@@ -71,7 +71,7 @@ def test_a_fault_that_only_decoding_shows_in_half_precision():
     model = small_model("llama").bfloat16()
 
     def spoil_decoding(own, norm, x):
-        return own(norm, x) * (-1 if x.shape[1] == 2 else 1)  # the trial decodes two rows
+        return own(norm, x) * (-1 if x.shape[1] == 2 else 1)  # the check decodes two rows
 
     changed(model.model.norm, spoil_decoding)
     assert "logits that differ" in reason_for_stock(model)
@@ -104,7 +104,7 @@ def test_no_index_past_a_table(monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["gemma2", "gpt2", "mpt", "mamba2", "gemma3", "rwkv", "big_bird"])
-def test_the_trial_leaves_no_trace(name):
+def test_the_check_leaves_no_trace(name):
     model = small_model(name)
 
     def state():

@@ -53,15 +53,15 @@ def apply_liger(model=None, model_type="qwen2"):
     return model
 
 
-def ligered(route, plain, folder):
-    """A model with the weights of `plain`, patched by one of `LIGER_ROUTES`."""
-    plain.save_pretrained(folder)
+def ligered(route, original, folder):
+    """A model with the weights of `original`, patched by one of `LIGER_ROUTES`."""
+    original.save_pretrained(folder)
     if route == "auto":
         return liger().AutoLigerKernelForCausalLM.from_pretrained(folder)
     if route == "class":
-        apply_liger(None, plain.config.model_type)
+        apply_liger(None, original.config.model_type)
     model = AutoModelForCausalLM.from_pretrained(folder)
-    return apply_liger(model, plain.config.model_type) if route == "instance" else model
+    return apply_liger(model, original.config.model_type) if route == "instance" else model
 
 
 def lose_weights(model, norms=True, mlps=True):
