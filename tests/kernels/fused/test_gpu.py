@@ -7,6 +7,7 @@ import torch
 from constrained_gen.kernels import formulas, patch, unpatch
 from constrained_gen.kernels.fused.launchers import Launcher
 from constrained_gen.kernels.fused.patching import distance
+from constrained_gen.kernels.guard.routing import call_on
 from tests.kernels.fused.parity import assert_parity
 from tests.kernels.fused.test_patch import FAMILIES
 from tests.kernels.models import IDS, assert_close, decoded_logits, logits, split_map, tiny
@@ -17,10 +18,13 @@ TOLERANCES = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
 
 @pytest.fixture
 def launches(monkeypatch):
-    seen, launch = [], Launcher._launch
-    monkeypatch.setattr(
-        Launcher, "_launch", lambda self, op, *args: seen.append(op) or launch(self, op, *args)
-    )
+    seen = []
+
+    def recording(device, op, args, kwargs):
+        seen.append(op)
+        return call_on(device, op, args, kwargs)
+
+    monkeypatch.setattr("constrained_gen.kernels.fused.launchers.call_on", recording)
     return seen
 
 
