@@ -27,12 +27,12 @@ def entries(given: Any) -> Any:
 def checked(chat: Any, processor: Any) -> list[dict[str, Any]]:
     """The chat with each clip as a processor takes it. Its messages hold lists of parts."""
 
-    def plain(part: dict[str, Any]) -> dict[str, Any]:
+    def converted(part: dict[str, Any]) -> dict[str, Any]:
         if part.get("type") not in ("audio", "input_audio"):
             return part
         return {"type": "audio", "audio": _clip(_source(part), _extractor(processor).sampling_rate)}
 
-    return [{**message, "content": list(map(plain, message["content"]))} for message in chat]
+    return [{**message, "content": list(map(converted, message["content"]))} for message in chat]
 
 
 def context_ids(chat: Any, processor: Any) -> list[int]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from itertools import groupby
 from typing import Any
 
@@ -10,10 +10,9 @@ import torch
 
 from constrained_gen.chat import prompts as prompting
 from constrained_gen.chat import tokenization
-from constrained_gen.chat.adaptation import check_nothing_is_lost
-from constrained_gen.chat.messages import MEDIA, standardized
+from constrained_gen.chat.messages import MEDIA, check_nothing_is_lost, standardized
 from constrained_gen.chat.prompts import Prompt
-from constrained_gen.chat.templates import ChatTemplate
+from constrained_gen.chat.templates import ChatTemplate, in_parts
 from constrained_gen.vocabulary import Vocabulary, text_tokenizer
 
 Chat = list[dict[str, Any]]
@@ -28,7 +27,7 @@ def is_in(prompts: list[Prompt]) -> bool:
 def with_media(prompts: list[Any], items: Any, kind: str) -> list[Chat]:
     """Copies of the prompts as chats. `items` has one of that `kind`, a list or None for each."""
     keyword = "images" if kind == "image" else kind
-    chats = [_as_chat(prompt) for prompt in prompts]
+    chats = [list(map(in_parts, standardized(prompt))) for prompt in prompts]
     if items is None:
         return chats
     entries = _listed(items)
@@ -41,7 +40,7 @@ def with_media(prompts: list[Any], items: Any, kind: str) -> list[Chat]:
         )
     for index, (chat, entry) in enumerate(zip(chats, entries, strict=True)):
         given = _listed(entry)
-        slots = [part for part in _parts(chat) if part == {"type": kind}]
+        slots = [part for one in chat for part in one["content"] if part == {"type": kind}]
         if not slots:
             slots = [{"type": kind} for _ in given]
             chat[-1]["content"][:0] = slots
@@ -93,14 +92,14 @@ def encode(
             pairs += [(token, pairs[-1][1]) for token in more]
         rows.append(torch.tensor(_with_text_restored(pairs, template)))
     table = _padded(rows, side)
-    ids, places, real = table[..., 0], table[..., 1], table[..., 0] >= 0
+    ids, columns, real = table[..., 0], table[..., 1], table[..., 0] >= 0
     for name, value in inputs.items():
         if not isinstance(value, torch.Tensor):
             continue
         if value.is_floating_point():
             inputs[name] = value.to(dtype)
         elif value.shape[:2] == shape and name.endswith(("_ids", "attention_mask")):
-            inputs[name] = value[torch.arange(len(rows))[:, None], places]
+            inputs[name] = value[torch.arange(len(rows))[:, None], columns]
             inputs[name][~real] = 0
     return inputs | {"input_ids": ids.masked_fill(~real, pad)}
 
@@ -108,15 +107,15 @@ def encode(
 def _with_text_restored(
     tokens: list[tuple[int, int]], template: ChatTemplate
 ) -> list[tuple[int, int]]:
-    """A processor tokenizes escapes as they stand. Each id comes with its place in that row."""
+    """A processor tokenizes escapes as they stand. Each id comes with its index in that row."""
     escaper, restored = tokenization.escaper_of(template), []
     controls, vocabulary = set(escaper.controls.values()), Vocabulary.of(template.tokenizer)
     for is_control, group in groupby(tokens, key=lambda pair: pair[0] in controls):
         run = list(group)
         known = (token for token, _ in run if not is_control and token < len(vocabulary))
         text = b"".join(vocabulary.tokens[token] for token in known).decode(errors="replace")
-        if escaper.escapes.occur_in(text):
-            ids = tokenization.literal_ids(template, escaper.escapes.restore(text))
+        if escaper.is_in(text):
+            ids = tokenization.literal_ids(template, escaper.restore(text))
             run = [(token, run[0][1]) for token in ids]
         restored += run
     return restored
@@ -128,22 +127,6 @@ def _padded(rows: list[torch.Tensor], side: str) -> torch.Tensor:
         start = len(target) - len(row) if side == "left" else 0
         target[start : start + len(row)] = row
     return table
-
-
-def _as_chat(prompt: Prompt) -> Chat:
-    chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    return [{**message, "content": _content(message["content"])} for message in standardized(chat)]
-
-
-def _content(content: Any) -> list[dict[str, Any]]:
-    return [
-        dict(part) if isinstance(part, Mapping) else {"type": "text", "text": part}
-        for part in _listed(content)
-    ]
-
-
-def _parts(chat: Chat) -> Iterator[dict[str, Any]]:
-    return (part for message in chat for part in message["content"])
 
 
 def _listed(value: Any) -> list[Any]:

@@ -8,8 +8,14 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from constrained_gen.chat import tokenization
-from constrained_gen.chat.adaptation import adapted, check_nothing_is_lost, instructions
-from constrained_gen.chat.messages import joined, standardized, text_of
+from constrained_gen.chat.messages import (
+    adapted,
+    check_nothing_is_lost,
+    instructions,
+    joined,
+    standardized,
+    text_of,
+)
 from constrained_gen.chat.reply_shape import shape_of, thinking_switches
 from constrained_gen.chat.templates import ChatTemplate, Message, message
 from constrained_gen.chat.tool_formats import tools_field
@@ -20,6 +26,7 @@ from constrained_gen.vocabulary import Vocabulary
 Prompt = str | Sequence[Mapping[str, Any]]
 
 _OURS_TO_SET = ("tokenize", "return_dict", "return_tensors", "padding")
+_DATA_OPTIONS = ("tools", "xml_tools", "python_tools", "documents")  # these hold others' text
 _BATCH = 1024  # texts that the tokenizer's threads share
 
 
@@ -119,7 +126,7 @@ def is_new_turn(chat: Chat) -> bool:
 def answer_start(chat: Chat, template: ChatTemplate, text: str) -> tuple[int, str]:
     """What puts a constrained answer in its place: characters to take off, and text to add.
 
-    That is behind a block of thinking that the template opens, and in the channel for answers.
+    That is after a block of thinking that the template opens, and in the channel for answers.
     """
     constraint = chat.constraint
     if constraint is None or constraint.thinking or not is_new_turn(chat):
@@ -134,7 +141,7 @@ def template_inputs(
 ) -> tuple[list[Message], dict[str, Any]]:
     """The messages and keywords for `apply_chat_template`. A processor needs them `in_parts`."""
     prompt, options, constraint = chat[:3]
-    messages = standardized([message("user", prompt)] if isinstance(prompt, str) else prompt)
+    messages = standardized(prompt)
     options = {"add_generation_prompt": is_new_turn(chat), **options}
     if constraint and constraint.asks_to_think:
         options = {**thinking_switches(template), **options}
@@ -142,7 +149,8 @@ def template_inputs(
     if chat.split_special_tokens and not template.is_code:
         escaper = tokenization.escaper_of(template)
         messages = escaper.messages(messages, bool(options.get("continue_final_message")))
-        options, tools = escaper.options(options), escaper.data(tools)
+        options |= {name: escaper.data(options[name]) for name in _DATA_OPTIONS if name in options}
+        tools = escaper.data(tools)
     messages = adapted(messages, template, calling.format if calling else None)
     if calling and tools:
         first, field = messages[0], tools_field(template)
@@ -153,9 +161,8 @@ def template_inputs(
             listed = json.dumps([tool["function"] for tool in tools], ensure_ascii=False)
             messages.insert(0, {field: listed, **system})
         else:
-            messages[0] = first | {
-                "content": joined(instructions(calling, tools), first["content"])
-            }
+            content = joined(instructions(calling, tools), first["content"])
+            messages[0] = first | {"content": content}
     return template.with_parts(messages, in_parts), options
 
 
@@ -169,6 +176,5 @@ def continued(chat: Chat, ids: list[int], vocabulary: Vocabulary) -> CompiledCon
         return constraint
     text = text_of(last)
     ending = b"".join(vocabulary.tokens[token] for token in ids[-1:] if token < len(vocabulary))
-    return after_prefill(
-        constraint, text if ending[-1:].isspace() else text.rstrip()
-    )  # templates may trim
+    # Templates may trim the message.
+    return after_prefill(constraint, text if ending[-1:].isspace() else text.rstrip())

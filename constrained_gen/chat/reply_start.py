@@ -15,7 +15,7 @@ from constrained_gen.grammar.tokens import TokenClasses
 from constrained_gen.vocabulary import is_mistral_common
 
 _PROBE = "yes"
-# Many tokenizers put a space before a text. Behind one of these, they leave it as it is.
+# Many tokenizers put a space before a text. After one of these, they leave it as it is.
 _ANCHORS = ("", "\n", ".")
 
 
@@ -37,14 +37,14 @@ class ReplyStarts:
             # mistral-common's text does not encode back, so its own ids serve.
             ids = token_ids([chat], template.owner or template.tokenizer)[0]
             return ReplyStart(ids, (" " if self._drops_space else "",))
-        text, plain = render(chat, template), template.owner is None
+        text, is_raw = render(chat, template), template.owner is None
         cut, added = self.answer_start(chat, template, text)
         text = text[: len(text) - cut] + added
         # The template or the tokenizer may put a space here. It belongs to the reply's first token.
         ids, probed = tokenization.encode(template, [text.removesuffix(" "), text + _PROBE])
         spaced = self._bytes(probed[-8:]).rstrip(b"\xff").endswith(f" {_PROBE}".encode())
         gaps: tuple[str, ...] = (" " if spaced else "",)
-        if (plain or not is_new_turn(chat)) and not text[-1:].isspace():
+        if (is_raw or not is_new_turn(chat)) and not text[-1:].isspace():
             gaps = ("", " ")  # "Answer:" wants a space, an opening quote or Chinese text does not
         return ReplyStart(ids, gaps)
 
@@ -104,9 +104,9 @@ class ReplyStarts:
     def _usual(self, text: str) -> Iterator[list[int]]:
         yield self._encode(text)
         yield self._encode(text.removeprefix(" "))
-        plainly = {} if is_mistral_common(self._tokenizer) else {"split_special_tokens": True}
+        as_text = {} if is_mistral_common(self._tokenizer) else {"split_special_tokens": True}
         for anchor in _ANCHORS:
-            ids = self._encode(anchor + text, **plainly)
+            ids = self._encode(anchor + text, **as_text)
             # This call also undoes the last, whose setting stays on the tokenizer's backend.
             yield ids[len(self._encode(anchor)) :]
 

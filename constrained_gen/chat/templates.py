@@ -48,26 +48,20 @@ class ChatTemplate:
         return str(self.owner.apply_chat_template(list(messages), **options))
 
     def probe(self, messages: Sequence[Message], **options: Any) -> str:
-        """Empty without a template in text, or if that refuses the chat."""
+        """Renders a sample chat. Empty if there is no Jinja template, or if it refuses the chat."""
         options = {"tools": [_TOOL], **options} if _needs_tools(self) else options
         return _rendered(self, self.with_parts(messages), **options)
 
     def after_question(self, *replies: Message, **options: Any) -> str:
         """What follows a user's words: those replies, or else the start of one."""
         chat = [message("user", QUESTION), *replies]
-        return self.probe(chat, add_generation_prompt=not replies, **options).rpartition(QUESTION)[
-            2
-        ]
+        text = self.probe(chat, add_generation_prompt=not replies, **options)
+        return text.rpartition(QUESTION)[2]
 
     def with_parts(self, messages: Sequence[Message], always: bool = False) -> list[Message]:
         """Text as a list of parts, in the roles for which the template wants that."""
         roles = _roles_in_parts(self)
-        return [_in_parts(one) if always or one["role"] in roles else one for one in messages]
-
-    def plain_chat(self) -> str:
-        """A few turns without tools, which show the tokens that begin and end one."""
-        turns = [message(role, "a") for role in ("system", "user", "assistant", "user")]
-        return "".join(self.probe(turns[start:], add_generation_prompt=True) for start in (0, 1))
+        return [in_parts(one) if always or one["role"] in roles else one for one in messages]
 
 
 def message(role: str, content: Any, **fields: Any) -> Message:
@@ -75,7 +69,7 @@ def message(role: str, content: Any, **fields: Any) -> Message:
 
 
 def shared_start(*texts: str) -> str:
-    """It never ends inside a tag."""
+    """The longest common prefix that does not end inside a tag."""
     return "".join(commonprefix([_UNIT.findall(text) for text in texts]))  # noqa: RUF071
 
 
@@ -121,21 +115,19 @@ def _needs_tools(template: ChatTemplate) -> bool:
     return not _rendered(template, chat) and bool(_rendered(template, chat, tools=[_TOOL]))
 
 
-def _in_parts(one: Message) -> Message:
-    content = one.get("content")
-    return (
-        {**one, "content": [{"type": "text", "text": content}]} if isinstance(content, str) else one
-    )
+def in_parts(one: Message) -> Message:
+    text = one.get("content")
+    return one | {"content": [{"type": "text", "text": text}]} if isinstance(text, str) else one
 
 
 @remembered
 def _roles_in_parts(template: ChatTemplate) -> set[str]:
     def wants_parts(one: Message, before: list[Message], after: list[Message]) -> bool:
-        plain, parts = (_rendered(template, [*before, m, *after]) for m in (one, _in_parts(one)))
-        return one["content"] not in plain and one["content"] in parts
+        text, parts = (_rendered(template, [*before, m, *after]) for m in (one, in_parts(one)))
+        return one["content"] not in text and one["content"] in parts
 
     question, roles = message("user", QUESTION), set()
     if wants_parts(question, [], []):
-        question, roles = _in_parts(question), {"user", "tool"}
+        question, roles = in_parts(question), {"user", "tool"}
     roles |= {"assistant"} if wants_parts(message("assistant", ANSWER), [question], []) else set()
     return roles | ({"system"} if wants_parts(message("system", ANSWER), [], [question]) else set())

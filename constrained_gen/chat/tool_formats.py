@@ -42,6 +42,51 @@ from constrained_gen.structural.compiled import compile_constraint
 from constrained_gen.structural.formats import FORMAT_NAMES, name_of
 from constrained_gen.vocabulary import Stops, Vocabulary, tag_tokens
 
+# Words for sample calls, which no template holds.
+NAMES, _KEYS, _IDS = ("qzfirst", "qzsecond"), ("qzkeya", "qzkeyb"), ("qzcallida", "qzcallidb")
+VALUE = "qzvalue"
+TOOLS = [
+    {
+        "type": "function",
+        "function": {
+            "name": name,
+            "description": "A tool.",
+            "parameters": {
+                "type": "object",
+                "properties": {key: {"type": "string", "description": "A text."} for key in _KEYS},
+                "required": [],
+            },
+        },
+    }
+    for name in NAMES
+]
+_NUMBER = 70717
+_SAMPLES = [  # a type, a value, and how it may be written
+    ("string", f"{VALUE}\n<{VALUE}", f"{VALUE}\n<{VALUE}"),  # it may get a CDATA section
+    ("string", VALUE, VALUE),
+    ("number", _NUMBER, f"{_NUMBER}"),
+    ("number", _NUMBER + 0.5, rf"{_NUMBER}\.5"),
+    ("boolean", True, "(?:true|True)"),
+    ("null", None, "(?:null|None)"),
+    ("array", [_NUMBER], rf"\[\s*{_NUMBER}\s*\]"),
+    ("object", {"qz": _NUMBER}, rf"\{{[^{{}}]*{_NUMBER}\s*\}}"),
+]
+_STRINGS = dict.fromkeys(reversed(_KEYS), VALUE)
+_STOPS = Stops((256,), (256,))
+_COUNTER = re.compile(r"(?<![\w.])[012](?![\w.])")
+# Arguments that a format must read back.
+_HARD: dict[str, Any] = {
+    "text": 'a "b" and it\'s\n  <c> & d\\e \u00e9\u65e5 }',
+    "count": -12,
+    "share": 2.5,
+    "flag": False,
+    "items": [1, True, "x y", {"inner": "it's", "other": []}],
+    "map": {"key": 'a "b"', "empty": {}},
+}
+_TYPES = dict(
+    zip(_HARD, ("string", "integer", "number", "boolean", "array", "object"), strict=True)
+)
+
 
 def tool_format(template: ChatTemplate, given: str | None) -> str | CallFormat:
     if given is not None:
@@ -49,7 +94,7 @@ def tool_format(template: ChatTemplate, given: str | None) -> str | CallFormat:
             raise ValueError(
                 f'format must be "hermes", "llama3", "mistral" or "json"; got {given!r}.'
             )
-        return mistral_version(template) if given == "mistral" else given
+        return _mistral_version(template) if given == "mistral" else given
     if found := own_format(template):
         return found
     raise ConstraintError(
@@ -60,29 +105,10 @@ def tool_format(template: ChatTemplate, given: str | None) -> str | CallFormat:
 
 @remembered
 def own_format(template: ChatTemplate) -> str | CallFormat | None:
-    """For a model that has none, "json". None if it has one that cannot be told."""
+    """It is "json" for a model without tools, and None if the model's format cannot be told."""
     if call_shape(template):
-        return learn(template)
-    return by_convention(template) or (None if tools_field(template) else "json")
-
-
-NAMES, KEYS, IDS = ("qzfirst", "qzsecond"), ("qzkeya", "qzkeyb"), ("qzcallida", "qzcallidb")
-VALUE = "qzvalue"
-TOOLS = [
-    {
-        "type": "function",
-        "function": {
-            "name": name,
-            "description": "A tool.",
-            "parameters": {
-                "type": "object",
-                "properties": {key: {"type": "string", "description": "A text."} for key in KEYS},
-                "required": [],
-            },
-        },
-    }
-    for name in NAMES
-]
+        return _learn(template)
+    return _by_convention(template) or (None if tools_field(template) else "json")
 
 
 class CallShape(NamedTuple):
@@ -100,7 +126,7 @@ class CallShape(NamedTuple):
     def id(self, name: str, index: int, given: str) -> str:
         return f"functions.{name}:{index}" if self.names_in_ids else given
 
-    def turn(self, arguments: Sequence[Any], ids: Sequence[str] = IDS) -> Message:
+    def turn(self, arguments: Sequence[Any], ids: Sequence[str] = _IDS) -> Message:
         """With a call for each of `arguments`."""
         calls = [
             self.call(NAMES[at], one, self.id(NAMES[at], at, ids[at]))
@@ -115,9 +141,9 @@ def call_shape(template: ChatTemplate) -> CallShape | None:
     fitting = []
     for options in itertools.product((False, True), (False, True), ("", None)):
         shape = CallShape(*options)
-        text = _reply(template, shape.turn([{KEYS[0]: VALUE}]))
+        text = _reply(template, shape.turn([{_KEYS[0]: VALUE}]))
         if NAMES[0] in text and VALUE in text:
-            if f"{{'{KEYS[0]}'" not in text:
+            if f"{{'{_KEYS[0]}'" not in text:
                 return shape
             fitting.append(shape)  # Python's spelling of a dict: it may expect JSON text
     return fitting[0] if fitting else None
@@ -136,7 +162,7 @@ def tools_field(template: ChatTemplate) -> str | None:
 
 
 def written_calls(template: ChatTemplate, *arguments: Any) -> str:
-    """A reply with these calls, from behind any thinking to the end of the chat."""
+    """A reply with these calls, from after any thinking to the end of the chat."""
     shape = call_shape(template)
     assert shape is not None
     text, thinking = _reply(template, shape.turn(arguments)), shape_of(template).thinking
@@ -147,41 +173,13 @@ def written_calls(template: ChatTemplate, *arguments: Any) -> str:
 def _reply(template: ChatTemplate, turn: Message) -> str:
     prompt, text = (template.after_question(*turns, tools=TOOLS) for turns in ([], [turn]))
     text = text[len(shared_start(prompt, text)) :]
-    # Behind instructions that only the prompt has, the turn's header may come again.
+    # After instructions that only the prompt has, the turn's header may come again.
     header = (TAG.findall(prompt) or [NAMES[0]])[-1]
     before, name, rest = text.partition(NAMES[0])
     return before.removeprefix(header) + name + rest
 
 
-_NUMBER = 70717
-_SAMPLES = [  # a type, a value, and how it may be written
-    ("string", f"{VALUE}\n<{VALUE}", f"{VALUE}\n<{VALUE}"),  # it may get a CDATA section
-    ("string", VALUE, VALUE),
-    ("number", _NUMBER, f"{_NUMBER}"),
-    ("number", _NUMBER + 0.5, rf"{_NUMBER}\.5"),
-    ("boolean", True, "(?:true|True)"),
-    ("null", None, "(?:null|None)"),
-    ("array", [_NUMBER], rf"\[\s*{_NUMBER}\s*\]"),
-    ("object", {"qz": _NUMBER}, rf"\{{[^{{}}]*{_NUMBER}\s*\}}"),
-]
-_STRINGS = dict.fromkeys(reversed(KEYS), VALUE)
-_STOPS = Stops((256,), (256,))
-_COUNTER = re.compile(r"(?<![\w.])[012](?![\w.])")
-# What a format must read back.
-_HARD: dict[str, Any] = {
-    "text": 'a "b" and it\'s\n  <c> & d\\e \u00e9\u65e5 }',
-    "count": -12,
-    "share": 2.5,
-    "flag": False,
-    "items": [1, True, "x y", {"inner": "it's", "other": []}],
-    "map": {"key": 'a "b"', "empty": {}},
-}
-_TYPES = dict(
-    zip(_HARD, ("string", "integer", "number", "boolean", "array", "object"), strict=True)
-)
-
-
-def learn(template: ChatTemplate) -> str | CallFormat | None:
+def _learn(template: ChatTemplate) -> str | CallFormat | None:
     """None unless a format is found that admits the template's calls and reads them back."""
     for format in _candidates(template):
         replies: list[list[Any]] = [
@@ -189,7 +187,7 @@ def learn(template: ChatTemplate) -> str | CallFormat | None:
             [{}],
             *([] if format.separator is None else [[_HARD, {"count": 1}]]),
         ]
-        for one in (name_of(format), with_variants(format)):
+        for one in (name_of(format), _with_variants(format)):
             if one and all(_reads_back(template, one, *arguments) for arguments in replies):
                 return one
     return None
@@ -218,7 +216,7 @@ def _candidates(template: ChatTemplate) -> Iterator[CallFormat]:
         close if is_json else "",
         separator,
         _endings(template, [text[len(close) :] for text in endings]),
-        sorts_keys=one.find(KEYS[0]) < one.find(KEYS[1]),
+        sorts_keys=one.find(_KEYS[0]) < one.find(_KEYS[1]),
     )
     styles = (
         [None] if is_json else list[ArgumentStyle | None](_styles(calls, start, rest[len(close) :]))
@@ -238,7 +236,7 @@ class _Calls:
 
     def text(self, *arguments: Any) -> str:
         text = written_calls(self._template, *arguments)
-        text = re.sub("|".join(IDS), CALL_ID, re.sub("|".join(NAMES), NAME, text))
+        text = re.sub("|".join(_IDS), CALL_ID, re.sub("|".join(NAMES), NAME, text))
         return _COUNTER.sub(INDEX, text) if self._counts else text
 
 
@@ -263,7 +261,7 @@ def _loads(text: str) -> Any:
 
 
 def _without_turn_end(template: ChatTemplate, text: str) -> str:
-    """Some templates begin the next turn too, and some end one with calls in a tag of its own."""
+    """Cuts off the tag that ends a turn with calls, and any start of the next turn."""
     turn_end = shape_of(template).turn_end.strip()
     last = max(text.rfind(name) for name in (NAME, *NAMES))
     cuts = [text.find(tag, max(last, 0)) for tag in _turn_tags(template)]
@@ -293,12 +291,12 @@ def _endings(template: ChatTemplate, texts: list[str]) -> tuple[str, ...]:
 
 
 def _styles(calls: _Calls, start: int, tail: str) -> Iterator[ArgumentStyle]:
-    """The arguments begin at `start` of a call's text, and `tail` follows them."""
+    """Candidate styles. The arguments begin at `start` of a call's text, and `tail` follows."""
     frames: dict[Frame, str] = {}  # with the value as it is written
     first = ""
     for kind, value, pattern in _SAMPLES:
-        text = calls.text(dict.fromkeys(KEYS, value))[start:].removesuffix(tail)
-        whole = rf"(.*?){KEYS[0]}(.*?)({pattern})((?:(?!{pattern}).)*?){KEYS[1]}\2\3(.*)"
+        text = calls.text(dict.fromkeys(_KEYS, value))[start:].removesuffix(tail)
+        whole = rf"(.*?){_KEYS[0]}(.*?)({pattern})((?:(?!{pattern}).)*?){_KEYS[1]}\2\3(.*)"
         if found := re.fullmatch(whole, text, re.DOTALL):
             first = first or found[1]
             frames[Frame(kind, found[2], (found[4], found[5]))] = found[3]
@@ -357,7 +355,7 @@ def _python(opening: str, separator: str, ending: str) -> CallFormat:
 _LFM2 = _python("<|tool_call_start|>[", ", ", "]<|tool_call_end|>")
 _DEEPSEEK = "<\uff5ctool\u2581{}\uff5c>"
 _DEEPSEEK_CALL = _DEEPSEEK.format("call\u2581begin") + "function" + _DEEPSEEK.format("sep")
-# By a text of the template. These write no calls, or none that transformers can hand them.
+# By texts that identify a template. These write no calls, or none that transformers can hand them.
 _CONVENTIONS: list[tuple[tuple[str, ...], str | CallFormat]] = [
     (("<|tool|>",), _array("<|tool_call|>", "<|/tool_call|>")),  # Phi-4-mini
     (("<|tool_call|>", "JSON list"), _array("<|tool_call|>", "")),  # Granite 3
@@ -380,7 +378,7 @@ _CONVENTIONS: list[tuple[tuple[str, ...], str | CallFormat]] = [
 _NOT_HERMES = ("<function=", "<arg_key>")
 
 
-def with_variants(format: CallFormat) -> CallFormat:
+def _with_variants(format: CallFormat) -> CallFormat:
     """Harmony lets the recipient follow the channel, and gpt-oss mostly writes it there."""
     if (format.opening, format.head.partition(" ")[0]) != (
         " to=functions.",
@@ -395,16 +393,16 @@ def with_variants(format: CallFormat) -> CallFormat:
     return replace(format, variants=(*late, *early))
 
 
-def by_convention(template: ChatTemplate) -> str | CallFormat | None:
+def _by_convention(template: ChatTemplate) -> str | CallFormat | None:
     source = template.source
     if template.is_code or "[TOOL_CALLS]" in source:
-        return mistral_version(template)
+        return _mistral_version(template)
     if "<tool_call>" in source and not any(mark in source for mark in _NOT_HERMES):
         return "hermes"
     return next((one for marks, one in _CONVENTIONS if all(m in source for m in marks)), None)
 
 
-def mistral_version(template: ChatTemplate) -> str:
+def _mistral_version(template: ChatTemplate) -> str:
     if "[TOOL_CALLS]" in template.source:
         return "mistral-v11" if "[ARGS]" in template.source else "mistral"
     return "mistral-v11" if tag_tokens(template.tokenizer, ["[ARGS]"]) else "mistral"

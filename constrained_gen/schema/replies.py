@@ -1,4 +1,4 @@
-"""A reply, as a plain picklable description."""
+"""A picklable description of a reply: its thinking block, its tool calls and their format."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from constrained_gen.schema.tools import Tool, read_tools
 
 _LONGEST_TAG = 200
 TAG = re.compile(r"<[^<>\n]+>|\[/?[A-Z_ ]{3,}\]|\u25c1/?\w+\u25b7")
-# Slots in the texts of a format: the tool's name, the call's id, and its place among the calls.
+# Slots in the texts of a format: the tool's name, the call's id, and its index among the calls.
 NAME, CALL_ID, INDEX = "\ue000", "\ue001", "\ue002"
 
 

@@ -1,4 +1,9 @@
-"""Reading arguments in one of the `styles`, while the tool's schema judges their JSON."""
+"""Arguments that are written in a style other than JSON, such as XML or Python.
+
+A style is a grammar that translates to JSON. Each of its alternatives is a sequence of literal
+bytes, names of rules, and the items below. A `Cursor` runs it over what a model writes, while the
+tool's schema checks that JSON. `write` runs it backwards.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +13,8 @@ import os
 import re
 import string
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from enum import Enum, auto
 from functools import cached_property
 from itertools import takewhile
 from typing import Any, NamedTuple
@@ -17,31 +24,186 @@ from constrained_gen.automata.json.graph import ArrayRule, Rule
 from constrained_gen.automata.json.language import Language
 from constrained_gen.automata.json.machine import OPENED, State
 from constrained_gen.automata.json.position import Position
+from constrained_gen.automata.memo import memoized
 from constrained_gen.automata.regular.strings import plain, remainders
 from constrained_gen.automata.regular.substrings import Stretch
 from constrained_gen.automata.regular.terms import Words
-from constrained_gen.structural.styles import (
-    NUMERALS,
-    Characters,
-    Copy,
-    Emit,
-    Items,
-    Rules,
-    respelt,
-    write,
-)
+from constrained_gen.grammar.outputs import encoded
+from constrained_gen.schema.replies import ArgumentStyle, Frame, leading_tag
 
+NUMERALS = b"0123456789+-.eE"
+_INDENT = 32
+_LITERALS = {"boolean": ((b"true", b"True"), (b"false", b"False")), "null": ((b"null", b"None"),)}
+_ESCAPE = re.compile(rb"\\(u[dD][89abAB]..\\u....|u....|.)")  # a surrogate pair is one
 _AS_JSON = [
     json.dumps(chr(byte))[1:-1].encode() if byte < 32 or byte in b'"\\' else bytes([byte])
     for byte in range(256)
 ]
 _ESCAPED = bytes([*range(32), *b'"\\'])
-# Of a key that the model names, and that has no quotes to tell its end.
+# The bytes of a key that the model makes up, where no quote tells its end.
 _NAME = frozenset([*(string.ascii_letters + string.digits + "_-.").encode(), *range(128, 256)])
 _HEX = string.hexdigits.encode()
 _STRING = re.compile(rb'"(?:[^"\\]|\\.)*"')
-_ANY_BYTE = 2**256 - 1
+ANY_BYTE = 2**256 - 1
 DISTINCT_TOKENS = 3  # enough to make a key or a string unlike all earlier ones
+
+
+class Emit(NamedTuple):
+    """JSON that the text ahead stands for. It comes first, so that a schema can refuse it early."""
+
+    json: bytes
+
+
+class Characters(NamedTuple):
+    """The rest of a string or key. Its end emits the closing quote."""
+
+    quote: bytes = b""  # if any, it and backslashes are escaped
+    stops: tuple[bytes, ...] = ()  # texts that it cannot hold, since they would end it
+    margin: bytes = b""  # whitespace that ends it, which a model may leave out
+    is_name: bool = False
+    tail: bytes = b""  # its last bytes, as far as they begin a stop
+
+
+class Copy(Enum):
+    """Bytes that are the same in JSON."""
+
+    ONE = auto()  # of a \u escape
+    NUMBER = auto()  # it only checks that one may come
+    NUMERALS = auto()
+
+
+Item = bytes | str | Emit | Characters | Copy
+Items = tuple[Item, ...]
+Rules = dict[str, list[Items]]
+
+
+def rules_of(style: ArgumentStyle, whitespace: str) -> Rules:
+    """The rule "start" begins right after the tool's name. Preferred alternatives come first."""
+    rules = _nested(style, whitespace)
+    rules["start"] = [
+        (Emit(b"{}"), style.empty.encode()),
+        (Emit(b'{"'), style.first.encode(), "member"),
+    ]
+    rules["member"] = [(Characters(is_name=True), Emit(b":"), "argument")]
+    rules["argument"] = []
+    # Any text may be a string without quotes, so that is the last resort.
+    for frame in sorted(style.frames, key=lambda one: one.kind == "string"):
+        before, between, last = (text.encode() for text in (frame.before, *frame.after))
+        values = _strings(style, frame) if frame.kind == "string" else []
+        for head, *rest in _values(frame.kind, style.capitalized):
+            values.append(((head, before, *rest), 0))
+        for value, taken in values:
+            name = f"after {between[taken:]!r} or {last[taken:]!r}"
+            rules[name] = [(Emit(b"}"), last[taken:]), (Emit(b',"'), between[taken:], "member")]
+            rules["argument"].append((*value, name))
+    return rules
+
+
+def _strings(style: ArgumentStyle, frame: Frame) -> list[tuple[Items, int]]:
+    """Each way to write a string, and how many bytes of the text after it are part of that."""
+    before = frame.before.encode()
+    if style.escapes:
+        quotes = dict.fromkeys([before[-1:], b'"', *([b"'"] if style.nested == "python" else [])])
+        return [((Emit(b'"'), before[:-1] + one, Characters(one), one), 1) for one in quotes]
+    last = frame.after[1]
+    margin = last[: len(last) - len(last.lstrip())]
+    margin = margin if frame.after[0].startswith(margin) and leading_tag(last.lstrip()) else ""
+    ends = (text.removeprefix(margin) for text in frame.after)
+    stops = tuple(dict.fromkeys((leading_tag(text) or text).encode() for text in ends))
+    return [((Emit(b'"'), before, Characters(b"", stops, margin.encode())), len(margin))]
+
+
+def _values(kind: str, capitalized: bool) -> list[Items]:
+    """The alternatives for a value of that JSON type. The first item of each matches no text."""
+    if kind in _LITERALS:
+        step = -1 if capitalized else 1
+        return [(Emit(names[0]), name) for names in _LITERALS[kind] for name in names[::step]]
+    others: Rules = {
+        "number": [(Copy.NUMBER, Copy.NUMERALS)],
+        "array": [(Emit(b"["), b"[", "indent", "items")],
+        "object": [(Emit(b"{"), b"{", "indent", "pairs")],
+    }
+    return others.get(kind, [])
+
+
+def _nested(style: ArgumentStyle, whitespace: str) -> Rules:
+    """Values inside arrays and objects."""
+    strings: list[Items] = [
+        (Emit(b'"'), quote, Characters(quote), quote)
+        for quote in ([b"'", b'"'] if style.nested == "python" else [b'"'])
+    ]
+    keys = strings
+    if style.nested not in ("json", "python"):
+        mark = style.nested.encode()
+        strings = [(Emit(b'"'), mark, Characters(stops=(mark,)), mark)]
+        keys = [(Emit(b'"'), Characters(is_name=True)), *strings]
+    kinds = ("number", "boolean", "null", "array", "object")
+    python = style.nested == "python"
+    lines: list[Items] = [(b"\n", "1 spaces")] if whitespace == "flexible" else []
+    space: list[Items] = [] if whitespace == "single_line" else [()]
+    space += [] if whitespace == "compact" else [(b" ",)]
+    return {
+        "value": [*(value for kind in kinds for value in _values(kind, python)), *strings],
+        "items": [(Emit(b"]"), b"]"), ("value", "more items")],
+        "more items": [(Emit(b"]"), "indent", b"]"), (Emit(b","), b",", "gap", "item")],
+        "item": [("value", "more items")],
+        "pairs": [(Emit(b"}"), b"}"), ("pair",)],
+        "pair": [(*key, Emit(b":"), b":", "space", "value", "more pairs") for key in keys],
+        "more pairs": [(Emit(b"}"), "indent", b"}"), (Emit(b","), b",", "gap", "pair")],
+        "space": space,
+        "gap": space + lines,
+        "indent": [(), *lines],
+        **{f"{count} spaces": [(), (b" ", f"{count + 1} spaces")] for count in range(1, _INDENT)},
+        f"{_INDENT} spaces": [()],
+    }
+
+
+def write(rules: Rules, items: Items, document: bytes) -> bytes | None:
+    """The text for `items` that stands for `document`: compact JSON, or the end of some."""
+    stack = [(items, 0, b"")]
+    while stack:
+        items, at, text = stack.pop()
+        if not items:
+            if at == len(document):
+                return text
+            continue
+        ways = _written(rules, items[0], document, at)
+        stack += [(more + items[1:], end, text + new) for more, end, new in ways][::-1]
+    return None
+
+
+def _written(
+    rules: Rules, item: Item, document: bytes, at: int
+) -> Iterator[tuple[Items, int, bytes]]:
+    """Each way to write `item`: the items that replace it, the new offset, and its text."""
+    if isinstance(item, bytes):
+        yield (), at, item
+    elif isinstance(item, str):
+        yield from ((items, at, b"") for items in rules[item])
+    elif isinstance(item, Emit):
+        if document.startswith(item.json, at):
+            yield (), at + len(item.json), b""
+    elif isinstance(item, Characters):
+        end = at
+        while end < len(document) and document[end] != ord('"'):
+            end += 2 if document[end] == ord("\\") else 1
+        yield (), end + 1, respelt(document[at:end], item.quote) + item.margin
+    elif item is Copy.NUMBER:
+        if document[at:] and document[at] in NUMERALS:
+            yield (), at, b""
+    else:
+        end = at + 1 if item is Copy.ONE else len(document) - len(document[at:].lstrip(NUMERALS))
+        yield (), end, document[at:end]
+
+
+def respelt(text: bytes, quote: bytes) -> bytes:
+    """The inside of a JSON string, for other quotes or none."""
+    if not quote:
+        return _ESCAPE.sub(lambda found: encoded(json.loads(b'"%s"' % found[0])), text)
+    if quote == b'"':
+        return text
+    unescaped = _ESCAPE.sub(lambda found: b'"' if found[1] == b'"' else found[0], text)
+    return unescaped.replace(quote, b"\\" + quote)
 
 
 class Reading(NamedTuple):
@@ -68,7 +230,7 @@ class ArgumentsReader:
         return Cursor(self, self.settled([Reading(("start",), position, b"" if exact else None)]))
 
     def settled(self, readings: Iterable[Reading]) -> tuple[Reading, ...]:
-        """All that these lead to without text, the preferred first. Each awaits a byte."""
+        """Expands rules until each reading needs a byte of text. The preferred come first."""
         found: dict[tuple[Items, object], Reading] = {}
         stack = list(readings)[::-1]
         while stack:
@@ -96,34 +258,29 @@ class ArgumentsReader:
         return tuple(found.values())
 
 
+@dataclass(frozen=True)
 class Cursor:
-    """A point in a call's arguments. Immutable."""
+    """A point in a call's arguments."""
 
-    def __init__(
-        self, reader: ArgumentsReader, readings: tuple[Reading, ...], is_doubtful: bool = False
-    ):
-        self.reader, self.readings = reader, readings
-        self.is_doubtful = is_doubtful  # whether the last step may have repeated a key or item
-        self.is_done = bool(readings) and not readings[0].items
-        self._key = readings, is_doubtful
+    reader: ArgumentsReader = field(compare=False)
+    readings: tuple[Reading, ...]
+    may_have_repeated: bool = False  # whether the last step may have repeated a key or an item
 
-    def __hash__(self) -> int:
-        return hash(self._key)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Cursor) and self._key == other._key
+    @property
+    def is_done(self) -> bool:
+        return bool(self.readings) and not self.readings[0].items
 
     def feed(self, data: bytes) -> Cursor | None:
         """None if the text is refused. What follows the end of the arguments is left out."""
-        readings, is_doubtful = self.readings, False
+        readings, may_have_repeated = self.readings, False
         for byte in data:
             if not readings or not readings[0].items:
                 break
             moved = [new for old in readings for new in _step(old, byte)]
             before, readings = readings, self.reader.settled(moved)
-            is_doubtful = is_doubtful or _may_repeat(before, byte, moved, readings)
+            may_have_repeated = may_have_repeated or _may_repeat(before, byte, moved, readings)
         readings = tuple(one for one in readings if one.json is None or _rest(one) is not None)
-        return Cursor(self.reader, readings, is_doubtful) if readings else None
+        return Cursor(self.reader, readings, may_have_repeated) if readings else None
 
     @property
     def is_sensitive(self) -> bool:
@@ -132,7 +289,7 @@ class Cursor:
 
     @property
     def json(self) -> bytes:
-        """As far as all readings agree."""
+        """The JSON of the text so far, as far as all readings agree on it."""
         return os.path.commonprefix([one.json or b"" for one in self.readings]) or b""  # noqa: RUF071
 
     @property
@@ -143,7 +300,7 @@ class Cursor:
 
     @cached_property
     def heads(self) -> frozenset[int]:
-        """As `Term.heads`."""
+        """Bitmasks of bytes. Bytes that are in the same masks lead to the same cursor."""
         masks, singles = set[int](), bytearray(text[0] for text in self.literals)
         for items, position, _ in self.readings:
             if items and isinstance(item := items[0], Characters):
@@ -152,7 +309,7 @@ class Cursor:
                 if terms and all(isinstance(term, Stretch) for term in terms):
                     singles += _ESCAPED if position.state.after(ord("\\")) else b"\\"
                     continue
-                masks.add(_ANY_BYTE)
+                masks.add(ANY_BYTE)
                 masks.update([sum(1 << byte for byte in _NAME)] * item.is_name)
                 singles += _ESCAPED + item.quote + item.margin + b"".join(item.stops)
                 singles += (position.state.completion or b"")[:1]
@@ -196,7 +353,7 @@ def _rest(reading: Reading) -> bytes | None:
 def _may_repeat(
     before: tuple[Reading, ...], byte: int, moved: list[Reading], after: tuple[Reading, ...]
 ) -> bool:
-    """Whether the byte may end a key, or is outside the text of a string among distinct members."""
+    """Whether the byte may complete a key or an item that must differ from earlier ones."""
     texts = _in_text(before)
     # Whitespace between a comma and a key without quotes decides nothing.
     if texts and (_in_text(moved) or (byte in b" \n" and _in_text(after))):
@@ -210,15 +367,14 @@ def _in_text(readings: Iterable[Reading]) -> list[Reading]:
     return [one for one in readings if one.items and isinstance(one.items[0], Characters)]
 
 
+@memoized
 def _counts_distinct(state: State) -> bool:
     """Whether it is inside an array of unique items, or an object that needs more keys."""
-    if state.sensitive and "distinct" not in state.notes:
-        state.notes["distinct"] = any(
-            (place[0] >= OPENED and _needs_distinct(*place[1:]))
-            or (parent is not None and _counts_distinct(parent))
-            for place, parent in state.threads
-        )
-    return state.sensitive and bool(state.notes["distinct"])
+    return state.sensitive and any(
+        (point[0] >= OPENED and _needs_distinct(*point[1:]))
+        or (parent is not None and _counts_distinct(parent))
+        for point, parent in state.threads
+    )
 
 
 def _needs_distinct(rule: Rule, members: Any) -> bool:
@@ -257,11 +413,11 @@ def _character(reading: Reading, item: Characters, byte: int) -> list[Reading]:
         ways += [(b"/", (b"/",))] if item.quote == b'"' else [(b"'", (b"'",))]
         return [new for data, way in ways for new in _emitted(reading, data, way + items)]
     if item.quote:
-        is_plain = char != item.quote and byte >= 32
-        return _emitted(reading, _AS_JSON[byte], items) if is_plain else []
+        needs_escape = char == item.quote or byte < 32
+        return [] if needs_escape else _emitted(reading, _AS_JSON[byte], items)
     tail = item.tail + char
     if tail.endswith(item.stops) or (item.is_name and byte not in _NAME):
-        # What the schema itself spells out must stay possible.
+        # A key or a constant of the schema may hold such text, and must stay possible.
         state = reading.position.state
         following = state.after(_AS_JSON[byte][0])
         is_listed = following and any(isinstance(term, Words) for term in following.terms)

@@ -1,4 +1,7 @@
-"""A lazily built DFA over a reply's stages. Each state is a set of NFA threads."""
+"""A lazily built DFA over a reply's stages. Each state is a set of NFA threads.
+
+`walk` takes bytes through it, into a part's own grammar, and out again.
+"""
 
 from __future__ import annotations
 
@@ -6,12 +9,14 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
+from constrained_gen.automata.json.scanner import Scan
 from constrained_gen.automata.regular.shortest import shortest
 from constrained_gen.automata.regular.terms import EMPTY, NOTHING, Term
+from constrained_gen.grammar.state import GrammarState
 from constrained_gen.grammar.tokens import Speller
-from constrained_gen.structural.arguments import Cursor
+from constrained_gen.structural.arguments import ANY_BYTE, Cursor
 from constrained_gen.structural.stages import (
     END,
     Alternatives,
@@ -26,22 +31,21 @@ from constrained_gen.structural.stages import (
 )
 
 Thread = tuple[Stage, Any]  # with a `Text`, the term that remains; with `Arguments`, a `Cursor`
-Cause = Event | Arguments  # of a commit
 TAG = 256  # symbols are bytes, then token ids from here up
-_ANY_BYTE = 2**256 - 1
-_STATES = 50_000  # lengths and nesting in arguments give ever new ones
+_STATES = 50_000  # that are kept: lengths and nesting in styled arguments make ever new ones
+START_SCAN = Scan(items=False)
 
 
 class Automaton:
     def __init__(self, speller: Speller):
         self._speller = speller
-        self._states: dict[tuple[tuple[Thread, ...], Cause | None], State] = {}
+        self._states: dict[tuple[tuple[Thread, ...], Event | None], State] = {}
         self._costs: dict[Stage, float] = {}
 
     def at(self, stage: Stage) -> State:
         return self.state([_entering(stage)])
 
-    def state(self, threads: Iterable[Thread], event: Cause | None = None) -> State:
+    def state(self, threads: Iterable[Thread], event: Event | None = None) -> State:
         """The state of these threads and of all that they lead to without a symbol."""
         found: dict[Thread, None] = {}
         stack = list(threads)[::-1]
@@ -71,8 +75,15 @@ class Automaton:
             self._costs[stage] = self._cost(stage)
         return self._costs[stage]
 
+    def cost_from(self, state: State | None, active: ActivePart | None) -> float:
+        """The same from a state or from inside a part, whichever is less."""
+        cost = state.cost if state else math.inf
+        if active is None:
+            return cost
+        return min(cost, active.part.inner.cost_after(active.state) + self.cost(active.part.next))
+
     def text_cost(self, term: Term, stage: Stage) -> float:
-        """The same for a text and then `stage`. Consecutive texts are tokenized as one."""
+        """The same for a match of `term` and then `stage`. Adjacent texts count as one."""
         text = shortest(term) or b""
         while True:
             if isinstance(stage, Text | Commit):
@@ -102,7 +113,7 @@ class Automaton:
 class State:
     """Threads come oldest first. Equal states are one object, which caches its transitions."""
 
-    def __init__(self, automaton: Automaton, threads: tuple[Thread, ...], event: Cause | None):
+    def __init__(self, automaton: Automaton, threads: tuple[Thread, ...], event: Event | None):
         self.automaton = automaton
         self.event = event  # that of the commit which the last symbol passed
         self._threads = threads
@@ -112,13 +123,13 @@ class State:
         self.tags = {stage.token for stage in stages if isinstance(stage, Tag)}
         self.cursor: Cursor | None = None  # of the arguments that are being read
         self.arguments: Arguments | None = None  # and their stage
-        self.is_doubtful = False  # as `Cursor.is_doubtful`
+        self.may_have_repeated = False  # a key or an item, with the last symbol
         for stage, cursor in threads:
             if isinstance(stage, Arguments):
                 self.tags |= stage.tags.starting(cursor.literals)
                 self.cursor = None if cursor.is_done else cursor
                 self.arguments = stage
-                self.is_doubtful = cursor.is_doubtful
+                self.may_have_repeated = cursor.may_have_repeated
         self._free = [stage for stage in stages if isinstance(stage, FreeText)]
         self.thinking = any(stage.thinking for stage in self._free)
         self.accepting = END in stages or bool(self.part and self.part.inner.may_be_empty)
@@ -134,6 +145,11 @@ class State:
             state = self._next[symbol] = state if state and state._threads else None
             return state
 
+    def mark(self, offset: int) -> Mark:
+        assert self.event is not None
+        begun = self.arguments if self.event is Event.ARGUMENTS_START else None
+        return Mark(self.event, offset, arguments=begun)
+
     def forget_transitions(self) -> None:
         self._next = {}
 
@@ -148,17 +164,17 @@ class State:
     def _by_head(self) -> dict[int, list[int]]:
         found = defaultdict(list)
         for index, (stage, term) in enumerate(self._threads):
-            for head in [_ANY_BYTE] if isinstance(stage, FreeText) else term.heads:
+            for head in [ANY_BYTE] if isinstance(stage, FreeText) else term.heads:
                 found[head].append(index)
         return found
 
     @cached_property
     def heads(self) -> frozenset[int]:
-        """As `Term.heads`."""
+        """Bitmasks of bytes. Bytes that are in the same masks lead to the same state."""
         return frozenset(self._by_head)
 
     def split(self) -> tuple[State, State] | None:
-        """Plain free text, and the exits that have begun in it; None unless it has both."""
+        """The free text alone, and the exits that have begun in it; None unless it has both."""
         free = self.automaton.state(map(_entering, self._free))
         begun = [thread for thread in self._threads if thread not in free._threads]
         return (free, self.automaton.state(begun)) if self._free and begun else None
@@ -221,3 +237,95 @@ def _step(thread: Thread, symbol: int) -> Thread | None:
     if isinstance(stage, Text) and (rest := term.after(symbol)) is not NOTHING:
         return stage, rest
     return thread if isinstance(stage, FreeText) else None
+
+
+class Mark(NamedTuple):
+    """Where in a reply something began or ended."""
+
+    event: Event
+    offset: int  # in bytes
+    tool: str | None = None  # whose JSON arguments begin, or whose styled arguments end
+    json: bytes = b""  # of those that end
+    arguments: Arguments | None = None  # the styled ones that begin
+
+
+class ActivePart(NamedTuple):
+    """A part that is being matched."""
+
+    part: Part
+    state: GrammarState
+    scan: Scan  # for arguments, which end where their object closes
+
+
+class Transition(NamedTuple):
+    """Where bytes lead. Both fields are set while the text may be the answer or a call."""
+
+    state: State | None
+    active: ActivePart | None
+    marks: tuple[Mark, ...] = ()
+
+    @property
+    def committed(self) -> bool:
+        return any(mark.event is not Event.PART_START for mark in self.marks)
+
+
+def walk(state: State, data: bytes, offset: int, enter_at_once: bool = True) -> Transition | None:
+    """None if `data`, which begins at byte `offset` of the reply, is not allowed."""
+    automaton = state.automaton
+    marks: list[Mark] = []
+    current: State | None = state
+    entry: tuple[Part, int] | None = None
+    for index, byte in enumerate(data):
+        if current is None:
+            break
+        if current.part and (index or enter_at_once) and byte in current.part.inner.starts:
+            entry = current.part, index
+        current = current.after(byte)
+        if current and current.event:
+            marks.append(current.mark(offset + index + 1))
+            entry = None
+    outer = Transition(current, None, tuple(marks)) if current else None
+    if entry is None:
+        return outer
+    part, index = entry
+    begun = *marks, Mark(Event.PART_START, offset + index, part.inner.tool)
+    moved = advance_part(automaton, enter(part), data[index:], offset + index)
+    if moved is None:
+        return outer
+    return Transition(moved.state or current, moved.active, begun + moved.marks)
+
+
+def enter(part: Part) -> ActivePart:
+    return ActivePart(part, GrammarState(part.inner.planner.grammar), START_SCAN)
+
+
+def advance_part(
+    automaton: Automaton, active: ActivePart, data: bytes, offset: int, token: int | None = None
+) -> Transition | None:
+    """Feeds `data` to the part, as `token` if one is given. A refusal leaves the part unchanged."""
+    part, part_state, scan = active
+    end = object_end(scan, data) if part.inner.tool else None
+    if token is not None and end in (None, len(data)):
+        steps = [token]
+    else:
+        steps = part_state.ids.vocabulary.byte_ids(data[:end])
+    if end is None:
+        after = scan.feed(data)[0] if part.inner.tool else scan
+        if not (after and part_state.accept_steps(steps)):
+            return None
+        return Transition(None, ActivePart(part, part_state, after))
+    rest = walk(automaton.at(part.next), data[end:], offset + end)
+    if rest is None or not part_state.accept_steps(steps):
+        return None
+    return rest._replace(marks=(Mark(Event.PART_END, offset + end), *rest.marks))
+
+
+def object_end(scan: Scan, data: bytes) -> int | None:
+    """How many bytes of `data` close the outermost object, if any do."""
+    end = data.find(b"}") + 1
+    while end:
+        after, _ = scan.feed(data[:end])
+        if after is not None and not after.depth:
+            return end
+        end = data.find(b"}", end) + 1
+    return None

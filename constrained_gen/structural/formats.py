@@ -23,7 +23,7 @@ from constrained_gen.schema.replies import (
     Calling,
     leading_tag,
 )
-from constrained_gen.structural.styles import rules_of, write
+from constrained_gen.structural.arguments import rules_of, write
 
 FORMAT_NAMES = ("hermes", "llama3", "mistral", "mistral-v11", "json")
 # After COMMIT the text is a call. EARLY_COMMIT counts only if the reply has no answer schema, which

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from enum import Enum, auto
 from functools import cache
@@ -29,7 +29,7 @@ from constrained_gen.schema.replies import (
     leading_tag,
 )
 from constrained_gen.schema.tools import Tool, blaming
-from constrained_gen.structural.arguments import ArgumentsReader
+from constrained_gen.structural.arguments import ArgumentsReader, Rules, rules_of
 from constrained_gen.structural.automaton import Automaton
 from constrained_gen.structural.formats import (
     COMMIT,
@@ -39,21 +39,21 @@ from constrained_gen.structural.formats import (
     openers,
     required_texts,
 )
-from constrained_gen.structural.inner import ArgumentsGrammar, InnerGrammar
 from constrained_gen.structural.stages import (
     END,
     Alternatives,
     Arguments,
+    ArgumentsGrammar,
     Commit,
     Event,
     FreeText,
+    InnerGrammar,
     Part,
     Stage,
     Tags,
     Text,
     one_of,
 )
-from constrained_gen.structural.styles import Rules, rules_of
 from constrained_gen.vocabulary import Vocabulary
 
 _SLOTS = {CALL_ID: "[a-zA-Z0-9_-]{1,48}", INDEX: "[0-9]{1,4}"}
@@ -67,7 +67,7 @@ class Mode(Enum):
 
     OPEN = auto()  # inside a thinking block
     UNDECIDED = auto()  # the model may open one, or reply at once
-    CLOSED = auto()  # right behind the end tag
+    CLOSED = auto()  # right after the end tag
     REPLYING = auto()
 
 
@@ -82,7 +82,10 @@ def fixed_texts(spec: ReplySpec, required_only: bool = False) -> list[str]:
 
 
 class ReplyLayout:
-    """`starts` has the first stage for each mode. `for_text`: an answer may lack its lead."""
+    """`starts` has the first stage for each mode.
+
+    `eos` has the names of EOS tokens. With `for_text`, an answer may come without its lead.
+    """
 
     def __init__(
         self,
@@ -90,11 +93,12 @@ class ReplyLayout:
         engine: str,
         ids: TokenClasses,
         source: Source | None,
-        tags: Tags,
+        eos: Collection[str],
+        tag_ids: Mapping[str, int],
         for_text: bool = False,
     ):
         self._spec, self._engine, self._ids, self._source = spec, engine, ids, source
-        self._tags = tags
+        self._tags = tags = Tags(tag_ids, ids.speller, eos)
         self.automaton = Automaton(ids.speller)
         self.answer = InnerGrammar(spec.answer, engine, ids, source) if spec.answer else None
         # The stages that begin a call: as the whole reply, and in the middle of free text.
@@ -226,7 +230,7 @@ class ReplyLayout:
                 stage = Arguments(
                     tool.name, first, cursor, max(cursor.cost, exact.cost), tags, then
                 )
-                options[first] = tags.exact(first.decode(), Commit(stage, stage))
+                options[first] = tags.exact(first.decode(), Commit(Event.ARGUMENTS_START, stage))
         return Alternatives(list(options.values()))
 
 
@@ -286,7 +290,7 @@ def mode_after(
 def _last_turn(
     prompt: Prompt, vocabulary: Vocabulary, names: Mapping[int, bytes], marker: bytes
 ) -> bytes:
-    """The text behind the last special token that is no tag, and behind the last `marker`."""
+    """The text after the last special token that is no tag, and after the last `marker`."""
     pieces, tokens = [], vocabulary.tokens
     for token in map(int, prompt[::-1]):
         piece = (tokens[token] or names.get(token)) if 0 <= token < len(tokens) else None

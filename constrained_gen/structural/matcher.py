@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 import re
 from collections.abc import Mapping
@@ -10,25 +9,24 @@ from typing import NamedTuple
 
 from constrained_gen.automata.json.guessing import Guess
 from constrained_gen.automata.json.scanner import Scan
-from constrained_gen.grammar.backends.base import Grammar, Matcher, TokenBitmask
-from constrained_gen.grammar.backends.token_groups import spellings
+from constrained_gen.grammar.backends.base import Grammar, StackMatcher, TokenBitmask
 from constrained_gen.grammar.state import GrammarState
 from constrained_gen.grammar.tokens import TokenClasses
 from constrained_gen.masks.bits import put
 from constrained_gen.structural.arguments import Cursor
-from constrained_gen.structural.automaton import TAG, State
-from constrained_gen.structural.stages import Arguments, Part
-from constrained_gen.structural.tables import TokenTable, TokenTables
-from constrained_gen.structural.transitions import (
+from constrained_gen.structural.automaton import (
+    TAG,
     ActivePart,
-    Exit,
-    Exits,
     Mark,
+    State,
     Transition,
     advance_part,
     enter,
     walk,
 )
+from constrained_gen.structural.stages import Arguments, Event, Part
+from constrained_gen.structural.tables import Exit, TokenTable, TokenTables
+from constrained_gen.vocabulary import token_index
 
 
 class ReplyContext(NamedTuple):
@@ -38,11 +36,10 @@ class ReplyContext(NamedTuple):
     names: Mapping[int, bytes]  # of the tags that are tokens
     cap: float  # on the tokens of thinking
     tables: TokenTables
-    exits: Exits
 
 
 class ReplyGrammar(Grammar):
-    """With a `prefill`, its matchers start behind that text. Check it with `prefilled` first."""
+    """With a `prefill`, its matchers start after that text. Check it with `prefilled` first."""
 
     def __init__(self, start: State, context: ReplyContext, prefill: bytes = b""):
         self.start, self.context, self.prefill = start, context, prefill
@@ -52,7 +49,7 @@ class ReplyGrammar(Grammar):
         return self._prefilled.fork() if self._prefilled else ReplyMatcher(self.start, self.context)
 
     def prefilled(self, text: bytes) -> ReplyMatcher | None:
-        """A matcher behind `text`, or None if a reply cannot begin so."""
+        """A matcher after `text`, or None if a reply cannot begin so."""
         matcher, vocabulary = ReplyMatcher(self.start, self.context), self.context.ids.vocabulary
         tags = {name: token for token, name in self.context.names.items()}
         names = b"|".join(map(re.escape, sorted(tags, key=len, reverse=True))) or b"(?!)"
@@ -65,14 +62,14 @@ class ReplyGrammar(Grammar):
 
 
 class OpenArguments(NamedTuple):
-    """Beside the automaton's cursor, an exact one."""
+    """Styled arguments that have begun. Unlike the automaton's, this cursor sees repeated keys."""
 
     stage: Arguments
     cursor: Cursor
 
 
 class PartPosition(NamedTuple):
-    """An `ActivePart` at one step. Its state moves on, so the matcher keeps that under `key`."""
+    """A checkpoint's `ActivePart`. Its state is mutable, so the matcher keeps that by `key`."""
 
     part: Part
     key: int  # the hash of the tokens before the part
@@ -92,13 +89,13 @@ class Checkpoint(NamedTuple):
     arguments: OpenArguments | None = None
 
 
-class ReplyMatcher(Matcher):
-    """It reads a first token as SentencePiece does, so `GrammarState` must not."""
+class ReplyMatcher(StackMatcher[Checkpoint]):
+    """It drops the space of SentencePiece's first token itself, so `GrammarState` must not."""
 
     def __init__(self, start: State, context: ReplyContext):
         self._automaton, self._context = start.automaton, context
         self._vocabulary = context.ids.vocabulary
-        self._checkpoints = [Checkpoint(self._capped(start, 0))]
+        self._stack = [Checkpoint(self._capped(start, 0))]
         self._part_states: dict[int, GrammarState] = {}
         self._entry: ActivePart | None = None
         self._exits: list[Exit] | None = None
@@ -106,21 +103,19 @@ class ReplyMatcher(Matcher):
 
     @property
     def current(self) -> Checkpoint:
-        return self._checkpoints[-1]
+        return self._stack[-1]
 
     def spelling(self, token: int) -> bytes:
         """What `token` would add to the text."""
         if (state := self.current.state) and token in state.tags:
             return self._context.names[token]
-        return self._vocabulary.spelling(token, first=len(self._checkpoints) == 1)
+        return self._vocabulary.spelling(token, first=len(self._stack) == 1)
 
     def accept_token(self, token: int) -> bool:
         current, data = self.current, self.spelling(token)
         key, size = hash((current.key, token)), current.size + len(data)
         transition, part_key = self._transition(token, data, key)
-        if transition is None:
-            return False
-        if (followed := self._follow(transition, data)) is None:
+        if transition is None or (followed := self._follow(transition, data)) is None:
             return False
         arguments, marks = followed
         position = None
@@ -128,13 +123,10 @@ class ReplyMatcher(Matcher):
             part, part_state, scan = transition.active
             self._part_states[part_key] = part_state
             position = PartPosition(part, part_key, len(part_state.tokens), scan)
-        thinking_tokens = current.thinking_tokens + bool(current.state and current.state.thinking)
-        state = transition.state and self._capped(transition.state, thinking_tokens)
-        self._checkpoints.append(
-            Checkpoint(
-                state, position, thinking_tokens, size, current.marks + marks, key, arguments
-            )
-        )
+        thought = current.thinking_tokens + bool(current.state and current.state.thinking)
+        state = transition.state and self._capped(transition.state, thought)
+        marks = current.marks + marks
+        self._stack.append(Checkpoint(state, position, thought, size, marks, key, arguments))
         self._entry = self._exits = self._verdicts = None
         return True
 
@@ -145,25 +137,27 @@ class ReplyMatcher(Matcher):
         arguments, offset = self.current.arguments, self.current.size
         rest, marks = data, list[Mark]()
         for mark in (*transition.marks, None):
-            if arguments and (mark is None or isinstance(mark[0], Arguments)):
+            if arguments and (mark is None or mark.arguments):
                 if (cursor := arguments.cursor.feed(rest)) is None:
                     return None
-                marks += [(cursor.json, offset + len(data))] if cursor.is_done else []
+                if cursor.is_done:
+                    tool = arguments.stage.tool
+                    marks.append(Mark(Event.ARGUMENTS_END, offset + len(data), tool, cursor.json))
                 arguments = None if cursor.is_done else arguments._replace(cursor=cursor)
-            if mark and isinstance(stage := mark[0], Arguments):
+            if mark and (stage := mark.arguments):
                 arguments = OpenArguments(stage, stage.cursor.reader.start(exact=True))
-                rest = stage.delimiter + data[mark[1] - offset :]
+                rest = stage.delimiter + data[mark.offset - offset :]
             marks += [mark] if mark else []
         return arguments, tuple(marks)
 
     @property
     def verdicts(self) -> dict[int, float]:
-        """What tokens cost that the table may misjudge. NaN for those that are refused."""
+        """The cost of each token that may repeat a key or an item, or NaN if it is refused."""
         if self._verdicts is None:
             table, arguments = self.table(), self.current.arguments
-            tokens = set(table.doubtful if table else ())
+            tokens = set(table.repeating if table else ())
             for text in set(arguments.cursor.repeats()) if arguments else ():
-                tokens.update(spellings(self._vocabulary).prefixes_of(text))
+                tokens.update(token_index(self._vocabulary).prefixes_of(text))
             self._verdicts = {t: self._verdict(t) for t in tokens if t < len(self._vocabulary)}
         return self._verdicts
 
@@ -177,11 +171,7 @@ class ReplyMatcher(Matcher):
         state, position = self.current[:2]
         if arguments := self.current.arguments:
             return arguments.cursor.cost + self._automaton.cost(arguments.stage.next)
-        cost = state.cost if state else math.inf
-        if position:
-            inside = position.part.inner.cost_after(self._part_states[position.key])
-            cost = min(cost, inside + self._automaton.cost(position.part.next))
-        return cost
+        return self._automaton.cost_from(state, self.active_part() if position else None)
 
     def _transition(self, token: int, data: bytes, key: int) -> tuple[Transition | None, int]:
         """Where the token leads, and the key of the part that is active there."""
@@ -189,10 +179,8 @@ class ReplyMatcher(Matcher):
         if state and token in state.tags:
             if (following := state.after(TAG + token)) is None:
                 return None, key
-            event = following.event
-            return Transition(
-                following, None, ((event, current.size + len(data)),) if event else ()
-            ), key
+            passed = (following.mark(current.size + len(data)),) if following.event else ()
+            return Transition(following, None, passed), key
         if not self._vocabulary.table[token]:
             return None, key
         shifted = self._is_first and token in self._vocabulary.openings
@@ -203,25 +191,23 @@ class ReplyMatcher(Matcher):
         moved = advance_part(self._automaton, active, data, current.size, token)
         if moved is None:
             return outer, key
-        begun = () if current.position else ((active.part.inner, current.size),)
-        transition = Transition(
-            moved.state or (outer and outer.state), moved.active, begun + moved.marks
-        )
+        marks = moved.marks
+        if not current.position:
+            marks = Mark(Event.PART_START, current.size, active.part.inner.tool), *marks
+        transition = Transition(moved.state or (outer and outer.state), moved.active, marks)
         return transition, key if moved.marks else self.part_key
 
     def rollback(self, count: int) -> None:
-        del self._checkpoints[len(self._checkpoints) - count :]
+        super().rollback(count)
         self._entry = self._exits = self._verdicts = None
         if position := self.current.position:
             part = self._part_states[position.key]
             part.rollback(max(0, len(part.tokens) - position.steps))
 
     def fork(self) -> ReplyMatcher:
-        other = copy.copy(self)
-        other._checkpoints, other._entry = self._checkpoints.copy(), None
-        other._part_states = {
-            key: part_state.fork() for key, part_state in self._part_states.items()
-        }
+        other = super().fork()
+        other._entry = None
+        other._part_states = {key: state.fork() for key, state in self._part_states.items()}
         return other
 
     def fill_bitmask(self, row: TokenBitmask) -> None:
@@ -251,17 +237,15 @@ class ReplyMatcher(Matcher):
         state, position = self.current[:2]
         if state and state.accepting:
             return True
-        return bool(
-            position
-            and not position.part.inner.tool
-            and self._part_states[position.key].matcher.accepting
-        )
+        if position is None or position.part.inner.tool:
+            return False
+        return self._part_states[position.key].matcher.accepting
 
     @property
     def exits(self) -> list[Exit]:
         if self._exits is None:
             active = self.active_part()
-            self._exits = self._context.exits.of(active) if active else []
+            self._exits = self._context.tables.exits(active) if active else []
         return self._exits
 
     def table(self) -> TokenTable | None:
@@ -283,7 +267,7 @@ class ReplyMatcher(Matcher):
 
     @property
     def _is_first(self) -> bool:
-        return len(self._checkpoints) == 1 and bool(self._vocabulary.openings)
+        return len(self._stack) == 1 and bool(self._vocabulary.openings)
 
     def _capped(self, state: State, thinking_tokens: int) -> State:
         return state.closing if state.thinking and thinking_tokens >= self._context.cap else state

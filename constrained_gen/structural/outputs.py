@@ -24,10 +24,9 @@ from constrained_gen.grammar.outputs import (
 from constrained_gen.schema.replies import CallFormat, ReplySpec
 from constrained_gen.schema.tools import blaming
 from constrained_gen.structural.formats import openers
-from constrained_gen.structural.inner import InnerGrammar
 from constrained_gen.structural.matcher import ReplyGrammar
 from constrained_gen.structural.planner import ReplyPlanner
-from constrained_gen.structural.stages import Arguments, Event
+from constrained_gen.structural.stages import Event
 
 
 class ParsedReply(NamedTuple):
@@ -43,15 +42,13 @@ class ReplyParser:
         self.matcher = grammar.matcher()
         self.data = grammar.prefill
         self.count = 0  # of the tokens taken
-        self._thinking, self._trail = spec.thinking, spec.trail.encode()
-        self._has_lead = bool(spec.lead)
+        self._spec, self._thinking = spec, spec.thinking
         self._open = grammar.start.thinking
         self._opener = _opener(spec.calling.format) if spec.calling and not spec.lead else None
-        self._first_call: int | None = None  # where it was known to be one
+        self._first_call: int | None = None  # the byte at which the first call was certain
         self._marks_read = 0
         self._events: dict[Event, int] = {}
         self._part: tuple[str | None, int] = (None, 0)  # the open part's tool, and the last start
-        self._styled = ""  # the tool of the last arguments in a style
         self._calls: list[tuple[str, str]] = []  # that have ended
         self.argument_starts: list[int] = []  # in `data`, of each call
 
@@ -77,11 +74,7 @@ class ReplyParser:
     def may_be_start_tag(self) -> bool:
         """Whether the text so far may yet turn into a thinking block's tag, or an answer's lead."""
         start = self._thinking.start.encode() if self._thinking else b""
-        if (
-            self._has_lead
-            and not self._events.keys() & {Event.ANSWER_START}
-            and self._first_call is None
-        ):
+        if self._spec.lead and Event.ANSWER_START not in self._events and self._first_call is None:
             return True
         return self.matcher.current.state is not None and start[:-1].startswith(self.data)
 
@@ -101,7 +94,7 @@ class ReplyParser:
         if current.arguments:
             calls.append((current.arguments.stage.tool, _text(current.arguments.cursor.json)))
         if Event.ANSWER_END in events:
-            data = data[: events[Event.ANSWER_END] - len(self._trail)]
+            data = data[: events[Event.ANSWER_END] - len(self._spec.trail.encode())]
         if current.position and not current.position.part.inner.tool:
             text = data[start:]
         elif Event.ANSWER_START in events:
@@ -122,25 +115,21 @@ class ReplyParser:
         return len(self._calls), len(arguments.cursor.json) if arguments else 0
 
     def _read_marks(self) -> None:
-        """Each once, so that a step costs no more after many calls."""
+        """Reads only the new marks, so that a step costs no more after many calls."""
         marks = self.matcher.current.marks
-        for what, at in marks[self._marks_read :]:
-            tool, start = self._part
-            if self._first_call is None and (what is Event.CALL or isinstance(what, Arguments)):
+        for event, at, tool, json, arguments in marks[self._marks_read :]:
+            self._events[event] = at
+            if self._first_call is None and event in (Event.CALL, Event.ARGUMENTS_START):
                 self._first_call = at
-            if isinstance(what, InnerGrammar):
-                self._part = what.tool, at
-                self.argument_starts += [at] if what.tool else []
-            elif isinstance(what, Arguments):
-                self._styled = what.tool
+            if arguments or (event is Event.PART_START and tool):
                 self.argument_starts.append(at)
-            elif isinstance(what, bytes):
-                self._calls.append((self._styled, _text(what)))
-            else:
-                self._events[what] = at
-                if what is Event.PART_END and tool:
-                    self._calls.append((tool, _text(self.data[start:at])))
-                    self._part = None, start
+            if event is Event.PART_START:
+                self._part = tool, at
+            elif event is Event.PART_END:
+                tool, start = self._part
+                json, self._part = self.data[start:at], (None, start)
+            if tool and event in (Event.PART_END, Event.ARGUMENTS_END):
+                self._calls.append((tool, _text(json)))
         self._marks_read = len(marks)
 
 
@@ -187,16 +176,8 @@ class ReplyOutputs(Outputs):
                 return self._value(parser)
 
             sure = "" if parser.may_be_start_tag else text
-            unfinished = partial(values.answer, sure)
-            return Output(
-                text,
-                value,
-                partial(values.calls, calls) if calling else unfinished,
-                sure,
-                reasoning,
-                calling,
-                preface,
-            )
+            unfinished = partial(values.calls, calls) if calling else partial(values.answer, sure)
+            return Output(text, value, unfinished, sure, reasoning, calling, preface)
 
         return parse
 

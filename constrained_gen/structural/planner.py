@@ -1,91 +1,82 @@
-"""A reply compiled for a model: a grammar and a planner for each way in which a prompt can end."""
+"""A reply compiled for a model: a grammar and a budget for each way in which a prompt can end."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 from constrained_gen.automata.regular.substrings import Source
 from constrained_gen.errors import ConstraintError
+from constrained_gen.grammar.backends.base import TokenBitmask
 from constrained_gen.grammar.budget.planner import BudgetPlanner, Prompt
-from constrained_gen.grammar.state import Budget, GrammarState
+from constrained_gen.grammar.state import Budget, GrammarState, Ranking
 from constrained_gen.grammar.tokens import token_classes
+from constrained_gen.masks.bits import put
 from constrained_gen.schema.replies import ReplySpec
-from constrained_gen.structural.budget import ReplyBudget
+from constrained_gen.structural.arguments import DISTINCT_TOKENS
 from constrained_gen.structural.layout import Mode, ReplyLayout, fixed_texts, mode_after
-from constrained_gen.structural.matcher import ReplyContext, ReplyGrammar, ReplyState
-from constrained_gen.structural.stages import Tags
+from constrained_gen.structural.matcher import ReplyContext, ReplyGrammar, ReplyMatcher, ReplyState
 from constrained_gen.structural.tables import TokenTables
-from constrained_gen.structural.transitions import Exits
 from constrained_gen.vocabulary import Stops, Vocabulary, per_vocabulary
 
 
-class CompiledReply:
-    """What the modes share. A tag whose id lies past the model's head is spelt as text."""
+class ReplyModes:
+    """A planner for each `Mode`. A tag whose id lies past the model's head is spelt as text."""
 
     def __init__(
         self,
-        spec: ReplySpec,
         vocabulary: Vocabulary,
+        spec: ReplySpec,
         engine: str,
         stops: Stops,
         width: int,
         source: Source | None = None,
     ):
-        self.spec, self._engine, self._source = spec, engine, source
-        self._stops, self._width = stops, width
-        self._eos = [name for name, token in spec.tags if token in stops.eos]
-        for name in self._eos:
+        self.spec = spec
+        eos = [name for name, token in spec.tags if token in stops.eos]
+        for name in eos:
             if any(name in text for text in fixed_texts(spec, required_only=True)):
                 raise ConstraintError(
                     f"{name!r} is an EOS token, so it cannot be part of a tag: generation would "
                     "stop there. Pass eos_token_id= without it, or use another tag."
                 )
-        self.names = {token: name.encode() for name, token in spec.tags if name not in self._eos}
+        self.names = {token: name.encode() for name, token in spec.tags if name not in eos}
         tags = {name: token for name, token in spec.tags if token in self.names and token < width}
-        self._inner_ids = token_classes(vocabulary, stops, width, frozenset(), True)
+        inner_ids = token_classes(vocabulary, stops, width, frozenset(), True)
         self.ids = token_classes(vocabulary, stops, width, frozenset(tags.values()), True)
-        self.layout = ReplyLayout(
-            spec, engine, self._inner_ids, source, Tags(tags, self._inner_ids.speller, self._eos)
-        )
+        self._new_layout = partial(ReplyLayout, spec, engine, inner_ids, source, eos)
+        self.layout = self._new_layout(tags)
         cap = spec.thinking.max_tokens if spec.thinking else None
         grammars = self._grammars(self.layout, math.inf if cap is None else cap)
         self.planners = {mode: ReplyPlanner(self, grammar) for mode, grammar in grammars.items()}
 
-    @property
-    def planner(self) -> ReplyPlanner:
-        """The one for a prompt that is not known yet."""
-        return self.planners.get(Mode.UNDECIDED) or self.planners[Mode.REPLYING]
-
-    def with_source(self, source: Source) -> CompiledReply:
-        settings = self._engine, self._stops, self._width
-        return CompiledReply(self.spec, self.ids.vocabulary, *settings, source)
+    def planner(self, prefill: bytes) -> ReplyPlanner:
+        """The one for a prompt that is not known yet, or for replies that go on from `prefill`."""
+        replying = self.planners[Mode.REPLYING]
+        if not prefill:
+            return self.planners.get(Mode.UNDECIDED, replying)
+        grammar = replying.reply_grammar
+        return ReplyPlanner(self, ReplyGrammar(grammar.start, grammar.context, prefill))
 
     @cached_property
     def for_text(self) -> dict[Mode, ReplyGrammar]:
         """Grammars for text, in which tags are spelt out and tokens cannot be counted."""
-        layout = ReplyLayout(
-            self.spec,
-            self._engine,
-            self._inner_ids,
-            self._source,
-            Tags({}, self._inner_ids.speller, self._eos),
-            True,
-        )
-        return self._grammars(layout, math.inf)
+        return self._grammars(self._new_layout({}, for_text=True), math.inf)
 
     def _grammars(self, layout: ReplyLayout, cap: float) -> dict[Mode, ReplyGrammar]:
-        exits = Exits(layout.automaton, self.ids.vocabulary)
-        context = ReplyContext(self.ids, self.names, cap, TokenTables(self.ids), exits)
+        context = ReplyContext(self.ids, self.names, cap, TokenTables(layout.automaton, self.ids))
         starts = layout.starts.items()
         return {mode: ReplyGrammar(layout.automaton.at(stage), context) for mode, stage in starts}
+
+
+shared_modes = per_vocabulary(32)(ReplyModes)
 
 
 class ReplyPlanner(BudgetPlanner):
     """Its figures hold for every mode, since they are asked for before a prompt is seen."""
 
-    def __init__(self, reply: CompiledReply, grammar: ReplyGrammar):
+    def __init__(self, reply: ReplyModes, grammar: ReplyGrammar):
         super().__init__(grammar, reply.ids)
         self.reply, self.reply_grammar = reply, grammar
 
@@ -94,14 +85,6 @@ class ReplyPlanner(BudgetPlanner):
         if self.reply_grammar.prefill:
             return self
         return reply.planners[mode_after(prompt, reply.spec, reply.ids.vocabulary, reply.names)]
-
-    def after(self, prefill: bytes) -> ReplyPlanner:
-        """The planner of replies that go on from that text."""
-        grammar = self.reply.planners[Mode.REPLYING].reply_grammar
-        return ReplyPlanner(self.reply, ReplyGrammar(grammar.start, grammar.context, prefill))
-
-    def with_source(self, source: Source) -> ReplyPlanner:
-        return self.reply.with_source(source).planner
 
     def new_state(self, budget: Budget | None) -> GrammarState:
         return ReplyState(self.grammar, budget)
@@ -133,8 +116,102 @@ class ReplyPlanner(BudgetPlanner):
         return max(planner.budget(math.inf).least() for planner in planners)
 
 
-@per_vocabulary(32)
-def reply_planner(
-    vocabulary: Vocabulary, spec: ReplySpec, engine: str, stops: Stops, width: int
-) -> ReplyPlanner:
-    return CompiledReply(spec, vocabulary, engine, stops, width).planner
+class ReplyBudget(Budget):
+    """Tables give the cost of tokens outside parts. A part has a budget of its own."""
+
+    def __init__(self, grammar: ReplyGrammar, limit: float):
+        super().__init__(limit)
+        self._grammar, self._ids = grammar, grammar.context.ids
+        self._parts: dict[int, Budget] = {}
+        self._endings: dict[int, bytes] = {}  # of arguments in a style, by history
+
+    def is_far(self, state: GrammarState) -> bool:
+        matcher, room = _matcher(state), self._room(state)
+        table, part = matcher.table(), self._part(state)
+        return (
+            (table is None or table.worst <= room - _surcharge(matcher))
+            and not any(cost > room for cost in matcher.verdicts.values())
+            and all(cost <= room for _, cost in matcher.exits)
+            and (part is None or part[0].is_far(part[1]))
+        )
+
+    def narrow(self, state: GrammarState, row: TokenBitmask, ranking: Ranking) -> None:
+        matcher, room = _matcher(state), self._room(state)
+        table, part = matcher.table(), self._part(state)
+        kept = row.copy()
+        if table:
+            kept[:] = 0
+            matcher.fill_from_part(kept[: self._ids.vocabulary.words])
+            kept &= row & self._ids.text_bits & ~self._ids.bits(table.committing)
+            kept |= row & self._ids.eos_bits
+        for token, _ in matcher.exits:
+            put(kept, token, False)
+        if part and kept.any() and not part[0].is_far(part[1]):
+            part[0].narrow(part[1], kept, ranking)
+        for token, cost in matcher.exits:
+            put(kept, token, cost <= room)
+        if table:
+            kept |= table.fitting(room - _surcharge(matcher), self._ids)
+        for token, cost in matcher.verdicts.items():
+            put(kept, token, cost <= room)
+        if (held := self._held_token(matcher, room)) is not None:
+            put(kept, held, True)
+        row &= kept
+
+    def ending_tokens(self, state: GrammarState) -> float:
+        matcher = _matcher(state)
+        # A matcher's cost is only an estimate inside a grammar whose endings are searched for.
+        part = self._part(state) if matcher.current.position else None
+        return matcher.cost + (part[0].ending_tokens(part[1]) if part else 0)
+
+    def _held_token(self, matcher: ReplyMatcher, room: float) -> int | None:
+        """In styled arguments, the next token of an ending that fits. The ending's rest is kept,
+        since one that is found afresh at the next step might take more tokens."""
+        current = matcher.current
+        if current.arguments is None:
+            return None
+        stage, cursor = current.arguments
+        endings = filter(None, (self._endings.get(current.key), cursor.ending))
+        ending = min(endings, key=stage.tags.count, default=None)
+        after = self._grammar.start.automaton.cost(stage.next)
+        if ending is None or stage.tags.count(ending) + after > room + 1:
+            return None
+        token, rest = stage.tags.first(ending)
+        self._endings[hash((current.key, token))] = rest
+        return token
+
+    def _part(self, state: GrammarState) -> tuple[Budget, GrammarState] | None:
+        """The part's budget has what the text before it and after it leaves over."""
+        matcher = _matcher(state)
+        active = matcher.active_part()
+        if active is None:
+            return None
+        if matcher.part_key not in self._parts:
+            before = len(state.tokens) - len(active.state.tokens)
+            after = self._grammar.start.automaton.cost(active.part.next)
+            self._parts[matcher.part_key] = active.part.inner.budget(self._limit - before - after)
+        return self._parts[matcher.part_key], active.state
+
+    def least(self) -> float:
+        start = self._grammar.start
+        if self._grammar.prefill:
+            return self._grammar.matcher().cost + 1
+        if start.accepting or not self._ids.vocabulary.openings:
+            return start.cost + 1
+        # A first token may read differently, which only the table knows.
+        table = self._grammar.matcher().table()
+        assert table is not None
+        return (table.best if table.best < math.inf else start.cost) + 2
+
+
+def _surcharge(matcher: ReplyMatcher) -> float:
+    """What keys and items that must differ may add to the costs in a table."""
+    state, arguments = matcher.current.state, matcher.current.arguments
+    if not (state and arguments and arguments.cursor.is_sensitive):
+        return 0
+    return max(0, matcher.cost - state.cost + DISTINCT_TOKENS)
+
+
+def _matcher(state: GrammarState) -> ReplyMatcher:
+    assert isinstance(state.matcher, ReplyMatcher)
+    return state.matcher

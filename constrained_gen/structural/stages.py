@@ -7,13 +7,27 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import cached_property
 from itertools import groupby
 from operator import itemgetter
 
+from constrained_gen.automata.regular.substrings import Source
 from constrained_gen.automata.regular.terms import Term, literal, words
-from constrained_gen.grammar.tokens import Speller
+from constrained_gen.errors import ConstraintError
+from constrained_gen.grammar.backends import compile_grammar
+from constrained_gen.grammar.backends.languages import has_quotes
+from constrained_gen.grammar.budget.endings import SearchedBudget
+from constrained_gen.grammar.budget.planner import BudgetPlanner, planner_for
+from constrained_gen.grammar.state import Budget, GrammarState
+from constrained_gen.grammar.tokens import Speller, TokenClasses
+from constrained_gen.schema.lowering import schema_language
+from constrained_gen.schema.simple_instance import plain_output
+from constrained_gen.schema.specs import JsonSpec, Spec
+from constrained_gen.schema.tools import Tool, blaming
 from constrained_gen.structural.arguments import Cursor
-from constrained_gen.structural.inner import InnerGrammar
+from constrained_gen.vocabulary import Vocabulary, per_vocabulary
+
+_LARGE = 20_000  # characters; llguidance compiles every schema below this that we can read
 
 
 class Event(Enum):
@@ -22,12 +36,15 @@ class Event(Enum):
     ANSWER_START = auto()
     ANSWER_END = auto()
     CALL = auto()
+    PART_START = auto()
     PART_END = auto()
+    ARGUMENTS_START = auto()  # of those in a style
+    ARGUMENTS_END = auto()
 
 
 @dataclass(eq=False)
 class Text:
-    """Along its shortest match, the term's shortest rest must be that match's rest."""
+    """Text that a term matches. Costs assume that its shortest match stays so at every byte."""
 
     term: Term
     next: Stage
@@ -43,8 +60,8 @@ class Tag:
 @dataclass(eq=False)
 class Alternatives:
     options: list[Stage]
-    loops: bool = False  # then only the first option leads out
-    is_trie: bool = False  # a node of one, in the middle of a text
+    loops: bool = False  # whether all options but the first come back here
+    is_trie: bool = False  # whether this is a branch of `one_of`, which a token may span
 
 
 @dataclass(eq=False)
@@ -59,7 +76,7 @@ class FreeText:
 class Commit:
     """The first thread to get here drops all others, like a cut in a PEG."""
 
-    event: Event | Arguments
+    event: Event
     next: Stage
 
 
@@ -73,7 +90,7 @@ class Part:
 
 @dataclass(eq=False)
 class Arguments:
-    """A call's arguments in a style other than JSON, from behind their first byte or tag."""
+    """A call's arguments in a style other than JSON, from after their first byte or tag."""
 
     tool: str
     delimiter: bytes  # that byte or tag
@@ -133,12 +150,12 @@ class Tags:
         return len(pieces) // 2 + sum(map(self._speller.count, pieces[::2]))
 
     def first(self, text: bytes) -> tuple[int, bytes]:
-        """As `Speller.first`."""
-        plain, *tags = self._bytes_splitter.split(text, maxsplit=1)
-        if not plain:
+        """The first of the tokens that `count` counts, and the text that is left."""
+        before, *tags = self._bytes_splitter.split(text, maxsplit=1)
+        if not before:
             return self._ids[tags[0].decode()], tags[1]
-        token, rest = self._speller.first(plain)
-        return token, text[len(plain) - len(rest) :]
+        token, rest = self._speller.first(before)
+        return token, text[len(before) - len(rest) :]
 
     def exact(self, tag: str, then: Stage) -> Stage:
         """The tag as the model learnt it: a token of its own is never spelt in pieces."""
@@ -151,3 +168,85 @@ class Tags:
         if not self._splitter.search(tag):
             return [self.exact(tag, then)]
         return [self.exact(tag, then), Text(literal(tag), then, spelt_out=True)]
+
+
+class InnerGrammar:
+    """A grammar inside a reply, which a backend matches. This base class is the answer's."""
+
+    tool: str | None = None
+
+    def __init__(self, spec: Spec, engine: str, ids: TokenClasses, source: Source | None):
+        self._spec, self._engine, self._ids = spec, engine, ids
+        quotes = source and isinstance(spec, JsonSpec) and has_quotes(spec, ids.vocabulary)
+        self._source = source if quotes else None
+
+    @cached_property
+    def planner(self) -> BudgetPlanner:
+        grammar = compile_grammar(self._ids.vocabulary, self._spec, self._engine)
+        planner = planner_for(self._ids.vocabulary, grammar, self._ids)
+        return planner.with_source(self._source) if self._source else planner
+
+    @cached_property
+    def output(self) -> bytes | None:
+        """A short whole text, if one is known."""
+        return self.planner.output
+
+    @cached_property
+    def starts(self) -> bytes:
+        """The bytes that may come first."""
+        matcher, found = self.planner.grammar.backend.matcher(), bytearray()
+        for byte, step in enumerate(self._ids.vocabulary.byte_ids(bytes(range(256)))):
+            if matcher.accept_token(step):
+                found.append(byte)
+                matcher.rollback(1)
+        return bytes(found)
+
+    @cached_property
+    def may_be_empty(self) -> bool:
+        return self.planner.grammar.backend.matcher().accepting
+
+    @cached_property
+    def term(self) -> Term | None:
+        """The whole language, for a regex or a choice."""
+        language = self.planner.language
+        term = language.root.options[0] if language and language.whitespace is None else None
+        return term if isinstance(term, Term) else None
+
+    @cached_property
+    def cost(self) -> float:
+        """The tokens that a whole text takes."""
+        return 0 if self.may_be_empty else self._ids.speller.count(self.output or b"")
+
+    def budget(self, limit: float) -> Budget:
+        """Its first planned ending is the text that `cost` counted."""
+        return self.planner.budget(limit, self.output)
+
+    def cost_after(self, state: GrammarState) -> float:
+        """The tokens that are enough to finish a text that has just begun."""
+        if (language := self.planner.language) is None:
+            return self.cost + SearchedBudget.MARGIN + len(self.output or b"")
+        position = language.start().feed(self._ids.vocabulary.decode(state.tokens))
+        ending = position.finish() if position else None
+        return float("inf") if ending is None else self._ids.speller.count(ending)
+
+
+class ArgumentsGrammar(InnerGrammar):
+    """A tool's grammar. It is compiled when the model calls the tool; a budget needs no engine."""
+
+    def __init__(self, tool: Tool, engine: str, ids: TokenClasses, source: Source | None):
+        super().__init__(tool.arguments, engine, ids, source)
+        self.tool = tool.name
+        self.starts, self.may_be_empty, self.term = b"{", False, None
+        with blaming(tool.name):
+            lazy = engine == "llguidance" and len(tool.arguments.schema) < _LARGE
+            lazy = lazy and not self._source
+            self.output = _shortest(ids.vocabulary, tool.arguments) if lazy else self.planner.output
+            if not ids.speller.has_bytes(self.output or b"") and self.cost == float("inf"):
+                raise ConstraintError(
+                    f"The tokenizer cannot spell {self.output!r:.60}. Use another model."
+                )
+
+
+@per_vocabulary(4096)
+def _shortest(vocabulary: Vocabulary, spec: JsonSpec) -> bytes | None:
+    return plain_output(spec) or schema_language(spec).root.text

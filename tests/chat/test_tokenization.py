@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, Regex, pre_tokenizers
 
 import constrained_gen as cg
-from constrained_gen.chat import encoding, media
+from constrained_gen.chat import media, tokenization
 from constrained_gen.chat.prompts import Chat, token_ids
 from tests import toys
 from tests.chat.templates import CALLING, CHANNELS, from_trl, templated
@@ -73,7 +73,7 @@ def own_ids(tokenizer, messages):
 @pytest.mark.parametrize("flags", FLAGS, ids=str)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_ids_are_the_tokenizers_own(family, flags, monkeypatch):
-    monkeypatch.setattr(encoding, "_CHUNK", 3)
+    monkeypatch.setattr(tokenization, "_CHUNK", 3)
     tokenizer = chatty(family, flags)
     texts = st.lists(st.sampled_from(PIECES + CONTROLS), max_size=8).map("".join)
 
@@ -136,13 +136,13 @@ def test_settings_left_on_the_backend_are_neither_read_nor_changed(smol_tokenize
 
 
 def test_history_and_a_shared_instruction_are_tokenized_once(smol_tokenizer, monkeypatch):
-    sizes, encode = [], encoding.PromptEncoder._encode
+    sizes, encode = [], tokenization.PromptEncoder._encode
 
-    def noting(self, stretches):
-        sizes.append(sum(len(one.text) for one in stretches))
-        return encode(self, stretches)
+    def noting(self, segments):
+        sizes.append(sum(len(one.text) for one in segments))
+        return encode(self, segments)
 
-    monkeypatch.setattr(encoding.PromptEncoder, "_encode", noting)
+    monkeypatch.setattr(tokenization.PromptEncoder, "_encode", noting)
     instruction = " ".join(f"rule number {n} holds." for n in range(400))
     prompts = [[user(f"{instruction} Document {n}")] for n in range(20)]
     prompts += [[*prompts[0], user("And then?")]]
