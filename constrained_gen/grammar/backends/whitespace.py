@@ -78,7 +78,7 @@ class IndentedGrammar(FilterGrammar[bytes]):
 
     def after(self, state: bytes, token: int) -> bytes | None:
         text = state + self.vocabulary.table[token]
-        if _TOO_DEEP.search(text):
+        if len(text) > _MAX_INDENT and _TOO_DEEP.search(text):
             return None
         return line[0] if (line := _OPEN_LINE.search(text)) else b""
 
