@@ -22,7 +22,7 @@ _BLOCK = 192
 _CACHE_SIZE = 100_000  # suffixes
 # The bytes of ordinary UTF-8 text.
 _TEXT_BYTES = bytes([*b"\t\n\r", *range(0x20, 0x7F), *range(0x80, 0xC0), *range(0xC2, 0xF1)])
-_MOST_TRANSITIONS = 50_000
+_MOST_TRANSITIONS = 50_000  # in a `GuessTable`
 
 
 class Speller:

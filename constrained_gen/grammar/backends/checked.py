@@ -36,6 +36,7 @@ from constrained_gen.masks.bits import has, pack, put
 from constrained_gen.vocabulary import TokenIndex, Vocabulary, token_index
 from constrained_gen.vocabulary.index import Ids
 
+# Tokens that hold two whole keys or items, which could equal each other.
 _TWO_KEYS = re.compile(rb'".*:.*,.*".*"', re.S)
 _TWO_ITEMS = re.compile(rb'".*,.*".*"', re.S)
 _MARK = ord('"')

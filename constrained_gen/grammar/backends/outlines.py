@@ -46,6 +46,8 @@ _UNROLLED = 128  # states that one counted repeat may take
 _TERM_STATES = 1500  # of one scalar or pattern; some short patterns have millions
 _RANGES = 20  # of one class; `\w` has hundreds, and each adds states
 _LONGEST = 5_000_000  # characters
+
+# Keywords that hold one subschema, or several; that may nest; and that limit the type.
 _ONE = ("items", "additionalItems", "additionalProperties", "then", "else")
 _MANY = ("properties", "patternProperties", "prefixItems", "items", "allOf", "anyOf", "oneOf")
 _COMPOSING = ("$ref", "$dynamicRef", "allOf", "anyOf", "oneOf", "properties", "items")

@@ -28,12 +28,13 @@ from constrained_gen.grammar.tokens import TokenGrammar
 from constrained_gen.masks.bits import has, put, to_flags
 from constrained_gen.vocabulary import token_index
 
-Endings = Callable[[int], bytes | None]
+Endings = Callable[[int], bytes | None]  # by token, the ending after it
 _MARGIN = 32  # tokens; a search for distinct items may find a longer ending on the next step
+# The order in which a search for an ending tries bytes.
 _CLOSERS, _SEPARATORS, _OPENERS = b"\"')]}>;", b"\n:,=@. ", b"\t\r([{<\\"
 _MIDDLE = PREFERENCE.translate(None, _CLOSERS + _SEPARATORS + _OPENERS)
 _ORDER = _CLOSERS + _SEPARATORS + _MIDDLE + _OPENERS
-LONGEST = 2000
+LONGEST = 2000  # bytes of an ending that is searched for
 
 
 class Step(NamedTuple):

@@ -10,8 +10,8 @@ from constrained_gen.grammar.backends.base import TokenBitmask
 from constrained_gen.grammar.state import Budget, GrammarState, Ranking
 
 # A row repeats itself once its last tokens are one sequence, repeated at least `_TIMES`
-# times, over at least `SHORTEST_REPETITION` tokens.
-# Shorter runs are ordinary data, such as a list of zeros.
+# times, over at least `SHORTEST_REPETITION` tokens. Shorter runs are ordinary data, such as a
+# list of zeros.
 SHORTEST_REPETITION, _TIMES = 512, 4
 CHECK_INTERVAL = 32  # tokens
 _WINDOW = 8192  # tokens that are looked at

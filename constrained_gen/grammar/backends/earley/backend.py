@@ -30,7 +30,7 @@ from constrained_gen.vocabulary.index import AlikeTokens, LazyDfa, Offsets, alik
 # Past these, the caches start afresh.
 _PARSER_SIZE = 200_000
 _TREE_BYTES = 128 << 20
-_MASKS = 512
+_MASKS = 512  # the most recently used are kept
 # A row's allowed work under an ambiguous grammar: per byte, per mask, and unused work carried over.
 _BYTE_WORK, _MASK_WORK, _MOST_WORK = 250, 10_000, 1_500_000
 

@@ -38,7 +38,7 @@ _NEEDS_ESCAPE = re.compile(r"[^a-zA-Z0-9_]")
 # The regex parser limits nesting, and a shared part would be spelt out once per use.
 _INLINE_LENGTH = 2000
 _INLINE_GROUPS = 60
-_TRIE_FROM = 200
+_TRIE_FROM = 200  # words
 
 
 def write(language: Language, without_patterns: bool = False) -> str:
