@@ -1,4 +1,4 @@
-"""Which architectures take the fast path, and whether their tokens are those of stock `generate`.
+"""Which architectures take the fast path, and are their tokens those of stock `generate`?
 
     python -m benchmarks.census            # all of them; writes docs/models.md
     python -m benchmarks.census gemma2 opt # only these
@@ -6,10 +6,8 @@
 It exits with 1 on a wrong token, or if under 80% of the architectures that run are fast.
 """
 
-import argparse
 import io
 import random
-import sys
 import warnings
 from contextlib import redirect_stdout
 from functools import cache
@@ -22,11 +20,13 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import constrained_gen as cg
 from benchmarks.harness.architectures import EOS, NAMES, WINDOW, small_model
+from benchmarks.harness.options import Script, option
 
 LEAST_COVERAGE = 0.8
 NEW_TOKENS = 10
 PAGE = Path(__file__).parents[1] / "docs" / "models.md"
 HEADING = "## Architectures"
+script = Script(__doc__)
 
 
 class Entry(NamedTuple):
@@ -111,12 +111,11 @@ def _ran(entry):
     return entry.path != "not built"
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("names", nargs="*", metavar="ARCHITECTURE")
-    names = parser.parse_args().names
+@script.main(option("names", "model types (default: all)", nargs="*", metavar="ARCHITECTURE"))
+def main(arguments):
+    names = arguments.names
     if unknown := sorted(set(names) - set(NAMES)):
-        parser.error(f"transformers has no causal architecture named {', '.join(unknown)}")
+        script.parser.error(f"transformers has no causal architecture named {', '.join(unknown)}")
     transformers.logging.set_verbosity_error()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)  # more only slow such small models down
@@ -140,4 +139,4 @@ def main():
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    script.run()

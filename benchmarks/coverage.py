@@ -7,7 +7,6 @@ rejected. The rate is over schemas that have a valid instance. Exits with 1 if w
 instance.
 """
 
-import argparse
 import collections
 import json
 import time
@@ -17,8 +16,12 @@ import numpy as np
 
 import constrained_gen as cg
 from benchmarks.harness.judge import read_cases
+from benchmarks.harness.libraries import xgrammar_vocabulary
 from benchmarks.harness.models import load_tokenizer
-from benchmarks.harness.report import table
+from benchmarks.harness.options import CASES, TOKENIZER, Script, count, some_of
+from benchmarks.harness.report import print_table
+
+script = Script(__doc__)
 
 
 def ours(key_order):
@@ -52,8 +55,7 @@ def llguidance(tokenizer):
 def xgrammar(tokenizer):
     import xgrammar as xgr
 
-    info = xgr.TokenizerInfo.from_huggingface(tokenizer, vocab_size=len(tokenizer))
-    compiler = xgr.GrammarCompiler(info, max_threads=1)
+    compiler = xgr.GrammarCompiler(xgrammar_vocabulary(tokenizer), max_threads=1)
 
     def compile_schema(schema):
         # Its strict mode forbids extra keys that the schema allows.
@@ -105,19 +107,19 @@ def measure(compile_schema, cases):
     }
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("cases", help="JSON Lines with `name`, `schema` and `tests`")
-    parser.add_argument("--engines", nargs="+", choices=ENGINES, default=list(ENGINES))
-    parser.add_argument("--tokenizer", help="a folder or a Hub name; default: Llama 3's")
-    parser.add_argument("--stride", type=int, default=1, help="take every nth schema")
-    args = parser.parse_args()
+@script.main(
+    CASES, some_of("--engines", ENGINES), TOKENIZER, count("--stride", 1, "take every nth schema")
+)
+def main(arguments):
     warnings.simplefilter("ignore")
-    tokenizer, cases = load_tokenizer(args.tokenizer), read_cases(args.cases)[:: args.stride]
-    rows = [{"Engine": name, **measure(ENGINES[name](tokenizer), cases)} for name in args.engines]
-    print(table(rows))
+    tokenizer = load_tokenizer(arguments.tokenizer)
+    cases = read_cases(arguments.cases)[:: arguments.stride]
+    rows = [
+        {"Engine": name, **measure(ENGINES[name](tokenizer), cases)} for name in arguments.engines
+    ]
+    print_table(rows)
     return any(row["Invalid admitted"] for row in rows if row["Engine"] in KEY_ORDERS)
 
 
 if __name__ == "__main__":
-    raise SystemExit(main())
+    script.run()

@@ -1,53 +1,80 @@
-"""Whole jobs on the runtime, timed as a user runs them: from text and a schema to parsed values.
+"""How fast is a job, from texts and a schema to parsed values?
 
-    python -m benchmarks.jobs documents small-cache tenfold turn labels    # on a GPU
-    python -m benchmarks.jobs shared --device cpu
+    python -m benchmarks.jobs documents small-cache tenfold turn architectures    # on a GPU
+    python -m benchmarks.jobs single shared --device cpu
 
-Each round has new texts and a schema that no cache has seen. A first call, which records the CUDA
-graphs, is timed apart. Exits with 1 on a wrong output.
+Cases:
+    documents       an invoice from each of many documents that share an instruction
+    small-cache     the same with a KV cache of 2 GB
+    tenfold         the same with ten times the rows
+    turn            an agent's turn on a history of 12,000 tokens
+    labels          `cg.rank` on 77 labels, beside a prefill of as many tokens
+    shared          16 short prompts after a shared instruction, on real weights
+    single          one prompt at a time on real weights, beside `generate` and xgrammar
+    architectures   milliseconds per token by kind of model, beside `generate`
+
+Each round has new texts. A first call, which records the CUDA graphs, is timed apart. Exits with 1
+on a wrong output, or if `single` is under 1.2 times as fast as unconstrained `generate`.
 """
 
-import argparse
 import gc
 import json
 import random
 import sys
-import time
-import uuid
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from itertools import islice
 from statistics import median
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import GenerationConfig
 
 import constrained_gen as cg
 from benchmarks.harness import documents as sources
-from benchmarks.harness.clocks import timed
+from benchmarks.harness import orders
+from benchmarks.harness.clocks import timed, turn_off_cudnn_attention
+from benchmarks.harness.documents import TEXT, record, unseen
 from benchmarks.harness.judge import fault
 from benchmarks.harness.libraries import XGrammar
-from benchmarks.harness.models import SHAPES, load_tokenizer, random_model
-from benchmarks.harness.options import positive
-from benchmarks.harness.report import environment, table
+from benchmarks.harness.models import (
+    ARCHITECTURES,
+    encode,
+    load_model,
+    load_tokenizer,
+    output_ids,
+    random_model,
+)
+from benchmarks.harness.options import (
+    DEVICE,
+    MODEL,
+    TOKENIZER,
+    Script,
+    count,
+    option,
+    shape,
+    some_of,
+)
+from benchmarks.harness.report import logged, print_environment, print_table
 from benchmarks.harness.steering import masked_by_xgrammar, steered_runtime, without_drafts
 
 BUDGET = 512
-REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SINGLE_TARGET = 1.2
 CHAT_TEMPLATE = (
     "{% for m in messages %}<|reserved_0|>{{ m.role }}<|reserved_1|>\n\n{{ m.content }}"
     "<|reserved_2|>{% endfor %}<|reserved_0|>assistant<|reserved_1|>\n\n"
 )
-STEP = sources.record(tool={"enum": ["search", "open", "answer"]}, query=sources.TEXT)
-ORDER = sources.record(item=sources.TEXT, quantity={"type": "integer"}, city=sources.TEXT)
+STEP = record(tool={"enum": ["search", "open", "answer"]}, query=TEXT)
+ORDER = record(item=TEXT, quantity={"type": "integer"}, city=TEXT)
+PERSON = record(name=TEXT, age={"type": "integer"}, city=TEXT, active={"type": "boolean"})
+script = Script(__doc__)
 
 
-def unseen(schema):
-    return {**schema, "$comment": uuid.uuid4().hex}
-
-
-def check(results, schema, texts=None):
+def check(results, schema, texts=None, fast=True):
+    """Exits unless the results are valid, have those texts, and came from our runtime if `fast`."""
     for index, result in enumerate(results):
-        wrong = result.error or result.path_reason or (schema and fault(schema, result.text))
+        wrong = (
+            result.error or (fast and result.path_reason) or (schema and fault(schema, result.text))
+        )
         if wrong or (texts and result.text != texts[index]):
             sys.exit(f"Row {index} is wrong: {wrong or result.text}")
 
@@ -110,8 +137,7 @@ class DocumentJob:
         for seed in [99] * warm_up + list(range(rounds or self.rounds)):
             prompts, invoices = sources.document_job(rows or self.rows, seed)
             texts, schema = [one.text for one in invoices], json.loads(invoices[0].schema)
-            encoded = self.tokenizer(texts, add_special_tokens=False)["input_ids"]
-            targets = [[*ids, self.tokenizer.eos_token_id] for ids in encoded]
+            targets = [output_ids(self.tokenizer, text) for text in texts]
             gc.collect()
             if cuda:
                 torch.cuda.reset_peak_memory_stats()
@@ -127,8 +153,7 @@ class DocumentJob:
             "First call": f"{first:.2f}" if first else "",
             "Peak GB": f"{max(peaks[warm_up:]) / 1e9:.1f}",
         }
-        print(row, file=sys.stderr, flush=True)
-        return row
+        return logged(row)
 
 
 def document_cases(arguments):
@@ -148,17 +173,17 @@ def document_cases(arguments):
         with job.manager(graphs=peer.endswith("graphs")) as manager:
             way = partial(job.continuous_batching, manager)
             rows.append(job.measure(f"transformers, {peer}, no constraint", way, rounds=1))
-    return rows
+    print_table(rows)
 
 
 def turn_case(arguments):
     """A chat gains 300 tokens and an answer of 20 with each turn. The median one has 12,000."""
     tokenizer, rng, device = load_tokenizer(arguments.tokenizer), random.Random(0), arguments.device
     tokenizer.chat_template = CHAT_TEMPLATE
-    model, eos = random_model(arguments.shape, tokenizer, device), tokenizer.eos_token_id
+    model = random_model(arguments.shape, tokenizer, device)
 
     def message(role, tokens):
-        ids = tokenizer.encode(sources.words(rng, tokens), add_special_tokens=False)
+        ids = encode(tokenizer, sources.words(rng, tokens))
         return {"role": role, "content": tokenizer.decode(ids[:tokens])}
 
     def turns(generate):
@@ -167,7 +192,7 @@ def turn_case(arguments):
         for _ in range(9):
             chat = [*chat, message("user", 295)]
             text = json.dumps({"tool": "search", "query": message("", 9)["content"]})
-            with steered_runtime([[*tokenizer.encode(text, add_special_tokens=False), eos]]):
+            with steered_runtime([output_ids(tokenizer, text)]):
                 result, spent = timed(device, partial(generate, chat, schema, max_new_tokens=256))
             check([result], schema, [text])
             chat.append({"role": "assistant", "content": text})
@@ -184,21 +209,20 @@ def turn_case(arguments):
             "`llm.generate`": llm.generate,
             "`cg.generate`": partial(cg.generate, model, tokenizer),
         }
-        return [{"An agent's turn": name, **turns(way)} for name, way in ways.items()]
+        print_table([{"An agent's turn": name, **turns(way)} for name, way in ways.items()])
 
 
 def labels_case(arguments):
-    """77 labels for texts behind one instruction, and a prefill of as many distinct tokens."""
+    """77 labels for texts after one instruction, and a prefill of as many distinct tokens."""
     tokenizer, device = load_tokenizer(arguments.tokenizer), arguments.device
     model, seconds = random_model(arguments.shape, tokenizer, device), {}
-    encode = partial(tokenizer.encode, add_special_tokens=False)
     for seed in range(1 + arguments.rounds):
         rng, labels = random.Random(seed), {}
         while len(labels) < 77:
             labels[sources.words(rng, rng.randint(2, 4)).replace(" ", "_")] = None
         head = "\n".join(["Classify the text. Answer with one of these labels:", *labels])
         prompts = [f"{head}\n\n{sources.words(rng, 14)}\n" for _ in range(arguments.texts)]
-        rows = map(encode, labels)
+        rows = [encode(tokenizer, label) for label in labels]
         distinct = len({tuple(row[: end + 1]) for row in rows for end in range(len(row))})
         longer = [prompt + "order" + " order" * (distinct - 1) for prompt in prompts]
         for name, way in {
@@ -207,17 +231,16 @@ def labels_case(arguments):
         }.items():
             seconds.setdefault(name, []).append(timed(device, way)[1])
     medians = {name: median(some[1:]) for name, some in seconds.items()}
-    return [
+    rows = [
         {"Case": name, "Seconds": f"{own:.2f}", "Ratio": f"{own / medians['Prefill']:.2f}"}
         for name, own in medians.items()
     ]
+    print_table(rows)
 
 
 def shared_case(arguments):
-    """Real weights, not steered: 16 rows behind 600 shared tokens, and the two parts apart."""
-    tokenizer = AutoTokenizer.from_pretrained(REAL_MODEL)
-    model = AutoModelForCausalLM.from_pretrained(REAL_MODEL, dtype=torch.float32)
-    model.to(arguments.device)
+    """Real weights, not steered: 16 rows after 600 shared tokens, and the two parts apart."""
+    model, tokenizer = load_model(arguments.model, arguments.dtype, arguments.device)
     seconds = {}
     for seed in range(1 + arguments.rounds):
         rng = random.Random(seed)
@@ -237,12 +260,11 @@ def shared_case(arguments):
         for name, (prompts, schema, options) in cases.items():
             if "fast" in options and seed != 1:  # it takes long
                 continue
-            start = time.perf_counter()
             options = {"max_new_tokens": 48} | options
-            results = cg.generate(model, tokenizer, prompts, schema and unseen(schema), **options)
-            spent = time.perf_counter() - start
-            if schema and any(fault(schema, result.text) for result in results):
-                sys.exit(f"An invalid output in: {name}")
+            call = partial(cg.generate, model, tokenizer, prompts, schema and unseen(schema))
+            results, spent = timed(arguments.device, partial(call, **options))
+            if schema:
+                check(results, schema, fast=False)
             if seed:
                 tokens = sum(result.usage.completion_tokens for result in results)
                 seconds.setdefault(name, []).append((spent, tokens))
@@ -250,7 +272,7 @@ def shared_case(arguments):
         name: [median(part) for part in zip(*one, strict=True)] for name, one in seconds.items()
     }
     apart = medians["The shared tokens alone"][0] + medians["The rows alone"][0]
-    return [
+    rows = [
         {
             "Case": name,
             "Seconds": f"{spent:.2f}",
@@ -259,30 +281,136 @@ def shared_case(arguments):
         }
         for name, (spent, tokens) in medians.items()
     ]
+    print_table(rows)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    add = parser.add_argument
-    others = {"turn": turn_case, "labels": labels_case, "shared": shared_case}
-    add("cases", nargs="+", choices=["documents", "small-cache", "tenfold", *others])
-    add("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
-    add("--shape", choices=SHAPES, default="llama-1b")
-    add("--tokenizer", help="a folder or a Hub name; default: Llama 3's, from llama-models")
-    add("--rows", type=positive, default=512)
-    add("--texts", type=positive, default=1000, help="to give labels to")
-    add("--rounds", type=positive, default=3)
-    add("--peers", nargs="*", default=[], choices=["xgrammar", "continuous", "continuous-graphs"])
-    arguments = parser.parse_args()
-    if arguments.device.type == "cuda":
-        torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each unseen length
-    print(environment(arguments.device, ["transformers", "llguidance", "xgrammar"]), end="\n\n")
-    if {"documents", "small-cache", "tenfold"} & set(arguments.cases):
-        print(table(document_cases(arguments)), flush=True)
-    for name, case in others.items():
-        if name in arguments.cases:
-            print(table(case(arguments)), flush=True)
+def single_case(arguments):
+    """In float32, our outputs must be those of stock `generate` with our processor."""
+    device, schema = arguments.device, orders.SIX_FIELDS
+    model, tokenizer = load_model(arguments.model, arguments.dtype, device)
+    ours = partial(cg.generate, model, tokenizer, constraint=schema, max_new_tokens=200)
+
+    def stock(prompt, **settings):
+        chat = [{"role": "user", "content": prompt}]
+        inputs = tokenizer.apply_chat_template(
+            chat, add_generation_prompt=True, return_tensors="pt", return_dict=True
+        )
+        return model.generate(**inputs.to(device), **settings)[0, inputs["input_ids"].shape[1] :]
+
+    def with_xgrammar(prompt):
+        processors = peer.processors([peer.compile(json.dumps(schema))])
+        return stock(prompt, logits_processor=processors, max_new_tokens=200)
+
+    peer, calls, same = XGrammar(model, tokenizer), [], 0
+    for prompt in islice(orders.prompts(0), 1 + arguments.prompts):
+        result, fast = timed(device, partial(ours, prompt))
+        other, slow = timed(device, partial(ours, prompt, fast=False))
+        length = len(result.token_ids)
+        _, free = timed(
+            device, partial(stock, prompt, min_new_tokens=length, max_new_tokens=length)
+        )
+        ids, masked = timed(device, partial(with_xgrammar, prompt))
+        check([result], schema, fast=False)
+        same += result.token_ids == other.token_ids
+        calls.append(
+            [(length, free), (len(ids), masked), (len(other.token_ids), slow), (length, fast)]
+        )
+
+    rates = [tokens / seconds for tokens, seconds in torch.tensor(calls[1:]).sum(0).tolist()]
+    names = [
+        "`generate`, no constraint",
+        "`generate` with xgrammar",
+        "`cg.generate(fast=False)`",
+        "`cg.generate`",
+    ]
+    rows = [
+        {"Path": name, "Tokens/s": f"{rate:.1f}", "Relative speed": f"{rate / rates[0]:.2f}×"}
+        for name, rate in zip(names, rates, strict=True)
+    ]
+    print_table(rows, f"{arguments.model}, {arguments.dtype}")
+    print(f"{same} of {len(calls)} outputs are those of stock generate. Path: {result.path}.\n")
+    differs = same < len(calls) and arguments.dtype == "float32"
+    return differs or rates[-1] / rates[0] < SINGLE_TARGET
+
+
+def per_token(model, tokenizer, batch, seed, **options):
+    """The milliseconds of a whole call, over the tokens of its longest row."""
+    rng = random.Random(seed)
+    prompts = [sources.words(rng, 100) for _ in range(batch)]
+    schema = {**PERSON, "$comment": f"{batch} {seed} {options}"}
+    call = partial(cg.generate, model, tokenizer, prompts, schema, do_sample=True, **options)
+    results, seconds = timed(model.device, call)
+    check(results, PERSON, fast=options.get("fast", True))
+    return 1000 * seconds / max(len(result.token_ids) for result in results)
+
+
+def architectures_case(arguments):
+    """Random weights, sampling, not steered. Stock `generate` gets one round."""
+    tokenizer, rows = load_tokenizer(arguments.tokenizer), []
+    for name in arguments.architectures:
+        model = ARCHITECTURES[name](tokenizer, arguments.device)
+        for batch in arguments.batch:
+            run = partial(
+                per_token, model, tokenizer, batch, max_new_tokens=arguments.max_new_tokens
+            )
+            ours = median([run(seed) for seed in range(1 + arguments.rounds)][1:])
+            row = {"Model": name, "Batch": batch, "Our runtime": f"{ours:.1f}"}
+            if not arguments.no_stock:
+                cg.generate(
+                    model, tokenizer, ["Warm up"] * batch, None, max_new_tokens=3, fast=False
+                )
+                stock = run(0, fast=False)
+                row |= {"Stock": f"{stock:.1f}", "As fast": f"{stock / ours:.1f}×"}
+            rows.append(logged(row))
+        del model, run
+        gc.collect()
+    print_table(rows)
+
+
+DOCUMENT_CASES = ("documents", "small-cache", "tenfold")
+# Each returns whether it failed.
+OTHER_CASES = {
+    "turn": turn_case,
+    "labels": labels_case,
+    "shared": shared_case,
+    "single": single_case,
+    "architectures": architectures_case,  # last, since Liger changes every Llama in the process
+}
+
+
+@script.main(
+    option(
+        "cases", "see above", nargs="+", choices=[*DOCUMENT_CASES, *OTHER_CASES], metavar="CASE"
+    ),
+    DEVICE,
+    count("--rounds", 3),
+    shape("llama-1b"),
+    TOKENIZER,
+    count("--rows", 512, "documents: in one call"),
+    option(
+        "--peers",
+        "documents: what else runs them",
+        nargs="*",
+        default=[],
+        choices=["xgrammar", "continuous", "continuous-graphs"],
+    ),
+    count("--texts", 1000, "labels: to give labels to"),
+    MODEL,
+    option("--dtype", "of --model, which shared and single use", default="float32"),
+    count("--prompts", 12, "single: timed, after one to warm up"),
+    some_of("--architectures", ARCHITECTURES),
+    count("--batch", [1, 32], "architectures: rows"),
+    count("--max-new-tokens", 128, "architectures: the budget"),
+    option("--no-stock", "architectures: leave out stock `generate`", action="store_true"),
+)
+def main(arguments):
+    turn_off_cudnn_attention(arguments.device)
+    print_environment(arguments.device, "transformers", "llguidance", "xgrammar", "fla-core")
+    if set(DOCUMENT_CASES) & set(arguments.cases):
+        document_cases(arguments)
+    failures = [case(arguments) for name, case in OTHER_CASES.items() if name in arguments.cases]
+    return any(failures)
 
 
 if __name__ == "__main__":
-    main()
+    script.run()

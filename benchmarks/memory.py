@@ -1,23 +1,38 @@
-"""Does memory stay flat over many different schemas, and over many calls of one processor?
+"""Does memory stay flat in a long run? Linux only.
 
-python -m benchmarks.memory
+python -m benchmarks.memory processor
+python -m benchmarks.memory server
+python -m benchmarks.memory batch
 """
 
-import argparse
+import csv
 import gc
 import json
-import os
+import random
+import subprocess
+import sys
+import tempfile
+from contextlib import contextmanager, suppress
+from itertools import pairwise
 from pathlib import Path
 
 import jsonschema
+import psutil
+import pyarrow
+import pyarrow.parquet
 import torch
-from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
+from transformers import AutoTokenizer
 
 import constrained_gen as cg
-from benchmarks.harness.report import environment, table
+from benchmarks.harness.models import one_layer_model
+from benchmarks.harness.options import DEVICE, SMOL_TOKENIZER, Script, count, option
+from benchmarks.harness.report import logged, print_environment, print_table
+from benchmarks.harness.serving import ask, check, serving
 
 MIB = 2**20
 READINGS = 5  # the first comes after the caches have filled, and is the baseline
+TOLERANCE = option("--tolerance", "MiB of growth on the host", type=float, default=20)
+script = Script(__doc__)
 
 
 def schema(number):
@@ -31,38 +46,43 @@ def schema(number):
     return {"type": "object", "properties": properties, "required": list(properties)}
 
 
-def tiny_model(tokenizer, device):
-    torch.manual_seed(0)
-    config = LlamaConfig(
-        vocab_size=len(tokenizer),
-        hidden_size=8,
-        intermediate_size=8,
-        num_hidden_layers=1,
-        num_attention_heads=1,
-        eos_token_id=tokenizer.eos_token_id,
-        pad_token_id=tokenizer.eos_token_id,
-    )
-    return LlamaForCausalLM(config).eval().to(device)
+def parts(total):
+    """The numbers below `total`, as a range for each reading."""
+    ends = [total * part // READINGS for part in range(READINGS + 1)]
+    return [range(first, end) for first, end in pairwise(ends)]
+
+
+def row_of(name, values):
+    shares = {f"{n / READINGS:.0%}": f"{value:.1f}" for n, value in enumerate(values, 1)}
+    return {"MiB after": name, **shares}
+
+
+@contextmanager
+def saved_model(tokenizer):
+    """A temporary folder from which a command can load a model of one layer."""
+    with tempfile.TemporaryDirectory() as folder:
+        one_layer_model(tokenizer, "cpu").save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+        yield Path(folder)
 
 
 def in_use(device):
     """Resident host memory, and what torch has allocated on the device, in MiB."""
     gc.collect()
-    pages = int(Path("/proc/self/statm").read_text().split()[1])
     allocated = torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
-    return pages * os.sysconf("SC_PAGE_SIZE") / MIB, allocated / MIB
+    return psutil.Process().memory_info().rss / MIB, allocated / MIB
 
 
-def readings(step, count, device):
+def readings(step, total, device):
     found = []
-    for part in range(READINGS):
-        for number in range(count * part // READINGS, count * (part + 1) // READINGS):
+    for numbers in parts(total):
+        for number in numbers:
             step(number)
         found.append(in_use(device))
     return found
 
 
-def over_schemas(tokenizer, device, count, engine="llguidance"):
+def over_schemas(tokenizer, device, total, engine="llguidance"):
     """Each schema is compiled, and masks the first tokens of an output."""
     scores = torch.rand(1, len(tokenizer), device=device)
 
@@ -72,12 +92,12 @@ def over_schemas(tokenizer, device, count, engine="llguidance"):
         for _ in range(6):
             ids = torch.cat([ids, processor(ids, scores).argmax(dim=1, keepdim=True)], dim=1)
 
-    return readings(step, count, device)
+    return readings(step, total, device)
 
 
-def over_calls(tokenizer, device, count, engine="llguidance"):
+def over_calls(tokenizer, device, total, engine="llguidance"):
     """One processor serves every call, each with a new prompt and a tight budget."""
-    model = tiny_model(tokenizer, device)
+    model = one_layer_model(tokenizer, device)
     constraint = cg.json_schema(schema(7), tokenizer, model=model, engine=engine)
     options = constraint.generate_kwargs(constraint.min_tokens + 4)
     validator = jsonschema.Draft202012Validator(schema(7))
@@ -87,36 +107,137 @@ def over_calls(tokenizer, device, count, engine="llguidance"):
         output = model.generate(prompt, do_sample=True, top_k=0, **options)
         validator.validate(json.loads(tokenizer.decode(output[0, 4:], skip_special_tokens=True)))
 
-    return readings(step, count, device)
+    return readings(step, total, device)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--engine", default="llguidance")
-    parser.add_argument("--schemas", type=int, default=5000)
-    parser.add_argument("--calls", type=int, default=1000)
-    parser.add_argument("--tolerance", type=float, default=20, help="MiB of growth on the host")
-    args = parser.parse_args()
+@script.command(
+    SMOL_TOKENIZER,
+    DEVICE,
+    option("--engine", default="llguidance"),
+    count("--schemas", 5000),
+    count("--calls", 1000),
+    TOLERANCE,
+)
+def processor(arguments):
+    """Many different schemas, and then many calls of one logits processor.
+
+    Exits with 1 if the host's memory grows by more than the tolerance, or the GPU's at all.
+    """
     torch.set_num_threads(1)
-    tokenizer, device = AutoTokenizer.from_pretrained(args.tokenizer), torch.device(args.device)
-
-    rows, flat = [], True
-    for name, run, count in (
-        ("schemas", over_schemas, args.schemas),
-        ("calls", over_calls, args.calls),
+    tokenizer, device = AutoTokenizer.from_pretrained(arguments.tokenizer), arguments.device
+    print_environment(device, "transformers", "llguidance")
+    rows, grew = [], False
+    for name, run, total in (
+        ("schemas", over_schemas, arguments.schemas),
+        ("calls", over_calls, arguments.calls),
     ):
-        host, on_device = zip(*run(tokenizer, device, count, args.engine), strict=True)
-        flat &= host[-1] - host[0] <= args.tolerance and on_device[-1] <= on_device[0]
-        for where, values in {"host": host, device.type: on_device}.items():
-            if where != "cpu":
-                shares = {f"{20 * n}%": f"{value:.1f}" for n, value in enumerate(values, 1)}
-                rows.append({"MiB after": f"{count:,} {name}, {where}", **shares})
-    print(environment(device, ["transformers", "llguidance"]), table(rows), sep="\n\n")
-    if not flat:
-        raise SystemExit("Memory grew.")
+        host, on_device = zip(*run(tokenizer, device, total, arguments.engine), strict=True)
+        grew |= host[-1] - host[0] > arguments.tolerance or on_device[-1] > on_device[0]
+        rows.append(row_of(f"{total:,} {name}, host", host))
+        if device.type != "cpu":
+            rows.append(row_of(f"{total:,} {name}, {device.type}", on_device))
+    print_table(rows)
+    return "Memory grew." if grew else None
+
+
+def resident(process):
+    """The MiB of the server and its helper process together."""
+    total = process.memory_info().rss
+    for child in process.children():
+        with suppress(psutil.NoSuchProcess):
+            total += child.memory_info().rss
+    return total / MIB
+
+
+@script.command(
+    SMOL_TOKENIZER,
+    DEVICE,
+    count("--clients", 64),
+    count("--schemas", 5000, "requests, each with another schema"),
+    TOLERANCE,
+)
+def server(arguments):
+    """`constrained-gen serve`, with another schema in each request.
+
+    Exits with 1 if a reply is not valid, or memory grows by more than the tolerance.
+    """
+    tokenizer, closed = (
+        AutoTokenizer.from_pretrained(arguments.tokenizer),
+        {"additionalProperties": False},
+    )
+    print_environment(arguments.device, "transformers", "fastapi", "uvicorn", "openai")
+    # Random weights would fill the budget with blanks.
+    brief = dict.fromkeys(map(str, tokenizer.convert_tokens_to_ids(list('{}":,'))), 100)
+    found = []
+    with saved_model(tokenizer) as folder, serving(folder, arguments.device) as (process, url):
+        for numbers in parts(arguments.schemas):
+            jobs = [(f"Item {n}?", schema(n) | closed) for n in numbers]
+            check(jobs, ask(url, arguments.clients, jobs, logit_bias=brief))
+            found.append(resident(process))
+            logged({"Requests": numbers.stop, "MiB": f"{found[-1]:.1f}"})
+    print_table([row_of(f"{arguments.schemas:,} requests, host", found)])
+    return "Memory grew." if found[-1] - found[0] > arguments.tolerance else None
+
+
+YES_OR_NO = {"enum": ["yes", "no"]}
+
+# The command reports its own peak: a child's ru_maxrss starts from its parent's.
+MEASURED = """
+import re, sys
+from constrained_gen.cli.main import main
+status = main(sys.argv[1:])
+print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+sys.exit(status)
+"""
+
+
+def write_input(path, total):
+    """Each row carries 4 KB that does not compress, so that rows kept in memory would show."""
+    rng = random.Random(0)
+    rows = [
+        {"prompt": f"Is {number} even?", "note": rng.randbytes(2048).hex()}
+        for number in range(total)
+    ]
+    if path.suffix == ".parquet":
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path)
+        return
+    with path.open("w", newline="") as file:
+        if path.suffix == ".csv":
+            csv.writer(file).writerows([rows[0].keys(), *(row.values() for row in rows)])
+        else:
+            file.writelines(json.dumps(row) + "\n" for row in rows)
+
+
+def peak(folder, suffix, total):
+    """Parquet is written as Parquet, which reads the input's columns a second time."""
+    source, is_table = folder / f"rows.{suffix}", suffix == "parquet"
+    output = folder / f"{suffix}{total}.{'parquet' if is_table else 'jsonl'}"
+    write_input(source, total)
+    options = ["--schema", folder / "schema.json", "--model", folder, "--device", "cpu"]
+    command = [sys.executable, "-c", MEASURED, "batch", source, "--output", output, *options]
+    kib = int(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+    if is_table:
+        values = pyarrow.parquet.read_table(output, columns=["value"])["value"].to_pylist()
+    else:
+        values = [json.loads(line)["value"] for line in output.read_text().splitlines()]
+    jsonschema.validate(values, {"items": YES_OR_NO, "minItems": total, "maxItems": total})
+    output.unlink()
+    return {"Input, MiB": round(source.stat().st_size / MIB), "Peak, MiB": round(kib / 1024)}
+
+
+@script.command(SMOL_TOKENIZER, count("--rows", 2000, "of the smaller file"))
+def batch(arguments):
+    """The peak of `constrained-gen batch` on a file, and on one with ten times the rows."""
+    print_environment("cpu", "transformers", "pyarrow")
+    with saved_model(AutoTokenizer.from_pretrained(arguments.tokenizer)) as folder:
+        (folder / "schema.json").write_text(json.dumps(YES_OR_NO))
+        rows = [
+            {"Format": suffix, "Rows": total, **peak(folder, suffix, total)}
+            for suffix in ("jsonl", "csv", "parquet")
+            for total in (arguments.rows, 10 * arguments.rows)
+        ]
+    print_table(rows)
 
 
 if __name__ == "__main__":
-    main()
+    script.run()

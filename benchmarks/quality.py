@@ -1,4 +1,4 @@
-"""Right answers on labelled tasks, beside unconstrained generation and xgrammar.
+"""Are the answers right? Labelled tasks, beside unconstrained generation and xgrammar.
 
     python -m benchmarks.quality run tasks.jsonl.xz results.jsonl --model NAME
     python -m benchmarks.quality report results.jsonl --plot docs/quality.png
@@ -6,31 +6,39 @@
 Every method decodes greedily in our runtime, and the peers get the prompts that did best for them.
 """
 
-import argparse
 import asyncio
+import importlib
 import json
-import time
 from functools import partial
 from pathlib import Path
 
 import numpy as np
-import torch
-import xgrammar
-from matplotlib.figure import Figure
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import constrained_gen as cg
 from benchmarks.harness import tasks
-from benchmarks.harness.report import environment, table
+from benchmarks.harness.clocks import cpu_timed
+from benchmarks.harness.judge import read_cases
+from benchmarks.harness.libraries import xgrammar_tool_calls
+from benchmarks.harness.models import load_model
+from benchmarks.harness.options import DEVICE, PLOT, Script, count, option, some_of
+from benchmarks.harness.report import (
+    OTHER_COLOUR,
+    OUR_COLOUR,
+    PEER_COLOUR,
+    print_environment,
+    print_table,
+)
 from benchmarks.harness.steering import masked_by_xgrammar, without_drafts
-from constrained_gen.api.executor import Executor
+from constrained_gen.api.constraint import compiled_of
+from constrained_gen.chat.prompts import chats_for, token_ids
 
-METHODS = {"ours": "#0072b2", "unconstrained": "#8c8c8c", "xgrammar": "#d55e00"}
+METHODS = {"ours": OUR_COLOUR, "unconstrained": OTHER_COLOUR, "xgrammar": PEER_COLOUR}
 RAW = {"chat_template_kwargs": {"chat_template": "{{ messages[0].content }}"}}
 COPY = (
     "Extract data from the text as JSON. Copy values from the text. Leave out every field that "
     "the text does not state."
 )
+script = Script(__doc__)
 
 
 def peer(llm, method, prompts, compile_all, budget, **more):
@@ -39,6 +47,8 @@ def peer(llm, method, prompts, compile_all, budget, **more):
     if method == "unconstrained":
         results = llm.generate(prompts, None, **settings)
     else:
+        import xgrammar
+
         width, eos = llm.model.config.vocab_size, [llm.tokenizer.eos_token_id]
         info = xgrammar.TokenizerInfo.from_huggingface(
             llm.tokenizer, vocab_size=width, stop_token_ids=eos
@@ -139,24 +149,15 @@ def bfcl(llm, method, others, items):
     texts = [item["text"] for item in items]
 
     def compile_all(compiler):
-        has_tags = "<tool_call>" in llm.tokenizer.chat_template
-        opening, end = ("<tool_call>\n", "}\n</tool_call>") if has_tags else ("", "}")
-
-        def tag(tool):
-            begin = f'{opening}{{"name": "{tool["name"]}", "arguments": '
-            return xgrammar.StructuralTagItem(begin=begin, schema=tool["parameters"], end=end)
-
-        listed = (list(map(tag, item["tools"])) for item in items)
-        return [
-            compiler.compile_structural_tag(tags, [opening.strip() or '{"name"']) for tags in listed
-        ]
+        in_tags = "<tool_call>" in llm.tokenizer.chat_template
+        return [xgrammar_tool_calls(compiler, item["tools"], in_tags) for item in items]
 
     if method == "ours":
         results = llm.generate(texts, constraints, max_new_tokens=256, do_sample=False)
         calls = [[(call.name, json.loads(call.json)) for call in one.calls] for one in results]
     else:  # the very prompts, tools included, that ours reads
-        outputs = Executor(llm.model, llm.tokenizer).prepare(texts, constraints, False).outputs
-        prompts = [llm.tokenizer.decode(outputs.row(at).ids) for at in range(len(items))]
+        chats = chats_for(texts, list(map(compiled_of, constraints)), {})
+        prompts = [llm.tokenizer.decode(ids) for ids in token_ids(chats, llm.tokenizer)]
         replies = peer(llm, method, prompts, compile_all, 256, split_special_tokens=False, **RAW)
         calls = [
             [
@@ -179,10 +180,24 @@ TASKS = {
 }
 
 
+@script.command(
+    option("data", "JSON Lines with task, text and answer", type=Path),
+    option("results", "a file to add to", type=Path),
+    option("--model", default="ibm-granite/granite-4.0-350m"),
+    DEVICE,
+    option("--dtype", default="float32"),
+    option("--listing", "in peers' Snips prompts", choices=["schema", "keys"], default="schema"),
+    some_of("--tasks", TASKS),
+    some_of("--methods", METHODS),
+    count("--items", None, "at most this many of each task"),
+    option("--choose", "use the half that settings are chosen on", action="store_true"),
+)
 def run(arguments):
-    model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=arguments.dtype)
-    llm = cg.LLM(model.to(arguments.device), AutoTokenizer.from_pretrained(arguments.model))
-    print(environment(arguments.device, ["transformers", "llguidance", "xgrammar"]))
+    """Runs the tasks, and adds each item's score to a file."""
+    llm = cg.LLM(*load_model(arguments.model, arguments.dtype, arguments.device))
+    print_environment(arguments.device, "transformers", "llguidance", "xgrammar")
+    if "xgrammar" in arguments.methods:
+        importlib.import_module("xgrammar")  # before the clock starts
     for task in arguments.tasks:
         choosing, reporting = tasks.halves(arguments.data, task.removesuffix("-8"))
         others, items = (reporting, choosing) if arguments.choose else (choosing, reporting)
@@ -192,41 +207,51 @@ def run(arguments):
         options = {"listing": arguments.listing} if task.startswith("snips") else {}
         for method in arguments.methods:
             llm.reset_cache()
-            clock = time.process_time if arguments.device.type == "cpu" else time.perf_counter
-            start = clock()
-            scores = list(TASKS[task](llm, method, others, items[: arguments.items], **options))
+            scoring = TASKS[task](llm, method, others, items[: arguments.items], **options)
+            scores, seconds = cpu_timed(
+                arguments.device, partial(list, scoring)
+            )  # runs the generator
             record = {"model": arguments.model, "task": task, "method": method, "items": scores}
-            record["seconds"] = (clock() - start) / len(scores)
+            record["seconds"] = seconds / len(scores)
             with arguments.results.open("a", encoding="utf-8") as file:
                 print(json.dumps(record), file=file)
             print(task, method, f"{tasks.f1([one['counts'] for one in scores]):.3f}", flush=True)
 
 
+@script.command(option("results", "the file that `run` wrote", type=Path), PLOT)
 def report(arguments):
+    """A table for each model, with confidence intervals."""
     models = {}
-    for record in map(json.loads, arguments.results.read_text(encoding="utf-8").splitlines()):
+    for record in read_cases(arguments.results):
         for group in sorted({item.get("group", "") for item in record["items"]}):
             items = [item for item in record["items"] if item.get("group", "") == group]
             task = models.setdefault(record["model"], {}).setdefault((record["task"], group), {})
             score = tasks.with_interval(tasks.f1, [item["counts"] for item in items])
             task[record["method"]] = record | {"items": items, "score": score}
+    for model, found in models.items():
+        models[model] = dict(sorted(found.items(), key=lambda pair: list(TASKS).index(pair[0][0])))
+        print_table([_line(" ".join(key), one) for key, one in models[model].items()], model)
+    if arguments.plot:
+        plot(models, arguments.plot)
+
+
+def plot(models, file):
+    from matplotlib.figure import Figure
+
     figure = Figure(figsize=(6 * len(models), 4.6), layout="constrained")
     for axes, (model, found) in zip(
         figure.subplots(1, len(models), squeeze=False)[0], models.items(), strict=True
     ):
-        found = dict(sorted(found.items(), key=lambda pair: list(TASKS).index(pair[0][0])))
-        print(f"{model}\n\n{table([_line(' '.join(key), one) for key, one in found.items()])}")
         for shift, (method, colour) in enumerate(METHODS.items()):
             score, low, high = np.array([one[method]["score"] for one in found.values()]).T
-            places = np.arange(len(found)) + (shift - 1) * 0.27
+            positions = np.arange(len(found)) + (shift - 1) * 0.27
             errors = {"xerr": [score - low, high - score], "error_kw": {"linewidth": 0.7}}
-            axes.barh(places, score, 0.27, color=colour, label=method, **errors)
+            axes.barh(positions, score, 0.27, color=colour, label=method, **errors)
         axes.set_yticks(range(len(found)), [" ".join(key) for key in found])
         axes.set(title=model, xlim=(0, 1), xlabel="F1 or accuracy, with its 95% interval")
         axes.invert_yaxis()
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=len(METHODS))
-    if arguments.plot:
-        figure.savefig(arguments.plot, dpi=110)
+    figure.savefig(file, dpi=110)
 
 
 def _line(name, methods):
@@ -240,28 +265,5 @@ def _line(name, methods):
     return line | {"Seconds": " / ".join(f"{methods[one]['seconds']:.1f}" for one in METHODS)}
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    commands = parser.add_subparsers(required=True)
-    running, reporting = commands.add_parser("run"), commands.add_parser("report")
-    running.set_defaults(command=run)
-    add = running.add_argument
-    add("data", type=Path, help="JSON Lines with task, text and answer")
-    add("results", type=Path, help="a file to add to")
-    add("--model", default="ibm-granite/granite-4.0-350m")
-    add("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
-    add("--dtype", default="float32")
-    add("--listing", choices=["schema", "keys"], default="schema", help="in peers' Snips prompts")
-    add("--tasks", choices=TASKS, nargs="+", default=list(TASKS))
-    add("--methods", choices=METHODS, nargs="+", default=list(METHODS))
-    add("--items", type=int, help="at most this many of each task")
-    add("--choose", action="store_true", help="use the half that settings are chosen on")
-    reporting.set_defaults(command=report)
-    reporting.add_argument("results", type=Path)
-    reporting.add_argument("--plot", type=Path)
-    arguments = parser.parse_args()
-    arguments.command(arguments)
-
-
 if __name__ == "__main__":
-    main()
+    script.run()

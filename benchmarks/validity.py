@@ -1,9 +1,10 @@
 """Is every output valid and complete? Adversarial walks through real masks, at tight budgets.
 
-python -m benchmarks.validity maskbench.jsonl.xz
+    python -m benchmarks.validity maskbench.jsonl.xz
+
+Exits with 1 if an output is invalid or truncated, or a walk raises.
 """
 
-import argparse
 import collections
 import re
 import sys
@@ -14,44 +15,38 @@ from transformers import AutoTokenizer
 
 import constrained_gen as cg
 from benchmarks.harness.judge import fault, read_cases
+from benchmarks.harness.options import CASES, SMOL_TOKENIZER, Script, count, option
+from benchmarks.harness.report import print_table
 from benchmarks.harness.walks import STRATEGIES, Walker
 
 SLACK = (0, 3, 12, 40)  # tokens above min_tokens; each schema gets one walk of each
 FAILURES = ("invalid", "truncated", "raised")
+OUTCOMES = ("compiled", "refused", "no completion", "not walked", "valid", "unjudged", *FAILURES)
+script = Script(__doc__)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("cases", help="JSON Lines with `name` and `schema`")
-    parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--stride", type=int, default=1, help="take every nth schema")
-    parser.add_argument("--offset", type=int, default=0)
-    parser.add_argument("--only", default="", help="a regex for the names to take")
-    parser.add_argument("--longest", type=int, default=200, help="skip larger min_tokens")
-    args = parser.parse_args()
+@script.main(
+    CASES,
+    SMOL_TOKENIZER,
+    count("--stride", 1, "take every nth schema"),
+    option("--offset", "begin with this schema", type=int, default=0),
+    option("--only", "a regex for the names to take", default=""),
+    count("--longest", 200, "skip larger min_tokens"),
+)
+def main(arguments):
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
-    tokenizer = AutoTokenizer.from_pretrained(args.tokenizer)
-    walker = Walker(tokenizer, seed=args.offset)
+    tokenizer = AutoTokenizer.from_pretrained(arguments.tokenizer)
+    walker = Walker(tokenizer, seed=arguments.offset)
     counts = collections.Counter()
-    for case in read_cases(args.cases)[args.offset :: args.stride]:
+    for case in read_cases(arguments.cases)[arguments.offset :: arguments.stride]:
         print(case["name"], dict(counts), file=sys.stderr)
-        if re.search(args.only, case["name"]):
-            for verdict, detail in try_schema(case["schema"], tokenizer, walker, args.longest):
+        if re.search(arguments.only, case["name"]):
+            for verdict, detail in try_schema(case["schema"], tokenizer, walker, arguments.longest):
                 counts[verdict] += 1
                 if detail:
                     print(f"{verdict}: {case['name']}: {detail}", flush=True)
-    print("| Outcome | Count |\n|---|---|")
-    for verdict in (
-        "compiled",
-        "refused",
-        "no completion",
-        "not walked",
-        "valid",
-        "unjudged",
-        *FAILURES,
-    ):
-        print(f"| {verdict} | {counts[verdict]:,} |")
+    print_table([{"Outcome": verdict, "Count": f"{counts[verdict]:,}"} for verdict in OUTCOMES])
     return any(counts[verdict] for verdict in FAILURES)
 
 
@@ -95,4 +90,4 @@ def try_schema(schema, tokenizer, walker, longest):
 
 
 if __name__ == "__main__":
-    raise SystemExit(main())
+    script.run()

@@ -1,4 +1,4 @@
-"""Clocks that are right on a device that runs behind the host."""
+"""Clocks that are right on a device whose work is queued."""
 
 import time
 
@@ -12,6 +12,19 @@ def timed(device, work):
     result = work()
     _synchronize(device)
     return result, time.perf_counter() - start
+
+
+def cpu_timed(device, work):
+    """As `timed`, but on a CPU it is the process's own time, so that other load does not count."""
+    start = time.process_time()
+    result, seconds = timed(device, work)
+    return result, time.process_time() - start if device.type == "cpu" else seconds
+
+
+def turn_off_cudnn_attention(device):
+    """It plans anew for each length that it has not seen, which would swamp what is measured."""
+    if device.type == "cuda":
+        torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 class Stopwatch:

@@ -11,9 +11,10 @@ from typing import NamedTuple
 import torch
 
 from benchmarks.harness.clocks import Stopwatch, timed
-from benchmarks.harness.documents import NOUNS
+from benchmarks.harness.documents import NOUNS, unseen
 from benchmarks.harness.judge import fault
 from benchmarks.harness.libraries import BASELINE, LIBRARIES, OURS
+from benchmarks.harness.models import encode, output_ids
 
 PROMPT_TOKENS = 24
 
@@ -48,7 +49,6 @@ class Comparison:
     def __init__(self, model, tokenizer, paths):
         self._model, self._tokenizer, self._paths = model, tokenizer, paths
         self._libraries, self.setup_seconds = {}, {}
-        self._calls = 0
         for name in dict.fromkeys(path.library for path in paths.values()):
             self._libraries[name], self.setup_seconds[name] = timed(
                 model.device, lambda name=name: LIBRARIES[name](model, tokenizer)
@@ -91,7 +91,7 @@ class Comparison:
     def _measure(self, name, prompts, documents, targets, options):
         path, stopwatch = self._paths[name], Stopwatch(self._model.device)
         library = self._libraries[path.library]
-        schemas = {one.schema: self._unseen(one.schema) for one in documents}
+        schemas = {one.schema: _unseen(one.schema) for one in documents}
 
         def call():
             start = time.perf_counter()
@@ -124,7 +124,7 @@ class Comparison:
     def _admits(self, name, document, target):
         library = self._libraries[name]
         try:
-            compiled = library.compile(self._unseen(document.schema))
+            compiled = library.compile(_unseen(document.schema))
             if name in (BASELINE, OURS):  # making masks would warm our caches
                 return name == BASELINE or compiled.accepts(document.text)
             # Not on the GPU, where a peer's kernel would set Triton up for our first call.
@@ -141,19 +141,15 @@ class Comparison:
             return False
         return True
 
-    def _unseen(self, schema):
-        """The schema under a new comment, so that no library finds it in a cache."""
-        self._calls += 1
-        return json.dumps({**json.loads(schema), "$comment": str(self._calls)})
-
     def _prompts(self, count, seed):
         """Random words, so nothing can be drafted; of one length, for a compiled model."""
-        rng, nouns = random.Random(seed), NOUNS.split()
+        rng, nouns, tokenizer = random.Random(seed), NOUNS.split(), self._tokenizer
         texts = (" ".join(rng.choices(nouns, k=PROMPT_TOKENS)) for _ in range(count))
-        return [self._tokenizer.decode(self._encode(text)[:PROMPT_TOKENS]) for text in texts]
+        return [tokenizer.decode(encode(tokenizer, text)[:PROMPT_TOKENS]) for text in texts]
 
     def _targets(self, documents):
-        return [[*self._encode(one.text), self._tokenizer.eos_token_id] for one in documents]
+        return [output_ids(self._tokenizer, one.text) for one in documents]
 
-    def _encode(self, text):
-        return self._tokenizer.encode(text, add_special_tokens=False)
+
+def _unseen(schema_text):
+    return json.dumps(unseen(json.loads(schema_text)))

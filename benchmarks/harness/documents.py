@@ -2,6 +2,7 @@
 
 import json
 import random
+import uuid
 from typing import NamedTuple
 
 from benchmarks.harness.judge import read_cases
@@ -19,6 +20,11 @@ def record(**properties):
         "required": list(properties),
         "additionalProperties": False,
     }
+
+
+def unseen(schema):
+    """The schema under a new comment, so that no library finds it in a cache."""
+    return {**schema, "$comment": uuid.uuid4().hex}
 
 
 TEXT = {"type": "string"}

@@ -12,7 +12,7 @@ from jsonschema_specifications import REGISTRY
 
 
 def read_cases(path):
-    """The records of a JSON Lines file with `name`, `schema` and `tests`, compressed or not."""
+    """The records of a JSON Lines file, compressed or not."""
     with (lzma.open if str(path).endswith(".xz") else open)(path, "rt", encoding="utf-8") as file:
         return [json.loads(line) for line in file]
 

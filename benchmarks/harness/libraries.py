@@ -43,8 +43,7 @@ class XGrammar(Library):
         from xgrammar.contrib.hf import LogitsProcessor
 
         super().__init__(model, tokenizer)
-        info = xgrammar.TokenizerInfo.from_huggingface(tokenizer, vocab_size=len(tokenizer))
-        self._compiler = xgrammar.GrammarCompiler(info)
+        self._compiler = xgrammar.GrammarCompiler(xgrammar_vocabulary(tokenizer))
         self._processor = LogitsProcessor
 
     def compile(self, schema):
@@ -114,6 +113,28 @@ class FormatEnforcer(Library):
 
         # What `generate` makes of a `prefix_allowed_tokens_fn`.
         return [PrefixConstrainedLogitsProcessor(allowed, num_beams=1)]
+
+
+def xgrammar_vocabulary(tokenizer):
+    import xgrammar
+
+    return xgrammar.TokenizerInfo.from_huggingface(tokenizer, vocab_size=len(tokenizer))
+
+
+def xgrammar_tool_calls(compiler, tools, in_tags=True):
+    """Free text with calls of the tools: in Hermes' `<tool_call>` tags, or as bare JSON."""
+    import xgrammar
+
+    opening, closing = ("<tool_call>\n", "\n</tool_call>") if in_tags else ("", "")
+    items = [
+        xgrammar.StructuralTagItem(
+            begin=f'{opening}{{"name": "{tool["name"]}", "arguments": ',
+            schema=tool["parameters"],
+            end="}" + closing,
+        )
+        for tool in tools
+    ]
+    return compiler.compile_structural_tag(items, [opening.strip() or '{"name"'])
 
 
 def _one(compiled):

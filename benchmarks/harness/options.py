@@ -1,33 +1,76 @@
-"""The command-line options that `benchmarks.generate` and `benchmarks.loop` share."""
+"""The command line of a benchmark script, and the options that several scripts take."""
 
 import argparse
-from contextlib import contextmanager
+import inspect
+import sys
 from pathlib import Path
 
 import torch
 
-from benchmarks.harness.comparison import Comparison
-from benchmarks.harness.libraries import PEERS
-from benchmarks.harness.models import SHAPES, load_tokenizer, random_model
-from benchmarks.harness.report import environment
-from benchmarks.harness.steering import steered
-
-CHOICES = {"greedy": {"do_sample": False}, "sampling": {"do_sample": True, "top_k": 50}}
+from benchmarks.harness.models import SHAPES, SMOL
 
 
-def new_parser(description, max_new_tokens):
-    parser = argparse.ArgumentParser(description=description.partition("\n")[0])
-    add = parser.add_argument
-    add("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
-    add("--shape", choices=SHAPES, help="default: llama-1b on a GPU, else smol-135m")
-    add("--tokenizer", help="a folder or a Hub name; default: Llama 3's, from llama-models")
-    add("--batch", type=positive, nargs="+", default=[1, 8])
-    add("--choice", choices=CHOICES, nargs="+", default=["greedy"])
-    add("--max-new-tokens", type=positive, default=max_new_tokens, help="sizes the static cache")
-    add("--data", type=Path, help="documents in MaskBench's layout")
-    add("--sets", nargs="+", help="only the entries of --data whose names start like this")
-    add("--json", type=Path, help="a file for every call's figures")
-    return parser
+class Script:
+    """Docstrings are the help. What a command returns is the exit status, as for `sys.exit`."""
+
+    def __init__(self, description):
+        self.parser = argparse.ArgumentParser(**_described(description))
+        self._commands = None
+
+    def main(self, *options):
+        """Decorates the function of a script that has no subcommands."""
+        return lambda run: _register(self.parser, run, options)
+
+    def command(self, *options):
+        """Decorates a function, which becomes the subcommand of its name."""
+        if self._commands is None:
+            self._commands = self.parser.add_subparsers(title="commands", required=True)
+
+        def decorate(run):
+            text = inspect.getdoc(run)
+            summary = text.partition("\n")[0]
+            parser = self._commands.add_parser(run.__name__, help=summary, **_described(text))
+            return _register(parser, run, options)
+
+        return decorate
+
+    def run(self):
+        arguments = self.parser.parse_args()
+        sys.exit(arguments.run(arguments))
+
+
+def _described(text):
+    return {"description": text, "formatter_class": argparse.RawDescriptionHelpFormatter}
+
+
+def _register(parser, run, options):
+    for flag, settings in options:
+        parser.add_argument(flag, **settings)
+    parser.set_defaults(run=run)
+    return run
+
+
+def option(flag, help="", **settings):
+    """What `add_argument` takes. The help shows the default."""
+    if default := settings.get("default"):
+        shown = " ".join(map(str, default)) if isinstance(default, list) else default
+        help = f"{help} (default: {shown})".lstrip()
+    return flag, {"help": help, **settings}
+
+
+def count(flag, default, help=""):
+    """A positive integer, or several if the default is a list."""
+    nargs = "+" if isinstance(default, list) else None
+    return option(flag, help, type=positive, nargs=nargs, default=default, metavar="N")
+
+
+def some_of(flag, choices, default=None, help=""):
+    """One or more of the choices, by default all."""
+    return option(flag, help, choices=list(choices), nargs="+", default=default or list(choices))
+
+
+def shape(default=None, help=""):
+    return option("--shape", f"of the random model{help}", choices=SHAPES, default=default)
 
 
 def positive(text):
@@ -36,30 +79,11 @@ def positive(text):
     return int(text)
 
 
-def parse(parser):
-    arguments = parser.parse_args()
-    cuda = arguments.device.type == "cuda"
-    arguments.shape = arguments.shape or ("llama-1b" if cuda else "smol-135m")
-    if arguments.sets and not arguments.data:
-        parser.error("--sets needs --data")
-    return arguments
-
-
-@contextmanager
-def open_comparison(arguments, paths):
-    """A `Comparison` on the model that the options describe. Prints the environment."""
-    device = arguments.device
-    if device.type == "cuda":
-        torch.cuda.set_device(device.index or 0)
-        # cuDNN attention plans anew for each unseen length, which drowns what is measured.
-        torch.backends.cuda.enable_cudnn_sdp(False)
-    peers = [peer for peer in PEERS if any(path.library == peer for path in paths.values())]
-    print(environment(device, ["transformers", "llguidance", *peers]))
-    tokenizer = load_tokenizer(arguments.tokenizer)
-    tokenizer.pad_token = tokenizer.eos_token
-    model = random_model(arguments.shape, tokenizer, device)
-    with steered(model, max(arguments.batch), 2 * arguments.max_new_tokens + 64):
-        comparison = Comparison(model, tokenizer, paths)
-        yield comparison
-    times = (f"{name} {seconds:.2f} s" for name, seconds in comparison.setup_seconds.items())
-    print(f"\nOnce per tokenizer, imports included, and not counted above: {', '.join(times)}")
+DEVICE = option(
+    "--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu"
+)
+MODEL = option("--model", "a folder or a Hub name", default=SMOL)
+TOKENIZER = option("--tokenizer", "a folder or a Hub name (default: Llama 3's, from llama-models)")
+SMOL_TOKENIZER = option("--tokenizer", "a folder or a Hub name", default=SMOL)
+CASES = option("cases", "JSON Lines with `name`, `schema` and `tests`, as in MaskBench", type=Path)
+PLOT = option("--plot", "a file for the plot", type=Path)

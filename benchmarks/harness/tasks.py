@@ -1,17 +1,17 @@
 """The labelled tasks: their items, and how an answer is judged."""
 
 import json
-import lzma
 import re
 from hashlib import blake2b
 
 import numpy as np
 
+from benchmarks.harness.judge import read_cases
+
 
 def halves(path, task):
     """The items to choose settings on, and those to report on."""
-    with (lzma.open if path.suffix == ".xz" else open)(path, "rt", encoding="utf-8") as file:
-        items = [item for item in map(json.loads, file) if item["task"] == task]
+    items = [item for item in read_cases(path) if item["task"] == task]
     items.sort(key=lambda item: blake2b(item["text"].encode()).digest())
     return items[: len(items) // 2], items[len(items) // 2 :]
 

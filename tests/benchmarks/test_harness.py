@@ -55,7 +55,7 @@ def test_every_call_compiles_its_schema_anew_on_the_clock(comparison, monkeypatc
     monkeypatch.setattr(ConstrainedGen, "compile", lambda *a: seen.append(a[1]) or compile(*a))
     _, measurements = comparison.run([DOCUMENTS[:2]] * 3, max_new_tokens=100)
     assert len(seen) == len(set(seen)) == 3
-    assert all(0 < call.compile_seconds < call.seconds for call in measurements[OURS])
+    assert [0 < call.compile_seconds < call.seconds for call in measurements[OURS]] == [True] * 2
 
 
 def test_a_walk_that_raises_is_a_failure(tokenizer, monkeypatch):

@@ -1,17 +1,18 @@
 """Draws docs/performance.png from the tables of docs/performance.md, so that the two agree.
 
-python -m benchmarks.performance_plot
+python -m benchmarks.plots
 """
 
-import argparse
 from itertools import dropwhile, takewhile
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
+from benchmarks.harness.options import Script, option
+from benchmarks.harness.report import OTHER_COLOUR, OUR_COLOUR, PEER_COLOUR
+
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
-OURS, PEER, OTHER = "#0072b2", "#d55e00", "#8c8c8c"
-COLOURS = {"Ours": OURS, "xgrammar": PEER, "outlines": OTHER}
+script = Script(__doc__)
 
 
 def table_under(heading):
@@ -29,7 +30,10 @@ def column(rows, name):
 def document_job(axes):
     rows = [row for row in table_under("The document job") if "Ten times" not in row["Case"]]
     cases = [row["Case"].replace("`", "") for row in rows]
-    colours = [PEER if "xgrammar" in c else OTHER if "no constraint" in c else OURS for c in cases]
+    colours = [
+        PEER_COLOUR if "xgrammar" in c else OTHER_COLOUR if "no constraint" in c else OUR_COLOUR
+        for c in cases
+    ]
     axes.bar_label(axes.barh(cases, column(rows, "Seconds"), color=colours), padding=3)
     axes.set(
         title="512 steered documents to invoices\nH100, 1B shape, random weights", xlabel="Seconds"
@@ -40,12 +44,12 @@ def document_job(axes):
 
 def architectures(axes):
     rows = table_under("By architecture")
-    places = range(len(rows))
-    for shift, name, colour in ((-0.2, "Ours", OURS), (0.2, "Stock", OTHER)):
+    positions = range(len(rows))
+    for shift, name, colour in ((-0.2, "Ours", OUR_COLOUR), (0.2, "Stock", OTHER_COLOUR)):
         times = column(rows, f"{name}, batch 1")
-        bars = axes.barh([at + shift for at in places], times, 0.4, color=colour, label=name)
+        bars = axes.barh([at + shift for at in positions], times, 0.4, color=colour, label=name)
         axes.bar_label(bars, padding=3, fontsize=8)
-    axes.set_yticks(places, [row["Shape"] for row in rows])
+    axes.set_yticks(positions, [row["Shape"] for row in rows])
     axes.set(title="Our runtime and uncompiled generate\nH100, batch 1", xlabel="ms per token")
     axes.margins(x=0.18)
     axes.invert_yaxis()
@@ -58,8 +62,8 @@ def processor_on_gpu(axes):
         rows = [row for row in table if row["Documents"] == f"{workload}, sampling"]
         batches = [row["Batch"] for row in rows]
         for name, key, colour in (
-            ("Ours", "`generate_kwargs`", OURS),
-            ("xgrammar", "xgrammar", PEER),
+            ("Ours", "`generate_kwargs`", OUR_COLOUR),
+            ("xgrammar", "xgrammar", PEER_COLOUR),
         ):
             label = f"{name}, {workload.lower()}"
             axes.plot(batches, column(rows, key), style, color=colour, label=label)
@@ -73,9 +77,9 @@ def processor_on_cpu(axes):
     rows = table_under("Per step on a CPU")
     batches = [row["Batch"] for row in rows]
     for name, style, colour in (
-        ("Ours", "o-", OURS),
-        ("xgrammar", "s-", PEER),
-        ("outlines", "^-", OTHER),
+        ("Ours", "o-", OUR_COLOUR),
+        ("xgrammar", "s-", PEER_COLOUR),
+        ("outlines", "^-", OTHER_COLOUR),
     ):
         axes.semilogy(batches, column(rows, name), style, color=colour, label=name)
     axes.set(title="Processors on one CPU core\nLlama 3 vocabulary, invoices, 0.2.0")
@@ -84,16 +88,14 @@ def processor_on_cpu(axes):
     axes.legend()
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--plot", type=Path, default=PAGE.with_suffix(".png"), help="the file")
-    file = parser.parse_args().plot
+@script.main(option("--plot", "the file", type=Path, default=PAGE.with_suffix(".png")))
+def main(arguments):
     figure = Figure(figsize=(12, 7.5), layout="constrained")
     panels = (document_job, architectures, processor_on_gpu, processor_on_cpu)
     for draw, part in zip(panels, figure.subfigures(2, 2).flat, strict=True):
         draw(part.subplots())
-    figure.savefig(file, dpi=90)
+    figure.savefig(arguments.plot, dpi=90)
 
 
 if __name__ == "__main__":
-    main()
+    script.run()

@@ -1,0 +1,72 @@
+"""`constrained-gen serve` as a process of its own on loopback, and OpenAI's clients for it."""
+
+import asyncio
+import re
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import psutil
+
+from benchmarks.harness.judge import fault
+
+BUDGET = 200
+
+
+@contextmanager
+def serving(model, device):
+    """The server's process, and its address."""
+    command = [sys.executable, "-m", "constrained_gen", "serve", "--port", "0"]
+    command += ["--model", model, "--device", str(device)]
+    streams = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, **streams) as process:
+        try:
+            for line in process.stderr:
+                if url := re.search(r"^Serving .* at (\S+)", line):
+                    yield psutil.Process(process.pid), url[1]
+                    return
+                print(line, end="", file=sys.stderr)
+            raise SystemExit("The server did not start.")
+        finally:
+            process.terminate()
+
+
+def ask(url, clients, jobs, stream=False, logit_bias=None):
+    """The text and the tokens for each prompt and schema. A client asks when it has its answer."""
+    import openai
+
+    found, waiting = {}, enumerate(jobs)
+
+    async def one_by_one(client):
+        for number, (prompt, schema) in waiting:
+            reply = await client.chat.completions.create(
+                model="any",
+                messages=[{"role": "user", "content": prompt}],
+                response_format={
+                    "type": "json_schema",
+                    "json_schema": {"name": "answer", "schema": schema},
+                },
+                max_tokens=BUDGET,
+                temperature=0,
+                logit_bias=logit_bias,
+                **{"stream": True, "stream_options": {"include_usage": True}} if stream else {},
+            )
+            if stream:
+                *chunks, reply = [chunk async for chunk in reply]
+                text = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+            else:
+                text = reply.choices[0].message.content
+            found[number] = text, reply.usage.completion_tokens
+
+    async def together():
+        async with openai.AsyncOpenAI(base_url=url, api_key="none", max_retries=0) as client:
+            await asyncio.gather(*(one_by_one(client) for _ in range(clients)))
+
+    asyncio.run(together())
+    return [found[number] for number in sorted(found)]
+
+
+def check(jobs, replies):
+    for (_, schema), (text, _) in zip(jobs, replies, strict=True):
+        if problem := fault(schema, text):
+            raise SystemExit(f"Invalid reply {text!r}: {problem}")
