@@ -115,8 +115,6 @@ class TokenIndex:
         reached = np.flatnonzero(example[1:] >= 0) + 1
         return Groups(self.labels(ids, current, reached), example[reached].tolist())
 
-    sort = group_by_state
-
     def labels(self, ids: Ids, values: NDArray[Any], kept: Ids) -> NDArray[Any]:
         """By id, 1 + the index in `kept` of its value; 0 for other values and other ids."""
         label = np.zeros(values.max(initial=0) + 1, np.uint16 if len(kept) < 2**16 else np.uint32)

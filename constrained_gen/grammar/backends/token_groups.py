@@ -15,7 +15,7 @@ from constrained_gen.automata.regular.counted import Endings
 from constrained_gen.automata.regular.shortest import byte_classes, shortest_after
 from constrained_gen.automata.regular.substrings import Source, Stretch, after
 from constrained_gen.automata.regular.terms import EMPTY, NOTHING, Term
-from constrained_gen.vocabulary import TokenIndex, token_index
+from constrained_gen.vocabulary import TokenIndex
 from constrained_gen.vocabulary.index import Groups, Ids, Offsets
 
 Terms = tuple[Term, ...]
@@ -200,6 +200,3 @@ class QuoteGroups:
         if found and found.examples:
             return found
         return Groups(np.zeros(self._tokens.index.width, np.uint32), [])
-
-
-spellings = token_index

@@ -1,3 +1,0 @@
-from constrained_gen.grammar.backends.token_groups import QuoteGroups
-
-__all__ = ["QuoteGroups"]

@@ -1,3 +1,0 @@
-from constrained_gen.grammar.budget.endings import SearchedBudget
-
-__all__ = ["SearchedBudget"]
