@@ -8,7 +8,6 @@ from typing import Any
 
 from transformers import LogitsProcessorList
 
-from constrained_gen.api import pickling
 from constrained_gen.api.explain import explain
 from constrained_gen.api.explanation import Explanation
 from constrained_gen.errors import ConstraintError
@@ -17,11 +16,9 @@ from constrained_gen.hf.continuous_batching import generate_batch
 from constrained_gen.hf.generate_kwargs import GenerateKwargs, Keyword
 from constrained_gen.hf.prefix_function import PrefixFunction
 from constrained_gen.hf.processor import ConstraintProcessor
+from constrained_gen.pickles import current, old
 from constrained_gen.schema import export
 from constrained_gen.schema.replies import ReplySpec
-from constrained_gen.schema.specs import Spec
-from constrained_gen.structural.compiled import compile_constraint
-from constrained_gen.vocabulary import Stops, Vocabulary
 
 
 class Constraint:
@@ -33,20 +30,12 @@ class Constraint:
 
     __slots__ = ("_compiled",)
 
-    # Only pickles of 0.2 call this. All else goes through `constraint_of`.
-    def __init__(
-        self,
-        spec: Spec | ReplySpec,
-        vocabulary: Vocabulary,
-        engine: str,
-        stops: Stops,
-        width: int | None,
-    ):
-        spec = pickling.from_version_1(spec)
-        self._compiled = compile_constraint(spec, vocabulary, engine, stops, width)
+    def __init__(self, *stored: Any):
+        """Only pickles of 0.2 call this. All else goes through `constraint_of`."""
+        self._compiled = old.from_version_1(*stored)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return restore, (pickling.to_data(self._compiled),)
+        return restore, (current.to_data(self._compiled),)
 
     def __copy__(self) -> Constraint:
         return self
@@ -136,7 +125,7 @@ class Constraint:
 
 def restore(data: dict[str, Any]) -> Constraint:
     """The one name in a constraint's pickle, so it stays here."""
-    return constraint_of(pickling.from_data(data))
+    return constraint_of(current.from_data(data))
 
 
 def constraint_of(compiled: CompiledConstraint) -> Constraint:

@@ -4,6 +4,8 @@ import json
 import pickle
 import pickletools
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import jsonschema
@@ -12,7 +14,7 @@ import pytest
 import constrained_gen as cg
 from constrained_gen.api.constraint import restore
 from tests import toys
-from tests.api.pickles import cases, classes, dialects
+from tests.api.pickles import cases, classes, dialects, quotes
 from tests.api.pickles.cases import SCHEMA, Person
 
 CALL = '<tool_call>\n{"name": "add", "arguments": {"a": 1, "b": 2}}\n</tool_call>'
@@ -38,10 +40,38 @@ JUDGES = {
 USERS_OWN = {"pydantic": {(cases.__name__, "Person")}, "tools": {(cases.__name__, "add")}}
 
 
-def stored(version, name):
+FOLDER = Path(cases.__file__).parent
+# Some files hold a dict of pickles. Names after the file pick among those.
+LOAD = """
+import pickle, sys
+assert not any(name.startswith("constrained_gen") for name in sys.modules)
+with open(sys.argv[1], "rb") as file:
+    found = pickle.load(file)
+for name in (sys.argv[2:] or found) if isinstance(found, dict) else ():
+    print(pickle.loads(found[name]))
+"""
+
+
+def stored(version, name, stem="version"):
     """Version 1 was written by release 0.2."""
-    file = Path(cases.__file__).with_name(f"version{version}.pickle")
-    return pickle.loads(pickle.loads(file.read_bytes())[name])
+    return pickle.loads(pickle.loads((FOLDER / f"{stem}{version}.pickle").read_bytes())[name])
+
+
+def generated(constraint):
+    tokenizer = cases.toy_tokenizer()
+    model, budget = toys.tiny_model(tokenizer), constraint.min_tokens + 5
+    inputs = tokenizer("Go", return_tensors="pt", return_token_type_ids=False)
+    output = model.generate(**inputs, **constraint.generate_kwargs(budget))
+    *ids, last = output[0, inputs["input_ids"].shape[1] :].tolist()
+    assert last == tokenizer.eos_token_id
+    return tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+
+
+def in_a_fresh_interpreter(code, *arguments):
+    command = [sys.executable, "-c", code, *map(str, arguments)]
+    done = subprocess.run(command, cwd=FOLDER.parents[2], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
 
 
 def names_in(data):
@@ -57,13 +87,39 @@ def test_a_stored_constraint_loads_and_works(version, name):
     constraint, (good, value, bad) = stored(version, name), TEXTS[name]
     assert constraint.parse(good) == value
     assert not constraint.accepts(bad)
-    tokenizer = cases.toy_tokenizer()
-    model, budget = toys.tiny_model(tokenizer), constraint.min_tokens + 5
-    inputs = tokenizer("Go", return_tensors="pt", return_token_type_ids=False)
-    output = model.generate(**inputs, **constraint.generate_kwargs(budget))
-    *ids, last = output[0, inputs["input_ids"].shape[1] :].tolist()
-    assert last == tokenizer.eos_token_id
-    assert JUDGES[name](tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+    assert JUDGES[name](generated(constraint))
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("file", sorted(file.name for file in FOLDER.glob("*.pickle")))
+def test_a_stored_file_loads_before_anything_of_ours_is_imported(file):
+    pytest.importorskip("lmformatenforcer")
+    in_a_fresh_interpreter(LOAD, FOLDER / file)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_a_stored_thinking_loads_by_itself(version):
+    code = LOAD.replace("with open", "import constrained_gen.pickles\nwith open")
+    printed = in_a_fresh_interpreter(code, FOLDER / f"quotes{version}.pickle", "thinking")
+    assert printed == "Thinking(start='<a>', end='</a>', max_tokens=7)\n"
+
+
+@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("name", ["handwritten", "tool"])
+def test_a_stored_handwritten_quote_needs_no_source(version, name):
+    old = stored(version, name, "quotes")
+    for one in (old, pickle.loads(pickle.dumps(old))):
+        with pytest.warns(UserWarning, match="admits any string"):
+            value = one.parse(generated(one))
+        jsonschema.validate(value[0].arguments if name == "tool" else value, quotes.SCHEMA)
+
+
+def test_other_stored_quotes_need_a_source():
+    new = pickle.loads(pickle.dumps(cg.json_schema(quotes.SCHEMA, cases.toy_tokenizer())))
+    for one in (new, stored(2, "typed", "quotes"), stored(3, "typed", "quotes")):
+        with pytest.raises(cg.ConstraintError, match="no source"):
+            one.generate_kwargs(50)
 
 
 def test_a_new_pickle_names_one_function_and_the_users_own_objects():

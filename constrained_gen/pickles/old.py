@@ -1,24 +1,39 @@
-"""A Python type's schema as release 0.3 wrote it, byte for byte.
+"""What the constraints and batch jobs that earlier releases stored mean today.
 
-A batch job of format version 1 or 2 stores only a digest of that schema, and resumes under it.
+Release 0.2 wrote version 1, which names our classes, and 0.3 wrote version 2. Version 3 differs
+from today's in its quotes only.
+
+A batch job stores only a digest of its schema, and resumes under it. So this module can also write
+a Python type's schema byte for byte as those versions did.
 """
 
 from __future__ import annotations
 
 import datetime as dt
+import json
 import re
+from dataclasses import fields, replace
 from typing import Any
 
 from constrained_gen.automata.regular.formats import ATEXT, GROUP, IPV4, IPV6, OCTET, PERCENT
 from constrained_gen.automata.regular.hosts import idna_label, subdomains
 from constrained_gen.automata.regular.moments import between
+from constrained_gen.grammar import CompiledConstraint
+from constrained_gen.schema import specs
 from constrained_gen.schema.python import patterns
 from constrained_gen.schema.python.keys import Schema
 from constrained_gen.schema.python.narrowing import ENCODING, URL_GROWTH, Narrowing, narrow_text
 from constrained_gen.schema.python.quote import FromSource
 from constrained_gen.schema.python.structure import BOUNDS, Structure, generate, with_pattern
+from constrained_gen.schema.replies import Calling, ReplySpec
+from constrained_gen.schema.tools import Tool
+from constrained_gen.structural.compiled import compile_constraint
+from constrained_gen.vocabulary import restore_vocabulary, table
 
-QUOTE_COMMENT = "constrained_gen.Quote"
+_QUOTE_COMMENT = "constrained_gen.Quote"
+_HOLDERS = (ReplySpec, Calling, Tool, specs.ParserSpec, specs.Combination)  # of other specs
+
+# The patterns of version 2.
 _SECONDS = r"[0-9]{1,8}(\.[0-9]{1,6})?S"
 _TIME = f"T(#H(#M)?({_SECONDS})?|#M({_SECONDS})?|{_SECONDS})"
 _TIMEDELTA = f"-?P((#Y(#M)?(#D)?|#M(#D)?|#D|#W)({_TIME})?|{_TIME})".replace("#", "[0-9]{1,6}")
@@ -45,20 +60,55 @@ _FORMATS = {
 }
 
 
-def schema_of(python_type: Any) -> Schema:
-    return generate(python_type, _Version2, _finish)
+# Version 1 names it so.
+vars(table)["_restore"] = restore_vocabulary
 
 
-def _finish(node: Schema) -> None:
-    if node.get("format") in ("base64", "base64url"):
-        node.pop(ENCODING, None)  # the content was ASCII, also for bytes
-    if isinstance(name := node.get("format"), str) and name in _FORMATS:
-        del node["format"]
-        node.update(with_pattern(node, _FORMATS[name]))
-    narrow_text(node)
+def from_version_1(spec: Any, *settings: Any) -> CompiledConstraint:
+    """From the arguments that such a pickle calls `Constraint` with."""
+    return compile_constraint(with_old_meaning(spec, 1), *settings)
 
 
-class _Version2(Narrowing):
+def from_version_2(spec: Any) -> Any:
+    """A spec that was built just now, as release 0.3 built and read it. For stored batch jobs."""
+    if isinstance(spec, ReplySpec):
+        spec = replace(spec, answer=from_version_2(spec.answer))
+    elif isinstance(spec, specs.JsonSpec) and spec.python_type is not None:
+        schema = generate(spec.python_type, _Version2, _finish_version_2)
+        spec = replace(spec, schema=json.dumps(schema), now="")
+    return with_old_meaning(spec, 2)
+
+
+def with_marked_quotes(python_type: Any) -> Schema:
+    """A type's schema as version 3 wrote it."""
+    return generate(python_type, _Version3, narrow_text)
+
+
+def with_old_meaning(value: Any, version: int) -> Any:
+    """A stored spec, or a part of one, with the fields set that keep what it meant."""
+    if isinstance(value, specs.LarkSpec) and version < 2:
+        # Every Lark grammar was read in llguidance's dialect, which this line asks for.
+        return specs.LarkSpec(value.grammar + "\n%llguidance {}")
+    if isinstance(value, specs.RegexSpec | specs.JsonSpec) and version < 3:
+        # A class of characters held only what every dialect puts in it.
+        value = replace(value, ascii_classes=True)
+    if isinstance(value, specs.JsonSpec) and version < 3:
+        value = replace(value, is_typed=value.is_typed or value.python_type is not None)
+    if isinstance(value, Tool) and version < 3:
+        value = replace(value, arguments=replace(value.arguments, is_typed=callable(value.source)))
+    if isinstance(value, specs.JsonSpec) and version < 4:
+        # Only a `Quote` needed a source. Without one, a handwritten "x-quote" was any string.
+        text = value.schema + value.documents
+        return replace(value, source_optional='"x-quote"' in text and _QUOTE_COMMENT not in text)
+    if isinstance(value, _HOLDERS):
+        parts = {one.name: getattr(value, one.name) for one in fields(value)}
+        return replace(value, **{k: with_old_meaning(v, version) for k, v in parts.items()})
+    if isinstance(value, tuple):
+        return tuple(with_old_meaning(part, version) for part in value)
+    return value
+
+
+class _Version3(Narrowing):
     def __init__(self, *args: Any, **kwargs: Any):
         super().__init__(*args, **kwargs)
         self._quotes: list[Any] = []  # the core schemas of strings that are a `Quote`
@@ -70,8 +120,10 @@ class _Version2(Narrowing):
             self._quotes.append(_inside_validators(schema))
         found = super().generate_inner(schema)
         is_quote = schema["type"] == "str" and any(schema is quote for quote in self._quotes)
-        return found | {"$comment": QUOTE_COMMENT} if is_quote else found
+        return found | {"$comment": _QUOTE_COMMENT} if is_quote else found
 
+
+class _Version2(_Version3):
     def pattern_rule(self, pattern: str, dialect: str) -> Schema:
         return {"pattern": pattern}
 
@@ -103,6 +155,15 @@ class _Version2(Narrowing):
         found[URL_GROWTH] = super().url_schema(schema)[URL_GROWTH]
         longest = schema.get("max_length") or 2000
         return found | {"maxLength": longest} if longest < 2000 else found
+
+
+def _finish_version_2(node: Schema) -> None:
+    if node.get("format") in ("base64", "base64url"):
+        node.pop(ENCODING, None)  # the content was ASCII, also for bytes
+    if isinstance(name := node.get("format"), str) and name in _FORMATS:
+        del node["format"]
+        node.update(with_pattern(node, _FORMATS[name]))
+    narrow_text(node)
 
 
 def _inside_validators(schema: Any) -> Any:

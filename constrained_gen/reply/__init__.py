@@ -1,1 +1,0 @@
-"""Only for pickles of 0.2, which name `reply.spec`."""
