@@ -6,14 +6,12 @@ import copy
 from collections.abc import Sequence
 from typing import Any
 
-from transformers import LogitsProcessorList
-
 from constrained_gen.api.explain import explain
 from constrained_gen.api.explanation import Explanation
 from constrained_gen.errors import ConstraintError
 from constrained_gen.grammar import CompiledConstraint
 from constrained_gen.hf.continuous_batching import generate_batch
-from constrained_gen.hf.generate_kwargs import GenerateKwargs, Keyword
+from constrained_gen.hf.generate_kwargs import generate_kwargs
 from constrained_gen.hf.prefix_function import PrefixFunction
 from constrained_gen.hf.processor import ConstraintProcessor
 from constrained_gen.pickles import current, old
@@ -64,13 +62,7 @@ class Constraint:
 
     def generate_kwargs(self, max_new_tokens: int) -> dict[str, Any]:
         """Keywords for `model.generate` that wire in the constraint and its budget."""
-        processor = self.logits_processor(max_new_tokens)
-        kwargs = {
-            "logits_processor": LogitsProcessorList([processor]),
-            "max_new_tokens": max_new_tokens,
-            "eos_token_id": list(self._compiled.stops.eos),
-        }
-        return GenerateKwargs({Keyword(name): value for name, value in kwargs.items()})
+        return generate_kwargs(self._compiled, max_new_tokens)
 
     def generate_batch(
         self, model: Any, inputs: list[list[int]], max_new_tokens: int, **kwargs: Any

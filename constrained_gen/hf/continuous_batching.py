@@ -116,13 +116,13 @@ class _RequestMasks:
             if eos.isdisjoint(request.generated_tokens[-1:]) and request.error is None
         }
         # With async batching, a request does not yet hold the token that the model has just read.
-        behind = [
+        is_ahead = [
             one.position_offset > len(one.initial_tokens) + len(one.generated_tokens)
             for one in self.requests
         ]
-        last = last_tokens.tolist() if any(behind) else []
+        last = last_tokens.tolist() if any(is_ahead) else []
         states = [
-            self._follow(request, [last[row]] if behind[row] else [])
+            self._follow(request, [last[row]] if is_ahead[row] else [])
             for row, request in enumerate(self.requests)
         ]
         mask = host_mask(len(states), max(one.bitmask_words for one in states), scores.device)

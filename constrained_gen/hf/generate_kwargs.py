@@ -1,61 +1,70 @@
-"""The dict that `Constraint.generate_kwargs` returns."""
+"""The keywords for `model.generate`, and what keeps continuous batching from dropping them.
+
+In transformers 5, `generate_batch` and the paged cache ignore `logits_processor` without a word.
+transformers 4, and a manager's `add_request`, refuse that keyword themselves.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import warnings
 from typing import Any
 
-from transformers import StoppingCriteriaList
+import torch
+import transformers
 
+from constrained_gen.grammar import CompiledConstraint
+from constrained_gen.hf.processor import ConstraintProcessor
 from constrained_gen.hf.refusals import PAGED, PagedRefused
-
-_CRITERIA = "stopping_criteria"
-_BATCHING_PARAMETERS = ("record_timestamps", "slice_inputs")  # in transformers 5, and in 4
+from constrained_gen.hf.session import GenerateSession
 
 
-class Keyword(str):
-    """A keyword that refuses to be passed to transformers' continuous batching.
+def generate_kwargs(constraint: CompiledConstraint, max_new_tokens: int) -> dict[str, Any]:
+    constraint.check_source()
+    processor = _MustRun([constraint], max_new_tokens)
+    processor.is_unused = True
+    kwargs = {
+        "logits_processor": transformers.LogitsProcessorList([processor]),
+        "max_new_tokens": max_new_tokens,
+        "eos_token_id": list(constraint.stops.eos),
+    }
+    if hasattr(transformers.GenerationConfig(), "continuous_batching_config"):
+        kwargs["continuous_batching_config"] = _NoContinuousBatching()
+    return kwargs
 
-    `generate_batch` drops keywords without a look at their values, so only a name can notice.
-    To bind a keyword, Python compares it with each parameter of the function, and some are
-    peculiar to `generate_batch` and its manager's `add_request`.
+
+class _NoContinuousBatching(dict[str, Any]):
+    """Takes the place of a `ContinuousBatchingConfig`, and raises when a setting is read.
+
+    `generate` only stores it in its generation config. As an empty dict, it fits that one's JSON.
     """
 
-    __slots__ = ()
-    __hash__ = str.__hash__
-
-    def __eq__(self, other: object) -> bool:
-        if type(other) is str and other in _BATCHING_PARAMETERS:
+    def __getattr__(self, name: str) -> Any:
+        if name in transformers.ContinuousBatchingConfig.__dataclass_fields__:
             raise PagedRefused(PAGED)
-        return super().__eq__(other)
+        raise AttributeError(name)
 
 
-class GenerateKwargs(dict[str, Any]):
-    """`stopping_criteria` is a list for the caller to add to, but a key only once it is asked for.
+class _MustRun(ConstraintProcessor):
+    """Warns if it is freed unused, as a coroutine does that was never awaited.
 
-    Frameworks pass that keyword themselves, and Python refuses one that is given twice.
+    A model that has kept a `persistent_manager` reads no config, so nothing else can tell.
     """
 
-    def __missing__(self, key: str) -> Any:
-        if key != _CRITERIA:
-            raise KeyError(key)
-        return self.setdefault(key, StoppingCriteriaList())
+    is_unused = False
 
-    def get(self, key: str, default: Any = None) -> Any:
-        return self[key] if key == _CRITERIA else super().get(key, default)
+    def _begin(self, prompt: torch.Tensor, width: int) -> GenerateSession:
+        self.is_unused = False
+        return super()._begin(prompt, width)
 
-    def pop(self, key: str, *default: Any) -> Any:
-        self.get(key)
-        return super().pop(key, *default)
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        self.is_unused = False  # a copy may run in its place
+        return ConstraintProcessor, (self._constraints, self._max_new_tokens)
 
-    def __delitem__(self, key: str) -> None:
-        self.pop(key)
+    def __copy__(self) -> ConstraintProcessor:
+        self.is_unused = False
+        return super().__copy__()
 
-    def copy(self) -> GenerateKwargs:
-        return GenerateKwargs(self)
-
-    def __or__(self, other: Mapping[str, Any]) -> GenerateKwargs:  # type: ignore[override]
-        return GenerateKwargs({**self, **other})
-
-    def __ror__(self, other: Mapping[str, Any]) -> GenerateKwargs:  # type: ignore[override]
-        return GenerateKwargs({**other, **self})
+    def __del__(self) -> None:
+        if self.is_unused:
+            message = f"generate_kwargs() was never applied. If you did pass it on: {PAGED}"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)

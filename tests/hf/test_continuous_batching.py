@@ -129,12 +129,33 @@ def test_keywords_that_would_be_dropped_are_refused(model, tokenizer, keyword):
         copy.deepcopy,
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*never applied")
 def test_generate_kwargs_raises_where_it_would_be_dropped(model, tokenizer, handle):
     kwargs = handle(cg.regex("a", tokenizer).generate_kwargs(3))
     with pytest.raises(cg.ConstraintError, match=r"constraint\.generate_batch"):
+        model.generate_batch(PROMPTS, **kwargs)
+    with pytest.raises(TypeError, match=r"multiple values for .* 'continuous_batching_config'"):
         model.generate_batch(PROMPTS, **kwargs, **batching())
     with pytest.raises(cg.ConstraintError, match=r"constraint\.generate_batch"):
         model.generate(torch.tensor(PROMPTS[:1]), cache_implementation="paged", **kwargs)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*never applied")
+def test_a_manager_fails_a_request_with_generate_kwargs(tokenizer):
+    model, kwargs = toys.tiny_model(tokenizer), cg.regex("a", tokenizer).generate_kwargs(3)
+    with model.continuous_batching_context_manager(**batching()) as manager:
+        manager.add_request(PROMPTS[0], **kwargs)
+        result = manager.get_result(timeout=60)
+    assert "logits_processor" in result.error and not result.generated_tokens
+
+
+@pytest.mark.slow
+def test_generate_kwargs_warns_where_no_config_is_read(tokenizer):
+    model, constraint = toys.tiny_model(tokenizer), cg.regex("a", tokenizer)
+    model.generate_batch(PROMPTS, max_new_tokens=1, persistent_manager=True, **batching())
+    with pytest.warns(RuntimeWarning, match=r"never applied.*constraint\.generate_batch"):
+        model.generate_batch(PROMPTS, **constraint.generate_kwargs(3))
 
 
 def check_async_batching_or_graphs(model, tokenizer, preemptions, **options):

@@ -1,14 +1,20 @@
 """`generate_kwargs` inside somebody else's call of `generate`."""
 
 import copy
+import gc
+import json
 import pickle
 import re
+import warnings
+from unittest.mock import Mock
 
 import pytest
 import torch
-from transformers import MaxLengthCriteria, StoppingCriteriaList
+import transformers
+from transformers import GenerationConfig, MaxLengthCriteria, StoppingCriteriaList
 
 import constrained_gen as cg
+from tests import toys
 
 PROMPT = torch.tensor([[0, 5, 6]])
 
@@ -28,32 +34,46 @@ def test_a_framework_passes_its_own_criteria(model, tokenizer, kwargs, criteria)
     "handle",
     [
         lambda kwargs: kwargs,
-        lambda kwargs: kwargs.copy(),
-        lambda kwargs: kwargs | {"do_sample": False},
-        lambda kwargs: {"do_sample": False} | kwargs,
+        lambda kwargs: kwargs | {"logits_processor": [copy.copy(*kwargs["logits_processor"])]},
         lambda kwargs: pickle.loads(pickle.dumps(kwargs)),
         copy.deepcopy,
     ],
 )
-@pytest.mark.parametrize("way", ["append", "add", "get", "pop", "del"])
-def test_criteria_can_be_added_to_its_list(model, kwargs, handle, way):
-    kwargs, two_tokens, beside = handle(kwargs), MaxLengthCriteria(5), {}
-    if way == "append":
-        kwargs["stopping_criteria"].append(two_tokens)
-    elif way == "add":
-        kwargs["stopping_criteria"] += [two_tokens]
-    elif way == "get":
-        kwargs.get("stopping_criteria").append(two_tokens)
-    elif way == "pop":
-        beside["stopping_criteria"] = [*kwargs.pop("stopping_criteria"), two_tokens]
-    else:
-        del kwargs["stopping_criteria"]
-        beside["stopping_criteria"] = [two_tokens]
-    assert model.generate(PROMPT, **kwargs, **beside).shape[1] == 5
+def test_the_keywords_or_a_copy_constrain_without_a_warning(model, tokenizer, handle):
+    gc.collect()
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        kwargs = handle(cg.regex(r"\d{12}", tokenizer).generate_kwargs(20))
+        output = model.generate(PROMPT, **kwargs)
+        del kwargs
+        gc.collect()
+    assert re.fullmatch(r"\d{12}</s>", tokenizer.decode(output[0, 3:]))
+    assert [str(one.message) for one in seen] == []
 
 
-def test_other_keys_are_those_of_a_plain_dict(kwargs):
-    assert list(kwargs) == ["logits_processor", "max_new_tokens", "eos_token_id"]
-    assert kwargs.get("top_k", 3) == kwargs.pop("top_k", 3) == 3
-    with pytest.raises(KeyError):
-        kwargs["top_k"]
+def test_criteria_go_beside_the_keywords(model, kwargs):
+    assert type(kwargs) is dict and {type(name) for name in kwargs} == {str}
+    assert model.generate(PROMPT, **kwargs, stopping_criteria=[MaxLengthCriteria(5)]).shape[1] == 5
+
+
+@pytest.mark.filterwarnings("ignore:.*never applied")
+def test_a_generation_config_that_took_them_can_still_be_printed(tokenizer):
+    config = GenerationConfig()
+    unused = config.update(**cg.regex("a", tokenizer).generate_kwargs(20))
+    assert list(unused) == ["logits_processor"]
+    assert json.loads(config.to_json_string())["max_new_tokens"] == 20
+    del unused
+
+
+@pytest.mark.skipif(hasattr(transformers, "ContinuousBatchingConfig"), reason="for transformers 4")
+@pytest.mark.filterwarnings("ignore:.*never applied")
+def test_continuous_batching_in_transformers_4_takes_no_processor(tokenizer, monkeypatch):
+    from transformers.generation.continuous_batching import continuous_api
+
+    model, kwargs = toys.tiny_model(tokenizer), cg.regex("a", tokenizer).generate_kwargs(3)
+    with pytest.raises(TypeError, match="logits_processor"):
+        model.init_continuous_batching().add_request([5, 6], **kwargs)
+    monkeypatch.setattr(continuous_api.ContinuousBatchingManager, "start", lambda manager: None)
+    monkeypatch.setattr(continuous_api.logger, "error", logged := Mock())
+    assert model.generate_batch([[5, 6]], **kwargs) == {}  # it logs what its manager raises
+    assert "logits_processor" in logged.call_args.args[0]

@@ -189,7 +189,7 @@ def test_an_ensemble_with_the_draft_model_is_refused(tokenizer, name, where, sam
         model.generation_config.assistant_ensemble_weight = options.pop("assistant_ensemble_weight")
     options["assistant_model"] = toys.tiny_model(tokenizer, seed=1)
     hooks = {
-        "budget": constraint.generate_kwargs(20),
+        "budget": constraint.generate_kwargs(20) if name == "budget" else {},
         "allowed": {"logits_processor": [cg.AllowedTokens(lambda *_: [5])]},
         "clamp": {"prefix_allowed_tokens_fn": cg.clamp(lambda *_: [5], model)},
     } | {one: hook(constraint, one) for one in HOOKS}
@@ -210,6 +210,7 @@ def test_our_generate_refuses_paged_batching(tokenizer):
             cg.generate(model, tokenizer, PROMPT, SCHEMA, **options)
 
 
+@pytest.mark.filterwarnings("ignore:.*never applied")
 def test_stock_generate_refuses_paged_batching(model, tokenizer):
     constraint = cg.regex(PATTERN, tokenizer)
     for options, message in (

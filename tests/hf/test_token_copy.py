@@ -5,9 +5,10 @@ import re
 
 import pytest
 import torch
+from transformers import StoppingCriteriaList
 
 import constrained_gen as cg
-from constrained_gen.hf.token_copy import AsyncTokenCopy
+from constrained_gen.hf.session import AsyncTokenCopy
 from tests import cases, toys
 from tests.hf.test_modes import arguments
 
@@ -66,8 +67,8 @@ def test_a_wrapper_may_show_other_tokens_in_between(model, tokenizer, monkeypatc
 
 def test_the_callers_criteria_stay_as_they_were(model, tokenizer):
     hooks = cases.build(cases.SCHEMA, tokenizer).generate_kwargs(40)
-    criteria = hooks["stopping_criteria"]
-    cases.new_rows(model, tokenizer, cases.PROMPTS, **hooks)
+    criteria = StoppingCriteriaList()
+    cases.new_rows(model, tokenizer, cases.PROMPTS, **hooks, stopping_criteria=criteria)
     assert criteria == []
 
 
