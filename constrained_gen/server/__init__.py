@@ -8,7 +8,7 @@ if TYPE_CHECKING:
 __all__ = ["create_app"]
 
 if not TYPE_CHECKING:
-    # Loaded on first use, so that the process which tries schemas does without torch.
+    # Loaded on first use, so that the sandbox's process does without torch.
     def __getattr__(name: str) -> Any:
         if name != "create_app":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -95,9 +95,9 @@ def create_app(
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        await asyncio.to_thread(service.compiler.trials.start)
+        await asyncio.to_thread(service.compiler.sandbox.start)
         yield
-        service.compiler.trials.close()
+        service.compiler.sandbox.close()
 
     # FastAPI's own pages load scripts from elsewhere, and would show no schema of ours.
     app = FastAPI(title="constrained_gen", lifespan=lifespan, openapi_url=None)

@@ -5,38 +5,36 @@ from __future__ import annotations
 import asyncio
 import json
 import re
-import sys
 import threading
 import time
-from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
-from constrained_gen.api.builders import build
-from constrained_gen.api.constraint import Constraint
+from cachetools import LRUCache
+
+from constrained_gen.api.constraint import Constraint, constraint_of
 from constrained_gen.api.llm import LLM
-from constrained_gen.api.tools import tool_call
 from constrained_gen.automata.context_free.gbnf_reader import is_gbnf
+from constrained_gen.chat.building import build, calling_of
 from constrained_gen.chat.reply_shape import shape_of
 from constrained_gen.chat.templates import ChatTemplate
 from constrained_gen.chat.tool_formats import tool_format
-from constrained_gen.schema.replies import Thinking, offered_tools
+from constrained_gen.schema.replies import Calling, Thinking
 from constrained_gen.schema.sources import json_spec
 from constrained_gen.schema.specs import ChoiceSpec, GbnfSpec, LarkSpec, RegexSpec, Spec
 from constrained_gen.schema.text import distinct_options
 from constrained_gen.server.errors import ApiError, overloaded, refusing
 from constrained_gen.server.prompts import THINKING_SWITCHES
 from constrained_gen.server.protocol import ChatRequest
-from constrained_gen.server.sandbox import Target, TrialRunner
+from constrained_gen.server.sandbox import Sandbox, Target
 from constrained_gen.vocabulary import Vocabulary, head_width, stops
 
 _KEPT = 64  # constraints, and refusals
-_AT_ONCE = 16  # trials
-_SLOW = 0.1  # seconds on trial, from which a spec is compiled in slices
-_SLICE, _PAUSE = 0.002, 0.01  # seconds
+_AT_ONCE = 16  # requests in the sandbox
+_SLOW = 0.1  # seconds in the sandbox, from which a spec waits for the model to be idle
+_PATIENCE = 5  # the longest such wait, as a multiple of those seconds
 _THINKING_TOKENS = {"minimal": 64, "low": 256, "medium": 1024, "high": 4096, "xhigh": 16384}
 _FIELDS = {"response_format", "structured_outputs", "tools", "tool_choice", "parallel_tool_calls"}
 # Any import but one of terminals from lark's own `common` would look for a file.
@@ -49,7 +47,7 @@ class _Source(NamedTuple):
 
 
 class ConstraintCompiler:
-    """Each new constraint is tried in another process first, and built here only if it passes.
+    """Each new constraint is compiled in the sandbox first, and built here only if it passes.
 
     `is_busy` tells whether the model has work.
     """
@@ -69,12 +67,12 @@ class ConstraintCompiler:
         self._tags = shape_of(self._template).thinking
         ends = stops(tokenizer, model, None)
         self._target = Target(Vocabulary.of(tokenizer), ends, head_width(model))
-        self.trials = TrialRunner(self._target, seconds)
+        self.sandbox = Sandbox(self._target, seconds)
         self._most_waiting, self._is_busy = most_waiting, is_busy
         self._threads = ThreadPoolExecutor(_AT_ONCE, thread_name_prefix="constrained_gen_compile")
-        self._known: OrderedDict[bytes, Future[Constraint | ApiError]] = OrderedDict()
+        self._known: LRUCache[bytes, Future[Constraint | ApiError]] = LRUCache(_KEPT)
         self._waiting: set[Future[Constraint | ApiError]] = set()
-        self._slow_lane = threading.Lock()
+        self._one_slow_spec = threading.Lock()
 
     async def constraint(self, request: ChatRequest, budget: int | None) -> Constraint | None:
         thinking = self._thinking(request, budget)
@@ -82,16 +80,13 @@ class ConstraintCompiler:
             return None
         text = json.dumps([request.model_dump(include=_FIELDS), repr(thinking)])
         key = blake2b(text.encode(), digest_size=16).digest()
-        future = self._known.pop(key, None)
+        future = self._known.get(key)
         if future is None or (future.done() and future.exception()):
             if len(self._waiting) >= self._most_waiting:  # their clients may have left
                 raise overloaded(f"{self._most_waiting} schemas to compile")
-            future = self._threads.submit(self._outcome, request, thinking)
+            future = self._known[key] = self._threads.submit(self._outcome, request, thinking)
             self._waiting.add(future)
             future.add_done_callback(self._waiting.discard)
-        self._known[key] = future
-        if len(self._known) > _KEPT:
-            self._known.popitem(last=False)
         # Others may wait for the same one, so a client that leaves does not cancel it.
         found = (
             future.result() if future.done() else await asyncio.shield(asyncio.wrap_future(future))
@@ -106,9 +101,9 @@ class ConstraintCompiler:
         if self._tags is None and effort not in (None, "none"):
             message = "The model's chat template has no tags for thinking. Leave it out."
             raise ApiError(message, "reasoning_effort", "unsupported_parameter")
-        switches = map(request.chat_template_kwargs.get, THINKING_SWITCHES)
         if self._tags is None:
             return None
+        switches = map(request.chat_template_kwargs.get, THINKING_SWITCHES)
         if effort == "none" or any(switch is False for switch in switches):
             return Thinking(*self._tags, 0)  # the template may have no switch
         caps = _THINKING_TOKENS.get(effort or ""), budget and budget // 2
@@ -121,57 +116,58 @@ class ConstraintCompiler:
             return ApiError(*error.args)  # without the traceback, which holds the request
 
     def _compile(self, request: ChatRequest, thinking: Thinking | None) -> Constraint:
-        model, tokenizer = self._model, self._tokenizer
         tools, choice = _offered(request)
         answer = _answer(request) if choice in ("auto", "none") else None
-        sources = [answer] if answer else []
-        self._prepare(sources + (self._arguments(request, tools, choice) if tools else []))
-        with refusing(answer.param if answer else "reasoning_effort"):
-            if not tools:
-                return build(answer and answer.spec, tokenizer, model, None, None, thinking)
-            inner = build(answer.spec, tokenizer, model, None, None, None) if answer else None
-        with refusing("tools"):
-            return tool_call(
-                tools,
-                tokenizer,
-                format=self._format,
-                tool_choice=choice,
-                parallel=request.parallel_tool_calls and isinstance(choice, str),
-                answer=inner,
-                model=model,
-                thinking=thinking,
-            )
-
-    def _arguments(self, request: ChatRequest, tools: list[Any], choice: Any) -> list[_Source]:
-        """The specs that `tool_call` will make, of the tools that may be called."""
-        with refusing("tools"):
-            offered = offered_tools(tools, tool_format(self._template, self._format))
-        places = {tool.function.name: at for at, tool in enumerate(request.tools)}
-        return [
-            _Source(tool.arguments, f"tools[{places[tool.name]}].function.parameters")
-            for tool in offered
-            if choice in ("auto", "required", {"name": tool.name})
-        ]
+        calling = None
+        if tools:
+            parallel = request.parallel_tool_calls and isinstance(choice, str)
+            with refusing("tools"):
+                format = tool_format(self._template, self._format)
+                calling = calling_of(tools, format, choice, parallel)
+        self._prepare(([answer] if answer else []) + _arguments(request, calling))
+        with refusing("tools" if tools else answer.param if answer else "reasoning_effort"):
+            spec, model = answer and answer.spec, self._model
+            compiled = build(spec, self._tokenizer, model, thinking=thinking, calling=calling)
+        return constraint_of(compiled)
 
     def _prepare(self, sources: list[_Source]) -> None:
-        """Refuses what fails its trial. What is slow is compiled now, into the library's cache.
+        """Refuses what fails in the sandbox, and compiles what is slow into the library's cache.
 
         A tool's grammar would otherwise be compiled by the model's thread, at its first call.
         """
         if not sources:
             return
-        trial = self.trials.run([source.spec for source in sources])
-        if trial.error:
-            code = "compile_timeout" if trial.timed_out else "unsupported_schema"
-            raise ApiError(trial.error, sources[len(trial.seconds)].param, code)
-        for source, seconds in zip(sources, trial.seconds, strict=True):
+        report = self.sandbox.run([source.spec for source in sources])
+        if report.error:
+            code = "compile_timeout" if report.timed_out else "unsupported_schema"
+            raise ApiError(report.error, sources[len(report.seconds)].param, code)
+        for source, seconds in zip(sources, report.seconds, strict=True):
             if seconds > _SLOW:
-                with self._slow_lane, refusing(source.param), _in_slices(self._is_busy):
+                with self._one_slow_spec, refusing(source.param):
+                    self._wait_until_idle(_PATIENCE * seconds)
                     self._target.compile(source.spec)
+
+    def _wait_until_idle(self, seconds: float) -> None:
+        """Compiling holds the GIL, and so all but stops the model. The limit shares out the time.
+
+        The sandbox cannot hand its work over: a compiled grammar lives in its process's caches.
+        """
+        deadline = time.monotonic() + seconds
+        while self._is_busy() and time.monotonic() < deadline:
+            time.sleep(0.01)
+
+
+def _arguments(request: ChatRequest, calling: Calling | None) -> list[_Source]:
+    """Of the tools that may be called."""
+    indexes = {tool.function.name: at for at, tool in enumerate(request.tools)}
+    return [
+        _Source(tool.arguments, f"tools[{indexes[tool.name]}].function.parameters")
+        for tool in (calling.tools if calling else ())
+    ]
 
 
 def _offered(request: ChatRequest) -> tuple[list[dict[str, Any]], Any]:
-    """The tools and the choice among them, as `tool_call` takes those."""
+    """The tools and the choice among them, as `calling_of` takes those."""
     choice, tools = request.tool_choice, {tool.function.name for tool in request.tools}
     allowed = choice.allowed_tools
     named = [tool.function for tool in allowed.tools] if allowed else [choice.function]
@@ -210,22 +206,3 @@ def _grammar(text: str) -> Spec:
     if _OTHER_IMPORT.search(text):
         raise ValueError("A grammar may %import from common only. Write other rules into it.")
     return LarkSpec(text)
-
-
-@contextmanager
-def _in_slices(is_busy: Callable[[], bool]) -> Iterator[None]:
-    """While the model has work, this thread's Python pauses often, and so leaves it the GIL."""
-    before, due = sys.gettrace(), 0.0
-
-    def on_call(*_: Any) -> None:
-        nonlocal due
-        if time.monotonic() > due:
-            if is_busy():
-                time.sleep(_PAUSE)
-            due = time.monotonic() + _SLICE
-
-    sys.settrace(on_call)
-    try:
-        yield
-    finally:
-        sys.settrace(before)

@@ -1,8 +1,8 @@
-"""Compiling schemas on trial, in processes that can be killed.
+"""Compiling a client's schemas first in a process that can be killed.
 
-A thread cannot be stopped, and takes the GIL from the model while it runs. So a helper process
-holds the vocabulary's tables, and forks a child for each trial. The kernel ends a child that uses
-too much CPU time, even inside native code, and all its memory goes with it.
+A thread cannot be stopped, and takes the GIL from the model while it runs. So a fork server holds
+the vocabulary's tables, and forks a child for each request's schemas. The kernel ends a child that
+uses too much CPU time, even inside native code, and all its memory goes with it.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ from constrained_gen.schema.specs import JsonSpec, Spec
 from constrained_gen.structural.compiled import compile_constraint
 from constrained_gen.vocabulary import Stops, Vocabulary
 
-_NICENESS = 5  # the model comes first, and yet a trial ends on a busy machine
+_NICENESS = 5  # the model comes first, and yet a child finishes on a busy machine
 _WARM_UP = JsonSpec(
     '{"type": "object", "properties": {"a": {"type": "number"}, "b": {"format": "date-time"}}}'
 )
@@ -46,33 +46,33 @@ class Target(NamedTuple):
         return compile_constraint(spec, self.vocabulary, "llguidance", self.stops, self.width)
 
 
-class Trial(NamedTuple):
+class CompileReport(NamedTuple):
     seconds: list[float]  # of each spec that compiled
     error: str | None = None  # of the spec after those
     timed_out: bool = False
 
 
-class TrialRunner:
-    """Any thread may call it. The helper starts when it is needed, and ends with this object."""
+class Sandbox:
+    """Any thread may call it. The fork server starts when needed, and ends with this object."""
 
     def __init__(self, target: Target, seconds: float):
         if not hasattr(os, "fork"):
             raise OSError("The server needs fork(), which this system lacks. On Windows, use WSL.")
         self._target, self._seconds = target, seconds
         self._lock = threading.RLock()
-        self._helper: _Helper | None = None
+        self._fork_server: _ForkServer | None = None
 
-    def start(self) -> _Helper:
+    def start(self) -> _ForkServer:
         with self._lock:
-            if self._helper is None or self._helper.process.poll() is not None:
-                self._helper = _Helper(self._target, self._seconds)
-            return self._helper
+            if self._fork_server is None or self._fork_server.process.poll() is not None:
+                self._fork_server = _ForkServer(self._target, self._seconds)
+            return self._fork_server
 
     def close(self) -> None:
         with self._lock:
-            self._helper = None
+            self._fork_server = None
 
-    def run(self, specs: Sequence[Spec]) -> Trial:
+    def run(self, specs: Sequence[Spec]) -> CompileReport:
         ours, theirs = Pipe()
         with ours:
             with theirs, self._lock:
@@ -83,16 +83,17 @@ class TrialRunner:
             try:
                 for _ in specs:
                     if isinstance(outcome := ours.recv(), str):
-                        return Trial(seconds, outcome)
+                        return CompileReport(seconds, outcome)
                     seconds.append(outcome)
             except EOFError:
                 limit = f"It did not compile within the limit of {self._seconds:g} s. Simplify it."
-                return Trial(seconds, limit, timed_out=True)
-            return Trial(seconds)
+                return CompileReport(seconds, limit, timed_out=True)
+            return CompileReport(seconds)
 
 
-class _Helper:
+class _ForkServer:
     def __init__(self, target: Target, seconds: float):
+        path = os.pathsep.join(map(str, sys.path))
         self.control, theirs = socket.socketpair()
         with theirs:
             self.process = subprocess.Popen(
@@ -100,17 +101,13 @@ class _Helper:
                 stdin=subprocess.PIPE,
                 pass_fds=[theirs.fileno()],
                 # A process with threads cannot safely fork.
-                env={**os.environ, "PYTHONPATH": _path(), "OPENBLAS_NUM_THREADS": "1"},
+                env={**os.environ, "PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"},
                 start_new_session=True,  # Ctrl-C is for the server, which lets requests end
             )
         weakref.finalize(self, _end, self.process, self.control)
         assert self.process.stdin
         with self.process.stdin as pipe:
             pickle.dump((tuple(target), seconds), pipe)
-
-
-def _path() -> str:
-    return os.pathsep.join(map(str, sys.path))
 
 
 def _end(process: subprocess.Popen[bytes], control: socket.socket) -> None:
@@ -120,7 +117,7 @@ def _end(process: subprocess.Popen[bytes], control: socket.socket) -> None:
 
 
 def _serve(control: socket.socket) -> None:
-    """The helper. It ends when the server's end of `control` closes, however that comes about."""
+    """The fork server. It ends when the other end of `control` closes, for whatever reason."""
     fields, seconds = pickle.load(sys.stdin.buffer)
     target = Target(*fields)
     warnings.simplefilter("ignore")
@@ -134,12 +131,12 @@ def _serve(control: socket.socket) -> None:
             if os.fork() == 0:
                 try:
                     control.close()
-                    _try(connection, target, seconds)
+                    _compile_and_report(connection, target, seconds)
                 finally:
                     os._exit(0)
 
 
-def _try(connection: Connection, target: Target, seconds: float) -> None:
+def _compile_and_report(connection: Connection, target: Target, seconds: float) -> None:
     specs = connection.recv()
     connection.send(None)
     signal.signal(signal.SIGPROF, signal.SIG_DFL)  # which ends the process
@@ -148,6 +145,7 @@ def _try(connection: Connection, target: Target, seconds: float) -> None:
         start = time.process_time()
         try:
             compiled = target.compile(spec)
+            compiled.check_quotes()
             with suppress(ConstraintError):  # some grammars have no known shortest output
                 compiled.min_tokens()
         except Exception as error:

@@ -1,18 +1,23 @@
 """Many clients on loopback: they share passes, and none holds up another."""
 
+import asyncio
 import json
 import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 from urllib.parse import urlsplit
 
 import openai
 import psutil
 import pytest
 
+import constrained_gen as cg
 from constrained_gen.runtime.model_runner import ModelRunner
-from constrained_gen.server.sandbox import TrialRunner
+from constrained_gen.server.constraints import ConstraintCompiler
+from constrained_gen.server.protocol import ChatRequest
+from constrained_gen.server.sandbox import CompileReport, Sandbox
 from tests import toys
 from tests.cases import SCHEMA, judge
 from tests.server.serving import HELLO, PATH, formatted, on_loopback, serving, wait_until
@@ -100,24 +105,24 @@ def test_a_client_that_leaves_frees_its_rows(chat_tokenizer, monkeypatch, stream
 
 @pytest.mark.parametrize("param", ["response_format", "tools"])
 def test_a_slow_schema_is_refused_and_delays_no_other(chat_tokenizer, monkeypatch, param):
-    run, on_trial = TrialRunner.run, threading.Event()
-    monkeypatch.setattr(TrialRunner, "run", lambda *given: on_trial.set() or run(*given))
+    run, in_sandbox = Sandbox.run, threading.Event()
+    monkeypatch.setattr(Sandbox, "run", lambda *given: in_sandbox.set() or run(*given))
     tools = [{"type": "function", "function": {"name": "f", "parameters": SLOW}}]
     body = {param: tools if param == "tools" else formatted(SLOW)}
     with on_loopback(chat_tokenizer, max_compile_seconds=2) as served, ThreadPoolExecutor() as pool:
         served.create(response_format={"type": "json_object"})
-        on_trial.clear()
+        in_sandbox.clear()
         slow = pool.submit(served.create, **body)
-        assert on_trial.wait(120)
+        assert in_sandbox.wait(120)
         judge(SCHEMA, served.choice(response_format=formatted(SCHEMA)).message.content)
         assert not slow.done()
         with pytest.raises(openai.BadRequestError, match="limit of 2 s") as caught:
             slow.result()
         assert caught.value.code == "compile_timeout" and caught.value.param.startswith(param)
-        on_trial.clear()
+        in_sandbox.clear()
         with pytest.raises(openai.BadRequestError, match="limit of 2 s"):
             served.create(**body)
-        assert not on_trial.is_set()  # the verdict is remembered
+        assert not in_sandbox.is_set()  # the verdict is remembered
 
 
 def test_a_schema_under_the_limit_is_served_however_slow(served):
@@ -125,7 +130,22 @@ def test_a_schema_under_the_limit_is_served_however_slow(served):
     judge(schema, served.choice(response_format=formatted(schema)).message.content)
 
 
-def test_the_process_for_trials_is_replaced_and_ends_with_the_app(chat_tokenizer):
+@pytest.mark.parametrize("ends", [True, False])
+def test_a_slow_schema_waits_for_an_idle_model_but_not_for_ever(chat_tokenizer, monkeypatch, ends):
+    monkeypatch.setattr(Sandbox, "run", lambda *_: CompileReport([1000 if ends else 0.2]))
+    busy = Mock(return_value=True)
+    request = ChatRequest(messages=HELLO, response_format=formatted(SCHEMA))
+    with cg.LLM(toys.tiny_model(chat_tokenizer), chat_tokenizer) as llm:
+        compiler = ConstraintCompiler(llm, 5, 1, None, busy)
+        with ThreadPoolExecutor() as pool:
+            compiled = pool.submit(asyncio.run, compiler.constraint(request, None))
+            if ends:
+                wait_until(lambda: busy.call_count > 20 or compiled.done())
+                busy.return_value = False
+            assert compiled.result(timeout=120) and busy.call_count > (20 if ends else 0)
+
+
+def test_the_sandbox_is_replaced_and_ends_with_the_app(chat_tokenizer):
     others = set(psutil.Process().children())
     with serving(chat_tokenizer) as served:
         (first,) = set(psutil.Process().children()) - others
