@@ -41,7 +41,7 @@ class Constraint:
     def __repr__(self) -> str:
         compiled = self._compiled
         kind = type(compiled.spec).__name__.removesuffix("Spec").lower()
-        return f"<Constraint {kind}, {compiled.engine}, {len(compiled.vocabulary)} tokens>"
+        return f"<Constraint {kind}, {compiled.backend_name}, {len(compiled.vocabulary)} tokens>"
 
     @property
     def min_tokens(self) -> int:

@@ -110,3 +110,9 @@ def test_a_choice_among_many_that_begin_alike(model, tokenizer):
     for text in ("item 2999éé", "item 299", "item 1é", "item ", "item 3000"):
         state = constraint._compiled._backend.language.start().feed(text.encode())
         assert (state is not None and state.finish() == b"") == (text in options)
+
+
+def test_its_repr_names_the_backend_that_runs(tokenizer):
+    size = f"{len(tokenizer)} tokens"
+    assert repr(cg.gbnf('root ::= "a"', tokenizer)) == f"<Constraint gbnf, earley, {size}>"
+    assert repr(cg.regex("a", tokenizer)) == f"<Constraint regex, llguidance, {size}>"
