@@ -123,7 +123,7 @@ def test_choice_before_the_input(job):
     source, job.input = job.input, "--batch-size=20"
     job.constraint = ["--choice", "yes", "no", source]
     assert job.run() == 0
-    assert {line["value"] for line in job.lines()} <= {"yes", "no"}
+    assert job.written() == 20 and {line["value"] for line in job.lines()} <= {"yes", "no"}
 
 
 @pytest.mark.parametrize(
