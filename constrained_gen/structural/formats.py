@@ -29,6 +29,7 @@ FORMAT_NAMES = ("hermes", "llama3", "mistral", "mistral-v11", "json")
 # After COMMIT the text is a call. EARLY_COMMIT counts only if the reply has no answer schema, which
 # the same JSON might fit; and in an opening, only at the start of the reply.
 COMMIT, EARLY_COMMIT = "\ue003", "\ue004"
+# Finds those two, and what `_varying` and `_optional` make.
 MARK = re.compile(
     "\ue005(?P<usual>.*?)\ue006(?P<pattern>.*?)\ue007|\ue008(?P<optional>.*?)\ue009"
     f"|{COMMIT}|{EARLY_COMMIT}",

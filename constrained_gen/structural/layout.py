@@ -57,7 +57,8 @@ from constrained_gen.structural.stages import (
 from constrained_gen.vocabulary import Vocabulary
 
 _SLOTS = {CALL_ID: "[a-zA-Z0-9_-]{1,48}", INDEX: "[0-9]{1,4}"}
-_PIECE = re.compile(f"{MARK.pattern}|(?P<fixed>[^\ue000-\ue009]+)|.", re.DOTALL)  # or a slot
+# A mark of `formats`, a run of fixed text, or a slot.
+_PIECE = re.compile(f"{MARK.pattern}|(?P<fixed>[^\ue000-\ue009]+)|.", re.DOTALL)
 _OPEN_TAG = re.compile(r"<[\w:]{4,}[^<>]*")  # with the name in it, as in <function=name>
 _parsed = cache(parse)  # each tool has the same few patterns
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from constrained_gen.automata.json.guessing import Guess
@@ -29,29 +30,27 @@ from constrained_gen.structural.tables import Exit, TokenTable, TokenTables
 from constrained_gen.vocabulary import token_index
 
 
-class ReplyContext(NamedTuple):
-    """What the modes of one reply have in common."""
+@dataclass(eq=False)
+class ReplyGrammar(Grammar):
+    """With a `prefill`, its matchers start after that text. Check it with `prefilled` first."""
 
+    start: State
     ids: TokenClasses
     names: Mapping[int, bytes]  # of the tags that are tokens
     cap: float  # on the tokens of thinking
     tables: TokenTables
+    prefill: bytes = b""
 
-
-class ReplyGrammar(Grammar):
-    """With a `prefill`, its matchers start after that text. Check it with `prefilled` first."""
-
-    def __init__(self, start: State, context: ReplyContext, prefill: bytes = b""):
-        self.start, self.context, self.prefill = start, context, prefill
-        self._prefilled = self.prefilled(prefill) if prefill else None
+    def __post_init__(self) -> None:
+        self._prefilled = self.prefilled(self.prefill) if self.prefill else None
 
     def matcher(self) -> ReplyMatcher:
-        return self._prefilled.fork() if self._prefilled else ReplyMatcher(self.start, self.context)
+        return self._prefilled.fork() if self._prefilled else ReplyMatcher(self)
 
     def prefilled(self, text: bytes) -> ReplyMatcher | None:
         """A matcher after `text`, or None if a reply cannot begin so."""
-        matcher, vocabulary = ReplyMatcher(self.start, self.context), self.context.ids.vocabulary
-        tags = {name: token for token, name in self.context.names.items()}
+        matcher, vocabulary = ReplyMatcher(self), self.ids.vocabulary
+        tags = {name: token for token, name in self.names.items()}
         names = b"|".join(map(re.escape, sorted(tags, key=len, reverse=True))) or b"(?!)"
         for piece in re.split(b"(%s)" % names, text):
             state = matcher.current.state
@@ -92,10 +91,10 @@ class Checkpoint(NamedTuple):
 class ReplyMatcher(StackMatcher[Checkpoint]):
     """It drops the space of SentencePiece's first token itself, so `GrammarState` must not."""
 
-    def __init__(self, start: State, context: ReplyContext):
-        self._automaton, self._context = start.automaton, context
-        self._vocabulary = context.ids.vocabulary
-        self._stack = [Checkpoint(self._capped(start, 0))]
+    def __init__(self, grammar: ReplyGrammar):
+        self._automaton, self._grammar = grammar.start.automaton, grammar
+        self._vocabulary = grammar.ids.vocabulary
+        self._stack = [Checkpoint(self._capped(grammar.start, 0))]
         self._part_states: dict[int, GrammarState] = {}
         self._entry: ActivePart | None = None
         self._exits: list[Exit] | None = None
@@ -108,7 +107,7 @@ class ReplyMatcher(StackMatcher[Checkpoint]):
     def spelling(self, token: int) -> bytes:
         """What `token` would add to the text."""
         if (state := self.current.state) and token in state.tags:
-            return self._context.names[token]
+            return self._grammar.names[token]
         return self._vocabulary.spelling(token, first=len(self._stack) == 1)
 
     def accept_token(self, token: int) -> bool:
@@ -226,11 +225,11 @@ class ReplyMatcher(StackMatcher[Checkpoint]):
             row[:] = 0
             return
         active.state.matcher.fill_bitmask(row)
-        for token in self._context.names:
+        for token in self._grammar.names:
             if not self._vocabulary.tokens[token]:
                 put(row, token, False)
         if self._is_first:
-            row &= ~self._context.ids.bits(list(self._vocabulary.openings))[: len(row)]
+            row &= ~self._grammar.ids.bits(list(self._vocabulary.openings))[: len(row)]
 
     @property
     def accepting(self) -> bool:
@@ -245,12 +244,12 @@ class ReplyMatcher(StackMatcher[Checkpoint]):
     def exits(self) -> list[Exit]:
         if self._exits is None:
             active = self.active_part()
-            self._exits = self._context.tables.exits(active) if active else []
+            self._exits = self._grammar.tables.exits(active) if active else []
         return self._exits
 
     def table(self) -> TokenTable | None:
         state = self.current.state
-        return self._context.tables.of(state, self._is_first) if state else None
+        return self._grammar.tables.of(state, self._is_first) if state else None
 
     def active_part(self) -> ActivePart | None:
         """The part that is active, or else the one that may begin here."""
@@ -270,7 +269,7 @@ class ReplyMatcher(StackMatcher[Checkpoint]):
         return len(self._stack) == 1 and bool(self._vocabulary.openings)
 
     def _capped(self, state: State, thinking_tokens: int) -> State:
-        return state.closing if state.thinking and thinking_tokens >= self._context.cap else state
+        return state.closing if state.thinking and thinking_tokens >= self._grammar.cap else state
 
 
 class ReplyState(GrammarState):

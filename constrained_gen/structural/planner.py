@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 
 from constrained_gen.automata.regular.substrings import Source
@@ -16,7 +17,7 @@ from constrained_gen.masks.bits import put
 from constrained_gen.schema.replies import ReplySpec
 from constrained_gen.structural.arguments import DISTINCT_TOKENS
 from constrained_gen.structural.layout import Mode, ReplyLayout, fixed_texts, mode_after
-from constrained_gen.structural.matcher import ReplyContext, ReplyGrammar, ReplyMatcher, ReplyState
+from constrained_gen.structural.matcher import ReplyGrammar, ReplyMatcher, ReplyState
 from constrained_gen.structural.tables import TokenTables
 from constrained_gen.vocabulary import Stops, Vocabulary, per_vocabulary
 
@@ -56,8 +57,7 @@ class ReplyModes:
         replying = self.planners[Mode.REPLYING]
         if not prefill:
             return self.planners.get(Mode.UNDECIDED, replying)
-        grammar = replying.reply_grammar
-        return ReplyPlanner(self, ReplyGrammar(grammar.start, grammar.context, prefill))
+        return ReplyPlanner(self, replace(replying.reply_grammar, prefill=prefill))
 
     @cached_property
     def for_text(self) -> dict[Mode, ReplyGrammar]:
@@ -65,9 +65,9 @@ class ReplyModes:
         return self._grammars(self._new_layout({}, for_text=True), math.inf)
 
     def _grammars(self, layout: ReplyLayout, cap: float) -> dict[Mode, ReplyGrammar]:
-        context = ReplyContext(self.ids, self.names, cap, TokenTables(layout.automaton, self.ids))
+        shared = self.ids, self.names, cap, TokenTables(layout.automaton, self.ids)
         starts = layout.starts.items()
-        return {mode: ReplyGrammar(layout.automaton.at(stage), context) for mode, stage in starts}
+        return {mode: ReplyGrammar(layout.automaton.at(stage), *shared) for mode, stage in starts}
 
 
 shared_modes = per_vocabulary(32)(ReplyModes)
@@ -121,7 +121,7 @@ class ReplyBudget(Budget):
 
     def __init__(self, grammar: ReplyGrammar, limit: float):
         super().__init__(limit)
-        self._grammar, self._ids = grammar, grammar.context.ids
+        self._grammar, self._ids = grammar, grammar.ids
         self._parts: dict[int, Budget] = {}
         self._endings: dict[int, bytes] = {}  # of arguments in a style, by history
 

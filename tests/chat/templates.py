@@ -23,7 +23,7 @@ def chatml(call="", before="", between="", after="", lead="", head="", prompt=""
         f"{before}{{% for c in m.tool_calls %}}{{% set f = c.function %}}{call}"
         f"{{% if not loop.last %}}{between}{{% endif %}}{{% endfor %}}{after}"
     )
-    # Jinja drops a line break behind a block.
+    # Jinja drops a line break after a block.
     calls = calls.replace("\n", "{{ '\\n' }}")
     return (
         f"{head}{LISTING * bool(call)}{{% for m in messages %}}<s>{{{{ m.role }}}}\n"

@@ -153,6 +153,12 @@ def test_history_and_a_shared_instruction_are_tokenized_once(smol_tokenizer, mon
     assert sizes[1] < 50
 
 
+def test_a_text_that_is_larger_than_the_cache(monkeypatch):
+    monkeypatch.setattr(tokenization, "_CACHED_CHARACTERS", 200)
+    tokenizer, messages = chatty("unigram"), [user("yes no " * 100)]
+    assert token_ids([Chat(messages, {})], tokenizer) == [own_ids(tokenizer, messages)]
+
+
 def test_the_cache_dies_with_the_tokenizer():
     tokenizer = chatty("byte_level")
     token_ids([Chat("<|end|>", {})], tokenizer)

@@ -191,6 +191,11 @@ def test_with_tool_choice_none_no_call_can_be_opened(kind):
     assert len(constraint.tools) == 3
 
 
+def test_an_id_may_follow_the_arguments():
+    tokenizer = templated(chatml("<c>{{ f.name }} {{ f.arguments | tojson }} #{{ c.id }}</c>"))
+    assert cg.tool_call(TOOLS, tokenizer).parse("<c>get {} #call_1</c>") == CALLS[1:]
+
+
 def test_channels():
     tokenizer = templated(CHANNELS)
     constraint = cg.tool_call(TOOLS, tokenizer, thinking=True)

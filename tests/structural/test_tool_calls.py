@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 import constrained_gen as cg
 from constrained_gen.masks.bits import unpack
+from constrained_gen.structural.formats import write_calls
 from tests import toys
 from tests.structural.cases import CHATML, TOOLS, Script, calls_in, decode, tagged, walk
 
@@ -113,7 +114,7 @@ def test_masks_hold_just_the_tokens_that_are_taken(format, family, answer):
     texts = [token for token, data in enumerate(vocabulary.tokens) if data]
     row, chance = np.zeros(vocabulary.words, np.int32), random.Random(0)
     script = Script(tokenizer, f"<think>a</think>\n{WRITTEN[format][1]}").rows[0][:-1]
-    # SentencePiece puts a space behind an added token.
+    # SentencePiece puts a space after an added token.
     for token in (t for t in script if family == "byte_level" or vocabulary.tokens[t] != b" "):
         matcher.fill_bitmask(row)
         allowed = set(unpack(row).tolist())
@@ -136,6 +137,13 @@ def test_calls_as_their_makers_write_them(format, choice):
         assert (result.text, result.finish) == (script, "complete")
         assert result.value == result.calls == constraint.parse(script) == calls
     assert not build(format, tool_choice="required")[1].accepts(WRITTEN[format][1])
+
+
+@formats
+def test_the_calls_that_we_write_into_prompts_are_accepted(format):
+    constraint = build(format, tool_choice="required", parallel=True)[1]
+    for calls in ([OSLO], [OSLO, NOTHING]):
+        assert constraint.parse(write_calls(format, pairs(calls))) == calls
 
 
 @formats
