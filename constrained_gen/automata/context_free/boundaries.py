@@ -8,24 +8,28 @@ from __future__ import annotations
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache, lru_cache
 from itertools import product
 
-from constrained_gen.automata.context_free.first_match import longer_matches
+from constrained_gen.automata.context_free.first_match import FirstMatch, LongestMatch
 from constrained_gen.automata.context_free.rules import START, Production, Rules, Symbol, members
+from constrained_gen.automata.context_free.stacks import grouped
 from constrained_gen.automata.regular.shortest import byte_classes, shortest
-from constrained_gen.automata.regular.terms import NOTHING, Term, alt
+from constrained_gen.automata.regular.terms import NOTHING, Term, alt, breadth_first
 from constrained_gen.errors import ConstraintError
 
 _STATES = 2000
 _CACHED = 20_000
 
-# Of a symbol's texts, by their last terminal, or None if that leaves every way open: their first.
+# For the texts of a symbol: the set of their first terminals, by their last one. The key is None if
+# anything may follow the last.
 Edges = dict[Symbol | None, int]
 
 
 def banned_after(term: Term, banned: Term) -> Term:
-    """For a terminal that ends in the state `term`."""
-    longer = longer_matches(term)
+    """What must not follow a terminal that ends in the state `term`, with `banned` still open."""
+    longer = term.longer if isinstance(term, FirstMatch | LongestMatch) else NOTHING
     return longer if banned is NOTHING else alt(banned, longer)
 
 
@@ -61,33 +65,26 @@ def without_dead_ends(rules: Rules) -> Rules:
     if (found := Boundaries(rules).swallowing()) is None:
         return rules
     terminal, fault = found
-    # That it may also match nothing is no way out, as it would not do so there.
+    # An empty match does not save a production, as the terminal would not stop there.
     owners = (one.symbol for one in rules.productions if terminal in one.body)
     empty = [Production(symbol, ()) for symbol in owners] if rules.term(terminal).nullable else []
     others = [one for one in rules.productions if one not in empty]
-    kept = Boundaries(rules.with_productions(others)).productive()
+    kept = Boundaries(replace(rules, productions=others)).productive()
     if all(one.symbol != START for one in kept):
         raise ConstraintError(fault)
     warnings.warn(f"{fault} Until then, only the other alternatives can end.", stacklevel=2)
-    return rules.with_productions(kept + empty)
+    return replace(rules, productions=kept + empty)
 
 
 class Boundaries:
     def __init__(self, rules: Rules):
         self._rules = rules
-        self._spelt: dict[tuple[Symbol, Term], tuple[bytes, Term] | None] = {}
-        self._adjacent: dict[tuple[Symbol, Symbol], bool] = {}
+        self.spell = lru_cache(_CACHED)(self._spell)
+        self._may_follow = cache(self._find_boundary)
 
-    def spell(self, terminal: Symbol, banned: Term) -> tuple[bytes, Term] | None:
+    def _spell(self, terminal: Symbol, banned: Term) -> tuple[bytes, Term] | None:
         """A short text for the terminal, after something ignored if it needs a separator."""
-        if (key := (terminal, banned)) not in self._spelt:
-            if len(self._spelt) > _CACHED:
-                self._spelt = {}
-            found = self._spelt[key] = self._spell(self._rules.term(terminal), banned)
-            return found
-        return self._spelt.get(key)
-
-    def _spell(self, term: Term, banned: Term) -> tuple[bytes, Term] | None:
+        term = self._rules.term(terminal)
         if found := next(matches(term, banned), None):
             return found
         for ignored in self._rules.ignored:
@@ -104,7 +101,8 @@ class Boundaries:
         nexts: dict[int, int] = defaultdict(int)
         finals: set[int] = set()
         uses: dict[Symbol, dict[int, Symbol]] = defaultdict(dict)  # by node after it: the owner
-        reachable = self._reachable()
+        parts = grouped((symbol, part) for symbol, body in rules.productions for part in body)
+        reachable = set(breadth_first(START, lambda symbol: parts.get(symbol, ())))
         for symbol, body in rules.productions:
             node = ~symbol
             for part, (after, may_end) in zip(body, rules.firsts_by_dot(body)[1:], strict=True):
@@ -133,11 +131,9 @@ class Boundaries:
 
     def productive(self) -> list[Production]:
         """The productions that have a text in which no terminal swallows its neighbour."""
-        rules, uses = self._rules, defaultdict(list)
+        rules = self._rules
+        uses = grouped((part, one) for one in rules.productions for part in set(one.body))
         edges: dict[Symbol, Edges] = defaultdict(dict)
-        for production in rules.productions:
-            for part in set(production.body):
-                uses[part].append(production)
         for terminal in (symbol for symbol in uses if symbol < 0):
             edges[terminal] = {terminal if self._is_greedy(terminal) else None: 1 << ~terminal}
         kept, pending = set[Production](), dict.fromkeys(reversed(rules.productions))
@@ -148,7 +144,7 @@ class Boundaries:
                 kept.add(production)
             if any(firsts & ~known.get(last, 0) for last, firsts in found.items()):
                 _add(known, found)
-                pending |= dict.fromkeys(uses[production.symbol])
+                pending |= dict.fromkeys(uses.get(production.symbol, ()))
         return [production for production in rules.productions if production in kept]
 
     def _joined(self, body: tuple[Symbol, ...], edges: dict[Symbol, Edges]) -> Edges:
@@ -164,31 +160,17 @@ class Boundaries:
             may_be_empty &= is_nullable
         return found
 
-    def _reachable(self) -> set[Symbol]:
-        rules, symbols, seen = self._rules, [START], {START}
-        for symbol in symbols:
-            for item in rules.first_items.get(symbol, ()):
-                while (part := rules.expected[item]) is not None:
-                    symbols += [part] * (part not in seen)
-                    seen.add(part)
-                    item += 1
-        return seen
-
     def _is_greedy(self, terminal: Symbol) -> bool:
         """Whether none of its texts is known to leave every continuation open."""
         found = next(matches(self._rules.term(terminal), NOTHING), None)
         return found is not None and found[1] is not NOTHING
 
     def _goes_on(self, terminal: Symbol, followers: int) -> bool:
-        for follower in members(followers):
-            if (terminal, follower) not in self._adjacent:
-                ends = matches(self._rules.term(terminal), NOTHING)
-                self._adjacent[terminal, follower] = any(
-                    end is None or self.spell(follower, end[1]) for end in ends
-                )
-            if self._adjacent[terminal, follower]:
-                return True
-        return False
+        return any(self._may_follow(terminal, follower) for follower in members(followers))
+
+    def _find_boundary(self, terminal: Symbol, follower: Symbol) -> bool:
+        ends = matches(self._rules.term(terminal), NOTHING)
+        return any(end is None or self.spell(follower, end[1]) for end in ends)
 
     def _fault(self, terminal: Symbol, followers: int) -> str:
         name = self._rules.terminals[~terminal].name

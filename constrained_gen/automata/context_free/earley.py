@@ -11,7 +11,7 @@ from functools import cached_property
 
 from constrained_gen import limits
 from constrained_gen.automata.context_free.boundaries import Boundaries, banned_after, matches
-from constrained_gen.automata.context_free.longest_match import LongestMatch, longest_match
+from constrained_gen.automata.context_free.first_match import LongestMatch, longest_match
 from constrained_gen.automata.context_free.rules import Rules, Symbol
 from constrained_gen.automata.context_free.stacks import Column, Stacks
 from constrained_gen.automata.regular.terms import EMPTY, NOTHING, Repeat, Term

@@ -10,12 +10,11 @@ import contextlib
 import graphlib
 import itertools
 import re
-from collections.abc import Iterator
-from typing import NamedTuple
 
 from constrained_gen import limits
-from constrained_gen.automata.context_free.rules import START, RuleBuilder, Rules, Symbol
+from constrained_gen.automata.context_free.rules import REPEATS, RuleBuilder, Rules, Symbol
 from constrained_gen.automata.regular import charsets, terms
+from constrained_gen.automata.regular.patterns import Choice, Item, Loop, walk
 from constrained_gen.automata.regular.shortest import is_prefix_free
 from constrained_gen.automata.regular.terms import Term
 from constrained_gen.errors import ConstraintError
@@ -32,22 +31,16 @@ _PIECE = re.compile(
 )
 _CHAR = re.compile(r"\\(?:x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|.)|.", re.DOTALL)
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", **{char: char for char in '\\"[]-'}}
-_TIMES = {"?": (0, 1), "*": (0, None), "+": (1, None)}
-# In one terminal: levels, parts in a row, optional parts in a row, and an inner repeat's count.
+# Limits for one terminal: levels, parts in a row, optional parts in a row, an inner repeat's count.
 _DEEPEST, _LONGEST, _OPTIONAL, _COUNTED = 40, 200, 8, 8
 
 
-class _Choice(NamedTuple):
-    ways: list[list[_Node]]
+class _Reference(Term):
+    """A rule's name, as a leaf of the syntax tree."""
 
-
-class _Repeat(NamedTuple):
-    part: _Node
-    low: int
-    high: int | None
-
-
-_Node = str | Term | _Choice | _Repeat  # text is the name of a rule
+    def __init__(self, name: str):
+        super().__init__()
+        self.name = name
 
 
 def is_gbnf(text: str) -> bool:
@@ -69,8 +62,8 @@ class _Parser:
         self._piece = next(self._pieces, None)
         self._used: dict[str, re.Match[str]] = {}
 
-    def rules(self) -> dict[str, _Choice]:
-        rules: dict[str, _Choice] = {}
+    def rules(self) -> dict[str, Choice]:
+        rules: dict[str, Choice] = {}
         while piece := self._piece:
             if not piece["rule"]:
                 is_lark = not rules and re.search(r"(?m)^\W?start\s*:(?!:)", self._text)
@@ -90,21 +83,21 @@ class _Parser:
     def _take(self) -> None:
         self._piece = next(self._pieces, None)
 
-    def _choice(self) -> _Choice:
-        ways: list[list[_Node]] = [[]]
+    def _choice(self) -> Choice:
+        ways: list[list[Item]] = [[]]
         while (piece := self._piece) and not piece["rule"] and piece[0] != ")":
             self._take()
             if piece[0] == "|":
                 ways.append([])
-            elif ways[-1] and (piece[0] in _TIMES or piece["times"]):
-                ways[-1].append(_Repeat(ways[-1].pop(), *self._times(piece)))
+            elif ways[-1] and (piece[0] in REPEATS or piece["times"]):
+                ways[-1].append(Loop((ways[-1].pop(),), *self._times(piece)))
             else:
                 ways[-1].append(self._atom(piece))
-        return _Choice(ways)
+        return Choice(tuple(map(tuple, ways)))
 
     def _times(self, piece: re.Match[str]) -> tuple[int, int | None]:
-        if piece[0] in _TIMES:
-            return _TIMES[piece[0]]
+        if piece[0] in REPEATS:
+            return REPEATS[piece[0]]
         counts = [count.strip() for count in piece["times"].split(",")]
         low, high = int(counts[0]), int(counts[-1]) if counts[-1] else None
         if low > (limits.SHORTEST_OUTPUT if high is None else min(high, limits.SHORTEST_OUTPUT)):
@@ -113,14 +106,13 @@ class _Parser:
             )
         return low, high
 
-    def _atom(self, piece: re.Match[str]) -> _Node:
+    def _atom(self, piece: re.Match[str]) -> Item:
         if name := piece["name"]:
             self._used.setdefault(name, piece)
-            return name
+            return _Reference(name)
         if piece["text"] is not None:
-            return terms.literal(
-                "".join(self._char(piece, c) for c in _CHAR.findall(piece["text"]))
-            )
+            characters = (self._char(piece, one) for one in _CHAR.findall(piece["text"]))
+            return terms.literal("".join(characters))
         if piece["set"] is not None:
             return self._set(piece)
         if piece[0] == ".":
@@ -161,11 +153,10 @@ class _Parser:
 
 
 class _Lowering:
-    def __init__(self, rules: dict[str, _Choice]):
+    def __init__(self, rules: dict[str, Choice]):
         self._rules, self._builder = rules, RuleBuilder("root")
-        self._regular: dict[int, tuple[Term, int] | None] = {}  # by id: a term, and its depth
+        self._regular: dict[int, tuple[Term, int] | None] = {}  # by the id of a node
         self._by_name: dict[str, tuple[Term, int] | None] = {}
-        self._symbols, self._queue = {"root": START}, ["root"]
 
     def run(self) -> Rules:
         order = graphlib.TopologicalSorter({name: _names(one) for name, one in self._rules.items()})
@@ -175,25 +166,22 @@ class _Lowering:
             for name in ready:
                 self._by_name[name] = self._term(self._rules[name])
             order.done(*ready)
-        for name in self._queue:
-            self._builder.rule = name
-            self._builder.define(self._symbols[name], [self._body(self._rules[name], name)])
+        for symbol, name, _ in self._builder.undefined():
+            self._builder.define(symbol, [self._body(self._rules[name])])
         return self._builder.rules()
 
-    def _term(self, node: _Node) -> tuple[Term, int] | None:
-        if isinstance(node, str):
-            return self._by_name.get(node)
+    def _term(self, node: Item) -> tuple[Term, int] | None:
+        """As one terminal, with its depth; None if it is recursive or too large."""
         if isinstance(node, Term):
-            return node, 0
-        if id(node) not in self._regular:
+            return self._by_name.get(node.name) if isinstance(node, _Reference) else (node, 0)
+        if isinstance(node, Choice | Loop) and id(node) not in self._regular:
             self._regular[id(node)] = self._combine(node)
         return self._regular[id(node)]
 
-    def _combine(self, node: _Choice | _Repeat) -> tuple[Term, int] | None:
-        ways = [[node.part]] if isinstance(node, _Repeat) else node.ways
-        parts = [[found for found in map(self._term, way) if found] for way in ways]
+    def _combine(self, node: Choice | Loop) -> tuple[Term, int] | None:
+        parts = [[found for found in map(self._term, way) if found] for way in node.ways]
         depth = 1 + max((depth for way in parts for _, depth in way), default=0)
-        if list(map(len, parts)) != list(map(len, ways)) or depth > _DEEPEST:
+        if list(map(len, parts)) != list(map(len, node.ways)) or depth > _DEEPEST:
             return None
         sequences = [terms.cat(*(term for term, _ in way)) for way in parts]
         for sequence in sequences:  # rules are the cheaper way to read these
@@ -202,34 +190,25 @@ class _Lowering:
             if len(sequence.parts) > _LONGEST or optional > _OPTIONAL:
                 return None
         term = terms.alt(*sequences)
-        if not isinstance(node, _Repeat):
+        if not isinstance(node, Loop):
             return term, depth
         # A term keeps every count that the text may have reached, and the parser only the best.
         if (count := node.high or node.low) > 1 and not is_prefix_free(term):
             return None
         return terms.repeat(term, node.low, node.high), _DEEPEST if count > _COUNTED else depth
 
-    def _body(self, node: _Node, rule: str) -> list[Symbol]:
+    def _body(self, node: Item) -> list[Symbol]:
         builder = self._builder
         if regular := self._term(node):
-            return [] if regular[0] is terms.EMPTY else builder.terminal(rule, regular[0])
-        if isinstance(node, _Repeat):
-            return builder.repeat(self._body(node.part, rule), node.low, node.high)
-        if isinstance(node, _Choice):
-            bodies = ([self._body(part, rule) for part in way] for way in node.ways)
+            return [] if regular[0] is terms.EMPTY else builder.terminal(builder.rule, regular[0])
+        if isinstance(node, Loop):
+            return builder.repeat(self._body(node.body[0]), node.low, node.high)
+        if isinstance(node, Choice):
+            bodies = ([self._body(part) for part in way] for way in node.ways)
             return builder.choice([list(itertools.chain(*way)) for way in bodies])
-        assert isinstance(node, str)
-        if node not in self._symbols:
-            self._symbols[node] = builder.nonterminal(node)
-            self._queue.append(node)
-        return [self._symbols[node]]
+        assert isinstance(node, _Reference)
+        return builder.reference(node.name)
 
 
-def _names(node: _Node) -> Iterator[str]:
-    if isinstance(node, str):
-        yield node
-    elif isinstance(node, _Repeat):
-        yield from _names(node.part)
-    elif isinstance(node, _Choice):
-        for part in itertools.chain(*node.ways):
-            yield from _names(part)
+def _names(rule: Choice) -> list[str]:
+    return [item.name for item in walk([rule]) if isinstance(item, _Reference)]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import re
 import warnings
+from functools import cache
 from typing import Any
 
 from lark import LarkError, Token, Tree
@@ -12,8 +13,8 @@ from lark.lexer import PatternStr
 from lark.load_grammar import PrepareLiterals, TerminalTreeToPattern, load_grammar
 
 from constrained_gen.automata.context_free.boundaries import without_dead_ends
-from constrained_gen.automata.context_free.first_match import RegexReader, hidden_match
-from constrained_gen.automata.context_free.rules import START, RuleBuilder, Rules, Symbol
+from constrained_gen.automata.context_free.first_match import first_match, hidden_match
+from constrained_gen.automata.context_free.rules import REPEATS, RuleBuilder, Rules, Symbol
 from constrained_gen.automata.regular.patterns import PatternError
 from constrained_gen.automata.regular.terms import Term, literal
 from constrained_gen.errors import ConstraintError
@@ -21,10 +22,7 @@ from constrained_gen.errors import ConstraintError
 # The inside of `common.ESCAPED_STRING`, and the same without a lookbehind.
 _ESCAPED = r".*?(?<!\\)(\\\\)*?", r"(?:[^\\\n]|\\.)*?"
 _FILE_IMPORT = re.compile(r"%import\s*\.")
-_TIMES = {"?": (0, 1), "*": (0, None), "+": (1, None)}
 _MOST_TEMPLATES = 1000
-
-Arguments = dict[str, tuple[Symbol, ...]]
 
 
 def read_lark(text: str) -> Rules | None:
@@ -45,19 +43,17 @@ class LarkReader:
         self._ignored = grammar.ignore
         self._rule_trees = {str(name): (names, tree) for name, names, tree, _ in grammar.rule_defs}
         self._terminal_trees = {str(name): tree for name, (tree, _) in grammar.term_defs if tree}
-        self._builder, self._regexes = RuleBuilder("start"), RegexReader()
+        self._builder = RuleBuilder("start")
         self._terms: dict[str, Term] = {}
-        self._named: dict[str, Term] = {}
-        self._symbols: dict[tuple[Any, ...], Symbol] = {("start",): START}
-        self._queue: list[tuple[Any, ...]] = [("start",)]
+        self._terminal = cache(lambda name: self._term(self._terminal_trees[name]))
 
     def read(self) -> Rules:
-        for key in self._queue:
-            self._builder.rule = key[0]
-            names, tree = self._rule_trees[key[0]]
-            arguments = dict(zip(names, key[1:], strict=False))
-            ways = [self._body(way, arguments) for way in tree.children]
-            self._builder.define(self._symbols[key], ways)
+        for symbol, name, given in self._builder.undefined():
+            if len(self._builder.referenced) > len(self._rule_trees) + _MOST_TEMPLATES:
+                raise ConstraintError("The grammar's templates expand without end. Use rules.")
+            parameters, tree = self._rule_trees[name]
+            arguments = dict(zip(parameters, given, strict=False))
+            self._builder.define(symbol, [self._body(way, arguments) for way in tree.children])
         for name in self._ignored:
             self._builder.ignore(name, self._terminal(name))
         return self._finish()
@@ -74,14 +70,14 @@ class LarkReader:
                 )
         return rules
 
-    def _body(self, tree: Any, arguments: Arguments) -> list[Symbol]:
+    def _body(self, tree: Any, arguments: dict[str, tuple[Symbol, ...]]) -> list[Symbol]:
         builder = self._builder
         if not isinstance(tree, Tree):
             if tree.name in arguments:
                 return list(arguments[tree.name])
             if tree.is_term:
                 return builder.terminal(str(tree.name), self._terminal(tree.name))
-            return self._rule(str(tree.name))
+            return builder.reference(str(tree.name))
         children: list[Any] = tree.children
         first, *others = children or [None]
         if tree.data in ("literal", "range"):
@@ -94,7 +90,7 @@ class LarkReader:
             return builder.choice([self._body(way, arguments) for way in tree.children])
         if tree.data == "template_usage":
             given = (tuple(self._body(argument, arguments)) for argument in others)
-            return self._rule(str(first.name), *given)
+            return builder.reference(str(first.name), tuple(given))
         body = self._body(first, arguments)
         if tree.data == "expr":
             low, high = self._times(others)
@@ -104,20 +100,7 @@ class LarkReader:
         return builder.repeat(body, 0, 1) if tree.data == "maybe" else body
 
     def _times(self, marks: list[Any]) -> tuple[int, int | None]:
-        return _TIMES.get(marks[0]) or (int(marks[1]), int(marks[-1]))
-
-    def _rule(self, *key: Any) -> list[Symbol]:
-        if key not in self._symbols:
-            if len(self._symbols) > len(self._rule_trees) + _MOST_TEMPLATES:
-                raise ConstraintError("The grammar's templates expand without end. Use rules.")
-            self._symbols[key] = self._builder.nonterminal(key[0])
-            self._queue.append(key)
-        return [self._symbols[key]]
-
-    def _terminal(self, name: str) -> Term:
-        if name not in self._named:
-            self._named[name] = self._term(self._terminal_trees[name])
-        return self._named[name]
+        return REPEATS.get(marks[0]) or (int(marks[1]), int(marks[-1]))
 
     def _term(self, tree: Any) -> Term:
         pattern = (PrepareLiterals() * TerminalTreeToPattern()).transform(copy.deepcopy(tree))
@@ -125,5 +108,5 @@ class LarkReader:
             return literal(pattern.value)
         regex = pattern.to_regexp().replace(*_ESCAPED)
         if regex not in self._terms:
-            self._terms[regex] = self._regexes.read(regex)
+            self._terms[regex] = first_match(regex)
         return self._terms[regex]

@@ -17,8 +17,8 @@ from lark.load_grammar import load_grammar
 
 from constrained_gen.automata.context_free.boundaries import Boundaries
 from constrained_gen.automata.context_free.earley import Parser, matched
+from constrained_gen.automata.context_free.first_match import longest_match
 from constrained_gen.automata.context_free.lark_reader import LarkReader
-from constrained_gen.automata.context_free.longest_match import longest_match
 from constrained_gen.automata.context_free.rules import Rules
 from constrained_gen.automata.context_free.stacks import Column
 from constrained_gen.automata.regular import terms
@@ -73,8 +73,7 @@ def _search(parser: Parser) -> Iterator[Column]:
         for (_, term), terminal in product(parser.starts(column), column.terminals):
             if parser.size > _SEARCHED:
                 return
-            for byte in shortest(parser.rules.term(terminal)) or b"":
-                term = term.after(byte)
+            term = term.after_text(shortest(parser.rules.term(terminal)) or b"")
             yield (after := column.after(tuple({terminal, *matched(term)})))
             # Columns differ without end in what lies below. Their top frames do not.
             visits[frames := frozenset(after.kernel)] += 1

@@ -5,6 +5,7 @@ from __future__ import annotations
 import heapq
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from constrained_gen.automata.regular.shortest import shortest
@@ -12,7 +13,9 @@ from constrained_gen.automata.regular.terms import Term, alt
 from constrained_gen.errors import ConstraintError
 
 Symbol = int  # a nonterminal from 0 up, or `~index` for a terminal
+Arguments = tuple[tuple[Symbol, ...], ...]
 START = 0
+REPEATS = {"?": (0, 1), "*": (0, None), "+": (1, None)}  # the least and the most times
 _MOST_SYMBOLS = 500_000  # in all rules, once repeats are written out
 _LONG_REPEAT = 10_000
 
@@ -24,7 +27,7 @@ class Terminal(NamedTuple):
 
 class Nonterminal(NamedTuple):
     rule: str  # the name of the rule in which it was written
-    repeat: Symbol | None = None  # for up to n of a counted repeat: that for 1, which is lower
+    repeat: Symbol | None = None  # if it stands for up to n of something: the symbol for up to 1
 
 
 class Production(NamedTuple):
@@ -44,6 +47,21 @@ class RuleBuilder:
         self.joint: Symbol | None = None
         self._size = 0
         self._symbols: dict[Term, Symbol] = {}
+        self._named: dict[tuple[str, Arguments], Symbol] = {(start, ()): START}
+        self.referenced = list(self._named)
+
+    def reference(self, name: str, arguments: Arguments = ()) -> list[Symbol]:
+        """To a rule, or to a template with these arguments."""
+        if (key := (name, arguments)) not in self._named:
+            self._named[key] = self.nonterminal(name)
+            self.referenced.append(key)
+        return [self._named[key]]
+
+    def undefined(self) -> Iterator[tuple[Symbol, str, Arguments]]:
+        """The start rule, and then each that is referenced while the caller defines them."""
+        for name, arguments in self.referenced:
+            self.rule = name
+            yield self._named[name, arguments], name, arguments
 
     def nonterminal(self, rule: str | None = None, repeat: Symbol | None = None) -> Symbol:
         self.nonterminals.append(Nonterminal(rule or self.rule, repeat))
@@ -105,22 +123,21 @@ class RuleBuilder:
             )
 
 
+@dataclass(eq=False, repr=False)
 class Rules:
     """An item is a production with a dot in it. The items of a production are consecutive.
 
     Item 0 expects the start symbol, for the last nonterminal, which has no other use.
     """
 
-    def __init__(
-        self,
-        productions: list[Production],
-        nonterminals: list[Nonterminal],
-        terminals: list[Terminal],
-        ignored: list[Symbol],
-        joint: Symbol | None,
-    ):
-        self.nonterminals, self.terminals, self.ignored = nonterminals, terminals, ignored
-        self.joint = joint  # the terminal that stands for all, if they are read side by side
+    productions: list[Production]  # those that have no text are dropped
+    nonterminals: list[Nonterminal]
+    terminals: list[Terminal]
+    ignored: list[Symbol]
+    joint: Symbol | None  # the terminal that stands for all, if they are read side by side
+
+    def __post_init__(self) -> None:
+        productions, nonterminals = self.productions, self.nonterminals
         self.length: dict[Symbol, int] = {}  # of its shortest text, for those that have any
         self.shortest_body: dict[Symbol, tuple[Symbol, ...]] = {}
         self._measure(productions)
@@ -152,9 +169,6 @@ class Rules:
         self.first = self._first_sets()
         self.follow = self._follow_sets()
 
-    def with_productions(self, productions: list[Production]) -> Rules:
-        return Rules(productions, self.nonterminals, self.terminals, self.ignored, self.joint)
-
     def term(self, terminal: Symbol) -> Term:
         return self.terminals[~terminal].term
 
@@ -185,7 +199,7 @@ class Rules:
         return symbol
 
     def firsts_by_dot(self, body: Sequence[Symbol]) -> list[tuple[int, bool]]:
-        """For each place in `body`: the terminals that may come next, and whether it may end."""
+        """For each position in `body`: the terminals that may come next, and whether it may end."""
         found = [(0, True)]
         for symbol in reversed(body):
             after, may_end = found[-1] if self.is_nullable(symbol) else (0, False)

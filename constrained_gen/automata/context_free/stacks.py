@@ -55,7 +55,7 @@ class Stacks:
         self._columns, self._unions, self.size = {}, {}, 0
         for column in held.values():
             self._columns[frozenset(column.kernel.items()), column.accepting] = column
-        for whole, *parts in unions:  # or the next would be worked out down to the bottom
+        for whole, *parts in unions:  # or the next union would walk the whole stacks again
             if whole in held and all(part in held for part in parts):
                 self._unions[frozenset(held[part] for part in parts)] = held[whole]
 
@@ -91,8 +91,8 @@ class Stacks:
         return {key: self.union(columns) for key, columns in grouped(readings).items()}
 
     def union(self, columns: list[Column]) -> Column:
-        """Of readings of one text."""
-        pending = [columns]  # in place of recursion as deep as the stacks
+        """All their stacks. They must be readings of one text, as a repeat proves ambiguity."""
+        pending = [columns]  # instead of recursion as deep as the stacks
         while (found := self._known(columns)) is None:
             if self._known(parts := pending.pop()):
                 continue
@@ -153,7 +153,7 @@ class Stacks:
     def _move(self, item: int, goal: Symbol) -> tuple[list[Frame], bool]:
         """The frames after what the item expects, and whether the goal may then be complete.
 
-        A terminal in place of the item stands for all those that begin the goal with it.
+        A terminal instead of an item stands for all those that begin the goal with it.
         """
         rules, predicted = self.rules, self.predictions(goal)
         queue, complete = [item] if item >= 0 else predicted[item].copy(), set()
@@ -266,8 +266,10 @@ class Column:
         return stacks.union(parts)
 
     def _without(self, loops: set[Frame]) -> Column:
-        """To lie below a goal with these loops. Two rounds of one loop read no more than one does,
-        so after the second sum of `e: e "+" e`, the stacks are those after the first."""
+        """This column, less the frames that a left-recursive goal above it makes redundant.
+
+        So after the second sum of `e: e "+" e`, the stacks are those after the first.
+        """
         if loops.isdisjoint(self.kernel):
             return self
         self._stacks.found_twice(item for item, goal in self.kernel if (item, goal) in loops)

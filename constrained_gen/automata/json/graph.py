@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from constrained_gen.automata.regular.shortest import shortest
 from constrained_gen.automata.regular.strings import excepted
-from constrained_gen.automata.regular.terms import Term, cat, words
+from constrained_gen.automata.regular.terms import Term, breadth_first, cat
 
 
 class Layout(NamedTuple):
@@ -29,12 +29,21 @@ class Node:
     options: list[Term | ArrayRule | ObjectRule] = field(default_factory=list)
     text: bytes | None = None  # its shortest value; None if it has none
 
+    @property
+    def terms(self) -> list[Term]:
+        return [option for option in self.options if isinstance(option, Term)]
 
-class Move(NamedTuple):
-    key: Term | None
-    node: Node
-    state: Any
-    free_key: bool = False  # whether the model names the key, and so might repeat one
+    @property
+    def rules(self) -> list[Rule]:
+        return [option for option in self.options if not isinstance(option, Term)]
+
+    def children(self) -> Iterator[Node]:
+        return (child for rule in self.rules for child in rule.children())
+
+
+# A member or an item that may come next: its key, its value, and the rule's state after it. The key
+# is bytes if it is declared (far cheaper than a term), a term if the model names it, or None.
+Move = tuple[bytes | Term | None, Node, Any]
 
 
 class Item(NamedTuple):
@@ -78,7 +87,7 @@ class ArrayRule:
                     n + hit if high < math.inf else min(n + hit, low)
                     for n, hit, (low, high) in counted
                 )
-                yield Move(None, node, (after, tuple(kept)))
+                yield None, node, (after, tuple(kept))
 
     def final(self, state: Any) -> bool:
         index, counts = state
@@ -89,9 +98,8 @@ class ArrayRule:
         last = len(self.items) - 1
         if not self.counters:
             texts = [entry[0].node.text if entry else None for entry in self.items]
-            texts = texts[state[0] : min(self.low, last)] + texts[-1:] * (
-                self.low - max(state[0], last)
-            )
+            repeated = texts[-1:] * (self.low - max(state[0], last))
+            texts = texts[state[0] : min(self.low, last)] + repeated
             return None if None in texts else texts  # type: ignore[return-value]
         if len(self.counters) == 1 and state[0] >= last:
             return self._rest_by_count(state[0], state[1][0])
@@ -103,9 +111,9 @@ class ArrayRule:
                 return found
             if state not in seen:
                 seen.add(state)
-                for move in self.moves(state):
-                    text = move.node.text or b""
-                    heapq.heappush(queue, (cost + len(text) + 1, move.state, [*found, text]))
+                for _, node, after in self.moves(state):
+                    text = node.text or b""
+                    heapq.heappush(queue, (cost + len(text) + 1, after, [*found, text]))
         return None
 
     def _rest_by_count(self, index: int, count: int) -> list[bytes] | None:
@@ -140,8 +148,8 @@ class ObjectRule:
     low: int
     high: float
     order: str  # a `key_order`. Unless it is "any", required members keep theirs, before extras.
-    few_keys: bool = False  # whether an extra key can run out of unused endings
-    # Extras of which one must be there. The bit after the members' says that one is.
+    few_keys: bool = False  # whether a key that the model has begun may have only used endings
+    # At least one key must be one of these. A state has a bit for that, after those of the members.
     witnesses: list[tuple[Term, Node]] = field(default_factory=list)
 
     opener, closer = b"{", b"}"
@@ -159,7 +167,7 @@ class ObjectRule:
     @property
     def needs_check(self) -> bool:
         """Whether the grammar admits more than the rule does, repeated extra keys aside."""
-        # Where any key will do, a repeat can go on to be a new one, and the scan is enough.
+        # If nearly any key is allowed, the scanner catches repeats, so only required keys count.
         is_open = any(excepted(cat(*key.parts[1:-1])) for key, _ in self.extras)
         tracked = self._required.bit_count() if is_open else len(self.members)
         wide = not self.ordered and tracked > self.ANY_ORDER_BITS
@@ -170,12 +178,6 @@ class ObjectRule:
         yield from (node for _, node in self.extras + self.witnesses)
 
     def moves(self, state: Any) -> Iterator[Move]:
-        for key, node, after in self.ways(state):
-            declared = isinstance(key, bytes)
-            yield Move(words([key]) if isinstance(key, bytes) else key, node, after, not declared)
-
-    def ways(self, state: Any) -> Iterator[tuple[bytes | Term, Node, Any]]:
-        """The moves, with declared keys as plain bytes, which cost far less than terms."""
         used, count = state
         if count >= self.high:
             return
@@ -245,9 +247,10 @@ class ObjectRule:
 Rule = ArrayRule | ObjectRule
 
 
-def member_text(key: Term | None, node: Node, layout: Layout) -> bytes:
+def member_text(key: bytes | Term | None, node: Node, layout: Layout) -> bytes:
     """The shortest member with such a key, or the shortest item."""
-    return (b"" if key is None else (shortest(key) or b"") + layout.colon) + (node.text or b"")
+    name = shortest(key) or b"" if isinstance(key, Term) else key
+    return (b"" if name is None else name + layout.colon) + (node.text or b"")
 
 
 def _cheapest(extras: list[tuple[Term, Node]], layout: Layout) -> list[bytes]:
@@ -257,11 +260,4 @@ def _cheapest(extras: list[tuple[Term, Node]], layout: Layout) -> list[bytes]:
 
 
 def reachable(root: Node) -> list[Node]:
-    nodes, seen = [root], {root}
-    for node in nodes:
-        for option in node.options:
-            for child in () if isinstance(option, Term) else option.children():
-                if child not in seen:
-                    seen.add(child)
-                    nodes.append(child)
-    return nodes
+    return list(breadth_first(root, Node.children))

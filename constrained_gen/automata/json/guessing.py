@@ -9,13 +9,73 @@ from typing import NamedTuple
 from constrained_gen.automata.json.graph import ArrayRule, Node
 from constrained_gen.automata.json.language import Language
 from constrained_gen.automata.json.machine import COLON, COMMA, LEXEME, MEMBER, VALUE, State
-from constrained_gen.automata.json.styles import Spot
+from constrained_gen.automata.memo import memoized
 from constrained_gen.automata.regular.terms import Term, Words, first_bytes
 
 _LONGEST = 64
 _QUOTE, _COLON, _COMMA, _CLOSER = b'":,}'
 _SCALARS = sum(1 << byte for byte in b"0123456789-tfn")
 _STRING = re.compile(rb'(?:[^"\\]+|\\.)*(?:(")|(\\))?', re.DOTALL)
+
+
+class Style(NamedTuple):
+    """How a text has laid out its whitespace so far."""
+
+    colon: bytes = b" "
+    comma: bytes = b" "
+    padding: bytes = b""  # inside the braces of an object on one line
+    newline: bytes = b""  # empty until a line is broken
+    indent: bytes = b""  # per level
+    inline_arrays: bool = False
+
+
+class Cursor(NamedTuple):
+    """A point outside strings, with what decides the whitespace there."""
+
+    open: bytes = b""  # the brackets
+    last: int = 0  # the last byte that is no whitespace
+    blank: bytes = b""  # the whitespace since
+    style: Style = Style()
+
+    def after(self, byte: int) -> Cursor:
+        if byte in b" \t\r\n":
+            return Cursor(self.open, self.last, self.blank + bytes([byte]), self.style)
+        if byte in b"]}":
+            return Cursor(self.open[:-1], byte, b"", self.style)
+        opened = self.open + bytes([byte]) if byte in b"[{" else self.open
+        return Cursor(
+            opened, byte, b"", _updated_style(self) if self.last in b"{[,:" else self.style
+        )
+
+    def gap(self, byte: int) -> bytes:
+        """What is still to be written of the whitespace before `byte`."""
+        style, in_array, closes = self.style, self.open.endswith(b"["), byte in b"]}"
+        if not self.open or byte in b":,":
+            return b""
+        if self.last == _COLON:
+            gap = style.colon
+        elif b"\n" in self.blank and not style.newline:  # the first line break: two spaces, mostly
+            gap = self.blank if self.blank[-1:] != b"\n" else self.blank + b"  "
+        elif style.newline and not (in_array and style.inline_arrays):
+            gap = style.newline + style.indent * (len(self.open) - closes)
+        else:
+            gap = style.comma if self.last == _COMMA else b"" if in_array else style.padding
+        return gap[len(self.blank) :] if gap.startswith(self.blank) else b""
+
+
+def _updated_style(cursor: Cursor) -> Style:
+    blank, style, in_array = cursor.blank, cursor.style, cursor.open.endswith(b"[")
+    if cursor.last == _COLON:
+        return style._replace(colon=blank, comma=style.comma if blank else b"")
+    if b"\n" in blank:
+        indent = blank.lstrip(b"\r\n")
+        newline = blank[: len(blank) - len(indent)]
+        style = style._replace(newline=newline, indent=indent[: len(indent) // len(cursor.open)])
+        return style._replace(inline_arrays=False) if in_array else style
+    if cursor.last == ord("{"):
+        return style._replace(padding=blank)
+    style = style._replace(inline_arrays=True) if in_array else style
+    return style._replace(comma=blank) if cursor.last == _COMMA else style
 
 
 class Basis(Enum):
@@ -37,10 +97,10 @@ class Guesser:
         self._state: State | None = language.start(relaxed=True).state
         self._is_json = language.whitespace is not None
         self._flexible = language.whitespace == "flexible"
-        self._spot = Spot()
+        self._cursor = Cursor()
         self._quoted = False
         self._escape = b""  # a backslash that ended the last text
-        self._key = b""  # as far as it has come; the state stays before it, which saves many
+        self._key = b""  # an unfinished key. The state stays before it, so that few are made
 
     def __copy__(self) -> Guesser:
         other = object.__new__(Guesser)
@@ -49,12 +109,12 @@ class Guesser:
 
     @property
     def place(self) -> tuple[object, ...]:
-        """Guessers at equal places act alike."""
-        return self._state, self._spot, self._quoted, self._escape, self._key
+        """Guessers for which this is equal act alike."""
+        return self._state, self._cursor, self._quoted, self._escape, self._key
 
     def feed(self, data: bytes) -> None:
         if not self._is_json:
-            self._step(data)
+            self._state = self._state and self._state.after_text(data)
             return
         data, at, self._escape = self._escape + data, 0, b""
         while at < len(data) and self._state:
@@ -64,18 +124,11 @@ class Guesser:
         state = self._state
         if state is None or self._escape:
             return Guess(b"", b"")
-        here = self._spot, self._quoted, self._key
-        if here not in state.notes:
-            state.notes[here] = self._run_ahead()
-            self._state, (self._spot, self._quoted, self._key), self._escape = state, here, b""
-        found: Guess = state.notes[here]
+        here = self._cursor, self._quoted, self._key
+        if (found := _guesses(state).get(here)) is None:
+            found = _guesses(state)[here] = self._run_ahead()
+            self._state, (self._cursor, self._quoted, self._key), self._escape = state, here, b""
         return found
-
-    def _step(self, data: bytes) -> None:
-        state = self._state
-        for byte in data:
-            state = state and state.after(byte)
-        self._state = state
 
     def _feed_string(self, data: bytes, at: int) -> int:
         found = _STRING.match(data, at)
@@ -83,28 +136,25 @@ class Guesser:
         self._quoted, self._escape = not found[1], found[2] or b""
         piece = data[at : found.end() - len(self._escape)]
         if not self._key:
-            self._step(piece)
+            self._state = self._state.after_text(piece)
         elif self._quoted:
             self._key += piece
         else:
-            key, self._key = self._key + piece, b""
-            if declared := self._state.machine.after_key(self._state, key):
-                self._state = declared
-            else:
-                self._step(key)
+            state, key, self._key = self._state, self._key + piece, b""
+            self._state = state.machine.after_key(state, key) or state.after_text(key)
         return found.end()
 
     def _feed_others(self, data: bytes, at: int) -> int:
-        state, spot = self._state, self._spot
+        state, cursor = self._state, self._cursor
         while state and at < len(data) and not self._quoted:
             byte, at = data[at], at + 1
             self._quoted = byte == _QUOTE
-            if self._quoted and spot.last != _COLON and spot.open.endswith(b"{"):
+            if self._quoted and cursor.last != _COLON and cursor.open.endswith(b"{"):
                 self._key = b'"'
             elif byte != 32 or state.terms:
                 state = state.after(byte)
-            spot = spot.after(byte)
-        self._state, self._spot = state, spot
+            cursor = cursor.after(byte)
+        self._state, self._cursor = state, cursor
         return at
 
     def _run_ahead(self) -> Guess:
@@ -128,15 +178,14 @@ class Guesser:
             return Guess(text, b"A", basis)
         heads = _heads(state)
         sample = bytes(byte for byte in b']0tfn1-"' if heads >> byte & 1)[:1]
-        return Guess(
-            text + (self._gap(_QUOTE) if self._spot.last == _COLON else b""), sample, basis
-        )
+        gap = self._gap(_QUOTE) if self._cursor.last == _COLON else b""
+        return Guess(text + gap, sample, basis)
 
     def _ending(self, state: State) -> bytes:
         """What ends the value at hand, if it may end here."""
         if self._quoted:
             return b'"' if state.after(_QUOTE) else b""
-        after = (up for place, up in state.threads if place[0] == LEXEME and place[1].nullable)
+        after = (up for frame, up in state.threads if frame[0] == LEXEME and frame[1].nullable)
         parent = next(after, None)
         return self._punctuation(parent) if parent else b""
 
@@ -145,7 +194,12 @@ class Guesser:
         return b"" if byte is None else self._gap(byte) + bytes([byte])
 
     def _gap(self, byte: int) -> bytes:
-        return self._spot.gap(byte) if self._flexible else b""
+        return self._cursor.gap(byte) if self._flexible else b""
+
+
+@memoized
+def _guesses(state: State) -> dict[tuple[Cursor, bool, bytes], Guess]:
+    return {}
 
 
 def _rest_of_key(state: State, start: bytes) -> bytes:
@@ -154,7 +208,7 @@ def _rest_of_key(state: State, start: bytes) -> bytes:
 
 
 def _next_in_term(state: State) -> bytes:
-    """The rest of the only text that may come, or else a byte that has no rival."""
+    """The rest of the only text that may come, or else the only byte that may."""
     first, mask = state.terms[0], 0
     if any(term.nullable for term in state.terms):
         return b""
@@ -182,19 +236,19 @@ def _next_punctuation(state: State) -> int | None:
 def _heads(state: State) -> int:
     """The bytes that may come next outside a scalar, as bits. Trying them would make states."""
     mask = 0
-    for place, _ in state.threads:
-        kind = place[0]
+    for frame, _ in state.threads:
+        kind = frame[0]
         if kind == VALUE:
-            mask |= _first_bytes(place[1])
+            mask |= _first_bytes(frame[1])
         elif kind == COLON:
             mask |= 1 << _COLON
         elif kind > COLON:
-            rule, reached = place[1:]
+            rule, reached = frame[1:]
             if kind != MEMBER and rule.final(reached):
                 mask |= 1 << rule.closer[0]
             if isinstance(rule, ArrayRule):
-                for move in rule.moves(reached):
-                    mask |= 1 << _COMMA if kind == COMMA else _first_bytes(move.node)
+                for _, node, _ in rule.moves(reached):
+                    mask |= 1 << _COMMA if kind == COMMA else _first_bytes(node)
             elif state.next_keys:
                 mask |= 1 << (_COMMA if kind == COMMA else _QUOTE)
     return mask

@@ -8,15 +8,7 @@ from collections.abc import Callable, Mapping
 from functools import cached_property
 
 from constrained_gen import limits
-from constrained_gen.automata.json.bounds import Bounds
-from constrained_gen.automata.json.graph import (
-    ArrayRule,
-    Layout,
-    Node,
-    ObjectRule,
-    Rule,
-    reachable,
-)
+from constrained_gen.automata.json.graph import ArrayRule, Layout, Node, ObjectRule, Rule, reachable
 from constrained_gen.automata.json.machine import LEXEME, Machine
 from constrained_gen.automata.json.position import Position
 from constrained_gen.automata.json.quotes import (
@@ -26,7 +18,7 @@ from constrained_gen.automata.json.quotes import (
     unsatisfied,
 )
 from constrained_gen.automata.json.scanner import Scan
-from constrained_gen.automata.json.shortest_values import assign_shortest
+from constrained_gen.automata.json.shortest_values import Bounds, assign_shortest
 from constrained_gen.automata.regular import strings
 from constrained_gen.automata.regular.counted import holds_counted, tabulated_text
 from constrained_gen.automata.regular.multiples import Multiple
@@ -47,7 +39,7 @@ class Language:
         quotes: Mapping[Node, QuotedValue] | None = None,
         quote_refusal: Callable[[], UnsupportedSchema] | None = None,
     ):
-        """`whitespace` is None for plain text; then `root` has one term.
+        """`whitespace` is None for text that is not JSON; then `root` has one term.
 
         The nodes in `quotes` take any string, until `with_source` narrows them.
         """
@@ -59,21 +51,21 @@ class Language:
         self._layout = layout_of(whitespace)
         self._machines: dict[tuple[bool, bool], Machine] = {}
 
-        options = [option for node in self.nodes for option in node.options]
-        rules = [option for option in options if not isinstance(option, Term)]
+        rules = [rule for node in self.nodes for rule in node.rules]
         self._unique = any(isinstance(rule, ArrayRule) and rule.unique for rule in rules)
         loose = [rule for rule in rules if rule.needs_check]
-        terms = (option for option in options if isinstance(option, Term))
+        terms = (term for node in self.nodes for term in node.terms)
         inexact = any(isinstance(term, Multiple) or holds_counted(term) for term in terms)
-        # The common `set[str]` is as easy as keys are: a repeat can always go on to be new.
-        self.unique_strings = (
-            self._unique and not inexact and all(map(_is_set_of_strings, loose))
-        ) and all(map(_is_unambiguous, self.nodes))
+        # With two array or two object options in a node, a bracket does not say which it opens.
+        is_unambiguous = all(len(n.rules) == len(set(map(type, n.rules))) for n in self.nodes)
+        # The common `set[str]` needs only the scanner: a repeated string can go on to be a new one.
+        has_only_sets = self._unique and not inexact and all(map(_is_set_of_strings, loose))
+        self.unique_strings = has_only_sets and is_unambiguous
         # Whether a grammar admits more than this language, repeated strings and depth aside.
         self.needs_check = inexact or (bool(loose) and not self.unique_strings)
         self.free_keys = any(isinstance(rule, ObjectRule) and rule.extras for rule in rules)
-        # Whether a grammar has the same term in mind as the machine, at every point.
-        self.is_deterministic = all(map(_is_unambiguous, self.nodes)) and not any(
+        # Whether a backend's grammar and the machine are in the same term at every point.
+        self.is_deterministic = is_unambiguous and not any(
             rule.counters if isinstance(rule, ArrayRule) else rule.witnesses for rule in rules
         )
         self.height = _height(self.nodes)
@@ -117,7 +109,7 @@ class Language:
     def has_plain_quotes(self, source: Source) -> bool:
         """Whether the source changes nothing but what is inside the quotes."""
         return self.is_deterministic and all(
-            value.is_plain and source.term(value.rules[0]) is not NOTHING
+            value.is_independent and source.term(value.rules[0]) is not NOTHING
             for value in self._quotes.values()
         )
 
@@ -137,10 +129,9 @@ class Language:
         if machine is None or len(machine.states) > _STATES:
             machine = self._machines[key] = Machine(self.root, self._layout, *key)
         if self.whitespace is None:
-            (term,) = self.root.options
-            assert isinstance(term, Term)
-            place = LEXEME, tabulated_text(term) if tabulated else term, False
-            return Position(machine.state([(place, machine.end)]), None, math.inf)
+            (term,) = self.root.terms
+            frame = LEXEME, tabulated_text(term) if tabulated else term, False
+            return Position(machine.state([(frame, machine.end)]), None, math.inf)
         return Position(machine.start, Scan(self._unique), self.depth_limit)
 
     def worst_ending(self, depth: int) -> float:
@@ -173,11 +164,6 @@ def _is_set_of_strings(rule: Rule) -> bool:
     return all(isinstance(option, Term) and strings.is_free(option) for option in options)
 
 
-def _is_unambiguous(node: Node) -> bool:
-    kinds = [type(option) for option in node.options if not isinstance(option, Term)]
-    return len(kinds) == len(set(kinds))
-
-
 def depth_of(text: bytes) -> int:
     if text[:1] not in (b"[", b"{"):
         return 0
@@ -192,8 +178,7 @@ def _height(nodes: list[Node]) -> int:
     """The deepest nesting, counted no further than just past the limit."""
     level, height = {nodes[0]}, -1
     while level and height <= limits.OUTPUT_DEPTH:
-        rules = (o for node in level for o in node.options if not isinstance(o, Term))
-        deeper = {child for rule in rules for child in rule.children()}
+        deeper = {child for node in level for child in node.children()}
         if deeper == level:
             return limits.OUTPUT_DEPTH + 1
         level, height = deeper, height + 1

@@ -13,6 +13,7 @@ from typing import Any
 from constrained_gen.automata.json.graph import (
     ArrayRule,
     Layout,
+    Move,
     Node,
     ObjectRule,
     Rule,
@@ -22,7 +23,7 @@ from constrained_gen.automata.regular.counted import tabulated_string
 from constrained_gen.automata.regular.shortest import shortest, without_maximum
 from constrained_gen.automata.regular.terms import EMPTY, NOTHING, Term, words
 
-# What a thread waits for. A place is one of these, then its arguments.
+# What the top of a stack waits for. A frame is a tuple of one of these and its arguments.
 END = 0  # nothing
 VALUE = 1  # node
 LEXEME = 2  # the rest of a scalar or key: term, and FREE_KEY, RELAXED or 0
@@ -34,8 +35,8 @@ COMMA = 6  # a comma or the closer: rule, state
 FREE_KEY = 1  # the model names the key
 RELAXED = 2  # the term has lost its maximum length
 
-Place = tuple[Any, ...]
-Thread = tuple[Place, "State | None"]
+Frame = tuple[Any, ...]
+Thread = tuple[Frame, "State | None"]  # a top frame, and all the stacks that may lie below it
 
 _WHITESPACE = b" \t\r\n"
 
@@ -50,40 +51,38 @@ class Machine:
     def __init__(self, root: Node, layout: Layout, relaxed: bool = False, tabulated: bool = False):
         self.layout, self._relaxed, self._tabulated = layout, relaxed, tabulated
         self.states: dict[tuple[Thread, ...], State] = {}
-        self.notes: dict[Any, Any] = {}  # results of other modules, kept as long as the machine
-        self.items: dict[Rule, Machine | None] = {}  # for one item of each array of unique items
         self.end = self.state([((END,), None)])
         self.start = self.state([((VALUE, root), self.end)])
 
     def state(self, threads: Iterable[Thread]) -> State:
-        """Threads at one place share it, or ambiguous recursion would double them per level."""
-        parents: dict[Place, State | None] = {}
-        for place, parent in threads:
-            other = parents.setdefault(place, parent)
+        """Threads with equal frames are merged, or ambiguous recursion would double them."""
+        parents: dict[Frame, State | None] = {}
+        for frame, parent in threads:
+            other = parents.setdefault(frame, parent)
             if other is not parent and other and parent:
-                parents[place] = self.state(other.threads + parent.threads)
+                parents[frame] = self.state(other.threads + parent.threads)
         key = tuple(parents.items())
         if self._relaxed and len(key) == 1:
-            ((place, parent),) = key
-            if place[0] == LEXEME and not place[2] and parent and not parent.sensitive:
-                term = without_maximum(place[1])
-                key = key if term is place[1] else (((LEXEME, term, RELAXED), parent),)
+            ((frame, parent),) = key
+            if frame[0] == LEXEME and not frame[2] and parent and not parent.sensitive:
+                term = without_maximum(frame[1])
+                key = key if term is frame[1] else (((LEXEME, term, RELAXED), parent),)
         return self.states.get(key) or self.states.setdefault(key, State(self, key))
 
     def step(self, thread: Thread, byte: int, repeated: bool) -> Iterator[Thread]:
-        place, parent = thread
-        kind = place[0]
+        frame, parent = thread
+        kind = frame[0]
         if parent is None:
             return
         if kind == LEXEME:
-            yield from _lexeme(place[1].after(byte), place[2], parent)
-            if place[1].nullable:  # a number ends only with the next byte
+            yield from _lexeme(frame[1].after(byte), frame[2], parent)
+            if frame[1].nullable:  # a number ends only with the next byte
                 for above in parent.threads:
                     yield from self.step(above, byte, repeated)
         elif byte in _WHITESPACE:
             yield thread
         elif kind == VALUE:
-            for option in place[1].options:
+            for option in frame[1].options:
                 if isinstance(option, Term):
                     is_opening = self._tabulated and byte == ord('"')
                     term = tabulated_string(option) if is_opening else option
@@ -92,14 +91,14 @@ class Machine:
                     yield (OPENED, option, option.start), parent
         elif kind == COLON:
             if byte == self.layout.colon[0]:
-                yield self._after(self.layout.colon, ((VALUE, place[1]), parent))
+                yield self._after(self.layout.colon, ((VALUE, frame[1]), parent))
         else:
-            yield from self._in_container(place, parent, byte, repeated)
+            yield from self._in_container(frame, parent, byte, repeated)
 
     def _in_container(
-        self, place: Place, parent: State, byte: int, repeated: bool
+        self, frame: Frame, parent: State, byte: int, repeated: bool
     ) -> Iterator[Thread]:
-        kind, rule, state = place
+        kind, rule, state = frame
         if repeated and isinstance(rule, ArrayRule) and rule.unique:
             return
         if byte == rule.closer[0]:
@@ -109,14 +108,13 @@ class Machine:
             if byte == self.layout.comma[0]:
                 yield self._after(self.layout.comma, ((MEMBER, rule, state), parent))
         elif isinstance(rule, ArrayRule) or byte == ord('"'):
-            for key, node, after, free_key in rule.moves(state):
+            for key, node, after in rule.moves(state):
                 then = self.state([((COMMA, rule, after), parent)])
                 if key is None:
                     yield from self.step(((VALUE, node), then), byte, False)
                 else:
-                    yield from _lexeme(
-                        key.after(byte), free_key, self.state([((COLON, node), then)])
-                    )
+                    term, mark = (words([key]), 0) if isinstance(key, bytes) else (key, FREE_KEY)
+                    yield from _lexeme(term.after(byte), mark, self.state([((COLON, node), then)]))
 
     def after_key(self, state: State, key: bytes) -> State | None:
         """Past a whole declared key, in one step. Readings of it as a free key are left out."""
@@ -133,25 +131,25 @@ class Machine:
             return thread
         return (LEXEME, words([separator[1:]]), False), self.state([thread])
 
-    def closing(self, place: Place) -> bytes | None:
-        """The shortest text that finishes this place, and leads to its parent."""
-        kind = place[0]
+    def closing(self, frame: Frame) -> bytes | None:
+        """The shortest text that finishes this frame, and leads to its parent."""
+        kind = frame[0]
         if kind == END:
             return b""
         if kind == LEXEME:
-            return shortest(place[1])
+            return shortest(frame[1])
         if kind in (VALUE, COLON):
-            text: bytes = place[1].text
+            text: bytes = frame[1].text
             return text if kind == VALUE else self.layout.colon + text
-        rule: Rule = place[1]
-        members = rule.rest(place[2], self.layout)
+        rule: Rule = frame[1]
+        members = rule.rest(frame[2], self.layout)
         if members is None:
             return None
         if kind == MEMBER and not members:
-            moves = [move for move in rule.moves(place[2]) if rule.final(move.state)]
+            moves = [(key, node) for key, node, after in rule.moves(frame[2]) if rule.final(after)]
             if not moves:
                 return None
-            members = [min((member_text(m.key, m.node, self.layout) for m in moves), key=len)]
+            members = [min((member_text(*move, self.layout) for move in moves), key=len)]
         if kind == COMMA:
             return self.layout.comma.join([b"", *members]) + rule.closer
         return self.layout.comma.join(members) + rule.closer
@@ -173,8 +171,8 @@ class State:
         self._next: dict[int, State | None] = {}
         # Whether what may follow depends on earlier keys or items, which a state does not hold.
         self.sensitive: bool = any(
-            _compares(place) or (parent is not None and parent.sensitive)
-            for place, parent in threads
+            _compares(frame) or (parent is not None and parent.sensitive)
+            for frame, parent in threads
         )
 
     def after(self, byte: int, repeated: bool = False) -> State | None:
@@ -187,20 +185,26 @@ class State:
             state = self._next[key] = self.machine.state(found) if found else None
             return state
 
+    def after_text(self, data: bytes) -> State | None:
+        state: State | None = self
+        for byte in data:
+            state = state and state.after(byte)
+        return state
+
     @cached_property
     def completion(self) -> bytes | None:
         """The shortest ending. It may repeat a key or an item if the state is `sensitive`."""
         endings = []
-        for place, parent in self.threads:
-            own = self.machine.closing(place)
+        for frame, parent in self.threads:
+            own = self.machine.closing(frame)
             above = b"" if parent is None else parent.completion
             if own is not None and above is not None:
                 endings.append(own + above)
         return min(endings, key=len, default=None)
 
     def completion_with(self, rests: tuple[bytes | None, ...]) -> bytes | None:
-        """The shortest ending by way of `terms`, if these were their shortest texts."""
-        parents = (parent for place, parent in self.threads if place[0] == LEXEME)
+        """The shortest ending, if `rests` were the shortest matches of `self.terms`."""
+        parents = (parent for frame, parent in self.threads if frame[0] == LEXEME)
         endings = [
             rest + parent.completion
             for rest, parent in zip(rests, parents, strict=True)
@@ -219,33 +223,33 @@ class State:
         return len(self.completion or b"")
 
     @cached_property
-    def next_keys(self) -> list[tuple[ObjectRule, State | None, tuple[Any, Node, Any]]]:
-        """Between an object's members: each way to the next, with its rule and what follows."""
+    def next_keys(self) -> list[tuple[ObjectRule, State | None, Move]]:
+        """Between an object's members: each move to the next, with its rule and what follows."""
         return [
-            (place[1], parent, way)
-            for place, parent in self.threads
-            if place[0] >= OPENED and isinstance(place[1], ObjectRule)
-            for way in place[1].ways(place[2])
+            (frame[1], parent, move)
+            for frame, parent in self.threads
+            if frame[0] >= OPENED and isinstance(frame[1], ObjectRule)
+            for move in frame[1].moves(frame[2])
         ]
 
     @cached_property
     def is_relaxed(self) -> bool:
         """Whether it may allow more than the language does."""
-        return any(place[0] == LEXEME and place[2] == RELAXED for place, _ in self.threads)
+        return any(frame[0] == LEXEME and frame[2] == RELAXED for frame, _ in self.threads)
 
     @cached_property
     def terms(self) -> tuple[Term, ...]:
         """The scalars and keys that are being written."""
-        return tuple(place[1] for place, _ in self.threads if place[0] == LEXEME)
+        return tuple(frame[1] for frame, _ in self.threads if frame[0] == LEXEME)
 
 
-def _compares(place: Place) -> bool:
-    if place[0] == LEXEME:
-        return bool(place[2] == FREE_KEY)
-    if place[0] < OPENED:
+def _compares(frame: Frame) -> bool:
+    if frame[0] == LEXEME:
+        return bool(frame[2] == FREE_KEY)
+    if frame[0] < OPENED:
         return False
-    rule = place[1]
+    rule = frame[1]
     if isinstance(rule, ObjectRule):
-        is_short = (bool(rule.extras) and place[2][1] < rule.low) or rule.lacks_witness(place[2])
-        return is_short or (place[0] != COMMA and rule.takes_extra(place[2]))
+        is_short = (bool(rule.extras) and frame[2][1] < rule.low) or rule.lacks_witness(frame[2])
+        return is_short or (frame[0] != COMMA and rule.takes_extra(frame[2]))
     return bool(rule.unique)

@@ -1,6 +1,6 @@
 """The values of a graph that are quotes, and copies of the graph with a term for each quote.
 
-A schema is compiled once, with any string in the place of a quote. A source only narrows that.
+A schema is compiled once, with any string instead of a quote. A source only narrows that.
 """
 
 from __future__ import annotations
@@ -10,8 +10,9 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from constrained_gen.automata.json.graph import ArrayRule, Item, Member, Node, Rule
+from constrained_gen.automata.regular.strings import QUOTE
 from constrained_gen.automata.regular.substrings import QuoteRule
-from constrained_gen.automata.regular.terms import EMPTY, NOTHING, Term, cat, literal
+from constrained_gen.automata.regular.terms import EMPTY, NOTHING, Term, cat
 from constrained_gen.errors import UnsupportedSchema
 
 _MARK = ord('"')
@@ -23,7 +24,7 @@ class QuotedValue(NamedTuple):
     rules: tuple[QuoteRule, ...]
     others: tuple[Term | Rule, ...]  # the options that stay once there is a source
     pointer: str
-    is_plain: bool  # a source changes only what is inside its one kind of string, and no set has it
+    is_independent: bool  # whether a source changes only its own text, and nothing around it
 
 
 class UnsatisfiedQuote(UnsupportedSchema):
@@ -57,7 +58,7 @@ class Placeholder(Term):
 
 
 def placeholder(rule: QuoteRule) -> Term:
-    return cat(literal('"'), Placeholder(rule))
+    return cat(QUOTE, Placeholder(rule))
 
 
 def substituted(

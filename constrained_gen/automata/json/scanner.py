@@ -17,7 +17,7 @@ class Container(NamedTuple):
     outer: Container | None
     depth: int
     is_object: bool
-    seen: frozenset[Hashable]  # its keys, spelt plainly, or its items' values
+    seen: frozenset[Hashable]  # its keys, in canonical spelling, or its items' values
     start: int  # where the current member begins
     wants_key: bool
 

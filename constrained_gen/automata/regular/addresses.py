@@ -42,12 +42,12 @@ def email() -> Term:
     for width in (2, 3):
         letters, marks = hosts.letters(width)
         names.append(_name((*atext.ranges, *letters), marks, 64 // width))
-    plain = hosts.word_but(_RESERVED, _LETTERS, _LETTERS, 2, 24)
+    top = hosts.word_but(_RESERVED, _LETTERS, _LETTERS, 2, 24)
     encoded = cat(alt(parse(hosts.idna_label(62)), hosts.PUNYCODE), _DOT)
     domain = alt(
-        cat(hosts.any_subdomains(189 - 24, hosts.idna_label, least=1), plain),
-        cat(repeat(encoded, 1, 2), alt(plain, hosts.PUNYCODE)),
-        hosts.international(plain, 3),
+        cat(hosts.any_subdomains(189 - 24, hosts.idna_label, least=1), top),
+        cat(repeat(encoded, 1, 2), alt(top, hosts.PUNYCODE)),
+        hosts.international(top, 3),
     )
     return cat(alt(*names), literal("@"), domain)
 
@@ -92,17 +92,12 @@ def url(
     listed = schemes or _SPECIAL
     named = words(scheme.encode() for scheme in listed if scheme != "file")
     first = charsets.of(string.ascii_lowercase)
-    others = hosts.word_but(
-        _SPECIAL, first, charsets.union([*first, *charsets.of("0123456789+.-")]), 1, 31
-    )
-    others = NOTHING if schemes else others
+    later = charsets.of(string.ascii_lowercase + string.digits + "+.-")
+    others = NOTHING if schemes else hosts.word_but(_SPECIAL, first, later, 1, 31)
     ways = [cat(alt(named, others), network)]
     if not host_required:
-        ways.append(
-            cat(
-                alt(literal("file") if "file" in listed else NOTHING, others), literal(":///"), rest
-            )
-        )
+        file = literal("file") if "file" in listed else NOTHING
+        ways.append(cat(alt(file, others), literal(":///"), rest))
         ways.append(cat(others, parse(":[a-zA-Z0-9+]"), rest))  # as mailto: and urn: are
     return alt(*ways)
 
@@ -121,9 +116,8 @@ def _host() -> Term:
             start = cat(start, chars(charsets.of(cases)))
         return alt(*ways)
 
-    name = cat(
-        repeat(cat(label(charsets.minus(inner, charsets.of("-"))), _DOT), 0, 9), label(_LETTERS)
-    )
+    subdomain = cat(label(charsets.minus(inner, charsets.of("-"))), _DOT)
+    name = cat(repeat(subdomain, 0, 9), label(_LETTERS))
     top = parse("[a-zA-Z]{2,24}")
     return alt(name, hosts.international(top, 4), parse(rf"{IPV4}|\[{IPV6}\]"))
 

@@ -1,27 +1,34 @@
-"""Hard intersections of patterns, as a DFA beside a count of characters.
+"""Hard intersections of patterns, as a minimal DFA beside a count of characters.
 
 A lexer that works on derivatives needs a state for each pair of a pattern's state and a length, and
 must prove of each that it has a match. Here a table by state and remaining length says so.
+
+Regular parts go through Glushkov's automaton and the subset construction, and intersections and
+complements through products. Minimising after each step keeps the products small.
 """
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial, reduce
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from constrained_gen.automata.regular.determinize import Determinizer, Dfa, NoDfa, product
+from constrained_gen.automata.memo import memoized, memoized_by_key
 from constrained_gen.automata.regular.shortest import byte_classes, is_prefix_free
-from constrained_gen.automata.regular.strings import KEY_TEXT
+from constrained_gen.automata.regular.strings import KEY_TEXT, QUOTE
 from constrained_gen.automata.regular.terms import (
     ANY_TEXT,
     NOTHING,
     Alt,
     Both,
+    Byte,
     Cat,
+    Chars,
+    Not,
     Repeat,
     Term,
     Words,
@@ -29,19 +36,29 @@ from constrained_gen.automata.regular.terms import (
     both,
     byte_sets,
     cat,
-    literal,
     repeat,
     shared,
 )
 
+_POSITIONS = 50_000
 _HARD = 12  # matches that may be under way at once; from here llguidance's masks get slow
 _STATES, _FEW_STATES = 30_000, 2000  # where the DFA is needed, and where it only saves time
 _SHORT = 8  # a minimum length with few enough states to do without
-_QUOTE = literal('"')
 _CELLS = 20_000_000  # states times the minimum length
 _TEXT_BYTES = 20_000_000
 _NEVER = 1 << 30
 _ACCEPTS, _WHOLE = 1, 2  # marks of a state; the second is that it is between characters
+
+
+class _NoDfa(Exception):
+    """It would be too large, or the term is of an unknown kind."""
+
+
+class Dfa(NamedTuple):
+    """It starts in state 0."""
+
+    table: NDArray[np.int32]  # by state and class
+    marks: NDArray[Any]  # by state: nonzero if it accepts. States with other marks stay apart
 
 
 def is_hard(terms: Sequence[Term]) -> bool:
@@ -49,20 +66,18 @@ def is_hard(terms: Sequence[Term]) -> bool:
     return sum(_threads(term, False) for term in terms if not term.simple) >= _HARD
 
 
+@memoized_by_key
 def _threads(term: Term, anywhere: bool) -> int:
     """About how many matches can begin at any point of the text."""
-    if (key := f"threads {anywhere}") not in term.notes:
-        if isinstance(term, Cat):
-            count = 0
-            for part in term.parts:
-                count += _threads(part, anywhere)
-                anywhere = _is_wide_loop(part) or (anywhere and part.nullable)
-        elif term.parts:
-            count = 0 if _is_wide_loop(term) else sum(_threads(p, anywhere) for p in term.parts)
-        else:
-            count = anywhere * (len(term.texts) if isinstance(term, Words) else 1)
-        term.notes[key] = count
-    return int(term.notes[key])
+    if isinstance(term, Cat):
+        count = 0
+        for part in term.parts:
+            count += _threads(part, anywhere)
+            anywhere = _is_wide_loop(part) or (anywhere and part.nullable)
+        return count
+    if term.parts:
+        return 0 if _is_wide_loop(term) else sum(_threads(part, anywhere) for part in term.parts)
+    return anywhere * (len(term.texts) if isinstance(term, Words) else 1)
 
 
 def _is_wide_loop(term: Term) -> bool:
@@ -73,26 +88,23 @@ def _is_wide_loop(term: Term) -> bool:
 def determinized_string(terms: Sequence[Term], most: int = _STATES) -> Term | None:
     """For JSON strings, with their quotes."""
     inside = determinized([cat(*term.parts[1:-1]) for term in terms], KEY_TEXT, most)
-    return inside and cat(_QUOTE, inside, _QUOTE)
+    return inside and cat(QUOTE, inside, QUOTE)
 
 
 def is_string(term: Term) -> bool:
-    return isinstance(term, Cat) and term.parts[0] is _QUOTE and term.parts[-1] is _QUOTE
+    return isinstance(term, Cat) and term.parts[0] is QUOTE and term.parts[-1] is QUOTE
 
 
+@memoized
 def tabulated_string(term: Term) -> Term:
     """The same JSON strings, as a small DFA if that makes endings cheaper to find."""
-    if "tabulated" not in term.notes:
-        pays = is_string(term) and _is_slow(cat(*term.parts[1:-1]))
-        term.notes["tabulated"] = determinized_string([term], _FEW_STATES) if pays else None
-    return term.notes["tabulated"] or term
+    pays = is_string(term) and _is_slow(cat(*term.parts[1:-1]))
+    return (determinized_string([term], _FEW_STATES) if pays else None) or term
 
 
+@memoized
 def tabulated_text(term: Term) -> Term:
-    if "tabulated text" not in term.notes:
-        found = determinized([term], ANY_TEXT, _FEW_STATES) if _is_slow(term) else None
-        term.notes["tabulated text"] = found
-    return term.notes["tabulated text"] or term
+    return (determinized([term], ANY_TEXT, _FEW_STATES) if _is_slow(term) else None) or term
 
 
 def _is_slow(term: Term) -> bool:
@@ -111,7 +123,7 @@ def determinized(terms: Sequence[Term], text: Term = ANY_TEXT, most: int = _STAT
         by_length.setdefault(run, []).append(both(*(part for part in parts if part is not run)))
     try:
         found = [(Endings(alt(*rests), run, most), run) for run, rests in by_length.items()]
-    except (NoDfa, RecursionError):
+    except (_NoDfa, RecursionError):
         return None
     return alt(*(endings.term(0, run.low, run.high) for endings, run in found))
 
@@ -123,20 +135,20 @@ class Endings:
     """
 
     def __init__(self, pattern: Term, run: Repeat, most: int):
-        self.is_free = pattern is both()  # of any rule but the length
+        self.is_free = pattern is both()  # whether only the length is limited
         (self.unit,), every_byte = run.parts, (1 << 256) - 1
         classes = byte_classes(byte_sets(pattern) | byte_sets(self.unit) | {every_byte})
-        compiler = Determinizer(classes, most)
-        dfa = product(compiler.dfa(pattern), compiler.dfa(repeat(self.unit)), _marks, most)
+        dfa_of = _determinizer(classes, most)
+        dfa = _product(dfa_of(pattern), dfa_of(repeat(self.unit)), _marks, most)
         if len(dfa.table) * run.low > _CELLS:
-            raise NoDfa
+            raise _NoDfa
         self.heads = frozenset(sum(1 << byte for byte in group) for group in classes)
         self.table = np.zeros((len(dfa.table), 256), np.int32)  # by state and byte
         for column, group in zip(dfa.table.T, classes, strict=True):
             self.table[:, np.frombuffer(group, np.uint8)] = column[:, None]
         self.accepts = dfa.marks & _ACCEPTS > 0
         self.counts = (dfa.marks & _WHOLE > 0).astype(np.int32)  # the characters that end on entry
-        # By level and state: characters beyond the level, the next byte, and a number for the text.
+        # By level and state: characters beyond the level, the next byte, and an id of the ending.
         self.extra, self._byte, self.kind = _solve(dfa, bytes(c[0] for c in classes), run.low)
         self._texts: dict[tuple[int, int], bytes] = {}
         self._size = 0
@@ -177,16 +189,13 @@ def _marks(matches: NDArray[np.bool_], whole: NDArray[np.bool_]) -> NDArray[np.i
 def _solve(
     dfa: Dfa, examples: bytes, levels: int
 ) -> tuple[NDArray[np.int32], NDArray[np.uint8], NDArray[np.int32]]:
-    """Dynamic programming, a level at a time. A cost has characters above and bytes below."""
+    """Dynamic programming, a level at a time. A cost is 256 * characters + bytes."""
     table, states = dfa.table, np.arange(len(dfa.table))
     whole, accepts = dfa.marks & _WHOLE > 0, dfa.marks & _ACCEPTS > 0
     by_class, never = np.frombuffer(examples, np.uint8), _NEVER << 8
     shape = levels + 1, len(table)
-    extra, byte, kind = (
-        np.zeros(shape, np.int32),
-        np.zeros(shape, np.uint8),
-        np.zeros(shape, np.int32),
-    )
+    extra, kind = np.zeros(shape, np.int32), np.zeros(shape, np.int32)
+    byte = np.zeros(shape, np.uint8)
     below = hashes = np.zeros(len(table), np.int64)
     is_stable = False
     for level in range(levels + 1):
@@ -225,7 +234,7 @@ class Counted(Term):
 
     @property
     def spelling(self) -> Term:
-        """At the start: what a backend may allow, if a check does the rest."""
+        """Any text of its length, for a backend to allow while a check enforces the DFA."""
         return repeat(self.endings.unit, self.low, self.high)
 
     def unbounded(self) -> Term:
@@ -243,5 +252,154 @@ class Counted(Term):
 
 
 def holds_counted(term: Term) -> bool:
-    is_plain = term.simple or not isinstance(term, Cat | Alt)
-    return isinstance(term, Counted) if is_plain else any(map(holds_counted, term.parts))
+    is_leaf = term.simple or not isinstance(term, Cat | Alt)
+    return isinstance(term, Counted) if is_leaf else any(map(holds_counted, term.parts))
+
+
+def _product(first: Dfa, second: Dfa, mark: Callable[[Any, Any], Any], most: int) -> Dfa:
+    size, numbers, pairs, rows = len(second.table), {0: 0}, [0], []
+    for pair in pairs:
+        row = (first.table[pair // size] * np.int64(size) + second.table[pair % size]).tolist()
+        for new in set(row).difference(numbers):
+            numbers[new] = len(pairs)
+            pairs.append(new)
+        rows.append([numbers[one] for one in row])
+        if len(pairs) > most:
+            raise _NoDfa
+    left, right = np.divmod(pairs, size)
+    return _minimal(np.array(rows, np.int32), mark(first.marks[left], second.marks[right]))
+
+
+def _minimal(table: NDArray[np.int32], marks: NDArray[Any]) -> Dfa:
+    """Moore's algorithm, with rows compared by a random hash."""
+    weights = np.random.default_rng(0).integers(2**62, size=table.shape[1] + 1)
+    blocks, count = marks.astype(np.int64), 0
+    while True:
+        hashes = blocks[table] @ weights[1:] + blocks * weights[0]
+        _, firsts, blocks = np.unique(hashes, return_index=True, return_inverse=True)
+        if len(firsts) == count:
+            break
+        count = len(firsts)
+    order = firsts.argsort()  # so that state 0 stays first
+    renumbered = order.argsort().astype(np.int32)
+    return Dfa(renumbered[blocks[table[firsts[order]]]], marks[firsts[order]])
+
+
+def _determinizer(classes: tuple[bytes, ...], most: int) -> Callable[[Term], Dfa]:
+    """`classes` must keep apart all bytes that the terms do. Past `most` states it gives up."""
+
+    @cache
+    def dfa_of(term: Term) -> Dfa:
+        if isinstance(term, Not):
+            table, marks = dfa_of(term.parts[0])
+            return Dfa(table, ~marks)
+        if isinstance(term, Both) or (isinstance(term, Alt) and not term.simple):
+            mark = np.logical_and if isinstance(term, Both) else np.logical_or
+            return reduce(partial(_product, mark=mark, most=most), map(dfa_of, term.parts))
+        return _Glushkov(classes, dfa_of).determinized(term, most)
+
+    return dfa_of
+
+
+class _Fragment(NamedTuple):
+    first: int  # sets of positions, as bit masks
+    last: int
+    nullable: bool
+
+
+class _Glushkov:
+    """A position is one byte of the pattern. Position 0 stands for the end."""
+
+    def __init__(self, classes: tuple[bytes, ...], dfa: Callable[[Term], Dfa]):
+        self._examples, self._dfa = [group[0] for group in classes], dfa
+        self._follow = [0]
+        self._positions: dict[int, int] = {}  # by the bytes that they read, as a bit mask
+
+    def determinized(self, term: Term, most: int) -> Dfa:
+        start = self._join(self._fragment(term), _Fragment(1, 0, False)).first
+        reading = [
+            sum(positions for mask, positions in self._positions.items() if mask >> byte & 1)
+            for byte in self._examples
+        ]
+        states, numbers, rows = [start], {start: 0}, []
+        targets: dict[int, int] = {}
+        for state in states:
+            row = []
+            for read in (state & positions for positions in reading):
+                if read not in targets:
+                    after = 0
+                    for position in _bits(read):
+                        after |= self._follow[position]
+                    targets[read] = numbers.setdefault(after, len(states))
+                    states += [after] * (targets[read] == len(states))
+                row.append(targets[read])
+            rows.append(row)
+            if len(states) > most:
+                raise _NoDfa
+        return _minimal(np.array(rows, np.int32), np.array([bool(state & 1) for state in states]))
+
+    def _fragment(self, term: Term) -> _Fragment:
+        if isinstance(term, Byte):
+            return self._position(term.mask)
+        if isinstance(term, Both | Not):
+            return self._embedded(self._dfa(term))
+        if isinstance(term, Repeat):
+            return self._repeat(term)
+        if isinstance(term, Cat):
+            return reduce(self._join, map(self._fragment, term.parts))
+        if isinstance(term, Words):
+            texts = ([self._position(1 << byte) for byte in text] for text in term.texts)
+            ways = [reduce(self._join, text, _Fragment(0, 0, True)) for text in texts]
+        elif isinstance(term, Alt | Chars) or term is NOTHING:
+            ways = [self._fragment(part) for part in term.inner]
+        else:  # another module's own automaton, which shows no parts
+            raise _NoDfa
+        firsts, lasts = sum(way.first for way in ways), sum(way.last for way in ways)
+        return _Fragment(firsts, lasts, any(way.nullable for way in ways))
+
+    def _repeat(self, term: Repeat) -> _Fragment:
+        tail = _Fragment(0, 0, True)
+        if term.high is None:
+            loop = self._fragment(term.parts[0])
+            tail = self._join(loop, loop)._replace(nullable=True)
+        for _ in range(0 if term.high is None else term.high - term.low):
+            tail = self._join(self._fragment(term.parts[0]), tail)._replace(nullable=True)
+        for _ in range(term.low):
+            tail = self._join(self._fragment(term.parts[0]), tail)
+        return tail
+
+    def _embedded(self, dfa: Dfa) -> _Fragment:
+        """A position for each pair of states that a byte joins."""
+        leaving, targets = [], {}
+        for row in dfa.table.tolist():
+            masks: dict[int, int] = {}
+            for byte, target in zip(self._examples, row, strict=True):
+                masks[target] = masks.get(target, 0) | 1 << byte
+            edges = {self._position(mask).first: target for target, mask in masks.items()}
+            leaving.append(sum(edges))
+            targets.update(edges)
+        for position, target in targets.items():
+            self._follow[position.bit_length() - 1] = leaving[target]
+        last = sum(position for position, target in targets.items() if dfa.marks[target])
+        return _Fragment(leaving[0], last, bool(dfa.marks[0]))
+
+    def _position(self, mask: int) -> _Fragment:
+        if len(self._follow) > _POSITIONS:
+            raise _NoDfa
+        bit = 1 << len(self._follow)
+        self._follow.append(0)
+        self._positions[mask] = self._positions.get(mask, 0) | bit
+        return _Fragment(bit, bit, False)
+
+    def _join(self, left: _Fragment, right: _Fragment) -> _Fragment:
+        for position in _bits(left.last):
+            self._follow[position] |= right.first
+        first = left.first | right.first * left.nullable
+        last = right.last | left.last * right.nullable
+        return _Fragment(first, last, left.nullable and right.nullable)
+
+
+def _bits(mask: int) -> Iterator[int]:
+    while mask:
+        yield (index := mask.bit_length() - 1)
+        mask ^= 1 << index

@@ -26,6 +26,7 @@ from constrained_gen.automata.regular.charsets import EVERY, Ranges
 class Dialect(Enum):
     ECMASCRIPT = "ecmascript"
     PYTHON = "python"
+    LARK = "lark"  # as Python's, but `\d` always has the digits of all scripts
     RUST = "rust"
     SHARED = "shared"  # narrow and wide wherever they disagree, as old pickles and jobs expect
 
@@ -43,7 +44,7 @@ _NEVER_WORD: Ranges = (
 # Python folds these onto ASCII letters, and ECMAScript does not. Rust folds the last two.
 _TURKISH_I = charsets.of("\u0130\u0131")
 _ODD_CASES = (*_TURKISH_I, *charsets.of("\u017f\u212a"))
-_UNICODE = (Dialect.PYTHON, Dialect.RUST)
+_UNICODE = (Dialect.PYTHON, Dialect.LARK, Dialect.RUST)
 
 
 def category(
@@ -53,7 +54,11 @@ def category(
     if letter.isupper():
         return charsets.minus(EVERY, category(letter.lower(), not wide, ascii_only, dialect))
     # Most who write `\d` pass the digits on to something that reads only ASCII's.
-    if dialect in _UNICODE and not ascii_only and (wide or letter != "d"):
+    if (
+        dialect in _UNICODE
+        and not ascii_only
+        and (wide or letter != "d" or dialect is Dialect.LARK)
+    ):
         return _in_rust("\\" + letter) if dialect is Dialect.RUST else _in_python("\\" + letter)
     if ascii_only or (letter != "s" and (not wide or dialect is Dialect.ECMASCRIPT)):
         return {"d": _DIGIT, "w": _WORD, "s": _SPACE}[letter]
@@ -65,14 +70,12 @@ def category(
     return charsets.union([*_SPACE, *_SHARED_SPACE, *disputed])
 
 
-def dot(wide: bool, dialect: Dialect = Dialect.SHARED) -> Ranges:
+def dot(wide: bool, dialect: Dialect) -> Ranges:
     breaks = "\n" if wide or dialect in _UNICODE else "\n\r\u2028\u2029"
     return charsets.minus(EVERY, charsets.of(breaks))
 
 
-def fold_case(
-    ranges: Ranges, wide: bool, ascii_only: bool, dialect: Dialect = Dialect.SHARED
-) -> Ranges:
+def fold_case(ranges: Ranges, wide: bool, ascii_only: bool, dialect: Dialect) -> Ranges:
     flags = re.IGNORECASE | (re.ASCII if ascii_only else 0)
     unfolded = _TURKISH_I if dialect is Dialect.RUST else ()
     if not (folded := charsets.minus(ranges, unfolded)):

@@ -22,7 +22,7 @@ _ECMASCRIPT_TOKEN = re.compile(rf"\[(?:\\.|[^\]\\])*\]|{_OUTSIDE}", re.S)
 _PYTHON_TOKEN = re.compile(rf"\[\^?\]?(?:\\.|[^\]\\])*\]|{_OUTSIDE}", re.S)
 _CLASS_ESCAPE = re.compile(r"\\([dDsSwW]|[pP]\{.*)", re.S)
 _ECMASCRIPT_GROUP = re.compile(r"\(\?([=!<]|[ims]*(-[ims]+)?:)")
-_FOREIGN = re.compile(r"\\[AZza]|\\[pP][A-Z]|\\[xN]\{.*|\\U.+|\{,[0-9]*\}", re.S)
+_PYTHON_OR_RUST = re.compile(r"\\[AZza]|\\[pP][A-Z]|\\[xN]\{.*|\\U.+|\{,[0-9]*\}", re.S)
 # Each ends in a class, so that a hyphen after it stands for itself.
 _LETTERS, _NO_LETTERS = r"\u00aa-\uffff\w", r"\x00-\x2f\x3a-\x40\x5b-\x5e\x60\x7b-\xa9\s"
 
@@ -43,7 +43,7 @@ def is_python(pattern: str) -> bool:
 def to_python(pattern: str) -> str:
     r"""The same regex for Python's parser, but for `\p{...}`, `\u{...}` and `\cX`, which stay.
 
-    Raises `PatternError` for an escape such as `\A`, which nobody means as plain text.
+    Raises `PatternError` for an escape such as `\A`, which nobody means as literal text.
     """
     tokens = _ECMASCRIPT_TOKEN.findall(pattern)
     if _is_python_only(tokens):
@@ -60,7 +60,7 @@ def to_python(pattern: str) -> str:
             out.append("(")
         elif (token == r"\k" and named) or 0 < _number(token) <= groups:
             raise PatternError("a backreference cannot be enforced; rewrite the pattern without it")
-        elif _number(token):  # with no such group, an octal escape or plain digits
+        elif _number(token):  # with no such group, an octal escape or literal digits
             out += map(_atom, _IN_CLASS.findall(token))
         elif token.startswith(r"\c") and len(token) == 2:
             out.append(r"\\c")
@@ -124,7 +124,7 @@ def _class(token: str) -> str:
     while index < len(members):
         is_range = members[index + 1 : index + 2] == ["-"] and index + 2 < len(members)
         ends = members[index : index + 3 : 2] if is_range else [members[index]]
-        # Beside `\w` or its kin, a hyphen stands for itself.
+        # Beside `\w` or a like class, a hyphen stands for itself.
         hyphen = r"\-" if any(map(_CLASS_ESCAPE.match, ends)) else "-"
         out.append(hyphen.join("\\" + end if end in "-\\" else _atom(end) for end in ends))
         index += 3 if is_range else 1
@@ -132,7 +132,7 @@ def _class(token: str) -> str:
 
 
 def _atom(token: str) -> str:
-    if _FOREIGN.fullmatch(token):
+    if _PYTHON_OR_RUST.fullmatch(token):
         remedy = _portable(token)
         raise PatternError(
             f"ECMAScript reads {token} as plain text, unlike Python or Rust; "
@@ -148,14 +148,14 @@ def _atom(token: str) -> str:
     if token[1] == "c" and len(token) == 3:
         return f"\\x{ord(token[2]) % 32:02x}"
     # An escaped letter or digit with no meaning of its own stands for itself.
-    plain = len(token) == 2 and token[1].isalnum() and token[1] not in "bdDfnrsStvwW"
-    return f"\\U{ord(token[1]):08x}" if plain else token
+    is_literal = len(token) == 2 and token[1].isalnum() and token[1] not in "bdDfnrsStvwW"
+    return f"\\U{ord(token[1]):08x}" if is_literal else token
 
 
 def _portable(token: str) -> str:
     if re.fullmatch(_PAIR, token):  # to Python they are no pair
         return f"\\u{{{token[2:6]}}}\\u{{{token[8:]}}}"
-    if not _FOREIGN.fullmatch(token):
+    if not _PYTHON_OR_RUST.fullmatch(token):
         return token
     if token[0] == "{":
         return "{0" + token[1:]

@@ -55,19 +55,17 @@ def _email(extra: str, host: Term) -> Term:
 
 def _idn_email() -> Term:
     host = hosts.hostname(hosts.label)
-    return _email(
-        "\u00c0-\u1fff\u3041-\ud7a3",
-        alt(host, hosts.international(parse("[a-zA-Z]{2,24}"), 4)),
-    )
+    international = hosts.international(parse("[a-zA-Z]{2,24}"), 4)
+    return _email("\u00c0-\u1fff\u3041-\ud7a3", alt(host, international))
 
 
-PLAIN = "a-zA-Z0-9._~!$&'()*+,;="
+_IN_URI = "a-zA-Z0-9._~!$&'()*+,;="
 PERCENT = f"%{_HEX}{{2}}"
 
 
 def _uri(extra: str, relative: bool) -> str:
     def run(more: str) -> str:
-        return f"([{PLAIN}{extra}{more}-]|{PERCENT})"
+        return f"([{_IN_URI}{extra}{more}-]|{PERCENT})"
 
     path = f"(/{run(':@/')}*)?"
     network = f"//({run(':')}*@)?({run('')}*|\\[{IPV6}\\])(:[0-9]*)?{path}"

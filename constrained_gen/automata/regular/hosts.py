@@ -50,7 +50,7 @@ def label(most: int) -> str:
 
 
 def idna_label(most: int) -> str:
-    """IDNA reserves the labels that have hyphens in third and fourth place."""
+    """IDNA reserves the labels that have hyphens as their third and fourth characters."""
     if most < 5:
         return label(most)
     longer = f"{_LDH}({_ALNUM}{_LDH}|-{_ALNUM}){_LDH}{{0,{most - 5}}}"
@@ -135,18 +135,18 @@ def word_but(taken: Collection[str], first: Ranges, rest: Ranges, low: int, high
 
 def _labels(capitals: bool, has_ascii: bool = True) -> list[Term]:
     """From left to right. Without `has_ascii`, they do not start with a letter of ASCII."""
-    plain = _ASCII if capitals else charsets.of(string.ascii_lowercase)
-    first, latin = plain if has_ascii else (), _letters(_LATIN, capitals)
+    basic = _ASCII if capitals else charsets.of(string.ascii_lowercase)
+    first, latin = basic if has_ascii else (), _letters(_LATIN, capitals)
     found = [
-        _label((*first, *latin), plain, 20),
+        _label((*first, *latin), basic, 20),
         _label(_letters(_ALPHABETS, capitals), (), 20),
         _label(_letters(_SOUTHERN_BLOCKS), (), 15),
         _syllables(),
-        _label((*first, *_EAST_ASIAN), plain, 12),
+        _label((*first, *_EAST_ASIAN), basic, 12),
     ]
     # A long word with one accent
-    alnum = chars(charsets.union([*_DIGITS, *plain]))
-    before = optional(cat(_label(plain, (), 30), optional(_HYPHEN)))
+    alnum = chars(charsets.union([*_DIGITS, *basic]))
+    before = optional(cat(_label(basic, (), 30), optional(_HYPHEN)))
     after = cat(repeat(alnum, 0, 10), optional(cat(_HYPHEN, repeat(alnum, 1, 10))))
     return [*found, cat(before, chars(latin), after)] if has_ascii else found
 

@@ -61,10 +61,10 @@ class Divisors:
 
     @cached_property
     def modulus(self) -> int | None:
-        """Where the number is whole, and has only to be a multiple of whole numbers."""
+        """The one divisor that stands for all, if they and the number are whole."""
         whole = [step for step in self.steps if isinstance(step, int)]
-        is_plain = 1 in whole and len(whole) == len(self.steps) and not self.misses
-        return math.lcm(*whole) if is_plain else None
+        is_whole = 1 in whole and len(whole) == len(self.steps) and not self.misses
+        return math.lcm(*whole) if is_whole else None
 
     @cached_property
     def bounds(self) -> dict[str, tuple[int, int, float]]:
@@ -86,7 +86,7 @@ class Divisors:
 
     @cached_property
     def places(self) -> int:
-        """Decimal places enough to write the unit; without one, to step between the misses."""
+        """Enough decimal places to write the unit, or else to find a number between the misses."""
         unit = self.unit or Fraction(1, 10**6)
         return next(count for count in itertools.count(1) if 10**count % unit.denominator == 0)
 
@@ -123,9 +123,8 @@ class Multiple(Term):
 
         It never opens an exponent, or a model that wrote 9.995 for a price would be led to 9.995e1.
         """
-        spelling, start, holds = self.spelling, self.text + more.decode(), self.divisors.holds_for
-        for byte in more:
-            spelling = spelling.after(byte)
+        spelling = self.spelling.after_text(more)
+        start, holds = self.text + more.decode(), self.divisors.holds_for
         if spelling is NOTHING:
             return None
         if spelling.nullable and holds(start):
@@ -137,8 +136,8 @@ class Multiple(Term):
             if spelling.matches(ending := b"%0*d" % (digits, rest)):
                 return ending
         exponents = (start + exponent for exponent in _EXPONENTS)
-        plain = itertools.islice(self._candidates(start), 5 * _TRIES)
-        for text in exponents if "e" in start.lower() else plain:
+        decimals = itertools.islice(self._candidates(start), 5 * _TRIES)
+        for text in exponents if "e" in start.lower() else decimals:
             ending = text[len(start) :].encode()
             if text.startswith(start) and spelling.matches(ending) and holds(text):
                 return ending

@@ -68,8 +68,8 @@ def decimals(span: Range) -> Term:
 
 def any_number() -> Term:
     """As `integers` and `decimals` with no bounds, but in one piece, which compiles faster."""
-    plain = rf"(0|[1-9][0-9]{{0,{DIGITS - 1}}})(\.[0-9]{{1,{DIGITS}}})?({_EXPONENT})?"
-    return parse(f"-?({plain}|{_EXTREME})")
+    usual = rf"(0|[1-9][0-9]{{0,{DIGITS - 1}}})(\.[0-9]{{1,{DIGITS}}})?({_EXPONENT})?"
+    return parse(f"-?({usual}|{_EXTREME})")
 
 
 def _naturals(span: Range) -> Term:
@@ -92,11 +92,11 @@ def _unsigned(span: Range) -> Term:
         return NOTHING
     # `repr` gives the short decimal that parses back to the same float.
     low, high = Fraction(repr(first)), Fraction(repr(last))
-    plain = _pointed(low, min(high, _LARGEST + 1 - _LAST_PLACE))
+    positional = _pointed(low, min(high, _LARGEST + 1 - _LAST_PLACE))
     if unbounded and low == 0:
-        mantissa = alt(plain, _whole(0, _LARGEST))
-        return alt(plain, cat(mantissa, parse(_EXPONENT)), parse(_EXTREME))
-    return alt(plain, _scientific(max(low, Fraction(1, 10**307)), high))
+        mantissa = alt(positional, _whole(0, _LARGEST))
+        return alt(positional, cat(mantissa, parse(_EXPONENT)), parse(_EXTREME))
+    return alt(positional, _scientific(max(low, Fraction(1, 10**307)), high))
 
 
 def _scientific(low: Fraction, high: Fraction) -> Term:
@@ -138,34 +138,33 @@ def _pointed(low: Fraction, high: Fraction) -> Term:
     floor = f"{below:0{_PLACES}}".rstrip("0")
     ceiling = None if above == scale - 1 else f"{above:0{_PLACES}}".rstrip("0")
 
-    def with_places(low: int, high: int, floor: str, ceiling: str | None) -> Term:
-        return cat(_whole(low, high), literal("."), _places(floor, ceiling, first=True))
+    def with_fraction(low: int, high: int, floor: str, ceiling: str | None) -> Term:
+        return cat(_whole(low, high), literal("."), _fraction(floor, ceiling, first=True))
 
     if first == last:
-        return with_places(first, first, floor, ceiling)
+        return with_fraction(first, first, floor, ceiling)
     return alt(
-        with_places(first, first, floor, None) if floor else NOTHING,
-        with_places(first + bool(floor), last - (ceiling is not None), "", None),
-        NOTHING if ceiling is None else with_places(last, last, "", ceiling),
+        with_fraction(first, first, floor, None) if floor else NOTHING,
+        with_fraction(first + bool(floor), last - (ceiling is not None), "", None),
+        NOTHING if ceiling is None else with_fraction(last, last, "", ceiling),
     )
 
 
-def _places(floor: str, ceiling: str | None, first: bool = False) -> Term:
-    """Digits d with 0.floor <= 0.d <= 0.ceiling. Only after the first may they stop."""
+def _fraction(floor: str, ceiling: str | None, first: bool = False) -> Term:
+    """Digits d with 0.floor <= 0.d <= 0.ceiling. With `first`, there is at least one."""
     if not floor and not ceiling:
         return repeat(_digits(0, 9 if ceiling is None else 0), int(first), DIGITS - _PLACES)
     low = int(floor[:1] or 0)
     high = 10 if ceiling is None else int(ceiling[:1] or 0)
     rest = None if ceiling is None else ceiling[1:]
+    stop = NOTHING if floor or first else EMPTY
     if low == high:
-        return alt(
-            cat(_digits(low, low), _places(floor[1:], rest)), NOTHING if floor or first else EMPTY
-        )
+        return alt(cat(_digits(low, low), _fraction(floor[1:], rest)), stop)
     return alt(
-        cat(_digits(low, low), _places(floor[1:], None)),
-        cat(_digits(low + 1, high - 1), _places("", None)),
-        NOTHING if rest is None else cat(_digits(high, high), _places("", rest)),
-        NOTHING if floor or first else EMPTY,
+        cat(_digits(low, low), _fraction(floor[1:], None)),
+        cat(_digits(low + 1, high - 1), _fraction("", None)),
+        NOTHING if rest is None else cat(_digits(high, high), _fraction("", rest)),
+        stop,
     )
 
 

@@ -1,4 +1,4 @@
-"""From a regular expression's text to a term."""
+"""From a regular expression's text to a syntax tree, and from that to a term."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ import itertools
 import re
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -32,10 +32,10 @@ from constrained_gen.automata.regular.terms import (
     both,
     cat,
     chars,
-    literal,
     negate,
     rebuild,
     repeat,
+    words,
 )
 
 # Python's own parser, so that a pattern means here what it means to `re`.
@@ -44,6 +44,7 @@ _parser = import_module("re._parser" if sys.version_info >= (3, 11) else "sre_pa
 _PIECE = re.compile(
     r"\\[pP](?:\{[^}]*\}|[A-Z])|\\u\{[0-9a-fA-F]+\}|\\c[A-Za-z]|\\.|\[\^\]|\(\?<(?=\w)|.", re.S
 )
+_DEEPEST = 320  # groups, alternations and repeats in each other; code that reads a term recurses
 _MALFORMED = (PatternError, re.error, regex.error, OverflowError)
 _REFUSED = {
     "GROUPREF": "a backreference",
@@ -53,20 +54,40 @@ _REFUSED = {
 }
 
 
+class Choice(NamedTuple):
+    ways: tuple[tuple[Item, ...], ...]
+
+
+class Loop(NamedTuple):
+    body: tuple[Item, ...]
+    low: int
+    high: int | None
+    greedy: bool = True
+
+    @property
+    def ways(self) -> tuple[tuple[Item, ...], ...]:
+        return (self.body,)
+
+
+class _Anchor(NamedTuple):
+    name: str  # in Python's parser
+    multiline: bool
+    wide: bool
+
+
+class _Lookahead(NamedTuple):
+    body: tuple[Item, ...]
+    negated: bool
+
+
+Item = Term | Choice | Loop | _Anchor | _Lookahead  # of a regex, or of a rule in GBNF
+
+
 class _Rest(NamedTuple):
-    """What must follow a point in the pattern. It depends on the past only through `^`."""
+    """What must follow a point in the pattern: if no text came before it, and if some did."""
 
     at_start: Term
     later: Term
-
-
-class _Reading(NamedTuple):
-    wide: bool
-    dialect: Dialect
-
-    @property
-    def opposite(self) -> _Reading:
-        return self._replace(wide=not self.wide)
 
 
 class SchemaPattern(str):
@@ -92,7 +113,7 @@ class SchemaPattern(str):
 
     @cached_property
     def dispute(self) -> str | None:
-        """What ECMAScript would read otherwise, if this is read as Python's."""
+        """Why ECMAScript would not read it as Python does; None if it would."""
         try:
             ecmascript.to_python(self)
         except PatternError as error:
@@ -118,7 +139,7 @@ def parse(
             warnings.simplefilter("ignore")  # about syntax that Python may give a meaning one day
             tree = (_schema_tree if search else _python_tree)(pattern, dialect)
         end = ANY_TEXT if search else EMPTY
-        start = _sequence(tree, _Rest(end, end), tree.state.flags, _Reading(wide, dialect))
+        start = _sequence(_items(tree, tree.state.flags, wide, dialect), _Rest(end, end))
     except (re.error, regex.error, OverflowError) as error:
         raise PatternError(f"it is malformed: {getattr(error, 'msg', error)}") from None
     except RecursionError:
@@ -134,6 +155,20 @@ def parse(
     if term.least > limits.SHORTEST_OUTPUT:
         raise PatternError(f"its shortest match is over {limits.SHORTEST_OUTPUT:,} bytes long")
     return term
+
+
+def lark_items(pattern: str) -> tuple[Item, ...]:
+    """Raises `PatternError` for what is not regular, or means something else to Rust."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")  # Python warns of Rust's nested classes
+            tree = _parser.parse(pattern)
+    except (re.error, FutureWarning, DeprecationWarning, OverflowError) as error:
+        raise PatternError(str(error)) from None
+    items = _items(tree, tree.state.flags, True, Dialect.LARK)
+    if _has_assertion(items):
+        raise PatternError("it has an anchor or a lookahead")
+    return items
 
 
 def _python_tree(pattern: str, dialect: Dialect) -> Any:
@@ -197,26 +232,96 @@ def _has_spare_bracket(pattern: str) -> bool:
     return any(text.count("]") > text.count("[") for text in (pattern, re.sub(r"\\.", "", pattern)))
 
 
-def _sequence(items: Sequence[Any], rest: _Rest, flags: int, reading: _Reading) -> _Rest:
-    run: list[Term] = []  # plain items, last first
-
-    def flush(rest: _Rest) -> _Rest:
-        term = _joined(run[::-1])
-        run.clear()
-        if term is EMPTY:
-            return rest
-        later = cat(term, rest.later)
-        return _Rest(alt(later, rest.at_start) if _differs(term, rest) else later, later)
-
-    for op, value in reversed(items):
-        if _asserts(op.name, value):
-            rest = _assertion(op.name, value, flush(rest), flags, reading)
+def _items(
+    tree: Iterable[Any], flags: int, wide: bool, dialect: Dialect, depth: int = 0
+) -> tuple[Item, ...]:
+    """Python's parse tree, with its flags applied and its groups dissolved."""
+    if depth > _DEEPEST:
+        raise RecursionError
+    inner = partial(_items, dialect=dialect, depth=depth + 1)
+    items: list[Item] = []
+    for code, value in tree:
+        if (op := code.name) == "SUBPATTERN":
+            items += inner(value[3], (flags | value[1]) & ~value[2], wide)
+        elif op == "BRANCH":
+            items.append(Choice(tuple(inner(way, flags, wide) for way in value[1])))
+        elif op in ("MAX_REPEAT", "MIN_REPEAT"):
+            low, high, body = value[0], value[1], inner(value[2], flags, wide)
+            high = None if high == _parser.MAXREPEAT else high
+            items.append(Loop(body, low, high, greedy=op == "MAX_REPEAT"))
+        elif op == "AT":
+            items.append(_Anchor(value.name, bool(flags & re.MULTILINE), wide))
+        elif op in ("ASSERT", "ASSERT_NOT"):
+            if value[0] < 0:
+                raise _refusal("a lookbehind")
+            negated = op == "ASSERT_NOT"
+            items.append(_Lookahead(inner(value[1], flags, wide != negated), negated))
         else:
-            run.append(_plain(op.name, value, flags, reading))
-    return flush(rest)
+            items.append(_character(op, value, flags, wide, dialect))
+    return tuple(items)
 
 
-def _joined(parts: list[Term]) -> Term:
+def _refusal(construct: str) -> PatternError:
+    return PatternError(f"{construct} cannot be enforced; rewrite the pattern without it")
+
+
+def _character(op: str, value: Any, flags: int, wide: bool, dialect: Dialect) -> Term:
+    if op == "ANY":
+        return ANY_CHAR if flags & re.DOTALL else chars(dialects.dot(wide, dialect))
+    if op == "FAILURE":
+        return NOTHING
+    if op in _REFUSED:
+        raise _refusal(_REFUSED[op])
+    items = [(item.name, part) for item, part in value] if op == "IN" else [("LITERAL", value)]
+    if op == "NOT_LITERAL" or items[0][0] == "NEGATE":
+        return chars(charsets.minus(EVERY, _members(items, flags, not wide, dialect)))
+    return chars(_members(items, flags, wide, dialect))
+
+
+def _members(items: list[tuple[str, Any]], flags: int, wide: bool, dialect: Dialect) -> Ranges:
+    ascii_only = bool(flags & re.ASCII)
+    listed = charsets.union(
+        value if op == "RANGE" else (value, value)
+        for op, value in items
+        if op in ("LITERAL", "RANGE")
+    )
+    if flags & re.IGNORECASE:
+        listed = dialects.fold_case(listed, wide, ascii_only, dialect)
+    names = [value.name for op, value in items if op == "CATEGORY"]
+    letters = {name.split("_")[-1][0] if "NOT" in name else name[9].lower() for name in names}
+    # `[\s\S]` is everything in every dialect, though its narrow halves leave a gap.
+    if any(letter.swapcase() in letters for letter in letters):
+        return EVERY
+    named = (dialects.category(one, wide, ascii_only, dialect) for one in letters)
+    return charsets.union(itertools.chain(listed, *named))
+
+
+def walk(items: Iterable[Item]) -> Iterator[Item]:
+    """The items, and those inside their choices and loops."""
+    for item in items:
+        yield item
+        if isinstance(item, Choice | Loop):
+            yield from walk(itertools.chain(*item.ways))
+
+
+def _has_assertion(items: Iterable[Item]) -> bool:
+    return any(isinstance(item, _Anchor | _Lookahead) for item in walk(items))
+
+
+def term_of(items: Iterable[Item], join: Callable[..., Term] = cat) -> Term:
+    """All matches of items that hold no anchor or lookahead. `join` concatenates terms."""
+    parts = []
+    for item in items:
+        if isinstance(item, Choice):
+            item = alt(*(term_of(way, join) for way in item.ways))
+        elif isinstance(item, Loop):
+            high = item.high and min(item.high, max(item.low, limits.REPEAT))
+            item = repeat(term_of(item.body, join), item.low, high)
+        parts.append(item)
+    return join(*parts)
+
+
+def _limited_cat(*parts: Term) -> Term:
     term = cat(*parts)
     runs = itertools.groupby(part.nullable for part in term.parts) if isinstance(term, Cat) else ()
     if any(nullable and len(list(run)) > limits.OPTIONAL_PARTS for nullable, run in runs):
@@ -226,60 +331,55 @@ def _joined(parts: list[Term]) -> Term:
     return term
 
 
-def _differs(term: Term, rest: _Rest) -> bool:
-    return term.nullable and rest.at_start is not rest.later
+def _sequence(items: Sequence[Item], rest: _Rest) -> _Rest:
+    """The items, followed by `rest`. It works backwards, as assertions narrow what follows."""
+    for asserts, run in itertools.groupby(reversed(items), lambda item: _has_assertion([item])):
+        if asserts:
+            for item in run:
+                rest = _assertion(item, rest)
+        elif (term := term_of([*run][::-1], _limited_cat)) is not EMPTY:
+            later = cat(term, rest.later)
+            may_stay_at_start = term.nullable and rest.at_start is not rest.later
+            rest = _Rest(alt(later, rest.at_start) if may_stay_at_start else later, later)
+    return rest
 
 
-def _assertion(op: str, value: Any, rest: _Rest, flags: int, reading: _Reading) -> _Rest:
-    """An item that holds an anchor or a lookahead, followed by `rest`."""
-    if op == "SUBPATTERN":
-        return _sequence(value[3], rest, (flags | value[1]) & ~value[2], reading)
-    if op == "BRANCH":
-        return _either([_sequence(branch, rest, flags, reading) for branch in value[1]])
-    if op == "AT":
-        return _anchor(value.name, rest, flags, reading)
-    if op in ("ASSERT", "ASSERT_NOT"):
-        if value[0] < 0:
-            raise PatternError("a lookbehind cannot be enforced; rewrite the pattern without it")
-        if op == "ASSERT":
-            ahead = _sequence(value[1], _Rest(ANY_TEXT, ANY_TEXT), flags, reading)
-            return _Rest(*map(both, rest, ahead))
-        ahead = _sequence(value[1], _Rest(ANY_TEXT, ANY_TEXT), flags, reading.opposite)
-        return _Rest(*map(both, rest, map(negate, ahead)))
-    return _repeated(value, rest, flags, reading)
+def _assertion(item: Item, rest: _Rest) -> _Rest:
+    """An item that is or holds an anchor or a lookahead, followed by `rest`."""
+    if isinstance(item, Choice):
+        return _either([_sequence(way, rest) for way in item.ways])
+    if isinstance(item, _Lookahead):
+        ahead = _sequence(item.body, _Rest(ANY_TEXT, ANY_TEXT))
+        return _Rest(*map(both, rest, map(negate, ahead) if item.negated else ahead))
+    assert not isinstance(item, Term)
+    return _repeated(item, rest) if isinstance(item, Loop) else _anchored(item, rest)
 
 
-def _anchor(name: str, rest: _Rest, flags: int, reading: _Reading) -> _Rest:
-    if "BOUNDARY" in name:
+def _anchored(anchor: _Anchor, rest: _Rest) -> _Rest:
+    if "BOUNDARY" in anchor.name:
         raise PatternError(r"\b and \B cannot be enforced; rewrite the pattern without them")
-    if flags & re.MULTILINE and "STRING" not in name:
+    if anchor.multiline and "STRING" not in anchor.name:
         raise PatternError("^ and $ cannot be enforced in multiline mode; match \\n instead")
-    if "BEGINNING" in name:
+    if "BEGINNING" in anchor.name:
         return _Rest(rest.at_start, NOTHING)
     # Python's `$` also matches before a last newline.
-    newline = literal("\n") if reading.wide and name == "AT_END" else NOTHING
-    ends = (
-        alt(EMPTY if term.nullable else NOTHING, newline if term.matches(b"\n") else NOTHING)
-        for term in rest
-    )
-    return _Rest(*ends)
+    endings = [b"", b"\n"] if anchor.wide and anchor.name == "AT_END" else [b""]
+    return _Rest(*(words(filter(term.matches, endings)) for term in rest))
 
 
-def _repeated(value: Any, rest: _Rest, flags: int, reading: _Reading) -> _Rest:
+def _repeated(loop: Loop, rest: _Rest) -> _Rest:
     """A repeat with anchors inside. They can only hold in its first and last rounds."""
-    low, high, body = value
-    once = _sequence(body, rest, flags, reading) if high else _Rest(NOTHING, NOTHING)
+    body, low, high, _ = loop
+    once = _Rest(NOTHING, NOTHING) if high == 0 else _sequence(body, rest)
     ways = [rest] * (low == 0) + [once] * (low <= 1)
-    if high > 1:
-        if any(op.startswith("ASSERT") for op in _operations(body)):
+    if high is None or high > 1:
+        if any(isinstance(item, _Lookahead) for item in walk(body)):
             raise PatternError("a lookahead inside a repeat cannot be enforced; move it outside")
-        middle = _sequence(body, _Rest(ANY_CHAR, ANY_CHAR), flags, reading).later
-        inner = _without_last(middle)
-        if inner is None or reading.wide:
+        inner = _without_last(_sequence(body, _Rest(ANY_CHAR, ANY_CHAR)).later)
+        if inner is None or any(isinstance(item, _Anchor) and item.wide for item in walk(body)):
             raise PatternError("an anchor inside this repeat cannot be enforced; move it outside")
-        limit = None if high == _parser.MAXREPEAT else high - 2
-        tail = cat(repeat(inner, max(0, low - 2), limit), once.later)
-        ways.append(_sequence(body, _Rest(tail, tail), flags, reading))
+        tail = cat(repeat(inner, max(0, low - 2), high and high - 2), once.later)
+        ways.append(_sequence(body, _Rest(tail, tail)))
     return _either(ways)
 
 
@@ -298,61 +398,3 @@ def _without_last(term: Term) -> Term | None:
 
 def _either(ways: list[_Rest]) -> _Rest:
     return _Rest(alt(*(way.at_start for way in ways)), alt(*(way.later for way in ways)))
-
-
-def _children(op: str, value: Any) -> list[Any]:
-    if op == "BRANCH":
-        return list(value[1])
-    return [value[-1]] if op in ("SUBPATTERN", "MAX_REPEAT", "MIN_REPEAT") else []
-
-
-def _operations(items: Sequence[Any]) -> set[str]:
-    found = {op.name for op, _ in items}
-    return found.union(*(_operations(c) for op, value in items for c in _children(op.name, value)))
-
-
-def _asserts(op: str, value: Any) -> bool:
-    found = {op}.union(*map(_operations, _children(op, value)))
-    return not found.isdisjoint(("AT", "ASSERT", "ASSERT_NOT"))
-
-
-def _plain(op: str, value: Any, flags: int, reading: _Reading) -> Term:
-    def group(items: Sequence[Any], flags: int) -> Term:
-        return _joined([_plain(op.name, value, flags, reading) for op, value in items])
-
-    if op == "SUBPATTERN":
-        return group(value[3], (flags | value[1]) & ~value[2])
-    if op == "BRANCH":
-        return alt(*(group(branch, flags) for branch in value[1]))
-    if op in ("MAX_REPEAT", "MIN_REPEAT"):
-        low, high, body = value
-        high = None if high == _parser.MAXREPEAT else min(high, max(low, limits.REPEAT))
-        return repeat(group(body, flags), low, high)
-    if op == "ANY":
-        return ANY_CHAR if flags & re.DOTALL else chars(dialects.dot(*reading))
-    if op == "FAILURE":
-        return NOTHING
-    if op in _REFUSED:
-        raise PatternError(f"{_REFUSED[op]} cannot be enforced; rewrite the pattern without it")
-    items = [(item.name, part) for item, part in value] if op == "IN" else [("LITERAL", value)]
-    if op == "NOT_LITERAL" or items[0][0] == "NEGATE":
-        return chars(charsets.minus(EVERY, _members(items, flags, reading.opposite)))
-    return chars(_members(items, flags, reading))
-
-
-def _members(items: list[tuple[str, Any]], flags: int, reading: _Reading) -> Ranges:
-    ascii_only = bool(flags & re.ASCII)
-    listed = charsets.union(
-        value if op == "RANGE" else (value, value)
-        for op, value in items
-        if op in ("LITERAL", "RANGE")
-    )
-    if flags & re.IGNORECASE:
-        listed = dialects.fold_case(listed, reading.wide, ascii_only, reading.dialect)
-    names = [value.name for op, value in items if op == "CATEGORY"]
-    letters = {name.split("_")[-1][0] if "NOT" in name else name[9].lower() for name in names}
-    # `[\s\S]` is everything in every dialect, though its narrow halves leave a gap.
-    if any(letter.swapcase() in letters for letter in letters):
-        return EVERY
-    named = (dialects.category(one, reading.wide, ascii_only, reading.dialect) for one in letters)
-    return charsets.union(itertools.chain(listed, *named))

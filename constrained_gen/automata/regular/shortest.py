@@ -20,42 +20,36 @@ from constrained_gen.automata.regular.terms import (
     Repeat,
     Term,
     Words,
+    breadth_first,
     cat,
     literal,
     repeat,
 )
 from constrained_gen.limits import DIGITS
 
-# Filler should look harmless, and be something that every tokenizer can spell.
+# Among equally short texts: those that look harmless, and that every tokenizer can spell.
 _FILLER = (string.ascii_lowercase + string.digits + string.ascii_uppercase + "_-. ").encode()
 PREFERENCE = bytes(dict.fromkeys([*_FILLER, *range(0x21, 0x7F), *b"\n\t", *range(256)]))
 _RANK = bytes(PREFERENCE.index(byte) for byte in range(256))
 _BITS = bytes.maketrans(b"01", b"\0\1")
 
 _SEARCH_STEPS = 1500
-_UNIT_STATES = 100
+_UNIT_STATES = 98
 _SHORT_RUN = 4
 
 
 def shortest(term: Term) -> bytes | None:
     """None if the term matches nothing, or if a bounded search finds no match."""
-    if "shortest" not in term.notes:
-        term.notes["shortest"] = _find(term)
-    found: bytes | None = term.notes["shortest"]
-    return found
+    if not term.was_searched:
+        term.shortest_match, term.was_searched = _find(term), True
+    return term.shortest_match
 
 
 def shortest_after(term: Term, texts: Iterable[bytes]) -> list[bytes | None]:
     """`shortest` of what may follow each text."""
     if isinstance(term, Multiple):
         return [term.find(text) for text in texts]
-    found = []
-    for text in texts:
-        rest = term
-        for byte in text:
-            rest = rest.after(byte)
-        found.append(shortest(rest))
-    return found
+    return [shortest(term.after_text(text)) for text in texts]
 
 
 def without_maximum(term: Term) -> Term:
@@ -76,16 +70,17 @@ def without_maximum(term: Term) -> Term:
 
 
 def is_prefix_free(unit: Term) -> bool:
-    if "prefix free" not in unit.notes:
-        terms, seen = [unit], {unit, NOTHING, EMPTY}
-        for term in terms:
-            if (failed := term.nullable or len(seen) > _UNIT_STATES) or isinstance(unit, Chars):
-                break
-            following = {term.after(group[0]) for group in byte_classes(term.heads)} - seen
-            terms += following
-            seen |= following
-        unit.notes["prefix free"] = not failed
-    return bool(unit.notes["prefix free"])
+    """Whether a bounded search proves that no match is the start of another."""
+    if unit.prefix_free is None:
+        rests = enumerate(breadth_first(unit, lambda term: derivatives(term) - {NOTHING, EMPTY}))
+        is_proven = (count < _UNIT_STATES and not rest.nullable for count, rest in rests)
+        unit.prefix_free = isinstance(unit, Chars) or all(is_proven)
+    return unit.prefix_free
+
+
+def derivatives(term: Term) -> set[Term]:
+    """The terms that one byte leads to."""
+    return {term.after(group[0]) for group in byte_classes(term.heads)}
 
 
 def is_empty(term: Term) -> bool:
@@ -96,15 +91,13 @@ def is_empty(term: Term) -> bool:
         return any(map(is_empty, term.parts))
     if isinstance(term, Alt):
         return all(map(is_empty, term.parts))
-    return shortest(term) is None and "exhausted" in term.notes
+    return shortest(term) is None and term.is_exhausted
 
 
 def byte_classes(heads: frozenset[int]) -> tuple[bytes, ...]:
     """The bytes in `heads`, grouped by the sets that they are in, the preferred first."""
-    singles, classes = (
-        0,
-        list[int](),
-    )  # as bit masks; most heads are one byte, which needs no splitting
+    singles = 0  # most heads are one byte, which needs no splitting
+    classes: list[int] = []  # as bit masks
     for head in heads:
         if head & (head - 1) == 0:
             singles |= head
@@ -151,34 +144,34 @@ def _best(texts: Iterable[bytes | None]) -> bytes | None:
 
 
 def _search(start: Term) -> bytes | None:
-    """Best-first over derivatives. It leaves its answer on the path, for the steps to come."""
+    """Best-first over derivatives. Each term on the path keeps its part of the answer."""
     order, classes = itertools.count(), functools.cache(byte_classes)
     queue = [(0, 0, next(order), start, False)]
     came_from: dict[Term, tuple[Term, int] | None] = {start: None}
     for _ in range(_SEARCH_STEPS + 4 * start.least):
         if not queue:
             for term in came_from:
-                term.notes.update(shortest=None, exhausted=True)
+                term.was_searched = term.is_exhausted = True
             return None
         cost, depth, _, term, beyond_ascii = heapq.heappop(queue)
-        text = b"" if term.nullable else term.notes.get("shortest")
+        text = b"" if term.nullable else term.shortest_match
         if text is not None:
             while (step := came_from[term]) is not None:
                 term, byte = step
                 text = bytes([byte]) + text
                 # On long paths, keeping every suffix would take quadratic memory.
                 if len(text) < 512 or len(text) % 64 == 0:
-                    term.notes["shortest"] = text
+                    term.shortest_match, term.was_searched = text, True
             return text
         groups = classes(term.heads)
-        plain = [group[0] for group in groups if group[0] < 0x80]
+        in_ascii = [group[0] for group in groups if group[0] < 0x80]
         others = [group[0] for group in groups if group[0] >= 0x80]
         # Other characters are rarely needed and costly to step through, so they wait.
-        if plain and others and not beyond_ascii:
+        if in_ascii and others and not beyond_ascii:
             heapq.heappush(queue, (cost + 12, depth, next(order), term, True))
-        for byte in others if beyond_ascii or not plain else plain:
+        for byte in others if beyond_ascii or not in_ascii else in_ascii:
             after = term.after(byte)
-            if after is not NOTHING and after not in came_from and "exhausted" not in after.notes:
+            if after is not NOTHING and after not in came_from and not after.is_exhausted:
                 came_from[after] = term, byte
                 # Among equals the deepest goes first, hence the negative depth.
                 entry = 1 - depth + _ahead(after), depth - 1, next(order), after, False
@@ -188,7 +181,6 @@ def _search(start: Term) -> bytes | None:
 
 def _ahead(term: Term) -> int:
     """The bytes still needed. Summing overestimates, and so favours progress on every part."""
-    known = term.notes.get("shortest")
-    if known is not None:
-        return len(known)
+    if term.shortest_match is not None:
+        return len(term.shortest_match)
     return sum(part.least for part in term.parts) if isinstance(term, Both) else term.least

@@ -1,7 +1,7 @@
 """How JSON spells the text of a string.
 
-Besides the plain spelling, a character may have the escape that some JSON writers give it. A model
-that learnt from their output begins one, and if it could not go on, it would write another text.
+A character may also have the optional escape that some JSON writers give it. A model that learnt
+from their output may begin such an escape, and refusing the rest would change its text.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import re
 from collections.abc import Iterable, Iterator
 from functools import cache
 
+from constrained_gen.automata.memo import memoized
 from constrained_gen.automata.regular import charsets
 from constrained_gen.automata.regular.charsets import Ranges
 from constrained_gen.automata.regular.patterns import parse
@@ -35,7 +36,7 @@ from constrained_gen.automata.regular.terms import (
 )
 
 ESCAPED = charsets.union([(0, 0x1F), *charsets.of('"\\')])
-_QUOTE = literal('"')
+QUOTE = literal('"')
 _ESCAPABLE = re.compile(r"([/'<>&\x80-\ud7ff\ue000-\U0010ffff])")
 _AS_UNIT = (*charsets.of("&'<>"), (0x80, 0xFFFF))
 _AS_PAIR = ((0x1F000, 0x10FFFF),)  # emoji and Han; the rest would double the size of `\w`
@@ -50,7 +51,7 @@ def spell(text: str) -> bytes:
 
 
 def spellings(text: str) -> tuple[bytes, ...]:
-    """For a listed value or a declared key: plain, and then as `json.dumps` has it by default."""
+    """For a listed value or a declared key: as it is, and escaped to ASCII."""
     return (spell(text),) if text.isascii() else (spell(text), json.dumps(text).encode())
 
 
@@ -71,7 +72,7 @@ def plain(inside: bytes) -> bytes:
 
 
 def remainders(written: bytes, others: Iterable[bytes]) -> Iterator[bytes]:
-    """What would make the inside of an open string one of `others`, which are `plain`."""
+    """What would make the inside of an open string one of `others`, which are canonical."""
     whole = _WHOLE_CHARACTERS.match(written)
     assert whole is not None
     start, begun = plain(whole[0]), written[whole.end() :].lower()
@@ -90,15 +91,14 @@ def _as_escape(char: re.Match[str]) -> str:
     return r"\/" if char[0] == "/" else "".join(rf"\u{unit}" for unit in units)
 
 
+@memoized
 def quoted(text: Term) -> Term:
-    """A character has the same spellings everywhere, so that complements keep their meaning."""
-    if "quoted" not in text.notes:
-        body = rebuild(text, _escape)
-        if not text.simple and (example := shortest(text)) is not None:
-            body.notes.setdefault("shortest", spell(example.decode())[1:-1])  # saves a search
-        text.notes["quoted"] = cat(_QUOTE, body, _QUOTE)
-    found: Term = text.notes["quoted"]
-    return found
+    """As JSON strings. A character has the same spellings everywhere, so complements still hold."""
+    body = rebuild(text, _escape)
+    if not text.simple and (example := shortest(text)) is not None and not body.was_searched:
+        body.shortest_match = spell(example.decode())[1:-1]  # saves a search
+        body.was_searched = True
+    return cat(QUOTE, body, QUOTE)
 
 
 def is_free(term: Term) -> bool:
@@ -111,14 +111,14 @@ def excepted(inside: Term) -> Term | None:
     """If `inside` is any text but some words: their spellings."""
     if isinstance(inside, Both) and len(inside.parts) == 2 and KEY_TEXT in inside.parts:
         other = inside.parts[inside.parts[0] is KEY_TEXT]
-        if isinstance(other, Not) and "words" in other.parts[0].notes:
+        if isinstance(other, Not) and other.parts[0].spells_words:
             return other.parts[0]
     return None
 
 
 def any_spelling(low: int, high: int | None) -> Term:
     r"""Any string of such a length, with `\/` and `\uXXXX` too, but no half of a surrogate pair."""
-    return cat(_QUOTE, repeat(_any_char(), low, high), _QUOTE)
+    return cat(QUOTE, repeat(_any_char(), low, high), QUOTE)
 
 
 @cache
@@ -131,14 +131,17 @@ def _any_char() -> Term:
 def _escape(leaf: Term) -> Term:
     if isinstance(leaf, Words):
         found = alt(*(_word(text.decode()) for text in leaf.texts))
-        found.notes["words"] = True
+        found.spells_words = True
         return found
     assert isinstance(leaf, Chars)
-    if "escaped" not in leaf.notes:
-        leaf.notes["escaped"] = _character(leaf.ranges)
-        leaf.notes["escaped"].notes["prefix free"] = True
-    escaped: Term = leaf.notes["escaped"]
-    return escaped
+    return _escaped_character(leaf)
+
+
+@memoized
+def _escaped_character(leaf: Chars) -> Term:
+    found = _character(leaf.ranges)
+    found.prefix_free = True
+    return found
 
 
 def _word(text: str) -> Term:

@@ -1,6 +1,6 @@
-"""The stretches of a source text, as a term over their JSON spelling.
+"""The substrings of a source text, as a term over their JSON spelling.
 
-There is no index to build. A term holds the places at which the text so far occurs, and each byte
+There is no index to build. A term holds the offsets at which the text so far occurs, and each byte
 keeps those that go on with it, as a suffix tree would if it were expanded only where text goes.
 """
 
@@ -9,7 +9,6 @@ from __future__ import annotations
 import itertools
 import json
 import re
-from collections.abc import Hashable
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -17,14 +16,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from constrained_gen import limits
+from constrained_gen.automata.memo import memoized_by_key
 from constrained_gen.automata.regular.patterns import PatternError
-from constrained_gen.automata.regular.strings import spell
-from constrained_gen.automata.regular.terms import EMPTY, NOTHING, Term, cat, literal
+from constrained_gen.automata.regular.strings import QUOTE, spell
+from constrained_gen.automata.regular.terms import EMPTY, NOTHING, Term, cat
 
 Offsets = NDArray[np.int32]
 
 _MARK = ord('"')
-_OPENING = literal('"')
 _NO_BYTE = 0xFF  # UTF-8 never holds it
 _ASCII_WIDTHS = [len(spell(chr(point))) - 2 for point in range(0x80)]
 # The bytes of a character in JSON, by the first code point that has as many.
@@ -39,7 +38,7 @@ class QuoteRule(NamedTuple):
 
     low: int = 0
     high: int | None = None
-    pattern: Term | None = None  # for the rest of the JSON string, behind its opening mark
+    pattern: Term | None = None  # for the rest of the JSON string, after its opening mark
     values: tuple[str, ...] | None = None  # if given, these have met all else
 
 
@@ -63,18 +62,15 @@ class Source:
         between = np.zeros(len(self.data), np.uint8)
         between[self.offsets] = 1
         self.is_boundary = between.tobytes()  # by offset: whether a character begins there
-        self.notes: dict[Hashable, Any] = {}  # results of other modules, kept as long as the source
-        self._terms: dict[QuoteRule, Term] = {}
 
+    @memoized_by_key
     def term(self, rule: QuoteRule) -> Term:
         """The quotes that meet the rule, as JSON strings. Raises `PatternError`."""
-        if rule not in self._terms:
-            places = Places(self, rule)
-            self._terms[rule] = cat(_OPENING, places.root) if len(places.starts) else NOTHING
-        return self._terms[rule]
+        places = Places(self, rule)
+        return cat(QUOTE, places.root) if len(places.starts) else NOTHING
 
     def furthest(self, high: int | None) -> Offsets:
-        """By character, the one before which a quote that begins there has to end."""
+        """For each character, the index at which a quote that begins there ends at the latest."""
         size = len(self.text)
         ends = np.full(size + 1, size, np.int32)
         if barred := [found.start() for found in self._unwritable.finditer(self.text)]:
@@ -88,8 +84,8 @@ class Source:
 class Places:
     """Where quotes that meet a rule begin in `Source.data`, and each one's first and last end.
 
-    The shortest come first. Every ending follows the first place that is left, so the ending after
-    a byte of an ending is the rest of it.
+    The shortest come first. An ending always follows the first occurrence that is left, so it
+    stays the same while it is being written.
     """
 
     def __init__(self, source: Source, rule: QuoteRule):
@@ -104,25 +100,28 @@ class Places:
 
     @cached_property
     def root(self) -> Stretch:
-        root = Stretch(self, np.arange(len(self.starts), dtype=np.int32), 0, self.pattern)
-        ends = self.firsts if self.pattern is None else self.lasts
-        root.notes["reach"] = max(int((ends - self.starts).max()), *_ASCII_WIDTHS) + 1
-        return root
+        return Stretch(self, np.arange(len(self.starts), dtype=np.int32), 0, self.pattern)
 
-    def ending(self, place: int, length: int, pattern: Term | None) -> bytes:
-        """Once `length` bytes from that place are written, and `pattern` is what they leave."""
+    @property
+    def longest_ending(self) -> int:
+        """No quote that has begun needs more bytes than this to finish."""
+        ends = self.firsts if self.pattern is None else self.lasts
+        return max(int((ends - self.starts).max()), *_ASCII_WIDTHS) + 1
+
+    def ending(self, index: int, length: int, pattern: Term | None) -> bytes:
+        """The rest of an occurrence after `length` bytes, which have led to `pattern`."""
         data, is_boundary = self.source.data, self.source.is_boundary
-        start = self.starts.item(place) + length
-        end = is_boundary.index(1, max(start, self.firsts.item(place)))
+        start = self.starts.item(index) + length
+        end = is_boundary.index(1, max(start, self.firsts.item(index)))
         if pattern is not None:
-            pattern = after(pattern, data[start:end])
+            pattern = pattern.after_text(data[start:end])
             while not pattern.after(_MARK).nullable:
                 following = is_boundary.index(1, end + 1)
-                pattern, end = after(pattern, data[end:following]), following
+                pattern, end = pattern.after_text(data[end:following]), following
         return data[start:end] + b'"'
 
     def count(self, size: int) -> None:
-        """Note a new term of that many bytes. Past a bound, new quotes start afresh."""
+        """Counts the memory of a new term. Past a bound, the cached terms are dropped."""
         self._kept += size
         if self._kept > _KEPT_BYTES:
             self._kept = 0
@@ -130,7 +129,7 @@ class Places:
 
 
 class Stretch(Term):
-    """The rest of a quote, with its closing mark. Its first `length` bytes are at `live` places."""
+    """The rest of a quote, and its closing mark, after `length` bytes of the `live` occurrences."""
 
     simple = False
     least = 1
@@ -158,7 +157,7 @@ class Stretch(Term):
 
     @cached_property
     def _following(self) -> NDArray[np.uint8]:
-        """The next byte at each live place."""
+        """The next byte of each live occurrence."""
         places = self.places
         offsets = places.starts[self.live] + self.length
         found: NDArray[np.uint8] = places.source.bytes[offsets]
@@ -182,9 +181,7 @@ class Stretch(Term):
 
 
 def after(term: Term, data: bytes) -> Term:
-    for byte in data:
-        term = term.after(byte)
-    return term
+    return term.after_text(data)
 
 
 def _spans(source: Source, rule: QuoteRule) -> tuple[NDArray[Any], ...]:
@@ -243,7 +240,7 @@ class _CharacterDfa:
     def _fill(self, cells: list[int]) -> None:
         terms, width = self._terms, len(self._characters)
         for cell in cells:
-            term = after(terms[cell // width], spell(self._characters[cell % width])[1:-1])
+            term = terms[cell // width].after_text(spell(self._characters[cell % width])[1:-1])
             if term not in self._numbers:
                 self._numbers[term] = len(terms)
                 terms.append(term)

@@ -8,17 +8,18 @@ Build terms with the functions at the end, which simplify and share them.
 from __future__ import annotations
 
 from bisect import bisect, bisect_left
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from functools import cached_property
-from operator import itemgetter
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from functools import cache, cached_property, reduce
+from operator import itemgetter, or_
+from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 from constrained_gen.automata.regular import charsets
 from constrained_gen.automata.regular.charsets import Ranges
 
+T = TypeVar("T")
 _FEW_WORDS = 64
-# Code points, the mark of their first byte, and how many bytes follow it.
+# Code points, the high bits of their first byte, and how many bytes follow it.
 _UTF8 = (
     ((0, 0x7F), 0, 0),
     ((0x80, 0x7FF), 0xC0, 1),
@@ -28,14 +29,21 @@ _UTF8 = (
 
 
 class Term:
-    parts: tuple[Term, ...] = ()
+    """A subclass with an automaton of its own may define `find()`, for its shortest match."""
+
     nullable = False  # whether it matches the empty text
     least = 0  # no match has fewer bytes
     simple = True  # whether it is free of intersections, so that `least` is exact
+    # These are not memoized in the usual way, as work on one term also finds them for others.
+    shortest_match: bytes | None = None
+    was_searched = False  # whether `shortest_match` is final, even if it is None
+    is_exhausted = False  # whether a search has proven that it matches nothing
+    prefix_free: bool | None = None  # None until it is known
+    spells_words = False  # whether it is the JSON spellings of some literal texts
 
-    def __init__(self) -> None:
+    def __init__(self, parts: tuple[Term, ...] = ()):
+        self.parts = parts
         self._next: dict[int, Term] = {}
-        self.notes: dict[str, Any] = {}  # results of other modules, kept as long as the term
 
     def after(self, byte: int) -> Term:
         found = self._next.get(byte)
@@ -43,20 +51,23 @@ class Term:
             found = self._next[byte] = self._derive(byte)
         return found
 
-    def matches(self, data: bytes) -> bool:
+    def after_text(self, data: bytes) -> Term:
         term = self
         for byte in data:
             term = term.after(byte)
-        return term.nullable
+        return term
+
+    def matches(self, data: bytes) -> bool:
+        return self.after_text(data).nullable
 
     @cached_property
     def heads(self) -> frozenset[int]:
-        """Sets of bytes, as bit masks. Two bytes in just the same sets have one derivative."""
+        """Sets of possible first bytes, as bit masks. Bytes in the same sets step alike."""
         return frozenset().union(*(part.heads for part in self.parts))
 
     @property
     def inner(self) -> Sequence[Term]:
-        """The terms that it is spelt with."""
+        """Its `parts`, or the terms that a leaf matches its bytes with."""
         return self.parts
 
     def _derive(self, byte: int) -> Term:
@@ -160,8 +171,7 @@ class _Tails(Term):
 
 class Cat(Term):
     def __init__(self, parts: tuple[Term, ...]):
-        super().__init__()
-        self.parts = parts
+        super().__init__(parts)
         self.nullable = all(part.nullable for part in parts)
         self.least = sum(part.least for part in parts)
         self.simple = all(part.simple for part in parts)
@@ -182,8 +192,7 @@ class Cat(Term):
 
 class Alt(Term):
     def __init__(self, parts: tuple[Term, ...]):
-        super().__init__()
-        self.parts = parts
+        super().__init__(parts)
         self.nullable = any(part.nullable for part in parts)
         self.least = min(part.least for part in parts)
         self.simple = all(part.simple for part in parts)
@@ -194,8 +203,8 @@ class Alt(Term):
 
 class Repeat(Term):
     def __init__(self, part: Term, low: int, high: int | None):
-        super().__init__()
-        self.parts, self.low, self.high = (part,), low, high
+        super().__init__((part,))
+        self.low, self.high = low, high
         self.nullable = low == 0
         self.least = low * part.least
         self.simple = part.simple
@@ -212,8 +221,7 @@ class Both(Term):
     simple = False
 
     def __init__(self, parts: tuple[Term, ...]):
-        super().__init__()
-        self.parts = parts
+        super().__init__(parts)
         self.nullable = all(part.nullable for part in parts)
         self.least = max(part.least for part in parts)
 
@@ -227,8 +235,7 @@ class Not(Term):
     simple = False
 
     def __init__(self, part: Term):
-        super().__init__()
-        self.parts = (part,)
+        super().__init__((part,))
         self.nullable = not part.nullable
 
     def _derive(self, byte: int) -> Term:
@@ -253,8 +260,12 @@ def _utf8(ranges: Ranges, mark: int, more: int) -> Term:
     for rest, heads in charsets.by_quotient(ranges, 64**more).items():
         mask = sum(1 << (mark | head) for head in heads)
         tail = _utf8(rest, 0x80, more - 1) if more else EMPTY
-        ways.append(cat(shared(("byte", mask), Byte, mask), tail))
+        ways.append(cat(one_byte(mask), tail))
     return alt(*ways)
+
+
+def one_byte(mask: int) -> Term:
+    return shared(("byte", mask), Byte, mask) if mask else NOTHING
 
 
 def chars(ranges: Ranges) -> Term:
@@ -330,40 +341,40 @@ def _distinct(terms: Iterable[Term], kind: type[Term], neutral: Term) -> tuple[T
 
 
 def first_bytes(term: Term) -> int:
-    mask = 0
-    for head in term.heads:
-        mask |= head
-    return mask
+    return reduce(or_, term.heads, 0)
+
+
+def breadth_first(start: T, following: Callable[[T], Iterable[T]]) -> Iterator[T]:
+    """`start` and all that can be reached from it, each as soon as it is found."""
+    queue, seen = [start], {start}
+    yield start
+    for one in queue:
+        for other in following(one):
+            if other not in seen:
+                seen.add(other)
+                queue.append(other)
+                yield other
 
 
 def byte_sets(term: Term) -> frozenset[int]:
     """As `Term.heads`, but for every byte of a match and not only the first."""
-    found, terms, seen = set[int](), [term], {term}
-    for one in terms:
-        if isinstance(one, Words):
-            found.update(1 << byte for byte in set(b"".join(one.texts)))
-        elif isinstance(one, Byte):
-            found.add(one.mask)
-        new = set(one.inner) - seen
-        terms += new
-        seen |= new
-    return frozenset(found)
+    terms = list(breadth_first(term, lambda one: one.inner))
+    text = b"".join(text for one in terms if isinstance(one, Words) for text in one.texts)
+    masks = (one.mask for one in terms if isinstance(one, Byte))
+    return frozenset([*masks, *(1 << byte for byte in set(text))])
 
 
 def rebuild(term: Term, leaf: Callable[[Term], Term]) -> Term:
     """`term` with each of its `Chars` and `Words` replaced."""
-    done: dict[Term, Term] = {}
 
+    @cache
     def visit(node: Term) -> Term:
-        if node not in done:
-            parts = [visit(part) for part in node.parts]
-            if isinstance(node, Repeat):
-                done[node] = repeat(parts[0], node.low, node.high)
-            elif parts:
-                done[node] = _BUILDERS[type(node)](*parts)
-            else:
-                done[node] = node if node is NOTHING else leaf(node)
-        return done[node]
+        parts = [visit(part) for part in node.parts]
+        if isinstance(node, Repeat):
+            return repeat(parts[0], node.low, node.high)
+        if parts:
+            return _BUILDERS[type(node)](*parts)
+        return node if node is NOTHING else leaf(node)
 
     return visit(term)
 
