@@ -167,7 +167,6 @@ class State:
     def __init__(self, machine: Machine, threads: tuple[Thread, ...]):
         self.machine = machine
         self.threads = threads
-        self.notes: dict[Any, Any] = {}  # results of other modules, kept as long as the state
         self._next: dict[int, State | None] = {}
         # Whether what may follow depends on earlier keys or items, which a state does not hold.
         self.sensitive: bool = any(
