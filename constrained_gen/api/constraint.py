@@ -11,9 +11,8 @@ from constrained_gen.api.explanation import Explanation
 from constrained_gen.errors import ConstraintError
 from constrained_gen.grammar import CompiledConstraint
 from constrained_gen.hf.continuous_batching import generate_batch
-from constrained_gen.hf.generate_kwargs import generate_kwargs
 from constrained_gen.hf.prefix_function import PrefixFunction
-from constrained_gen.hf.processor import ConstraintProcessor
+from constrained_gen.hf.processor import ConstraintProcessor, generate_kwargs
 from constrained_gen.pickles import current, old
 from constrained_gen.schema import export
 from constrained_gen.schema.replies import ReplySpec

@@ -1,4 +1,4 @@
-"""The routes, and what belongs to HTTP: the key, the limits, events and clients that leave."""
+"""The routes, and what belongs to HTTP: who may ask, the limits, events and clients that leave."""
 
 from __future__ import annotations
 
@@ -11,7 +11,9 @@ import math
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from contextlib import aclosing, asynccontextmanager
+from ipaddress import IPv4Address, IPv6Address, ip_address
 from typing import Any, Literal
+from urllib.parse import urlsplit
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
@@ -22,11 +24,12 @@ from constrained_gen.api.llm import LLM
 from constrained_gen.server import limits
 from constrained_gen.server.completions import ChatService
 from constrained_gen.server.errors import ApiError, overloaded
-from constrained_gen.server.origins import check_origin, host_names
 from constrained_gen.server.protocol import ChatRequest, read_request
 
 _logger = logging.getLogger(__name__)
 _LARGE_BODY = 100_000  # bytes, from which it is read on a thread
+# Nobody can register a domain under these.
+_PRIVATE_SUFFIXES = (".localhost", ".local", ".internal", ".home.arpa")
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -58,7 +61,7 @@ def create_app(
         raise TypeError(f"create_app() takes a cg.LLM, got {type(llm).__name__}.")
     if api_key is not None and not (api_key.strip() and api_key.isascii()):
         raise ValueError("The API key is empty or not ASCII. Give another, or leave it out.")
-    if (hosts := host_names(allowed_hosts)) and api_key:
+    if (hosts := _host_names(allowed_hosts)) and api_key:
         raise ValueError("With an API key, every host is allowed. Leave the allowed hosts out.")
     _check_positive(
         max_new_tokens=max_new_tokens,
@@ -74,7 +77,7 @@ def create_app(
 
     def check_access(request: Request) -> None:
         if api_key is None:
-            check_origin(request.headers.get("host", ""), request.headers.get("origin"), hosts)
+            _check_origin(request, hosts)
         else:
             _check_key(request, api_key)
 
@@ -146,6 +149,57 @@ def _check_key(request: Request, key: str) -> None:
     if not (hmac.compare_digest(ours, theirs) and scheme.lower() == "bearer"):
         message = "The API key is missing or wrong. Send it as Authorization: Bearer KEY."
         raise ApiError(message, None, "invalid_api_key", 401)
+
+
+def _host_names(given: Collection[str]) -> frozenset[str]:
+    if isinstance(given, str):
+        raise TypeError(f"allowed_hosts takes a list of names, such as [{given!r:.60}].")
+    for name in given:
+        if not name or "*" in name or _host_of(f"//{name}") != name.lower():
+            raise ValueError(
+                f"An allowed host is a bare name, such as llm.example.com; got {name!r:.60}."
+            )
+    return frozenset(map(str.lower, given))
+
+
+def _check_origin(request: Request, allowed: frozenset[str]) -> None:
+    """Keeps web pages away from a server that has no key.
+
+    A browser lets any page post to any address, and says in `Origin` which page does. A page can
+    also point its own domain at this machine, and then `Host` names that domain.
+    """
+    host, origin = request.headers.get("host", ""), request.headers.get("origin")
+    name = _host_of(f"//{host}")
+    is_private = "." not in name or name.endswith(_PRIVATE_SUFFIXES) or _address(name) is not None
+    if not (is_private or name in allowed):
+        raise _forbidden(f"for the host {host!r:.80}")
+    if origin is None or origin.lower() in (f"http://{host.lower()}", f"https://{host.lower()}"):
+        return
+    address = _address(name := _host_of(origin))
+    if not (name == "localhost" or (address and address.is_loopback) or name in allowed):
+        raise _forbidden(f"from the page {origin!r:.80}")
+
+
+def _host_of(url: str) -> str:
+    try:
+        return urlsplit(url).hostname or ""
+    except ValueError:
+        return "invalid."
+
+
+def _address(name: str) -> IPv4Address | IPv6Address | None:
+    try:
+        return ip_address(name)
+    except ValueError:
+        return None
+
+
+def _forbidden(what: str) -> ApiError:
+    message = (
+        f"This server has no API key, so it takes no request {what}. Start it with --api-key, or "
+        "with that name in --allowed-hosts."
+    )
+    return ApiError(message, None, "forbidden_origin", 403)
 
 
 async def _read_body(request: Request, most: int) -> bytes:

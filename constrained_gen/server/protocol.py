@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import secrets
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 import pydantic
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic_core import from_json
 
 from constrained_gen.server import limits
@@ -17,6 +18,19 @@ _GREEDY_BELOW = 1e-5  # a logit divided by less could overflow
 # Never a string, which the library would read as a path.
 Schema = dict[str, Any]
 StopString = Annotated[str, Field(min_length=1, max_length=limits.STOP_LENGTH)]
+StopStrings = Annotated[list[StopString], Field(max_length=limits.STOP_STRINGS)]
+
+
+def _or_text(expand: Callable[[str], Any]) -> BeforeValidator:
+    """For a field that takes a string too, as a short form."""
+    return BeforeValidator(lambda given: expand(given) if isinstance(given, str) else given)
+
+
+def _schema_in(text: str) -> Any:
+    try:
+        return from_json(text, allow_inf_nan=False)
+    except ValueError:
+        raise ValueError("Give the schema as an object, or as the JSON text of one") from None
 
 
 class _Object(BaseModel):
@@ -66,7 +80,7 @@ class Call(_Echoed):
 
 class Message(_Echoed):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: list[Part] = []
+    content: Annotated[list[Part], _or_text(lambda text: [{"type": "text", "text": text}])] = []
     name: str | None = None
     refusal: str | None = None
     reasoning_content: str | None = Field(
@@ -76,11 +90,6 @@ class Message(_Echoed):
     function_call: CalledFunction | None = None
     tool_call_id: str | None = None
     audio: None = None
-
-    @field_validator("content", mode="before")
-    @classmethod
-    def _as_parts(cls, content: Any) -> Any:
-        return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
 class JsonSchema(_Object):
@@ -104,19 +113,11 @@ class ResponseFormat(_Object):
 class StructuredOutputs(_Object):
     """As vLLM has it."""
 
-    json_: Schema | None = Field(None, alias="json")
+    json_: Annotated[Schema | None, _or_text(_schema_in)] = Field(None, alias="json")
     json_object: Literal[True] | None = None
     regex: str | None = None
     choice: list[str] | None = None
     grammar: str | None = None
-
-    @field_validator("json_", mode="before")
-    @classmethod
-    def _from_text(cls, schema: Any) -> Any:
-        try:
-            return from_json(schema, allow_inf_nan=False) if isinstance(schema, str) else schema
-        except ValueError:
-            raise ValueError("Give the schema as an object, or as the JSON text of one") from None
 
     @model_validator(mode="after")
     def _has_one(self) -> StructuredOutputs:
@@ -154,6 +155,9 @@ class ToolChoice(_Object):
         return self
 
 
+_AUTO = ToolChoice(type="auto")
+
+
 class StreamOptions(_Object):
     include_usage: bool = False
     include_obfuscation: Literal[False] = False
@@ -171,13 +175,13 @@ class ChatRequest(_Object):
     response_format: ResponseFormat = ResponseFormat(type="text")
     structured_outputs: StructuredOutputs | None = None
     tools: list[Tool] = []
-    tool_choice: ToolChoice = ToolChoice(type="auto")
+    tool_choice: Annotated[ToolChoice, _or_text(lambda text: {"type": text})] = _AUTO
     parallel_tool_calls: bool = True
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
 
     max_tokens: int | None = Field(None, ge=1, lt=2**31)
     max_completion_tokens: int | None = Field(None, ge=1, lt=2**31)
-    stop: list[StopString] = Field([], max_length=limits.STOP_STRINGS)
+    stop: Annotated[StopStrings, _or_text(lambda text: [text])] = []
     n: int = Field(1, ge=1)
     seed: int = Field(default_factory=lambda: secrets.randbits(62), ge=-(2**63), lt=2**64)
     temperature: float = Field(1.0, ge=0, le=2)
@@ -201,16 +205,6 @@ class ChatRequest(_Object):
     store: Literal[False] = False
     service_tier: Literal["auto", "default"] = "auto"
     modalities: list[Literal["text"]] = []
-
-    @field_validator("stop", mode="before")
-    @classmethod
-    def _as_list(cls, stop: Any) -> Any:
-        return [stop] if isinstance(stop, str) else stop
-
-    @field_validator("tool_choice", mode="before")
-    @classmethod
-    def _as_object(cls, choice: Any) -> Any:
-        return {"type": choice} if isinstance(choice, str) else choice
 
     @property
     def token_limit(self) -> int | None:
