@@ -138,7 +138,7 @@ def verdicts(measurements):
     for peer in filter(measurements.__contains__, PEERS):
         theirs = per_token(measurements[peer])
         wins = [a < b for a, b in zip(ours, theirs, strict=False)]
-        standing = "ahead of" if median(ours) < median(theirs) else "BEHIND"
+        standing = "faster than" if median(ours) < median(theirs) else "SLOWER than"
         yield f"{standing} {peer} (won {sum(wins)} of {len(wins)} rounds)"
 
 

@@ -74,7 +74,7 @@ def validator(schema):
     """jsonschema's, with formats, and with the arithmetic and the regexes of the standard."""
     kind = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
     schema = _as_ecmascript(schema)
-    if isinstance(schema, dict):  # or a reference to the root would lead back to the plain class
+    if isinstance(schema, dict):  # or a reference to the root would lead back to the stock class
         schema.pop("$schema", None)
     return _with_decimals(kind)(schema, format_checker=kind.FORMAT_CHECKER, registry=REGISTRY)
 
