@@ -137,11 +137,13 @@ class PrefixIndex:
     def __init__(self, ids: Iterable[int], data: list[bytes]):
         self.ids = sorted(ids, key=data.__getitem__)
         self.texts = [data[token] for token in self.ids]
+        # With this appended, a prefix sorts after every token that starts with it.
+        self._highest = b"\xff" * max(map(len, self.texts), default=0)
 
     def span(self, prefix: bytes, low: int, high: int) -> tuple[int, int, int]:
         """In `low:high`: where tokens with `prefix` start, where longer ones start, and the end."""
         start = bisect_left(self.texts, prefix, low, high)
-        end = bisect(self.texts, prefix, start, high, key=lambda text: text[: len(prefix)])
+        end = bisect(self.texts, prefix + self._highest, start, high)
         return start, bisect(self.texts, prefix, start, end), end
 
 

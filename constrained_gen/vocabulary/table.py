@@ -111,6 +111,3 @@ def restore_vocabulary(
                 return known
         _restored.add(vocabulary := Vocabulary(tokens, openings, base_size))
         return vocabulary
-
-
-_restore = restore_vocabulary  # the name in pickles of 0.2
