@@ -15,10 +15,10 @@ if TYPE_CHECKING:
     from constrained_gen import kernels
     from constrained_gen.api.builders import choice, gbnf, json_schema, lark, regex
     from constrained_gen.api.constraint import Constraint, logits_processor
-    from constrained_gen.api.extraction import extract
-    from constrained_gen.api.generation import generate, stream
+    from constrained_gen.api.functions import extract
+    from constrained_gen.api.functions import generate, stream
     from constrained_gen.api.llm import LLM
-    from constrained_gen.api.ranking import rank
+    from constrained_gen.api.functions import rank
     from constrained_gen.api.result import Result, ToolCall
     from constrained_gen.api.tools import tool_call
     from constrained_gen.diagnosis import doctor
@@ -73,15 +73,15 @@ _HOMES = {
     "choice": "api.builders",
     "clamp": "hf.allowed_tokens",
     "doctor": "diagnosis",
-    "extract": "api.extraction",
-    "generate": "api.generation",
+    "extract": "api.functions",
+    "generate": "api.functions",
     "json_schema": "api.builders",
     "lark": "api.builders",
     "gbnf": "api.builders",
     "logits_processor": "api.constraint",
-    "rank": "api.ranking",
+    "rank": "api.functions",
     "regex": "api.builders",
-    "stream": "api.generation",
+    "stream": "api.functions",
     "tool_call": "api.tools",
 }
 

@@ -1,6 +1,27 @@
-"""The errors that users can catch by name."""
+"""The errors that users can catch by name, and why a single output fails."""
 
 from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+ErrorCode = Literal[
+    "context_length",  # the prompt leaves no room for an answer
+    "bad_prompt",  # the model cannot read one of its tokens or images
+    "bad_source",  # the source is too long, or lacks a quote that the schema requires
+    "out_of_memory",
+    "decoding",  # no next token could be chosen: a dead end, a grammar's limit, or NaN logits
+    "incomplete",  # generation stopped before the output was complete
+    "invalid",  # a validator refused the output
+    "closed_call",  # the budget closed a tool call
+    "cancelled",
+]
+
+
+class Failure(NamedTuple):
+    """Why one output has no value. Code looks at `code`, and people at `message`."""
+
+    code: ErrorCode
+    message: str
 
 
 class ConstraintError(Exception):

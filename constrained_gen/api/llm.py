@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from constrained_gen.api.constraint import compiled_all
+from constrained_gen.engine.engine import Engine
+from constrained_gen.engine.options import GenerationOptions
+from constrained_gen.tasks.call import Call
+from constrained_gen.tasks.extraction.extract import start_extraction
+from constrained_gen.tasks.generation import start_generation
+from constrained_gen.tasks.ranking import rank_prompts, ranking_options
 import asyncio
 import os
 from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
 from contextlib import aclosing
 from typing import Any
 
-from constrained_gen.api.executor import Executor
-from constrained_gen.api.extraction import prepare_extraction
-from constrained_gen.api.ranking import run_ranking
-from constrained_gen.api.waiting import answer_async, answers, answers_async, run_with_bar
 from constrained_gen.chat.prompts import Prompt
 from constrained_gen.hf.settings import Settings
 from constrained_gen.models.pretrained import load_model, load_processor
@@ -42,29 +45,26 @@ class LLM:
             model = load_model(name, device)
         elif device is not None:
             raise TypeError("device applies to a model's name. Move a loaded one with model.to().")
-        Settings(model, {"cache_implementation": "dynamic"})  # refuses what cannot generate
-        text_tokenizer(tokenizer)
-        self._executor = Executor(model, tokenizer, max_memory, persistent=True)
+        self._engine = Engine(model, tokenizer, max_memory, persistent=True)
+        text_tokenizer(tokenizer)  # refuses what is no tokenizer
 
     @property
     def model(self) -> Any:
-        return self._executor.model
+        return self._engine.model
 
     @property
     def tokenizer(self) -> Any:
-        return self._executor.tokenizer
+        return self._engine.tokenizer
 
     def generate(self, prompts: Prompts, constraint: Any = None, **kwargs: Any) -> Any:
         """As `constrained_gen.generate`. A constraint of None is free text."""
-        call = self._executor.prepare(prompts, constraint, False, **kwargs)
-        run_with_bar(call.steps, call.size)
-        return call.answer()
+        return self._generation(prompts, constraint, kwargs).answer()
 
     def stream(
         self, prompts: Prompts, constraint: Any = None, **kwargs: Any
     ) -> Generator[Any, None, None]:
         """As `constrained_gen.stream`. The model runs on while an answer is being looked at."""
-        return answers(self._executor.prepare(prompts, constraint, True, **kwargs))
+        return self._generation(prompts, constraint, kwargs, stream=True).answers()
 
     def rank(
         self,
@@ -77,8 +77,8 @@ class LLM:
         split_special_tokens: bool = True,
     ) -> Any:
         """As `constrained_gen.rank`."""
-        prompting = chat_template_kwargs, images, split_special_tokens
-        return run_ranking(self._executor, prompt, options, eos_token_id, *prompting)
+        keywords = eos_token_id, chat_template_kwargs, images, split_special_tokens
+        return rank_prompts(self._engine, prompt, options, ranking_options(self.model, *keywords))
 
     def extract(
         self,
@@ -89,14 +89,13 @@ class LLM:
         **kwargs: Any,
     ) -> Any:
         """As `constrained_gen.extract`."""
-        call = prepare_extraction(self._executor, texts, schema, instructions, examples, **kwargs)
-        run_with_bar(call.steps, call.size)
-        return call.answer()
+        given = texts, compiled_all(schema), instructions, examples, kwargs
+        return start_extraction(self._engine, *given).answer()
 
     async def agenerate(self, prompts: Prompts, constraint: Any = None, **kwargs: Any) -> Any:
         """`generate`, awaited. Cancelling the task ends its rows."""
-        call = await asyncio.to_thread(self._executor.prepare, prompts, constraint, False, **kwargs)
-        return await answer_async(call)
+        call = await asyncio.to_thread(self._generation, prompts, constraint, kwargs)
+        return await call.answer_async()
 
     async def aextract(
         self,
@@ -107,28 +106,35 @@ class LLM:
         **kwargs: Any,
     ) -> Any:
         """`extract`, awaited."""
-        given = self._executor, texts, schema, instructions, examples
-        return await answer_async(await asyncio.to_thread(prepare_extraction, *given, **kwargs))
+        given = texts, compiled_all(schema), instructions, examples, kwargs
+        call = await asyncio.to_thread(start_extraction, self._engine, *given)
+        return await call.answer_async()
 
     async def astream(
         self, prompts: Prompts, constraint: Any = None, **kwargs: Any
     ) -> AsyncGenerator[Any, None]:
         """`stream`, for `async for`."""
-        call = await asyncio.to_thread(self._executor.prepare, prompts, constraint, True, **kwargs)
-        async with aclosing(answers_async(call)) as found:
+        call = await asyncio.to_thread(self._generation, prompts, constraint, kwargs, stream=True)
+        async with aclosing(call.answers_async()) as found:
             async for answer in found:
                 yield answer
 
     def reset_cache(self) -> None:
         """Forget all that was read, after a change to the model that cannot be detected."""
-        self._executor.reset_cache()
+        self._engine.reset_cache()
 
     def close(self) -> None:
         """Free the cache. Calls under way raise. The model stays as it is."""
-        self._executor.close()
+        self._engine.close()
 
     def __enter__(self) -> LLM:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _generation(
+        self, prompts: Prompts, constraint: Any, keywords: Mapping[str, Any], stream: bool = False
+    ) -> Call:
+        options = GenerationOptions.parse(self.model, keywords, stream)
+        return start_generation(self._engine, prompts, compiled_all(constraint), options)

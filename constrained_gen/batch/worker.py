@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
+from constrained_gen.api.constraint import compiled_all
+from constrained_gen.engine.engine import Engine
+from constrained_gen.engine.events import Generation, waited
+from constrained_gen.engine.options import GenerationOptions
+from constrained_gen.tasks.extraction.extract import start_extraction
+from constrained_gen.tasks.generation import start_generation
+from constrained_gen.tasks.ranking import rank_prompts, ranking_options
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
 from constrained_gen.api.builders import json_schema
-from constrained_gen.api.call import Call
 from constrained_gen.api.constraint import Constraint, compiled_of
-from constrained_gen.api.executor import Executor
-from constrained_gen.api.extraction import prepare_extraction
-from constrained_gen.api.ranking import run_ranking
-from constrained_gen.api.waiting import ended_outputs
 from constrained_gen.batch import old_jobs
 from constrained_gen.batch.answer import Answer
 from constrained_gen.batch.task import Task
 from constrained_gen.chat.prompts import Chat, token_ids
 from constrained_gen.errors import ConstraintError
-from constrained_gen.hf.settings import Settings
 from constrained_gen.models.pretrained import Checkpoint, load_model, load_tokenizer, quieten
 from constrained_gen.schema.text import is_unicode
 
@@ -36,7 +37,7 @@ _GREEDY: dict[str, Any] = {
 
 class Worker:
     def __init__(self, model: Any, tokenizer: Any, task: Task, batch_size: int | None):
-        self._executor = Executor(model, tokenizer, max_rows=batch_size, persistent=True)
+        self._engine = Engine(model, tokenizer, max_rows=batch_size, persistent=True)
         self._task = task
         self.is_on_cpu: bool = model.device.type == "cpu"
         # Only those that are needed, since some keywords rule out our runtime.
@@ -52,7 +53,7 @@ class Worker:
         if task.kind == "rank":
             token_ids([Chat(task.prompt("Hello"), {})], tokenizer)
         else:
-            self._prepare({0: "Hello"}, self._settings)
+            self._prepare({0: "Hello"}, dict(self._settings))
 
     def answers(self, prompts: Mapping[int, Any]) -> Iterator[dict[int, Answer]]:
         """By the number of their row, as they come."""
@@ -107,23 +108,27 @@ class Worker:
         if self._task.kind == "rank":
             yield self._ranked({number: self._task.prompt(one) for number, one in prompts.items()})
             return
-        numbers, call = list(prompts), self._prepare(prompts, self._settings | settings)
-        for ended in ended_outputs(call.steps):
-            yield {numbers[at]: Answer.of_result(call.outputs.result(at)) for at in ended}
+        numbers, generation = list(prompts), self._prepare(prompts, self._settings | settings)
+        for outputs in waited(generation.events):
+            yield {numbers[at]: Answer.of_result(one.result) for at, one in outputs.items()}
 
-    def _prepare(self, prompts: dict[int, Any], settings: dict[str, Any]) -> Call:
+    def _prepare(self, prompts: dict[int, Any], settings: dict[str, Any]) -> Generation:
         task, listed = self._task, list(map(self._task.prompt, prompts.values()))
         if settings.get("do_sample"):
             seeds = [(settings.get("seed", 0) << 64) + number for number in prompts]
             settings = settings | {"seed": seeds}
+        engine, schema = self._engine, compiled_all(task.constraint)
         if task.kind == "extract":
-            return prepare_extraction(self._executor, listed, task.constraint, **settings)
-        return self._executor.prepare(listed, task.constraint, False, **settings)
+            shown = settings.pop("instructions", None), settings.pop("examples", ())
+            return start_extraction(engine, listed, schema, *shown, settings).generation
+        options = GenerationOptions.parse(engine.model, settings)
+        return start_generation(engine, listed, schema, options).generation
 
     def _ranked(self, chats: dict[int, Any]) -> dict[int, Answer]:
         """`rank` itself reads on past the context of a model with rotary positions."""
-        context = Settings(self._executor.model, {"cache_implementation": "dynamic"}).context
-        encoded = token_ids([Chat(one, {}) for one in chats.values()], self._executor.tokenizer)
+        options = ranking_options(self._engine.model)
+        context = options.settings.context
+        encoded = token_ids([Chat(one, {}) for one in chats.values()], self._engine.tokenizer)
         too_long = {
             number: Answer.failed(
                 f"The prompt has {len(ids):,} tokens, and the model's context has {context:,}. "
@@ -133,7 +138,7 @@ class Worker:
             if context and len(ids) >= context
         }
         fitting = {number: one for number, one in chats.items() if number not in too_long}
-        rankings = run_ranking(self._executor, list(fitting.values()), self._task.constraint, None)
+        rankings = rank_prompts(self._engine, [*fitting.values()], self._task.constraint, options)
         return too_long | dict(zip(fitting, map(Answer.of_ranking, rankings), strict=True))
 
 

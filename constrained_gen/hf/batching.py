@@ -1,6 +1,18 @@
-"""Which rows share a call of stock `generate`, and for how many tokens."""
+"""Batches for stock `generate` in which each row gives what it would give alone."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from constrained_gen.hf.adapters import padding_shifts_prompts
+from constrained_gen.hf.settings import Settings
+from constrained_gen.kernels.placement import input_device
 
 from collections.abc import Mapping
 from itertools import groupby
@@ -9,14 +21,16 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from constrained_gen.grammar import CompiledConstraint
-from constrained_gen.hf.padding import padding_matters
 from constrained_gen.hf.settings import Settings
 from constrained_gen.vocabulary import head_width
 
-# These see the batch, and may go by a row's place in it.
+# These see the batch, and may go by a row's index in it.
 _BATCH_KEYWORDS = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "streamer")
 _ROW_KEYWORDS = ("task_ids", "adapter_names", "language")  # may hold an entry for each row
 _ACTIVATIONS = 24  # per token, in hidden sizes, while a prompt is read
+
+# With their neutral values. transformers' processors for these read the padding as text.
+_READ_PADDING = {"repetition_penalty": 1.0, "no_repeat_ngram_size": 0, "min_length": 0}
 
 
 class Row(Protocol):
@@ -56,11 +70,11 @@ def plan_batches(
     model, config = settings.model, settings.model.config.get_text_config()
     layers, hidden = getattr(config, "num_hidden_layers", 32), getattr(config, "hidden_size", 4096)
     token_bytes = (2 * layers + _ACTIVATIONS) * hidden * model.dtype.itemsize
-    beams, width = settings.value("num_beams") or 1, head_width(model)
+    beams, width = settings.beams, head_width(model)
     step_bytes = token_bytes + keeps_logits * 4 * width
-    copies = max(beams, settings.value("num_return_sequences") or 1)
+    copies = max(beams, settings.copies)
     source = getattr(config, "max_source_positions", 0) if settings.speech else 0
-    same_length, switch = padding_matters(settings), settings.rope_switch
+    same_length, switch = _padding_matters(settings), settings.rope_switch
     preallocates = beams > 1 or "static" in str(settings.value("cache_implementation"))
 
     def shared(number: int) -> tuple[Any, ...]:
@@ -98,3 +112,63 @@ def plan_batches(
             batches[-1].append(row)
         plans += (planned(numbers, steps) for numbers in batches)
     return sorted(plans)
+
+
+def padded(rows: Sequence[list[int]], pad: int, side: str) -> dict[str, Tensor]:
+    longest = max(map(len, rows))
+    input_ids = torch.full((len(rows), longest), pad)
+    attention_mask = torch.zeros_like(input_ids)
+    for index, row in enumerate(rows):
+        span = slice(longest - len(row), None) if side == "left" else slice(len(row))
+        input_ids[index, span] = torch.tensor(row)
+        attention_mask[index, span] = 1
+    return {"input_ids": input_ids, "attention_mask": attention_mask}
+
+
+def _padding_matters(settings: Settings) -> bool:
+    """Whether only prompts of one length can share a batch."""
+    value = settings.value
+    return bool(
+        padding_shifts_prompts(settings.model)
+        or value("encoder_no_repeat_ngram_size")
+        or value("encoder_repetition_penalty") not in (None, 1)
+        or value("exponential_decay_length_penalty")  # it must follow the repetition penalty
+    )
+
+
+class UnpaddedProcessors:
+    """Takes the place of those of transformers' processors that read the padding.
+
+    `paddings` has each prompt's count of it. `keywords` switch transformers' own off.
+    """
+
+    def __init__(self, settings: Settings, paddings: list[int], eos: tuple[int, ...]):
+        value, self._paddings = settings.value, paddings
+        self.keywords = {
+            name: neutral
+            for name, neutral in _READ_PADDING.items()
+            if any(paddings) and value(name) not in (None, neutral)
+        }
+        if value("min_new_tokens") is not None:  # which overrides it
+            self.keywords.pop("min_length", None)
+        kinds: dict[str, Any] = {
+            "repetition_penalty": transformers.RepetitionPenaltyLogitsProcessor,
+            "no_repeat_ngram_size": transformers.NoRepeatNGramLogitsProcessor,
+            "min_length": partial(
+                transformers.MinLengthLogitsProcessor,
+                eos_token_id=list(eos),
+                device=str(input_device(settings.model)),
+            ),
+        }
+        self._processors = [kinds[name](value(name)) for name in self.keywords]
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        copies = len(scores) // len(self._paddings)  # beams and samples repeat a prompt in place
+        parts = []
+        for padding, ids, part in zip(
+            self._paddings, input_ids.split(copies), scores.split(copies), strict=True
+        ):
+            for processor in self._processors:
+                part = processor(ids[:, padding:], part)
+            parts.append(part)
+        return torch.cat(parts)

@@ -24,7 +24,7 @@ from constrained_gen.grammar import (
 from constrained_gen.hf import whisper
 from constrained_gen.hf.batching import Row
 from constrained_gen.hf.call_stack import recorded_logits
-from constrained_gen.hf.padding import UnpaddedProcessors
+from constrained_gen.hf.batching import UnpaddedProcessors
 from constrained_gen.hf.penalties import PenaltyProcessor
 from constrained_gen.hf.processor import ConstraintProcessor, session_of
 from constrained_gen.hf.session import GenerateSession
@@ -110,8 +110,7 @@ class StockBatch:
         top_logprobs: int,
         sampler: Sampler | None,
     ):
-        # By output, with its padding. None until the first are known.
-        self.logprobs: list[list[TokenLogprobs]] | None = None
+        self.logprobs: list[list[TokenLogprobs]] = []  # by output, with its padding
         self.processor = _RowsProcessor(rows, sampler)
         self._settings, self._tokenizer = settings, text_tokenizer(tokenizer)
         self._inputs, self._rows, self._steps, self._eos = inputs, rows, steps, eos

@@ -108,7 +108,7 @@ def _read(model: Any, prompt: list[int]) -> _Reader:
     is_stateful = getattr(model, "_is_stateful", False)
     if name is not None and not is_stateful and kind not in _BY_WHOLE_TEXT:
         output = model(input_ids=ids, use_cache=True, return_dict=True, **_last(model, 1))
-        if _is_plain(output.get(name)):
+        if _has_only_keys_and_values(output.get(name)):
             # The cache holds the virtual tokens, which PEFT would put in again at every pass.
             rest = model.get_base_model() if virtual_tokens(model) else model
             return _Cached(rest, name, output[name], output.logits[:, -1:].clone())
@@ -225,8 +225,8 @@ class _Encoded(_Reader):
         return logits[:, -ids.shape[1] - 1 :]
 
 
-def _is_plain(cache: Any) -> bool:
-    """Whether it holds only keys and values. Subclasses add states that we do not know."""
+def _has_only_keys_and_values(cache: Any) -> bool:
+    """Subclasses add states that we do not know."""
     kinds = (DynamicLayer, DynamicSlidingWindowLayer)
     return type(cache) is DynamicCache and all(type(layer) in kinds for layer in cache.layers)
 

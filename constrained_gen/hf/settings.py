@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Container, Mapping
+from types import MappingProxyType
 import copy
 import inspect
 from functools import cached_property
@@ -36,15 +39,19 @@ _EXTRA_OUTPUTS = (
 )
 
 
+def check_can_generate(model: Any) -> None:
+    if not hasattr(model, "generate"):
+        raise TypeError(
+            f"Expected a transformers model that can generate, got {type(model).__name__}. "
+            "Load one with AutoModelForCausalLM.from_pretrained(name)."
+        )
+
+
 class Settings:
-    def __init__(self, model: Any, kwargs: dict[str, Any]):
-        if not hasattr(model, "generate"):
-            raise TypeError(
-                f"Expected a transformers model that can generate, got {type(model).__name__}. "
-                "Load one with AutoModelForCausalLM.from_pretrained(name)."
-            )
-        self.model = model
-        self.kwargs = kwargs
+    def __init__(self, model: Any, keywords: Mapping[str, Any]):
+        check_can_generate(model)
+        self.model, kwargs = model, dict(keywords)
+        self.kwargs: Mapping[str, Any] = MappingProxyType(kwargs)
         self.penalties = take_penalties(kwargs)
         if self.penalties and (highest := self.penalties.ids.max(initial=0)) >= head_width(model):
             raise ValueError(
@@ -69,6 +76,13 @@ class Settings:
                     "constraint.generate_kwargs(...) instead."
                 )
 
+    def changed(self, changes: Mapping[str, Any], without: Container[str] = ()) -> Settings:
+        """A copy for another stage of the same task. The keywords are ours, so are not checked."""
+        other = copy.copy(self)
+        kept = {name: value for name, value in self.kwargs.items() if name not in without}
+        other.kwargs = MappingProxyType({**kept, **changes})
+        return other
+
     def given(self, name: str) -> Any:
         """The caller's value, as a keyword or in `generation_config`; None if there is none."""
         return self.kwargs.get(name, getattr(self.kwargs.get("generation_config"), name, None))
@@ -82,7 +96,7 @@ class Settings:
 
     @cached_property
     def _config(self) -> Any:
-        """Releases differ in how a caller's config and the model's combine, so we ask."""
+        """The caller's config over the model's. transformers merges them, as releases differ."""
         given, own = self.kwargs.get("generation_config"), self.model.generation_config
         prepare = getattr(self.model, "_prepare_generation_config", None)
         # transformers 4 also takes settings that were changed on `model.config`.
@@ -92,28 +106,42 @@ class Settings:
         return prepare(given, *options)[0]
 
     @property
+    def beams(self) -> int:
+        return self.value("num_beams") or 1
+
+    @property
+    def copies(self) -> int:
+        """The outputs for each prompt."""
+        return self.value("num_return_sequences") or 1
+
+    @property
     def greedy(self) -> bool:
-        return not self.value("do_sample") and (self.value("num_beams") or 1) == 1
+        return not self.value("do_sample") and self.beams == 1
 
     @property
     def beams_run_to_the_end(self) -> bool:
         stoppers = ("stopping_criteria", "stop_strings", "max_time")
-        return (self.value("num_beams") or 1) > 1 and not any(map(self.value, stoppers))
+        return self.beams > 1 and not any(map(self.value, stoppers))
 
     @property
     def needs_tokenizer(self) -> bool:
         return bool(self.value("stop_strings") or self.value("token_healing"))
 
+    @cached_property
+    def embeddings(self) -> float:
+        """The number of ids that the model can read."""
+        return getattr(self.model.get_input_embeddings(), "num_embeddings", None) or math.inf
+
     def pad_token_id(self, tokenizer: Any, eos: int) -> int:
         """A pad id that the model can embed; tokenizers often gain one that it cannot."""
-        rows = getattr(self.model.get_input_embeddings(), "num_embeddings", float("inf"))
         candidates = (
             self.given("pad_token_id"),
             self.model.generation_config.pad_token_id,
             tokenizer.pad_token_id,
             eos,
         )
-        return next((int(pad) for pad in candidates if pad is not None and 0 <= pad < rows), 0)
+        usable = (pad for pad in candidates if pad is not None and 0 <= pad < self.embeddings)
+        return int(next(usable, 0))
 
     def speech_prompt(self, context: list[int]) -> list[int]:
         """As many ids as a speech model's decoder starts with. It picks the last ones itself."""
@@ -134,7 +162,7 @@ class Settings:
         return 1 if self.encoder_decoder and not self.speech else prompt_length
 
     def given_budget(self, prompt_length: int) -> int | None:
-        """The caller's budget, before any table of positions."""
+        """The caller's budget, which the context may have no room for."""
         used = self.decoder_length(prompt_length)
         if (budget := self.given("max_new_tokens")) is not None:
             return budget  # type: ignore[no-any-return]
@@ -156,20 +184,6 @@ class Settings:
         total = None if "max_length" in self.kwargs else _max_length(self.model.generation_config)
         own = self.value("max_new_tokens") or max((total or 0) - used, 0)
         return int(min(own, self.context - used) if own and self.context else own or room)
-
-    def room_in_table(self, prompt_length: int) -> int | None:
-        """The new tokens that the model's table of positions has room for, if it has a table.
-
-        One position past it is an index error, and on CUDA a fatal one.
-        """
-        if self.context is None or not self.has_position_table:
-            return None
-        if prompt_length > self.context:
-            raise ValueError(
-                f"A prompt has {prompt_length} tokens, and the model takes {self.context}. "
-                "Shorten it."
-            )
-        return self.context - self.decoder_length(prompt_length) + (not self.encoder_decoder)
 
     @cached_property
     def context(self) -> int | None:

@@ -27,12 +27,17 @@ class RuntimeConfig:
     free_tokens: int  # a pass over this many takes twice as long as reading the weights does
     pipeline_rows: int | None  # from this many, rows take turns, so that host and device overlap
 
+    @property
+    def max_decoded(self) -> int:
+        """The tokens of a pass in which each gets logits."""
+        return min(self.max_tokens, self.max_logits)
+
     @staticmethod
     def of(weight: torch.Tensor, width: int, is_recurrent: bool) -> RuntimeConfig:
         logits = max(_LOGITS_BYTES // (width * weight.dtype.itemsize), 16)
         if weight.is_cuda:
             # Short passes spread the prompts over the job, and the host's work on decoding rows
-            # hides behind them. Recurrent layers read prompts outside graphs, so need long ones.
+            # overlaps with them. Recurrent layers read prompts outside graphs, so need long ones.
             return RuntimeConfig(8192 if is_recurrent else 2048, logits, 512, 2**20, 256, 64)
         native = getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
         emulated = weight.dtype.itemsize < 4 and not (native and weight.dtype == torch.bfloat16)

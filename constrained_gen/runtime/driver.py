@@ -15,13 +15,11 @@ from constrained_gen.runtime.model_runner import ModelRunner
 from constrained_gen.runtime.runtime import Limits, Runtime
 from constrained_gen.runtime.sequence import Sequence
 
-_SWITCH_INTERVAL = 5e-5  # seconds
-
 
 class Job:
-    """The sequences of one call. With `streaming`, new tokens count as news too."""
+    """The sequences of one call. Its news is that one has ended, or that a streamed one has grown."""
 
-    def __init__(self, sequences: list[Sequence], streaming: bool):
+    def __init__(self, sequences: list[Sequence]):
         self.sequences, self.remaining = sequences, len(sequences)
         self.runtime: Runtime | None = None  # once it has one
         self.step: Callable[[], None] | None = None  # if the caller is to do the work
@@ -29,15 +27,19 @@ class Job:
         self._news = threading.Event()
         self._wake: Callable[[], object] | None = None
         for sequence in sequences:
-            sequence.on_progress, sequence.is_streamed = self._note, streaming
+            sequence.on_progress = self._note
 
     def wait(self) -> None:
+        if not self.remaining:
+            return
         while self.step and not self._news.is_set():
             self.step()
         self._news.wait()
         self._news.clear()
 
     async def await_news(self) -> None:
+        if not self.remaining:
+            return
         loop, news = asyncio.get_running_loop(), asyncio.Event()
         self._wake = lambda: loop.call_soon_threadsafe(news.set)
         if not self._news.is_set():
@@ -72,6 +74,9 @@ class Job:
                     wake()
 
 
+Submit = Callable[[Job], None]
+
+
 def run_inline(job: Job, runner: ModelRunner, tokenizer: Any, limits: Limits) -> None:
     """On a runtime of its own, which works only while the job is waited for."""
     runtime = Runtime(runner, tokenizer, limits, job.sequences)
@@ -93,7 +98,7 @@ class BackgroundDriver:
         self._tokenizer, self._limits = tokenizer, limits
         self._pending: deque[_Submission] = deque()
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="constrained_gen")
-        self._is_working = self._is_closed = False
+        self._is_closed = False
 
     def submit(self, job: Job, runner: ModelRunner, salt: bytes) -> None:
         self._pending.append(_Submission(job, runner, salt))
@@ -116,28 +121,14 @@ class BackgroundDriver:
         self.release()
         self._thread.shutdown()
 
-    @contextmanager
-    def yielding(self) -> Iterator[None]:
-        """For a caller's long work in Python, such as compiling a schema.
-
-        A pass gives up the GIL at each of its thousands of operations, and by default would wait
-        5 ms each time to get it back.
-        """
-        with _short_switch_interval() if self._is_working else nullcontext():
-            yield
-
     def _work(self) -> None:
-        self._is_working = True
-        try:
-            while self._pending or not (self.runtime is None or self.runtime.is_idle):
-                while self._pending and self._can_join(self._pending[0]):
-                    self._join(self._pending.popleft())
-                if self.runtime and self._is_closed:
-                    self.runtime.fail(RuntimeError("The LLM was closed during this request."))
-                elif self.runtime:
-                    self.runtime.step()
-        finally:
-            self._is_working = False
+        while self._pending or not (self.runtime is None or self.runtime.is_idle):
+            while self._pending and self._can_join(self._pending[0]):
+                self._join(self._pending.popleft())
+            if self.runtime and self._is_closed:
+                self.runtime.fail(RuntimeError("The LLM was closed during this request."))
+            elif self.runtime:
+                self.runtime.step()
 
     def _can_join(self, new: _Submission) -> bool:
         runtime = self.runtime
@@ -158,19 +149,3 @@ class BackgroundDriver:
         self.runtime.switch(runner, salt)
         job.runtime = self.runtime
         self.runtime.add(job.sequences)
-
-
-_switching = threading.Lock()
-_intervals: list[float] = []  # the process's own comes first
-
-
-@contextmanager
-def _short_switch_interval() -> Iterator[None]:
-    with _switching:
-        _intervals.append(sys.getswitchinterval())
-        sys.setswitchinterval(min(_SWITCH_INTERVAL, _intervals[0]))
-    try:
-        yield
-    finally:
-        with _switching:
-            sys.setswitchinterval(_intervals.pop())

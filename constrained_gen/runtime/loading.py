@@ -44,8 +44,8 @@ def runner_for(state: ModelState) -> ModelRunner:
         if entry is None:
             # Moving a model frees its weights' memory, and that should free our graphs too.
             forget = partial(_forget, weakref.ref(entries))
-            plain = (one for one in state.tensors if type(one) in (Tensor, torch.nn.Parameter))
-            watches = [weakref.ref(one.untyped_storage(), forget) for one in plain]
+            ordinary = (one for one in state.tensors if type(one) in (Tensor, torch.nn.Parameter))
+            watches = [weakref.ref(one.untyped_storage(), forget) for one in ordinary]
             # A copy keeps replaced weights alive, so it goes as soon as they are seen to be gone.
             weights = set(map(id, state.tensors))
             for key, old in list(entries.items()):
@@ -99,7 +99,7 @@ def _describe(error: Exception) -> str:
     if isinstance(error, Unsupported):
         return str(error)
     message = first_line(error)
-    return f"a forward pass that fails in our trial ({type(error).__name__}: {message:.100})"
+    return f"a forward pass that fails in our check ({type(error).__name__}: {message:.100})"
 
 
 def _checked_runner(state: ModelState, by_kernel: bool) -> ModelRunner:

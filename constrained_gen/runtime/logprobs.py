@@ -24,9 +24,9 @@ class LogprobRecorder:
 
     def __init__(self, logits: Tensor, rows: list[Row], stream: Any):
         self._rows, self._stream = rows, stream
-        places = [row.place + at for row in rows for at in range(row.count)]
-        if len(places) < len(logits):
-            logits = logits.index_select(0, to_device(places, logits.device))
+        offsets = [row.offset + at for row in rows for at in range(row.count)]
+        if len(offsets) < len(logits):
+            logits = logits.index_select(0, to_device(offsets, logits.device))
         self._all = logits.log_softmax(-1, dtype=torch.float32)
         most = min(max(row.sequence.top_logprobs for row in rows), logits.shape[1])
         self._top, self._top_ids = map(AsyncCopy, self._all.topk(most))
@@ -39,17 +39,17 @@ class LogprobRecorder:
             tokens = row.sequence.tokens[row.position + 1 :]
             taken += [(row.sequence, start + at, token) for at, token in enumerate(tokens)]
             start += row.count
-        rare = [(place, token) for _, place, token in taken if token not in top_ids[place]]
+        rare = [(offset, token) for _, offset, token in taken if token not in top_ids[offset]]
         looked_up = dict(zip(rare, self._look_up(rare), strict=True)) if rare else {}
-        for sequence, place, token in taken:
-            ids, best = top_ids[place], top[place]
-            chosen = best[ids.index(token)] if token in ids else looked_up[place, token]
+        for sequence, offset, token in taken:
+            ids, best = top_ids[offset], top[offset]
+            chosen = best[ids.index(token)] if token in ids else looked_up[offset, token]
             sequence.token_logprobs.append(TokenLogprobs(chosen, ids, best))
 
     def _look_up(self, cells: list[tuple[int, int]]) -> list[float]:
         with torch.cuda.stream(self._stream) if self._stream else nullcontext():
-            places, tokens = to_device(cells, self._all.device).T
-            return self._all[places, tokens].tolist()
+            offsets, tokens = to_device(cells, self._all.device).T
+            return self._all[offsets, tokens].tolist()
 
 
 class Scorer:
@@ -59,9 +59,9 @@ class Scorer:
         self._cells: list[tuple[Scoring, NDArray[np.int64]]] = []
         found = []
         for sequence, own in groupby(rows, attrgetter("sequence")):
-            lookups, places = zip(*map(_lookups, own), strict=True)
+            lookups, offsets = zip(*map(_lookups, own), strict=True)
             found.append(joined := np.concatenate(lookups, axis=1))
-            joined[0] += np.repeat(places, [one.shape[1] for one in lookups])
+            joined[0] += np.repeat(offsets, [one.shape[1] for one in lookups])
             self._cells.append((sequence.scoring, joined[2]))
         at, tokens = to_device(np.concatenate(found, axis=1)[:2], logits.device)
         self._values = AsyncCopy(logits.log_softmax(-1, dtype=torch.float32)[at, tokens])
@@ -75,9 +75,9 @@ class Scorer:
 
 
 def _lookups(row: Row) -> tuple[NDArray[np.int64], int]:
-    """Those that the pass has logits for, and the place in it that their indices count from."""
+    """Those that the pass has logits for, and the offset in it that their indices count from."""
     if row.branch:
-        return row.branch.lookups, row.place
+        return row.branch.lookups, row.offset
     assert row.sequence.scoring
     lookups, first = row.sequence.scoring.ending.lookups, row.position - row.sequence.most_cached
-    return lookups[:, (first <= lookups[0]) & (lookups[0] < first + row.count)], row.place - first
+    return lookups[:, (first <= lookups[0]) & (lookups[0] < first + row.count)], row.offset - first

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from constrained_gen.errors import Failure
 import gc
 from bisect import bisect_right
 from collections.abc import Iterable
@@ -173,10 +174,10 @@ class Runtime:
             row for row in batch.rows if row.sequence.grammar_state or self._start(row.sequence)
         ]
         if len(rows) < len(batch.rows):
-            logits = logits[[row.place + at for row in rows for at in range(row.count)]]
-            place = 0
+            logits = logits[[row.offset + at for row in rows for at in range(row.count)]]
+            offset = 0
             for row in rows:
-                row.place, place = place, place + row.count
+                row.offset, offset = offset, offset + row.count
         recording = [row for row in rows if row.sequence.top_logprobs]
         recorder = LogprobRecorder(logits, recording, self._stream) if recording else None
         verifier = DraftVerifier(logits, rows, self._noise, self._stream) if rows else None
@@ -190,7 +191,7 @@ class Runtime:
             if len(sequence.tokens) == sequence.prompt_length:
                 sequence.start()
         except ConstraintError as error:
-            self.scheduler.finish(sequence, str(error))
+            self.scheduler.finish(sequence, Failure("decoding", str(error)))
         return not sequence.is_finished
 
     def _accept(self, launched: _Launched) -> None:
@@ -217,7 +218,8 @@ class Runtime:
             if self._proposer and row.proposal.tokens and row.taken:
                 self._proposer.note(sequence, row.proposal, sequence.tokens[row.position + 1 :])
             if sequence in ended:
-                self.scheduler.finish(sequence, ended[sequence])
+                error = ended[sequence]
+                self.scheduler.finish(sequence, Failure("decoding", error) if error else None)
             elif sequence.is_streamed and sequence.on_progress:
                 sequence.on_progress(sequence)
 
@@ -244,14 +246,15 @@ class Runtime:
                 one.leave_cache()
             self.add(sequences)
             return
-        error = (
+        failure = Failure(
+            "out_of_memory",
             f"The row needs more than the {room:,} bytes of cache that there are, at {length:,} "
             "tokens. Shorten it, or raise max_memory."
         )
         if scheduler.running:
-            scheduler.finish(sequence, error)
+            scheduler.finish(sequence, failure)
         else:
-            scheduler.drop_waiting(scheduler.waiting.popleft(), error)
+            scheduler.drop_waiting(scheduler.waiting.popleft(), failure)
 
     def _can_shrink(self) -> bool:
         return self.scheduler.config.max_tokens > _FEWEST_TOKENS

@@ -37,10 +37,10 @@ class NoiseSource:
 
     def draw(self, rows: list[Row], like: Tensor) -> Tensor:
         """For each position; ones where the row is greedy."""
-        places = [(row.sequence, row.position + at) for row in rows for at in range(row.count)]
-        seeds = [one.seed if one.params.temperature else None for one, _ in places]
-        noise = seeded_noise(seeds, [position for _, position in places], like, self._by_kernel)
-        for index, (sequence, position) in enumerate(places):
+        offsets = [(row.sequence, row.position + at) for row in rows for at in range(row.count)]
+        seeds = [one.seed if one.params.temperature else None for one, _ in offsets]
+        noise = seeded_noise(seeds, [position for _, position in offsets], like, self._by_kernel)
+        for index, (sequence, position) in enumerate(offsets):
             if not sequence.params.temperature:
                 noise[index] = 1
             elif sequence.seed is None:
@@ -111,7 +111,7 @@ def likeliest(
 
 
 class Sampler:
-    """Serves one pass. Its methods take places among the logits, or None for all of them."""
+    """Serves one pass. Its methods take offsets among the logits, or None for all of them."""
 
     def __init__(self, logits: Tensor, rows: list[Row], noise: NoiseSource):
         distinct = {id(row.sequence.params): row.sequence.params for row in rows}.values()
@@ -124,12 +124,12 @@ class Sampler:
             self._noise = noise.draw(rows, logits)
             self._params = [row.sequence.params for row in rows for _ in range(row.count)]
 
-    def unmasked(self, places: list[int] | None) -> Tensor:
+    def unmasked(self, offsets: list[int] | None) -> Tensor:
         """The token that `masked` would give if its bitmask has it; or `UNSURE`."""
         if self._noise is None:
-            return self._select(places, self.scores)[0].argmax(-1)
-        scores, noise = self._select(places, self.scores, self._noise)
-        params = self._params_at(places)
+            return self._select(offsets, self.scores)[0].argmax(-1)
+        scores, noise = self._select(offsets, self.scores, self._noise)
+        params = self._params_at(offsets)
         temperature, top_k, top_p, min_p = _settings(params, scores)
         chances = (scores / temperature).softmax(-1)
         winners = (chances / noise).argmax(-1, keepdim=True)
@@ -148,28 +148,28 @@ class Sampler:
             sure.index_fill_(0, to_device(rare, sure.device), False)
         return winners.where(sure, UNSURE)[:, 0]
 
-    def masked(self, places: list[int] | None, bitmasks: Tensor | None) -> Tensor:
+    def masked(self, offsets: list[int] | None, bitmasks: Tensor | None) -> Tensor:
         """The final choice; `UNSURE` only where the logits leave nothing to sample from."""
         if self._noise is None:
-            (scores,) = self._select(places, self.scores)
+            (scores,) = self._select(offsets, self.scores)
             return (scores if bitmasks is None else apply_mask(scores, bitmasks)).argmax(-1)
-        scores, noise = self._select(places, self.scores, self._noise)
+        scores, noise = self._select(offsets, self.scores, self._noise)
         scores = scores if bitmasks is None else apply_mask(scores, bitmasks)
-        return sample(scores, noise, self._params_at(places))
+        return sample(scores, noise, self._params_at(offsets))
 
     def ranking(self, row: Row, bitmask: TokenBitmask, count: int) -> list[int]:
         """For the next token that the row takes."""
-        place = row.place + row.taken
-        return likeliest(self.scores, self._noise, row.sequence.params, place, bitmask, count)
+        offset = row.offset + row.taken
+        return likeliest(self.scores, self._noise, row.sequence.params, offset, bitmask, count)
 
-    def _select(self, places: list[int] | None, *tensors: Tensor) -> tuple[Tensor, ...]:
-        if places is None:
+    def _select(self, offsets: list[int] | None, *tensors: Tensor) -> tuple[Tensor, ...]:
+        if offsets is None:
             return tensors
-        index = to_device(places, self.scores.device)
+        index = to_device(offsets, self.scores.device)
         return tuple(tensor.index_select(0, index) for tensor in tensors)
 
-    def _params_at(self, places: list[int] | None) -> list[SamplingParams]:
-        return self._params if places is None else [self._params[place] for place in places]
+    def _params_at(self, offsets: list[int] | None) -> list[SamplingParams]:
+        return self._params if offsets is None else [self._params[offset] for offset in offsets]
 
 
 def _settings(params: list[SamplingParams], scores: Tensor) -> tuple[Tensor, ...]:
@@ -208,7 +208,7 @@ def _penalised(logits: Tensor, rows: list[Row]) -> Tensor:
             ids = np.fromiter([*seen, *row.draft], np.int64)
             for column in range(row.count):
                 before = ids[: len(seen) + column]
-                cells.append(before[before < width] + (row.place + column) * width)
+                cells.append(before[before < width] + (row.offset + column) * width)
                 penalties.append(np.full(len(cells[-1]), penalty, np.float32))
     index = to_device(np.concatenate(cells), scores.device)
     factors = to_device(np.concatenate(penalties), scores.device, torch.float32)
@@ -228,7 +228,7 @@ def _biased(logits: Tensor, rows: list[Row]) -> Tensor:
             continue
         counts = None if row.sequence.counts is None else row.sequence.counts.copy()
         for column in range(row.count):
-            start = (row.place + column) * width
+            start = (row.offset + column) * width
             biased.append((penalties.ids + start, penalties.biases))
             if counts is not None:
                 ids, times = np.fromiter(counts, np.int64), np.fromiter(counts.values(), np.float32)

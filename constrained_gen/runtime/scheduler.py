@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from constrained_gen.errors import Failure
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ from constrained_gen.runtime.sequence import Branch, Sequence
 from constrained_gen.runtime.spec_decode import NO_DRAFT, Draft, DraftProposer
 
 _MOST_PASSED_OVER = 512  # waiting sequences that one step looks past
+_CANCELLED = Failure("cancelled", "The request was cancelled.")
 
 
 @dataclass(eq=False, slots=True)
@@ -23,8 +25,8 @@ class Row:
     """A sequence that gets logits from a pass."""
 
     sequence: Sequence
-    position: int  # of the token that its first logits follow
-    place: int  # of those among the pass's logits
+    position: int  # in the sequence, of the token that its first logits follow
+    offset: int  # of its first logits among those of the pass
     count: int
     draft: list[int]  # as far as it is in the pass
     proposal: Draft = NO_DRAFT
@@ -76,7 +78,7 @@ class Scheduler:
             ready = [one for one in ready if not self._restart_if_long(one)]
         decoding = [one for one in ready if one.is_decoding]
         prefilling = [one for one in ready if not one.is_decoding] if decoding != ready else []
-        most, turns = min(self.config.max_logits, self.config.max_tokens), self.config.pipeline_rows
+        most, turns = self.config.max_decoded, self.config.pipeline_rows
         if turns and len(self.running) >= turns:
             most = min(most, (len(self.running) + 1) // 2)
         del decoding[most:]
@@ -96,24 +98,24 @@ class Scheduler:
         batch.copies = self.blocks.end_batch()
         return batch
 
-    def finish(self, sequence: Sequence, error: str | None = None) -> None:
+    def finish(self, sequence: Sequence, failure: Failure | None = None) -> None:
         self.blocks.free(sequence)
         self.running.pop(sequence, None)
         sequence.block_keys = []
-        sequence.finish(error)
+        sequence.finish(failure)
 
     def drop_cancelled(self) -> None:
         for sequence in [one for one in self.running if one.is_cancelled]:
-            self.finish(sequence, "The request was cancelled.")
+            self.finish(sequence, _CANCELLED)
         cancelled = dict.fromkeys(one for one in self.waiting if one.is_cancelled)
         self.waiting = deque(one for one in self.waiting if one not in cancelled)
         for sequence in cancelled:
-            self.drop_waiting(sequence, "The request was cancelled.")
+            self.drop_waiting(sequence, _CANCELLED)
 
-    def drop_waiting(self, sequence: Sequence, error: str) -> None:
+    def drop_waiting(self, sequence: Sequence, failure: Failure) -> None:
         """For one that has been taken out of `waiting`."""
         self.blocks.expect(sequence, -1)
-        self.finish(sequence, error)
+        self.finish(sequence, failure)
 
     def preempt(self, sequence: Sequence) -> None:
         self.blocks.free(sequence)
@@ -142,12 +144,12 @@ class Scheduler:
     def _drafts(self, sequences: list[Sequence]) -> list[tuple[Draft, int]]:
         if self._proposer is None:
             return [(NO_DRAFT, 0)] * len(sequences)
-        most = min(self.config.max_logits, self.config.max_tokens)
+        most = self.config.max_decoded
         return self._proposer.propose(sequences, most)
 
     def _add_decode(self, batch: Batch, sequence: Sequence, proposal: Draft, count: int) -> None:
         tokens, draft = batch.tokens, NO_DRAFT.tokens
-        place = len(tokens)  # decoding comes first in a pass, and all its tokens get logits
+        offset = len(tokens)  # decoding comes first in a pass, and all its tokens get logits
         tokens.append(sequence.tokens[-1])
         if count:
             count = min(count, sequence.tokens_left - 1)
@@ -155,14 +157,14 @@ class Scheduler:
                 count = min(count, self._rope_switch - len(sequence.tokens))
             count = self.blocks.reserve(sequence, 1 + count) - 1
             tokens += (draft := proposal.tokens[:count])
-        batch.rows.append(Row(sequence, sequence.computed, place, 1 + count, draft, proposal))
+        batch.rows.append(Row(sequence, sequence.computed, offset, 1 + count, draft, proposal))
         batch.segments.append(_segment(sequence, 1 + count))
         sequence.computed += 1
         sequence.in_flight = True
 
     def _keep_fitting(self, sequence: Sequence, branches: deque[Branch]) -> None:
-        """A branch takes one pass, and has the angles of its sequence."""
-        most = min(self.config.max_logits, self.config.max_tokens)
+        """A ranked option runs in one forward pass, with its prompt's RoPE positions."""
+        most = self.config.max_decoded
         if self._rope_switch and not sequence.shift:
             most = min(most, self._rope_switch - len(sequence.tokens))
         fitting = [branch for branch in branches if len(branch.tokens) <= most]
@@ -172,7 +174,7 @@ class Scheduler:
     def _add_branches(self, batch: Batch, sequence: Sequence) -> None:
         assert sequence.scoring
         branches, tokens, start = sequence.scoring.branches, batch.tokens, sequence.computed
-        most = min(self.config.max_logits, self.config.max_tokens)
+        most = self.config.max_decoded
         while branches and len(tokens) + (count := len(branches[0].tokens)) <= most:
             if (fork := self.blocks.fork(sequence, count)) is None:
                 break
@@ -256,11 +258,12 @@ class Scheduler:
             if sequence.images and sequence.embedded is None:
                 sequence.embedded = self.embed(sequence.images.load())
         except (Unsupported, ValueError) as error:
-            self.drop_waiting(self.waiting.popleft(), f"The images cannot be read: {error}")
+            failure = Failure("bad_prompt", f"The images cannot be read: {error}")
+            self.drop_waiting(self.waiting.popleft(), failure)
         return not sequence.is_finished
 
     def _restart_if_long(self, sequence: Sequence) -> bool:
-        """Past its switch, LongRoPE gives every position other angles."""
+        """Past its switch, LongRoPE has other frequencies, so all keys are computed again."""
         crossed = not sequence.shift and len(sequence.tokens) > (self._rope_switch or 0)
         if crossed:
             self.preempt(sequence)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from typing import NamedTuple
 import math
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterable
@@ -22,55 +24,39 @@ _FIRST_WIDTH = 3  # rows of a prompt in its first round; each round doubles it
 Rows = list[list[int]]
 
 
-def score(
-    work: list[tuple[list[int], Rows, list[float]]],
-    eos: list[int],
-    submit: Callable[[Job], None],
-    totals: list[torch.Tensor],
-    margin: float | None = None,
-) -> Generator[Job | list[int], None, None]:
-    """For each prompt and its rows, add to `totals` the log-probability of each row and then any
-    of `eos`, if there are any, plus the row's bias.
+class Continuations(NamedTuple):
+    prompt: list[int]
+    rows: Rows  # prompts that share this list share its trie
+    biases: list[float]  # one to add to each row's log-probability
+
+
+def search_groups(
+    work: list[Continuations], eos: list[int], margin: float | None
+) -> Iterator[dict[int, Search]]:
+    """A search for each prompt, by its number, in groups that are to run together.
 
     With a `margin`, rows are read in rounds, best first. One that is sure to be that far below the
-    best is not read, and gets -inf. This needs a cache that outlives a job.
-
-    Yields the job to wait for, and the numbers of the prompts that are done.
+    best is not read, and gets -inf.
     """
-    distinct = {id(rows): rows for _, rows, _ in work}
+    distinct = {id(one.rows): one.rows for one in work}
     tries = {key: _Trie(rows, eos, margin is not None) for key, rows in distinct.items()}
-    while len(totals) < len(work):
-        searches, size = [], 0
-        for number in range(len(totals), len(work)):
-            prompt, rows, biases = work[number]
-            searches.append(_Search(number, prompt, tries[id(rows)], biases, margin))
-            size += len(prompt) * (len(rows) + 1)
-            if size > _TOKENS_PER_JOB or (margin and len(searches) == _PROMPTS_PER_SEARCH):
-                break
-        first, sequences = len(totals), [one for search in searches for one in search.next_round()]
-        while sequences:
-            with closing(Job(sequences, False)) as job:
-                submit(job)
-                left, sequences = Counter(one.number for one in sequences), []
-                while job.remaining:
-                    yield job
-                    for sequence in job.take_finished():
-                        search = searches[sequence.number - first]
-                        if sequence.error:
-                            raise ConstraintError(f"Prompt {sequence.number}: {sequence.error}")
-                        left[sequence.number] -= 1
-                        if not left[sequence.number]:
-                            sequences += (more := search.next_round())
-                            if not more:
-                                yield [sequence.number]
-        totals += [search.totals() for search in searches]
+    group, size = {}, 0
+    for number, (prompt, rows, biases) in enumerate(work):
+        group[number] = Search(number, prompt, tries[id(rows)], biases, margin)
+        size += len(prompt) * (len(rows) + 1)
+        is_full = size > _TOKENS_PER_JOB or (margin and len(group) == _PROMPTS_PER_SEARCH)
+        if is_full or number == len(work) - 1:
+            yield group
+            group, size = {}, 0
 
 
 class _Trie:
-    """Gives a cell to each log-probability that rows need: a node's own number to its token, and
-    later ones to the EOS tokens after each row. The root's cell holds 0.
+    """Rows with their common prefixes joined, and an index for each log-probability they need.
 
-    `with_siblings`: reading a row also looks up each token that another row has in its place.
+    A node's number is the index for its token, and those for EOS after each row come last. The
+    root's value is 0.
+
+    `with_siblings`: reading a row also looks up each token that another row has at that position.
     """
 
     def __init__(self, rows: Rows, eos: list[int], with_siblings: bool):
@@ -114,12 +100,12 @@ class _Trie:
         return path
 
     def _after(self, node: int) -> list[tuple[int, int]]:
-        """Each token that may follow it, with its cell."""
+        """Each token that may follow it, with the index of its value."""
         endings = zip(self._eos, self._endings.get(node, ()), strict=False)
         return [*self._children[node].items(), *endings]
 
 
-class _Search:
+class Search:
     """One prompt's rows. A row is no more probable than any of its prefixes."""
 
     def __init__(
@@ -150,7 +136,7 @@ class _Search:
         return torch.from_numpy(np.where(is_read, self._bounds(), -math.inf))
 
     def _most_promising(self, margin: float) -> list[int]:
-        """One row for each node where the known part ends, since it tells of its siblings too."""
+        """Unread rows that may still win. Of those with the same known prefix, only the best."""
         trie, bounds = self._trie, self._bounds()
         is_read = self._is_known[trie.lasts]
         is_open = ~is_read & (bounds > bounds.max(where=is_read, initial=-math.inf) - margin)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from constrained_gen.errors import Failure
 from array import array
 from collections import Counter, deque
 from collections.abc import Callable
@@ -40,19 +41,19 @@ class SamplingParams:
 
 
 class Branch(NamedTuple):
-    """Tokens that follow a prompt, and what to look up in their logits."""
+    """Tokens that follow a prompt, and which of their log-probabilities to record."""
 
     tokens: list[int]
-    lookups: NDArray[np.int64]  # three lines: an index of `tokens`, an id, and a cell for its value
+    lookups: NDArray[np.int64]  # three rows: an index of `tokens`, an id, an index of `values`
 
 
 class Scoring(NamedTuple):
     """Asks for log-probabilities in place of new tokens."""
 
     ending: Branch  # the last tokens of the sequence
-    # Each goes on from there, and needs no sequence of its own. Any that fits no pass is left out.
+    # Options that share the sequence's cache, each read in one pass. A longer one is left out.
     branches: deque[Branch]
-    values: NDArray[np.float64]  # by cell
+    values: NDArray[np.float64]  # the log-probabilities
     is_known: NDArray[np.bool_]
 
 
@@ -89,16 +90,16 @@ class Sequence:
         self.has_ended = False  # whether it has its last token
         self.is_finished = False  # whether the runtime is done with it
         self.is_cancelled = False
-        self.error: str | None = None
+        self.failure: Failure | None = None
         self.exception: BaseException | None = None  # a failure of the runtime, not of the row
         self.cached_tokens: int | None = None  # of the prompt, once it has been admitted
         self.was_shaped = False  # by the budget
-        self.token_logprobs: list[TokenLogprobs] = []  # of its output; may lag a pass behind
+        self.token_logprobs: list[TokenLogprobs] = []  # of its output; may be one pass late
         self.grammar_state: GrammarState | None = None  # while it runs
 
         self.embedded: EmbeddedPrompt | None = None  # its images, while it runs
         self.block_keys: list[bytes] = []
-        self.shift = 0  # of its position ids
+        self.shift = 0  # added to its position ids, to select LongRoPE's long frequencies
         self.leave_cache()
         self.early_bitmasks = 0  # for so many more passes, its bitmask is made during the pass
         self.history = ""  # its tokens as characters, for finding repeats
@@ -109,7 +110,7 @@ class Sequence:
     def leave_cache(self) -> None:
         self.computed = 0  # tokens whose keys and values are in the cache, or on their way
         self.tables: list[array[int]] = []
-        self.released: list[int] = []  # by group: the blocks that its window has left behind
+        self.released: list[int] = []  # by group: the blocks that its window has passed
         self.state_slot = SCRATCH
         self.published = 0  # blocks that the prefix cache knows
         self.snapshots: dict[int, bytes] = {}  # those that it is yet to take, by position
@@ -169,13 +170,13 @@ class Sequence:
 
     def fail(self, exception: BaseException) -> None:
         self.exception = exception
-        self.finish(str(exception))
+        self.finish()
 
-    def finish(self, error: str | None = None) -> None:
+    def finish(self, failure: Failure | None = None) -> None:
         if self.grammar_state:
             self.was_shaped = self.grammar_state.was_shaped(self.output)
         self.grammar_state, self.embedded, self.history, self.distinct = None, None, "", {}
-        self.counts, self.error, self.is_finished = None, error, True
+        self.counts, self.failure, self.is_finished = None, failure, True
         if self.on_progress:
             self.on_progress(self)
         self.on_progress = None

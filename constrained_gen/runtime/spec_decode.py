@@ -33,7 +33,7 @@ _PRIORS: dict[Source, float] = {
 _MEMORY, _PRIOR_WEIGHT = 2000, 6  # tries
 # From this many rows, the host's work on a guess costs as much as the tokens that it may save.
 # Then a row gets none in the middle of a phrase, unless it is repeating itself. A grammar that few
-# rows share gets none at all, since its places are each met once.
+# rows share gets none at all, since its states are each met once.
 _BUSY_ROWS, _FEW_GRAMMARS, _ROWS_PER_GRAMMAR = 24, 20, 4
 _BYTES_PER_ROW = 10**8  # a larger model's passes are worth more guesses
 
@@ -62,7 +62,7 @@ class DraftProposer:
         self._hits = {source: prior * _PRIOR_WEIGHT for source, prior in _PRIORS.items()}
 
     def propose(self, sequences: list[Sequence], most_tokens: int) -> list[tuple[Draft, int]]:
-        """Each one's draft, and how many of its tokens are worth a place in the pass."""
+        """Each one's draft, and how many of its tokens are worth putting in the pass."""
         chances = {source: self._hits[source] / tries for source, tries in self._tries.items()}
         if len(sequences) < self._busy_rows:
             drafts = [self._draft(sequence, chances) for sequence in sequences]
@@ -151,7 +151,7 @@ def worthwhile(
 def _spell(vocabulary: Vocabulary, encode: Encoder, width: int, guess: Guess) -> list[int]:
     """The tokenizer's own tokens for as much of the text as they spell exactly."""
     tokens, text = vocabulary.tokens, guess.text
-    # SentencePiece would put a space before the text, but not behind a line break.
+    # SentencePiece would put a space before the text, but not after a line break.
     anchor = "\n" if vocabulary.openings else ""
     ids = encode(anchor + (text + guess.sample).decode(errors="ignore"))
     found = []

@@ -53,19 +53,19 @@ class DraftVerifier:
         early = [row for row in rows if row.sequence.early_bitmasks and self._is_far(row)]
         early, bitmasks = self._bitmasks(early)
         free = [row for row in rows if row.sequence.grammar_state is None]
-        loose = [row.place + at for row in free for at in range(row.count)]
-        self._final = {*loose, *(row.place for row in early)}
+        loose = [row.offset + at for row in free for at in range(row.count)]
+        self._final = {*loose, *(row.offset for row in early)}
         unsure = list(filterfalse(self._final.__contains__, range(len(logits))))
         self._order: list[int] = []
         picks = []
-        for places, pick in (
-            ([row.place for row in early], partial(sampler.masked, bitmasks=bitmasks)),
+        for offsets, pick in (
+            ([row.offset for row in early], partial(sampler.masked, bitmasks=bitmasks)),
             (loose, partial(sampler.masked, bitmasks=None)),
             (unsure, sampler.unmasked),
         ):
-            if places:
-                picks.append(pick(None if len(places) == len(logits) else places))
-                self._order += places if len(places) < len(logits) else ()
+            if offsets:
+                picks.append(pick(None if len(offsets) == len(logits) else offsets))
+                self._order += offsets if len(offsets) < len(logits) else ()
         self._picks = AsyncCopy(picks[0] if len(picks) == 1 else torch.cat(picks))
 
     def accept(self) -> None:
@@ -77,23 +77,23 @@ class DraftVerifier:
         while waiting := [row for row in waiting if self._needs_bitmask(row, picks)]:
             with torch.cuda.stream(self._stream) if self._stream else nullcontext():
                 waiting, bitmasks = self._bitmasks(waiting)
-                places = [row.place + row.taken for row in waiting]
-                if places:
-                    tokens = self._sampler.masked(places, bitmasks).tolist()
-                    for place, token in zip(places, tokens, strict=True):
-                        picks[place] = token
-            self._final.update(places)
+                offsets = [row.offset + row.taken for row in waiting]
+                if offsets:
+                    tokens = self._sampler.masked(offsets, bitmasks).tolist()
+                    for offset, token in zip(offsets, tokens, strict=True):
+                        picks[offset] = token
+            self._final.update(offsets)
 
     def _take_at_once(self, row: Row, picks: list[int]) -> bool:
         """The usual case, in one call of the backend: text that needs no bitmask."""
-        sequence, draft, place = row.sequence, row.draft, row.place
+        sequence, draft, offset = row.sequence, row.draft, row.offset
         state = sequence.grammar_state
-        if state is None or sequence.stop_strings or place in self._final:
+        if state is None or sequence.stop_strings or offset in self._final:
             return sequence.is_finished
         right = 0
-        while right < len(draft) and draft[right] == picks[place + right]:
+        while right < len(draft) and draft[right] == picks[offset + right]:
             right += 1
-        tokens = picks[place : place + right + 1]
+        tokens = picks[offset : offset + right + 1]
         try:
             if tokens[-1] == UNSURE or not state.accept_tokens(tokens):
                 return False
@@ -125,9 +125,9 @@ class DraftVerifier:
         sequence, draft = row.sequence, row.draft
         state = sequence.grammar_state
         while True:
-            place = row.place + row.taken
-            token = picks[place]
-            if place in self._final:
+            offset = row.offset + row.taken
+            token = picks[offset]
+            if offset in self._final:
                 if token == UNSURE:
                     raise ConstraintError(_NOT_FINITE)
                 if state:

@@ -135,7 +135,7 @@ class Choice:
 
     def _reason(self, result: Result) -> str:
         if result.error and not result.token_ids:
-            code = "context_length_exceeded" if "context" in result.error else None
+            code = "context_length_exceeded" if result.error_code == "context_length" else None
             raise ApiError(result.error, "messages", code)
         if result.error and not result.cut_by:
             raise ApiError(result.error, status=500)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from constrained_gen.engine.engine import Engine
 import asyncio
 import secrets
 import time
@@ -11,10 +12,8 @@ from functools import partial
 from typing import Any
 
 from constrained_gen.api.constraint import Constraint, compiled_of
-from constrained_gen.api.executor import Executor
 from constrained_gen.api.llm import LLM
 from constrained_gen.api.result import Result
-from constrained_gen.api.sampling import uncovered_setting
 from constrained_gen.chat.templates import ChatTemplate
 from constrained_gen.errors import BudgetTooSmall
 from constrained_gen.hf.settings import Settings
@@ -108,8 +107,8 @@ class ChatService:
         self._context: int = settings.context or self._tokenizer.model_max_length
         self._longest_token = max(map(len, self._vocabulary.tokens))
         # By whether there are images; for those, the first result will tell.
-        path = uncovered_setting(settings) or Executor(llm.model, llm.tokenizer).submitter(1)
-        self._is_stock = {False: isinstance(path, str), True: True}
+        is_fast = Engine(llm.model, llm.tokenizer).takes_fast_path(settings)
+        self._is_stock = {False: not is_fast, True: True}
         self._stock_turn = asyncio.Lock()  # its calls would share torch's generator
         self._rows: set[object] = set()
         self.compiler = ConstraintCompiler(

@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+from constrained_gen.engine.encoding import EncodedCall, EncodedRequest
+from constrained_gen.engine.events import Output
+from constrained_gen.engine.fields import fields_of
+from constrained_gen.engine.result import Result, Usage, failed
+from constrained_gen.errors import Failure
 import secrets
 from dataclasses import replace
 from functools import partial
@@ -9,17 +14,14 @@ from hashlib import blake2b
 from itertools import cycle, islice
 from typing import Any, Literal, NamedTuple
 
-from constrained_gen.api.fields import fields_of
-from constrained_gen.api.request import Request, RequestRow
-from constrained_gen.api.result import Result, Usage
 from constrained_gen.errors import ConstraintError, Incomplete
 from constrained_gen.grammar import (
     CompiledConstraint,
     IncrementalParser,
-    Output,
     TokenLogprobs,
     first_repetition,
 )
+from constrained_gen.grammar import Output as ParsedOutput
 from constrained_gen.vocabulary import text_tokenizer
 
 _CLOSED_CALL = (
@@ -33,66 +35,62 @@ _REPEATS = (
 )
 
 
-class RowOutput(NamedTuple):
+class RawOutput(NamedTuple):
     """What either path knows of one output."""
 
     tokens: list[int]  # the new ones, perhaps with padding
     prompt: Any  # the ids before them, as the grammar saw them
     was_shaped: bool = False  # by the budget
-    error: str | None = None
+    failure: Failure | None = None
     cached_tokens: int = 0
     logprobs: list[TokenLogprobs] | None = None
 
 
 class OutputProcessor:
-    """Serves one call. Outputs are numbered prompt by prompt, and may be shown as they grow."""
+    """Serves one call. `path_reason` says why it is not on our runtime."""
 
-    def __init__(self, request: Request, path_reason: str | None):
-        self._request, self._path_reason = request, path_reason
+    def __init__(self, call: EncodedCall, path_reason: str | None):
+        self._call, self.path_reason = call, path_reason
         self._parsers: dict[int, IncrementalParser] = {}
-        self._results: dict[int, Result] = {}
+        self._ended: set[int] = set()
         self._salt = secrets.token_hex(8)  # of the ids of calls, which stay as a stream goes on
-        self.refused = request.outputs_of(at for at, row in enumerate(request.rows) if row.error)
-        for index in self.refused:
-            row = self.row(index)
-            self.update(index, RowOutput([], row.ids, error=row.error))
 
-    def update(self, index: int, output: RowOutput, final: bool = True) -> Result:
-        """Until `final`, an output that has not ended is partial."""
-        known = self._results.get(index)
-        if known is None or known.finish == "partial" or final:
-            known = self._results[index] = self._result(index, output, final)
-        if final:
-            self._parsers.pop(index, None)
-        return known
+    def initial(self, index: int) -> Result:
+        """An output before its first token, or why it cannot run."""
+        request = self._call.request_of(index)
+        raw = RawOutput([], request.ids, failure=request.failure)
+        result = self._result(index, raw, final=bool(request.failure))
+        del self._parsers[index]  # an encoder-decoder's grammar sees another prompt
+        return result
 
-    def result(self, index: int) -> Result:
-        if index not in self._results:
-            self.update(index, RowOutput([], self.row(index).ids), final=False)
-            del self._parsers[index]  # an encoder-decoder's grammar sees another prompt
-        return self._results[index]
+    def refused(self) -> dict[int, Output]:
+        call = self._call
+        indices = call.outputs_of(at for at, one in enumerate(call.requests) if one.failure)
+        return {index: Output(call.request_of(index), self.initial(index)) for index in indices}
 
-    def row(self, index: int) -> RequestRow:
-        return self._request.rows[index // self._request.copies]
+    def parsed(self, outputs: dict[int, RawOutput], final: bool = True) -> dict[int, Output]:
+        """Until `final`, an output that has not ended is partial, and one that has comes once."""
+        call, results = self._call, {}
+        for index, raw in outputs.items():
+            if final or index not in self._ended:
+                results[index] = self._result(index, raw, final)
+                if results[index].finish != "partial":
+                    self._ended.add(index)
+                    del self._parsers[index]
+        if call.copies > 1 and call.settings.beams_run_to_the_end:
+            for number in {index // call.copies for index in results}:
+                indices, constraint = call.outputs_of([number]), call.requests[number].constraint
+                beams = _without_filler([results[index] for index in indices], constraint)
+                results.update(zip(indices, beams, strict=True))
+        return {index: Output(call.request_of(index), one) for index, one in results.items()}
 
-    def results(self) -> list[Any]:
-        """A Result for each prompt, or with several outputs per prompt a list of them."""
-        request, copies = self._request, self._request.copies
-        flat = [self.result(index) for index in range(len(request.rows) * copies)]
-        if copies == 1:
-            return flat
-        grouped = [flat[start : start + copies] for start in range(0, len(flat), copies)]
-        if request.settings.beams_run_to_the_end:
-            return list(map(_without_filler, grouped, (row.constraint for row in request.rows)))
-        return grouped
-
-    def _result(self, index: int, given: RowOutput, final: bool) -> Result:
-        request, row = self._request, self.row(index)
+    def _result(self, index: int, given: RawOutput, final: bool) -> Result:
+        call, row = self._call, self._call.request_of(index)
         ids, ending = self._trimmed(row, given, final)
         is_free_and_over = row.constraint is None and (final or ending)
         if index not in self._parsers or ending == "stop" or is_free_and_over:
             # Only where our runtime takes EOS is the text known to be complete.
-            matched = not self._path_reason and ending != "stop"
+            matched = not self.path_reason and ending != "stop"
             self._parsers[index] = self._parser(row.constraint, given.prompt, matched)
         output = self._parsers[index](ids[:-1] if ending == "eos" else ids)
         found = Result(
@@ -100,16 +98,17 @@ class OutputProcessor:
             text=output.text,
             token_ids=ids,
             finish="truncated",
-            error=given.error or _EARLY.format(len(ids)),
+            error=_EARLY.format(len(ids)),
+            error_code="incomplete",
             reasoning=output.reasoning,
-            path="stock" if self._path_reason else "fast",
-            path_reason=self._path_reason,
+            path="stock" if self.path_reason else "fast",
+            path_reason=self.path_reason,
             usage=Usage(len(row.ids), given.cached_tokens, len(ids)),
         )
         if given.logprobs is not None:
-            found = _with_logprobs(found, given.logprobs[: len(ids)], request.top_logprobs)
-        if given.error:
-            return found
+            found = _with_logprobs(found, given.logprobs[: len(ids)], call.options.top_logprobs)
+        if given.failure:
+            return failed(found, *given.failure)
         if final and not ending:
             return replace(found, cut_by="budget" if len(ids) >= row.budget else None)
         if ending == "repetition":
@@ -122,49 +121,49 @@ class OutputProcessor:
         except Incomplete:
             return found
         except ConstraintError as error:
-            result = replace(found, error=str(error))
+            result = failed(found, "invalid", str(error))
         if given.logprobs is not None and not result.error:
             fields = fields_of(row, given.prompt, ids, given.logprobs, given.was_shaped)
             result = replace(result, fields=fields)
-        # With no single favourite per step, an output that just fits was likely led there.
-        just_fits = len(ids) == row.budget and not request.settings.greedy
+        # Under sampling or beams, an output that uses its whole budget was likely shaped by it.
+        just_fits = len(ids) == row.budget and not call.settings.greedy
         if not (row.constraint and (just_fits or given.was_shaped)):
             return replace(result, finish="complete")
         repeats = row.ends_repetition and first_repetition(ids)
         if result.calls:
             cause = "as it only repeated itself" if repeats else "to fit the token limit"
-            result = replace(result, closed_calls=result.calls, error=_CLOSED_CALL.format(cause))
-            result = replace(result, value=None, calls=[])
+            result = replace(result, closed_calls=result.calls, calls=[])
+            result = failed(result, "closed_call", _CLOSED_CALL.format(cause))
         return replace(result, finish="closed", cut_by="repetition" if repeats else "budget")
 
-    def has_ended(self, index: int, output: RowOutput) -> bool:
-        return self._trimmed(self.row(index), output, True)[1] is not None
+    def has_ended(self, index: int, output: RawOutput) -> bool:
+        return self._trimmed(self._call.request_of(index), output, True)[1] is not None
 
     def _trimmed(
-        self, row: RequestRow, given: RowOutput, final: bool
+        self, row: EncodedRequest, given: RawOutput, final: bool
     ) -> tuple[list[int], Literal["eos", "stop", "repetition"] | None]:
-        """The tokens without padding, and what ended them. A stop is the caller's."""
-        request, ids = self._request, given.tokens
-        end = min((ids.index(token) for token in request.eos if token in ids), default=None)
+        """The tokens without padding, and what ended them. "stop": a stop string or criterion."""
+        call, ids = self._call, given.tokens
+        end = min((ids.index(token) for token in call.eos if token in ids), default=None)
         ids = ids if end is None else ids[: end + 1]
         # A constraint closes such a row by itself.
         is_watched = row.ends_repetition and not row.constraint and (final or end is not None)
         repeated = first_repetition(ids[:end]) if is_watched else None
-        has_criteria = request.settings.kwargs.get("stopping_criteria")
-        if repeated and has_criteria and ids[repeated - 1] == request.pad:  # it was stopped before
+        has_criteria = call.settings.kwargs.get("stopping_criteria")
+        if repeated and has_criteria and ids[repeated - 1] == call.pad:  # it was stopped before
             repeated = None
         if repeated:
             ids, end = ids[:repeated], None
-        if final and request.stop_strings:
+        if final and call.stop_strings:
             whole, start = [*map(int, given.prompt), *ids], len(given.prompt)
             for count in range(1, len(ids) + (end is None)):
-                if request.stop_strings.end_in_last(whole, start + count):
+                if call.stop_strings.end_in_last(whole, start + count):
                     return ids[:count], "stop"
         if end is not None or repeated:
             return ids, "repetition" if repeated else "eos"
         if final and has_criteria:
             padded = len(ids)
-            while len(ids) > 1 and ids[-1] == request.pad:
+            while len(ids) > 1 and ids[-1] == call.pad:
                 ids = ids[:-1]
             if len(ids) < padded or padded < row.budget:
                 return ids, "stop"
@@ -175,19 +174,19 @@ class OutputProcessor:
     ) -> IncrementalParser:
         if constraint:
             return constraint.outputs.incremental_parser(prompt, matched)
-        tokenizer = text_tokenizer(self._request.tokenizer)
+        tokenizer = text_tokenizer(self._call.tokenizer)
 
         decode = partial(tokenizer.decode, skip_special_tokens=True)
         settled, start, end = "", 0, 0  # the text of `ids[:end]`
 
-        def follow(ids: list[int]) -> Output:
-            """New tokens are decoded behind the last ones, which decide on a space between."""
+        def follow(ids: list[int]) -> ParsedOutput:
+            """New tokens are decoded after the last ones, which decide on a space between."""
             nonlocal settled, start, end
             text = settled + decode(ids[start:])[len(decode(ids[start:end])) :]
             whole = text.rstrip("\ufffd")  # what a tokenizer makes of half a character
             if len(settled) < len(text) == len(whole):
                 settled, start, end = text, end, len(ids)
-            return Output(text, lambda: text, lambda: whole, whole)
+            return ParsedOutput(text, lambda: text, lambda: whole, whole)
 
         return follow
 
@@ -199,13 +198,13 @@ def _with_logprobs(result: Result, steps: list[TokenLogprobs], count: int | None
     return replace(result, logprobs=[step.chosen for step in steps], top_logprobs=top)
 
 
-def _with_value(result: Result, value: Any, output: Output, salt: str) -> Result:
+def _with_value(result: Result, value: Any, output: ParsedOutput, salt: str) -> Result:
     if not output.calling:
-        return replace(result, value=value, error=None)
+        return replace(result, value=value, error=None, error_code=None)
     # Nine letters and digits, which is all that Mistral's templates take.
     ids = (blake2b(f"{salt} {at}".encode()).hexdigest()[:9] for at in range(len(value)))
     calls = [replace(call, id=id) for call, id in zip(value, ids, strict=True)]
-    return replace(result, value=calls, error=None, calls=calls, preface=output.preface)
+    return replace(result, value=calls, error=None, error_code=None, calls=calls, preface=output.preface)
 
 
 def _without_filler(beams: list[Result], constraint: CompiledConstraint | None) -> list[Result]:

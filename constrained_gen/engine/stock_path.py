@@ -1,7 +1,12 @@
-"""A request under way in stock `generate`, as a generator of steps."""
+"""Calls in stock `generate`: requests become batches, and their progress becomes events."""
 
 from __future__ import annotations
 
+from constrained_gen.engine.encoding import EncodedCall
+from constrained_gen.engine.events import Event, Events, Output
+from constrained_gen.engine.output_processor import OutputProcessor, RawOutput
+from constrained_gen.engine.sampling import SeededSampler, mixed_seed, sampling_params, seeds_of
+from constrained_gen.errors import Failure
 import gc
 from collections import deque
 from functools import partial
@@ -9,11 +14,6 @@ from typing import Any
 
 import torch
 
-from constrained_gen.api.call import Steps
-from constrained_gen.api.output_processor import OutputProcessor, RowOutput
-from constrained_gen.api.request import Request
-from constrained_gen.api.sampling import sampling_params
-from constrained_gen.api.seeds import SeededSampler, mixed, seeds_of
 from constrained_gen.errors import ConstraintError
 from constrained_gen.hf.batching import BatchPlan, must_stay_together, plan_batches
 from constrained_gen.hf.fallback import StockBatch
@@ -23,50 +23,50 @@ from constrained_gen.models.memory import EXPECTED_TOKENS, default_memory, is_ou
 from constrained_gen.runtime.runtime import Limits
 
 _GROWTH = 4  # of the steps, for a row that runs again
-_OUT_OF_MEMORY = "Out of memory on this row alone. Shorten it, or lower the budget."
+_OUT_OF_MEMORY = Failure(
+    "out_of_memory", "Out of memory on this row alone. Shorten it, or lower the budget."
+)
 
 
 class StockRun:
     """Batches are sized for outputs of a usual length. A row that turns out longer runs again, in a
     smaller batch. A batch that runs out of memory, or in which a row fails, is halved."""
 
-    def __init__(self, request: Request, outputs: OutputProcessor):
-        self._request, self._outputs, self._settings = request, outputs, request.settings
-        self._seeds = seeds_of(request)
-        self._rows = {number: row for number, row in enumerate(request.rows) if not row.error}
+    def __init__(self, call: EncodedCall, outputs: OutputProcessor):
+        self._call, self._outputs, self._settings = call, outputs, call.settings
+        self._seeds = seeds_of(call)
+        self._rows = {number: row for number, row in enumerate(call.requests) if not row.failure}
 
-    def steps(self, limits: Limits, stream: bool) -> Steps:
-        settings, outputs = self._settings, self._outputs
+    def events(self, limits: Limits) -> Events[Output]:
+        settings, outputs, stream = self._settings, self._outputs, self._call.options.stream
         together = must_stay_together(settings)
         # A sample that was drawn afresh whenever it grew long would favour short ones.
         can_rerun = not stream and bool(self._seeds or not settings.value("do_sample"))
         plan = partial(self._plan, limits)
         expected = EXPECTED_TOKENS if can_rerun else None
         pending = deque(self._one_batch() if together else plan(list(self._rows), expected))
-        if outputs.refused:
-            yield outputs.refused
+        if refused := outputs.refused():
+            yield Event(refused)
         while pending:
             numbers, steps = current = pending.popleft()
-            batch, indices = self.batch(current), self._request.outputs_of(numbers)
+            batch, indices = self.batch(current), self._call.outputs_of(numbers)
+            run, collect = partial(self.run, batch, current), partial(self.collect, batch, current)
             try:
                 if stream:
-                    streamer = TurnTakingStreamer(
-                        len(indices), partial(self.collect, batch, current)
-                    )
-                    run = partial(self.run, batch, current)
+                    streamer = TurnTakingStreamer(len(indices), collect)
                     yield from streamer.answers(run, input_device(settings.model).type)
-                    continue
-                ended = self.collect(batch, current, self.run(batch, current))
-                longer = [n for n in numbers if n * self._request.copies not in ended]
-                pending += plan(longer, _GROWTH * steps)
-                yield ended
+                else:
+                    event = collect(run())
+                    longer = [n for n in numbers if n * self._call.copies not in event.outputs]
+                    pending += plan(longer, _GROWTH * steps)
+                    yield event
                 continue
             except Exception as error:
                 is_of_row = isinstance(error, ConstraintError) and bool(batch.processor.states)
                 can_narrow = not (together or (stream and len(numbers) > 1))
                 if not (can_narrow and (is_of_row or is_out_of_memory(error))):
                     raise
-                message = str(error) if is_of_row else _OUT_OF_MEMORY
+                failure = Failure("decoding", str(error)) if is_of_row else _OUT_OF_MEMORY
             if not is_of_row:
                 gc.collect()  # the traceback's frames held the batch's tensors
             if len(numbers) > 1:
@@ -75,17 +75,20 @@ class StockRun:
                 continue
             states = batch.processor.states
             tokens = states[0].tokens if is_of_row and len(states) == 1 else []
-            for index in indices:
-                outputs.update(index, RowOutput(tokens, self._rows[numbers[0]].ids, error=message))
-            yield indices
+            raw = RawOutput(tokens, self._rows[numbers[0]].ids, failure=failure)
+            yield Event(outputs.parsed(dict.fromkeys(indices, raw)))
 
     def batch(self, plan: BatchPlan) -> StockBatch:
-        indices, sampler = self._request.outputs_of(plan.numbers), None
+        call, settings, sampler = self._call, self._settings, None
+        indices, rows = call.outputs_of(plan.numbers), [self._rows[at] for at in plan.numbers]
         if self._seeds:
             seeds = [self._seeds[index] for index in indices]
-            lengths = [len(self._outputs.row(index).ids) for index in indices]
-            sampler = SeededSampler(sampling_params(self._settings), seeds, lengths)
-        batch = self._request.stock_batch(plan.numbers, plan.steps, sampler)
+            lengths = [len(call.request_of(index).ids) for index in indices]
+            sampler = SeededSampler(sampling_params(settings), seeds, lengths)
+        inputs, alternatives = call.model_inputs(rows), call.options.alternatives
+        batch = StockBatch(
+            settings, call.tokenizer, inputs, rows, plan.steps, call.eos, alternatives, sampler
+        )
         batch.processor.first_row = indices[0]
         return batch
 
@@ -94,41 +97,39 @@ class StockRun:
         row = self._rows[plan.numbers[0]]
         if row.seed is None and not self._seeds:
             return batch.run(**more)
-        on_gpu = input_device(self._request.model).type == "cuda"
+        on_gpu = input_device(self._settings.model).type == "cuda"
         gpus = list(range(torch.cuda.device_count())) if on_gpu else []
         with torch.random.fork_rng(gpus):
             for generator in (
                 torch.default_generator,
                 *(torch.cuda.default_generators[n] for n in gpus),
             ):
-                generator.manual_seed(mixed(row.seed or 0, row))
+                generator.manual_seed(mixed_seed(row.seed or 0, row))
             return batch.run(**more)
 
     def collect(
         self, batch: StockBatch, plan: BatchPlan, rows: list[list[int]], final: bool = True
-    ) -> list[int]:
-        """Returns the outputs that have ended. If `final`, the others need more steps."""
-        session, indices = batch.session(), self._request.outputs_of(plan.numbers)
-        rows, found = rows if final else batch.streamed(rows), dict[int, RowOutput]()
-        for place, (index, tokens) in enumerate(zip(indices, rows, strict=True)):
-            at = place * len(session.prompt) // len(rows)  # beams may outnumber the outputs
+    ) -> Event[Output]:
+        """If `final`, an output that the event lacks must run again with more steps."""
+        session, indices = batch.session(), self._call.outputs_of(plan.numbers)
+        rows, found = rows if final else batch.streamed(rows), dict[int, RawOutput]()
+        for slot, (index, tokens) in enumerate(zip(indices, rows, strict=True)):
+            at = slot * len(session.prompt) // len(rows)  # beams may outnumber the outputs
             state = session.tracker.states[at]
             shaped = state is not None and state.was_shaped(tokens)
-            steps = batch.logprobs[place] if batch.logprobs else None
-            found[index] = RowOutput(list(tokens), session.prompt[at], shaped, logprobs=steps)
+            steps = batch.logprobs[slot] if batch.logprobs else None
+            found[index] = RawOutput(list(tokens), session.prompt[at], shaped, logprobs=steps)
         if final and session.generated >= plan.steps - 1:
             cut = (index for index in indices if self._is_cut(index, found[index], plan.steps))
-            for index in self._request.outputs_of({at // self._request.copies for at in cut}):
+            for index in self._call.outputs_of({at // self._call.copies for at in cut}):
                 del found[index]
-        for index, output in found.items():
-            self._outputs.update(index, output, final)
-        return list(found) if final else []
+        return Event(self._outputs.parsed(found, final))
 
-    def _is_cut(self, index: int, output: RowOutput, steps: int) -> bool:
-        """Of a batch that took all its steps. The last token may be an EOS that was forced."""
-        if self._outputs.row(index).budget <= steps:
+    def _is_cut(self, index: int, output: RawOutput, steps: int) -> bool:
+        """Whether it needs more steps than its batch had. transformers may force a last EOS."""
+        if self._call.request_of(index).budget <= steps:
             return False
-        has_beams = (self._settings.value("num_beams") or 1) > 1  # a better one may be under way
+        has_beams = self._settings.beams > 1  # a better one may be under way
         before_last = output._replace(tokens=output.tokens[: steps - 1])
         return has_beams or not self._outputs.has_ended(index, before_last)
 
@@ -139,15 +140,15 @@ class StockRun:
             # The rows of a batch would share one generator.
             return [BatchPlan([number], row.budget) for number, row in rows.items()]
         memory = limits.max_memory or default_memory(input_device(settings.model))
-        keeps_logits = bool(self._request.alternatives)
+        keeps_logits = bool(self._call.options.alternatives)
         return plan_batches(settings, rows, expected, memory, limits.max_rows, keeps_logits)
 
     def _one_batch(self) -> list[BatchPlan]:
-        """For keywords that go by a row's place in the batch."""
-        rows, switch = self._request.rows, self._settings.rope_switch
+        """For keywords that go by a row's index in the batch."""
+        rows, switch = self._call.requests, self._settings.rope_switch
         for number, row in enumerate(rows):
-            if row.error:  # leaving it out would shift the others
-                raise ValueError(f"Prompt {number}: {row.error}")
+            if row.failure:  # leaving it out would shift the others
+                raise ValueError(f"Prompt {number}: {row.failure.message}")
             if switch and len(row.ids) > switch and any(len(r.ids) < len(row.ids) for r in rows):
                 raise ValueError(
                     f"Prompt {number} has over {switch:,} tokens, so the model's RoPE would change "

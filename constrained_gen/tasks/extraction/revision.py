@@ -1,8 +1,11 @@
-"""One extracted answer, looked at again: values that the mask bent, and fields that the text does
+"""One extracted answer, looked at again: values that the mask forced, and fields that the text does
 or does not support. Each change is checked against the whole schema before it is kept."""
 
 from __future__ import annotations
 
+from constrained_gen.engine.encoding import EncodedRequest
+from constrained_gen.engine.fields import Spans
+from constrained_gen.engine.result import Field, Result
 import json
 import math
 import re
@@ -11,9 +14,6 @@ from dataclasses import replace
 from difflib import SequenceMatcher
 from typing import NamedTuple
 
-from constrained_gen.api.fields import Spans
-from constrained_gen.api.request import RequestRow
-from constrained_gen.api.result import Field, Result
 from constrained_gen.errors import ConstraintError
 from constrained_gen.schema import conversions
 from constrained_gen.schema.grounding import Evidence, Path, is_placeholder, path_of
@@ -33,14 +33,14 @@ _FREE_VALUE = re.compile(
 )
 
 
-Place = Leaf | str
+Target = Leaf | str
 """A value of the answer, or a key that the outermost object lacks."""
 
 
 class Rules(NamedTuple):
     """What is known of a schema's fields."""
 
-    outline: SchemaView
+    view: SchemaView
     copied: dict[Path, bool]  # as the examples show
     is_instructed: bool
     has_any_order: bool
@@ -56,7 +56,7 @@ class Value(NamedTuple):
 
 
 class Comparison(NamedTuple):
-    """Whole values to be ranked, behind the answer up to there."""
+    """Whole values to be ranked, after the answer up to there."""
 
     leaf: Leaf
     opening: str
@@ -67,7 +67,7 @@ class Comparison(NamedTuple):
 class Revision:
     """The model continues each of `openings` freely, and then ranks `comparisons`."""
 
-    def __init__(self, row: RequestRow, result: Result, rules: Rules, is_text_only: bool):
+    def __init__(self, row: EncodedRequest, result: Result, rules: Rules, is_text_only: bool):
         self._row, self._result, self._rules = row, result, rules
         self._data, self._evidence = result.text.encode(), Evidence(row.source or "")
         self._first_groups = {*_FIRST_GROUP.findall(f"{row.source} {result.reasoning}")}
@@ -77,9 +77,9 @@ class Revision:
             for leaf in self._leaves
         }
         # For each leaf that is to change, and each key that is to be added: values, best first.
-        self._changes: dict[Place, list[Value]] = {}
-        self._added: set[Place] = set()
-        self._forced = [leaf for leaf in self._leaves if self._is_bent(leaf)][:_MOST_PROBES]
+        self._changes: dict[Target, list[Value]] = {}
+        self._added: set[Target] = set()
+        self._forced = [leaf for leaf in self._leaves if self._was_forced(leaf)][:_MOST_PROBES]
         self._is_text_only = is_text_only
         for leaf in self._leaves if is_text_only else ():
             self._drop_unless_supported(leaf, self._first[leaf])
@@ -102,10 +102,10 @@ class Revision:
             if value and is_likely and not is_placeholder(value.text):
                 found = conversions.stretch(value.text, self._evidence.source)
                 if found is not None:
-                    place = present.get(pointer_to(key), key)
-                    self._added.add(place)
+                    target = present.get(pointer_to(key), key)
+                    self._added.add(target)
                     added = self._string(found, value.field.confidence)
-                    self._changes[place] = [added, *self._changes.get(place, ())]
+                    self._changes[target] = [added, *self._changes.get(target, ())]
 
     def note_ranking(self, comparison: Comparison, shares: list[float]) -> None:
         ranked = sorted(zip(shares, comparison.values, strict=True), key=lambda pair: -pair[0])
@@ -115,15 +115,15 @@ class Revision:
     def result(self) -> Result:
         if self._is_text_only:
             self._drop_rivals()
-        kept: dict[Place, Value] = {}
+        kept: dict[Target, Value] = {}
         self._revised = self._result
         self._keep_valid(list(self._changes), kept)
         return replace(self._revised, fields=self._fields(kept, self._revised.text.encode()))
 
     def _form(self, pointer: str) -> Form:
-        return self._rules.outline.form(keys_of(pointer))
+        return self._rules.view.form(keys_of(pointer))
 
-    def _is_bent(self, leaf: Leaf) -> bool:
+    def _was_forced(self, leaf: Leaf) -> bool:
         """Where the budget cut a text short, there is nothing to mend."""
         first = self._first[leaf]
         # Before a last brace, the comma of 1,200 looks like a wish for one more key.
@@ -134,7 +134,7 @@ class Revision:
 
     def _missing_keys(self) -> list[str]:
         """The outermost object's optional texts that have no value."""
-        outline, data = self._rules.outline, self._data
+        view, data = self._rules.view, self._data
         if not (self._rules.has_any_order and data.lstrip().startswith(b"{")):
             return []
         filled = {
@@ -144,9 +144,9 @@ class Revision:
         }
         keys = [
             key
-            for key in outline.members(())
+            for key in view.members(())
             if key not in filled
-            and outline.form([key]).is_text
+            and view.form([key]).is_text
             and self._rules.copied.get((key,), True)
         ]
         return keys if len(keys) <= _MOST_PROBES else []
@@ -222,7 +222,7 @@ class Revision:
         form, ways = self._form(leaf.pointer), list[str | None]()
         if "null" in form.types or None in form.options:
             ways.append("null")
-        if keys and not self._rules.outline.members(keys[:-1]).get(keys[-1]):
+        if keys and not self._rules.view.members(keys[:-1]).get(keys[-1]):
             ways.append(None)
         if ways:
             self._changes[leaf] = [Value(way, Field(confidence)) for way in ways]
@@ -231,43 +231,43 @@ class Revision:
     def _drop_rivals(self) -> None:
         """Of an object's fields that claim the same words, the most probable stays. So does one
         that the model is sure of, as a shipping city may be the billing city."""
-        objects: dict[str, list[tuple[float, str, Place]]] = {}
-        current = dict[Place, Value](self._first.items())
-        current |= {place: values[0] for place, values in self._changes.items()}
-        for place, value in current.items():
-            pointer = pointer_to(place) if isinstance(place, str) else place.pointer
-            if value.json in (None, "null") or (isinstance(place, Leaf) and self._is_item(place)):
+        objects: dict[str, list[tuple[float, str, Target]]] = {}
+        current = dict[Target, Value](self._first.items())
+        current |= {target: values[0] for target, values in self._changes.items()}
+        for target, value in current.items():
+            pointer = pointer_to(target) if isinstance(target, str) else target.pointer
+            if value.json in (None, "null") or (isinstance(target, Leaf) and self._is_item(target)):
                 continue
             if words := self._evidence.claim(value.text, self._form(pointer)):
-                claim = value.field.confidence, words, place
+                claim = value.field.confidence, words, target
                 objects.setdefault(pointer.rpartition("/")[0], []).append(claim)
         for claims in objects.values():
             taken: list[str] = []
-            for confidence, words, place in sorted(claims, key=lambda one: -one[0])[:_MOST_PROBES]:
+            for confidence, words, target in sorted(claims, key=lambda one: -one[0])[:_MOST_PROBES]:
                 is_taken = any(self._evidence.overlap(words, other) for other in taken)
-                if is_taken and (isinstance(place, str) or place in self._added):
-                    del self._changes[place][0]
-                elif is_taken and isinstance(place, Leaf) and confidence < _SURE:
-                    self._drop(place, 1 - confidence)
+                if is_taken and (isinstance(target, str) or target in self._added):
+                    del self._changes[target][0]
+                elif is_taken and isinstance(target, Leaf) and confidence < _SURE:
+                    self._drop(target, 1 - confidence)
                 else:
                     taken.append(words)
-        self._changes = {place: values for place, values in self._changes.items() if values}
+        self._changes = {target: values for target, values in self._changes.items() if values}
 
     def _is_item(self, leaf: Leaf) -> bool:
         return self._data[leaf.after - 1 : leaf.after] != b":"
 
-    def _keep_valid(self, places: list[Place], kept: dict[Place, Value]) -> None:
+    def _keep_valid(self, targets: list[Target], kept: dict[Target, Value]) -> None:
         """All at once if that is valid, and otherwise by halves."""
-        if not places or self._try(kept, {place: self._changes[place][0] for place in places}):
+        if not targets or self._try(kept, {target: self._changes[target][0] for target in targets}):
             return
-        if len(places) == 1:
-            any(self._try(kept, {places[0]: value}) for value in self._changes[places[0]][1:])
+        if len(targets) == 1:
+            any(self._try(kept, {targets[0]: value}) for value in self._changes[targets[0]][1:])
             return
-        self._keep_valid(places[: len(places) // 2], kept)
-        self._keep_valid(places[len(places) // 2 :], kept)
+        self._keep_valid(targets[: len(targets) // 2], kept)
+        self._keep_valid(targets[len(targets) // 2 :], kept)
 
-    def _try(self, kept: dict[Place, Value], more: dict[Place, Value]) -> bool:
-        changes = {place: value.json for place, value in (kept | more).items()}
+    def _try(self, kept: dict[Target, Value], more: dict[Target, Value]) -> bool:
+        changes = {target: value.json for target, value in (kept | more).items()}
         text = edited(self._data, changes).decode()
         assert self._row.constraint
         try:
@@ -278,9 +278,9 @@ class Revision:
         self._revised = replace(self._result, text=text, value=value)
         return True
 
-    def _fields(self, kept: dict[Place, Value], data: bytes) -> dict[str, Field]:
+    def _fields(self, kept: dict[Target, Value], data: bytes) -> dict[str, Field]:
         """By order, since an item's pointer changes when one before it is left out."""
-        added = {place: value for place, value in kept.items() if isinstance(place, str)}
+        added = {target: value for target, value in kept.items() if isinstance(target, str)}
         stay = {
             leaf: kept.get(leaf, one)
             for leaf, one in self._first.items()

@@ -2,6 +2,12 @@
 
 from __future__ import annotations
 
+from constrained_gen.engine.encoding import EncodedCall
+from constrained_gen.engine.explanation import Explanation, Kind, Token
+from constrained_gen.engine.options import GenerationOptions
+from constrained_gen.engine.output_processor import OutputProcessor
+from constrained_gen.engine.request import requests_for
+from constrained_gen.engine.stock_path import StockRun
 import codecs
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -9,10 +15,6 @@ from typing import Any, NamedTuple
 import torch
 from transformers import LogitsProcessor
 
-from constrained_gen.api.explanation import Explanation, Kind, Token
-from constrained_gen.api.output_processor import OutputProcessor
-from constrained_gen.api.request import SCHEMA_KEYWORDS, Request, built_already
-from constrained_gen.api.stock_run import StockRun
 from constrained_gen.chat import prompts as prompting
 from constrained_gen.chat.prompts import Prompt
 from constrained_gen.grammar import CompiledConstraint, GrammarState, TokenBitmask
@@ -26,28 +28,26 @@ from constrained_gen.vocabulary import text_tokenizer
 
 
 def explain(
-    constraint: CompiledConstraint, model: Any, tokenizer: Any, prompt: Prompt, **kwargs: Any
+    constraint: CompiledConstraint, tokenizer: Any, prompt: Prompt, options: GenerationOptions
 ) -> Explanation:
-    """Generate as `generate` does, with its keywords, and say what decided each token."""
     if not prompting.split(prompt)[1]:
         raise TypeError("explain() takes one prompt. Call it once for each.")
-    if kwargs.pop("fast", False):
+    if options.fast:
         raise ValueError("explain() always runs model.generate. Leave out fast=True.")
-    if taken := [name for name in SCHEMA_KEYWORDS if name in kwargs]:
-        raise built_already(taken)
-    guard_kernels = kwargs.pop("guard_kernels", True)
-    request = Request(Settings(model, kwargs), tokenizer, [prompt], [constraint])
-    if request.copies > 1:
-        raise ValueError("explain() follows one output. Pass num_return_sequences=1.")
-    if error := request.rows[0].error:
-        raise ValueError(error)
-    if guard_kernels:
-        guard(model)
-    outputs, plan = OutputProcessor(request, "explain"), BatchPlan([0], request.rows[0].budget)
-    stock = StockRun(request, outputs)
-    observer = _Observer((batch := stock.batch(plan)).processor)
-    stock.collect(batch, plan, stock.run(batch, plan, processor=observer))
-    result = outputs.result(0)
+    if options.reason_first or options.settings.copies > 1:
+        raise ValueError(
+            "explain() follows one output. Pass num_return_sequences=1, and no reason_first."
+        )
+    options.refuse_schema_keywords()
+    call = EncodedCall(requests_for([prompt], [constraint], options), options, tokenizer)
+    if failure := call.requests[0].failure:
+        raise ValueError(failure.message)
+    if options.guard_kernels:
+        guard(options.settings.model)
+    stock = StockRun(call, OutputProcessor(call, "explain"))
+    batch = stock.batch(plan := BatchPlan([0], call.requests[0].budget))
+    observer = _Observer(batch.processor)
+    result = stock.collect(batch, plan, stock.run(batch, plan, processor=observer)).outputs[0].result
     tokens = _tokens(result.token_ids, observer.steps, text_tokenizer(tokenizer))
     return Explanation(result=result, tokens=tuple(tokens))
 

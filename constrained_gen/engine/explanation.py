@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from constrained_gen.engine.result import Result
 import html
 import os
 import sys
@@ -9,7 +10,6 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Literal
 
-from constrained_gen.api.result import Result
 
 Kind = Literal["free", "forced", "steered"]
 

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
+from constrained_gen.engine.encoding import EncodedRequest
+from constrained_gen.engine.result import Field
 import math
 from functools import partial
 from itertools import chain
 from typing import Any
 
-from constrained_gen.api.request import RequestRow
-from constrained_gen.api.result import Field
 from constrained_gen.grammar import CompiledConstraint, GrammarState, TokenLogprobs
 from constrained_gen.grammar.confidence import ValueScorer
 
 
 def fields_of(
-    row: RequestRow, prompt: Any, ids: list[int], steps: list[TokenLogprobs], was_shaped: bool
+    row: EncodedRequest, prompt: Any, ids: list[int], steps: list[TokenLogprobs], was_shaped: bool
 ) -> dict[str, Field]:
     if (constraint := row.constraint) is None:
         return {"": Field(math.exp(sum(step.chosen for step in steps[: len(ids)])))}
@@ -35,7 +35,7 @@ def fields_of(
 class Spans:
     """Finds the strings of one output in its source.
 
-    Of several places, whole words win, and then the first behind the last string found. So a list
+    Of several matches, whole words win, and then the first after the last string found. So a list
     that names the same thing twice points at both.
     """
 
@@ -63,12 +63,15 @@ def _find_word(source: str, text: str, low: int) -> int:
 
 
 class _Replay:
-    """Follows an output once more, since a sampled token may differ from the best one by chance."""
+    """Runs the grammar over an output again, to tell whether it refused a step's best token.
+
+    That the best token was not taken does not show this, since sampling may take another.
+    """
 
     def __init__(
         self,
         constraint: CompiledConstraint,
-        row: RequestRow,
+        row: EncodedRequest,
         prompt: Any,
         ids: list[int],
         was_shaped: bool,

@@ -6,6 +6,8 @@ a bare integer, even one that has just worked out 73 writes -73 or 42.
 
 from __future__ import annotations
 
+from constrained_gen.engine.options import GenerationOptions
+from constrained_gen.engine.request import Constraints
 import json
 import re
 from dataclasses import replace
@@ -15,7 +17,7 @@ from typing import Any, cast
 from typing_extensions import TypedDict
 
 from constrained_gen.api.pickling import from_version_2
-from constrained_gen.api.result import Result
+from constrained_gen.engine.result import Result
 from constrained_gen.errors import ConstraintError
 from constrained_gen.grammar import CompiledConstraint
 from constrained_gen.schema.sources import json_spec
@@ -31,11 +33,9 @@ _OPENING = re.compile(rf'\s*\{{\s*"{_KEY}"\s*:\s*')
 class AnswerObjects:
     """`constraints` take the place of the caller's, and `unwrap` gives the results for those."""
 
-    def __init__(
-        self, originals: list[CompiledConstraint | None], kwargs: dict[str, Any], is_chat: bool
-    ):
-        """`max_new_tokens` in `kwargs` is raised by what the object takes."""
-        self._originals, budget = originals, kwargs.get("max_new_tokens")
+    def __init__(self, originals: Constraints, options: GenerationOptions, is_chat: bool):
+        self.options = options  # with `max_new_tokens` raised by what the object takes
+        self._originals, budget = originals, options.settings.kwargs.get("max_new_tokens")
         objects = {
             one: found for one in {*originals} if is_chat and one and (found := _object_for(one))
         }
@@ -45,7 +45,8 @@ class AnswerObjects:
             least = {one: found.min_tokens() for one, found in objects.items()}
             if objects.keys() == {*originals}:  # otherwise the other rows would get more, too
                 added = min(count - one.min_tokens() for one, count in least.items())
-                budget = kwargs["max_new_tokens"] = max(budget + added - 1, *least.values())
+                budget = max(budget + added - 1, *least.values())
+                self.options = options.with_settings({"max_new_tokens": budget})
             objects = {one: found for one, found in objects.items() if least[one] <= budget}
         self.constraints = [objects.get(one, one) if one else None for one in originals]
 
@@ -75,7 +76,7 @@ class AnswerObjects:
 
 
 def _tokens_of(constraint: CompiledConstraint, ids: list[int], start: int, end: int) -> list[int]:
-    """The places of the tokens that hold a byte of that stretch, and of EOS."""
+    """The indices of the tokens that hold a byte from `start` to `end`, and of EOS."""
     vocabulary, eos = constraint.vocabulary, constraint.stops.eos
     sizes = [len(vocabulary.spelling(t, not at)) * (t not in eos) for at, t in enumerate(ids)]
     edges = list(accumulate(sizes, initial=0))

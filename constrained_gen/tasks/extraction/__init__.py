@@ -1,0 +1,1 @@
+"""`extract`: its prompts, the first answer and its revision, and bare choices."""
