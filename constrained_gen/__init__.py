@@ -15,10 +15,8 @@ if TYPE_CHECKING:
     from constrained_gen import kernels
     from constrained_gen.api.builders import choice, gbnf, json_schema, lark, regex
     from constrained_gen.api.constraint import Constraint, logits_processor
-    from constrained_gen.api.functions import extract
-    from constrained_gen.api.functions import generate, stream
+    from constrained_gen.api.functions import extract, generate, rank, stream
     from constrained_gen.api.llm import LLM
-    from constrained_gen.api.functions import rank
     from constrained_gen.api.result import Result, ToolCall
     from constrained_gen.api.tools import tool_call
     from constrained_gen.diagnosis import doctor

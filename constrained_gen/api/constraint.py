@@ -6,8 +6,9 @@ import copy
 from collections.abc import Sequence
 from typing import Any
 
-from constrained_gen.api.explain import explain
-from constrained_gen.api.explanation import Explanation
+from constrained_gen.engine.explain import explain
+from constrained_gen.engine.explanation import Explanation
+from constrained_gen.engine.options import GenerationOptions
 from constrained_gen.errors import ConstraintError
 from constrained_gen.grammar import CompiledConstraint
 from constrained_gen.hf.continuous_batching import generate_batch
@@ -102,7 +103,8 @@ class Constraint:
 
     def explain(self, model: Any, tokenizer: Any, prompt: Any, **kwargs: Any) -> Explanation:
         """Generate as `generate` does, with its keywords, and say what decided each token."""
-        return explain(self._compiled, model, tokenizer, prompt, **kwargs)
+        options = GenerationOptions.parse(model, {"fast": False, **kwargs})
+        return explain(self._compiled, tokenizer, prompt, options)
 
     def response_format(self, name: str | None = None) -> dict[str, Any]:
         """The `response_format` of an OpenAI-style request for the same JSON."""
@@ -128,6 +130,13 @@ def constraint_of(compiled: CompiledConstraint) -> Constraint:
 def compiled_of(constraint: Constraint) -> CompiledConstraint:
     """A function, so that it is no part of the public class."""
     return constraint._compiled
+
+
+def compiled_all(given: Any) -> Any:
+    """A `constraint` argument for the layers below, which know only compiled constraints."""
+    if isinstance(given, list | tuple):
+        return list(map(compiled_all, given))
+    return given._compiled if isinstance(given, Constraint) else given
 
 
 def logits_processor(

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
+from typing import Any
+
 from constrained_gen.api.constraint import compiled_all
+from constrained_gen.chat.prompts import Prompt
 from constrained_gen.engine.engine import Engine
 from constrained_gen.engine.options import GenerationOptions
 from constrained_gen.tasks.extraction.extract import start_extraction
 from constrained_gen.tasks.generation import start_generation
 from constrained_gen.tasks.ranking import rank_prompts, ranking_options
-from collections.abc import Generator, Sequence
-from typing import Any
-
-from constrained_gen.chat.prompts import Prompt
 
 
 def generate(
@@ -82,7 +81,9 @@ def rank(
     The other keywords are as in `generate`.
     """
     engine = Engine(model, tokenizer, max_memory)
-    parsed = ranking_options(model, eos_token_id, chat_template_kwargs, images, split_special_tokens)
+    parsed = ranking_options(
+        model, eos_token_id, chat_template_kwargs, images, split_special_tokens
+    )
     return rank_prompts(engine, prompt, options, parsed)
 
 

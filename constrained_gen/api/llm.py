@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-from constrained_gen.api.constraint import compiled_all
-from constrained_gen.engine.engine import Engine
-from constrained_gen.engine.options import GenerationOptions
-from constrained_gen.tasks.call import Call
-from constrained_gen.tasks.extraction.extract import start_extraction
-from constrained_gen.tasks.generation import start_generation
-from constrained_gen.tasks.ranking import rank_prompts, ranking_options
 import asyncio
 import os
 from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
 from contextlib import aclosing
 from typing import Any
 
+from constrained_gen.api.constraint import compiled_all
 from constrained_gen.chat.prompts import Prompt
-from constrained_gen.hf.settings import Settings
+from constrained_gen.engine.engine import Engine
+from constrained_gen.engine.options import GenerationOptions
 from constrained_gen.models.pretrained import load_model, load_processor
+from constrained_gen.tasks.call import Call
+from constrained_gen.tasks.extraction.extract import start_extraction
+from constrained_gen.tasks.generation import start_generation
+from constrained_gen.tasks.ranking import rank_prompts, ranking_options
 from constrained_gen.vocabulary import text_tokenizer
 
 Prompts = Prompt | Sequence[Prompt]

@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
-from constrained_gen.api.constraint import compiled_all
-from constrained_gen.engine.engine import Engine
-from constrained_gen.engine.events import Generation, waited
-from constrained_gen.engine.options import GenerationOptions
-from constrained_gen.tasks.extraction.extract import start_extraction
-from constrained_gen.tasks.generation import start_generation
-from constrained_gen.tasks.ranking import rank_prompts, ranking_options
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
 from constrained_gen.api.builders import json_schema
-from constrained_gen.api.constraint import Constraint, compiled_of
+from constrained_gen.api.constraint import Constraint, compiled_all, compiled_of
 from constrained_gen.batch import old_jobs
 from constrained_gen.batch.answer import Answer
 from constrained_gen.batch.task import Task
 from constrained_gen.chat.prompts import Chat, token_ids
+from constrained_gen.engine.engine import Engine
+from constrained_gen.engine.events import Generation, waited
+from constrained_gen.engine.options import GenerationOptions
 from constrained_gen.errors import ConstraintError
 from constrained_gen.models.pretrained import Checkpoint, load_model, load_tokenizer, quieten
 from constrained_gen.schema.text import is_unicode
+from constrained_gen.tasks.extraction.extract import start_extraction
+from constrained_gen.tasks.generation import start_generation
+from constrained_gen.tasks.ranking import rank_prompts, ranking_options
 
 # A row's answer must not depend on its batch, and a checkpoint's own settings would make it:
 # penalties and minimum lengths count the padding. Only the task turns sampling on, with seeds.

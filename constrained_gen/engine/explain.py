@@ -2,12 +2,6 @@
 
 from __future__ import annotations
 
-from constrained_gen.engine.encoding import EncodedCall
-from constrained_gen.engine.explanation import Explanation, Kind, Token
-from constrained_gen.engine.options import GenerationOptions
-from constrained_gen.engine.output_processor import OutputProcessor
-from constrained_gen.engine.request import requests_for
-from constrained_gen.engine.stock_path import StockRun
 import codecs
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -17,10 +11,15 @@ from transformers import LogitsProcessor
 
 from constrained_gen.chat import prompts as prompting
 from constrained_gen.chat.prompts import Prompt
+from constrained_gen.engine.encoding import EncodedCall
+from constrained_gen.engine.explanation import Explanation, Kind, Token
+from constrained_gen.engine.options import GenerationOptions
+from constrained_gen.engine.output_processor import OutputProcessor
+from constrained_gen.engine.request import requests_for
+from constrained_gen.engine.stock_path import StockRun
 from constrained_gen.grammar import CompiledConstraint, GrammarState, TokenBitmask
 from constrained_gen.hf.batching import BatchPlan
 from constrained_gen.hf.processor import ConstraintProcessor, session_of
-from constrained_gen.hf.settings import Settings
 from constrained_gen.hf.tracker import history_key
 from constrained_gen.kernels import guard
 from constrained_gen.masks.bits import unpack
@@ -47,7 +46,9 @@ def explain(
     stock = StockRun(call, OutputProcessor(call, "explain"))
     batch = stock.batch(plan := BatchPlan([0], call.requests[0].budget))
     observer = _Observer(batch.processor)
-    result = stock.collect(batch, plan, stock.run(batch, plan, processor=observer)).outputs[0].result
+    result = (
+        stock.collect(batch, plan, stock.run(batch, plan, processor=observer)).outputs[0].result
+    )
     tokens = _tokens(result.token_ids, observer.steps, text_tokenizer(tokenizer))
     return Explanation(result=result, tokens=tuple(tokens))
 

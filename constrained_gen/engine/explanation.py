@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from constrained_gen.engine.result import Result
 import html
 import os
 import sys
@@ -10,6 +9,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Literal
 
+from constrained_gen.engine.result import Result
 
 Kind = Literal["free", "forced", "steered"]
 

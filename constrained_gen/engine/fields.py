@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from constrained_gen.engine.encoding import EncodedRequest
-from constrained_gen.engine.result import Field
 import math
 from functools import partial
 from itertools import chain
 from typing import Any
 
+from constrained_gen.engine.encoding import EncodedRequest
+from constrained_gen.engine.result import Field
 from constrained_gen.grammar import CompiledConstraint, GrammarState, TokenLogprobs
 from constrained_gen.grammar.confidence import ValueScorer
 

@@ -5,16 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from hashlib import blake2b
-from typing import Any, TypeVar
+from typing import Any
 
 from constrained_gen.chat import audio
 from constrained_gen.grammar.confidence import ALTERNATIVES
 from constrained_gen.hf.settings import Settings
 from constrained_gen.runtime.sequence import NO_SALT
-
-T = TypeVar("T")
-PerPrompt = T | tuple[T, ...]
-"""One value for all prompts, or one for each."""
 
 _SCHEMA_KEYWORDS = ("engine", "whitespace", "key_order", "documents", "thinking")
 _SET_BY_US = ("tokenize", "return_dict", "return_tensors", "padding")
@@ -35,11 +31,11 @@ class GenerationOptions:
     chat_template_kwargs: Mapping[str, Any]
     split_special_tokens: bool
 
-    # These go into the requests, so the engine does not look at them.
+    # Tasks put these into their requests. A tuple has one value for each prompt.
     schema_keywords: Mapping[str, Any]
     reason_first: int
-    seed: PerPrompt[int | None]
-    source: PerPrompt[str | None]
+    seed: int | tuple[int | None, ...] | None
+    source: str | tuple[str | None, ...] | None
     images: Any
     audio: Any
 
@@ -134,7 +130,7 @@ def _reason_first(given: Any) -> int:
     return int(given)
 
 
-def _seed(given: Any) -> PerPrompt[int | None]:
+def _seed(given: Any) -> int | tuple[int | None, ...] | None:
     def checked(seed: Any) -> int | None:
         if seed is not None and not _is_whole_number(seed):
             raise TypeError(f"seed must be a whole number, got {seed!r:.60}.")
@@ -143,7 +139,7 @@ def _seed(given: Any) -> PerPrompt[int | None]:
     return tuple(map(checked, given)) if isinstance(given, list | tuple) else checked(given)
 
 
-def _source(given: Any) -> PerPrompt[str | None]:
+def _source(given: Any) -> str | tuple[str | None, ...] | None:
     def checked(source: Any) -> str | None:
         if not isinstance(source, str | None):
             raise TypeError(f"source takes the text to quote from, got {type(source).__name__}.")

@@ -2,11 +2,6 @@
 
 from __future__ import annotations
 
-from constrained_gen.engine.encoding import EncodedCall, EncodedRequest
-from constrained_gen.engine.events import Output
-from constrained_gen.engine.fields import fields_of
-from constrained_gen.engine.result import Result, Usage, failed
-from constrained_gen.errors import Failure
 import secrets
 from dataclasses import replace
 from functools import partial
@@ -14,7 +9,11 @@ from hashlib import blake2b
 from itertools import cycle, islice
 from typing import Any, Literal, NamedTuple
 
-from constrained_gen.errors import ConstraintError, Incomplete
+from constrained_gen.engine.encoding import EncodedCall, EncodedRequest
+from constrained_gen.engine.events import Output
+from constrained_gen.engine.fields import fields_of
+from constrained_gen.engine.result import Result, Usage, failed
+from constrained_gen.errors import ConstraintError, Failure, Incomplete
 from constrained_gen.grammar import (
     CompiledConstraint,
     IncrementalParser,
@@ -204,7 +203,9 @@ def _with_value(result: Result, value: Any, output: ParsedOutput, salt: str) -> 
     # Nine letters and digits, which is all that Mistral's templates take.
     ids = (blake2b(f"{salt} {at}".encode()).hexdigest()[:9] for at in range(len(value)))
     calls = [replace(call, id=id) for call, id in zip(value, ids, strict=True)]
-    return replace(result, value=calls, error=None, error_code=None, calls=calls, preface=output.preface)
+    return replace(
+        result, value=calls, error=None, error_code=None, calls=calls, preface=output.preface
+    )
 
 
 def _without_filler(beams: list[Result], constraint: CompiledConstraint | None) -> list[Result]:

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 from constrained_gen.chat import media
 from constrained_gen.chat.messages import standardized, text_of
 from constrained_gen.chat.prompts import Prompt
-from constrained_gen.engine.options import GenerationOptions, PerPrompt
+from constrained_gen.engine.options import GenerationOptions
 from constrained_gen.grammar import CompiledConstraint
 
 T = TypeVar("T")
@@ -48,7 +48,7 @@ def with_media(prompts: list[Prompt], options: GenerationOptions) -> Sequence[Pr
     return media.with_media(pictured, options.audio, "audio")
 
 
-def _one_each(given: PerPrompt[T], count: int, name: str) -> list[T]:
+def _one_each(given: T | tuple[T | None, ...] | None, count: int, name: str) -> list[T | None]:
     values = list(given) if isinstance(given, tuple) else [given] * count
     if len(values) != count:
         raise ValueError(

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from constrained_gen.errors import ErrorCode
 import json
 from dataclasses import astuple, dataclass, field, replace
 from typing import Any, Literal
 
+from constrained_gen.errors import ErrorCode
 from constrained_gen.grammar import ToolCall
 
 

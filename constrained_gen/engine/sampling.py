@@ -6,26 +6,21 @@ The keywords of `generate` become the runtime's `SamplingParams`, each output ge
 
 from __future__ import annotations
 
-from constrained_gen.engine.encoding import EncodedCall, EncodedRequest
-from constrained_gen.models.attention import Unsupported
 from array import array
 from hashlib import blake2b
+from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
+from transformers import GenerationConfig
 
+from constrained_gen.engine.encoding import EncodedCall, EncodedRequest
 from constrained_gen.grammar import TokenBitmask
 from constrained_gen.hf.settings import Settings
 from constrained_gen.kernels.fused.launchers import Launcher
+from constrained_gen.models.attention import Unsupported
 from constrained_gen.runtime.sampler import UNSURE, likeliest, sample, seeded_noise
-from constrained_gen.runtime.sequence import SamplingParams
-
-from typing import Any
-
-import transformers
-from transformers import GenerationConfig
-
-from constrained_gen.hf.settings import Settings
 from constrained_gen.runtime.sequence import SamplingParams
 
 _COVERED = {
@@ -80,9 +75,9 @@ def sampling_params(settings: Settings) -> SamplingParams:
     if (penalty := value("repetition_penalty", 1.0)) != 1:
         transformers.RepetitionPenaltyLogitsProcessor(penalty)
     if not settings.value("do_sample"):
-        if settings.copies > 1:
+        if (copies := settings.copies) > 1:
             raise ValueError(
-                f"Greedy decoding gives one output, so num_return_sequences={settings.copies} needs "
+                f"Greedy decoding gives one output, so num_return_sequences={copies} needs "
                 "do_sample=True or num_beams."
             )
         return SamplingParams(repetition_penalty=penalty, penalties=settings.penalties)

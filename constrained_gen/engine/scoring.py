@@ -96,7 +96,9 @@ class EncodedScoring:
         pairs = zip(found, biases or [0.0] * len(replies), strict=True)
         rows = [row for some in found for row in some]
         starts = list(accumulate(map(len, found[:-1]), initial=0))
-        return _Spelt(rows, [bias for some, bias in pairs for _ in some], starts, max(map(len, rows)))
+        return _Spelt(
+            rows, [bias for some, bias in pairs for _ in some], starts, max(map(len, rows))
+        )
 
 
 def _check_fit(settings: Settings, number: int, prompt: list[int], longest: int) -> None:

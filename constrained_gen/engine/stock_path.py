@@ -2,11 +2,6 @@
 
 from __future__ import annotations
 
-from constrained_gen.engine.encoding import EncodedCall
-from constrained_gen.engine.events import Event, Events, Output
-from constrained_gen.engine.output_processor import OutputProcessor, RawOutput
-from constrained_gen.engine.sampling import SeededSampler, mixed_seed, sampling_params, seeds_of
-from constrained_gen.errors import Failure
 import gc
 from collections import deque
 from functools import partial
@@ -14,7 +9,11 @@ from typing import Any
 
 import torch
 
-from constrained_gen.errors import ConstraintError
+from constrained_gen.engine.encoding import EncodedCall
+from constrained_gen.engine.events import Event, Events, Output
+from constrained_gen.engine.output_processor import OutputProcessor, RawOutput
+from constrained_gen.engine.sampling import SeededSampler, mixed_seed, sampling_params, seeds_of
+from constrained_gen.errors import ConstraintError, Failure
 from constrained_gen.hf.batching import BatchPlan, must_stay_together, plan_batches
 from constrained_gen.hf.fallback import StockBatch
 from constrained_gen.hf.streamer import TurnTakingStreamer

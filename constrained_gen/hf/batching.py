@@ -2,26 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
+from itertools import groupby
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import transformers
 from torch import Tensor
 
+from constrained_gen.grammar import CompiledConstraint
 from constrained_gen.hf.adapters import padding_shifts_prompts
 from constrained_gen.hf.settings import Settings
 from constrained_gen.kernels.placement import input_device
-
-from collections.abc import Mapping
-from itertools import groupby
-from typing import Any, NamedTuple, Protocol
-
-import torch
-
-from constrained_gen.grammar import CompiledConstraint
-from constrained_gen.hf.settings import Settings
 from constrained_gen.vocabulary import head_width
 
 # These see the batch, and may go by a row's index in it.

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Container, Mapping
-from types import MappingProxyType
 import copy
 import inspect
+import math
+from collections.abc import Container, Mapping
 from functools import cached_property
+from types import MappingProxyType
 from typing import Any
 
 import torch

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import asyncio
-import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from constrained_gen.runtime.model_runner import ModelRunner
@@ -17,7 +16,7 @@ from constrained_gen.runtime.sequence import Sequence
 
 
 class Job:
-    """The sequences of one call. Its news is that one has ended, or that a streamed one has grown."""
+    """The sequences of one call. It has news when one has ended, or a streamed one has grown."""
 
     def __init__(self, sequences: list[Sequence]):
         self.sequences, self.remaining = sequences, len(sequences)

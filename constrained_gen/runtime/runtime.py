@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from constrained_gen.errors import Failure
 import gc
 from bisect import bisect_right
 from collections.abc import Iterable
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from constrained_gen.errors import ConstraintError
+from constrained_gen.errors import ConstraintError, Failure
 from constrained_gen.kernels.attention.cache import BLOCK_SIZE, CacheSize, KVCache
 from constrained_gen.models.memory import (
     EXPECTED_TOKENS,
@@ -249,7 +248,7 @@ class Runtime:
         failure = Failure(
             "out_of_memory",
             f"The row needs more than the {room:,} bytes of cache that there are, at {length:,} "
-            "tokens. Shorten it, or raise max_memory."
+            "tokens. Shorten it, or raise max_memory.",
         )
         if scheduler.running:
             scheduler.finish(sequence, failure)

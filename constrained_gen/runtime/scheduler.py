@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from constrained_gen.errors import Failure
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from constrained_gen.errors import Failure
 from constrained_gen.kernels.attention.cache import BLOCK_SIZE, Segment
 from constrained_gen.models.attention import Unsupported
 from constrained_gen.models.vision import EmbeddedPrompt

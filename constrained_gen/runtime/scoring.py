@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import NamedTuple
 import math
-from collections import Counter, deque
-from collections.abc import Callable, Generator, Iterable
-from contextlib import closing
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from constrained_gen.errors import ConstraintError
-from constrained_gen.runtime.driver import Job
 from constrained_gen.runtime.sequence import Branch, Scoring, Sequence
 
 _TOKENS_PER_JOB = 2**24  # each row that needs a sequence holds a list of its prompt's ids

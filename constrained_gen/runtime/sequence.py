@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from constrained_gen.errors import Failure
 from array import array
 from collections import Counter, deque
 from collections.abc import Callable
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from constrained_gen.errors import Failure
 from constrained_gen.grammar import (
     CHECK_INTERVAL,
     CompiledConstraint,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from constrained_gen.engine.engine import Engine
 import asyncio
 import secrets
 import time
@@ -15,6 +14,7 @@ from constrained_gen.api.constraint import Constraint, compiled_of
 from constrained_gen.api.llm import LLM
 from constrained_gen.api.result import Result
 from constrained_gen.chat.templates import ChatTemplate
+from constrained_gen.engine.engine import Engine
 from constrained_gen.errors import BudgetTooSmall
 from constrained_gen.hf.settings import Settings
 from constrained_gen.server import prompts

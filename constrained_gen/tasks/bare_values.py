@@ -6,8 +6,6 @@ a bare integer, even one that has just worked out 73 writes -73 or 42.
 
 from __future__ import annotations
 
-from constrained_gen.engine.options import GenerationOptions
-from constrained_gen.engine.request import Constraints
 import json
 import re
 from dataclasses import replace
@@ -17,6 +15,8 @@ from typing import Any, cast
 from typing_extensions import TypedDict
 
 from constrained_gen.api.pickling import from_version_2
+from constrained_gen.engine.options import GenerationOptions
+from constrained_gen.engine.request import Constraints
 from constrained_gen.engine.result import Result
 from constrained_gen.errors import ConstraintError
 from constrained_gen.grammar import CompiledConstraint

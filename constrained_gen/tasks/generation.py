@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from constrained_gen.chat.building import build, schema_spec
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from constrained_gen.chat.building import build, schema_spec
 from constrained_gen.chat.prompts import Prompt, split
 from constrained_gen.engine.engine import Engine
 from constrained_gen.engine.events import Generation

@@ -2,28 +2,23 @@
 
 from __future__ import annotations
 
-from constrained_gen.engine.encoding import call_eos
 from contextlib import closing
+from dataclasses import replace
+from functools import cache
+
 from constrained_gen.chat.building import build
+from constrained_gen.chat.prompts import is_new_turn
+from constrained_gen.chat.templates import ChatTemplate, message
+from constrained_gen.engine.encoding import call_eos
 from constrained_gen.engine.engine import Engine
 from constrained_gen.engine.events import Event, Events, Generation, Output, mapped
 from constrained_gen.engine.options import GenerationOptions
-from constrained_gen.engine.request import Constraints, Request
+from constrained_gen.engine.request import Request
 from constrained_gen.engine.result import Result, Usage
-from constrained_gen.tasks.bare_values import AnswerObjects
-from constrained_gen.vocabulary import stops
-from collections.abc import Callable
-from dataclasses import replace
-from functools import cache
-from typing import Any
-
-from constrained_gen.chat import media
-from constrained_gen.chat.prompts import Prompt, is_new_turn
-from constrained_gen.chat.templates import ChatTemplate, message
 from constrained_gen.grammar import CompiledConstraint
-from constrained_gen.hf.settings import Settings
 from constrained_gen.schema.specs import ChoiceSpec, JsonSpec
 from constrained_gen.schema.view import SchemaView
+from constrained_gen.tasks.bare_values import AnswerObjects
 from constrained_gen.vocabulary import text_tokenizer
 
 # These say when the answer ends or what it may hold, which is not meant for the draft.
@@ -92,7 +87,9 @@ class Reasoning:
             for event in events:
                 written |= {at: one.result for at, one in event.outputs.items()}
                 shown = event.outputs.items() if options.stream else ()
-                outputs = {at: one._replace(result=self._initial(at, one.result)) for at, one in shown}
+                outputs = {
+                    at: one._replace(result=self._initial(at, one.result)) for at, one in shown
+                }
                 yield Event(outputs, event.job)
         yield Event({})  # tokenizing the drafts may take long
         drafts = [self._fitted(index, written[index]) for index in range(len(written))]
@@ -132,7 +129,10 @@ class Reasoning:
         room = settings.context - len(row.ids) - _SEAM - answer * (not settings.encoder_decoder)
         if len(draft.token_ids) <= room:
             return draft
-        decode, kept = text_tokenizer(self._engine.tokenizer).decode, draft.token_ids[: max(room, 0)]
+        decode, kept = (
+            text_tokenizer(self._engine.tokenizer).decode,
+            draft.token_ids[: max(room, 0)],
+        )
         return replace(draft, text=decode(kept, skip_special_tokens=True))
 
     def _followed(self, request: Request, draft: str) -> Request:
@@ -158,9 +158,7 @@ def _question(constraint: CompiledConstraint | None) -> str:
         view = SchemaView(spec)
         if [*view.members(())] == ["answer"]:
             shape = '{"answer": ...}'
-            return (
-                f"Now put your final answer in JSON: {shape}\nIts schema: {view.text('answer')}"
-            )
+            return f"Now put your final answer in JSON: {shape}\nIts schema: {view.text('answer')}"
         return f"Now put your final answer in JSON that fits this schema:\n{view.text()}"
     if isinstance(spec, ChoiceSpec):
         return f"Now give only the final answer, one of: {', '.join(spec.options)}"

@@ -143,7 +143,7 @@ def test_a_short_output_takes_a_small_cache(tokenizer, monkeypatch):
 @pytest.mark.parametrize("options", [{}, {"do_sample": True, "seed": 0}, {"num_beams": 2}])
 @pytest.mark.slow
 def test_stock_batches_are_sized_for_what_is_written(tokenizer, options, monkeypatch):
-    monkeypatch.setattr("constrained_gen.api.stock_run.EXPECTED_TOKENS", 10)
+    monkeypatch.setattr("constrained_gen.engine.stock_path.EXPECTED_TOKENS", 10)
     model, prompts = long_context(tokenizer), [text(n, 5 + n) for n in range(4)]
     constraints = [cg.regex(f"[Q-Z]{{{count}}}", tokenizer) for count in (3, 70, 4, 5)]
     options = options | {

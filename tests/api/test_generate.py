@@ -135,9 +135,10 @@ def test_the_budget_stays_inside_a_table_of_positions(tokenizer):
     config.bos_token_id = config.eos_token_id = tokenizer.eos_token_id
     model, letters = GPT2LMHeadModel(config).eval(), cg.regex("q+", tokenizer)
     result = cg.generate(model, tokenizer, "z" * 12, letters, max_new_tokens=50, min_new_tokens=50)
-    assert (result.value, result.finish) == ("qqqq", "closed")
-    with pytest.raises(ValueError, match="the model takes 16"):
-        cg.generate(model, tokenizer, "z" * 17, letters)
+    assert (result.value, result.finish) == ("qqq", "closed")
+    long, short = cg.generate(model, tokenizer, ["z" * 17, "z"], letters)
+    assert long.error_code == "context_length" and "context of 16" in long.error
+    assert short.error is None
 
 
 def test_no_prompts(model, tokenizer):

@@ -9,8 +9,8 @@ from transformers import T5Config, T5ForConditionalGeneration
 
 import constrained_gen as cg
 from constrained_gen.api.constraint import compiled_of
-from constrained_gen.api.fields import Spans, fields_of
-from constrained_gen.api.request import RequestRow
+from constrained_gen.engine.encoding import EncodedRequest
+from constrained_gen.engine.fields import Spans, fields_of
 from constrained_gen.grammar import TokenLogprobs
 from tests import toys
 from tests.cases import SCHEMA
@@ -109,7 +109,7 @@ def written(smol_tokenizer):
             ids.append(token(taken))
             top = [math.log(piece[one]) for one in best]
             steps.append(TokenLogprobs(math.log(piece[taken]), list(map(token, best)), top))
-        row = RequestRow(None, [0], constraint, None, budget=200)
+        row = EncodedRequest(None, [0], constraint, None, budget=200)
         found = fields_of(row, [0], ids, steps, False)
         return {key: (round(one.confidence, 3), one.forced) for key, one in found.items()}
 

@@ -99,7 +99,7 @@ def test_random_arrivals_cancellations_and_tiny_caches(tokenizer, kind, device, 
             if sequence.is_cancelled:
                 assert sequence.output == expected[: len(sequence.output)]
             else:
-                assert (sequence.error, sequence.output) == (None, expected)
+                assert (sequence.failure, sequence.output) == (None, expected)
         assert runtime.scheduler.blocks.held == 0
     assert preempted or kind != "full"
 
@@ -199,6 +199,7 @@ def test_a_row_that_the_cache_cannot_hold_fails_alone(model, tokenizer):
         model, tokenizer, prompts, None, max_new_tokens=70, max_memory=10 * 4096
     )
     assert "raise max_memory" in big.error and "raise max_memory" in growing.error
+    assert big.error_code == growing.error_code == "out_of_memory"
     assert small == cg.generate(model, tokenizer, "a", None, max_new_tokens=70)
 
 
@@ -241,7 +242,7 @@ def test_logits_that_are_not_numbers_fail_their_row_alone(tokenizer):
     bad, good = cg.generate(
         model, tokenizer, ["aQa", "a"], cg.regex("[ab]{9}", tokenizer), **options
     )
-    assert "NaN" in bad.error and good.error is None
+    assert "NaN" in bad.error and (bad.error_code, good.error) == ("decoding", None)
 
 
 def test_passes_shrink_when_memory_runs_out(model, tokenizer, monkeypatch):

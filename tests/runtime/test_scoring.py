@@ -7,12 +7,12 @@ from dataclasses import replace
 import pytest
 
 import constrained_gen as cg
+from constrained_gen.engine.runtime_path import score
 from constrained_gen.models.support import inspect_model
-from constrained_gen.runtime.driver import Job
 from constrained_gen.runtime.loading import runner_for
 from constrained_gen.runtime.runtime import Limits, Runtime
 from constrained_gen.runtime.scheduler import Scheduler
-from constrained_gen.runtime.scoring import score
+from constrained_gen.runtime.scoring import Continuations
 from tests.api.test_rank import check, naive
 from tests.runtime.cases import KINDS, family_model, model_of_kind, text
 
@@ -31,22 +31,21 @@ def test_small_passes_and_tiny_caches(tokenizer, kind):
             for prompt in prompts
         ]
         for blocks, slots in ((7, 3), (9, 5), (200, 40)):
-            layout, totals, margin = runner.layout, [], rng.choice([None, None, 9])
+            layout, totals, margin = runner.layout, {}, rng.choice([None, None, 9])
             memory = blocks * sum(layout.block_bytes) + slots * layout.state_bytes
             runtime = Runtime(runner, tokenizer, Limits(memory))
             sizes = {"max_tokens": rng.choice([7, 512]), "max_logits": rng.choice([2, 24, 64])}
             scheduler, turns = runtime.scheduler, rng.choice([None, 2])
             scheduler.config = replace(scheduler.config, pipeline_rows=turns, **sizes)
-            work = [(prompt, rows, biases) for prompt in prompts]
-            for news in score(
-                work, eos, lambda job, to=runtime: to.add(job.sequences), totals, margin
-            ):
-                if isinstance(news, Job):
+            work = [Continuations(prompt, rows, biases) for prompt in prompts]
+            for event in score(work, eos, lambda job, to=runtime: to.add(job.sequences), margin):
+                totals |= event.outputs
+                if event.job.remaining:
                     runtime.step()
             assert runtime.scheduler.blocks.held == 0
-            for found, plain in zip(totals, expected, strict=True):
-                wanted = [sum(pair) for pair in zip(plain, biases, strict=True)]
-                for ours, theirs in zip(found.tolist(), wanted, strict=True):
+            for number, exact in enumerate(expected):
+                wanted = [sum(pair) for pair in zip(exact, biases, strict=True)]
+                for ours, theirs in zip(totals[number].tolist(), wanted, strict=True):
                     is_skipped = margin and ours == -math.inf and theirs < max(wanted) - margin
                     assert is_skipped or ours == pytest.approx(theirs, abs=2e-3)
 

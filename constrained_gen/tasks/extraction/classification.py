@@ -2,32 +2,30 @@
 
 from __future__ import annotations
 
-from constrained_gen.engine.engine import Engine
-from constrained_gen.engine.events import Events, Generation, Output, collected, mapped
-from constrained_gen.engine.fields import Spans
-from constrained_gen.engine.options import GenerationOptions
-from constrained_gen.engine.request import Constraints, ScoreRequest
-from constrained_gen.engine.result import Field, failed
-from constrained_gen.tasks.extraction.prompts import ExtractionPrompt
-from constrained_gen.tasks.generation import generate
-from constrained_gen.tasks.ranking import ranking
+import json
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
-
-import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 
+from constrained_gen.engine.engine import Engine
+from constrained_gen.engine.events import Events, Generation, Output, collected, mapped
+from constrained_gen.engine.fields import Spans
+from constrained_gen.engine.options import GenerationOptions
+from constrained_gen.engine.request import Constraints, ScoreRequest
+from constrained_gen.engine.result import Field, failed
 from constrained_gen.errors import ConstraintError
 from constrained_gen.grammar import CompiledConstraint
 from constrained_gen.schema.specs import ChoiceSpec, JsonSpec
 from constrained_gen.schema.view import SchemaView
+from constrained_gen.tasks.extraction.prompts import ExtractionPrompt
+from constrained_gen.tasks.generation import generate
+from constrained_gen.tasks.ranking import ranking
 
 # A model favours some labels whatever the text says. Dividing by all of that overshoots.
 _PRIOR_EXPONENT = 0.5

@@ -2,39 +2,40 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from constrained_gen.engine.engine import Engine
-from constrained_gen.engine.events import Event, Events, Generation, Output, collected, mapped
-from constrained_gen.engine.options import GenerationOptions
-from constrained_gen.engine.request import Constraints, Request, ScoreRequest
-from constrained_gen.tasks.bare_values import AnswerObjects
-from constrained_gen.tasks.call import Call
-from constrained_gen.tasks.extraction import prompts as wording
-from constrained_gen.tasks.extraction.classification import Classification, is_for_ranking, labels_of
-from constrained_gen.tasks.extraction.prompts import Example, ExtractionPrompt
-from constrained_gen.tasks.extraction.revision import VALUE_ENDS, VALUE_TOKENS, Revision, Rules
-from constrained_gen.tasks.generation import compile_all, generate
-from constrained_gen.tasks.reasoning import has_chat_template
-from constrained_gen.engine.result import Result
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 from constrained_gen.chat.prompts import Prompt
-from constrained_gen.chat.templates import ChatTemplate, message
+from constrained_gen.chat.templates import message
+from constrained_gen.engine.engine import Engine
+from constrained_gen.engine.events import Event, Events, Generation, Output, collected, mapped
+from constrained_gen.engine.options import GenerationOptions
+from constrained_gen.engine.request import Constraints, Request, ScoreRequest
 from constrained_gen.errors import ConstraintError, UnsupportedSchema
 from constrained_gen.grammar import CompiledConstraint
 from constrained_gen.hf.settings import Settings
-from constrained_gen.runtime.driver import Job
 from constrained_gen.schema.grounding import copied_fields
 from constrained_gen.schema.replies import ReplySpec
 from constrained_gen.schema.specs import JsonSpec
 from constrained_gen.schema.text import is_unicode
 from constrained_gen.schema.view import SchemaView, closed
 from constrained_gen.structural.compiled import compile_constraint
+from constrained_gen.tasks.bare_values import AnswerObjects
+from constrained_gen.tasks.call import Call
+from constrained_gen.tasks.extraction import prompts as wording
+from constrained_gen.tasks.extraction.classification import (
+    Classification,
+    is_for_ranking,
+    labels_of,
+)
+from constrained_gen.tasks.extraction.prompts import Example, ExtractionPrompt
+from constrained_gen.tasks.extraction.revision import VALUE_ENDS, VALUE_TOKENS, Revision, Rules
+from constrained_gen.tasks.generation import compile_all, generate
+from constrained_gen.tasks.reasoning import has_chat_template
 
 _SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "min_p", "generation_config")
 _PROBING = {

@@ -3,9 +3,6 @@ or does not support. Each change is checked against the whole schema before it i
 
 from __future__ import annotations
 
-from constrained_gen.engine.encoding import EncodedRequest
-from constrained_gen.engine.fields import Spans
-from constrained_gen.engine.result import Field, Result
 import json
 import math
 import re
@@ -14,6 +11,9 @@ from dataclasses import replace
 from difflib import SequenceMatcher
 from typing import NamedTuple
 
+from constrained_gen.engine.encoding import EncodedRequest
+from constrained_gen.engine.fields import Spans
+from constrained_gen.engine.result import Field, Result
 from constrained_gen.errors import ConstraintError
 from constrained_gen.schema import conversions
 from constrained_gen.schema.grounding import Evidence, Path, is_placeholder, path_of
