@@ -13,7 +13,7 @@ ErrorCode = Literal[
     "incomplete",  # generation stopped before the output was complete
     "invalid",  # a validator refused the output
     "closed_call",  # the budget closed a tool call
-    "cancelled",
+    "cancelled",  # its caller has stopped waiting, so no Result has this
 ]
 
 

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache, partial
+from hashlib import blake2b
 from typing import Any
+
+import torch
+from torch import Tensor
 
 from constrained_gen.chat import audio, media
 from constrained_gen.chat.prompts import Chat, Prompt, continued, token_ids
@@ -16,11 +20,11 @@ from constrained_gen.grammar import CompiledConstraint
 from constrained_gen.hf.batching import padded
 from constrained_gen.hf.processor import check_budget
 from constrained_gen.hf.settings import Settings
-from constrained_gen.runtime.images import images_of
 from constrained_gen.runtime.sequence import Images
 from constrained_gen.vocabulary import Stops, Vocabulary, head_width, stops, text_tokenizer
 from constrained_gen.vocabulary.stop_strings import StopStrings
 
+_PLACEHOLDERS = ("image_token_id", "image_token_index", "video_token_id")
 _KEPT_BYTES = 2**30  # of pixels; those of further prompts are made again when they run
 
 
@@ -103,7 +107,7 @@ class EncodedCall:
         self._kept_bytes += sum(getattr(value, "nbytes", 0) for value in inputs.values())
         is_kept = self._kept_bytes <= _KEPT_BYTES
         load = partial(dict, inputs) if is_kept else partial(self._encode_media, [chat])
-        return ids, images_of(inputs, self.settings.model.config, load)
+        return ids, _images_of(inputs, self.settings.model.config, load)
 
     def _encode_media(self, chats: list[Chat]) -> dict[str, Any]:
         dtype = self.settings.model.dtype
@@ -186,3 +190,23 @@ def call_eos(
     if given is not None:
         return eos
     return tuple(dict.fromkeys([*eos, *(t for one in constraints if one for t in one.stops.eos)]))
+
+
+def _images_of(inputs: Mapping[str, Any], config: Any, load: Callable[[], Any]) -> Images:
+    """`inputs` are the processor's for one prompt, and `load` gives them again."""
+    digest, ids = blake2b(digest_size=16), inputs["input_ids"]
+    for name, value in sorted(inputs.items()):
+        if not isinstance(value, Tensor):
+            digest.update(repr((name, value)).encode())
+        elif value.shape != ids.shape:  # not one of the text's, which goes on to grow
+            digest.update(repr((name, value.shape)).encode())
+            digest.update(value.contiguous().view(-1).view(torch.uint8).numpy().data)
+    marks = {getattr(config, name, None) for name in _PLACEHOLDERS}
+    first = next((at for at, token in enumerate(ids[0].tolist()) if token in marks), 0)
+    if not all(name.startswith("pixel_") for name, one in inputs.items() if _is_float(one)):
+        first = 0  # audio has no placeholder that all models name alike
+    return Images(digest.digest(), first, frozenset(inputs), load)
+
+
+def _is_float(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point()

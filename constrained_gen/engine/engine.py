@@ -24,8 +24,8 @@ from constrained_gen.hf.settings import Settings, check_can_generate
 from constrained_gen.kernels import guard
 from constrained_gen.models.attention import Unsupported
 from constrained_gen.models.support import inspect_model, weights_checksum, weights_version
+from constrained_gen.runtime.comparison import check_images
 from constrained_gen.runtime.driver import BackgroundDriver, Submit, run_inline
-from constrained_gen.runtime.images import check_images
 from constrained_gen.runtime.loading import forget_runners, runner_for
 from constrained_gen.runtime.runtime import Limits
 from constrained_gen.runtime.sequence import Images

@@ -1,18 +1,24 @@
-"""A runner's logits against those of the model under stock `generate`, on one short text."""
+"""Checking a runner's logits against the model's own: on one short text, and on images."""
 
 from __future__ import annotations
 
 from array import array
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList
 
+from constrained_gen.errors import first_line
 from constrained_gen.kernels.attention.cache import ZERO_STATE, CacheSize, KVCache, Segment
+from constrained_gen.models.adapter import module_copy
 from constrained_gen.models.attention import Unsupported
+from constrained_gen.models.memory import is_out_of_memory
 from constrained_gen.models.tracing import probing
+from constrained_gen.runtime.config import blocks_for
 from constrained_gen.runtime.model_runner import ModelRunner
+from constrained_gen.runtime.sequence import Images
 
 # The lengths that two sequences reach in each pass of the check: chunks, a prompt beside a decoding
 # row, and decoding alone, twice so that a CUDA graph is replayed.
@@ -21,6 +27,8 @@ _PASSES = ((19, 5), (28, 6), (29, 7), (30, 8))
 _KINDS_OF_ROWS = (19, 5, 9, 5)
 LENGTH = max(_PASSES[-1])
 _DECODED = 2  # tokens that stock `generate` takes from its cache
+
+_CHECKED = 8  # tokens at the end of a prompt with images
 
 
 def compare(runner: ModelRunner, reference: Any) -> None:
@@ -99,3 +107,48 @@ def _paged_logits(runner: ModelRunner, tokens: list[int]) -> tuple[list[int], Te
         found.append(logits)
         starts = ends
     return positions, torch.cat(found)
+
+
+def check_images(runner: ModelRunner, model: Any, images: Images) -> None:
+    """Raises `Unsupported` unless the first prompt of their kind gave the model's own logits."""
+    if images.kind not in runner.image_faults:
+        fault = None
+        try:
+            with runner.running():
+                _compare_images(runner, model, images.load())
+        except Unsupported as error:
+            fault = str(error)
+        except Exception as error:  # a model's own code may raise anything
+            if is_out_of_memory(error):
+                raise
+            cause = first_line(error)
+            fault = f"images, audio or video ({type(error).__name__}: {cause:.80})"
+        runner.image_faults[images.kind] = fault
+    if fault := runner.image_faults[images.kind]:
+        raise Unsupported(fault)
+
+
+def _compare_images(runner: ModelRunner, model: Any, inputs: Mapping[str, Any]) -> None:
+    if runner.adapter.rope.longest:
+        raise Unsupported("images beside RoPE that changes with the length")
+    prompt, tokens = runner.embed(inputs), inputs["input_ids"][0].tolist()
+    blocks, groups, slot = blocks_for(len(tokens)), len(runner.layout.windows), ZERO_STATE + 1
+    cache = KVCache(runner.layout, CacheSize((blocks + 1,) * groups, slot + 1), runner.device)
+    cache.copy_states([(ZERO_STATE, slot)])
+    tables, last = [array("q", range(1, blocks + 1))] * groups, len(tokens) - 1
+    # The last token goes in as text, as those after it will.
+    first = Segment(0, last, tables, slot, prompt.shift, prompt.spans)
+    wanted = list(range(max(last - _CHECKED, 0), last))
+    found = [
+        runner.forward(cache, tokens[:last], [first], wanted, {0: prompt}),
+        runner.forward(cache, tokens[last:], [Segment(last, 1, tables, slot, prompt.shift)], [0]),
+    ]
+    ours = torch.cat([logits for logits in found if logits is not None]).float()
+    moved = {k: v.to(runner.device) if isinstance(v, Tensor) else v for k, v in inputs.items()}
+    with runner.adapter.casting():
+        logits = module_copy(model)(**moved, use_cache=False, logits_to_keep=len(ours)).logits
+    theirs = logits[0, -len(ours) :].float()
+    errors = (ours - theirs).norm(dim=1) / theirs.norm(dim=1)
+    is_exact = logits.dtype == torch.float32 and runner.device.type == "cpu"
+    if not (errors.max() <= 1e-3 if is_exact else errors.median() <= 0.1):
+        raise Unsupported("images that give other logits than in the model's own forward pass")
