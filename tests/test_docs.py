@@ -68,7 +68,10 @@ def test_the_readme_commands(capsys, monkeypatch, tmp_path):
     for command in commands:
         # The default model is three times the size.
         assert main(command + ["--model", SMOL] * (command[0] != "check")) == 0
-        assert any(capsys.readouterr())
+        printed = capsys.readouterr().out
+        if "--output" in command:
+            printed = Path(command[command.index("--output") + 1]).read_text()
+        assert printed.strip()
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)

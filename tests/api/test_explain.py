@@ -91,11 +91,12 @@ def test_steered_is_what_only_the_budget_banned(model, tokenizer):
     assert [token.removed for token in found.tokens] == pytest.approx([0, 0, 1, 1])
 
 
-@pytest.mark.parametrize("budget", [24, 32, 60])
-def test_closed_outputs_have_a_steered_token(model, tokenizer, budget):
+@pytest.mark.parametrize(("spare", "finish"), [(0, "closed"), (2, "closed"), (60, "complete")])
+def test_closed_outputs_have_a_steered_token(model, tokenizer, spare, finish):
     constraint = cg.json_schema(SCHEMA, tokenizer)
+    budget = constraint.min_tokens + spare
     found = constraint.explain(model, tokenizer, "yes", max_new_tokens=budget)
-    assert ("steered" in kinds(found)) == (found.result.finish == "closed")
+    assert (found.result.finish, "steered" in kinds(found)) == (finish, finish == "closed")
     assert "forced" in kinds(found)
 
 

@@ -188,7 +188,7 @@ def test_a_text_past_the_context_fails_alone(schema):
 @pytest.mark.extended
 @pytest.mark.parametrize("name", ["gptoss", "qwen3_5_think", "gemma3", "mistral", "llama3_2"])
 def test_real_chat_templates(name):
-    if name not in (found := templates.from_trl()):
+    if not (found := templates.from_trl()):
         pytest.skip("needs trl")
     tokenizer = toys.byte_level()
     tokenizer.chat_template = found[name]
@@ -201,11 +201,15 @@ def test_real_chat_templates(name):
     "settings",
     [{}, {"temperature": 1.5, "seed": 1}, {"reason_first": 5}, {"num_beams": 2}, {"fast": False}],
 )
-def test_revised_answers_of_random_weights_are_valid(random_llm, settings):
-    extra = {"when": DATE, "kind": {"enum": ["x", "y", 3]}, "said": TEXT | {"x-quote": True}}
+@pytest.mark.parametrize("required", [[], ["when", "said"]], ids=["optional", "required"])
+def test_revised_answers_of_random_weights_are_valid(random_llm, settings, required):
+    quote = TEXT | {"x-quote": True} | ({"minLength": 2} if required else {})
+    extra = {"when": DATE, "kind": {"enum": ["x", "y", 3]}, "said": quote}
     schema = SCHEMA | {"properties": SCHEMA["properties"] | extra}
-    texts = ["one", 'a "second" text\n', ""]
-    results = random_llm.extract(texts, schema, max_new_tokens=70, **settings)
+    schema["required"] = SCHEMA["required"] + required
+    texts = ["one", 'a "second" text\n'] + ([] if required else [""])
+    budget = 100 if required else 70
+    results = random_llm.extract(texts, schema, max_new_tokens=budget, **settings)
     for text, result in zip(texts, results, strict=True):
         jsonschema.validate(result.value, schema, format_checker=jsonschema.FormatChecker())
         assert json.loads(result.text) == result.value and result.value.get("said", "") in text

@@ -244,7 +244,8 @@ def test_a_request_that_nobody_waits_for_frees_its_blocks(llm, endless, passes, 
         while len(passes) < 8:
             await asyncio.sleep(0.001)
         task.cancel()
-        await asyncio.gather(task, return_exceptions=True)
+        with pytest.raises(asyncio.CancelledError):
+            await task
 
     async def left():
         async for _ in llm.astream("a", endless, **ENDLESS):

@@ -99,7 +99,8 @@ def test_each_kind_of_cache(tokenizer, family, monkeypatch):
     )
     cg.rank(model, tokenizer, PROMPT, OPTIONS)
     whole = [length for length in lengths if length >= len(encode(tokenizer, PROMPT))]
-    assert (len(whole) == 1) == once
+    assert whole and (len(whole) == 1) == once
+    check(model, tokenizer)  # the hook sends it to transformers' own caches
 
 
 @pytest.mark.parametrize(

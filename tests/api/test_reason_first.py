@@ -74,7 +74,7 @@ def test_a_stream_shows_the_draft_and_ends_in_the_answer(llm):
     *partial, last = llm.stream("one", int, **options)
     assert last == llm.generate("one", int, **options) and isinstance(last.value, int)
     assert last == asyncio.run(llm.agenerate("one", int, **options))
-    assert all(
+    assert partial and all(
         one.finish == "partial" and last.reasoning.startswith(one.reasoning) for one in partial
     )
 

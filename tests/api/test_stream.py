@@ -60,7 +60,7 @@ def test_drafts_of_stock_generate(model, tokenizer):
     options = {"max_new_tokens": 40, "prompt_lookup_num_tokens": 4}
     *partial, final = cg.stream(model, tokenizer, PROMPT, SCHEMA, **options)
     assert final == cg.generate(model, tokenizer, PROMPT, SCHEMA, **options)
-    assert all(final.text.startswith(one.text) for one in partial)
+    assert partial and all(final.text.startswith(one.text) for one in partial)
 
 
 def test_free_text_is_decoded_in_linear_time(tokenizer, monkeypatch):
@@ -74,7 +74,7 @@ def test_free_text_is_decoded_in_linear_time(tokenizer, monkeypatch):
     monkeypatch.setattr(type(tokenizer), "decode", counted)
     *partial, final = scripted(tokenizer, None, script)
     assert final.text == script and all(script.startswith(one.text) for one in partial)
-    assert sum(decoded) < 10 * len(final.token_ids)
+    assert partial and 0 < sum(decoded) < 10 * len(final.token_ids)
 
 
 @pytest.mark.parametrize("source", [Note, None])

@@ -74,7 +74,8 @@ def assert_same(found, expected):
 
 def check_case(seed, monkeypatch, device="cpu"):
     chance, tokenizer = random.Random(seed), tagged("special", "byte_level")
-    model = model_named(chance.choice(list(MODELS)), device)
+    name = chance.choice(list(MODELS))
+    model = model_named(name, device)
     own = copy.deepcopy(model.generation_config)
     vars(own).update(some(chance, SAMPLING | EITHER, 0.3), do_sample=chance.random() < 0.5)
     monkeypatch.setattr(model, "generation_config", own)
@@ -98,6 +99,10 @@ def check_case(seed, monkeypatch, device="cpu"):
 
     run = functools.partial(cg.generate, model, tokenizer, **options)
     found = run(prompts, constraints)
+    first = found[0][0] if isinstance(found[0], list) else found[0]
+    given = vars(options["generation_config"]) if "generation_config" in options else options
+    if name != "dynamic" and not any(map(given.get, STOCK_ONLY)):
+        assert (first.path, first.path_reason) == ("fast", None)
     assert_same(run(prompts, constraints, fast=False), found)
     at = chance.randrange(len(prompts))
     assert_same(run(prompts[at], constraints[at], fast=chance.random() < 0.5), found[at])

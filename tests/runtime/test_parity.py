@@ -121,7 +121,11 @@ def test_the_model_is_left_as_it_was(tokenizer):
     model = toys.tiny_model(tokenizer)
 
     def state():
-        return [{**vars(module), "_modules": dict(module._modules)} for module in model.modules()]
+        """Hooks, parameters, buffers and children are held in dicts, which must be copied."""
+        return [
+            {name: dict(one) if isinstance(one, dict) else one for name, one in vars(part).items()}
+            for part in model.modules()
+        ]
 
     cg.generate(model, tokenizer, "a", SCHEMA, fast=False)
     before, config = state(), copy.deepcopy(vars(model.config))
@@ -230,6 +234,7 @@ def test_rope_that_changes_with_the_length(tokenizer, kind):
         assert "RoPE" in crossing.path_reason
         return
     # Each token is the one that a forward pass over all before it gives.
+    assert (crossing.path, len(crossing.token_ids)) == ("fast", 55)
     ids = tokenizer.encode(text(1, 55))
     for token in crossing.token_ids:
         assert model(torch.tensor([ids])).logits[0, -1].argmax() == token
