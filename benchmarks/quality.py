@@ -30,7 +30,7 @@ from benchmarks.harness.report import (
 )
 from benchmarks.harness.steering import masked_by_xgrammar, without_drafts
 from constrained_gen.api.constraint import compiled_of
-from constrained_gen.chat.prompts import chats_for, token_ids
+from constrained_gen.chat.prompts import Chat, token_ids
 
 METHODS = {"ours": OUR_COLOUR, "unconstrained": OTHER_COLOUR, "xgrammar": PEER_COLOUR}
 RAW = {"chat_template_kwargs": {"chat_template": "{{ messages[0].content }}"}}
@@ -156,7 +156,9 @@ def bfcl(llm, method, others, items):
         results = llm.generate(texts, constraints, max_new_tokens=256, do_sample=False)
         calls = [[(call.name, json.loads(call.json)) for call in one.calls] for one in results]
     else:  # the very prompts, tools included, that ours reads
-        chats = chats_for(texts, list(map(compiled_of, constraints)), {})
+        chats = [
+            Chat(text, {}, compiled_of(one)) for text, one in zip(texts, constraints, strict=True)
+        ]
         prompts = [llm.tokenizer.decode(ids) for ids in token_ids(chats, llm.tokenizer)]
         replies = peer(llm, method, prompts, compile_all, 256, split_special_tokens=False, **RAW)
         calls = [

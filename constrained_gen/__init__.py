@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from constrained_gen import pickles as pickles  # old pickles name modules that it stands in for
 from constrained_gen.errors import (
     BudgetTooSmall,
     ConstraintError,

@@ -9,8 +9,8 @@ from typing import Any, Literal
 from constrained_gen.api.constraint import Constraint, constraint_of
 from constrained_gen.chat import building
 from constrained_gen.chat.building import EosIds
-from constrained_gen.schema.replies import Calling, Thinking
-from constrained_gen.schema.specs import GbnfSpec, LarkSpec, Spec
+from constrained_gen.schema.replies import Thinking
+from constrained_gen.schema.specs import GbnfSpec, LarkSpec
 from constrained_gen.schema.third_party import foreign_spec
 
 
@@ -93,16 +93,3 @@ def gbnf(
     """Text in the language of a grammar in GBNF, the notation of llama.cpp."""
     spec = GbnfSpec(building.grammar_text(grammar, "gbnf"))
     return constraint_of(building.build(spec, tokenizer, model, eos_token_id, engine, thinking))
-
-
-def build(
-    spec: Spec | None,
-    tokenizer: Any,
-    model: Any,
-    eos_token_id: EosIds,
-    engine: str | None,
-    thinking: Thinking | bool | None,
-    calling: Calling | None = None,
-) -> Constraint:
-    compiled = building.build(spec, tokenizer, model, eos_token_id, engine, thinking, calling)
-    return constraint_of(compiled)

@@ -5,7 +5,6 @@ A stored job goes on as it began. No other module knows of versions: each reads 
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import product
@@ -17,11 +16,11 @@ from constrained_gen.batch.task import Task
 from constrained_gen.chat import building
 from constrained_gen.errors import ConstraintError, UnsupportedSchema
 from constrained_gen.grammar import CompiledConstraint
-from constrained_gen.pickles.old import from_version_2, with_marked_quotes
+from constrained_gen.pickles.old import from_version_2
 from constrained_gen.schema import files
 from constrained_gen.schema.replies import Thinking
 from constrained_gen.schema.sources import json_spec
-from constrained_gen.schema.specs import JsonSpec, Spec
+from constrained_gen.schema.specs import Spec
 
 # Before version 3, a job stored no encoding, and read a file without wide characters in these.
 ENCODINGS = ("utf-8", "cp1252")
@@ -81,19 +80,11 @@ def task(form: Format, build: Callable[[Format], Task], fits: Callable[[Task], b
         reading = form.reading._replace(known_encoding=of_examples)
         with suppress(ValueError, ConstraintError):
             if fits(found := build(form._replace(reading=reading, compiler=Compiler(of_schema)))):
-                return found._replace(is_old=True)
-    return build(form)._replace(is_old=True)
+                return found._replace(default_budget=_budget)
+    return build(form)._replace(default_budget=_budget)
 
 
-def as_digested(spec: Spec | None, form: Format) -> Spec | None:
-    """Version 3 digests a type's schema with the `$comment` that once marked each `cg.Quote`."""
-    if not (form is CURRENT and isinstance(spec, JsonSpec) and '"x-quote"' in spec.schema):
-        return spec
-    python_type = spec.python_type
-    return spec if python_type is None else JsonSpec(json.dumps(with_marked_quotes(python_type)))
-
-
-def budget(task: Task, of_model: int | None) -> int:
+def _budget(task: Task, of_model: int | None) -> int:
     """An old job's default: the model's, or 512 after the thinking, and enough for an answer."""
     thinking, least = task.specs()[1], 1
     with suppress(ConstraintError):  # a grammar whose shortest output is unknown

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from constrained_gen.schema.replies import ReplySpec, Thinking
@@ -15,7 +16,8 @@ class Task(NamedTuple):
     constraint: Any  # a Constraint or a schema; for "rank", the options
     settings: dict[str, Any]  # keywords of that function; only those that were given
     system: str | None = None
-    is_old: bool = False  # whether its job was stored in format version 1 or 2
+    # From the task and the model's own budget, for a stored job that began with another default.
+    default_budget: Callable[[Task, int | None], int] | None = None
 
     def prompt(self, given: Any) -> Any:
         if self.system is None:

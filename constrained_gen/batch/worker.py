@@ -8,7 +8,6 @@ from typing import Any
 
 from constrained_gen.api.builders import json_schema
 from constrained_gen.api.constraint import Constraint, compiled_all, compiled_of
-from constrained_gen.batch import old_jobs
 from constrained_gen.batch.answer import Answer
 from constrained_gen.batch.task import Task
 from constrained_gen.chat.prompts import Chat, token_ids
@@ -45,8 +44,8 @@ class Worker:
             for name, value in _GREEDY.items()
             if getattr(model.generation_config, name, None) not in (None, value)
         } | task.settings
-        if task.is_old and task.kind != "rank" and "max_new_tokens" not in task.settings:
-            budget = old_jobs.budget(task, model.generation_config.max_new_tokens)
+        if task.default_budget and task.kind != "rank" and "max_new_tokens" not in task.settings:
+            budget = task.default_budget(task, model.generation_config.max_new_tokens)
             self._settings["max_new_tokens"] = budget
         # Settings or a chat template that no prompt can pass are not the fault of a row.
         if task.kind == "rank":

@@ -25,7 +25,6 @@ from constrained_gen.vocabulary import Vocabulary
 
 Prompt = str | Sequence[Mapping[str, Any]]
 
-_OURS_TO_SET = ("tokenize", "return_dict", "return_tensors", "padding")
 _DATA_OPTIONS = ("tools", "xml_tools", "python_tools", "documents")  # these hold others' text
 _BATCH = 1024  # texts that the tokenizer's threads share
 
@@ -64,23 +63,6 @@ class Chat(NamedTuple):
     options: dict[str, Any]  # for `apply_chat_template`
     constraint: CompiledConstraint | None = None  # whose tools the model is told of
     split_special_tokens: bool = True  # whether others' text stays text
-
-
-def chats_for(
-    prompts: list[Prompt],
-    constraints: Sequence[CompiledConstraint | None],
-    options: Any,
-    split_special_tokens: Any = True,
-) -> list[Chat]:
-    """`options` is the caller's `chat_template_kwargs`."""
-    if not isinstance(options, Mapping):
-        raise TypeError(f"chat_template_kwargs must be a dict, got {options!r:.60}.")
-    if taken := [name for name in _OURS_TO_SET if name in options]:
-        raise TypeError(f"chat_template_kwargs cannot set {taken[0]}. Leave it out.")
-    if not isinstance(split_special_tokens, bool):
-        raise TypeError(f"split_special_tokens is True or False, got {split_special_tokens!r:.60}.")
-    pairs = zip(prompts, constraints, strict=True)
-    return [Chat(prompt, dict(options), one, split_special_tokens) for prompt, one in pairs]
 
 
 def token_ids(chats: list[Chat], tokenizer: Any) -> list[list[int]]:

@@ -107,7 +107,7 @@ def _fingerprint(args: argparse.Namespace, form: old_jobs.Format, task: Task) ->
     spec, thinking = task.specs()
     is_default_order = (args.task, args.key_order) == ("generate", form.key_order)
     return {
-        "constraint": fingerprint.of_constraint(old_jobs.as_digested(spec, form)),
+        "constraint": fingerprint.of_constraint(spec),
         "--column": args.column,
         "--template": args.template,
         "--encoding": args.encoding,

@@ -26,7 +26,7 @@ from constrained_gen.schema.tools import Tool
 from constrained_gen.structural.compiled import compile_constraint
 from constrained_gen.vocabulary import Stops, restore_vocabulary
 
-_VERSION = 4
+_VERSION = 3
 _CLASSES: dict[str, Any] = {
     "json": specs.JsonSpec,
     "regex": specs.RegexSpec,
@@ -68,7 +68,9 @@ def from_data(data: dict[str, Any]) -> CompiledConstraint:
         )
     vocabulary, stops = restore_vocabulary(*data["vocabulary"]), Stops(*data["stops"])
     settings = vocabulary, data["engine"], stops, data["width"]
-    spec = old.with_old_meaning(_decode(data["spec"]), data["version"])
+    spec = _decode(data["spec"])
+    if data["version"] < _VERSION:
+        spec = old.with_old_meaning(spec, data["version"])
     return compile_constraint(spec, *settings, data.get("source"))
 
 

@@ -1,7 +1,6 @@
 """What the constraints and batch jobs that earlier releases stored mean today.
 
-Release 0.2 wrote version 1, which names our classes, and 0.3 wrote version 2. Version 3 differs
-from today's in its quotes only.
+Release 0.2 wrote version 1, which names our classes, and 0.3 wrote version 2.
 
 A batch job stores only a digest of its schema, and resumes under it. So this module can also write
 a Python type's schema byte for byte as those versions did.
@@ -79,27 +78,22 @@ def from_version_2(spec: Any) -> Any:
     return with_old_meaning(spec, 2)
 
 
-def with_marked_quotes(python_type: Any) -> Schema:
-    """A type's schema as version 3 wrote it."""
-    return generate(python_type, _Version3, narrow_text)
-
-
 def with_old_meaning(value: Any, version: int) -> Any:
     """A stored spec, or a part of one, with the fields set that keep what it meant."""
     if isinstance(value, specs.LarkSpec) and version < 2:
         # Every Lark grammar was read in llguidance's dialect, which this line asks for.
         return specs.LarkSpec(value.grammar + "\n%llguidance {}")
-    if isinstance(value, specs.RegexSpec | specs.JsonSpec) and version < 3:
-        # A class of characters held only what every dialect puts in it.
-        value = replace(value, ascii_classes=True)
-    if isinstance(value, specs.JsonSpec) and version < 3:
-        value = replace(value, is_typed=value.is_typed or value.python_type is not None)
-    if isinstance(value, Tool) and version < 3:
-        value = replace(value, arguments=replace(value.arguments, is_typed=callable(value.source)))
-    if isinstance(value, specs.JsonSpec) and version < 4:
-        # Only a `Quote` needed a source. Without one, a handwritten "x-quote" was any string.
+    # A class of characters held only what every dialect puts in it.
+    if isinstance(value, specs.RegexSpec):
+        return replace(value, ascii_classes=True)
+    if isinstance(value, specs.JsonSpec):
+        is_typed = value.is_typed or value.python_type is not None
         text = value.schema + value.documents
-        return replace(value, source_optional='"x-quote"' in text and _QUOTE_COMMENT not in text)
+        # Only a `Quote` needed a source. Without one, a handwritten "x-quote" was any string.
+        optional = '"x-quote"' in text and _QUOTE_COMMENT not in text
+        return replace(value, ascii_classes=True, is_typed=is_typed, source_optional=optional)
+    if isinstance(value, Tool):
+        value = replace(value, arguments=replace(value.arguments, is_typed=callable(value.source)))
     if isinstance(value, _HOLDERS):
         parts = {one.name: getattr(value, one.name) for one in fields(value)}
         return replace(value, **{k: with_old_meaning(v, version) for k, v in parts.items()})
@@ -108,7 +102,7 @@ def with_old_meaning(value: Any, version: int) -> Any:
     return value
 
 
-class _Version3(Narrowing):
+class _Version2(Narrowing):
     def __init__(self, *args: Any, **kwargs: Any):
         super().__init__(*args, **kwargs)
         self._quotes: list[Any] = []  # the core schemas of strings that are a `Quote`
@@ -122,8 +116,6 @@ class _Version3(Narrowing):
         is_quote = schema["type"] == "str" and any(schema is quote for quote in self._quotes)
         return found | {"$comment": _QUOTE_COMMENT} if is_quote else found
 
-
-class _Version2(_Version3):
     def pattern_rule(self, pattern: str, dialect: str) -> Schema:
         return {"pattern": pattern}
 

@@ -14,12 +14,12 @@ from typing import Any, cast
 
 from typing_extensions import TypedDict
 
-from constrained_gen.api.pickling import from_version_2
 from constrained_gen.engine.options import GenerationOptions
 from constrained_gen.engine.request import Constraints
 from constrained_gen.engine.result import Result
 from constrained_gen.errors import ConstraintError
 from constrained_gen.grammar import CompiledConstraint
+from constrained_gen.pickles.old import from_version_2
 from constrained_gen.schema.sources import json_spec
 from constrained_gen.schema.specs import ChoiceSpec, JsonSpec
 from constrained_gen.schema.view import SchemaView
@@ -103,6 +103,8 @@ def _object_for(constraint: CompiledConstraint) -> CompiledConstraint | None:
     try:
         order = spec.key_order if isinstance(spec, JsonSpec) else "required"
         wrapped = json_spec(source, "single_line", order, documents)
+        if isinstance(spec, JsonSpec):
+            wrapped = replace(wrapped, source_optional=spec.source_optional)
         is_old = isinstance(spec, JsonSpec) and spec.ascii_classes
         found = compile_constraint(from_version_2(wrapped) if is_old else wrapped, *settings)
         return found if constraint.source is None else found.with_source(constraint.source)

@@ -98,14 +98,13 @@ def test_a_stored_file_loads_before_anything_of_ours_is_imported(file):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("version", [1, 2])
 def test_a_stored_thinking_loads_by_itself(version):
-    code = LOAD.replace("with open", "import constrained_gen.pickles\nwith open")
-    printed = in_a_fresh_interpreter(code, FOLDER / f"quotes{version}.pickle", "thinking")
+    printed = in_a_fresh_interpreter(LOAD, FOLDER / f"quotes{version}.pickle", "thinking")
     assert printed == "Thinking(start='<a>', end='</a>', max_tokens=7)\n"
 
 
-@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("name", ["handwritten", "tool"])
 def test_a_stored_handwritten_quote_needs_no_source(version, name):
     old = stored(version, name, "quotes")
@@ -117,7 +116,7 @@ def test_a_stored_handwritten_quote_needs_no_source(version, name):
 
 def test_other_stored_quotes_need_a_source():
     new = pickle.loads(pickle.dumps(cg.json_schema(quotes.SCHEMA, cases.toy_tokenizer())))
-    for one in (new, stored(2, "typed", "quotes"), stored(3, "typed", "quotes")):
+    for one in (new, stored(2, "typed", "quotes")):
         with pytest.raises(cg.ConstraintError, match="no source"):
             one.generate_kwargs(50)
 

@@ -1,6 +1,6 @@
 import pytest
 
-from constrained_gen.api.executor import Executor
+from constrained_gen.engine.engine import Engine
 from tests.batch.jobs import Job
 
 
@@ -20,14 +20,15 @@ def job(tmp_path, saved_model):
 @pytest.fixture
 def before_generate(monkeypatch):
     """Installs a function that sees each window's prompts first, and may raise."""
-    real = Executor.prepare
+    real = Engine.generate
 
     def install(hook, with_probes=False):
-        def prepare(executor, prompts, *args, **kwargs):
+        def generate(engine, requests, options):
+            prompts = [request.prompt for request in requests]
             if prompts != ["Hello"] or with_probes:
                 hook(prompts)
-            return real(executor, prompts, *args, **kwargs)
+            return real(engine, requests, options)
 
-        monkeypatch.setattr(Executor, "prepare", prepare)
+        monkeypatch.setattr(Engine, "generate", generate)
 
     return install

@@ -40,7 +40,7 @@ def test_answers_do_not_depend_on_the_batch(job, model, tokenizer, tmp_path, siz
 
 
 def test_jobs_take_the_fast_path(job, monkeypatch):
-    monkeypatch.setattr("constrained_gen.api.executor.StockRun", None)
+    monkeypatch.setattr("constrained_gen.engine.engine.StockRun", None)
     assert job.run() == 0
 
 

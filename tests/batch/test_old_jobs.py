@@ -7,10 +7,9 @@ import pyarrow.parquet
 import pytest
 
 from constrained_gen.api.constraint import constraint_of
-from constrained_gen.api.executor import Executor
 from constrained_gen.batch import fingerprint
 from constrained_gen.cli import loading
-from tests.batch.jobs import write_rows
+from constrained_gen.engine.engine import Engine
 
 
 @pytest.fixture
@@ -65,13 +64,15 @@ def test_format_version_2(job, stored):
 @pytest.fixture
 def calls(monkeypatch):
     """The constraint and the budget of each call."""
-    real, seen = Executor.prepare, []
+    real, seen = Engine.generate, []
 
-    def prepare(executor, prompts, constraint, *args, **kwargs):
-        seen.append((constraint, kwargs.get("max_new_tokens")))
-        return real(executor, prompts, constraint, *args, **kwargs)
+    def generate(engine, requests, options):
+        seen.append(
+            (constraint_of(requests[0].constraint), options.settings.given("max_new_tokens"))
+        )
+        return real(engine, requests, options)
 
-    monkeypatch.setattr(Executor, "prepare", prepare)
+    monkeypatch.setattr(Engine, "generate", generate)
     return seen
 
 
@@ -148,7 +149,6 @@ def test_version_2_keeps_its_constraint(
     assert job.run() == 3  # its second row is empty
     assert job.output.read_bytes().startswith(first) and job.written() == 4
     constraint, budget = calls[0]
-    constraint = constraint_of(constraint[0]) if name == "extract" else constraint
     assert constraint.accepts(allowed) and not constraint.accepts(barred) and budget == 512
     if "person.py:Person" in options:
         source = folder / "person.py"
@@ -165,24 +165,3 @@ def test_a_job_keeps_the_encoding_that_it_was_begun_in(job, tmp_path, monkeypatc
     monkeypatch.setattr("chardet.detect", lambda *given, **more: {"encoding": "cp1252"})
     assert job.run() == 0
     assert job.output.read_bytes() == whole
-
-
-QUOTED = """
-import pydantic, constrained_gen as cg
-
-class Mixed(pydantic.BaseModel):
-    word: str = pydantic.Field(max_length=3, json_schema_extra={"x-quote": True})
-    other: cg.Quote = pydantic.Field(max_length=3)
-"""
-
-
-def test_a_class_with_quotes_keeps_the_digest_of_version_3(job, tmp_path, monkeypatch):
-    monkeypatch.setattr(sys, "path", sys.path.copy())
-    monkeypatch.setattr(loading, "own_modules", [])
-    (tmp_path / "quoted.py").write_text(QUOTED)
-    job.constraint = ["--schema", f"{tmp_path}/quoted.py:Mixed"]
-    write_rows(job.input, ["yes or no"])
-    assert job.run() == 0
-    stored = json.loads((tmp_path / "out.jsonl.job.json").read_text())["fingerprint"]
-    digest = "bd5e2b1d17998057bd64b80b7963f03399256ae29509974bda05f07587dd56d0"
-    assert stored["constraint"] == digest

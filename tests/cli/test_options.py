@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import constrained_gen as cg
-from constrained_gen.api.executor import Executor
 from constrained_gen.cli import loading
 from constrained_gen.cli.main import main
+from constrained_gen.engine.engine import Engine
 from tests import toys
 from tests.batch.jobs import read, write_rows
 from tests.chat.templates import chatml, templated
@@ -159,10 +159,12 @@ def test_extracting_a_label_after_reasoning(run, tmp_path, constraint):
 
 
 def test_key_order_and_dtype_reach_the_model(run, monkeypatch):
-    def prepare(executor, prompt, constraint, *more, **settings):
-        raise ValueError((executor.model.dtype, constraint.accepts('{"b":1,"a":1}')))
+    def generate(engine, requests, options):
+        raise ValueError(
+            (engine.model.dtype, requests[0].constraint.outputs.accepts('{"b":1,"a":1}'))
+        )
 
-    monkeypatch.setattr(Executor, "prepare", prepare)
+    monkeypatch.setattr(Engine, "generate", generate)
     schema = json.dumps({"properties": {"a": {}, "b": {}}, "required": ["b"]})
     assert "float32, True" in run("generate", "--schema", schema, "hi", status=1)
     more = ["--key-order", "declared", "--dtype", "bfloat16"]

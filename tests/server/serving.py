@@ -100,7 +100,7 @@ def say(monkeypatch, tokenizer, text, pause=0.0):
             for row in rows:
                 first = row.position + 1 - row.sequence.prompt_length
                 for at in range(row.count):
-                    logits[row.place + at, ids[min(first + at, len(ids) - 1)]] += 1000
+                    logits[row.offset + at, ids[min(first + at, len(ids) - 1)]] += 1000
             time.sleep(pause)
             super().__init__(logits, rows, *more)
 

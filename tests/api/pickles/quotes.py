@@ -1,6 +1,6 @@
 """Constraints with quotes and no source, and a `Thinking` by itself, as earlier code stored them.
 
-This module wrote `quotes1.pickle` to `quotes3.pickle` in checkouts that had those versions of the
+This module wrote `quotes1.pickle` and `quotes2.pickle` in checkouts that had those versions of the
 format, as `python -m tests.api.pickles.quotes FILE`. Never write them again.
 """
 
