@@ -62,7 +62,7 @@ def steered_runtime(targets):
             sequence = row.sequence
             start = row.position + 1 - sequence.prompt_length
             wanted += targets[sequence.number][start : start + row.count]
-            while len(wanted) < row.place + row.count:  # a draft may run past the end
+            while len(wanted) < row.offset + row.count:  # a draft may run past the end
                 wanted.append(targets[sequence.number][-1])
         logits.scatter_(1, to_device(wanted, logits.device)[:, None], BIAS)
 
