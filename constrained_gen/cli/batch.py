@@ -17,8 +17,7 @@ from constrained_gen.batch.writing.output import Output, locked
 from constrained_gen.batch.writing.tables import Layout
 from constrained_gen.cli import loading
 from constrained_gen.cli.printing import say
-from constrained_gen.integrations.ray.actors import Pool, on_ray
-from constrained_gen.integrations.ray.cluster import connected
+from constrained_gen.integrations.ray import Pool, connected, on_ray
 from constrained_gen.models.pretrained import Checkpoint
 
 _FAILED, _CLOSED = 3, 4

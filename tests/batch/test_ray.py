@@ -14,8 +14,7 @@ import psutil
 import pytest
 
 import constrained_gen as cg
-from constrained_gen.integrations.ray import stage
-from constrained_gen.integrations.ray.cluster import connected
+from constrained_gen.integrations.ray import connected, stage
 from tests.batch.jobs import PATTERN, SCHEMA, prompts, write_rows
 from tests.conftest import SMOL
 

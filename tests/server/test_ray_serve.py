@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from constrained_gen.integrations.ray.cluster import connected
+from constrained_gen.integrations.ray import connected
 from constrained_gen.server import create_app
 from tests.batch.test_ray import addresses, private_folders, titled  # noqa: F401
 from tests.cases import SCHEMA, judge
