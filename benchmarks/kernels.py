@@ -39,10 +39,9 @@ from constrained_gen.kernels.attention.cache import (
     Window,
 )
 from constrained_gen.kernels.attention.triton_backend import PassEncoder, TritonAttention
-from constrained_gen.kernels.fused.launchers import Launcher
-from constrained_gen.masks.apply import apply_mask, host_mask
+from constrained_gen.kernels.patching import Launcher
+from constrained_gen.masks.apply import apply_mask, host_mask, mask_portably
 from constrained_gen.masks.bits import words
-from constrained_gen.masks.portable import mask_portably
 
 CUDA = torch.device("cuda")
 script = Script(__doc__)

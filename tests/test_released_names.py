@@ -28,7 +28,7 @@ def test_the_names_import(path):
 
 def test_kernels_is_an_attribute_whose_functions_no_subpackage_hides():
     package = import_module("constrained_gen")
-    import_module("constrained_gen.kernels.guard.sites")
+    import_module("constrained_gen.kernels.guarding")
     assert callable(package.kernels.guard)
 
 

@@ -12,7 +12,7 @@ from constrained_gen.diagnosis.placement import Placement
 from constrained_gen.diagnosis.report import Finding, Report, Topic
 from constrained_gen.diagnosis.weights import check_weights
 from constrained_gen.kernels import guard
-from constrained_gen.kernels.guard.sites import modules_of
+from constrained_gen.kernels.guarding import modules_of
 from constrained_gen.kernels.placement import transformers_model
 from constrained_gen.kernels.rebinding import copy_modules
 from constrained_gen.models.attention import Unsupported

@@ -15,17 +15,19 @@ from constrained_gen.diagnosis.placement import Placement
 from constrained_gen.diagnosis.report import Finding, Topic, abridged
 from constrained_gen.errors import first_line
 from constrained_gen.kernels.formulas import reference_for
-from constrained_gen.kernels.fused.launchers import Launcher
-from constrained_gen.kernels.fused.patching import NoKernel, distance, fusion_for, mismatch
-from constrained_gen.kernels.guard.routing import call_on, is_current, launch_device, safe_call
-from constrained_gen.kernels.guard.sites import Rerouter, undo_rerouting
+from constrained_gen.kernels.guarding import Rerouter, undo_rerouting
 from constrained_gen.kernels.libraries import (
     Function,
     Site,
+    call_on,
     device_type_for,
+    is_current,
+    launch_device,
     library_of,
     library_of_forward,
+    safe_call,
 )
+from constrained_gen.kernels.patching import Launcher, NoKernel, distance, fusion_for, mismatch
 from constrained_gen.kernels.placement import input_device
 from constrained_gen.kernels.rebinding import (
     copy_modules,
@@ -35,7 +37,7 @@ from constrained_gen.kernels.rebinding import (
     restore_hook,
     swap_of,
 )
-from constrained_gen.models.keywords import cache_keyword
+from constrained_gen.models.support import cache_keyword
 
 _KERNELS = Topic("kernels")
 _GUARD = "Call cg.kernels.guard(model); cg.generate does so by itself."

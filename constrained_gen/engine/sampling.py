@@ -18,7 +18,7 @@ from transformers import GenerationConfig
 from constrained_gen.engine.encoding import EncodedCall, EncodedRequest
 from constrained_gen.grammar import TokenBitmask
 from constrained_gen.hf.settings import Settings
-from constrained_gen.kernels.fused.launchers import Launcher
+from constrained_gen.kernels.patching import Launcher
 from constrained_gen.models.attention import Unsupported
 from constrained_gen.runtime.sampler import UNSURE, likeliest, sample, seeded_noise
 from constrained_gen.runtime.sequence import SamplingParams

@@ -24,7 +24,7 @@ from constrained_gen.grammar import (
 from constrained_gen.hf import whisper
 from constrained_gen.hf.batching import Row, UnpaddedProcessors
 from constrained_gen.hf.call_stack import recorded_logits
-from constrained_gen.hf.penalties import PenaltyProcessor
+from constrained_gen.hf.logits_bias import PenaltyProcessor
 from constrained_gen.hf.processor import ConstraintProcessor, session_of
 from constrained_gen.hf.session import GenerateSession
 from constrained_gen.hf.settings import Settings

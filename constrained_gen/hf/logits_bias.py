@@ -13,7 +13,7 @@ from transformers import LogitsProcessor
 
 from constrained_gen.errors import DeadEnd
 from constrained_gen.hf.allowed_tokens import read_ids, warn_of_dropped
-from constrained_gen.masks.biases import Biases, BiasTable, add_biases, stage_biases
+from constrained_gen.masks.biases import Biases, BiasTable, Penalties, add_biases, stage_biases
 from constrained_gen.masks.scores import check_step
 from constrained_gen.vocabulary import text_tokenizer
 
@@ -161,3 +161,24 @@ def _tokenizations(tokenizer: Any, text: str) -> list[list[int]]:
             f"{decode(opening)!r}. Write it that way, or give token ids."
         )
     return found
+
+
+class PenaltyProcessor(LogitsProcessor):
+    """Applies `Penalties` in one call of `generate`. The prompt's tokens are not penalised."""
+
+    def __init__(self, penalties: Penalties):
+        self._penalties = penalties
+        self._prompt_length: int | None = None
+        self._bias = LogitsBias(dict(zip(penalties.ids.tolist(), penalties.biases, strict=True)))
+
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        if self._prompt_length is None:
+            self._prompt_length = input_ids.shape[1]
+        scores = self._bias(input_ids, scores.float())  # a copy
+        if self._penalties.counts_tokens:
+            # The pad id may have no logit. It only occurs in rows that have ended.
+            new = input_ids[:, self._prompt_length :].clamp(max=scores.shape[1] - 1)
+            new = new.to(scores.device)
+            counts = torch.zeros_like(scores).scatter_add_(1, new, scores.new_ones(new.shape))
+            scores -= self._penalties.for_counts(counts)
+        return scores

@@ -14,7 +14,7 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from constrained_gen.hf.adapters import adapter_kind, virtual_tokens
 from constrained_gen.kernels.placement import input_device
-from constrained_gen.models.keywords import cache_keyword, takes
+from constrained_gen.models.support import cache_keyword, takes
 from constrained_gen.vocabulary import head_width
 
 # What one forward pass may hold: logits and copies of the prompt's cache, and tokens to work on.

@@ -19,8 +19,8 @@ from constrained_gen.hf import whisper
 from constrained_gen.hf.adapters import virtual_tokens
 from constrained_gen.hf.refusals import refuse_ensemble, refuse_other_tokenizer, refuse_paged
 from constrained_gen.kernels.placement import input_device
-from constrained_gen.masks.penalties import take_penalties
-from constrained_gen.models.rope import changes_with_length
+from constrained_gen.masks.biases import take_penalties
+from constrained_gen.models.length_limits import changes_with_length
 from constrained_gen.vocabulary import head_width
 
 _OPEN_CONTEXT = 32768  # new tokens, for a model that states no context

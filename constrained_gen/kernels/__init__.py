@@ -1,6 +1,6 @@
 """Fused kernels: make other libraries' patches safe, or patch in ours."""
 
-from constrained_gen.kernels.fused.patching import patch, unpatch
-from constrained_gen.kernels.guard.sites import guard
+from constrained_gen.kernels.guarding import guard
+from constrained_gen.kernels.patching import patch, unpatch
 
 __all__ = ["guard", "patch", "unpatch"]

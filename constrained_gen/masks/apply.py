@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import warnings
 from typing import Any
 
@@ -12,7 +13,6 @@ from numpy.typing import NDArray
 
 from constrained_gen.errors import first_line
 from constrained_gen.masks import bits
-from constrained_gen.masks.portable import mask_portably
 from constrained_gen.masks.scores import ENCODINGS, check_scores
 
 # Devices on which Triton failed to import or compile. That is slow, and would fail again.
@@ -137,3 +137,16 @@ def _table(dtype: torch.dtype) -> NDArray[Any]:
     integers, minus_infinity = ENCODINGS[dtype]
     legal = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
     return np.where(legal, 0, np.array([minus_infinity])).astype(f"u{integers.itemsize}")
+
+
+def mask_portably(scores: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    """By torch operations: any device, and differentiable. The mask is on the scores' device."""
+    width = scores.shape[1]
+    # Bytes rather than words keep the intermediate tensor at one byte per token.
+    octets = mask.contiguous().view(torch.uint8)
+    bit_values = 1 << torch.arange(8, dtype=torch.uint8, device=mask.device)
+    legal = (octets.unsqueeze(2) & bit_values).flatten(1)[:, :width] != 0
+    if legal.shape[1] < width:
+        legal = torch.cat([legal, legal.new_zeros(len(legal), width - legal.shape[1])], dim=1)
+    all_banned = ~(legal & (scores != -math.inf)).any(dim=1, keepdim=True)
+    return torch.where(legal, scores.masked_fill(all_banned, 0.0), -math.inf)

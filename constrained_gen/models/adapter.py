@@ -16,10 +16,9 @@ from constrained_gen.kernels.attention.cache import CacheLayout, PagedAttention
 from constrained_gen.kernels.rebinding import copy_modules
 from constrained_gen.models import attention
 from constrained_gen.models.attention import InlinePass, Unsupported
-from constrained_gen.models.keywords import cache_keyword, takes
+from constrained_gen.models.length_limits import bypass_indexers, tabulate_rope
 from constrained_gen.models.recurrent import RecurrentLayers, RowGroup
-from constrained_gen.models.rope import bypass_indexers, tabulate_rope
-from constrained_gen.models.tracing import probing, trace
+from constrained_gen.models.support import cache_keyword, probing, takes, trace
 
 # Settings for the lengths past which a model acts differently.
 _THRESHOLDS = ("sliding_window", "attention_chunk_size", "floor_scale")
@@ -114,7 +113,7 @@ class ModelAdapter:
             logits: Tensor = self.model(input_ids=tokens, use_cache=False, return_dict=True).logits
         return logits[0]
 
-    def plain_head(self) -> Callable[[Tensor], Tensor] | None:
+    def linear_head(self) -> Callable[[Tensor], Tensor] | None:
         """The output layer, if `logits` only calls it, which then spares the host some work."""
         head = self.model.get_output_embeddings()
         if type(head) is not nn.Linear or self._autocast:

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from constrained_gen.kernels.attention.cache import PagedAttention, Segment, StateSpec, to_device
 from constrained_gen.models.attention import Unsupported
-from constrained_gen.models.keywords import CACHE_KEYWORDS, cache_keyword
+from constrained_gen.models.support import CACHE_KEYWORDS, cache_keyword
 
 _STATES = ("conv_states", "recurrent_states")
 

@@ -15,7 +15,7 @@ from constrained_gen.kernels.attention.cache import ZERO_STATE, CacheSize, KVCac
 from constrained_gen.models.adapter import module_copy
 from constrained_gen.models.attention import Unsupported
 from constrained_gen.models.memory import is_out_of_memory
-from constrained_gen.models.tracing import probing
+from constrained_gen.models.support import probing
 from constrained_gen.runtime.config import blocks_for
 from constrained_gen.runtime.model_runner import ModelRunner
 from constrained_gen.runtime.sequence import Images

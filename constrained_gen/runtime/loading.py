@@ -15,7 +15,7 @@ from torch import Tensor
 
 from constrained_gen.errors import first_line
 from constrained_gen.kernels import patch
-from constrained_gen.kernels.fused.launchers import Launcher
+from constrained_gen.kernels.patching import Launcher
 from constrained_gen.models.adapter import ModelAdapter, has_thresholds, module_copy
 from constrained_gen.models.attention import Unsupported
 from constrained_gen.models.support import ModelState

@@ -50,7 +50,7 @@ class ModelRunner:
         on_gpu = self.device.type == "cuda"
         self._graphs = CudaGraphCache(self.device) if by_kernel and on_gpu else None
         self._stream = torch.cuda.default_stream(self.device) if on_gpu else None
-        self._head = adapter.plain_head() or adapter.logits
+        self._head = adapter.linear_head() or adapter.logits
         self.image_faults: dict[frozenset[str], str | None] = {}  # see `check_images`
         self._lock = threading.Lock()
         # Each token of padding has a state to update, and may wake other experts.

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from constrained_gen.grammar import TokenBitmask
 from constrained_gen.kernels.attention.cache import to_device
-from constrained_gen.kernels.guard.routing import call_on
+from constrained_gen.kernels.libraries import call_on
 from constrained_gen.masks.apply import apply_mask
 from constrained_gen.masks.scores import best_allowed
 from constrained_gen.runtime.cuda_graph import exclusive
@@ -67,7 +67,7 @@ def seeded_noise(
         for seed, position in zip(seeds, positions, strict=True)
     ]
     if by_kernel:
-        from constrained_gen.kernels.fused.triton_noise import exponential
+        from constrained_gen.kernels.triton_ops import exponential
 
         on_device = to_device([seed or 0 for seed in mixed], like.device)
         noise: Tensor = call_on(like.device, exponential, (on_device, like.shape[1]), {})

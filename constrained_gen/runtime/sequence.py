@@ -20,7 +20,7 @@ from constrained_gen.grammar import (
     repeats,
 )
 from constrained_gen.kernels.attention.cache import SCRATCH
-from constrained_gen.masks.penalties import Penalties
+from constrained_gen.masks.biases import Penalties
 from constrained_gen.models.vision import EmbeddedPrompt
 from constrained_gen.vocabulary.stop_strings import StopStrings
 

@@ -41,7 +41,7 @@ def install():
     triton = pytest.importorskip("triton")
     from triton.runtime.interpreter import InterpretedFunction
 
-    from constrained_gen.kernels.fused import launchers
+    from constrained_gen.kernels import patching
 
     launches = []
 
@@ -66,5 +66,5 @@ def install():
     triton.JITFunction.__call__ = lambda self, *a, **k: InterpretedFunction(self.fn)(*a, **k)
     target = SimpleNamespace(backend="sim", arch=0, warp_size=32)
     triton.runtime.driver.set_active(SimpleNamespace(get_current_target=lambda: target))
-    launchers._TENSOR_TYPES += (SimulatedTensor,)
+    patching._TENSOR_TYPES += (SimulatedTensor,)
     return launches

@@ -3,9 +3,8 @@ import math
 import pytest
 import torch
 
-from constrained_gen.masks.apply import apply_mask, host_mask
+from constrained_gen.masks.apply import apply_mask, host_mask, mask_portably
 from constrained_gen.masks.bits import pack
-from constrained_gen.masks.portable import mask_portably
 from tests.interpreter import run_interpreted
 from tests.masks.cases import DEVICES, INTEGERS, assert_same_bits, awkward, reference
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import constrained_gen as cg
-from constrained_gen.kernels.fused.launchers import Launcher
+from constrained_gen.kernels.patching import Launcher
 from constrained_gen.models.support import inspect_model
 from constrained_gen.runtime.loading import runner_for
 from tests.cases import PROMPTS

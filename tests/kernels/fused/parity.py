@@ -3,7 +3,7 @@
 import torch
 
 from constrained_gen.kernels import formulas
-from constrained_gen.kernels.fused.patching import distance
+from constrained_gen.kernels.patching import distance
 
 
 def cases(draw):

@@ -5,9 +5,8 @@ import pytest
 import torch
 
 from constrained_gen.kernels import formulas, patch, unpatch
-from constrained_gen.kernels.fused.launchers import Launcher
-from constrained_gen.kernels.fused.patching import distance
-from constrained_gen.kernels.guard.routing import call_on
+from constrained_gen.kernels.libraries import call_on
+from constrained_gen.kernels.patching import Launcher, distance
 from tests.kernels.fused.parity import assert_parity
 from tests.kernels.fused.test_patch import FAMILIES
 from tests.kernels.models import IDS, assert_close, decoded_logits, logits, split_map, tiny
@@ -24,7 +23,7 @@ def launches(monkeypatch):
         seen.append(op)
         return call_on(device, op, args, kwargs)
 
-    monkeypatch.setattr("constrained_gen.kernels.fused.launchers.call_on", recording)
+    monkeypatch.setattr("constrained_gen.kernels.patching.call_on", recording)
     return seen
 
 

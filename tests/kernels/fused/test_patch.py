@@ -8,7 +8,7 @@ import torch
 from transformers.activations import ACT2FN
 
 from constrained_gen.kernels import guard, patch, unpatch
-from constrained_gen.kernels.fused.launchers import Launcher
+from constrained_gen.kernels.patching import Launcher
 from tests.kernels import simulated_triton, third_party
 from tests.kernels.fused.parity import assert_parity
 from tests.kernels.models import IDS, assert_close, assert_same_forwards, forwards, logits, tiny
@@ -66,7 +66,7 @@ def test_torch_takes_the_calls_that_a_kernel_would_get_wrong():
 @with_simulated_devices
 def test_a_faulty_kernel_is_left_out_with_a_warning():
     simulated_triton.install()
-    from constrained_gen.kernels.fused import triton_ops
+    from constrained_gen.kernels import triton_ops
 
     def crash(*args):
         raise RuntimeError("no such instruction")

@@ -16,7 +16,6 @@ from typing import Any, TypeVar
 from torch import nn
 
 from constrained_gen.kernels import formulas, rebinding
-from constrained_gen.kernels.guard.routing import safe_call
 from constrained_gen.kernels.libraries import (
     HUB,
     Function,
@@ -25,6 +24,7 @@ from constrained_gen.kernels.libraries import (
     defining_module,
     library_of,
     library_of_forward,
+    safe_call,
 )
 from constrained_gen.kernels.placement import accept_inputs_from_anywhere
 

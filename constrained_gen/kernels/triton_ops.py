@@ -1,7 +1,7 @@
-"""Our Triton kernels, one for each of `formulas`. Importing this file needs Triton.
+"""Our Triton kernels: `rms_norm`, `gated` and `rope` in `formulas`, and seeded noise.
 
 They round where transformers rounds, write no input in place and have no backward pass. The
-caller checks shapes and makes the tensors' device current.
+caller checks shapes and makes the tensors' device current. Importing this file needs Triton.
 """
 
 from __future__ import annotations
@@ -180,3 +180,24 @@ def _token_major(x: Tensor) -> Tensor:
 def _power_of_two(least: int) -> int:
     # triton.next_power_of_2 takes microseconds, which count in eager decoding.
     return 1 << (least - 1).bit_length()
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _exponential(  # type: ignore[no-untyped-def]
+    seeds, out, WIDTH: tl.constexpr, COLUMNS: tl.constexpr
+):
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    uniform = tl.rand(tl.load(seeds + row), column) + 2e-10
+    # Small values decide the draw, and there `1 - uniform` would round them away.
+    value = tl.where(uniform < 1e-3, uniform * (1 + uniform / 2), -tl.log(1 - uniform))
+    tl.store(out + row * WIDTH + column, value, mask=column < WIDTH)
+
+
+def exponential(seeds: Tensor, width: int) -> Tensor:
+    """A row of `width` draws from the exponential distribution for each seed."""
+    out = torch.empty((len(seeds), width), dtype=torch.float32, device=seeds.device)
+    _exponential[(len(seeds), -(-width // _ELEMENTS_PER_PROGRAM))](
+        seeds, out, width, _ELEMENTS_PER_PROGRAM, enable_fp_fusion=True
+    )
+    return out

@@ -1,1 +1,0 @@
-"""Our own fused kernels, and patching them into a model."""

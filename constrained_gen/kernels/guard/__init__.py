@@ -1,1 +1,0 @@
-"""Making other libraries' fused kernels safe in any placement."""
