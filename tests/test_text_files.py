@@ -4,7 +4,7 @@ import pytest
 
 from constrained_gen import text_files
 from constrained_gen.errors import UnsupportedSchema
-from constrained_gen.schema import files
+from constrained_gen.schema import sources
 
 SENTENCES = {
     "cp1250": "Przesyłka dotarła szybko, jakość jest świetna.",
@@ -26,7 +26,7 @@ def test_a_schema_file(tmp_path, encoding, words):
     """In one line, so that the first accent comes after 300 KB of it."""
     for schema in ({"const": words}, {"title": "Some words. " * 25_000, "const": words}):
         (tmp_path / "a.json").write_bytes(json.dumps(schema, ensure_ascii=False).encode(encoding))
-        assert files.read(tmp_path / "a.json") == schema
+        assert sources.read_file(tmp_path / "a.json") == schema
 
 
 @pytest.mark.parametrize("text", ["a\0b", "+AGE- ~{<:Ky~}", "\x1b[31mred", "ID3 é", "Ã©", ""])
@@ -46,4 +46,4 @@ def test_utf_8_that_looks_like_something_else(text):
 def test_damaged_text_is_refused(tmp_path, data, words):
     (tmp_path / "a.yaml").write_bytes(data)
     with pytest.raises(UnsupportedSchema, match=f"{words}.*Save it as UTF-8"):
-        files.read(tmp_path / "a.yaml")
+        sources.read_file(tmp_path / "a.yaml")

@@ -11,7 +11,7 @@ from constrained_gen.chat import building
 from constrained_gen.chat.building import EosIds
 from constrained_gen.schema.replies import Thinking
 from constrained_gen.schema.specs import GbnfSpec, LarkSpec
-from constrained_gen.schema.third_party import foreign_spec
+from constrained_gen.schema.third_party import third_party_spec
 
 
 def json_schema(
@@ -49,7 +49,7 @@ def regex(
     thinking: Thinking | bool | None = None,
 ) -> Constraint:
     """Text that `pattern` matches in full."""
-    spec = foreign_spec(pattern) or building.regex_spec(pattern)
+    spec = third_party_spec(pattern) or building.regex_spec(pattern)
     return constraint_of(building.build(spec, tokenizer, model, eos_token_id, engine, thinking))
 
 
@@ -63,7 +63,7 @@ def choice(
     thinking: Thinking | bool | None = None,
 ) -> Constraint:
     """Exactly one of `options`, each taken literally."""
-    spec = foreign_spec(options) or building.choice_spec(options)
+    spec = third_party_spec(options) or building.choice_spec(options)
     return constraint_of(building.build(spec, tokenizer, model, eos_token_id, engine, thinking))
 
 
@@ -77,7 +77,7 @@ def lark(
     thinking: Thinking | bool | None = None,
 ) -> Constraint:
     """Text that the `lark` package parses with this grammar. llguidance's dialect serves too."""
-    spec = foreign_spec(grammar) or LarkSpec(building.grammar_text(grammar, "lark"))
+    spec = third_party_spec(grammar) or LarkSpec(building.grammar_text(grammar, "lark"))
     return constraint_of(building.build(spec, tokenizer, model, eos_token_id, engine, thinking))
 
 

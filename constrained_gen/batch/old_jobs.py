@@ -17,7 +17,7 @@ from constrained_gen.chat import building
 from constrained_gen.errors import ConstraintError, UnsupportedSchema
 from constrained_gen.grammar import CompiledConstraint
 from constrained_gen.pickles.old import from_version_2
-from constrained_gen.schema import files
+from constrained_gen.schema import sources
 from constrained_gen.schema.replies import Thinking
 from constrained_gen.schema.sources import json_spec
 from constrained_gen.schema.specs import Spec
@@ -41,7 +41,7 @@ class Compiler(NamedTuple):
     ) -> CompiledConstraint:
         """For `extract` too, in the layout that it would choose."""
         if self.encoding and isinstance(schema, str):
-            schema = files.read(Path(schema), self.encoding)
+            schema = sources.read_file(Path(schema), self.encoding)
         layout = "single_line" if kind == "extract" else "flexible"
         if kind == "extract" and order is None:
             with suppress(UnsupportedSchema):

@@ -20,7 +20,7 @@ from constrained_gen.schema.replies import CallFormat, Calling, ReplySpec, Think
 from constrained_gen.schema.sources import json_spec
 from constrained_gen.schema.specs import ChoiceSpec, JsonSpec, RegexSpec, Spec
 from constrained_gen.schema.text import distinct_options
-from constrained_gen.schema.third_party import foreign_spec
+from constrained_gen.schema.third_party import third_party_spec
 from constrained_gen.schema.tools import Tool
 from constrained_gen.structural.compiled import compile_constraint
 from constrained_gen.structural.layout import fixed_texts
@@ -72,7 +72,7 @@ def schema_spec(
     Another library's object has settings of its own. Those keywords override them that differ from
     their defaults.
     """
-    converted = foreign_spec(schema)
+    converted = third_party_spec(schema)
     order = "required" if key_order is None else key_order
     spec = json_spec(True if converted else schema, whitespace, order, documents)
     if not converted:

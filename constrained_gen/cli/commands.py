@@ -18,7 +18,7 @@ from constrained_gen.chat.templates import ChatTemplate
 from constrained_gen.cli import loading, printing
 from constrained_gen.grammar.backends import compile_grammar
 from constrained_gen.models import pretrained
-from constrained_gen.schema.report import report
+from constrained_gen.schema.lowering import report
 from constrained_gen.schema.sources import json_spec
 from constrained_gen.vocabulary import Vocabulary
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from constrained_gen.chat import building
 from constrained_gen.hf.prefix_function import PrefixFunction
-from constrained_gen.schema.third_party import foreign_spec
+from constrained_gen.schema.third_party import third_party_spec
 from constrained_gen.vocabulary import Vocabulary
 
 __all__ = ["build_token_enforcer_tokenizer_data", "build_transformers_prefix_allowed_tokens_fn"]
@@ -27,7 +27,7 @@ def build_transformers_prefix_allowed_tokens_fn(
     """
     tokenizer = _one_of("tokenizer", tokenizer, tokenizer_data)
     parser = _one_of("parser", parser, character_level_parser)
-    spec = foreign_spec(parser)
+    spec = third_party_spec(parser)
     if spec is None:
         raise TypeError(
             f"Expected one of lm-format-enforcer's parsers, got {type(parser).__name__}. "

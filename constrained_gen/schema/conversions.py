@@ -104,7 +104,7 @@ def option(text: str, among: Iterable[object]) -> str | None:
     return found[0] if len(found) == 1 else None
 
 
-def stretch(text: str, source: str) -> str | None:
+def source_spelling(text: str, source: str) -> str | None:
     """The source's own spelling of the text, whatever its letter case and white space."""
     if text.strip() and text in source:
         return text

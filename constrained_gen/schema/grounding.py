@@ -62,7 +62,7 @@ class Evidence:
             return True
         if words and self._words.issuperset(words):
             return True
-        return size is None and conversions.stretch(value, self.source) is not None
+        return size is None and conversions.source_spelling(value, self.source) is not None
 
     def supports(self, value: str, form: Form, confidence: float, is_copied: bool | None) -> bool:
         """`is_copied` is None where no example tells whether values are copied or worked out."""
@@ -86,7 +86,7 @@ class Evidence:
         if form.format in ("date", "date-time"):
             return value
         is_phrase = form.is_text and len(value.split()) <= 2 * _PHRASE
-        return conversions.stretch(value, self.source) if is_phrase else None
+        return conversions.source_spelling(value, self.source) if is_phrase else None
 
     def overlap(self, one: str, other: str) -> bool:
         """Whether two claims must be to the same part of the source."""

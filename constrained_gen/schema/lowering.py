@@ -1,4 +1,4 @@
-"""From a schema to the language of its JSON texts: solved shapes become nodes of a graph."""
+"""From a schema to the language of its JSON texts, with notes on what is not exact."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ import itertools
 import json
 import math
 import warnings
+from dataclasses import replace
+from typing import Any
 
 from constrained_gen import limits
 from constrained_gen.automata.json.graph import ArrayRule, Item, Member, Node, ObjectRule, Rule
@@ -58,19 +60,21 @@ from constrained_gen.schema.algebra.shapes import (
     join,
 )
 from constrained_gen.schema.algebra.solver import Solver
+from constrained_gen.schema.pointers import keys_of
 from constrained_gen.schema.specs import JsonSpec
 from constrained_gen.schema.text import is_unicode
 
 _KEY_CLASSES = 24  # combinations of overlapping `patternProperties` that extra keys may have
 _COUNTERS = 4
+_MOST_REFUSALS = 20
 
 
 def schema_language(spec: JsonSpec) -> Language:
     """The JSON texts that a schema admits. Raises `UnsupportedSchema` if it cannot be enforced."""
-    return language_with_notes(spec)[0]
+    return _language_with_notes(spec)[0]
 
 
-def language_with_notes(spec: JsonSpec) -> tuple[Language, list[Note]]:
+def _language_with_notes(spec: JsonSpec) -> tuple[Language, list[Note]]:
     try:
         schema, others = json.loads(spec.schema), json.loads(spec.documents)
         document = Document(schema, others, spec.ascii_classes, spec.is_typed, spec.now)
@@ -360,3 +364,35 @@ def _endless(term: Term) -> bool:
         kept = [p for p in term.parts if not (isinstance(p, Not) and isinstance(p.parts[0], Words))]
         return len(kept) == 1 and _endless(kept[0])
     return isinstance(term, Alt) and all(map(_endless, term.parts))
+
+
+def report(spec: JsonSpec) -> tuple[list[Note], str | None]:
+    """Every keyword that is refused, narrowed or only an annotation, and the shortest output.
+
+    That output is None if anything is refused. Compiling stops at the first refusal, so that
+    keyword is taken out to find the next.
+    """
+    schema = json.loads(spec.schema)
+    refused: list[Note] = []
+    while len(refused) < _MOST_REFUSALS:
+        try:
+            language, notes = _language_with_notes(replace(spec, schema=json.dumps(schema)))
+            language.check_quotes()
+        except UnsupportedSchema as error:
+            heading = f"Cannot enforce {error.keyword!r} at {error.pointer}: "
+            refused.append(Note("refused", error.pointer or "", str(error).removeprefix(heading)))
+            if not (error.keyword and error.pointer and _remove(schema, error.pointer)):
+                break
+        else:
+            notes = sorted(notes, key=lambda note: note.kind != "narrowed")
+            return refused + notes, None if refused else (language.root.text or b"").decode()
+    return refused, None
+
+
+def _remove(schema: Any, pointer: str) -> bool:
+    *path, last = keys_of(pointer)
+    for part in path:
+        schema = schema[int(part) if isinstance(schema, list) else part]
+    found = last in schema
+    schema.pop(last, None)
+    return found

@@ -30,7 +30,7 @@ _ENTANGLING = {
 }
 
 
-def foreign_spec(source: Any) -> Spec | None:
+def third_party_spec(source: Any) -> Spec | None:
     """None for an object of neither library. A library that made one is in `sys.modules`."""
     dsl, lmfe = sys.modules.get("outlines.types.dsl"), sys.modules.get("lmformatenforcer")
     if dsl and isinstance(source, dsl.Term):

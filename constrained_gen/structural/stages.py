@@ -21,9 +21,8 @@ from constrained_gen.grammar.budget.planner import BudgetPlanner, planner_for
 from constrained_gen.grammar.state import Budget, GrammarState
 from constrained_gen.grammar.tokens import Speller, TokenClasses
 from constrained_gen.schema.lowering import schema_language
-from constrained_gen.schema.simple_instance import plain_output
 from constrained_gen.schema.specs import JsonSpec, Spec
-from constrained_gen.schema.tools import Tool, blaming
+from constrained_gen.schema.tools import Tool, blaming, simple_output
 from constrained_gen.structural.arguments import Cursor
 from constrained_gen.vocabulary import Vocabulary, per_vocabulary
 
@@ -249,4 +248,4 @@ class ArgumentsGrammar(InnerGrammar):
 
 @per_vocabulary(4096)
 def _shortest(vocabulary: Vocabulary, spec: JsonSpec) -> bytes | None:
-    return plain_output(spec) or schema_language(spec).root.text
+    return simple_output(spec) or schema_language(spec).root.text

@@ -12,7 +12,7 @@ from constrained_gen.engine.events import Generation
 from constrained_gen.engine.options import GenerationOptions
 from constrained_gen.engine.request import Constraints, requests_for
 from constrained_gen.grammar import CompiledConstraint
-from constrained_gen.schema.third_party import foreign_spec
+from constrained_gen.schema.third_party import third_party_spec
 from constrained_gen.tasks.call import Call
 from constrained_gen.tasks.reasoning import Reasoning
 from constrained_gen.vocabulary import stops
@@ -59,7 +59,7 @@ def compile_all(
     model, tokenizer = engine.model, engine.tokenizer
     for schema in raw:
         eos = stops(tokenizer, model, options.settings.given("eos_token_id")).eos
-        layout = {**({} if foreign_spec(schema) else defaults or {}), **options.schema_keywords}
+        layout = {**({} if third_party_spec(schema) else defaults or {}), **options.schema_keywords}
         backend, thinking = layout.pop("engine", None), layout.pop("thinking", None)
         spec = schema_spec(schema, **layout)
         compiled[id(schema)] = build(spec, tokenizer, model, eos, backend, thinking)

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from pydantic import BaseModel, Field, field_validator
 
 import constrained_gen as cg
-from constrained_gen.schema.simple_instance import plain_output
 from constrained_gen.schema.sources import json_spec
+from constrained_gen.schema.tools import simple_output
 from tests import toys
 from tests.structural.cases import Script
 
@@ -182,7 +182,7 @@ SCHEMAS = st.recursive(
 @given(SCHEMAS, st.sampled_from(["flexible", "single_line"]), st.sampled_from(["declared", "any"]))
 @pytest.mark.slow
 def test_a_plain_schema_compiles_and_takes_its_short_instance(tokenizer, schema, space, order):
-    output = plain_output(json_spec(schema, space, order))
+    output = simple_output(json_spec(schema, space, order))
     assume(output is not None)
     jsonschema.validate(json.loads(output), schema)
     constraint = cg.json_schema(schema, tokenizer, whitespace=space, key_order=order)

@@ -100,7 +100,7 @@ class Revision:
         for key, value in zip(self._missing, values[len(self._forced) :], strict=True):
             is_likely = value and value.json != "null" and value.field.confidence >= _ADDED
             if value and is_likely and not is_placeholder(value.text):
-                found = conversions.stretch(value.text, self._evidence.source)
+                found = conversions.source_spelling(value.text, self._evidence.source)
                 if found is not None:
                     target = present.get(pointer_to(key), key)
                     self._added.add(target)
@@ -192,7 +192,7 @@ class Revision:
             yield Value(json.dumps(f"{reading}Z"), Field(confidence, True))  # a zone is required
         if form.types & {"integer", "number"} and (size := conversions.number(text)) is not None:
             yield Value(f"{size:f}", Field(confidence))
-        elif form.is_text and (found := conversions.stretch(text, self._evidence.source)):
+        elif form.is_text and (found := conversions.source_spelling(text, self._evidence.source)):
             yield self._string(found, confidence)
 
     def _string(self, text: str, confidence: float) -> Value:
