@@ -14,12 +14,11 @@ from constrained_gen.errors import (
 
 if TYPE_CHECKING:
     from constrained_gen import kernels
-    from constrained_gen.api.builders import choice, gbnf, json_schema, lark, regex
+    from constrained_gen.api.builders import choice, gbnf, json_schema, lark, regex, tool_call
     from constrained_gen.api.constraint import Constraint, logits_processor
     from constrained_gen.api.functions import extract, generate, rank, stream
     from constrained_gen.api.llm import LLM
     from constrained_gen.api.result import Result, ToolCall
-    from constrained_gen.api.tools import tool_call
     from constrained_gen.diagnosis import doctor
     from constrained_gen.hf.allowed_tokens import AllowedTokens, clamp
     from constrained_gen.hf.logits_bias import LogitsBias
@@ -81,7 +80,7 @@ _HOMES = {
     "rank": "api.functions",
     "regex": "api.builders",
     "stream": "api.functions",
-    "tool_call": "api.tools",
+    "tool_call": "api.builders",
 }
 
 if not TYPE_CHECKING:  # so that type checkers still catch misspelt names

@@ -26,10 +26,8 @@ def test_the_names_import(path):
         assert name in module.__all__ and callable(getattr(module, name)), name
 
 
-def test_kernels_is_an_attribute_whose_functions_no_subpackage_hides():
-    package = import_module("constrained_gen")
-    import_module("constrained_gen.kernels.guarding")
-    assert callable(package.kernels.guard)
+def test_kernels_is_an_attribute():
+    assert callable(import_module("constrained_gen").kernels.guard)
 
 
 def test_the_members_of_a_constraint():

@@ -6,14 +6,12 @@ import copy
 from collections.abc import Sequence
 from typing import Any
 
-from constrained_gen.engine.explain import explain
-from constrained_gen.engine.explanation import Explanation
+from constrained_gen.engine.explain import Explanation, explain
 from constrained_gen.engine.options import GenerationOptions
 from constrained_gen.errors import ConstraintError
 from constrained_gen.grammar import CompiledConstraint
 from constrained_gen.hf.continuous_batching import generate_batch
-from constrained_gen.hf.prefix_function import PrefixFunction
-from constrained_gen.hf.processor import ConstraintProcessor, generate_kwargs
+from constrained_gen.hf.processor import ConstraintProcessor, PrefixFunction, generate_kwargs
 from constrained_gen.pickles import current, old
 from constrained_gen.schema import export
 from constrained_gen.schema.replies import ReplySpec

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
-from constrained_gen.batch.answer import Answer
 from constrained_gen.batch.reading.table import Row
+from constrained_gen.batch.task import Answer
 from constrained_gen.batch.writing.journal import Journal
 
 if TYPE_CHECKING:

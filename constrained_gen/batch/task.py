@@ -1,14 +1,18 @@
-"""What is done with each prompt. It pickles, so a Ray actor gets the same."""
+"""What is done with each prompt, and what becomes of it. A Task pickles, for Ray's actors."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from constrained_gen.schema.replies import ReplySpec, Thinking
 from constrained_gen.schema.sources import json_spec
 from constrained_gen.schema.specs import ChoiceSpec, JsonSpec, Spec
+
+if TYPE_CHECKING:
+    from constrained_gen.api.result import Result
 
 
 class Task(NamedTuple):
@@ -40,3 +44,33 @@ class Task(NamedTuple):
         """None if an answer is text, not JSON."""
         spec = self.specs()[0]
         return json.loads(spec.schema) if isinstance(spec, JsonSpec) else None
+
+
+class Answer(NamedTuple):
+    text: str | None
+    finish: str  # "complete", "closed" or "failed"
+    error: str | None = None
+    fields: dict[str, dict[str, Any]] | None = None
+    ranking: dict[str, float] | None = None
+    reasoning: str | None = None
+
+    @classmethod
+    def failed(cls, error: str) -> Answer:
+        return cls(None, "failed", " ".join(error.split()))
+
+    @classmethod
+    def of_result(cls, result: Result) -> Answer:
+        if result.error:
+            return cls.failed(result.error)
+        fields = {pointer: asdict(field) for pointer, field in result.fields.items()}
+        return cls(result.text, result.finish, fields=fields or None, reasoning=result.reasoning)
+
+    @classmethod
+    def of_ranking(cls, ranking: list[tuple[str, float]]) -> Answer:
+        return cls(ranking[0][0], "complete", ranking=dict(ranking))
+
+    def as_data(self, is_json: bool) -> dict[str, Any]:
+        """The keys of a line of output."""
+        given = {name: value for name, value in self._asdict().items() if value is not None}
+        text = given.pop("text", None)
+        return {"value": json.loads(text) if is_json and text is not None else text, **given}

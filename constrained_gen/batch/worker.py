@@ -8,8 +8,7 @@ from typing import Any
 
 from constrained_gen.api.builders import json_schema
 from constrained_gen.api.constraint import Constraint, compiled_all, compiled_of
-from constrained_gen.batch.answer import Answer
-from constrained_gen.batch.task import Task
+from constrained_gen.batch.task import Answer, Task
 from constrained_gen.chat.prompts import Chat, token_ids
 from constrained_gen.engine.engine import Engine
 from constrained_gen.engine.events import Generation, waited

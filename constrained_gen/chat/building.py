@@ -12,8 +12,7 @@ from dataclasses import replace
 from typing import Any
 
 from constrained_gen.automata.regular.patterns import with_flags
-from constrained_gen.chat.reply_shape import shape_of, thinking_of
-from constrained_gen.chat.templates import ChatTemplate
+from constrained_gen.chat.templates import ChatTemplate, shape_of, thinking_of
 from constrained_gen.grammar import CompiledConstraint
 from constrained_gen.grammar.backends import default_engine
 from constrained_gen.schema.replies import CallFormat, Calling, ReplySpec, Thinking, offered_tools

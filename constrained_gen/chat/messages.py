@@ -13,10 +13,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
-from constrained_gen.chat.reply_shape import REASONING_FIELDS, THOUGHT
 from constrained_gen.chat.templates import (
     ANSWER,
     QUESTION,
+    REASONING_FIELDS,
+    THOUGHT,
     ChatTemplate,
     Message,
     message,

@@ -18,8 +18,14 @@ from typing import Any, NamedTuple
 from cachetools import LRUCache
 from tokenizers import AddedToken, Tokenizer, normalizers
 
-from constrained_gen.chat.reply_shape import REASONING_FIELDS, shape_of
-from constrained_gen.chat.templates import ChatTemplate, Message, message, remembered
+from constrained_gen.chat.templates import (
+    REASONING_FIELDS,
+    ChatTemplate,
+    Message,
+    message,
+    remembered,
+    shape_of,
+)
 from constrained_gen.chat.tool_formats import call_shape, written_calls
 
 _BARRED = re.compile(r"<[|\uff5c].+[|\uff5c]>")  # as in <|user|>, with either width of bar

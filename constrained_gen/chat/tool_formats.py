@@ -14,13 +14,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from constrained_gen.chat.reply_shape import shape_of
 from constrained_gen.chat.templates import (
     QUESTION,
     ChatTemplate,
     Message,
     message,
     remembered,
+    shape_of,
     shared_start,
 )
 from constrained_gen.errors import ConstraintError

@@ -14,8 +14,7 @@ from typing import Any
 from constrained_gen.batch.old_jobs import CURRENT, Format
 from constrained_gen.batch.task import Task
 from constrained_gen.chat import building
-from constrained_gen.chat.reply_shape import shape_of, thinking_switches
-from constrained_gen.chat.templates import ChatTemplate
+from constrained_gen.chat.templates import ChatTemplate, shape_of, thinking_switches
 from constrained_gen.cli.printing import say
 from constrained_gen.grammar import CompiledConstraint
 from constrained_gen.models import pretrained

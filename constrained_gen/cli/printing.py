@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 
 import constrained_gen as cg
-from constrained_gen.batch.answer import Answer
+from constrained_gen.batch.task import Answer
 
 # A terminal would obey these.
 _CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")

@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 
 from constrained_gen.chat import media
-from constrained_gen.chat.prompts import Chat
-from constrained_gen.chat.reply_start import ReplyStarts
+from constrained_gen.chat.prompts import Chat, ReplyStarts
 from constrained_gen.chat.templates import ChatTemplate
 from constrained_gen.engine.encoding import chat_of, check_not_empty, unknown_token
 from constrained_gen.engine.events import Event, Events

@@ -11,7 +11,7 @@ from constrained_gen.automata.regular.substrings import Source
 from constrained_gen.errors import ConstraintError, UnsupportedSchema
 from constrained_gen.grammar.backends import compile_grammar
 from constrained_gen.grammar.backends.base import Grammar
-from constrained_gen.grammar.backends.earley.backend import EarleyGrammar
+from constrained_gen.grammar.backends.earley import EarleyGrammar
 from constrained_gen.grammar.backends.languages import has_quotes, json_language, source_of
 from constrained_gen.grammar.budget.planner import BudgetPlanner, Prompt, planner_for
 from constrained_gen.grammar.budget.repetition import RepetitionBudget

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from constrained_gen.automata.json.guessing import Guess
 from constrained_gen.errors import DeadEnd
 from constrained_gen.grammar.backends.base import TokenBitmask
-from constrained_gen.grammar.backends.llguidance.parallel import FEWEST_ROWS, precompute_masks
+from constrained_gen.grammar.backends.llguidance.backend import FEWEST_ROWS, precompute_masks
 from constrained_gen.grammar.tokens import GuessNode, TokenClasses, TokenGrammar
 from constrained_gen.masks.bits import has, unpack
 

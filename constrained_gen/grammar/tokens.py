@@ -25,7 +25,7 @@ _TEXT_BYTES = bytes([*b"\t\n\r", *range(0x20, 0x7F), *range(0x80, 0xC0), *range(
 _MOST_TRANSITIONS = 50_000  # in a `GuessTable`
 
 
-class Speller:
+class TokenCounter:
     """The fewest tokens that spell a text, and the first of them."""
 
     def __init__(self, tokens: dict[bytes, int]):
@@ -117,9 +117,11 @@ class TokenClasses:
         return b"".join([self.spelling(tokens[at], not at) for at in range(start, len(tokens))])
 
     @cached_property
-    def speller(self) -> Speller:
+    def counter(self) -> TokenCounter:
         tokens = self.vocabulary.tokens
-        return Speller({tokens[token]: token for token, text in enumerate(self.is_text) if text})
+        return TokenCounter(
+            {tokens[token]: token for token, text in enumerate(self.is_text) if text}
+        )
 
     @cached_property
     def openings(self) -> dict[bytes, list[int]]:

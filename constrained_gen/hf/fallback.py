@@ -26,9 +26,8 @@ from constrained_gen.hf.batching import Row, UnpaddedProcessors
 from constrained_gen.hf.call_stack import recorded_logits
 from constrained_gen.hf.logits_bias import PenaltyProcessor
 from constrained_gen.hf.processor import ConstraintProcessor, session_of
-from constrained_gen.hf.session import GenerateSession
+from constrained_gen.hf.session import GenerateSession, Tokens
 from constrained_gen.hf.settings import Settings
-from constrained_gen.hf.tracker import Tokens
 from constrained_gen.kernels.placement import input_device
 from constrained_gen.vocabulary import text_tokenizer
 

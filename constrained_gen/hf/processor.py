@@ -1,4 +1,4 @@
-"""Constraints as a transformers logits processor."""
+"""Constraints as a transformers logits processor, and as a `prefix_allowed_tokens_fn`."""
 
 from __future__ import annotations
 
@@ -8,17 +8,19 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 
 from constrained_gen.errors import ConstraintError
 from constrained_gen.grammar import CompiledConstraint, GrammarState, RowRanking
+from constrained_gen.hf.call_stack import running_model
 from constrained_gen.hf.refusals import PAGED, PagedRefused, refuse_running_drafts
-from constrained_gen.hf.session import GenerateSession, GenerateSessions, to_host
-from constrained_gen.hf.tracker import Tokens, Tracker
+from constrained_gen.hf.session import GenerateSession, GenerateSessions, Tokens, Tracker, to_host
 from constrained_gen.masks.apply import apply_mask, host_mask
-from constrained_gen.masks.bits import words
+from constrained_gen.masks.bits import unpack, words
 from constrained_gen.masks.scores import best_allowed
+from constrained_gen.vocabulary import head_width
 
 
 class ConstraintProcessor(transformers.LogitsProcessor):
@@ -158,3 +160,41 @@ class _MustRun(ConstraintProcessor):
         if self.is_unused:
             message = f"generate_kwargs() was never applied. If you did pass it on: {PAGED}"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+class PrefixFunction:
+    """Returns the allowed ids as a tensor, which transformers indexes far faster than a list."""
+
+    def __init__(self, constraint: CompiledConstraint):
+        self._constraint = constraint
+        self.reset()
+
+    def reset(self) -> None:
+        """Take the next `input_ids` as a new prompt, whatever they hold."""
+        self._sessions = GenerateSessions()
+
+    def __call__(self, batch_id: int, input_ids: torch.Tensor) -> torch.Tensor:
+        ids = torch.as_tensor(input_ids)[None]
+        # The beams of a prompt share a batch id, so its one state moves between them.
+        session = self._sessions.get(batch_id)
+        if session is None or not session.follow(ids):
+            session = self._sessions.begin(self._begin(batch_id, ids), batch_id)
+        mask = np.empty((1, session.words), np.int32)
+        session.tracker.fill_bitmasks(mask)
+        return torch.from_numpy(unpack(mask[0]))
+
+    def _begin(self, batch_id: int, prompt: torch.Tensor) -> GenerateSession:
+        refuse_running_drafts()
+        host = to_host(prompt)
+        states = self._constraint.new_states(host, None, width := self._width())
+        return GenerateSession(host, Tracker(states, batch_id), width, states[0].bitmask_words)
+
+    def _width(self) -> int:
+        """A prefix function never sees the scores, and added tokens may lie past the head."""
+        constraint = self._constraint
+        if constraint.width is not None:
+            return constraint.width
+        # Tags are added tokens, which only the model can vouch for.
+        if constraint.is_structural and (model := running_model()):
+            return head_width(model)
+        return max(constraint.vocabulary.base_size, max(constraint.stops.eos) + 1)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from constrained_gen.chat import building
-from constrained_gen.hf.prefix_function import PrefixFunction
+from constrained_gen.hf.processor import PrefixFunction
 from constrained_gen.schema.third_party import third_party_spec
 from constrained_gen.vocabulary import Vocabulary
 

@@ -19,11 +19,10 @@ from unittest.mock import patch
 
 import pyarrow
 
-from constrained_gen.batch.answer import Answer
 from constrained_gen.batch.job import Answered, Rows, window_size
 from constrained_gen.batch.reading.records import listed, matching
 from constrained_gen.batch.reading.table import Row
-from constrained_gen.batch.task import Task
+from constrained_gen.batch.task import Answer, Task
 from constrained_gen.models.pretrained import Checkpoint
 from constrained_gen.schema.sources import json_spec
 

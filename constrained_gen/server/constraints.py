@@ -18,8 +18,7 @@ from constrained_gen.api.constraint import Constraint, constraint_of
 from constrained_gen.api.llm import LLM
 from constrained_gen.automata.context_free.gbnf_reader import is_gbnf
 from constrained_gen.chat.building import build, calling_of
-from constrained_gen.chat.reply_shape import shape_of
-from constrained_gen.chat.templates import ChatTemplate
+from constrained_gen.chat.templates import ChatTemplate, shape_of
 from constrained_gen.chat.tool_formats import tool_format
 from constrained_gen.schema.replies import Calling, Thinking
 from constrained_gen.schema.sources import json_spec

@@ -15,7 +15,7 @@ from constrained_gen.automata.json.scanner import Scan
 from constrained_gen.automata.regular.shortest import shortest
 from constrained_gen.automata.regular.terms import EMPTY, NOTHING, Term
 from constrained_gen.grammar.state import GrammarState
-from constrained_gen.grammar.tokens import Speller
+from constrained_gen.grammar.tokens import TokenCounter
 from constrained_gen.structural.arguments import ANY_BYTE, Cursor
 from constrained_gen.structural.stages import (
     END,
@@ -37,8 +37,8 @@ START_SCAN = Scan(items=False)
 
 
 class Automaton:
-    def __init__(self, speller: Speller):
-        self._speller = speller
+    def __init__(self, counter: TokenCounter):
+        self._counter = counter
         self._states: dict[tuple[tuple[Thread, ...], Event | None], State] = {}
         self._costs: dict[Stage, float] = {}
 
@@ -92,7 +92,7 @@ class Automaton:
             elif isinstance(stage, Alternatives) and stage.is_trie:
                 stage = min(stage.options, key=self.cost)
             else:
-                return self._speller.count(text) + self.cost(stage)
+                return self._counter.count(text) + self.cost(stage)
 
     def _cost(self, stage: Stage) -> float:
         if isinstance(stage, Text | Commit):

@@ -99,8 +99,8 @@ class ReplyLayout:
         for_text: bool = False,
     ):
         self._spec, self._engine, self._ids, self._source = spec, engine, ids, source
-        self._tags = tags = Tags(tag_ids, ids.speller, eos)
-        self.automaton = Automaton(ids.speller)
+        self._tags = tags = Tags(tag_ids, ids.counter, eos)
+        self.automaton = Automaton(ids.counter)
         self.answer = InnerGrammar(spec.answer, engine, ids, source) if spec.answer else None
         # The stages that begin a call: as the whole reply, and in the middle of free text.
         self._calls_at_start: list[Stage] = []
@@ -148,7 +148,7 @@ class ReplyLayout:
         for format in formats:
             self._add_format(calling, format, grammars)
         calls = Alternatives(self._calls_at_start)
-        if not ids.speller.complete and self.automaton.cost(calls) == math.inf:
+        if not ids.counter.complete and self.automaton.cost(calls) == math.inf:
             raise ConstraintError("The tokenizer cannot spell a tool call. Use another model.")
 
     def _add_format(

@@ -96,7 +96,7 @@ class ReplyPlanner(BudgetPlanner):
         layout, thinking = self.reply.layout, self.reply.spec.thinking
         if layout.answer:
             layout.answer.planner.check_spelling(options)
-        if thinking and not self.ids.speller.complete and self._least == math.inf:
+        if thinking and not self.ids.counter.complete and self._least == math.inf:
             raise ConstraintError(
                 f"The tokenizer cannot spell the tag {thinking.end!r}. Pass the tags that the "
                 "model was trained with to Thinking."

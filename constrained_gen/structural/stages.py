@@ -19,7 +19,7 @@ from constrained_gen.grammar.backends.languages import has_quotes
 from constrained_gen.grammar.budget.endings import SearchedBudget
 from constrained_gen.grammar.budget.planner import BudgetPlanner, planner_for
 from constrained_gen.grammar.state import Budget, GrammarState
-from constrained_gen.grammar.tokens import Speller, TokenClasses
+from constrained_gen.grammar.tokens import TokenClasses, TokenCounter
 from constrained_gen.schema.lowering import schema_language
 from constrained_gen.schema.specs import JsonSpec, Spec
 from constrained_gen.schema.tools import Tool, blaming, simple_output
@@ -126,8 +126,8 @@ def one_of(texts: Mapping[str, Stage]) -> Stage:
 class Tags:
     """Makes the stages that match a tag. `ids` has the tags that are tokens of their own."""
 
-    def __init__(self, ids: Mapping[str, int], speller: Speller, eos: Collection[str] = ()):
-        self._ids, self._speller, self._eos = ids, speller, eos
+    def __init__(self, ids: Mapping[str, int], counter: TokenCounter, eos: Collection[str] = ()):
+        self._ids, self._counter, self._eos = ids, counter, eos
         self.names = {token: name.encode() for name, token in ids.items()}
         names = sorted(ids, key=len, reverse=True)
         self._splitter = re.compile(f"({'|'.join(map(re.escape, names)) or '(?!)'})")
@@ -146,14 +146,14 @@ class Tags:
     def count(self, text: bytes) -> float:
         """The tokens that `text` takes."""
         pieces = self._bytes_splitter.split(text)
-        return len(pieces) // 2 + sum(map(self._speller.count, pieces[::2]))
+        return len(pieces) // 2 + sum(map(self._counter.count, pieces[::2]))
 
     def first(self, text: bytes) -> tuple[int, bytes]:
         """The first of the tokens that `count` counts, and the text that is left."""
         before, *tags = self._bytes_splitter.split(text, maxsplit=1)
         if not before:
             return self._ids[tags[0].decode()], tags[1]
-        token, rest = self._speller.first(before)
+        token, rest = self._counter.first(before)
         return token, text[len(before) - len(rest) :]
 
     def exact(self, tag: str, then: Stage) -> Stage:
@@ -214,7 +214,7 @@ class InnerGrammar:
     @cached_property
     def cost(self) -> float:
         """The tokens that a whole text takes."""
-        return 0 if self.may_be_empty else self._ids.speller.count(self.output or b"")
+        return 0 if self.may_be_empty else self._ids.counter.count(self.output or b"")
 
     def budget(self, limit: float) -> Budget:
         """Its first planned ending is the text that `cost` counted."""
@@ -226,7 +226,7 @@ class InnerGrammar:
             return self.cost + SearchedBudget.MARGIN + len(self.output or b"")
         position = language.start().feed(self._ids.vocabulary.decode(state.tokens))
         ending = position.finish() if position else None
-        return float("inf") if ending is None else self._ids.speller.count(ending)
+        return float("inf") if ending is None else self._ids.counter.count(ending)
 
 
 class ArgumentsGrammar(InnerGrammar):
@@ -240,7 +240,7 @@ class ArgumentsGrammar(InnerGrammar):
             lazy = engine == "llguidance" and len(tool.arguments.schema) < _LARGE
             lazy = lazy and not self._source
             self.output = _shortest(ids.vocabulary, tool.arguments) if lazy else self.planner.output
-            if not ids.speller.has_bytes(self.output or b"") and self.cost == float("inf"):
+            if not ids.counter.has_bytes(self.output or b"") and self.cost == float("inf"):
                 raise ConstraintError(
                     f"The tokenizer cannot spell {self.output!r:.60}. Use another model."
                 )

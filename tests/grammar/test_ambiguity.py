@@ -9,7 +9,7 @@ import pytest
 
 import constrained_gen as cg
 from constrained_gen.automata.context_free.stacks import Stacks
-from constrained_gen.grammar.backends.earley import backend
+from constrained_gen.grammar.backends import earley as backend
 from constrained_gen.grammar.backends.llguidance.backend import LarkGrammar
 from tests.chat.templates import CALLING, templated
 from tests.grammar.test_lark import check_bitmasks, parses, random_grammar, spelt, walks

@@ -6,7 +6,7 @@ import torch
 from llguidance import LLExecutor
 
 import constrained_gen as cg
-from constrained_gen.grammar.backends.llguidance import parallel
+from constrained_gen.grammar.backends.llguidance import backend as parallel
 from tests import toys
 from tests.simulated_devices import SIM1, with_simulated_devices
 
@@ -144,7 +144,7 @@ def test_the_gpu_gives_what_the_cpu_gives(beams):
 
 def test_masks_made_on_other_threads_are_the_same(model, tokenizer, monkeypatch):
     def outputs(executor):
-        monkeypatch.setattr(parallel, "_executor", lambda vocabulary, process: executor)
+        monkeypatch.setattr(parallel, "_thread_pool", lambda vocabulary, process: executor)
         torch.manual_seed(0)
         schemas = [{"required": [f"k{row}"], "type": "object"} for row in range(6)]
         constraints = [cg.json_schema(one | {"title": str(executor)}, tokenizer) for one in schemas]

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from constrained_gen.schema import conversions
 from constrained_gen.schema.pointers import edited, keys_of, leaves
+from constrained_gen.tasks.extraction import conversions
 
 
 @pytest.mark.parametrize(

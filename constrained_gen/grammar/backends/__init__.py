@@ -10,7 +10,7 @@ from constrained_gen.automata.context_free.lark_reader import read_lark
 from constrained_gen.automata.context_free.rules import Rules
 from constrained_gen.errors import ConstraintError
 from constrained_gen.grammar.backends.base import Grammar
-from constrained_gen.grammar.backends.earley.backend import EarleyGrammar
+from constrained_gen.grammar.backends.earley import EarleyGrammar
 from constrained_gen.schema.specs import GbnfSpec, LarkSpec, ParserSpec, Spec
 from constrained_gen.vocabulary import Vocabulary, per_vocabulary
 

@@ -50,7 +50,7 @@ class EndingBudget(Budget):
 
     def __init__(self, grammar: TokenGrammar, limit: float, output: bytes | None):
         super().__init__(limit)
-        self._grammar, self._ids, self._speller = grammar, grammar.ids, grammar.ids.speller
+        self._grammar, self._ids, self._counter = grammar, grammar.ids, grammar.ids.counter
         self._output = output  # a whole text, if one was found
         self._steps: dict[int, Step] = {}
         self._admitted: dict[int, bytes] = {}  # the endings of tokens that came without a bitmask
@@ -74,7 +74,7 @@ class EndingBudget(Budget):
 
         held, held_next = self._held(state), None
         if held and self._fits(held, room + 1):
-            held_next = self._speller.first(held)
+            held_next = self._counter.first(held)
             put(row, held_next[0], has(whole, held_next[0]))
         self._steps[state.histories[-1]] = Step(endings, held_next, not row.any())
 
@@ -83,7 +83,7 @@ class EndingBudget(Budget):
 
     def _held(self, state: GrammarState) -> bytes | None:
         """The ending for which the last token was allowed."""
-        if not state.tokens:  # the speller does not know how SentencePiece reads a first token
+        if not state.tokens:  # the counter does not know how SentencePiece reads a first token
             return None if self._ids.as_first else self._output
         known = self._known(state, len(state.tokens))
         return self._ending(state) if known is None else known
@@ -101,10 +101,10 @@ class EndingBudget(Budget):
         return min(endings, key=self._cost) if len(endings) > 1 else next(iter(endings), None)
 
     def _cost(self, ending: bytes | None) -> float:
-        return math.inf if ending is None else self._speller.count(ending)
+        return math.inf if ending is None else self._counter.count(ending)
 
     def _fits(self, ending: bytes | None, room: float) -> bool:
-        if ending is not None and len(ending) <= room and self._speller.has_bytes(ending):
+        if ending is not None and len(ending) <= room and self._counter.has_bytes(ending):
             return True
         return self._cost(ending) < room + 1
 
@@ -136,12 +136,12 @@ class ExactBudget(EndingBudget):
         self._first_groups = token_groups(
             token_index(self._ids.vocabulary, bool(self._ids.as_first))
         )
-        if self._speller.complete:
+        if self._counter.complete:
             deepest = language.depth_limit if language.nests_freely else language.height
             self.idle_until = limit - 2 - language.worst_ending(int(deepest))
 
     def is_far(self, state: GrammarState) -> bool:
-        if not self._speller.complete:
+        if not self._counter.complete:
             return False
         matcher, room = state.matcher, self._room(state)
         if self._language.nests_freely and isinstance(matcher, CheckedMatcher):
@@ -171,12 +171,12 @@ class ExactBudget(EndingBudget):
 
     def _too_long(self, lookahead: Lookahead, room: float) -> NDArray[np.bool_] | None:
         """Flags for its endings; None if all fit."""
-        endings, costs = lookahead.endings, lookahead.costs.get(self._speller)
+        endings, costs = lookahead.endings, lookahead.costs.get(self._counter)
         if costs is None:
             is_short = lookahead.longest <= room
-            if is_short and self._speller.has_bytes(b"".join(filter(None, endings))):
+            if is_short and self._counter.has_bytes(b"".join(filter(None, endings))):
                 return None
-            costs = lookahead.costs[self._speller] = np.array([*map(self._cost, endings)], float)
+            costs = lookahead.costs[self._counter] = np.array([*map(self._cost, endings)], float)
         refused = costs >= room + 1
         return refused if np.count_nonzero(refused) > 1 else None
 
@@ -237,8 +237,8 @@ class SearchedBudget(EndingBudget):
         if held is None or (safe and self._fits(held, room - self.MARGIN - len(held))):
             return found.get
         tried = ranking(row, self._TRIED)
-        if held and self._speller.count(held) <= room + 1:
-            token, rest = self._speller.first(held)
+        if held and self._counter.count(held) <= room + 1:
+            token, rest = self._counter.first(held)
             if state.tokens or token not in self._ids.as_first:
                 found[token] = rest
         for token in tried:
@@ -286,7 +286,7 @@ class SearchedBudget(EndingBudget):
 
 def search_ending(matcher: Matcher, grammar: TokenGrammar, longest: int = LONGEST) -> bytes | None:
     """A text that the matcher, which is left as it was, takes and accepts."""
-    if (known := matcher.ending) is not None and grammar.ids.speller.can_spell(known):
+    if (known := matcher.ending) is not None and grammar.ids.counter.can_spell(known):
         return known
     walk = _Walk(matcher, grammar)
     while not matcher.accepting and len(walk.text) < longest and walk.step():
@@ -314,7 +314,7 @@ class _Walk:
     def __init__(self, matcher: Matcher, grammar: TokenGrammar):
         self.text = b""
         self._matcher, self._grammar, self._vocabulary = matcher, grammar, grammar.ids.vocabulary
-        self._unspellable = bytes(range(256)).translate(None, grammar.ids.speller.alphabet)
+        self._unspellable = bytes(range(256)).translate(None, grammar.ids.counter.alphabet)
         self._row = np.zeros(self._vocabulary.words, np.int32)
         self._trail: list[tuple[bytes, int]] = []  # the choices met, and where
         self._met: Counter[bytes] = Counter()

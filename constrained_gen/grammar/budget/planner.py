@@ -32,7 +32,7 @@ _NO_OUTPUT = "No complete output was found for this grammar"
 class BudgetPlanner:
     def __init__(self, grammar: Grammar, ids: TokenClasses):
         self.grammar, self.ids = TokenGrammar(grammar, ids), ids
-        self._language, self._speller = grammar.language, ids.speller
+        self._language, self._counter = grammar.language, ids.counter
         self._options_checked = False
 
     def for_prompt(self, prompt: Prompt) -> BudgetPlanner:
@@ -79,7 +79,7 @@ class BudgetPlanner:
         """A budget that is enough, found without counting tokens where that can be done."""
         if self.output is None:
             return 1
-        return len(self.output) + 2 if self._speller.has_bytes(self.output) else self.min_tokens()
+        return len(self.output) + 2 if self._counter.has_bytes(self.output) else self.min_tokens()
 
     def min_tokens(self) -> int:
         if not self._has_output or self._least == math.inf:
@@ -111,9 +111,9 @@ class BudgetPlanner:
         return found if found is not None and (known is None or self._spells(found)) else known
 
     def _spells(self, text: bytes) -> bool:
-        if self._speller.can_spell(text):
+        if self._counter.can_spell(text):
             return True
-        return bool(self.ids.openings) and self._speller.count(b" " + text) < math.inf
+        return bool(self.ids.openings) and self._counter.count(b" " + text) < math.inf
 
     def _unspellable(self, text: bytes, what: str) -> ConstraintError:
         chars = text.decode(errors="ignore")

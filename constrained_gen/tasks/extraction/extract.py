@@ -18,7 +18,6 @@ from constrained_gen.engine.request import Constraints, Request, ScoreRequest
 from constrained_gen.errors import ConstraintError, UnsupportedSchema
 from constrained_gen.grammar import CompiledConstraint
 from constrained_gen.hf.settings import Settings
-from constrained_gen.schema.grounding import copied_fields
 from constrained_gen.schema.replies import ReplySpec
 from constrained_gen.schema.specs import JsonSpec
 from constrained_gen.schema.text import is_unicode
@@ -32,6 +31,7 @@ from constrained_gen.tasks.extraction.classification import (
     is_for_ranking,
     labels_of,
 )
+from constrained_gen.tasks.extraction.grounding import copied_fields
 from constrained_gen.tasks.extraction.prompts import Example, ExtractionPrompt
 from constrained_gen.tasks.extraction.revision import VALUE_ENDS, VALUE_TOKENS, Revision, Rules
 from constrained_gen.tasks.generation import compile_all, generate

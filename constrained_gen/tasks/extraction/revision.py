@@ -15,10 +15,10 @@ from constrained_gen.engine.encoding import EncodedRequest
 from constrained_gen.engine.fields import Spans
 from constrained_gen.engine.result import Field, Result
 from constrained_gen.errors import ConstraintError
-from constrained_gen.schema import conversions
-from constrained_gen.schema.grounding import Evidence, Path, is_placeholder, path_of
 from constrained_gen.schema.pointers import Leaf, edited, keys_of, leaves, pointer_to
 from constrained_gen.schema.view import Form, SchemaView
+from constrained_gen.tasks.extraction import conversions
+from constrained_gen.tasks.extraction.grounding import Evidence, Path, is_placeholder, path_of
 
 VALUE_ENDS = ['",', '"}', '"]', '"\n', ', "', "}", "]"]
 VALUE_TOKENS = 48

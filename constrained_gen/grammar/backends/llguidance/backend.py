@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import itertools
+import os
 import re
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
 from types import SimpleNamespace
 from typing import TypeVar
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+import numpy as np
+from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from numpy.typing import NDArray
 
 from constrained_gen.automata.context_free.llguidance_reader import read_ambiguous
 from constrained_gen.automata.json.language import Language
@@ -25,7 +28,7 @@ from constrained_gen.grammar.backends.base import (
     WrappingMatcher,
 )
 from constrained_gen.grammar.backends.checked import CheckedGrammar, checked
-from constrained_gen.grammar.backends.earley.backend import EarleyGrammar
+from constrained_gen.grammar.backends.earley import EarleyGrammar
 from constrained_gen.grammar.backends.languages import language_of
 from constrained_gen.grammar.backends.llguidance.lark_writer import has_patterns, write
 from constrained_gen.grammar.backends.llguidance.mask_cache import CachingGrammar
@@ -55,6 +58,8 @@ _COPIES_PER_LEXER = 4096
 T = TypeVar("T")
 _STACK_BYTES = 255 << 20  # Windows takes no more; pages that are never touched cost nothing
 _sizing = threading.Lock()
+FEWEST_ROWS = 4  # for fewer, waking the threads takes longer than they save
+_MOST_THREADS = 8
 
 
 def compile_grammar(
@@ -318,3 +323,20 @@ class RetryingMatcher(WrappingMatcher[int]):
             except ConstraintError as error:
                 failure = error
         raise failure
+
+
+def precompute_masks(matchers: Iterable[Matcher], vocabulary: Vocabulary) -> None:
+    """Make each one's next `fill_bitmask` quick: llguidance remembers a matcher's last mask."""
+    natives = [native for matcher in matchers if (native := matcher.native) is not None]
+    if len(natives) >= FEWEST_ROWS and (pool := _thread_pool(vocabulary, os.getpid())):
+        masks: NDArray[np.int32] = np.empty((len(natives), vocabulary.words), np.int32)
+        jobs = [(native, index) for index, native in enumerate(natives)]
+        pool.unsafe_compute_mask_ptr(jobs, masks.ctypes.data, masks.strides[0], len(masks))
+
+
+@per_vocabulary(4)
+def _thread_pool(vocabulary: Vocabulary, process: int) -> LLExecutor | None:
+    """One per process, since a fork does not take threads along. None on few cores."""
+    affinity = getattr(os, "sched_getaffinity", None)
+    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
+    return LLExecutor(min(cores // 2, _MOST_THREADS)) if cores >= 4 else None

@@ -11,9 +11,9 @@ from collections.abc import Iterable
 from decimal import Decimal
 from functools import cached_property
 
-from constrained_gen.schema import conversions
 from constrained_gen.schema.pointers import Leaf, keys_of, leaves
 from constrained_gen.schema.view import Form
+from constrained_gen.tasks.extraction import conversions
 
 _LIKELY = 0.5
 _DOUBTFUL = 0.4

@@ -1,1 +1,0 @@
-"""The backend for Lark and GBNF grammars, whose terminals llguidance would split otherwise."""
