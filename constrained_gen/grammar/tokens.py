@@ -204,7 +204,9 @@ class GuessTable:
         self._size += 1
         if self._size > _MOST_TRANSITIONS:
             self._reset()
-        found = node.transitions[token] = self._nodes.setdefault(guesser.place, GuessNode(guesser))
+        found = node.transitions[token] = self._nodes.setdefault(
+            guesser.cache_key, GuessNode(guesser)
+        )
         return found
 
     def _reset(self) -> None:

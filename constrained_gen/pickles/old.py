@@ -14,8 +14,16 @@ import re
 from dataclasses import fields, replace
 from typing import Any
 
-from constrained_gen.automata.regular.formats import ATEXT, GROUP, IPV4, IPV6, OCTET, PERCENT
-from constrained_gen.automata.regular.hosts import idna_label, subdomains
+from constrained_gen.automata.regular.addresses import (
+    ATEXT,
+    GROUP,
+    IPV4,
+    IPV6,
+    OCTET,
+    PERCENT,
+    idna_label,
+    subdomains,
+)
 from constrained_gen.automata.regular.moments import between
 from constrained_gen.grammar import CompiledConstraint
 from constrained_gen.schema import specs

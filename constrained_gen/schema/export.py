@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from constrained_gen.automata.regular import formats
-from constrained_gen.automata.regular.ecmascript import with_all_letters
+from constrained_gen.automata.regular.dialects import with_all_letters
 from constrained_gen.errors import ConstraintError
 from constrained_gen.schema.algebra.document import DEPENDENCIES, REFERENCES, Document, Subschema
 from constrained_gen.schema.python import patterns, structure

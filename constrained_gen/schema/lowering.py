@@ -11,8 +11,7 @@ from typing import Any
 
 from constrained_gen import limits
 from constrained_gen.automata.json.graph import ArrayRule, Item, Member, Node, ObjectRule, Rule
-from constrained_gen.automata.json.language import Language, depth_of, layout_of
-from constrained_gen.automata.json.quotes import QuotedValue
+from constrained_gen.automata.json.language import Language, QuotedValue, depth_of, layout_of
 from constrained_gen.automata.json.shortest_values import assign_shortest
 from constrained_gen.automata.regular import strings
 from constrained_gen.automata.regular.counted import (

@@ -25,8 +25,8 @@ from constrained_gen.automata.json.language import Language
 from constrained_gen.automata.json.machine import OPENED, State
 from constrained_gen.automata.json.position import Position
 from constrained_gen.automata.memo import memoized
-from constrained_gen.automata.regular.strings import plain, remainders
-from constrained_gen.automata.regular.substrings import Stretch
+from constrained_gen.automata.regular.strings import canonical, remainders
+from constrained_gen.automata.regular.substrings import Substring
 from constrained_gen.automata.regular.terms import Words
 from constrained_gen.grammar.outputs import encoded
 from constrained_gen.schema.replies import ArgumentStyle, Frame, leading_tag
@@ -306,7 +306,7 @@ class Cursor:
             if items and isinstance(item := items[0], Characters):
                 terms = position.state.terms
                 masks.update(*(term.heads for term in terms))
-                if terms and all(isinstance(term, Stretch) for term in terms):
+                if terms and all(isinstance(term, Substring) for term in terms):
                     singles += _ESCAPED if position.state.after(ord("\\")) else b"\\"
                     continue
                 masks.add(ANY_BYTE)
@@ -340,7 +340,7 @@ class Cursor:
                 # In the middle of an escape, some of what the JSON has is still to be written.
                 pending = takewhile(lambda item: isinstance(item, bytes), items)
                 lead = b"".join(item for item in pending if isinstance(item, bytes))
-                earlier = (plain(one[1:-1]) for one in _STRING.findall(text[: -len(begun)]))
+                earlier = (canonical(one[1:-1]) for one in _STRING.findall(text[: -len(begun)]))
                 for rest in remainders(begun[1:], earlier):
                     yield lead + (rest if Copy.ONE in items else respelt(rest, quote))
 

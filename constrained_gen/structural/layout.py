@@ -10,7 +10,7 @@ from dataclasses import replace
 from enum import Enum, auto
 from functools import cache
 
-from constrained_gen.automata.json.quotes import UnsatisfiedQuote
+from constrained_gen.automata.json.language import UnsatisfiedQuote
 from constrained_gen.automata.regular.patterns import parse
 from constrained_gen.automata.regular.substrings import Source
 from constrained_gen.automata.regular.terms import EMPTY, literal, repeat, words

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from constrained_gen.automata.regular.shortest import byte_classes
-from constrained_gen.automata.regular.substrings import Stretch
+from constrained_gen.automata.regular.substrings import Substring
 from constrained_gen.automata.regular.terms import NOTHING, Term
 from constrained_gen.grammar.backends.base import TokenBitmask
 from constrained_gen.grammar.backends.token_groups import QuoteGroups
@@ -290,7 +290,7 @@ def _groups_in_quote(state: State, vocabulary: Vocabulary) -> _Groups | None:
     readings = state.cursor.readings if state.cursor else ()
     texts = [(one, item) for one in readings if isinstance(item := one.items[0], Characters)]
     terms = tuple(dict.fromkeys(term for one, _ in texts for term in one.position.state.terms))
-    if not any(isinstance(term, Stretch) for term in terms) or any(c.is_name for _, c in texts):
+    if not any(isinstance(term, Substring) for term in terms) or any(c.is_name for _, c in texts):
         return None
     inside, first = set[int](), set[int]()
     for item in (one.items[0] for one in readings):

@@ -9,7 +9,7 @@ import pytest
 
 import constrained_gen as cg
 from benchmarks.harness.judge import fault
-from constrained_gen.automata.regular import addresses, formats, hosts, terms
+from constrained_gen.automata.regular import addresses, formats, terms
 
 DOMAINS = [
     "internationalbusinessmachines.com",
@@ -122,7 +122,7 @@ def sample(term, draw):
         return draw.choice(sorted(term.texts)).decode()
     parts = term.parts
     if isinstance(term, terms.Alt):
-        parts = [draw.choice([part for part in parts if part is not hosts.PUNYCODE])]
+        parts = [draw.choice([part for part in parts if part is not addresses.PUNYCODE])]
     elif isinstance(term, terms.Repeat):
         high = term.low + 2 if term.high is None else term.high
         parts = parts * draw.choice([high, high, draw.randint(term.low, high)])

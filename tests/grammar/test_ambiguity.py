@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import constrained_gen as cg
-from constrained_gen.automata.context_free.stacks import Stacks
+from constrained_gen.automata.context_free.earley import Stacks
 from constrained_gen.grammar.backends import earley as backend
 from constrained_gen.grammar.backends.llguidance.backend import LarkGrammar
 from tests.chat.templates import CALLING, templated

@@ -13,8 +13,14 @@ from functools import cache, lru_cache
 from itertools import product
 
 from constrained_gen.automata.context_free.first_match import FirstMatch, LongestMatch
-from constrained_gen.automata.context_free.rules import START, Production, Rules, Symbol, members
-from constrained_gen.automata.context_free.stacks import grouped
+from constrained_gen.automata.context_free.rules import (
+    START,
+    Production,
+    Rules,
+    Symbol,
+    grouped,
+    members,
+)
 from constrained_gen.automata.regular.shortest import byte_classes, shortest
 from constrained_gen.automata.regular.terms import NOTHING, Term, alt, breadth_first
 from constrained_gen.errors import ConstraintError

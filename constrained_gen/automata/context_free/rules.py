@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import heapq
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from constrained_gen.automata.regular.shortest import shortest
 from constrained_gen.automata.regular.terms import Term, alt
@@ -14,6 +14,8 @@ from constrained_gen.errors import ConstraintError
 
 Symbol = int  # a nonterminal from 0 up, or `~index` for a terminal
 Arguments = tuple[tuple[Symbol, ...], ...]
+K = TypeVar("K")
+V = TypeVar("V")
 START = 0
 REPEATS = {"?": (0, 1), "*": (0, None), "+": (1, None)}  # the least and the most times
 _MOST_SYMBOLS = 500_000  # in all rules, once repeats are written out
@@ -257,6 +259,13 @@ def _spread(sets: dict[Symbol, int], edges: dict[Symbol, list[Symbol]]) -> dict[
                     sets[target] |= sets[source]
                     changed.add(target)
     return sets
+
+
+def grouped(pairs: Iterable[tuple[K, V]]) -> dict[K, list[V]]:
+    found: dict[K, list[V]] = {}
+    for key, value in pairs:
+        found.setdefault(key, []).append(value)
+    return found
 
 
 def members(terminals: int) -> Iterator[Symbol]:

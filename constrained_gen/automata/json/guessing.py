@@ -108,7 +108,7 @@ class Guesser:
         return other
 
     @property
-    def place(self) -> tuple[object, ...]:
+    def cache_key(self) -> tuple[object, ...]:
         """Guessers for which this is equal act alike."""
         return self._state, self._cursor, self._quoted, self._escape, self._key
 

@@ -1,34 +1,44 @@
-"""The texts of one constraint."""
+"""The texts of one constraint.
+
+A schema is compiled once, with any string instead of a quote. A source only narrows that, in a copy
+of the graph that has a term for each quote.
+"""
 
 from __future__ import annotations
 
+import copy
 import json
 import math
 from collections.abc import Callable, Mapping
 from functools import cached_property
+from typing import NamedTuple
 
 from constrained_gen import limits
-from constrained_gen.automata.json.graph import ArrayRule, Layout, Node, ObjectRule, Rule, reachable
+from constrained_gen.automata.json.graph import (
+    ArrayRule,
+    Item,
+    Layout,
+    Member,
+    Node,
+    ObjectRule,
+    Rule,
+    reachable,
+)
 from constrained_gen.automata.json.machine import LEXEME, Machine
 from constrained_gen.automata.json.position import Position
-from constrained_gen.automata.json.quotes import (
-    QuotedValue,
-    placeholder,
-    substituted,
-    unsatisfied,
-)
 from constrained_gen.automata.json.scanner import Scan
 from constrained_gen.automata.json.shortest_values import Bounds, assign_shortest
 from constrained_gen.automata.regular import strings
 from constrained_gen.automata.regular.counted import holds_counted, tabulated_text
-from constrained_gen.automata.regular.multiples import Multiple
+from constrained_gen.automata.regular.numbers import Multiple
 from constrained_gen.automata.regular.patterns import PatternError
 from constrained_gen.automata.regular.shortest import shortest
 from constrained_gen.automata.regular.substrings import QuoteRule, Source
-from constrained_gen.automata.regular.terms import NOTHING, Term
+from constrained_gen.automata.regular.terms import EMPTY, NOTHING, Term, cat
 from constrained_gen.errors import UnsupportedSchema
 
 _STATES = 5000  # past this many, new texts start on a fresh machine
+_MARK = ord('"')
 
 
 class Language:
@@ -103,10 +113,16 @@ class Language:
         if copies[self.root].text is None:
             # If each has a value, they are too few for an array of unique items.
             node = min(self._quotes, key=lambda node: copies[node].text is not None)
-            raise unsatisfied(self._quotes[node].pointer, source.text)
+            pointer = self._quotes[node].pointer
+            message = (
+                f"The source has too few stretches that fit the quote at {pointer}: it is "
+                f"{source.text!r:.60}. Make the field optional, loosen its limits, or pass another "
+                "source=."
+            )
+            raise UnsatisfiedQuote(message, "x-quote", pointer)
         return Language(copies[self.root], self.whitespace)
 
-    def has_plain_quotes(self, source: Source) -> bool:
+    def has_independent_quotes(self, source: Source) -> bool:
         """Whether the source changes nothing but what is inside the quotes."""
         return self.is_deterministic and all(
             value.is_independent and source.term(value.rules[0]) is not NOTHING
@@ -116,10 +132,11 @@ class Language:
     @cached_property
     def with_placeholders(self) -> Language:
         """With a `Placeholder` for the text of each quote, so that it serves every source."""
-        return Language(self._substituted(placeholder)[self.root], self.whitespace)
+        copies = self._substituted(lambda rule: cat(strings.QUOTE, Placeholder(rule)))
+        return Language(copies[self.root], self.whitespace)
 
     def _substituted(self, term: Callable[[QuoteRule], Term]) -> dict[Node, Node]:
-        copies = substituted(self.nodes, self._quotes, term)
+        copies = _copies(self.nodes, self._quotes, term)
         assign_shortest(copies[self.root], self._layout)
         return copies
 
@@ -183,3 +200,60 @@ def _height(nodes: list[Node]) -> int:
             return limits.OUTPUT_DEPTH + 1
         level, height = deeper, height + 1
     return height
+
+
+class QuotedValue(NamedTuple):
+    """A node that may be a quote."""
+
+    rules: tuple[QuoteRule, ...]
+    others: tuple[Term | Rule, ...]  # the options that stay once there is a source
+    pointer: str
+    is_independent: bool  # whether a source changes only its own text, and nothing around it
+
+
+class UnsatisfiedQuote(UnsupportedSchema):
+    """The schema has no value with this source, though it may with another."""
+
+
+class Placeholder(Term):
+    """Where a quote's text would be. Only the closing mark follows."""
+
+    least = 1
+    heads = frozenset([1 << _MARK])
+
+    def __init__(self, rule: QuoteRule):
+        super().__init__()
+        self.rule = rule
+
+    def find(self) -> bytes:
+        return b'"'
+
+    def _derive(self, byte: int) -> Term:
+        return EMPTY if byte == _MARK else NOTHING
+
+
+def _copies(
+    nodes: list[Node], quotes: Mapping[Node, QuotedValue], term: Callable[[QuoteRule], Term]
+) -> dict[Node, Node]:
+    """A copy of each node, with no shortest text yet."""
+    copies = {node: Node() for node in nodes}
+
+    def copied(option: Term | Rule) -> Term | Rule:
+        if isinstance(option, Term):
+            return option
+        rule = copy.copy(option)
+        if isinstance(rule, ArrayRule):
+            rule.items = [[Item(copies[node], hits) for node, hits in one] for one in rule.items]
+        else:
+            rule.members = [Member(key, copies[node], needed) for key, node, needed in rule.members]
+            rule.witnesses = [(key, copies[node]) for key, node in rule.witnesses]
+            rule.extras = [(key, copies[node]) for key, node in rule.extras]
+        return rule
+
+    for node, new in copies.items():
+        if value := quotes.get(node):
+            kept = (one for one in value.others if isinstance(one, Term) or one in node.options)
+            new.options = [*map(term, value.rules), *map(copied, kept)]
+        else:
+            new.options = list(map(copied, node.options))
+    return copies

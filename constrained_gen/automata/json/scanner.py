@@ -7,7 +7,7 @@ import re
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
-from constrained_gen.automata.regular.strings import plain
+from constrained_gen.automata.regular.strings import canonical
 
 _MARK = re.compile(rb'["\\{}\[\],]')
 _QUOTE, _BACKSLASH, _COMMA = b'"\\,'
@@ -57,7 +57,7 @@ class Scan(NamedTuple):
                     skip = at + 1
                 elif byte == _QUOTE:
                     if inside and inside.wants_key:
-                        key = plain(text[string + 1 : at])
+                        key = canonical(text[string + 1 : at])
                         if key in inside.seen:
                             return None, ()
                         inside = inside._replace(seen=inside.seen | {key}, wants_key=False)

@@ -14,7 +14,7 @@ from constrained_gen.automata.json.scanner import Scan
 from constrained_gen.automata.memo import memoized
 from constrained_gen.automata.regular import strings
 from constrained_gen.automata.regular.shortest import derivatives, is_empty, shortest
-from constrained_gen.automata.regular.substrings import Stretch
+from constrained_gen.automata.regular.substrings import Substring
 from constrained_gen.automata.regular.terms import (
     NOTHING,
     Alt,
@@ -168,8 +168,8 @@ def _children(rule: Rule, layout: Layout) -> Iterator[tuple[float, Node, int]]:
 @memoized
 def _reach(term: Term) -> float:
     """The longest that the shortest ending of a started match can be."""
-    if isinstance(term, Stretch):
-        return term.places.longest_ending
+    if isinstance(term, Substring):
+        return term.occurrences.longest_ending
     if isinstance(term, Words):
         return max(map(len, term.texts))
     if isinstance(term, Chars):

@@ -6,11 +6,10 @@ import string
 from collections.abc import Callable
 from functools import cache
 
-from constrained_gen.automata.regular import hosts
+from constrained_gen.automata.regular import addresses
+from constrained_gen.automata.regular.addresses import ATEXT, HEX, IPV4, IPV6, PERCENT
 from constrained_gen.automata.regular.patterns import parse
 from constrained_gen.automata.regular.terms import ANY_TEXT, Term, alt, cat
-
-_HEX = "[0-9a-fA-F]"
 
 _YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
 _FOURTH = "(0[48]|[2468][048]|[13579][26])"
@@ -25,28 +24,6 @@ _N = "[0-9]{1,6}"
 _TIME_PART = "T(#H(#M(#S)?)?|#M(#S)?|#S)".replace("#", "[0-9]{1,10}")
 _DURATION = f"P(({_N}Y({_N}M({_N}D)?)?|{_N}M({_N}D)?|{_N}D)({_TIME_PART})?|{_TIME_PART}|{_N}W)"
 
-OCTET = "(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
-IPV4 = rf"({OCTET}\.){{3}}{OCTET}"
-GROUP = _HEX + "{1,4}"
-
-
-def _ipv6(count: int, ipv4: bool) -> list[str]:
-    """The ways to write `count` groups, with a colon after them if an IPv4 address follows."""
-
-    def last(most: int) -> str:
-        if ipv4:
-            return f"({GROUP}:){{0,{most}}}"
-        return f"({GROUP}(:{GROUP}){{0,{most - 1}}})?" if most else ""
-
-    whole = f"({GROUP}:){{{count - 1}}}{GROUP}" + ":" * ipv4
-    shortened = (f"({GROUP}:){{{first}}}:{last(count - 1 - first)}" for first in range(1, count))
-    return [whole, f"::{last(count - 1)}", *shortened]
-
-
-IPV6 = f"({'|'.join(_ipv6(8, False))}|({'|'.join(_ipv6(6, True))}){IPV4})"
-
-ATEXT = "a-zA-Z0-9!#$%&'*+/=?^_`{|}~"
-
 
 def _email(extra: str, host: Term) -> Term:
     atom = f"[{ATEXT}{extra}-]+"
@@ -54,13 +31,12 @@ def _email(extra: str, host: Term) -> Term:
 
 
 def _idn_email() -> Term:
-    host = hosts.hostname(hosts.label)
-    international = hosts.international(parse("[a-zA-Z]{2,24}"), 4)
+    host = addresses.hostname(addresses.label)
+    international = addresses.international(parse("[a-zA-Z]{2,24}"), 4)
     return _email("\u00c0-\u1fff\u3041-\ud7a3", alt(host, international))
 
 
 _IN_URI = "a-zA-Z0-9._~!$&'()*+,;="
-PERCENT = f"%{_HEX}{{2}}"
 
 
 def _uri(extra: str, relative: bool) -> str:
@@ -88,7 +64,7 @@ def _ascending(alphabet: str, between: str) -> str:
 
 
 # Regexes are not a regular language; this is the part with three levels of groups.
-_ESCAPE = rf"\\([dDwWsSfnrtv.\\/^$|?*+()\[\]{{}}-]|x{_HEX}{{2}}|u{_HEX}{{4}})"
+_ESCAPE = rf"\\([dDwWsSfnrtv.\\/^$|?*+()\[\]{{}}-]|x{HEX}{{2}}|u{HEX}{{4}})"
 _ALPHABETS = (string.digits, string.ascii_lowercase, string.ascii_uppercase)
 _RANGE = "|".join(_ascending(alphabet, "-") for alphabet in _ALPHABETS)
 _MEMBER = rf"({_RANGE}|[^\\\[\]^\x00-\x1f-]|{_ESCAPE})"
@@ -115,7 +91,7 @@ _PATTERNS = {
     "duration": _DURATION,
     "ipv4": IPV4,
     "ipv6": IPV6,
-    "uuid": f"{_HEX}{{8}}(-{_HEX}{{4}}){{3}}-{_HEX}{{12}}",
+    "uuid": f"{HEX}{{8}}(-{HEX}{{4}}){{3}}-{HEX}{{12}}",
     "uri": _uri("", relative=False),
     "uri-reference": _uri("", relative=True),
     "iri": _uri(_IRI, relative=False),
@@ -126,10 +102,10 @@ _PATTERNS = {
     "regex": _regex(3),
 }
 _TERMS: dict[str, Callable[[], Term]] = {
-    "email": lambda: _email("", hosts.hostname(hosts.label)),
+    "email": lambda: _email("", addresses.hostname(addresses.label)),
     "idn-email": _idn_email,
-    "hostname": lambda: hosts.hostname(hosts.label),
-    "idn-hostname": hosts.idn_hostname,
+    "hostname": lambda: addresses.hostname(addresses.label),
+    "idn-hostname": addresses.idn_hostname,
 }
 
 # Supersets of what any validator accepts, for text that must not have the format.

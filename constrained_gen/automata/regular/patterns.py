@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 import regex
 
 from constrained_gen import limits
-from constrained_gen.automata.regular import charsets, dialects, ecmascript
+from constrained_gen.automata.regular import charsets, dialects
 from constrained_gen.automata.regular.charsets import EVERY, Ranges
 from constrained_gen.automata.regular.dialects import Dialect
-from constrained_gen.automata.regular.ecmascript import PatternError as PatternError
+from constrained_gen.automata.regular.dialects import PatternError as PatternError
 from constrained_gen.automata.regular.terms import (
     ANY_CHAR,
     ANY_TEXT,
@@ -107,7 +107,7 @@ class SchemaPattern(str):
 
     @cached_property
     def dialect(self) -> Dialect:
-        if self._dialect is Dialect.ECMASCRIPT and (self.dispute or ecmascript.is_python(self)):
+        if self._dialect is Dialect.ECMASCRIPT and (self.dispute or dialects.is_python(self)):
             return Dialect.PYTHON
         return self._dialect
 
@@ -115,7 +115,7 @@ class SchemaPattern(str):
     def dispute(self) -> str | None:
         """Why ECMAScript would not read it as Python does; None if it would."""
         try:
-            ecmascript.to_python(self)
+            dialects.to_python(self)
         except PatternError as error:
             return str(error)
         return None
@@ -177,11 +177,11 @@ def _python_tree(pattern: str, dialect: Dialect) -> Any:
 
 def _schema_tree(pattern: str, dialect: Dialect) -> Any:
     """As ECMAScript reads it, or else as Python does, whose validators many schemas are for."""
-    if ecmascript.has_empty_class(pattern):
+    if dialects.has_empty_class(pattern):
         with suppress(*_MALFORMED):
             return _python_tree(pattern, dialect)
     try:
-        return _python_tree(ecmascript.to_python(pattern), dialect)
+        return _python_tree(dialects.to_python(pattern), dialect)
     except _MALFORMED:
         with suppress(*_MALFORMED):
             return _python_tree(pattern, dialect)

@@ -8,7 +8,7 @@ import itertools
 import string
 from collections.abc import Iterable
 
-from constrained_gen.automata.regular.multiples import Multiple
+from constrained_gen.automata.regular.numbers import Multiple
 from constrained_gen.automata.regular.terms import (
     EMPTY,
     NOTHING,

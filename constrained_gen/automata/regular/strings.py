@@ -59,7 +59,7 @@ def one_of(texts: Iterable[str]) -> Term:
     return words(spelt for text in texts for spelt in spellings(text))
 
 
-def plain(inside: bytes) -> bytes:
+def canonical(inside: bytes) -> bytes:
     """The inside of a string as `spell` has it, so that equal strings have equal bytes."""
 
     def respelt(escape: re.Match[bytes]) -> bytes:
@@ -75,7 +75,7 @@ def remainders(written: bytes, others: Iterable[bytes]) -> Iterator[bytes]:
     """What would make the inside of an open string one of `others`, which are canonical."""
     whole = _WHOLE_CHARACTERS.match(written)
     assert whole is not None
-    start, begun = plain(whole[0]), written[whole.end() :].lower()
+    start, begun = canonical(whole[0]), written[whole.end() :].lower()
     for rest in (other[len(start) :] for other in others if other.startswith(start)):
         text = rest.decode(errors="surrogateescape")
         forms = [rest]

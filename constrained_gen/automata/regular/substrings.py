@@ -66,8 +66,8 @@ class Source:
     @memoized_by_key
     def term(self, rule: QuoteRule) -> Term:
         """The quotes that meet the rule, as JSON strings. Raises `PatternError`."""
-        places = Places(self, rule)
-        return cat(QUOTE, places.root) if len(places.starts) else NOTHING
+        occurrences = Occurrences(self, rule)
+        return cat(QUOTE, occurrences.root) if len(occurrences.starts) else NOTHING
 
     def furthest(self, high: int | None) -> Offsets:
         """For each character, the index at which a quote that begins there ends at the latest."""
@@ -81,7 +81,7 @@ class Source:
         return np.minimum(ends, np.arange(high, high + size + 1, dtype=np.int32))
 
 
-class Places:
+class Occurrences:
     """Where quotes that meet a rule begin in `Source.data`, and each one's first and last end.
 
     The shortest come first. An ending always follows the first occurrence that is left, so it
@@ -99,8 +99,8 @@ class Places:
         self._kept = 0
 
     @cached_property
-    def root(self) -> Stretch:
-        return Stretch(self, np.arange(len(self.starts), dtype=np.int32), 0, self.pattern)
+    def root(self) -> Substring:
+        return Substring(self, np.arange(len(self.starts), dtype=np.int32), 0, self.pattern)
 
     @property
     def longest_ending(self) -> int:
@@ -128,15 +128,15 @@ class Places:
             self.root.forget()
 
 
-class Stretch(Term):
+class Substring(Term):
     """The rest of a quote, and its closing mark, after `length` bytes of the `live` occurrences."""
 
     simple = False
     least = 1
 
-    def __init__(self, places: Places, live: Offsets, length: int, pattern: Term | None):
+    def __init__(self, occurrences: Occurrences, live: Offsets, length: int, pattern: Term | None):
         super().__init__()
-        self.places, self.live, self.length, self.pattern = places, live, length, pattern
+        self.occurrences, self.live, self.length, self.pattern = occurrences, live, length, pattern
 
     @cached_property
     def heads(self) -> frozenset[int]:
@@ -150,7 +150,7 @@ class Stretch(Term):
         return {*distinct.tolist(), *closing} - {_NO_BYTE}
 
     def find(self) -> bytes:
-        return self.places.ending(self.live.item(0), self.length, self.pattern)
+        return self.occurrences.ending(self.live.item(0), self.length, self.pattern)
 
     def forget(self) -> None:
         self._next = {}
@@ -158,34 +158,34 @@ class Stretch(Term):
     @cached_property
     def _following(self) -> NDArray[np.uint8]:
         """The next byte of each live occurrence."""
-        places = self.places
-        offsets = places.starts[self.live] + self.length
-        found: NDArray[np.uint8] = places.source.bytes[offsets]
-        found[offsets >= places.lasts[self.live]] = _NO_BYTE
+        occurrences = self.occurrences
+        offsets = occurrences.starts[self.live] + self.length
+        found: NDArray[np.uint8] = occurrences.source.bytes[offsets]
+        found[offsets >= occurrences.lasts[self.live]] = _NO_BYTE
         return found
 
     def _derive(self, byte: int) -> Term:
-        places, live = self.places, self.live
-        offset = places.starts.item(live.item(0)) + self.length
-        if byte == _MARK and places.source.is_boundary[offset]:
+        occurrences, live = self.occurrences, self.live
+        offset = occurrences.starts.item(live.item(0)) + self.length
+        if byte == _MARK and occurrences.source.is_boundary[offset]:
             return EMPTY if self.find() == b'"' else NOTHING
         if len(live) == 1:  # as it mostly is after a word or two; NumPy would take far longer
-            if places.source.data[offset] != byte or offset >= places.lasts.item(live.item(0)):
+            if occurrences.source.data[offset] != byte or offset >= occurrences.lasts.item(
+                live.item(0)
+            ):
                 return NOTHING
         else:
             live = live[self._following == byte]
             if byte == _NO_BYTE or not len(live):
                 return NOTHING
-        places.count(_TERM_BYTES + live.nbytes)
-        return Stretch(places, live, self.length + 1, self.pattern and self.pattern.after(byte))
-
-
-def after(term: Term, data: bytes) -> Term:
-    return term.after_text(data)
+        occurrences.count(_TERM_BYTES + live.nbytes)
+        return Substring(
+            occurrences, live, self.length + 1, self.pattern and self.pattern.after(byte)
+        )
 
 
 def _spans(source: Source, rule: QuoteRule) -> tuple[NDArray[Any], ...]:
-    """As `Places`, in characters."""
+    """As `Occurrences`, in characters."""
     if rule.values is not None:
         found = ((source.text.find(value), len(value)) for value in rule.values)
         spans = np.array([(at, at + size) for at, size in found if at >= 0], np.intp).reshape(-1, 2)

@@ -12,14 +12,13 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from constrained_gen.automata.json.language import Language
+from constrained_gen.automata.json.language import Language, Placeholder
 from constrained_gen.automata.json.machine import State
 from constrained_gen.automata.json.position import Position
-from constrained_gen.automata.json.quotes import Placeholder
 from constrained_gen.automata.json.scanner import Scan
 from constrained_gen.automata.memo import memoized, memoized_by_key
-from constrained_gen.automata.regular.strings import plain, remainders, spell
-from constrained_gen.automata.regular.substrings import Source, Stretch
+from constrained_gen.automata.regular.strings import canonical, remainders, spell
+from constrained_gen.automata.regular.substrings import Source, Substring
 from constrained_gen.automata.regular.terms import EMPTY, NOTHING, Term
 from constrained_gen.grammar.backends.base import (
     FilterGrammar,
@@ -193,7 +192,7 @@ class StringEnds:
             for count, end in enumerate(quotes):
                 self._ending.setdefault(data[:end], []).append(token)
                 for start in quotes[:count]:
-                    self._holding.setdefault(plain(data[start + 1 : end]), []).append(token)
+                    self._holding.setdefault(canonical(data[start + 1 : end]), []).append(token)
             if _TWO_KEYS.search(data):
                 self._two_keys.append(token)
             if _TWO_ITEMS.search(data):
@@ -219,7 +218,7 @@ class StringEnds:
         if scan.string >= 0:
             yield from self._closing(scan, items)
         elif last := scan.text[scan.inside.start :].strip():  # seen only from the comma after it
-            yield from self._holding.get(plain(last[1:-1]), ())
+            yield from self._holding.get(canonical(last[1:-1]), ())
 
     def _closing(self, scan: Scan, others: Iterable[bytes]) -> Iterator[int]:
         for rest in remainders(scan.text[scan.string + 1 :], others):
@@ -234,7 +233,7 @@ def with_source(grammar: Grammar, source: Source, vocabulary: Vocabulary) -> Gra
     schema = grammar.language
     assert schema is not None
     language = schema.with_source(source)
-    if schema.has_plain_quotes(source):
+    if schema.has_independent_quotes(source):
         return QuotedGrammar(grammar, language, source, vocabulary)
     inner = grammar.inner if isinstance(grammar, CheckedGrammar) else grammar
     return CheckedGrammar(inner, language, vocabulary, relaxed=False, exact=True)
@@ -271,7 +270,7 @@ class QuotedGrammar(FilterGrammar[QuoteState]):
 
     def restrict(self, state: QuoteState, row: TokenBitmask) -> None:
         outer, quote = state
-        if isinstance(quote, Stretch):
+        if isinstance(quote, Substring):
             row &= self._mask(quote)
             reopening = _reopening(self._groups.index)
             doubtful = reopening[row[reopening >> 5] >> (reopening & 31) & 1 != 0].tolist()
@@ -281,19 +280,19 @@ class QuotedGrammar(FilterGrammar[QuoteState]):
             if self.after(state, token) is None and has(row, token):
                 put(row, token, False)
 
-    def _mask(self, quote: Stretch) -> TokenBitmask:
+    def _mask(self, quote: Substring) -> TokenBitmask:
         index = self._groups.index
         if (mask := _masks(quote).get(index)) is None:
             inside = inside_quote(quote, index)
             mask = pack([*inside, *self._groups.ending_quote(quote)], index.width)
             if len(inside) + len(quote.live) > _MANY_TOKENS:
-                quote.places.count(mask.nbytes)
+                quote.occurrences.count(mask.nbytes)
                 _masks(quote)[index] = mask
         return mask
 
 
 @memoized
-def _masks(quote: Stretch) -> dict[TokenIndex, TokenBitmask]:
+def _masks(quote: Substring) -> dict[TokenIndex, TokenBitmask]:
     return {}
 
 

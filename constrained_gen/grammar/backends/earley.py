@@ -15,10 +15,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from constrained_gen.automata.context_free.boundaries import Boundaries, banned_after
-from constrained_gen.automata.context_free.earley import Lexeme, Parser, State, matched
+from constrained_gen.automata.context_free.earley import Column, Lexeme, Parser, State, matched
 from constrained_gen.automata.context_free.first_match import within
-from constrained_gen.automata.context_free.rules import Rules, Symbol, members
-from constrained_gen.automata.context_free.stacks import Column, grouped
+from constrained_gen.automata.context_free.rules import Rules, Symbol, grouped, members
 from constrained_gen.automata.regular.shortest import byte_classes, shortest
 from constrained_gen.automata.regular.terms import NOTHING, Term, byte_sets, first_bytes
 from constrained_gen.errors import ConstraintError

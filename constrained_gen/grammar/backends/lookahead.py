@@ -16,8 +16,8 @@ from constrained_gen.automata.json.scanner import Scan
 from constrained_gen.automata.memo import memoized
 from constrained_gen.automata.regular.counted import Counted
 from constrained_gen.automata.regular.shortest import shortest
-from constrained_gen.automata.regular.strings import plain, remainders
-from constrained_gen.automata.regular.substrings import Stretch
+from constrained_gen.automata.regular.strings import canonical, remainders
+from constrained_gen.automata.regular.substrings import Substring
 from constrained_gen.automata.regular.terms import Cat, cat
 from constrained_gen.grammar.backends.base import TokenBitmask
 from constrained_gen.grammar.backends.token_groups import DfaGroups, QuoteGroups, TokenGroups
@@ -208,7 +208,7 @@ def _in_counted(lookahead: Lookahead, checker: EndingChecker, listed: Ids) -> bo
 def _in_text(lookahead: Lookahead, checker: EndingChecker, listed: Ids) -> None:
     state, in_json = checker.position.state, checker.position.scan is not None
     groups: Callable[[], Groups] = partial(checker.tokens.by_terms, state.terms, in_json)
-    if any(isinstance(term, Stretch) for term in state.terms):
+    if any(isinstance(term, Substring) for term in state.terms):
         groups = QuoteGroups(state.terms, checker.tokens.index)
     labels, examples = groups()
     if isinstance(groups, QuoteGroups) and len(state.threads) == 1 and not checker.used_text:
@@ -320,7 +320,7 @@ class EndingChecker:
         assert scan is not None
         if scan.string >= 0:
             head, quote, tail = data.partition(b'"')
-            leaf = plain(self._open + head)
+            leaf = canonical(self._open + head)
             if not quote or b"\\" in head or scan.escaped or leaf in self._strings:
                 return data, None
             return ("closes", _bare(tail)), b'"%s"' % leaf
@@ -341,7 +341,7 @@ class EndingChecker:
         scan = self.position.scan
         assert scan is not None
         keys = scan.inside.seen if scan.inside and scan.in_key else ()
-        found = set(map(plain, _STRING.findall(scan.text[: scan.string])))
+        found = set(map(canonical, _STRING.findall(scan.text[: scan.string])))
         return found | {key for key in keys if isinstance(key, bytes)}
 
     @cached_property

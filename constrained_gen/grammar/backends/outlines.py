@@ -16,7 +16,7 @@ import outlines_core
 from constrained_gen.automata.json.graph import ArrayRule, Node, ObjectRule, Rule, reachable
 from constrained_gen.automata.json.language import Language
 from constrained_gen.automata.regular import charsets, strings
-from constrained_gen.automata.regular.multiples import Multiple
+from constrained_gen.automata.regular.numbers import Multiple
 from constrained_gen.automata.regular.shortest import byte_classes
 from constrained_gen.automata.regular.terms import (
     ANY_TEXT,

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from constrained_gen.automata.memo import memoized, memoized_by_key
 from constrained_gen.automata.regular.counted import Endings
 from constrained_gen.automata.regular.shortest import byte_classes, shortest_after
-from constrained_gen.automata.regular.substrings import Source, Stretch, after
+from constrained_gen.automata.regular.substrings import Source, Substring
 from constrained_gen.automata.regular.terms import EMPTY, NOTHING, Term
 from constrained_gen.vocabulary import TokenIndex
 from constrained_gen.vocabulary.index import Groups, Ids, Offsets
@@ -67,7 +67,7 @@ class TokenGroups:
             labels[self.quoted_ids] = 0
         return DfaGroups(labels, found % size, found // size)
 
-    def ending_quote(self, quote: Stretch) -> Iterator[int]:
+    def ending_quote(self, quote: Substring) -> Iterator[int]:
         """The tokens that end the quote, whatever they hold after it."""
         stack = [(quote, self._up_to_marks)]
         while stack:
@@ -76,7 +76,7 @@ class TokenGroups:
                 following = term.after(byte)
                 if following is EMPTY:
                     yield from node[byte][-1]
-                elif isinstance(following, Stretch):
+                elif isinstance(following, Substring):
                     stack.append((following, node[byte]))
 
     @cached_property
@@ -130,14 +130,14 @@ def _steps(terms: Terms) -> list[tuple[NDArray[np.uint8], Terms]]:
     return steps
 
 
-def inside_quote(quote: Stretch, index: TokenIndex) -> dict[int, int]:
+def inside_quote(quote: Substring, index: TokenIndex) -> dict[int, int]:
     """The tokens after which the quote is still open, each with its first occurrence in the source.
 
     They are looked up from the source, which allows far fewer tokens than the vocabulary has.
     """
-    offsets = quote.places.starts[quote.live] + quote.length
-    nodes = _deepest_nodes(quote.places.source, index)[offsets]
-    return index.trie.tokens_above(nodes, quote.places.lasts[quote.live] - offsets, quote.live)
+    offsets = quote.occurrences.starts[quote.live] + quote.length
+    nodes = _deepest_nodes(quote.occurrences.source, index)[offsets]
+    return index.trie.tokens_above(nodes, quote.occurrences.lasts[quote.live] - offsets, quote.live)
 
 
 @memoized_by_key
@@ -145,12 +145,12 @@ def _deepest_nodes(source: Source, index: TokenIndex) -> Offsets:
     return index.trie.deepest(source.bytes)
 
 
-def _quote_endings(quote: Stretch, index: TokenIndex) -> dict[int, bytes]:
+def _quote_endings(quote: Substring, index: TokenIndex) -> dict[int, bytes]:
     """For each token that stays inside the quote, the shortest rest of the quote after it."""
-    data, pattern, ending = index.data, quote.pattern, quote.places.ending
+    data, pattern, ending = index.data, quote.pattern, quote.occurrences.ending
     return {
         token: ending(
-            occurrence, quote.length + len(data[token]), pattern and after(pattern, data[token])
+            occurrence, quote.length + len(data[token]), pattern and pattern.after_text(data[token])
         )
         for token, occurrence in inside_quote(quote, index).items()
     }
@@ -164,8 +164,8 @@ class QuoteGroups:
 
     def __init__(self, terms: Terms, index: TokenIndex):
         self._tokens = token_groups(index)
-        self._others = tuple(term for term in terms if not isinstance(term, Stretch))
-        endings = [_quote_endings(term, index) for term in terms if isinstance(term, Stretch)]
+        self._others = tuple(term for term in terms if not isinstance(term, Substring))
+        endings = [_quote_endings(term, index) for term in terms if isinstance(term, Substring)]
         ids = [token for token in set().union(*endings) if not self._tokens.quoted[token]]
         others = self._other_groups().labels[ids].tolist()
         numbers: dict[Hashable, int] = {}

@@ -17,7 +17,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from constrained_gen import limits
 from constrained_gen.automata.regular import numbers, shortest, strings
-from constrained_gen.automata.regular.multiples import Divisors, Multiple
+from constrained_gen.automata.regular.numbers import Divisors, Multiple
 from constrained_gen.automata.regular.patterns import SchemaPattern
 from constrained_gen.automata.regular.substrings import QuoteRule
 from constrained_gen.automata.regular.terms import (

@@ -9,7 +9,8 @@ from typing import Any
 
 from pydantic import ByteSize
 
-from constrained_gen.automata.regular.formats import CLOCK, DATE, GROUP, IPV4, IPV6, OCTET, OFFSET
+from constrained_gen.automata.regular.addresses import GROUP, IPV4, IPV6, OCTET
+from constrained_gen.automata.regular.formats import CLOCK, DATE, OFFSET
 
 EMAILS = ("email", "name-email")
 # With no port, user, IPv6 address or dot segment, which pydantic might shorten.

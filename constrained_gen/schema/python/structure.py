@@ -15,7 +15,7 @@ from typing import Any
 from pydantic import PydanticUserError, TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
 
-from constrained_gen.automata.regular.ecmascript import from_python
+from constrained_gen.automata.regular.dialects import from_python
 from constrained_gen.automata.regular.patterns import with_flags
 from constrained_gen.errors import UnsupportedSchema, first_line
 from constrained_gen.schema.python import keys

@@ -17,7 +17,7 @@ import numpy as np
 from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
-from constrained_gen.automata.context_free.llguidance_reader import read_ambiguous
+from constrained_gen.automata.context_free.lark_reader import read_ambiguous
 from constrained_gen.automata.json.language import Language
 from constrained_gen.errors import ConstraintError, UnsupportedSchema
 from constrained_gen.grammar.backends.base import (

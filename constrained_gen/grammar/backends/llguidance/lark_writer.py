@@ -13,7 +13,7 @@ from constrained_gen.automata.json.graph import ArrayRule, Node, ObjectRule
 from constrained_gen.automata.json.language import Language
 from constrained_gen.automata.memo import memoized
 from constrained_gen.automata.regular.counted import Counted
-from constrained_gen.automata.regular.multiples import Multiple
+from constrained_gen.automata.regular.numbers import Multiple
 from constrained_gen.automata.regular.shortest import is_prefix_free
 from constrained_gen.automata.regular.strings import KEY_TEXT, any_spelling, excepted
 from constrained_gen.automata.regular.terms import (
