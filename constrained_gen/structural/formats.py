@@ -35,6 +35,8 @@ MARK = re.compile(
     f"|{COMMIT}|{EARLY_COMMIT}",
     re.DOTALL,
 )
+# How a call begins in a named format that has no tag, with the bracket of any array around it.
+_JSON_STARTS = ('{"name"', '[{"name"', '{"type"')
 
 
 def _varying(usual: str, pattern: str) -> str:
@@ -135,6 +137,14 @@ def openers(format: str | CallFormat) -> list[str]:
     named = _named()[format]
     openings = [*(opening for opening, _ in named.variants), named.opening]
     return [leading_tag(one) or _usual(one.partition(EARLY_COMMIT)[0]) for one in openings]
+
+
+def call_starts(format: str | CallFormat) -> list[str]:
+    """Every text at which the words before a call may end. A model may add whitespace inside."""
+    if isinstance(format, CallFormat):
+        variants = (CallFormat(opening, head) for opening, head in format.variants)
+        return [text for one in (format, *variants) for text in openers(one)]
+    return [*openers(format), *(() if leading_tag(_named()[format].opening) else _JSON_STARTS)]
 
 
 def write_calls(format: str | CallFormat, calls: Sequence[tuple[str, Any]]) -> str:
