@@ -16,8 +16,7 @@ if TYPE_CHECKING:
     from constrained_gen import kernels
     from constrained_gen.api.builders import choice, gbnf, json_schema, lark, regex, tool_call
     from constrained_gen.api.constraint import Constraint, logits_processor
-    from constrained_gen.api.functions import extract, generate, rank, stream
-    from constrained_gen.api.llm import LLM
+    from constrained_gen.api.llm import LLM, extract, generate, rank, stream
     from constrained_gen.api.result import Result, ToolCall
     from constrained_gen.diagnosis import doctor
     from constrained_gen.hf.allowed_tokens import AllowedTokens, clamp
@@ -58,29 +57,17 @@ __all__ = [
 ]
 
 # Loaded on first use: torch takes seconds to import, and some commands never need it.
-_HOMES = {
-    "AllowedTokens": "hf.allowed_tokens",
-    "Constraint": "api.constraint",
-    "LLM": "api.llm",
-    "LogitsBias": "hf.logits_bias",
-    "OutlinesSampler": "integrations.outlines",
-    "Quote": "schema.python.quote",
-    "Result": "api.result",
-    "Thinking": "schema.replies",
-    "ToolCall": "api.result",
-    "choice": "api.builders",
-    "clamp": "hf.allowed_tokens",
-    "doctor": "diagnosis",
-    "extract": "api.functions",
-    "generate": "api.functions",
-    "json_schema": "api.builders",
-    "lark": "api.builders",
-    "gbnf": "api.builders",
-    "logits_processor": "api.constraint",
-    "rank": "api.functions",
-    "regex": "api.builders",
-    "stream": "api.functions",
-    "tool_call": "api.builders",
+_NAMES_BY_MODULE = {
+    "api.builders": ("choice", "gbnf", "json_schema", "lark", "regex", "tool_call"),
+    "api.constraint": ("Constraint", "logits_processor"),
+    "api.llm": ("LLM", "extract", "generate", "rank", "stream"),
+    "api.result": ("Result", "ToolCall"),
+    "diagnosis": ("doctor",),
+    "hf.allowed_tokens": ("AllowedTokens", "clamp"),
+    "hf.logits_bias": ("LogitsBias",),
+    "integrations.outlines": ("OutlinesSampler",),
+    "schema.python.quote": ("Quote",),
+    "schema.replies": ("Thinking",),
 }
 
 if not TYPE_CHECKING:  # so that type checkers still catch misspelt names
@@ -88,9 +75,10 @@ if not TYPE_CHECKING:  # so that type checkers still catch misspelt names
     def __getattr__(name: str) -> Any:
         if name == "kernels":
             return import_module(f"{__name__}.kernels")
-        if name not in _HOMES:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        for module, names in _NAMES_BY_MODULE.items():
+            if name in names:
+                return getattr(import_module(f"{__name__}.{module}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

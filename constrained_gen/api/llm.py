@@ -1,11 +1,11 @@
-"""A model that serves many calls."""
+"""The calls that run a model: functions that keep nothing, and `LLM`, which serves many calls."""
 
 from __future__ import annotations
 
 import asyncio
 import os
 from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, closing
 from typing import Any
 
 from constrained_gen.api.constraint import compiled_all
@@ -14,12 +14,103 @@ from constrained_gen.engine.engine import Engine
 from constrained_gen.engine.options import GenerationOptions
 from constrained_gen.models.pretrained import load_model, load_processor
 from constrained_gen.tasks.call import Call
-from constrained_gen.tasks.extraction.extract import start_extraction
+from constrained_gen.tasks.extraction.extract import extraction_options, start_extraction
 from constrained_gen.tasks.generation import start_generation
 from constrained_gen.tasks.ranking import rank_prompts, ranking_options
 from constrained_gen.vocabulary import text_tokenizer
 
 Prompts = Prompt | Sequence[Prompt]
+
+
+def generate(
+    model: Any,
+    tokenizer: Any,
+    prompts: Prompts,
+    constraint: Any,
+    *,
+    guard_kernels: bool = True,
+    fast: bool = True,
+    max_memory: int | str | None = None,
+    **kwargs: Any,
+) -> Any:
+    """Generate under a constraint, and return a `Result`, or a list of them for a list of prompts.
+
+    `constraint` is a `Constraint`, anything that `json_schema` takes, or a list with one of these
+    or None per prompt. With `num_return_sequences` above 1, each prompt gets a list of Results.
+    Keywords of `json_schema` apply to schemas, `chat_template_kwargs` go to the chat template,
+    `seed` fixes what is sampled, and the others mean what they do to `model.generate`.
+    With a processor for `tokenizer`, messages may hold media, or `images` and `audio` give them.
+    `guard_kernels=False` skips `kernels.guard(model)`. `fast=False` always runs `model.generate`.
+    `max_memory` limits the KV cache.
+    """
+    keywords = dict(kwargs, guard_kernels=guard_kernels, fast=fast)
+    return _generation(Engine(model, tokenizer, max_memory), prompts, constraint, keywords).answer()
+
+
+def stream(
+    model: Any,
+    tokenizer: Any,
+    prompts: Prompts,
+    constraint: Any,
+    *,
+    guard_kernels: bool = True,
+    fast: bool = True,
+    max_memory: int | str | None = None,
+    **kwargs: Any,
+) -> Generator[Any, None, None]:
+    """As `generate`, but yield its answer as far as it has come, and last the answer itself.
+
+    Unfinished rows have `finish="partial"`. The model runs only while the next answer is awaited.
+    """
+    engine = Engine(model, tokenizer, max_memory)
+    keywords = dict(kwargs, guard_kernels=guard_kernels, fast=fast)
+    return _generation(engine, prompts, constraint, keywords, stream=True).answers()
+
+
+def rank(
+    model: Any,
+    tokenizer: Any,
+    prompt: Prompts,
+    options: Iterable[str],
+    *,
+    eos_token_id: int | Sequence[int] | None = None,
+    max_memory: int | str | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+    images: Any = None,
+    split_special_tokens: bool = True,
+) -> Any:
+    """A list of `(option, probability)`, best first; for a list of prompts, one such list each.
+
+    An option's probability is that of the model writing it and then ending, among these options.
+    `eos_token_id` replaces the ids that count as the end. `max_memory` limits the KV cache.
+    The other keywords are as in `generate`.
+    """
+    engine = Engine(model, tokenizer, max_memory)
+    parsed = ranking_options(
+        model, eos_token_id, chat_template_kwargs, images, split_special_tokens
+    )
+    return rank_prompts(engine, prompt, options, parsed)
+
+
+def extract(
+    model: Any,
+    tokenizer: Any,
+    texts: str | Sequence[str],
+    schema: Any,
+    instructions: str | None = None,
+    examples: Iterable[tuple[str, Any]] = (),
+    *,
+    max_memory: int | str | None = None,
+    **kwargs: Any,
+) -> Any:
+    """What a text says, as a `Result` with `fields`; for a list of texts, a list of them.
+
+    `schema` is what `generate` takes as a constraint. `instructions` and `examples`, which are
+    (text, value) pairs, go into the prompt. Other keywords are those of `generate`. Decoding is
+    greedy unless they say otherwise. A text that does not fit the context gets an `error`.
+    """
+    with closing(Engine(model, tokenizer, max_memory, persistent=True)) as engine:
+        return _extraction(engine, texts, schema, instructions, examples, kwargs).answer()
 
 
 class LLM:
@@ -57,13 +148,13 @@ class LLM:
 
     def generate(self, prompts: Prompts, constraint: Any = None, **kwargs: Any) -> Any:
         """As `constrained_gen.generate`. A constraint of None is free text."""
-        return self._generation(prompts, constraint, kwargs).answer()
+        return _generation(self._engine, prompts, constraint, kwargs).answer()
 
     def stream(
         self, prompts: Prompts, constraint: Any = None, **kwargs: Any
     ) -> Generator[Any, None, None]:
         """As `constrained_gen.stream`. The model runs on while an answer is being looked at."""
-        return self._generation(prompts, constraint, kwargs, stream=True).answers()
+        return _generation(self._engine, prompts, constraint, kwargs, stream=True).answers()
 
     def rank(
         self,
@@ -88,12 +179,11 @@ class LLM:
         **kwargs: Any,
     ) -> Any:
         """As `constrained_gen.extract`."""
-        given = texts, compiled_all(schema), instructions, examples, kwargs
-        return start_extraction(self._engine, *given).answer()
+        return _extraction(self._engine, texts, schema, instructions, examples, kwargs).answer()
 
     async def agenerate(self, prompts: Prompts, constraint: Any = None, **kwargs: Any) -> Any:
         """`generate`, awaited. Cancelling the task ends its rows."""
-        call = await asyncio.to_thread(self._generation, prompts, constraint, kwargs)
+        call = await asyncio.to_thread(_generation, self._engine, prompts, constraint, kwargs)
         return await call.answer_async()
 
     async def aextract(
@@ -105,15 +195,16 @@ class LLM:
         **kwargs: Any,
     ) -> Any:
         """`extract`, awaited."""
-        given = texts, compiled_all(schema), instructions, examples, kwargs
-        call = await asyncio.to_thread(start_extraction, self._engine, *given)
+        given = texts, schema, instructions, examples, kwargs
+        call = await asyncio.to_thread(_extraction, self._engine, *given)
         return await call.answer_async()
 
     async def astream(
         self, prompts: Prompts, constraint: Any = None, **kwargs: Any
     ) -> AsyncGenerator[Any, None]:
         """`stream`, for `async for`."""
-        call = await asyncio.to_thread(self._generation, prompts, constraint, kwargs, stream=True)
+        given = self._engine, prompts, constraint, kwargs
+        call = await asyncio.to_thread(_generation, *given, stream=True)
         async with aclosing(call.answers_async()) as found:
             async for answer in found:
                 yield answer
@@ -132,8 +223,26 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _generation(
-        self, prompts: Prompts, constraint: Any, keywords: Mapping[str, Any], stream: bool = False
-    ) -> Call:
-        options = GenerationOptions.parse(self.model, keywords, stream)
-        return start_generation(self._engine, prompts, compiled_all(constraint), options)
+
+def engine_of(llm: LLM) -> Engine:
+    """A function, so that it is no part of the public class."""
+    return llm._engine
+
+
+def _generation(
+    engine: Engine, prompts: Prompts, schemas: Any, keywords: dict[str, Any], stream: bool = False
+) -> Call:
+    options = GenerationOptions.parse(engine.model, keywords, stream)
+    return start_generation(engine, prompts, compiled_all(schemas), options)
+
+
+def _extraction(
+    engine: Engine,
+    texts: str | Sequence[str],
+    schemas: Any,
+    instructions: str | None,
+    examples: Iterable[tuple[str, Any]],
+    keywords: dict[str, Any],
+) -> Call:
+    options = extraction_options(engine.model, keywords)
+    return start_extraction(engine, texts, compiled_all(schemas), instructions, examples, options)

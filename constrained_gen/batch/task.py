@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from constrained_gen.schema.replies import ReplySpec, Thinking
 from constrained_gen.schema.sources import json_spec
@@ -16,10 +16,12 @@ if TYPE_CHECKING:
 
 
 class Task(NamedTuple):
-    kind: str  # "generate", "extract" or "rank"
+    kind: Literal["generate", "extract", "rank"]
     constraint: Any  # a Constraint or a schema; for "rank", the options
     settings: dict[str, Any]  # keywords of that function; only those that were given
     system: str | None = None
+    instructions: str | None = None  # for "extract", as are the examples
+    examples: Sequence[tuple[str, Any]] = ()
     # From the task and the model's own budget, for a stored job that began with another default.
     default_budget: Callable[[Task, int | None], int] | None = None
 

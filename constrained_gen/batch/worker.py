@@ -4,19 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from constrained_gen.api.builders import json_schema
-from constrained_gen.api.constraint import Constraint, compiled_all, compiled_of
+from constrained_gen.api.constraint import Constraint, compiled_all
 from constrained_gen.batch.task import Answer, Task
 from constrained_gen.chat.prompts import Chat, token_ids
 from constrained_gen.engine.engine import Engine
-from constrained_gen.engine.events import Generation, waited
+from constrained_gen.engine.events import waited
 from constrained_gen.engine.options import GenerationOptions
 from constrained_gen.errors import ConstraintError
 from constrained_gen.models.pretrained import Checkpoint, load_model, load_tokenizer, quieten
 from constrained_gen.schema.text import is_unicode
-from constrained_gen.tasks.extraction.extract import start_extraction
+from constrained_gen.tasks.call import Call
+from constrained_gen.tasks.extraction.extract import extraction_options, start_extraction
 from constrained_gen.tasks.generation import start_generation
 from constrained_gen.tasks.ranking import rank_prompts, ranking_options
 
@@ -35,22 +37,14 @@ _GREEDY: dict[str, Any] = {
 class Worker:
     def __init__(self, model: Any, tokenizer: Any, task: Task, batch_size: int | None):
         self._engine = Engine(model, tokenizer, max_rows=batch_size, persistent=True)
-        self._task = task
+        self._task, self._schema = task, compiled_all(task.constraint)
+        self._options = _options_for(task, model)
         self.is_on_cpu: bool = model.device.type == "cpu"
-        # Only those that are needed, since some keywords rule out our runtime.
-        self._settings = {
-            name: value
-            for name, value in _GREEDY.items()
-            if getattr(model.generation_config, name, None) not in (None, value)
-        } | task.settings
-        if task.default_budget and task.kind != "rank" and "max_new_tokens" not in task.settings:
-            budget = task.default_budget(task, model.generation_config.max_new_tokens)
-            self._settings["max_new_tokens"] = budget
         # Settings or a chat template that no prompt can pass are not the fault of a row.
         if task.kind == "rank":
             token_ids([Chat(task.prompt("Hello"), {})], tokenizer)
         else:
-            self._prepare({0: "Hello"}, dict(self._settings))
+            self._start({0: "Hello"}, self._options)
 
     def answers(self, prompts: Mapping[int, Any]) -> Iterator[dict[int, Answer]]:
         """By the number of their row, as they come."""
@@ -67,7 +61,7 @@ class Worker:
         """What fails the whole call, such as a chat template, is narrowed down to its row."""
         left = dict(prompts)
         try:
-            for answers in self._answer(prompts):
+            for answers in self._answer(prompts, self._options):
                 left = {row: prompt for row, prompt in left.items() if row not in answers}
                 yield answers
             return
@@ -85,46 +79,45 @@ class Worker:
     def _check_health(self) -> None:
         """A lost device fails every row. That must stop the job, so that a resume redoes them."""
         try:
-            list(self._answer({0: "Hello"}, **self._shortest_budget()))
+            list(self._answer({0: "Hello"}, self._with_least_budget()))
         except Exception as error:
             raise RuntimeError(
                 f"The model fails on any prompt: {str(error).rstrip('.') or repr(error)}. "
                 "Once that is mended, the same command resumes."
             ) from error
 
-    def _shortest_budget(self) -> dict[str, int]:
-        constraint = self._task.constraint
+    def _with_least_budget(self) -> GenerationOptions:
+        options = self._options
         # The length of a quote depends on the prompt.
-        if self._task.kind == "generate" and not compiled_of(constraint).has_quotes:
+        if self._task.kind == "generate" and not self._schema.has_quotes:
             with suppress(ConstraintError):  # a grammar whose shortest output is unknown
-                least = constraint.min_tokens
-                return {"max_new_tokens": min(least, self._settings.get("max_new_tokens", least))}
-        return {}
+                least, given = self._schema.min_tokens(), options.settings.given("max_new_tokens")
+                return options.with_settings({"max_new_tokens": min(least, given or least)})
+        return options
 
-    def _answer(self, prompts: dict[int, Any], **settings: Any) -> Iterator[dict[int, Answer]]:
+    def _answer(
+        self, prompts: dict[int, Any], options: GenerationOptions
+    ) -> Iterator[dict[int, Answer]]:
         if self._task.kind == "rank":
             yield self._ranked({number: self._task.prompt(one) for number, one in prompts.items()})
             return
-        numbers, generation = list(prompts), self._prepare(prompts, self._settings | settings)
-        for outputs in waited(generation.events):
+        numbers = list(prompts)
+        for outputs in waited(self._start(prompts, options).generation.events):
             yield {numbers[at]: Answer.of_result(one.result) for at, one in outputs.items()}
 
-    def _prepare(self, prompts: dict[int, Any], settings: dict[str, Any]) -> Generation:
-        task, listed = self._task, list(map(self._task.prompt, prompts.values()))
-        if settings.get("do_sample"):
-            seeds = [(settings.get("seed", 0) << 64) + number for number in prompts]
-            settings = settings | {"seed": seeds}
-        engine, schema = self._engine, compiled_all(task.constraint)
-        if task.kind == "extract":
-            shown = settings.pop("instructions", None), settings.pop("examples", ())
-            return start_extraction(engine, listed, schema, *shown, settings).generation
-        options = GenerationOptions.parse(engine.model, settings)
-        return start_generation(engine, listed, schema, options).generation
+    def _start(self, prompts: dict[int, Any], options: GenerationOptions) -> Call:
+        engine, task, schema = self._engine, self._task, self._schema
+        listed = list(map(task.prompt, prompts.values()))
+        if task.settings.get("do_sample"):
+            first = task.settings.get("seed", 0) << 64
+            options = replace(options, seed=tuple(first + number for number in prompts))
+        if task.kind == "generate":
+            return start_generation(engine, listed, schema, options)
+        return start_extraction(engine, listed, schema, task.instructions, task.examples, options)
 
     def _ranked(self, chats: dict[int, Any]) -> dict[int, Answer]:
         """`rank` itself reads on past the context of a model with rotary positions."""
-        options = ranking_options(self._engine.model)
-        context = options.settings.context
+        options, context = self._options, self._options.settings.context
         encoded = token_ids([Chat(one, {}) for one in chats.values()], self._engine.tokenizer)
         too_long = {
             number: Answer.failed(
@@ -137,6 +130,22 @@ class Worker:
         fitting = {number: one for number, one in chats.items() if number not in too_long}
         rankings = rank_prompts(self._engine, [*fitting.values()], self._task.constraint, options)
         return too_long | dict(zip(fitting, map(Answer.of_ranking, rankings), strict=True))
+
+
+def _options_for(task: Task, model: Any) -> GenerationOptions:
+    if task.kind == "rank":
+        return ranking_options(model)
+    # Only those that are needed, since some keywords rule out our runtime.
+    keywords = {
+        name: value
+        for name, value in _GREEDY.items()
+        if getattr(model.generation_config, name, None) not in (None, value)
+    }
+    if task.default_budget:
+        own = model.generation_config.max_new_tokens
+        keywords["max_new_tokens"] = task.default_budget(task, own)
+    parse = extraction_options if task.kind == "extract" else GenerationOptions.parse
+    return parse(model, keywords | task.settings)
 
 
 def _fault(prompt: Any, takes_chats: bool) -> str | None:

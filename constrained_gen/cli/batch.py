@@ -120,7 +120,7 @@ def _fingerprint(args: argparse.Namespace, form: old_jobs.Format, task: Task) ->
         "--key-order": None if is_default_order else args.key_order,
         "--thinking": thinking and [thinking.start, thinking.end, thinking.max_tokens],
         "--reason-first": args.reason_first,
-        "--examples": args.examples and fingerprint.of_value(task.settings["examples"]),
+        "--examples": args.examples and fingerprint.of_value(task.examples),
         "--confidence": task.settings.get("logprobs"),
         "--dtype": args.dtype,
     }

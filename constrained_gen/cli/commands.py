@@ -38,7 +38,8 @@ def generate(args: argparse.Namespace) -> int:
 def extract(args: argparse.Namespace) -> int:
     model, tokenizer, text, task = _load(args)
     loading.note_idle_seed(task, samples_by_default=False)
-    result = cg.extract(model, tokenizer, text, task.constraint, **task.settings)
+    given = model, tokenizer, text, task.constraint, task.instructions, task.examples
+    result = cg.extract(*given, **task.settings)
     printing.print_result(result, args.schema is not None, args.confidence)
     return 0
 

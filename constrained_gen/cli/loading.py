@@ -73,19 +73,19 @@ def build_task(args: argparse.Namespace, tokenizer: Any, form: Format = CURRENT)
         return Task("generate", constraint, _given(settings), args.system)
 
     as_json = Task("extract", constraint, {}).json_schema()
-    settings |= {"logprobs": True, "instructions": args.system}
+    settings["logprobs"], shown = True, []
     if args.examples:
         from constrained_gen.batch.reading.table import read_examples
         from constrained_gen.batch.writing.tables import kind_of_schema
 
         are_texts = as_json is None or kind_of_schema(as_json) == "string"
-        settings["examples"] = read_examples(args.examples, are_texts, form.reading)
+        shown = read_examples(args.examples, are_texts, form.reading)
     if schema is not None and form.compiler is None:
         # `extract` gets the schema itself, since it chooses the layout. A file's contents go in
         # place of its name, since other machines may not have it.
         constraint = as_json if isinstance(schema, str) else schema
         settings |= {"key_order": args.key_order, "thinking": thinking}
-    return Task("extract", constraint, _given(settings))
+    return Task("extract", constraint, _given(settings), instructions=args.system, examples=shown)
 
 
 def note_idle_seed(task: Task, samples_by_default: bool) -> None:

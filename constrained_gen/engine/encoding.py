@@ -115,7 +115,7 @@ class EncodedCall:
 
     def _set_budgets(self) -> None:
         settings, check = self.settings, cache(lambda one, budget: check_budget([one], budget))
-        context = settings.context or text_tokenizer(self.tokenizer).model_max_length
+        context = context_of(settings, self.tokenizer)
         for number, request in enumerate(self.requests):
             check_not_empty(number, request.ids)
             constraint, length = request.constraint, len(request.ids)
@@ -134,6 +134,11 @@ def chat_of(
 ) -> Chat:
     keywords = dict(options.chat_template_kwargs)
     return Chat(prompt, keywords, constraint, options.split_special_tokens)
+
+
+def context_of(settings: Settings, tokenizer: Any) -> int:
+    context: int = settings.context or text_tokenizer(tokenizer).model_max_length
+    return context
 
 
 def check_not_empty(number: int, ids: list[int]) -> None:

@@ -12,7 +12,7 @@ import pydantic
 from torch import Tensor
 
 from constrained_gen.engine import runtime_path
-from constrained_gen.engine.encoding import EncodedCall
+from constrained_gen.engine.encoding import EncodedCall, context_of
 from constrained_gen.engine.events import Events, Generation, mapped
 from constrained_gen.engine.options import GenerationOptions
 from constrained_gen.engine.output_processor import OutputProcessor
@@ -96,10 +96,15 @@ class Engine:
             events = call.on_stock_model()
         return mapped(events, partial(call.by_reply, margin))
 
-    def takes_fast_path(self, settings: Settings) -> bool:
-        """For a short prompt of text."""
+    @property
+    def context(self) -> int:
+        """The most tokens that a prompt and its answer may have."""
+        return context_of(Settings(self.model, {}), self.tokenizer)
+
+    def takes_fast_path(self) -> bool:
+        """Whether a short text runs on the runtime, with one beam and the model's own settings."""
         try:
-            check_settings_are_covered(settings)
+            check_settings_are_covered(Settings(self.model, {"num_beams": 1}))
             self._submitter(1)
         except Unsupported:
             return False

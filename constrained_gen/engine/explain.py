@@ -24,7 +24,7 @@ from constrained_gen.engine.result import Result
 from constrained_gen.engine.stock_path import StockRun
 from constrained_gen.grammar import CompiledConstraint, GrammarState, TokenBitmask
 from constrained_gen.hf.batching import BatchPlan
-from constrained_gen.hf.processor import ConstraintProcessor, session_of
+from constrained_gen.hf.fallback import StockBatch
 from constrained_gen.hf.session import history_key
 from constrained_gen.kernels import guard
 from constrained_gen.masks.bits import unpack
@@ -131,10 +131,10 @@ def explain(
         raise TypeError("explain() takes one prompt. Call it once for each.")
     if options.fast:
         raise ValueError("explain() always runs model.generate. Leave out fast=True.")
-    if options.reason_first or options.settings.copies > 1:
-        raise ValueError(
-            "explain() follows one output. Pass num_return_sequences=1, and no reason_first."
-        )
+    if options.reason_first:
+        raise ValueError("explain() follows one generation. Leave reason_first out.")
+    if options.settings.copies > 1:
+        raise ValueError("explain() follows one output. Pass num_return_sequences=1.")
     options.refuse_schema_keywords()
     call = EncodedCall(requests_for([prompt], [constraint], options), options, tokenizer)
     if failure := call.requests[0].failure:
@@ -143,10 +143,9 @@ def explain(
         guard(options.settings.model)
     stock = StockRun(call, OutputProcessor(call, "explain"))
     batch = stock.batch(plan := BatchPlan([0], call.requests[0].budget))
-    observer = _Observer(batch.processor)
-    result = (
-        stock.collect(batch, plan, stock.run(batch, plan, processor=observer)).outputs[0].result
-    )
+    observer = _Observer(batch)
+    rows = stock.run(batch, plan, processor=observer)
+    result = stock.collect(batch, plan, rows).outputs[0].result
     tokens = _tokens(result.token_ids, observer.steps, text_tokenizer(tokenizer))
     return Explanation(result=result, tokens=tuple(tokens))
 
@@ -165,14 +164,13 @@ class _Observer(LogitsProcessor):
     Of a history seen twice the later look counts, since drafts come before the model's verdict.
     """
 
-    def __init__(self, processor: ConstraintProcessor):
-        self._processor = processor
+    def __init__(self, batch: StockBatch):
+        self._processor, self._session = batch.processor, batch.session
         self.steps: dict[int, _Step] = {}
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         masked = self._processor(input_ids, scores)
-        call = session_of(self._processor)
-        assert call is not None
+        call = self._session()
         masks = torch.zeros((len(scores), call.words), dtype=torch.int32, device="cpu").numpy()
         call.tracker.fill_bitmasks(masks)  # given no ranking, it leaves the budget out
         rows = zip(call.tracker.states, masks, scores.cpu(), masked.cpu(), strict=True)

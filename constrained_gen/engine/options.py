@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from hashlib import blake2b
-from typing import Any
+from typing import Any, TypeVar
 
 from constrained_gen.chat import audio
 from constrained_gen.grammar.confidence import ALTERNATIVES
 from constrained_gen.hf.settings import Settings
 from constrained_gen.runtime.sequence import NO_SALT
+
+T = TypeVar("T")
 
 _SCHEMA_KEYWORDS = ("engine", "whitespace", "key_order", "documents", "thinking")
 _SET_BY_US = ("tokenize", "return_dict", "return_tensors", "padding")
@@ -30,6 +32,8 @@ class GenerationOptions:
     cache_salt: bytes
     chat_template_kwargs: Mapping[str, Any]
     split_special_tokens: bool
+    given: frozenset[str]
+    """The names of all keywords that were passed."""
 
     # Tasks put these into their requests. A tuple has one value for each prompt.
     schema_keywords: Mapping[str, Any]
@@ -43,6 +47,7 @@ class GenerationOptions:
     def parse(model: Any, keywords: Mapping[str, Any], stream: bool = False) -> GenerationOptions:
         rest = dict(keywords)
         options = GenerationOptions(
+            given=frozenset(keywords),
             stream=stream,
             fast=rest.pop("fast", True),
             guard_kernels=rest.pop("guard_kernels", True),
@@ -52,8 +57,8 @@ class GenerationOptions:
             split_special_tokens=_split_special_tokens(rest.pop("split_special_tokens", True)),
             schema_keywords={name: rest.pop(name) for name in _SCHEMA_KEYWORDS if name in rest},
             reason_first=_reason_first(rest.pop("reason_first", None)),
-            seed=_seed(rest.pop("seed", None)),
-            source=_source(rest.pop("source", None)),
+            seed=_one_or_each(_seed, rest.pop("seed", None)),
+            source=_one_or_each(_source, rest.pop("source", None)),
             images=rest.pop("images", None),
             audio=audio.entries(rest.pop("audio", None)),
             settings=Settings(model, rest),  # last, as it takes all that is left
@@ -70,6 +75,10 @@ class GenerationOptions:
     @property
     def has_media(self) -> bool:
         return self.images is not None or self.audio is not None
+
+    def without_media(self) -> GenerationOptions:
+        """For a later stage of a task, whose prompts hold their media already."""
+        return replace(self, images=None, audio=None)
 
     def with_settings(self, changes: Mapping[str, Any]) -> GenerationOptions:
         return replace(self, settings=self.settings.changed(changes))
@@ -130,22 +139,20 @@ def _reason_first(given: Any) -> int:
     return int(given)
 
 
-def _seed(given: Any) -> int | tuple[int | None, ...] | None:
-    def checked(seed: Any) -> int | None:
-        if seed is not None and not _is_whole_number(seed):
-            raise TypeError(f"seed must be a whole number, got {seed!r:.60}.")
-        return None if seed is None else int(seed)
-
+def _one_or_each(checked: Callable[[Any], T], given: Any) -> T | tuple[T, ...]:
     return tuple(map(checked, given)) if isinstance(given, list | tuple) else checked(given)
 
 
-def _source(given: Any) -> str | tuple[str | None, ...] | None:
-    def checked(source: Any) -> str | None:
-        if not isinstance(source, str | None):
-            raise TypeError(f"source takes the text to quote from, got {type(source).__name__}.")
-        return source
+def _seed(given: Any) -> int | None:
+    if given is not None and not _is_whole_number(given):
+        raise TypeError(f"seed must be a whole number, got {given!r:.60}.")
+    return None if given is None else int(given)
 
-    return tuple(map(checked, given)) if isinstance(given, list | tuple) else checked(given)
+
+def _source(given: Any) -> str | None:
+    if not isinstance(given, str | None):
+        raise TypeError(f"source takes the text to quote from, got {type(given).__name__}.")
+    return given
 
 
 def _is_whole_number(given: Any) -> bool:

@@ -88,7 +88,7 @@ class OutputProcessor:
         ids, ending = self._trimmed(row, given, final)
         is_free_and_over = row.constraint is None and (final or ending)
         if index not in self._parsers or ending == "stop" or is_free_and_over:
-            # Only where our runtime takes EOS is the text known to be complete.
+            # Our runtime accepts EOS only after a whole match, so the parser need not check that.
             matched = not self.path_reason and ending != "stop"
             self._parsers[index] = self._parser(row.constraint, given.prompt, matched)
         output = self._parsers[index](ids[:-1] if ending == "eos" else ids)
@@ -145,7 +145,7 @@ class OutputProcessor:
         call, ids = self._call, given.tokens
         end = min((ids.index(token) for token in call.eos if token in ids), default=None)
         ids = ids if end is None else ids[: end + 1]
-        # A constraint closes such a row by itself.
+        # Only free text is cut here, since a constraint closes a row that repeats itself.
         is_watched = row.ends_repetition and not row.constraint and (final or end is not None)
         repeated = first_repetition(ids[:end]) if is_watched else None
         has_criteria = call.settings.kwargs.get("stopping_criteria")
@@ -173,9 +173,7 @@ class OutputProcessor:
     ) -> IncrementalParser:
         if constraint:
             return constraint.outputs.incremental_parser(prompt, matched)
-        tokenizer = text_tokenizer(self._call.tokenizer)
-
-        decode = partial(tokenizer.decode, skip_special_tokens=True)
+        decode = partial(text_tokenizer(self._call.tokenizer).decode, skip_special_tokens=True)
         settled, start, end = "", 0, 0  # the text of `ids[:end]`
 
         def follow(ids: list[int]) -> ParsedOutput:

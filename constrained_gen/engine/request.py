@@ -42,7 +42,7 @@ def requests_for(
 
 
 def with_media(prompts: list[Prompt], options: GenerationOptions) -> Sequence[Prompt]:
-    if not (prompts and options.has_media):
+    if not options.has_media:
         return prompts
     pictured = media.with_media(prompts, options.images, "image")
     return media.with_media(pictured, options.audio, "audio")

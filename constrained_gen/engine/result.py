@@ -72,7 +72,7 @@ class Result:
     """With `logprobs=True`: each scalar and empty container of `value`, by JSON pointer."""
 
     def message(self) -> dict[str, Any]:
-        """The reply as an assistant's turn, to append to the chat. It is plain data."""
+        """The reply as an assistant's turn, to append to the chat. It holds only JSON data."""
         found: dict[str, Any] = {"role": "assistant", "content": self.text}
         if self.reasoning:
             found["reasoning_content"] = self.reasoning

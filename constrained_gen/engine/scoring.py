@@ -1,4 +1,4 @@
-"""Requests for scores as token ids. A reply may have several spellings, whose chances add up."""
+"""Requests for scores as token ids. The probabilities of a reply's tokenizations add up."""
 
 from __future__ import annotations
 
@@ -25,8 +25,8 @@ from constrained_gen.runtime.scoring import Continuations
 from constrained_gen.vocabulary import Vocabulary, head_width, stops
 
 
-class _Spelt(NamedTuple):
-    rows: list[list[int]]  # every spelling of every reply
+class _Tokenized(NamedTuple):
+    rows: list[list[int]]  # every tokenization of every reply
     biases: list[float]  # of each row
     starts: list[int]  # of each reply's rows
     longest: int
@@ -38,8 +38,8 @@ class EncodedScoring:
     def __init__(
         self, requests: list[ScoreRequest], options: GenerationOptions, tokenizer: Any, ends: bool
     ):
-        self._settings, self._tokenizer = settings, _ = options.settings, tokenizer
-        prompts = [one.prompt for one in requests]
+        self._settings, self._tokenizer = options.settings, tokenizer
+        settings, prompts = options.settings, [one.prompt for one in requests]
         self.has_media = media.is_in(prompts)
         if self.has_media:
             prompts = [*media.with_media(prompts, None, "image")]
@@ -56,16 +56,16 @@ class EncodedScoring:
         self.work: list[Continuations] = []
         self.longest = 0  # of a prompt with its reply
         self._starts: list[list[int]] = []
-        spell = cache(self._spell)
+        tokenize = cache(self._tokenize)
         for number, (chat, request) in enumerate(zip(self._chats, requests, strict=True)):
             # Pixels are not kept, since those of many prompts would fill the memory.
             inputs, start = self._media_inputs(chat), self._replies.opening(chat)
             prompt = inputs["input_ids"][0].tolist() if inputs else start.ids
-            spelt = spell(request.replies, request.biases, start.gaps)
-            _check_fit(settings, number, prompt, spelt.longest)
-            self.work.append(Continuations(prompt, spelt.rows, spelt.biases))
-            self._starts.append(spelt.starts)
-            self.longest = max(self.longest, len(prompt) + spelt.longest)
+            replies = tokenize(request.replies, request.biases, start.gaps)
+            _check_fit(settings, number, prompt, replies.longest)
+            self.work.append(Continuations(prompt, replies.rows, replies.biases))
+            self._starts.append(replies.starts)
+            self.longest = max(self.longest, len(prompt) + replies.longest)
 
     def on_stock_model(self) -> Events[Tensor]:
         """What `runtime_path.score` gives, by the model's own forward pass."""
@@ -76,7 +76,7 @@ class EncodedScoring:
             yield Event({number: totals + torch.tensor(biases)})
 
     def by_reply(self, margin: float | None, number: int, totals: Tensor) -> Tensor:
-        """From the log-probability of each spelling."""
+        """From the log-probability of each tokenization."""
         if margin:
             totals = totals.masked_fill(totals <= totals.max() - margin, -torch.inf)
         with np.errstate(invalid="ignore"):  # whoever ranks them reports NaN
@@ -88,16 +88,15 @@ class EncodedScoring:
         dtype = self._settings.model.dtype
         return media.encode([chat], self._tokenizer, 0, "left", dtype, self._replies.answer_start)
 
-    def _spell(
+    def _tokenize(
         self, replies: tuple[str, ...], biases: tuple[float, ...] | None, gaps: tuple[str, ...]
-    ) -> _Spelt:
+    ) -> _Tokenized:
         found = self._replies.spellings(list(replies), gaps)
         pairs = zip(found, biases or [0.0] * len(replies), strict=True)
+        row_biases = [bias for some, bias in pairs for _ in some]
         rows = [row for some in found for row in some]
         starts = list(accumulate(map(len, found[:-1]), initial=0))
-        return _Spelt(
-            rows, [bias for some, bias in pairs for _ in some], starts, max(map(len, rows))
-        )
+        return _Tokenized(rows, row_biases, starts, max(map(len, rows)))
 
 
 def _check_fit(settings: Settings, number: int, prompt: list[int], longest: int) -> None:

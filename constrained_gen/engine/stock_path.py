@@ -99,10 +99,8 @@ class StockRun:
         on_gpu = input_device(self._settings.model).type == "cuda"
         gpus = list(range(torch.cuda.device_count())) if on_gpu else []
         with torch.random.fork_rng(gpus):
-            for generator in (
-                torch.default_generator,
-                *(torch.cuda.default_generators[n] for n in gpus),
-            ):
+            of_gpus = [torch.cuda.default_generators[gpu] for gpu in gpus]
+            for generator in (torch.default_generator, *of_gpus):
                 generator.manual_seed(mixed_seed(row.seed or 0, row))
             return batch.run(**more)
 

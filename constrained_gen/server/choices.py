@@ -11,12 +11,11 @@ from typing import Any
 import regex
 
 from constrained_gen.api.result import Result, ToolCall, Usage
-from constrained_gen.schema.replies import CallFormat, Calling
+from constrained_gen.schema.replies import Calling
 from constrained_gen.server.errors import ApiError
-from constrained_gen.structural.formats import openers
+from constrained_gen.structural.formats import call_starts, required_texts
 from constrained_gen.vocabulary import Vocabulary
 
-_BARE_CALLS = ('{"name"', '[{"name"', '{"type"')
 _CALL_HEAD = 100  # characters, beside a format's own texts and a name, before arguments begin
 _UNSETTLED = '"]}0123456789.eE+-'  # what the JSON of partial arguments may end in, and later not
 _HALF_CHARACTER = 3  # bytes
@@ -38,14 +37,8 @@ def call_start_pattern(calling: Calling | None) -> Any:
     """Matches, at least partly, an end of a text that may yet turn out to begin a call."""
     if calling is None or not calling.tools:
         return None
-    format = calling.format
-    starts, length = openers(format), _CALL_HEAD + max(len(tool.name) for tool in calling.tools)
-    if isinstance(format, CallFormat):
-        others = (CallFormat(opening, head) for opening, head in format.variants)
-        starts += [text for other in others for text in openers(other)]
-        length += sum(map(len, format.required_texts))
-    elif format in ("llama3", "json"):
-        starts += _BARE_CALLS
+    starts, name = call_starts(calling.format), max(len(tool.name) for tool in calling.tools)
+    length = _CALL_HEAD + name + sum(map(len, required_texts(calling.format)))
     spaced = (r"\s*+".join(map(regex.escape, "".join(text.split()))) for text in starts)
     start = rf"\s*+(?:{'|'.join(spaced)})" if starts else r"\A"
     return regex.compile(rf"{start}(?:\s*+\S){{0,{length}}}+\s*+\Z", cache_pattern=False)

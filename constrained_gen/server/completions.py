@@ -10,13 +10,11 @@ from contextlib import aclosing, nullcontext
 from functools import partial
 from typing import Any
 
-from constrained_gen.api.constraint import Constraint, compiled_of
-from constrained_gen.api.llm import LLM
+from constrained_gen.api.llm import LLM, engine_of
 from constrained_gen.api.result import Result
 from constrained_gen.chat.templates import ChatTemplate
-from constrained_gen.engine.engine import Engine
 from constrained_gen.errors import BudgetTooSmall
-from constrained_gen.hf.settings import Settings
+from constrained_gen.grammar import CompiledConstraint
 from constrained_gen.server import prompts
 from constrained_gen.server.choices import Choice, ReplyRules, call_start_pattern
 from constrained_gen.server.constraints import ConstraintCompiler
@@ -103,12 +101,11 @@ class ChatService:
         self._llm, self._name, self._max_new_tokens = llm, name, max_new_tokens
         self._template, self._vocabulary = ChatTemplate(llm.tokenizer), Vocabulary.of(llm.tokenizer)
         self._tokenizer, self._width = text_tokenizer(llm.tokenizer), head_width(llm.model)
-        settings = Settings(llm.model, {"num_beams": 1})
-        self._context: int = settings.context or self._tokenizer.model_max_length
+        self._context = engine_of(llm).context
         self._longest_token = max(map(len, self._vocabulary.tokens))
-        # By whether there are images; for those, the first result will tell.
-        is_fast = Engine(llm.model, llm.tokenizer).takes_fast_path(settings)
-        self._is_stock = {False: not is_fast, True: True}
+        # Whether requests without and with images run in stock `generate`. Those with images
+        # count as such until a result shows otherwise.
+        self._is_stock = {False: not engine_of(llm).takes_fast_path(), True: True}
         self._stock_turn = asyncio.Lock()  # its calls would share torch's generator
         self._rows: set[object] = set()
         self.compiler = ConstraintCompiler(
@@ -129,13 +126,13 @@ class ChatService:
         constraint = await self.compiler.constraint(request, budget)
         if constraint and budget and not (request.has_format or request.tools):
             # Free text may be cut anywhere, even where no thinking block could be closed.
-            constraint = constraint if budget >= constraint.min_tokens else None
+            constraint = constraint if budget >= constraint.min_tokens() else None
 
         def results(index: int) -> AsyncGenerator[Result, None]:
             seed = request.seed + (index << 65)  # no choice has another request's seed
             return self._results(request, messages, constraint, options | {"seed": seed})
 
-        calling = compiled_of(constraint).calling if constraint else None
+        calling = constraint.calling if constraint else None
         rules = ReplyRules(
             self._vocabulary,
             self._tokenizer,
@@ -165,7 +162,7 @@ class ChatService:
         self,
         request: ChatRequest,
         messages: list[dict[str, Any]],
-        constraint: Constraint | None,
+        constraint: CompiledConstraint | None,
         options: dict[str, Any],
     ) -> AsyncGenerator[Result, None]:
         llm, has_images, row = self._llm, prompts.has_images(request), object()

@@ -1,4 +1,4 @@
-"""From a request's format, tools and thinking to a `Constraint`, without holding up the model."""
+"""From a request's format, tools and thinking to a constraint, without holding up the model."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from typing import Any, NamedTuple
 
 from cachetools import LRUCache
 
-from constrained_gen.api.constraint import Constraint, constraint_of
 from constrained_gen.api.llm import LLM
 from constrained_gen.automata.context_free.gbnf_reader import is_gbnf
 from constrained_gen.chat.building import build, calling_of
 from constrained_gen.chat.templates import ChatTemplate, shape_of
 from constrained_gen.chat.tool_formats import tool_format
+from constrained_gen.grammar import CompiledConstraint
 from constrained_gen.schema.replies import Calling, Thinking
 from constrained_gen.schema.sources import json_spec
 from constrained_gen.schema.specs import ChoiceSpec, GbnfSpec, LarkSpec, RegexSpec, Spec
@@ -38,6 +38,8 @@ _THINKING_TOKENS = {"minimal": 64, "low": 256, "medium": 1024, "high": 4096, "xh
 _FIELDS = {"response_format", "structured_outputs", "tools", "tool_choice", "parallel_tool_calls"}
 # Any import but one of terminals from lark's own `common` would look for a file.
 _OTHER_IMPORT = re.compile(r"%import(?![ \t]+common(\.\w+[ \t]*(->|//|#|\r?$)|[ \t]*\())", re.M)
+
+_Outcome = CompiledConstraint | ApiError
 
 
 class _Source(NamedTuple):
@@ -69,11 +71,13 @@ class ConstraintCompiler:
         self.sandbox = Sandbox(self._target, seconds)
         self._most_waiting, self._is_busy = most_waiting, is_busy
         self._threads = ThreadPoolExecutor(_AT_ONCE, thread_name_prefix="constrained_gen_compile")
-        self._known: LRUCache[bytes, Future[Constraint | ApiError]] = LRUCache(_KEPT)
-        self._waiting: set[Future[Constraint | ApiError]] = set()
+        self._known: LRUCache[bytes, Future[_Outcome]] = LRUCache(_KEPT)
+        self._waiting: set[Future[_Outcome]] = set()
         self._one_slow_spec = threading.Lock()
 
-    async def constraint(self, request: ChatRequest, budget: int | None) -> Constraint | None:
+    async def constraint(
+        self, request: ChatRequest, budget: int | None
+    ) -> CompiledConstraint | None:
         thinking = self._thinking(request, budget)
         if not (request.has_format or request.tools or thinking):
             return None
@@ -87,10 +91,9 @@ class ConstraintCompiler:
             self._waiting.add(future)
             future.add_done_callback(self._waiting.discard)
         # Others may wait for the same one, so a client that leaves does not cancel it.
-        found = (
-            future.result() if future.done() else await asyncio.shield(asyncio.wrap_future(future))
-        )
-        if isinstance(found, ApiError):
+        if not future.done():
+            await asyncio.shield(asyncio.wrap_future(future))
+        if isinstance(found := future.result(), ApiError):
             raise ApiError(*found.args)
         return found
 
@@ -108,13 +111,13 @@ class ConstraintCompiler:
         caps = _THINKING_TOKENS.get(effort or ""), budget and budget // 2
         return Thinking(*self._tags, min((cap for cap in caps if cap is not None), default=None))
 
-    def _outcome(self, request: ChatRequest, thinking: Thinking | None) -> Constraint | ApiError:
+    def _outcome(self, request: ChatRequest, thinking: Thinking | None) -> _Outcome:
         try:
             return self._compile(request, thinking)
         except ApiError as error:
             return ApiError(*error.args)  # without the traceback, which holds the request
 
-    def _compile(self, request: ChatRequest, thinking: Thinking | None) -> Constraint:
+    def _compile(self, request: ChatRequest, thinking: Thinking | None) -> CompiledConstraint:
         tools, choice = _offered(request)
         answer = _answer(request) if choice in ("auto", "none") else None
         calling = None
@@ -126,8 +129,7 @@ class ConstraintCompiler:
         self._prepare(([answer] if answer else []) + _arguments(request, calling))
         with refusing("tools" if tools else answer.param if answer else "reasoning_effort"):
             spec, model = answer and answer.spec, self._model
-            compiled = build(spec, self._tokenizer, model, thinking=thinking, calling=calling)
-        return constraint_of(compiled)
+            return build(spec, self._tokenizer, model, thinking=thinking, calling=calling)
 
     def _prepare(self, sources: list[_Source]) -> None:
         """Refuses what fails in the sandbox, and compiles what is slow into the library's cache.

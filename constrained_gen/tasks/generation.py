@@ -31,7 +31,7 @@ def generate(
 ) -> Generation:
     requests = requests_for(prompts, constraints, options)
     if options.reason_first and requests:
-        return Reasoning(engine, requests, options).generation()
+        return Reasoning(engine, requests, options.without_media()).generation()
     return engine.generate(requests, options)
 
 

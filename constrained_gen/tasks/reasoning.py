@@ -27,7 +27,7 @@ _FOR_THE_ANSWER = (
     *("logits_processor", "prefix_allowed_tokens_fn", "streamer"),
     *("length_penalty", "early_stopping"),
 )
-_SEAM = 8  # tokens that a draft may gain when it is encoded again, inside the template
+_SPARE_TOKENS = 8  # that a draft may gain when it is tokenized again, inside the chat template
 
 
 class Reasoning:
@@ -119,21 +119,18 @@ class Reasoning:
         return replace(answer, reasoning=draft.text, usage=draft.usage + answer.usage)
 
     def _fitted(self, index: int, draft: Result) -> Result:
-        """The answer keeps its room in the context, and the draft loses its end."""
+        """Cuts off the end of a draft that would leave its answer no room in the context."""
         row, settings = self._undrafted.requests[index // self._samples], self._options.settings
         if settings.context is None:
             return draft
         least = row.constraint.enough_tokens() if row.constraint else 1
         wanted = row.budget // 2 if row.ends_repetition else row.budget  # by default, all the room
         answer = min(row.budget, max(least, min(wanted, settings.context // 4)))
-        room = settings.context - len(row.ids) - _SEAM - answer * (not settings.encoder_decoder)
-        if len(draft.token_ids) <= room:
+        used = len(row.ids) + _SPARE_TOKENS + (0 if settings.encoder_decoder else answer)
+        if len(draft.token_ids) <= (room := settings.context - used):
             return draft
-        decode, kept = (
-            text_tokenizer(self._engine.tokenizer).decode,
-            draft.token_ids[: max(room, 0)],
-        )
-        return replace(draft, text=decode(kept, skip_special_tokens=True))
+        tokenizer, kept = text_tokenizer(self._engine.tokenizer), draft.token_ids[: max(room, 0)]
+        return replace(draft, text=tokenizer.decode(kept, skip_special_tokens=True))
 
     def _followed(self, request: Request, draft: str) -> Request:
         prompt, question = request.prompt, self._question(request.constraint)

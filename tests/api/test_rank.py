@@ -321,3 +321,8 @@ def test_chat_template_kwargs_reach_the_template():
     given = cg.rank(model, tokenizer, "b", ["x", "y"], chat_template_kwargs={"mood": "a"})
     assert given == cg.rank(model, tokenizer, "ab", ["x", "y"])
     assert given != cg.rank(model, tokenizer, "b", ["x", "y"])
+
+
+def test_images_without_prompts_are_refused(model, tokenizer):
+    with pytest.raises(ValueError, match="2 entries for 0 prompts"):
+        cg.rank(model, tokenizer, [], ["yes", "no"], images=["a.png", "b.png"])

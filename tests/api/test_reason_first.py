@@ -120,3 +120,9 @@ def test_quotes_come_from_the_last_user_message_or_from_source(llm, settings):
 def test_a_source_that_lacks_a_required_quote_fails_alone(llm):
     good, bad = llm.generate(["long enough", "no"], QUOTE, max_new_tokens=20)
     assert good.value in "long enough" and bad.value is None and bad.error
+
+
+def test_prompts_without_images_are_text_whatever_the_keywords():
+    with scripted("yes") as llm:
+        expected = llm.generate("Is it?", reason_first=5)
+        assert llm.generate("Is it?", reason_first=5, images=[None]) == expected

@@ -123,7 +123,7 @@ class TextFile:
             for number, line in enumerate(iter(partial(file.readline, ROW_CHARACTERS), ""), 1):
                 if len(line) == ROW_CHARACTERS:
                     raise self.too_long(number)
-                # Files that were joined have a mark at each seam.
+                # Files that were joined have a byte order mark where each of them began.
                 yield line.lstrip("\ufeff")
 
     def too_long(self, number: int) -> ValueError:

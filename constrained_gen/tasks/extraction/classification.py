@@ -47,12 +47,13 @@ _WORD = re.compile(r"[^\W_]+")
 
 class Option(NamedTuple):
     text: str  # as the constraint has it
-    value: Any  # plain data
+    value: Any  # as JSON data
 
 
-def is_for_ranking(kwargs: Mapping[str, Any]) -> bool:
-    is_greedy = not (kwargs.get("do_sample") or kwargs.get("reason_first"))
-    return is_greedy and kwargs.keys() <= _KEYWORDS and kwargs["repetition_penalty"] == 1
+def is_for_ranking(options: GenerationOptions) -> bool:
+    settings = options.settings
+    is_greedy = not (settings.given("do_sample") or options.reason_first)
+    return is_greedy and options.given <= _KEYWORDS and settings.given("repetition_penalty") == 1
 
 
 def labels_of(constraint: CompiledConstraint | None) -> dict[str, Option]:

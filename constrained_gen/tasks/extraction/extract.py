@@ -49,40 +49,50 @@ _PROBING = {
 _TOKENS_PER_ROUND = 2**22  # of prompts that are looked at again, each of which is a list of ids
 
 
-def start_extraction(
-    engine: Engine,
-    texts: str | Sequence[str],
-    schemas: Any,
-    instructions: str | None,
-    examples: Iterable[tuple[str, Any]],
-    keywords: Mapping[str, Any],
-) -> Call:
-    """The engine must be persistent, since values are probed after a prompt that was read."""
-    listed = _texts(texts)
-    _check(schemas, instructions, keywords)
-    given = wording.read_examples(examples)
-    keywords = {"logprobs": True, "source": listed, **_with_defaults(keywords)}
-    options = GenerationOptions.parse(engine.model, keywords)
-    originals = _compile(engine, schemas, len(listed), options)
-    is_chat = has_chat_template(engine, options)
-    writer = _Writer(instructions, given, is_chat, bool(options.reason_first))
-    if listed and is_for_ranking(keywords) and all(map(labels_of, {*originals})):
-        prompts = {one: writer.for_labels(one) for one in {*originals} if one}
-        generation = Classification(engine, listed, originals, prompts, options).generation()
-    else:
-        generation = _Extraction(engine, listed, originals, writer, options).generation()
-    return Call(generation, isinstance(texts, str))
-
-
-def _with_defaults(keywords: Mapping[str, Any]) -> dict[str, Any]:
-    defaults: dict[str, Any] = {}
+def extraction_options(model: Any, keywords: Mapping[str, Any]) -> GenerationOptions:
+    """Those of `generate`, with log-probabilities, and greedy unless the caller says otherwise."""
+    if keywords.get("logprobs") is False:
+        raise ValueError("extract() always gives confidences. Leave logprobs out.")
+    if keywords.get("cache_salt") is not None:
+        raise TypeError("extract() takes no cache_salt. cg.extract() keeps nothing between calls.")
+    if keywords.get("streamer") is not None:
+        raise TypeError("extract() may revise an answer, so it takes no streamer. Use stream().")
+    defaults: dict[str, Any] = {"logprobs": True}
     if not any(name in keywords for name in _SAMPLING):
         defaults["do_sample"] = False
     elif keywords.get("temperature"):
         defaults["do_sample"] = True
     if "generation_config" not in keywords:  # a model's own penalty works against copying
         defaults["repetition_penalty"] = 1.0
-    return {**defaults, **keywords}
+    return GenerationOptions.parse(model, {**defaults, **keywords})
+
+
+def start_extraction(
+    engine: Engine,
+    texts: str | Sequence[str],
+    schemas: Any,
+    instructions: str | None,
+    examples: Iterable[tuple[str, Any]],
+    options: GenerationOptions,
+) -> Call:
+    """The engine must be persistent, since values are probed after a prompt that was read."""
+    listed = _texts(texts)
+    if any(one is None for one in (schemas if isinstance(schemas, list | tuple) else [schemas])):
+        raise TypeError("extract() needs a schema. For free text, use generate().")
+    if not isinstance(instructions, str | None):
+        raise TypeError(f"instructions is text, got {type(instructions).__name__}.")
+    given = wording.read_examples(examples)
+    if "source" not in options.given:
+        options = replace(options, source=tuple(listed))
+    originals = _compile(engine, schemas, len(listed), options)
+    is_chat = has_chat_template(engine, options)
+    writer = _Writer(instructions, given, is_chat, bool(options.reason_first))
+    if listed and is_for_ranking(options) and all(map(labels_of, {*originals})):
+        prompts = {one: writer.for_labels(one) for one in {*originals} if one}
+        generation = Classification(engine, listed, originals, prompts, options).generation()
+    else:
+        generation = _Extraction(engine, listed, originals, writer, options).generation()
+    return Call(generation, isinstance(texts, str))
 
 
 class _Writer(NamedTuple):
@@ -130,7 +140,7 @@ class _Writer(NamedTuple):
             raise TypeError("examples cannot show tool calls. Put them in a chat, for generate().")
         spec = _json_spec(constraint)
         example = example._replace(value={"answer": example.value}) if is_bare else example
-        for reply in wording.spellings(example, spec) if spec else [str(example.value)]:
+        for reply in wording.as_replies(example, spec) if spec else [str(example.value)]:
             try:
                 constraint.outputs.parse_text(reply)
                 return example.text, reply
@@ -160,10 +170,10 @@ class _Extraction:
         self._objects = AnswerObjects(originals, options, writer.is_chat)
         constraints = self._objects.constraints
         tasks = list(map(cache(writer.for_values), constraints, originals))
-        write = (
-            ExtractionPrompt.for_reasoning if writer.reasons_first else ExtractionPrompt.for_text
-        )
-        prompts = [write(prompt, text) for (prompt, _), text in zip(tasks, texts, strict=True)]
+        prompts = [
+            prompt.for_reasoning(text) if writer.reasons_first else prompt.for_text(text)
+            for (prompt, _), text in zip(tasks, texts, strict=True)
+        ]
         self._rules = [rules for _, rules in tasks]
         self._first = generate(engine, prompts, constraints, self._objects.options)
 
@@ -197,7 +207,7 @@ class _Extraction:
             rules = self._rules[index // self._first.copies]
             if rules and not output.result.error:
                 revision = Revision(*output, rules, not options.has_media)
-                # An encoder-decoder's reply cannot be begun for it.
+                # A probe prefills the reply, which an encoder-decoder does not take.
                 if revision.openings and not options.settings.encoder_decoder:
                     pending.append(_Pending(index, output, revision))
                     continue
@@ -235,7 +245,7 @@ class _Extraction:
     @cached_property
     def _probing(self) -> GenerationOptions:
         """For going on with a reply that we have begun. The caller's sampling does not apply."""
-        options = self._options
+        options = self._options.without_media()
         eos = {name: ids for name, ids in options.settings.kwargs.items() if name == "eos_token_id"}
         settings = Settings(self._engine.model, _PROBING | eos)
         going_on = {"continue_final_message": True} if self._is_chat else {}
@@ -288,16 +298,3 @@ def _texts(texts: Any) -> list[str]:
         if not is_unicode(text):
             raise ValueError(f"Text {index} holds half a character. Decode its file as UTF-8.")
     return listed
-
-
-def _check(schema: Any, instructions: Any, kwargs: Mapping[str, Any]) -> None:
-    if schema is None or (isinstance(schema, list | tuple) and any(one is None for one in schema)):
-        raise TypeError("extract() needs a schema. For free text, use generate().")
-    if not isinstance(instructions, str | None):
-        raise TypeError(f"instructions is text, got {type(instructions).__name__}.")
-    if kwargs.get("logprobs") is False:
-        raise ValueError("extract() always gives confidences. Leave logprobs out.")
-    if kwargs.get("cache_salt") is not None:
-        raise TypeError("extract() takes no cache_salt. cg.extract() keeps nothing between calls.")
-    if kwargs.get("streamer") is not None:
-        raise TypeError("extract() may revise an answer, so it takes no streamer. Use stream().")

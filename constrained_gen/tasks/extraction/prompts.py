@@ -23,7 +23,7 @@ _THINK = "Think step by step."
 
 class Example(NamedTuple):
     text: str
-    value: Any  # plain data
+    value: Any  # as JSON data
 
 
 class ExtractionPrompt(NamedTuple):
@@ -83,7 +83,7 @@ def read_examples(examples: Any) -> list[Example]:
     return found
 
 
-def spellings(example: Example, spec: JsonSpec) -> list[str]:
+def as_replies(example: Example, spec: JsonSpec) -> list[str]:
     """The example's value as JSON, the best way first.
 
     That has no nulls, and its keys follow the text: a model that reads from left to right finds
@@ -96,9 +96,9 @@ def spellings(example: Example, spec: JsonSpec) -> list[str]:
         if not isinstance(value, dict):
             return value
         keys = [key for key in value if value[key] is not None or not is_sparse]
-        places = {key: example.text.find(str(value[key])) for key in keys}
-        found = [key for key in keys if places[key] >= 0 and spec.key_order == "any"]
-        moved = dict(zip(found, sorted(found, key=places.__getitem__), strict=True))
+        offsets = {key: example.text.find(str(value[key])) for key in keys}
+        found = [key for key in keys if offsets[key] >= 0 and spec.key_order == "any"]
+        moved = dict(zip(found, sorted(found, key=offsets.__getitem__), strict=True))
         return {key: shown(value[key], is_sparse) for key in map(moved.get, keys, keys)}
 
     gaps = (",", ":") if spec.whitespace == "compact" else None
