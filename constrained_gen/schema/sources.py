@@ -12,7 +12,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import yaml
+from ruamel.yaml import YAML
+from ruamel.yaml.constructor import SafeConstructor
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.nodes import ScalarNode, SequenceNode
+from ruamel.yaml.resolver import VersionedResolver
+from ruamel.yaml.tag import Tag
 
 from constrained_gen import limits, text_files
 from constrained_gen.errors import UnsupportedSchema
@@ -24,6 +29,8 @@ from constrained_gen.schema.validation import TypeValidator
 _WHITESPACE = ("flexible", "single_line", "compact")
 _KEY_ORDERS = ("required", "declared", "any")
 _DEPENDS_ON_TIME = re.compile(r'"now": "(past|future)"')
+_DECIMAL = re.compile(r"[-+]?(\.[0-9]+|(0|[1-9][0-9]*)(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
+_TAG = "tag:yaml.org,2002:"
 
 
 def json_spec(
@@ -120,45 +127,6 @@ def _as_dict(value: Any) -> dict[Any, Any]:
     return dict(value)
 
 
-class _JsonLikeLoader(yaml.SafeLoader):  # type: ignore[misc]
-    """Reads only JSON's types, so `no`, a date and a postcode such as `01234` stay strings.
-
-    A YAML 1.2 loader would make a number of the last, and stored batch jobs hold a digest of the
-    schema as it is read here.
-    """
-
-    yaml_implicit_resolvers: dict[str | None, list[Any]] = {}  # noqa: RUF012
-
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        """Keys are text as written, and none may come twice."""
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode) and not key.tag.endswith(":merge"):
-                if key.value in seen:
-                    problem = f"the key {key.value!r} comes twice"
-                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-                seen.add(key.value)
-                key.tag = "tag:yaml.org,2002:str"
-        for key, value in node.value:
-            # In `type: [string, null]`, the null is a name.
-            names = value.value if isinstance(value, yaml.SequenceNode) else [value]
-            for name in names if key.value == "type" else ():
-                name.tag = "tag:yaml.org,2002:str" if name.value == "null" else name.tag
-        return super().construct_mapping(node, deep)
-
-
-for _tag, _pattern in (
-    ("null", "~|null|Null|NULL|"),
-    ("bool", "true|True|TRUE|false|False|FALSE"),
-    ("int", "[-+]?(0|[1-9][0-9]*)"),
-    ("float", r"[-+]?(\.[0-9]+|(0|[1-9][0-9]*)(\.[0-9]*)?)([eE][-+]?[0-9]+)?"),
-    ("merge", "<<"),
-):
-    _JsonLikeLoader.add_implicit_resolver(
-        f"tag:yaml.org,2002:{_tag}", re.compile(f"^({_pattern})$"), None
-    )
-
-
 def read_file(path: Path, encoding: str | None = None) -> Any:
     try:
         with path.open("rb") as file:
@@ -206,16 +174,59 @@ def _parse_json(text: str, name: str) -> Any:
 
 
 def _parse_yaml(text: str, name: str) -> Any:
+    loader = YAML(typ="safe", pure=True)  # the parser in C reads YAML 1.1
+    loader.Resolver, loader.Constructor = _JsonResolver, _JsonConstructor
     try:
-        found = [one for one in yaml.load_all(text, _JsonLikeLoader) if one is not None]
+        found = [one for one in loader.load_all(text) if one is not None]
         return found[0] if len(found) == 1 else found
-    except yaml.YAMLError as error:
+    # The built-in errors come from a value that does not fit its tag, as in `!!int x`.
+    except (YAMLError, ValueError, LookupError, TypeError, AssertionError) as error:
         mark = getattr(error, "problem_mark", None)
         where = f"line {mark.line + 1}, column {mark.column + 1}: " if mark else ""
         problem = getattr(error, "problem", error)
         raise UnsupportedSchema(f"{name} is not valid YAML: {where}{problem}.") from None
     except RecursionError:
         raise _too_deep(name) from None
+
+
+class _JsonResolver(VersionedResolver):
+    """YAML 1.2 with only JSON's types, so that a date, `0x1F` and a postcode `01234` are strings.
+
+    Stored batch jobs hold a digest of the schema as it is read, so these rules must not change.
+    """
+
+    processing_version = (1, 2)  # even under `%YAML 1.1`, where `no` would be false
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        tag = super().resolve(kind, value, implicit)
+        if kind is not ScalarNode or not implicit[0]:  # a collection, or text in quotes
+            return tag
+        if _DECIMAL.fullmatch(value):  # ruamel.yaml alone takes `.5e3` for a string
+            return tag if tag == f"{_TAG}int" else Tag(suffix=f"{_TAG}float")
+        is_kept = str(tag).removeprefix(_TAG) in ("null", "bool", "merge")
+        return tag if is_kept else self.DEFAULT_SCALAR_TAG
+
+
+class _JsonConstructor(SafeConstructor):
+    def flatten_mapping(self, node: Any) -> None:
+        """Keys are text as written, and none may come twice. It runs on merged mappings too."""
+        seen = set()
+        for key, value in node.value:
+            if not isinstance(key, ScalarNode):
+                raise MarkedYAMLError(problem="found unhashable key", problem_mark=key.start_mark)
+            if key.tag == f"{_TAG}merge":
+                continue
+            if key.value in seen:
+                problem = f"the key {key.value!r} comes twice"
+                raise MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+            seen.add(key.value)
+            key.tag = f"{_TAG}str"
+            if key.value == "type":  # in `type: [string, null]`, the null is a name
+                for name in value.value if isinstance(value, SequenceNode) else [value]:
+                    name.tag = f"{_TAG}str" if name.value == "null" else name.tag
+        super().flatten_mapping(node)
+        # Overridden keys go at once, or merges of merges would multiply them.
+        node.value = list({key.value: (key, value) for key, value in node.value}.values())
 
 
 def _too_deep(name: str) -> UnsupportedSchema:

@@ -179,11 +179,38 @@ def test_a_syntax_error_names_its_line(tmp_path, capsys, name, text):
         ("[1e3, .5e3, -2, True, ~]", [1000.0, 500.0, -2, True, None]),
         ("{1: a, true: b}", {"1": "a", "true": "b"}),
         ("[&x {a: 1, b: 2}, {<<: *x, b: 3}]", [{"a": 1, "b": 2}, {"a": 1, "b": 3}]),
+        ("{<<: [{a: 1}, {1.0: 2, a: 3}], c: 4}", {"1.0": 2, "a": 1, "c": 4}),
+        ("[0o7, 1:30, 00.5, '1', a?]", ["0o7", "1:30", "00.5", "1", "a?"]),
     ],
 )
 def test_yaml_has_only_the_types_of_json(tmp_path, text, value):
     (tmp_path / "a.yaml").write_text(f"const: {text}")
     assert json_spec(tmp_path / "a.yaml").schema == json.dumps({"const": value})
+
+
+def test_a_yaml_directive_changes_no_value(tmp_path):
+    (tmp_path / "a.yaml").write_text("%YAML 1.1\n---\nenum: [no, 1e3, 010]")
+    assert json_spec(tmp_path / "a.yaml").schema == '{"enum": ["no", 1000.0, "010"]}'
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("!!int x", "!!int ''", "!!bool x", "!!map x", "!!timestamp 2024-13-45", "!mine x"),
+        *("{[a]: 1}", "{1: a, '1': b}", "{<<: {a: 1}, b: 1, b: 2}"),
+        pytest.param("1" * 5000, id="long integer"),
+    ],
+)
+def test_bad_yaml_is_refused(tmp_path, text):
+    (tmp_path / "a.yaml").write_text(f"const: {text}")
+    with pytest.raises(cg.UnsupportedSchema, match="is not valid YAML"):
+        json_spec(tmp_path / "a.yaml")
+
+
+def test_yaml_merges_do_not_multiply_keys(tmp_path):
+    levels = [f"a{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}]}}" for n in range(40)]
+    (tmp_path / "a.yaml").write_text("\n".join(["a0: &a0 {x: 1}", *levels]))
+    assert json.loads(json_spec(tmp_path / "a.yaml").schema)["a40"] == {"x": 1}
 
 
 def test_yaml_aliases_cannot_multiply_a_schema_past_its_limit(tmp_path):
