@@ -13,8 +13,10 @@ import pytest
 
 import constrained_gen as cg
 from constrained_gen.api.constraint import restore
+from constrained_gen.pickles.old import from_version_2
+from constrained_gen.schema.sources import json_spec
 from tests import toys
-from tests.api.pickles import cases, classes, dialects, quotes
+from tests.api.pickles import cases, classes, dialects, quotes, quoting_types
 from tests.api.pickles.cases import SCHEMA, Person
 
 CALL = '<tool_call>\n{"name": "add", "arguments": {"a": 1, "b": 2}}\n</tool_call>'
@@ -119,6 +121,13 @@ def test_other_stored_quotes_need_a_source():
     for one in (new, stored(2, "typed", "quotes")):
         with pytest.raises(cg.ConstraintError, match="no source"):
             one.generate_kwargs(50)
+
+
+@pytest.mark.parametrize("name", quoting_types.TYPES)
+def test_a_type_with_quotes_has_the_schema_that_an_old_job_stored_a_digest_of(name):
+    old = from_version_2(json_spec(quoting_types.TYPES[name]))
+    assert old.schema == json.loads(quoting_types.FILE.read_text())[name]
+    assert not old.source_optional
 
 
 def test_a_new_pickle_names_one_function_and_the_users_own_objects():
