@@ -8,6 +8,7 @@ SOLVER_STEPS = 1_000_000  # pairs of alternatives that are intersected
 REQUIRED_DEPTH = 100  # levels of JSON in the shortest output
 DISTINCT = 100  # unique items or undeclared keys that one value can require
 PATTERN_LENGTH = 100_000
+PATTERN_DEPTH = 320  # sequences, alternations and repeats inside each other
 OPTIONAL_PARTS = 300  # in a row in one pattern; the engine's work grows much faster than they do
 SHORTEST_OUTPUT = 100_000  # bytes
 TOOLS = 10_000

@@ -8,7 +8,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import cached_property
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -44,7 +44,7 @@ _parser = import_module("re._parser" if sys.version_info >= (3, 11) else "sre_pa
 _PIECE = re.compile(
     r"\\[pP](?:\{[^}]*\}|[A-Z])|\\u\{[0-9a-fA-F]+\}|\\c[A-Za-z]|\\.|\[\^\]|\(\?<(?=\w)|.", re.S
 )
-_DEEPEST = 320  # groups, alternations and repeats in each other; code that reads a term recurses
+_TOO_DEEP = "its groups are nested too deeply"
 _MALFORMED = (PatternError, re.error, regex.error, OverflowError)
 _REFUSED = {
     "GROUPREF": "a backreference",
@@ -143,7 +143,7 @@ def parse(
     except (re.error, regex.error, OverflowError) as error:
         raise PatternError(f"it is malformed: {getattr(error, 'msg', error)}") from None
     except RecursionError:
-        raise PatternError("its groups are nested too deeply") from None
+        raise PatternError(_TOO_DEEP) from None
     term = start.at_start
     if search and start.later is term:
         open_ended = term is ANY_TEXT or (isinstance(term, Cat) and term.parts[-1] is ANY_TEXT)
@@ -232,22 +232,26 @@ def _has_spare_bracket(pattern: str) -> bool:
     return any(text.count("]") > text.count("[") for text in (pattern, re.sub(r"\\.", "", pattern)))
 
 
-def _items(
-    tree: Iterable[Any], flags: int, wide: bool, dialect: Dialect, depth: int = 0
-) -> tuple[Item, ...]:
-    """Python's parse tree, with its flags applied and its groups dissolved."""
-    if depth > _DEEPEST:
-        raise RecursionError
-    inner = partial(_items, dialect=dialect, depth=depth + 1)
+def _items(tree: Any, flags: int, wide: bool, dialect: Dialect, depth: int = 0) -> tuple[Item, ...]:
+    """Python's parse tree, with its flags applied and its groups dissolved.
+
+    `depth` counts the sequences, alternations and repeats around it, since code that reads a term
+    recurses through those. A terminal of Lark becomes a flat `FirstMatch`, and needs no limit.
+    """
+    depth += len(tree) > 1
+    if depth > limits.PATTERN_DEPTH and dialect is not Dialect.LARK:
+        raise PatternError(_TOO_DEEP)
     items: list[Item] = []
     for code, value in tree:
         if (op := code.name) == "SUBPATTERN":
-            items += inner(value[3], (flags | value[1]) & ~value[2], wide)
+            items += _items(value[3], (flags | value[1]) & ~value[2], wide, dialect, depth)
         elif op == "BRANCH":
-            items.append(Choice(tuple(inner(way, flags, wide) for way in value[1])))
+            ways = [_items(way, flags, wide, dialect, depth + 1) for way in value[1]]
+            items.append(Choice(tuple(ways)))
         elif op in ("MAX_REPEAT", "MIN_REPEAT"):
-            low, high, body = value[0], value[1], inner(value[2], flags, wide)
-            high = None if high == _parser.MAXREPEAT else high
+            low, high = value[0], None if value[1] == _parser.MAXREPEAT else value[1]
+            # Under `{0}` the body never runs, so nothing in it needs to be refused.
+            body = () if high == 0 else _items(value[2], flags, wide, dialect, depth + 1)
             items.append(Loop(body, low, high, greedy=op == "MAX_REPEAT"))
         elif op == "AT":
             items.append(_Anchor(value.name, bool(flags & re.MULTILINE), wide))
@@ -255,7 +259,8 @@ def _items(
             if value[0] < 0:
                 raise _refusal("a lookbehind")
             negated = op == "ASSERT_NOT"
-            items.append(_Lookahead(inner(value[1], flags, wide != negated), negated))
+            body = _items(value[1], flags, wide != negated, dialect, depth)
+            items.append(_Lookahead(body, negated))
         else:
             items.append(_character(op, value, flags, wide, dialect))
     return tuple(items)
@@ -370,7 +375,7 @@ def _anchored(anchor: _Anchor, rest: _Rest) -> _Rest:
 def _repeated(loop: Loop, rest: _Rest) -> _Rest:
     """A repeat with anchors inside. They can only hold in its first and last rounds."""
     body, low, high, _ = loop
-    once = _Rest(NOTHING, NOTHING) if high == 0 else _sequence(body, rest)
+    once = _sequence(body, rest)
     ways = [rest] * (low == 0) + [once] * (low <= 1)
     if high is None or high > 1:
         if any(isinstance(item, _Lookahead) for item in walk(body)):
