@@ -23,8 +23,7 @@ from starlette.types import Receive, Scope, Send
 from constrained_gen.api.llm import LLM
 from constrained_gen.server import limits
 from constrained_gen.server.completions import ChatService
-from constrained_gen.server.errors import ApiError, overloaded
-from constrained_gen.server.protocol import ChatRequest, read_request
+from constrained_gen.server.protocol import ApiError, ChatRequest, overloaded, read_request
 
 _logger = logging.getLogger(__name__)
 _LARGE_BODY = 100_000  # bytes, from which it is read on a thread

@@ -12,7 +12,7 @@ import regex
 
 from constrained_gen.api.result import Result, ToolCall, Usage
 from constrained_gen.schema.replies import Calling
-from constrained_gen.server.errors import ApiError
+from constrained_gen.server.protocol import ApiError
 from constrained_gen.structural.formats import call_starts, required_texts
 from constrained_gen.vocabulary import Vocabulary
 

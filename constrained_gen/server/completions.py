@@ -18,8 +18,7 @@ from constrained_gen.grammar import CompiledConstraint
 from constrained_gen.server import prompts
 from constrained_gen.server.choices import Choice, ReplyRules, call_start_pattern
 from constrained_gen.server.constraints import ConstraintCompiler
-from constrained_gen.server.errors import BAD_INPUT, ApiError
-from constrained_gen.server.protocol import ChatRequest
+from constrained_gen.server.protocol import BAD_INPUT, ApiError, ChatRequest
 from constrained_gen.vocabulary import Vocabulary, head_width, text_tokenizer
 
 Entry = dict[str, Any]  # of a chunk's `choices`

@@ -24,9 +24,8 @@ from constrained_gen.schema.replies import Calling, Thinking
 from constrained_gen.schema.sources import json_spec
 from constrained_gen.schema.specs import ChoiceSpec, GbnfSpec, LarkSpec, RegexSpec, Spec
 from constrained_gen.schema.text import distinct_options
-from constrained_gen.server.errors import ApiError, overloaded, refusing
 from constrained_gen.server.prompts import THINKING_SWITCHES
-from constrained_gen.server.protocol import ChatRequest
+from constrained_gen.server.protocol import ApiError, ChatRequest, overloaded, refusing
 from constrained_gen.server.sandbox import Sandbox, Target
 from constrained_gen.vocabulary import Vocabulary, head_width, stops
 

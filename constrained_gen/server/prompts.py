@@ -13,8 +13,7 @@ from PIL import Image, ImageOps
 
 from constrained_gen.chat.templates import ChatTemplate, remembered
 from constrained_gen.server import limits
-from constrained_gen.server.errors import ApiError
-from constrained_gen.server.protocol import ChatRequest, Message
+from constrained_gen.server.protocol import ApiError, ChatRequest, Message
 
 THINKING_SWITCHES = ("enable_thinking", "thinking")
 

@@ -1,24 +1,65 @@
-"""The body of a request for a chat completion. Whatever has no field here is refused by name."""
+"""OpenAI's protocol: its errors, and the body of a request for a chat completion.
+
+Whatever has no field here is refused by name.
+"""
 
 from __future__ import annotations
 
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Annotated, Any, Literal
 
 import pydantic
+from jinja2 import TemplateError
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic_core import from_json
 
+from constrained_gen.errors import ConstraintError
 from constrained_gen.server import limits
-from constrained_gen.server.errors import ApiError
 
+BAD_INPUT = (ConstraintError, ValueError, TypeError, TemplateError, RecursionError)
+"""What the library and chat templates raise for it."""
+_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    429: "rate_limit_error",
+    500: "server_error",
+}
 _GREEDY_BELOW = 1e-5  # a logit divided by less could overflow
 
 # Never a string, which the library would read as a path.
 Schema = dict[str, Any]
 StopString = Annotated[str, Field(min_length=1, max_length=limits.STOP_LENGTH)]
 StopStrings = Annotated[list[StopString], Field(max_length=limits.STOP_STRINGS)]
+
+
+class ApiError(Exception):
+    """`param` names the field of the request that is to blame."""
+
+    def __init__(
+        self, message: str, param: str | None = None, code: str | None = None, status: int = 400
+    ):
+        super().__init__(message, param, code, status)
+        self.message, self.param, self.code, self.status = message, param, code, status
+
+    def body(self) -> dict[str, Any]:
+        kind = _TYPES.get(self.status, "invalid_request_error")
+        message = f"{self.param}: {self.message}" if self.param else self.message
+        return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
+
+
+def overloaded(what: str) -> ApiError:
+    return ApiError(f"The server has {what} already. Try again later.", None, "queue_full", 429)
+
+
+@contextmanager
+def refusing(param: str) -> Iterator[None]:
+    """The library's errors for bad input become a 400."""
+    try:
+        yield
+    except BAD_INPUT as error:
+        raise ApiError(str(error), param) from None
 
 
 def _or_text(expand: Callable[[str], Any]) -> BeforeValidator:

@@ -13,8 +13,7 @@ from PIL import Image
 import constrained_gen as cg
 from constrained_gen.runtime.model_runner import ModelRunner
 from constrained_gen.server import create_app, limits, prompts
-from constrained_gen.server.errors import ApiError
-from constrained_gen.server.protocol import read_request
+from constrained_gen.server.protocol import ApiError, read_request
 from tests.cases import SCHEMA
 from tests.chat.templates import chatml, templated
 from tests.server.serving import HELLO, PATH, formatted, serving
