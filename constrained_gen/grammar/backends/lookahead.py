@@ -236,7 +236,7 @@ def _between_strings(lookahead: Lookahead, checker: EndingChecker, ids: Ids) -> 
         for head in np.flatnonzero(np.bincount(heads)[1:]).tolist():
             numbers += checker.number_endings(head)
         ids = ids[heads == 0]
-    lookahead.set_ids(numbers + checker.endings(ids))
+    lookahead.set_ids(numbers + checker.endings(ids, tokens.same_but_for_spaces))
 
 
 class EndingChecker:
@@ -272,10 +272,15 @@ class EndingChecker:
         is_picked = leaf and ending and leaf in data.partition(b'"')[2] + ending
         return self._check(data) if is_picked else ending
 
-    def endings(self, ids: Ids) -> EndingGroups:
+    def endings(self, ids: Ids, examples: Ids | None = None) -> EndingGroups:
+        """Tokens that have the same entry in `examples` share one check."""
+        found: dict[int, bytes | None] = {}
         groups: dict[bytes | None, list[int]] = {}
-        for token in ids.tolist():
-            groups.setdefault(self.ending(token), []).append(token)
+        shared = ids if examples is None else examples[ids]
+        for token, example in zip(ids.tolist(), shared.tolist(), strict=True):
+            if example not in found:
+                found[example] = self.ending(token)
+            groups.setdefault(found[example], []).append(token)
         return [(np.array(group, np.intp), ending) for ending, group in groups.items()]
 
     def number_endings(self, head: int) -> EndingGroups:

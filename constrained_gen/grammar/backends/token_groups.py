@@ -21,6 +21,7 @@ from constrained_gen.vocabulary.index import Groups, Ids, Offsets
 Terms = tuple[Term, ...]
 
 _MARK = ord('"')
+_SPACES = re.compile(rb"[ \t\r\n]+")
 _DIGITS = re.compile(rb"( ?-?[0-9])([0-9]*)")
 
 
@@ -44,6 +45,15 @@ class TokenGroups:
         self.by_terms = lru_cache(maxsize=128)(self._by_terms)
         self.by_dfa = lru_cache(maxsize=128)(self._by_dfa)
         self._steps = lru_cache(maxsize=4096)(_steps)
+
+    @cached_property
+    def same_but_for_spaces(self) -> Ids:
+        """By id, one that JSON reads alike outside a string, where any run of whitespace is one."""
+        examples, first = np.arange(self.index.width), dict[bytes, int]()
+        for token, data in enumerate(self.index.data):
+            if data[-1:].isspace() and b'"' not in data:
+                examples[token] = first.setdefault(_SPACES.sub(b" ", data), token)
+        return examples
 
     @cached_property
     def numbers(self) -> NumberTokens:
