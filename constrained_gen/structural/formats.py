@@ -36,7 +36,7 @@ MARK = re.compile(
     re.DOTALL,
 )
 # How a call begins in a named format that has no tag, with the bracket of any array around it.
-_JSON_STARTS = ('{"name"', '[{"name"', '{"type"')
+_JSON_STARTS = ('{"name"', '[{"name"', '{"type"', '[{"type"')
 
 
 def _varying(usual: str, pattern: str) -> str:

@@ -23,7 +23,7 @@ from constrained_gen.grammar.outputs import (
 )
 from constrained_gen.schema.replies import CallFormat, ReplySpec
 from constrained_gen.schema.tools import blaming
-from constrained_gen.structural.formats import openers
+from constrained_gen.structural.formats import call_starts
 from constrained_gen.structural.matcher import ReplyGrammar
 from constrained_gen.structural.planner import ReplyPlanner
 from constrained_gen.structural.stages import Event
@@ -134,8 +134,9 @@ class ReplyParser:
 
 
 def _opener(format: str | CallFormat) -> re.Pattern[bytes]:
-    bare = [r'(?:\[\s*)?\{\s*"(?:name|type)"'] if format in ("llama3", "json") else []
-    return re.compile("|".join([*bare, *map(re.escape, openers(format)), "^"]).encode())
+    """Finds the starts of calls, with any whitespace after a bracket, and that of the text."""
+    starts = "|".join([*map(re.escape, call_starts(format)), "^"])
+    return re.compile(starts.replace(r"\[", r"\[\s*").replace(r"\{", r"\{\s*").encode())
 
 
 def _text(data: bytes) -> str:

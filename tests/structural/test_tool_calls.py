@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 import constrained_gen as cg
 from constrained_gen.masks.bits import unpack
-from constrained_gen.structural.formats import write_calls
+from constrained_gen.structural.formats import call_starts, write_calls
 from tests import toys
 from tests.structural.cases import CHATML, TOOLS, Script, calls_in, decode, tagged, walk
 
@@ -265,3 +265,14 @@ def test_the_model_is_told_of_the_tools(template):
     assert result.calls == [NOTHING]
     assert "Rain?" in seen[0] and seen[0].count('"get_weather"') == 1 and '"minLength"' in seen[0]
     assert ("You have these tools" in seen[0]) == (template in (CHATML, None))
+
+
+@formats
+@pytest.mark.parametrize("number", [0, 1])
+def test_the_preface_ends_where_the_first_call_starts(format, number):
+    tokenizer, constraint = build(format)
+    written = WRITTEN[format][number]
+    ids = tokenizer.encode("See {this} [first].\n" + written, add_special_tokens=False)
+    output = constraint._compiled.outputs.incremental_parser([0], True)(ids)
+    assert output.calling and output.preface == "See {this} [first]."
+    assert "".join(written.split()).startswith(tuple(call_starts(format)))
