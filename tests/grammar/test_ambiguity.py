@@ -1,7 +1,9 @@
 """Ambiguous grammars keep their texts at a flat cost, or fail their row by name."""
 
+import gc
 import random
 import re
+import weakref
 
 import lark
 import numpy as np
@@ -9,8 +11,10 @@ import pytest
 
 import constrained_gen as cg
 from constrained_gen.automata.context_free.earley import Stacks
+from constrained_gen.automata.context_free.lark_reader import read_lark
 from constrained_gen.grammar.backends import earley as backend
 from constrained_gen.grammar.backends.llguidance.backend import LarkGrammar
+from constrained_gen.vocabulary import Vocabulary
 from tests.chat.templates import CALLING, templated
 from tests.grammar.test_lark import check_bitmasks, parses, random_grammar, spelt, walks
 from tests.server.serving import serving
@@ -242,3 +246,16 @@ def test_the_server_names_the_rule_and_goes_on(little_work):
             "choices"
         ]
         assert re.fullmatch("[ab]+", choice["message"]["content"])
+
+
+def test_a_dropped_grammar_frees_its_tree_without_a_collection(tokenizer):
+    vocabulary = Vocabulary.of(tokenizer)
+    grammar = backend.EarleyGrammar(read_lark('start: "(" start ")" | "x"'), vocabulary)
+    grammar.matcher().fill_bitmask(np.zeros(vocabulary.words, np.int32))
+    tree = weakref.ref(grammar._tree)
+    gc.disable()
+    try:
+        del grammar
+        assert tree() is None
+    finally:
+        gc.enable()

@@ -8,10 +8,11 @@ import math
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from functools import cache, lru_cache
+from functools import cache
 from typing import NamedTuple, TypeVar
 
 import numpy as np
+from cachetools import LRUCache
 from numpy.typing import NDArray
 
 from constrained_gen.automata.context_free.boundaries import Boundaries, banned_after
@@ -54,15 +55,19 @@ class EarleyGrammar(Grammar):
     def renew(self) -> None:
         self._parser = Parser(self._rules, self._boundaries)
         self._tree: TokenTree | None = None
-        self.bitmask = lru_cache(_MASKS)(self._bitmask)
+        # An `lru_cache` would refer back to `self`, and so keep the large tree until a collection.
+        self._masks: LRUCache[State, TokenBitmask] = LRUCache(_MASKS)
 
     def matcher(self) -> Matcher:
         return EarleyMatcher(self, self._vocabulary.table, self._parser.start)
 
-    def _bitmask(self, state: State) -> TokenBitmask:
-        if self._tree is None or self._tree.size > _TREE_BYTES:
-            self._tree = TokenTree(self._rules, self._vocabulary)
-        return self._tree.bitmask(state)
+    def bitmask(self, state: State) -> TokenBitmask:
+        """The caller holds `lock`."""
+        if (row := self._masks.get(state)) is None:
+            if self._tree is None or self._tree.size > _TREE_BYTES:
+                self._tree = TokenTree(self._rules, self._vocabulary)
+            row = self._masks[state] = self._tree.bitmask(state)
+        return row
 
 
 class EarleyMatcher(StackMatcher[State]):
