@@ -136,7 +136,7 @@ def template_inputs(
     prompt, options, constraint = chat[:3]
     messages = standardized(prompt)
     options = {"add_generation_prompt": is_new_turn(chat), **options}
-    if constraint and constraint.asks_to_think:
+    if constraint and constraint.reply.asks_to_think:
         options = {**thinking_switches(template), **options}
     calling, tools = (constraint.calling, constraint.tools) if constraint else (None, None)
     if chat.split_special_tokens and not template.is_code:

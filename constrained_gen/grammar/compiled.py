@@ -18,7 +18,7 @@ from constrained_gen.grammar.budget.repetition import RepetitionBudget
 from constrained_gen.grammar.outputs import AnswerOutputs, Outputs
 from constrained_gen.grammar.state import GrammarState
 from constrained_gen.grammar.tokens import token_classes
-from constrained_gen.schema.replies import Calling, ReplySpec, Thinking
+from constrained_gen.schema.replies import ReplySpec
 from constrained_gen.schema.specs import (
     ChoiceSpec,
     Combination,
@@ -52,22 +52,31 @@ class CompiledConstraint:
     ):
         self.spec, self.vocabulary, self.engine = spec, vocabulary, engine
         self.stops, self.width = stops, width
+        self.is_structural = isinstance(spec, ReplySpec)  # replies may hold thinking or tool calls
+        self.reply = reply = (
+            spec if isinstance(spec, ReplySpec) else ReplySpec(spec, None, None, ())
+        )
+        self.thinking, self.calling = reply.thinking, reply.calling
         self._source = source_of(source, vocabulary) if isinstance(source, str) else source
         self._backend = backend  # once compiled; a reply has several, in its planner
         self._planners: dict[int, BudgetPlanner] = {}
-        self._answer = answer = spec.answer if isinstance(spec, ReplySpec) else spec
-        self._planner().check_spelling(answer.options if isinstance(answer, ChoiceSpec) else ())
+        options = reply.answer.options if isinstance(reply.answer, ChoiceSpec) else ()
+        self._planner().check_spelling(options)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        settings = self.vocabulary, self.engine, self.stops, self.width
-        return type(self), (self.spec, *settings, self.source)
+        return type(self), (self.spec, *self.settings, self.source)
+
+    @property
+    def settings(self) -> tuple[Vocabulary, str, Stops, int | None]:
+        """The arguments after the spec, to compile another spec in the same way."""
+        return self.vocabulary, self.engine, self.stops, self.width
 
     @cached_property
     def backend_name(self) -> str:
         """What runs the answer: `engine`, or "earley" where our own parser stands in for it."""
-        if not isinstance(self._answer, LarkSpec | GbnfSpec):
+        if not isinstance(self.reply.answer, LarkSpec | GbnfSpec):
             return self.engine
-        grammar = self._backend or compile_grammar(self.vocabulary, self._answer, self.engine)
+        grammar = self._backend or compile_grammar(self.vocabulary, self.reply.answer, self.engine)
         return "earley" if isinstance(grammar, EarleyGrammar) else self.engine
 
     @property
@@ -97,13 +106,12 @@ class CompiledConstraint:
                 'source= is the text that quotes come from, and there is no cg.Quote or "x-quote" '
                 "in the constraint. Add one, or leave source= out."
             )
-        if isinstance(self._answer, ParserSpec):
+        if isinstance(self.reply.answer, ParserSpec):
             raise UnsupportedSchema(
                 "Cannot enforce 'x-quote' beside a tree of parser objects. Pass the schema alone.",
                 "x-quote",
             )
-        settings = self.vocabulary, self.engine, self.stops, self.width
-        return type(self)(self.spec, *settings, text, self._backend)
+        return type(self)(self.spec, *self.settings, text, self._backend)
 
     def check_quotes(self) -> None:
         """Raises `UnsupportedSchema` for a quote that no source could make enforceable."""
@@ -123,25 +131,10 @@ class CompiledConstraint:
 
     @cached_property
     def _quoting(self) -> list[JsonSpec]:
-        return [one for one in _schemas(self.spec) if has_quotes(one, self.vocabulary)]
-
-    @property
-    def is_structural(self) -> bool:
-        """Whether replies may hold a thinking block or tool calls."""
-        return isinstance(self.spec, ReplySpec)
-
-    @property
-    def thinking(self) -> Thinking | None:
-        return self.spec.thinking if isinstance(self.spec, ReplySpec) else None
-
-    @property
-    def asks_to_think(self) -> bool:
-        """Whether the chat template's switch for thinking is to be on."""
-        return isinstance(self.spec, ReplySpec) and self.spec.asks_to_think
-
-    @property
-    def calling(self) -> Calling | None:
-        return self.spec.calling if isinstance(self.spec, ReplySpec) else None
+        """The schemas that have quotes."""
+        tools = self.calling.offered if self.calling else ()
+        schemas = *_schemas(self.reply.answer), *(tool.arguments for tool in tools)
+        return [one for one in schemas if has_quotes(one, self.vocabulary)]
 
     @cached_property
     def tools(self) -> list[dict[str, Any]] | None:
@@ -199,8 +192,7 @@ class CompiledConstraint:
         if shared and (stops, width) == (self.stops, self.width):
             return self
         backend = self._backend if shared else None  # a batch shares one vocabulary's tables
-        settings = vocabulary, self.engine, stops, width
-        return type(self)(self.spec, *settings, self._source, backend)
+        return type(self)(self.spec, vocabulary, self.engine, stops, width, self._source, backend)
 
     def _planner(self, width: int | None = None) -> BudgetPlanner:
         width = width or self.width or max(len(self.vocabulary), max(self.stops.eos) + 1)
@@ -216,16 +208,12 @@ class CompiledConstraint:
         assert not isinstance(spec, ReplySpec)
         self._backend = self._backend or compile_grammar(vocabulary, spec, self.engine)
         ids = token_classes(vocabulary, self.stops, width)
-        planner = planner_for(vocabulary, self._backend, ids)
-        return planner.with_source(self._source) if self._source else planner
+        return planner_for(self._backend, ids, self._source)
 
 
 def _schemas(part: object) -> Iterator[JsonSpec]:
     if isinstance(part, JsonSpec):
         yield part
-    elif isinstance(part, ReplySpec):
-        yield from _schemas(part.answer)
-        yield from (tool.arguments for tool in (part.calling.offered if part.calling else ()))
     elif isinstance(part, ParserSpec):
         yield from _schemas(part.root)
     elif isinstance(part, Combination):

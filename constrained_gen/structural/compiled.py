@@ -22,11 +22,9 @@ _BRACKET = re.compile(r'"(?:[^"\\\n]|\\.)*"|[\[\]{}]')
 
 
 class CompiledReply(CompiledConstraint):
-    spec: ReplySpec
-
     @cached_property
     def outputs(self) -> Outputs:
-        return ReplyOutputs(self.spec, self.planner, self.stops.eos)
+        return ReplyOutputs(self.reply, self.planner, self.stops.eos)
 
     @property
     def planner(self) -> ReplyPlanner:
@@ -35,9 +33,10 @@ class CompiledReply(CompiledConstraint):
         return planner
 
     def _new_planner(self, width: int) -> ReplyPlanner:
-        settings = self.vocabulary, replace(self.spec, prefill=""), self.engine, self.stops, width
+        spec = replace(self.reply, prefill="")
+        settings = self.vocabulary, spec, self.engine, self.stops, width
         modes = ReplyModes(*settings, self._source) if self._source else shared_modes(*settings)
-        return modes.planner(self.spec.prefill.encode())
+        return modes.planner(self.reply.prefill.encode())
 
 
 def compile_constraint(
@@ -58,19 +57,17 @@ def after_prefill(constraint: CompiledConstraint, prefill: str) -> CompiledConst
     Words that only lead up to the output change nothing. Raises `ConstraintError` if the output
     has begun and cannot go on.
     """
-    given = constraint.spec
-    reply = given if isinstance(given, ReplySpec) else ReplySpec(given, None, None, ())
-    spec = replace(reply, lead="")  # the template has written any lead already
-    settings = constraint.vocabulary, constraint.engine, constraint.stops, constraint.width
-    begun = _output_in(prefill, CompiledReply(spec, *settings, constraint._source).planner.reply)
-    if not begun and not reply.lead:
+    spec = replace(constraint.reply, lead="")  # the template has written any lead already
+    settings = *constraint.settings, constraint._source
+    begun = _output_in(prefill, CompiledReply(spec, *settings).planner.modes)
+    if not begun and not constraint.reply.lead:
         return constraint
-    return CompiledReply(replace(spec, prefill=begun), *settings, constraint._source)
+    return CompiledReply(replace(spec, prefill=begun), *settings)
 
 
-def _output_in(text: str, reply: ReplyModes) -> str:
+def _output_in(text: str, modes: ReplyModes) -> str:
     """The part of an unfinished turn that begins the output, without thinking or leading words."""
-    spec, grammar = reply.spec, reply.planners[Mode.REPLYING].reply_grammar
+    spec, grammar = modes.spec, modes.planners[Mode.REPLYING].reply_grammar
     if spec.thinking:
         start, end = (tag.strip() or tag for tag in (spec.thinking.start, spec.thinking.end))
         text = text.rpartition(end)[2]
@@ -89,7 +86,7 @@ def _output_in(text: str, reply: ReplyModes) -> str:
     begun = text.lstrip()
     opens = begun[0] in "{[" and (is_json or bool(spec.calling))
     opens = opens or bool(grammar.prefilled(encoded(begun[0])) and not _WORDS.fullmatch(begun))
-    opens = opens or any(begun.startswith(name.decode()) for name in reply.names.values())
+    opens = opens or any(begun.startswith(name.decode()) for name in modes.names.values())
     if opens or (inner[:1] == "{" and inner[-1] != "}"):
         raise ConstraintError(
             f"The last message begins the reply with {begun!r:.80}, and no output that the "

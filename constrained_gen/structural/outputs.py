@@ -214,21 +214,21 @@ class ReplyOutputs(Outputs):
         return parts
 
     def _is_text(self, token: int) -> bool:
-        return super()._is_text(token) or token in self._planner.reply.names
+        return super()._is_text(token) or token in self._planner.modes.names
 
     def _parse_ids(self, ids: list[int]) -> Any:
-        reply = self._planner.reply
+        modes = self._planner.modes
         try:
-            parser = self._read((planner.reply_grammar for planner in reply.planners.values()), ids)
+            parser = self._read((planner.reply_grammar for planner in modes.planners.values()), ids)
         except ConstraintError:  # tokens that no mask would allow may still spell a good text
             pieces = [self._vocabulary.spelling(token, not at) for at, token in enumerate(ids)]
-            named = (piece or reply.names.get(t, b"") for t, piece in zip(ids, pieces, strict=True))
-            parser = self._read(reply.for_text.values(), self._vocabulary.byte_ids(b"".join(named)))
+            named = (piece or modes.names.get(t, b"") for t, piece in zip(ids, pieces, strict=True))
+            parser = self._read(modes.for_text.values(), self._vocabulary.byte_ids(b"".join(named)))
         return self._value(parser)
 
     def _read_text(self, text: str) -> ReplyParser:
         steps = self._vocabulary.byte_ids(encoded(text))
-        return self._read(self._planner.reply.for_text.values(), steps)
+        return self._read(self._planner.modes.for_text.values(), steps)
 
     def _read(self, grammars: Iterable[ReplyGrammar], steps: list[int]) -> ReplyParser:
         parsers = []

@@ -76,15 +76,15 @@ shared_modes = per_vocabulary(32)(ReplyModes)
 class ReplyPlanner(BudgetPlanner):
     """Its figures hold for every mode, since they are asked for before a prompt is seen."""
 
-    def __init__(self, reply: ReplyModes, grammar: ReplyGrammar):
-        super().__init__(grammar, reply.ids)
-        self.reply, self.reply_grammar = reply, grammar
+    def __init__(self, modes: ReplyModes, grammar: ReplyGrammar):
+        super().__init__(grammar, modes.ids)
+        self.modes, self.reply_grammar = modes, grammar
 
     def for_prompt(self, prompt: Prompt) -> ReplyPlanner:
-        reply = self.reply
+        modes = self.modes
         if self.reply_grammar.prefill:
             return self
-        return reply.planners[mode_after(prompt, reply.spec, reply.ids.vocabulary, reply.names)]
+        return modes.planners[mode_after(prompt, modes.spec, self.ids.vocabulary, modes.names)]
 
     def new_state(self, budget: Budget | None) -> GrammarState:
         return ReplyState(self.grammar, budget)
@@ -93,7 +93,7 @@ class ReplyPlanner(BudgetPlanner):
         return ReplyBudget(self.reply_grammar, limit)
 
     def check_spelling(self, options: Sequence[str]) -> None:
-        layout, thinking = self.reply.layout, self.reply.spec.thinking
+        layout, thinking = self.modes.layout, self.modes.spec.thinking
         if layout.answer:
             layout.answer.planner.check_spelling(options)
         if thinking and not self.ids.counter.complete and self._least == math.inf:
@@ -107,12 +107,12 @@ class ReplyPlanner(BudgetPlanner):
 
     @property
     def _has_output(self) -> bool:
-        answer = self.reply.layout.answer
+        answer = self.modes.layout.answer
         return answer is None or answer.output is not None
 
     @cached_property
     def _least(self) -> float:
-        planners = [self] if self.reply_grammar.prefill else self.reply.planners.values()
+        planners = [self] if self.reply_grammar.prefill else self.modes.planners.values()
         return max(planner.budget(math.inf).least() for planner in planners)
 
 

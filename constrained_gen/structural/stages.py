@@ -182,8 +182,7 @@ class InnerGrammar:
     @cached_property
     def planner(self) -> BudgetPlanner:
         grammar = compile_grammar(self._ids.vocabulary, self._spec, self._engine)
-        planner = planner_for(self._ids.vocabulary, grammar, self._ids)
-        return planner.with_source(self._source) if self._source else planner
+        return planner_for(grammar, self._ids, self._source)
 
     @cached_property
     def output(self) -> bytes | None:

@@ -30,6 +30,8 @@ _NO_OUTPUT = "No complete output was found for this grammar"
 
 
 class BudgetPlanner:
+    """Makes the states and budgets of one grammar's rows. Threads may share it."""
+
     def __init__(self, grammar: Grammar, ids: TokenClasses):
         self.grammar, self.ids = TokenGrammar(grammar, ids), ids
         self._language, self._counter = grammar.language, ids.counter
@@ -38,13 +40,6 @@ class BudgetPlanner:
     def for_prompt(self, prompt: Prompt) -> BudgetPlanner:
         """The planner of the rows that follow this prompt."""
         return self
-
-    def with_source(self, source: Source) -> BudgetPlanner:
-        """The planner of the same grammar, with its quotes held to `source`."""
-        grammar = with_source(self.grammar.backend, source, self.ids.vocabulary)
-        planner = BudgetPlanner(grammar, self.ids)
-        planner.grammar.guesses = self.grammar.guesses  # keys and punctuation are the same
-        return planner
 
     def new_state(self, budget: Budget | None) -> GrammarState:
         return GrammarState(self.grammar, budget)
@@ -124,6 +119,16 @@ class BudgetPlanner:
         )
 
 
+def planner_for(grammar: Grammar, ids: TokenClasses, source: Source | None) -> BudgetPlanner:
+    """With a `source`, the grammar's quotes are held to it."""
+    shared = _shared_planner(ids.vocabulary, grammar, ids)
+    if source is None:
+        return shared
+    planner = BudgetPlanner(with_source(grammar, source, ids.vocabulary), ids)
+    planner.grammar.guesses = shared.grammar.guesses  # keys and punctuation are the same
+    return planner
+
+
 @per_vocabulary(64)
-def planner_for(vocabulary: Vocabulary, grammar: Grammar, ids: TokenClasses) -> BudgetPlanner:
+def _shared_planner(vocabulary: Vocabulary, grammar: Grammar, ids: TokenClasses) -> BudgetPlanner:
     return BudgetPlanner(grammar, ids)
