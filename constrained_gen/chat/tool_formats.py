@@ -83,9 +83,7 @@ _HARD: dict[str, Any] = {
     "items": [1, True, "x y", {"inner": "it's", "other": []}],
     "map": {"key": 'a "b"', "empty": {}},
 }
-_TYPES = dict(
-    zip(_HARD, ("string", "integer", "number", "boolean", "array", "object"), strict=True)
-)
+_TYPES = "string", "integer", "number", "boolean", "array", "object"  # of those
 
 
 def tool_format(template: ChatTemplate, given: str | None) -> str | CallFormat:
@@ -182,11 +180,9 @@ def _reply(template: ChatTemplate, turn: Message) -> str:
 def _learn(template: ChatTemplate) -> str | CallFormat | None:
     """None unless a format is found that admits the template's calls and reads them back."""
     for format in _candidates(template):
-        replies: list[list[Any]] = [
-            [_HARD],
-            [{}],
-            *([] if format.separator is None else [[_HARD, {"count": 1}]]),
-        ]
+        replies: list[list[Any]] = [[_HARD], [{}]]
+        if format.separator is not None:
+            replies.append([_HARD, {"count": 1}])
         for one in (name_of(format), _with_variants(format)):
             if one and all(_reads_back(template, one, *arguments) for arguments in replies):
                 return one
@@ -218,9 +214,8 @@ def _candidates(template: ChatTemplate) -> Iterator[CallFormat]:
         _endings(template, [text[len(close) :] for text in endings]),
         sorts_keys=one.find(_KEYS[0]) < one.find(_KEYS[1]),
     )
-    styles = (
-        [None] if is_json else list[ArgumentStyle | None](_styles(calls, start, rest[len(close) :]))
-    )
+    styles: list[ArgumentStyle | None]
+    styles = [None] if is_json else [*_styles(calls, start, rest[len(close) :])]
     yield from (replace(format, style=style) for style in styles)
     if separator is not None:
         yield from (replace(format, style=style, separator=None) for style in styles)
@@ -318,7 +313,7 @@ def _styles(calls: _Calls, start: int, tail: str) -> Iterator[ArgumentStyle]:
 
 
 def _reads_back(template: ChatTemplate, format: str | CallFormat, *arguments: Any) -> bool:
-    schema = {"properties": {key: {"type": kind} for key, kind in _TYPES.items()}}
+    schema = {"properties": {key: {"type": kind} for key, kind in zip(_HARD, _TYPES, strict=True)}}
     probes = [{"name": name, "parameters": schema} for name in NAMES]
     tools = offered_tools(probes, format, key_order="declared")
     spec = ReplySpec(None, Calling(tools, format, True, True, tools), None, ())
@@ -345,9 +340,8 @@ def _array(start: str, end: str) -> CallFormat:
 
 
 def _python(opening: str, separator: str, ending: str) -> CallFormat:
-    others = (Frame(kind, "=", (", ", ")")) for kind in ("number", "boolean", "null"))
-    nested = (Frame(kind, "=", (", ", ")")) for kind in ("array", "object"))
-    frames = (Frame("string", '="', ('", ', '")')), *others, *nested)
+    kinds = "number", "boolean", "null", "array", "object"
+    frames = Frame("string", '="', ('", ', '")')), *(Frame(one, "=", (", ", ")")) for one in kinds)
     style = ArgumentStyle("(", "()", frames, escapes=True, nested="python", capitalized=True)
     return CallFormat(opening, NAME, "", separator, (ending,), style)
 
@@ -380,16 +374,12 @@ _NOT_HERMES = ("<function=", "<arg_key>")
 
 def _with_variants(format: CallFormat) -> CallFormat:
     """Harmony lets the recipient follow the channel, and gpt-oss mostly writes it there."""
-    if (format.opening, format.head.partition(" ")[0]) != (
-        " to=functions.",
-        f"{NAME}<|channel|>commentary",
-    ):
+    has_channel = format.head.partition(" ")[0] == f"{NAME}<|channel|>commentary"
+    if not (has_channel and format.opening == " to=functions."):
         return format
     kinds = (" <|constrain|>json", "<|constrain|>json", " json", "")
     late = (("<|channel|>commentary to=functions.", f"{NAME}{kind}<|message|>") for kind in kinds)
-    early = (
-        (format.opening, f"{NAME}<|channel|>commentary{kind}<|message|>") for kind in kinds[:2]
-    )
+    early = ((format.opening, f"{NAME}<|channel|>commentary{one}<|message|>") for one in kinds[:2])
     return replace(format, variants=(*late, *early))
 
 

@@ -157,14 +157,9 @@ class TokenGrammar:
         if not self.ids.as_first:
             return row & self.ids.text_bits
 
-        def fits(data: bytes) -> bool:
-            if not matcher.accept_tokens(vocabulary.byte_ids(data)):
-                return False
-            matcher.rollback(len(data))
-            return True
-
-        groups = (group for head, group in self.ids.openings.items() if fits(head))
-        allowed = [t for group in groups for t in group if fits(vocabulary.openings[t])]
+        byte_ids, openings = vocabulary.byte_ids, vocabulary.openings
+        groups = (ids for head, ids in self.ids.openings.items() if matcher.allows(byte_ids(head)))
+        allowed = [t for group in groups for t in group if matcher.allows(byte_ids(openings[t]))]
         row &= ~self.ids.bits(list(self.ids.as_first))
         return (row | self.ids.bits(allowed)) & self.ids.text_bits
 

@@ -192,12 +192,9 @@ class InnerGrammar:
     @cached_property
     def starts(self) -> bytes:
         """The bytes that may come first."""
-        matcher, found = self.planner.grammar.backend.matcher(), bytearray()
-        for byte, step in enumerate(self._ids.vocabulary.byte_ids(bytes(range(256)))):
-            if matcher.accept_token(step):
-                found.append(byte)
-                matcher.rollback(1)
-        return bytes(found)
+        matcher = self.planner.grammar.backend.matcher()
+        steps = self._ids.vocabulary.byte_ids(bytes(range(256)))
+        return bytes(byte for byte, step in enumerate(steps) if matcher.allows([step]))
 
     @cached_property
     def may_be_empty(self) -> bool:

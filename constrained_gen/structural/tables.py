@@ -82,12 +82,8 @@ class TokenTables:
         if part.inner.tool is None:
             return []
         nesting = scan.depth, scan.string >= 0, scan.escaped
-        found = []
-        for steps, exits in self._exits_by_head(self._automaton.at(part.next), nesting):
-            if part_state.matcher.accept_tokens(steps):
-                part_state.matcher.rollback(len(steps))
-                found += exits
-        return found
+        groups = self._exits_by_head(self._automaton.at(part.next), nesting)
+        return [one for steps, exits in groups if part_state.matcher.allows(steps) for one in exits]
 
     def _group_exits(self, state: State, nesting: _Nesting) -> list[tuple[list[int], list[Exit]]]:
         """By the piece that belongs to the arguments, the tokens whose rest `state` takes."""

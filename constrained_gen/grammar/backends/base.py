@@ -68,6 +68,12 @@ class Matcher(ABC):
                 return False
         return True
 
+    def allows(self, tokens: Sequence[int]) -> bool:
+        """Whether it would take all the tokens. It stays unchanged."""
+        if accepted := self.accept_tokens(tokens):
+            self.rollback(len(tokens))
+        return accepted
+
 
 class Grammar(ABC):
     """A compiled constraint, shared between threads."""

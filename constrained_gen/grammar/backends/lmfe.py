@@ -114,10 +114,8 @@ class ParserGrammar(Grammar):
 
     def _compute(self, parser: CharacterLevelParser) -> TokenBitmask:
         flags, marker = np.zeros(self.vocabulary.words * 32, bool), b""
-        in_text = self.language and isinstance(parser, LanguageParser) and parser.in_text
-        if in_text and len(parser.get_allowed_characters()) > _WIDE:
+        if self.language and isinstance(parser, LanguageParser) and parser.is_in_wide_text:
             # In place of its shortcut for free text, which lets control characters through.
-            assert self.language is not None and isinstance(parser, LanguageParser)
             in_json = self.language.whitespace is not None
             tokens = token_groups(token_index(self.vocabulary))
             groups = tokens.by_terms(parser.position.state.terms, in_json)
@@ -172,9 +170,10 @@ class LanguageParser(CharacterLevelParser):
         self.position, self._whitespace, self._spot = position, whitespace, spot
 
     @property
-    def in_text(self) -> bool:
-        """Whether it is inside a JSON string, or the language is not JSON."""
-        return self._whitespace is None or self._spot in (Spot.STRING, Spot.ESCAPE)
+    def is_in_wide_text(self) -> bool:
+        """Whether many bytes may follow, inside a JSON string or in a language that is not JSON."""
+        in_text = self._whitespace is None or self._spot in (Spot.STRING, Spot.ESCAPE)
+        return in_text and len(self.get_allowed_characters()) > _WIDE
 
     def add_character(self, new_character: str) -> LanguageParser:
         spot = self._spot_after(new_character)

@@ -248,6 +248,7 @@ class EndingChecker:
 
     def __init__(self, position: Position, tokens: TokenGroups, deep: bool):
         self.position, self.tokens, self._deep = position, tokens, deep
+        self._scan = position.scan or Scan(items=False)  # only JSON has keys and items to compare
         self._checked: dict[Hashable, bytes | None] = {}
         self._compared: list[bytes] = []  # the tokens whose text was checked
         self.used_text = deep or position.state.sensitive  # if not, results hold for the state
@@ -321,8 +322,7 @@ class EndingChecker:
 
     def _equivalence_key(self, data: bytes, after: State) -> tuple[Hashable, bytes | None]:
         """A key that tokens with the same ending share, and the new string or number, if any."""
-        scan = self.position.scan
-        assert scan is not None
+        scan = self._scan
         if scan.string >= 0:
             head, quote, tail = data.partition(b'"')
             leaf = canonical(self._open + head)
@@ -338,13 +338,11 @@ class EndingChecker:
 
     @cached_property
     def _open(self) -> bytes:
-        scan = self.position.scan
-        return scan.text[scan.string + 1 :] if scan else b""
+        return self._scan.text[self._scan.string + 1 :]
 
     @cached_property
     def _strings(self) -> set[bytes]:
-        scan = self.position.scan
-        assert scan is not None
+        scan = self._scan
         keys = scan.inside.seen if scan.inside and scan.in_key else ()
         found = set(map(canonical, _STRING.findall(scan.text[: scan.string])))
         return found | {key for key in keys if isinstance(key, bytes)}
@@ -352,14 +350,12 @@ class EndingChecker:
     @cached_property
     def _number(self) -> bytes | None:
         """The digits of the number being written; None in an exponent."""
-        scan = self.position.scan
-        match = _OPEN_NUMBER.search(scan.text[-250:]) if scan else None
+        match = _OPEN_NUMBER.search(self._scan.text[-250:])
         return match[0] if match else None
 
     @cached_property
     def _numbers(self) -> set[float]:
-        scan = self.position.scan
-        return set(map(float, _NUMBER.findall(scan.text))) if scan else set()
+        return set(map(float, _NUMBER.findall(self._scan.text)))
 
 
 def _bare(data: bytes) -> bytes:

@@ -9,6 +9,7 @@ import json
 import math
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import islice
 from typing import Any, NamedTuple
 
 import outlines_core
@@ -17,7 +18,7 @@ from constrained_gen.automata.json.graph import ArrayRule, Node, ObjectRule, Rul
 from constrained_gen.automata.json.language import Language
 from constrained_gen.automata.regular import charsets, strings
 from constrained_gen.automata.regular.numbers import Multiple
-from constrained_gen.automata.regular.shortest import byte_classes
+from constrained_gen.automata.regular.shortest import derivatives
 from constrained_gen.automata.regular.terms import (
     ANY_TEXT,
     NOTHING,
@@ -29,6 +30,7 @@ from constrained_gen.automata.regular.terms import (
     Repeat,
     Term,
     Words,
+    breadth_first,
 )
 from constrained_gen.errors import ConstraintError, UnsupportedSchema
 from constrained_gen.grammar.backends.base import Grammar, Matcher, StackMatcher, TokenBitmask
@@ -233,7 +235,7 @@ class RegexWriter:
             return _either(list(dict.fromkeys(map(self._scalar, term.parts))))
         # A string is the only kind of JSON scalar that can hold a pattern.
         is_text = not self._is_json or term.after(ord('"')) is not NOTHING
-        if is_text and not _is_tame(term):
+        if is_text and not _is_small(term):
             self.exact = False
             term = strings.any_spelling(0, None) if self._is_json else ANY_TEXT
         elif self._rough_numbers and not is_text and not isinstance(term, Words):
@@ -265,18 +267,10 @@ class RegexWriter:
         return min(map(self._term, parts or [widest]), key=lambda piece: piece.size)
 
 
-def _is_tame(start: Term) -> bool:
-    if isinstance(start, Words):
-        return True
-    found, seen = [start], {start}
-    for term in found:
-        for group in byte_classes(term.heads):
-            if (after := term.after(group[0])) not in seen:
-                seen.add(after)
-                found.append(after)
-        if len(found) > _TERM_STATES:
-            return False
-    return True
+def _is_small(start: Term) -> bool:
+    """Whether it has at most `_TERM_STATES` states."""
+    beyond = islice(breadth_first(start, derivatives), _TERM_STATES, None)
+    return isinstance(start, Words) or next(beyond, None) is None
 
 
 def _finite(language: Language, spec: JsonSpec) -> Language:
