@@ -18,16 +18,8 @@ from constrained_gen.grammar.budget.repetition import RepetitionBudget
 from constrained_gen.grammar.outputs import AnswerOutputs, Outputs
 from constrained_gen.grammar.state import GrammarState
 from constrained_gen.grammar.tokens import token_classes
+from constrained_gen.schema import specs
 from constrained_gen.schema.replies import ReplySpec
-from constrained_gen.schema.specs import (
-    ChoiceSpec,
-    Combination,
-    GbnfSpec,
-    JsonSpec,
-    LarkSpec,
-    ParserSpec,
-    Spec,
-)
 from constrained_gen.vocabulary import Stops, Vocabulary
 
 _WIDTHS = 8  # of heads, for which tables are kept
@@ -42,7 +34,7 @@ class CompiledConstraint:
 
     def __init__(
         self,
-        spec: Spec | ReplySpec,
+        spec: specs.Spec | ReplySpec,
         vocabulary: Vocabulary,
         engine: str,
         stops: Stops,
@@ -53,14 +45,12 @@ class CompiledConstraint:
         self.spec, self.vocabulary, self.engine = spec, vocabulary, engine
         self.stops, self.width = stops, width
         self.is_structural = isinstance(spec, ReplySpec)  # replies may hold thinking or tool calls
-        self.reply = reply = (
-            spec if isinstance(spec, ReplySpec) else ReplySpec(spec, None, None, ())
-        )
-        self.thinking, self.calling = reply.thinking, reply.calling
+        reply = spec if isinstance(spec, ReplySpec) else ReplySpec(spec, None, None, ())
+        self.reply, self.thinking, self.calling = reply, reply.thinking, reply.calling
         self._source = source_of(source, vocabulary) if isinstance(source, str) else source
         self._backend = backend  # once compiled; a reply has several, in its planner
         self._planners: dict[int, BudgetPlanner] = {}
-        options = reply.answer.options if isinstance(reply.answer, ChoiceSpec) else ()
+        options = reply.answer.options if isinstance(reply.answer, specs.ChoiceSpec) else ()
         self._planner().check_spelling(options)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -74,7 +64,7 @@ class CompiledConstraint:
     @cached_property
     def backend_name(self) -> str:
         """What runs the answer: `engine`, or "earley" where our own parser stands in for it."""
-        if not isinstance(self.reply.answer, LarkSpec | GbnfSpec):
+        if not isinstance(self.reply.answer, specs.LarkSpec | specs.GbnfSpec):
             return self.engine
         grammar = self._backend or compile_grammar(self.vocabulary, self.reply.answer, self.engine)
         return "earley" if isinstance(grammar, EarleyGrammar) else self.engine
@@ -106,7 +96,7 @@ class CompiledConstraint:
                 'source= is the text that quotes come from, and there is no cg.Quote or "x-quote" '
                 "in the constraint. Add one, or leave source= out."
             )
-        if isinstance(self.reply.answer, ParserSpec):
+        if isinstance(self.reply.answer, specs.ParserSpec):
             raise UnsupportedSchema(
                 "Cannot enforce 'x-quote' beside a tree of parser objects. Pass the schema alone.",
                 "x-quote",
@@ -130,7 +120,7 @@ class CompiledConstraint:
         warnings.warn(f"With no source, 'x-quote' admits any string. {remedy}", stacklevel=1)
 
     @cached_property
-    def _quoting(self) -> list[JsonSpec]:
+    def _quoting(self) -> list[specs.JsonSpec]:
         """The schemas that have quotes."""
         tools = self.calling.offered if self.calling else ()
         schemas = *_schemas(self.reply.answer), *(tool.arguments for tool in tools)
@@ -211,11 +201,11 @@ class CompiledConstraint:
         return planner_for(self._backend, ids, self._source)
 
 
-def _schemas(part: object) -> Iterator[JsonSpec]:
-    if isinstance(part, JsonSpec):
+def _schemas(part: object) -> Iterator[specs.JsonSpec]:
+    if isinstance(part, specs.JsonSpec):
         yield part
-    elif isinstance(part, ParserSpec):
+    elif isinstance(part, specs.ParserSpec):
         yield from _schemas(part.root)
-    elif isinstance(part, Combination):
+    elif isinstance(part, specs.Combination):
         for inner in part.parts:
             yield from _schemas(inner)

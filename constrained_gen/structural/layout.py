@@ -18,16 +18,8 @@ from constrained_gen.errors import ConstraintError
 from constrained_gen.grammar.backends.languages import has_quotes, json_language
 from constrained_gen.grammar.budget.planner import Prompt
 from constrained_gen.grammar.tokens import TokenClasses
-from constrained_gen.schema.replies import (
-    CALL_ID,
-    INDEX,
-    NAME,
-    CallFormat,
-    Calling,
-    ReplySpec,
-    Thinking,
-    leading_tag,
-)
+from constrained_gen.schema import replies
+from constrained_gen.schema.replies import CALL_ID, INDEX, NAME, CallFormat, Calling
 from constrained_gen.schema.tools import Tool, blaming
 from constrained_gen.structural.arguments import ArgumentsReader, Rules, rules_of
 from constrained_gen.structural.automaton import Automaton
@@ -72,7 +64,7 @@ class Mode(Enum):
     REPLYING = auto()
 
 
-def fixed_texts(spec: ReplySpec, required_only: bool = False) -> list[str]:
+def fixed_texts(spec: replies.ReplySpec, required_only: bool = False) -> list[str]:
     """The texts in which tags may occur. Unless they are required, EOS may cut them short."""
     texts = [spec.lead, *([spec.thinking.start, spec.thinking.end] if spec.thinking else [])]
     format = spec.calling.format if spec.calling else "json"
@@ -90,7 +82,7 @@ class ReplyLayout:
 
     def __init__(
         self,
-        spec: ReplySpec,
+        spec: replies.ReplySpec,
         engine: str,
         ids: TokenClasses,
         source: Source | None,
@@ -120,7 +112,7 @@ class ReplyLayout:
         self.starts = self._thinking(spec.thinking, reply) if spec.thinking else {}
         self.starts[Mode.REPLYING] = reply
 
-    def _thinking(self, thinking: Thinking, reply: Stage) -> dict[Mode, Stage]:
+    def _thinking(self, thinking: replies.Thinking, reply: Stage) -> dict[Mode, Stage]:
         # Models write a blank line here. Where the answer may begin with one, it is the answer's.
         blanks = b" \n".translate(None, self.answer.starts if self.answer else b"")
         gap = repeat(words(bytes([byte]) for byte in blanks), 0, 2) if blanks else EMPTY
@@ -185,7 +177,7 @@ class ReplyLayout:
         # Where the template has a lead, an answer begins with a tag too, and then holds no call.
         has_lead = is_learnt and bool(self._spec.lead)
         for opening, head in ((format.opening, format.head), *format.variants):
-            tag = leading_tag(opening) or opening * bool(_OPEN_TAG.fullmatch(opening))
+            tag = replies.leading_tag(opening) or opening * bool(_OPEN_TAG.fullmatch(opening))
             if tag and not has_lead:
                 call = Commit(Event.CALL, self._text(opening[len(tag) :], any_tool(head)))
                 first = tags.exact(tag, call)
@@ -266,7 +258,7 @@ def _callable(calling: Calling, source: Source, vocabulary: Vocabulary) -> Calli
 
 
 def mode_after(
-    prompt: Prompt, spec: ReplySpec, vocabulary: Vocabulary, names: Mapping[int, bytes]
+    prompt: Prompt, spec: replies.ReplySpec, vocabulary: Vocabulary, names: Mapping[int, bytes]
 ) -> Mode:
     if spec.thinking is None:
         return Mode.REPLYING

@@ -20,15 +20,8 @@ from constrained_gen.automata.memo import memoized, memoized_by_key
 from constrained_gen.automata.regular.strings import canonical, remainders, spell
 from constrained_gen.automata.regular.substrings import Source, Substring
 from constrained_gen.automata.regular.terms import EMPTY, NOTHING, Term
-from constrained_gen.grammar.backends.base import (
-    FilterGrammar,
-    FilterMatcher,
-    Grammar,
-    Matcher,
-    TokenBitmask,
-    WrappingGrammar,
-    WrappingMatcher,
-)
+from constrained_gen.grammar.backends import base
+from constrained_gen.grammar.backends.base import Grammar, Matcher, TokenBitmask
 from constrained_gen.grammar.backends.lookahead import Lookahead, look_ahead, near_depth_limit
 from constrained_gen.grammar.backends.token_groups import TokenGroups, inside_quote, token_groups
 from constrained_gen.masks.bits import has, pack, put
@@ -61,7 +54,7 @@ def checked(
     return CheckedGrammar(grammar, language, vocabulary, relaxed, language.needs_check)
 
 
-class CheckedGrammar(WrappingGrammar):
+class CheckedGrammar(base.WrappingGrammar):
     """Most schemas need only a scan for keys and depth. With `exact`, every step looks ahead."""
 
     def __init__(
@@ -74,7 +67,7 @@ class CheckedGrammar(WrappingGrammar):
         return CheckedMatcher(self)
 
 
-class CheckedMatcher(WrappingMatcher[int]):
+class CheckedMatcher(base.WrappingMatcher[int]):
     def __init__(self, grammar: CheckedGrammar):
         super().__init__(grammar.inner.matcher(), [])
         self._language, self._exact = grammar.language, grammar.exact
@@ -239,7 +232,7 @@ def with_source(grammar: Grammar, source: Source, vocabulary: Vocabulary) -> Gra
     return CheckedGrammar(inner, language, vocabulary, relaxed=False, exact=True)
 
 
-class QuotedGrammar(FilterGrammar[QuoteState]):
+class QuotedGrammar(base.FilterGrammar[QuoteState]):
     """For quotes that decide nothing about the text around them, so that only theirs is checked."""
 
     def __init__(self, inner: Grammar, language: Language, source: Source, vocabulary: Vocabulary):
@@ -249,7 +242,7 @@ class QuotedGrammar(FilterGrammar[QuoteState]):
         self._table, self._groups = vocabulary.table, token_groups(token_index(vocabulary))
 
     def matcher(self) -> Matcher:
-        return FilterMatcher(self, (self._shared.start(relaxed=True).state, None))
+        return base.FilterMatcher(self, (self._shared.start(relaxed=True).state, None))
 
     def after(self, state: QuoteState, token: int) -> QuoteState | None:
         outer, quote = state

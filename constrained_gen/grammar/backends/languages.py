@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from constrained_gen.automata.json.language import Language
-from constrained_gen.automata.regular import charsets
+from constrained_gen.automata.regular import charsets, terms
 from constrained_gen.automata.regular.charsets import Ranges
 from constrained_gen.automata.regular.counted import determinized, is_hard
 from constrained_gen.automata.regular.dialects import Dialect
@@ -13,13 +13,6 @@ from constrained_gen.automata.regular.patterns import PatternError, parse
 from constrained_gen.automata.regular.shortest import is_empty, shortest
 from constrained_gen.automata.regular.strings import ESCAPED
 from constrained_gen.automata.regular.substrings import Source
-from constrained_gen.automata.regular.terms import (
-    Chars,
-    Term,
-    chars,
-    rebuild,
-    words,
-)
 from constrained_gen.errors import ConstraintError
 from constrained_gen.schema.lowering import schema_language
 from constrained_gen.schema.specs import ChoiceSpec, JsonSpec, RegexSpec
@@ -30,20 +23,20 @@ def language_of(spec: JsonSpec | RegexSpec | ChoiceSpec, vocabulary: Vocabulary)
     if isinstance(spec, JsonSpec):
         return schema_language(spec)
     if isinstance(spec, ChoiceSpec):
-        return Language.of_text(words(option.encode() for option in spec.options))
+        return Language.of_text(terms.words(option.encode() for option in spec.options))
     try:
         term = parse(spec.pattern, dialect=Dialect.SHARED if spec.ascii_classes else Dialect.PYTHON)
     except PatternError as error:
         raise ConstraintError(f"Cannot enforce the regex {spec.pattern!r:.80}: {error}.") from None
 
-    def spellable(leaf: Term) -> Term:
-        if isinstance(leaf, Chars):
-            return chars(charsets.common(leaf.ranges, _alphabet(vocabulary)))
+    def spellable(leaf: terms.Term) -> terms.Term:
+        if isinstance(leaf, terms.Chars):
+            return terms.chars(charsets.common(leaf.ranges, _alphabet(vocabulary)))
         return leaf
 
     # Branches that the tokenizer cannot spell would be dead ends. If none is left, the whole
     # pattern stays, and the check for spelling names the character that is missing.
-    for whole in map(_tractable, [rebuild(term, spellable), term]):
+    for whole in map(_tractable, [terms.rebuild(term, spellable), term]):
         if shortest(whole) is not None:
             return Language.of_text(whole)
     raise ConstraintError(f"No text was found that matches the regex {spec.pattern!r:.80}.")
@@ -75,7 +68,7 @@ def _unwritable(vocabulary: Vocabulary) -> re.Pattern[str]:
     return re.compile("[^{}]".format("".join(f"\\U{low:08x}-\\U{high:08x}" for low, high in known)))
 
 
-def _tractable(term: Term) -> Term:
+def _tractable(term: terms.Term) -> terms.Term:
     if term.simple or not (is_hard([term]) or (shortest(term) is None and not is_empty(term))):
         return term
     return determinized([term]) or term

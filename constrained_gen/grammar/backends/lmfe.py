@@ -38,17 +38,8 @@ from constrained_gen.grammar.backends.checked import checked
 from constrained_gen.grammar.backends.languages import language_of
 from constrained_gen.grammar.backends.token_groups import token_groups
 from constrained_gen.grammar.backends.whitespace import Spot, bound_indentation, spot_after
+from constrained_gen.schema import specs
 from constrained_gen.schema.lowering import schema_language
-from constrained_gen.schema.specs import (
-    Automaton,
-    ChoiceSpec,
-    Combination,
-    JsonSpec,
-    OpaqueParser,
-    ParserSpec,
-    Part,
-    RegexSpec,
-)
 from constrained_gen.vocabulary import Vocabulary, per_vocabulary, token_index
 
 T = TypeVar("T")
@@ -61,9 +52,10 @@ _FEW = 40  # next bytes, each of which is checked for a repeat
 
 
 def compile_grammar(
-    spec: JsonSpec | RegexSpec | ChoiceSpec | ParserSpec, vocabulary: Vocabulary
+    spec: specs.JsonSpec | specs.RegexSpec | specs.ChoiceSpec | specs.ParserSpec,
+    vocabulary: Vocabulary,
 ) -> Grammar:
-    if isinstance(spec, ParserSpec):
+    if isinstance(spec, specs.ParserSpec):
         if (known := _regular_language(spec.root)) is None:
             return ParserGrammar(lambda: _byte_parser(spec.root, vocabulary), vocabulary, None)
         language = known
@@ -266,7 +258,7 @@ def _next_bytes(allowed: str) -> dict[bytes, str]:
     return {start: "".join(following) for start, following in found.items()}
 
 
-def _regular_language(part: Part) -> Language | None:
+def _regular_language(part: specs.Part) -> Language | None:
     """The language of a tree of strings and regexes; None if it holds anything else."""
     term = _term(part)
     if term is NOTHING:
@@ -274,23 +266,25 @@ def _regular_language(part: Part) -> Language | None:
     return None if term is None else Language.of_text(term)
 
 
-def _byte_parser(part: Part, vocabulary: Vocabulary) -> CharacterLevelParser:
-    if isinstance(part, OpaqueParser):
+def _byte_parser(part: specs.Part, vocabulary: Vocabulary) -> CharacterLevelParser:
+    if isinstance(part, specs.OpaqueParser):
         return Utf8Parser(_with_alphabet(part.parser, vocabulary), lru_cache(256)(_next_bytes))
-    language = schema_language(part) if isinstance(part, JsonSpec) else _regular_language(part)
+    language = (
+        schema_language(part) if isinstance(part, specs.JsonSpec) else _regular_language(part)
+    )
     if language is not None:
         return LanguageParser(language.start(), language.whitespace)
-    assert isinstance(part, Combination)
+    assert isinstance(part, specs.Combination)
     parsers = [_byte_parser(inner, vocabulary) for inner in part.parts]
     return SequenceParser(parsers) if part.in_sequence else UnionParser(parsers)
 
 
-def _term(part: Part) -> Term | None:
+def _term(part: specs.Part) -> Term | None:
     if isinstance(part, str):
         return literal(part)
-    if isinstance(part, Automaton):
+    if isinstance(part, specs.Automaton):
         return _automaton_term(part)
-    if not isinstance(part, Combination):
+    if not isinstance(part, specs.Combination):
         return None
     terms = [term for term in map(_term, part.parts) if term is not None]
     if len(terms) < len(part.parts):
@@ -309,7 +303,7 @@ def _with_alphabet(parser: CharacterLevelParser, vocabulary: Vocabulary) -> Char
     return parser
 
 
-def _automaton_term(automaton: Automaton) -> Term:
+def _automaton_term(automaton: specs.Automaton) -> Term:
     """States from which no text is accepted are left out, so there are no dead ends."""
     edges = [[(chars(ranges), to) for ranges, to in state] for state in automaton.edges]
     sources: list[list[tuple[bytes, int]]] = [[] for _ in edges]

@@ -16,22 +16,10 @@ import outlines_core
 
 from constrained_gen.automata.json.graph import ArrayRule, Node, ObjectRule, Rule, reachable
 from constrained_gen.automata.json.language import Language
-from constrained_gen.automata.regular import charsets, strings
+from constrained_gen.automata.regular import charsets, strings, terms
 from constrained_gen.automata.regular.numbers import Multiple
 from constrained_gen.automata.regular.shortest import derivatives
-from constrained_gen.automata.regular.terms import (
-    ANY_TEXT,
-    NOTHING,
-    Alt,
-    Both,
-    Cat,
-    Chars,
-    Not,
-    Repeat,
-    Term,
-    Words,
-    breadth_first,
-)
+from constrained_gen.automata.regular.terms import ANY_TEXT, NOTHING, Term
 from constrained_gen.errors import ConstraintError, UnsupportedSchema
 from constrained_gen.grammar.backends.base import Grammar, Matcher, StackMatcher, TokenBitmask
 from constrained_gen.grammar.backends.checked import checked
@@ -231,46 +219,48 @@ class RegexWriter:
         return _times(piece, low, high)
 
     def _scalar(self, term: Term) -> Piece:
-        if isinstance(term, Alt) and self._is_json:
+        if isinstance(term, terms.Alt) and self._is_json:
             return _either(list(dict.fromkeys(map(self._scalar, term.parts))))
         # A string is the only kind of JSON scalar that can hold a pattern.
         is_text = not self._is_json or term.after(ord('"')) is not NOTHING
         if is_text and not _is_small(term):
             self.exact = False
             term = strings.any_spelling(0, None) if self._is_json else ANY_TEXT
-        elif self._rough_numbers and not is_text and not isinstance(term, Words):
+        elif self._rough_numbers and not is_text and not isinstance(term, terms.Words):
             self.exact = False
             return _NUMBER
         return self._term(term)
 
     def _term(self, term: Term) -> Piece:
-        if isinstance(term, Chars):
+        if isinstance(term, terms.Chars):
             ranges = term.ranges
             if len(ranges) > _RANGES and ranges[-1][1] > 0x7F:
                 self.exact = False
                 ranges = charsets.union([*ranges, (0x80, 0xD7FF), (0xE000, 0x10FFFF)])
             spans = (f"\\x{{{low:x}}}-\\x{{{high:x}}}" for low, high in ranges)
             return Piece(f"[{''.join(spans)}]", 1 if term.ranges[-1][1] < 0x80 else 10)
-        if isinstance(term, Words):
+        if isinstance(term, terms.Words):
             return _either([_literal(text) for text in sorted(term.texts)])
-        if isinstance(term, Repeat):
+        if isinstance(term, terms.Repeat):
             return self._repeat(self._term(term.parts[0]), term.low, term.high)
-        if isinstance(term, Cat | Alt):
+        if isinstance(term, terms.Cat | terms.Alt):
             pieces = list(map(self._term, term.parts))
-            return _join(*pieces) if isinstance(term, Cat) else _either(pieces)
+            return _join(*pieces) if isinstance(term, terms.Cat) else _either(pieces)
         self.exact = False
         if isinstance(term, Multiple):
             return self._term(term.spelling)
         # An intersection lies within each of its parts.
-        parts = [p for p in term.parts if isinstance(term, Both) and not isinstance(p, Not)]
+        parts = [
+            p for p in term.parts if isinstance(term, terms.Both) and not isinstance(p, terms.Not)
+        ]
         widest = strings.KEY_TEXT if self._is_json else ANY_TEXT
         return min(map(self._term, parts or [widest]), key=lambda piece: piece.size)
 
 
 def _is_small(start: Term) -> bool:
     """Whether it has at most `_TERM_STATES` states."""
-    beyond = islice(breadth_first(start, derivatives), _TERM_STATES, None)
-    return isinstance(start, Words) or next(beyond, None) is None
+    beyond = islice(terms.breadth_first(start, derivatives), _TERM_STATES, None)
+    return isinstance(start, terms.Words) or next(beyond, None) is None
 
 
 def _finite(language: Language, spec: JsonSpec) -> Language:
@@ -316,8 +306,8 @@ def _rules(options: list[Term | Rule]) -> list[Rule]:
 
 
 def _is_untyped(node: Node) -> bool:
-    terms = [option for option in node.options if isinstance(option, Term)]
-    return all(any(t.matches(text) for t in terms) for text in (b"null", b"true", b"0", b'""'))
+    scalars = [option for option in node.options if isinstance(option, Term)]
+    return all(any(t.matches(text) for t in scalars) for text in (b"null", b"true", b"0", b'""'))
 
 
 def _free_form(nodes: list[Node]) -> set[Node]:

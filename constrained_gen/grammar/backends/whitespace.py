@@ -8,13 +8,8 @@ from enum import Enum, auto
 import numpy as np
 
 from constrained_gen.automata.json.language import Language
-from constrained_gen.grammar.backends.base import (
-    FilterGrammar,
-    FilterMatcher,
-    Grammar,
-    Matcher,
-    TokenBitmask,
-)
+from constrained_gen.grammar.backends import base
+from constrained_gen.grammar.backends.base import Grammar, Matcher, TokenBitmask
 from constrained_gen.masks.bits import pack
 from constrained_gen.vocabulary import Vocabulary, per_vocabulary, token_index
 
@@ -70,11 +65,11 @@ def bound_indentation(grammar: Grammar, language: Language, vocabulary: Vocabula
     return IndentedGrammar(grammar, language, vocabulary) if flexible else grammar
 
 
-class IndentedGrammar(FilterGrammar[bytes]):
+class IndentedGrammar(base.FilterGrammar[bytes]):
     """Its state is the line break and the indentation that end the text, if they do."""
 
     def matcher(self) -> Matcher:
-        return FilterMatcher(self, b"")
+        return base.FilterMatcher(self, b"")
 
     def after(self, state: bytes, token: int) -> bytes | None:
         text = state + self.vocabulary.table[token]

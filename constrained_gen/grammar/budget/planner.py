@@ -15,12 +15,7 @@ from constrained_gen.automata.regular.substrings import Source
 from constrained_gen.errors import BudgetTooSmall, ConstraintError
 from constrained_gen.grammar.backends.base import Grammar
 from constrained_gen.grammar.backends.checked import with_source
-from constrained_gen.grammar.budget.endings import (
-    LONGEST,
-    ExactBudget,
-    SearchedBudget,
-    search_ending,
-)
+from constrained_gen.grammar.budget import endings
 from constrained_gen.grammar.state import Budget, GrammarState
 from constrained_gen.grammar.tokens import TokenClasses, TokenGrammar
 from constrained_gen.vocabulary import Vocabulary, per_vocabulary
@@ -48,8 +43,8 @@ class BudgetPlanner:
         """`output` is a whole text to hold at the start, in place of our own."""
         output = self.output if output is None else output
         if self.language is not None:
-            return ExactBudget(self.grammar, limit, output, self.language)
-        return SearchedBudget(self.grammar, limit, output)
+            return endings.ExactBudget(self.grammar, limit, output, self.language)
+        return endings.SearchedBudget(self.grammar, limit, output)
 
     def check_spelling(self, options: Sequence[str]) -> None:
         """Refuse a constraint that the tokenizer has no tokens for."""
@@ -101,8 +96,8 @@ class BudgetPlanner:
         known = self._language.root.text if self._language else None
         if known is not None and self._spells(known):
             return known
-        longest = LONGEST if known is None else len(known) + 32
-        found = search_ending(self.grammar.backend.matcher(), self.grammar, longest)
+        longest = endings.LONGEST if known is None else len(known) + 32
+        found = endings.search_ending(self.grammar.backend.matcher(), self.grammar, longest)
         return found if found is not None and (known is None or self._spells(found)) else known
 
     def _spells(self, text: bytes) -> bool:

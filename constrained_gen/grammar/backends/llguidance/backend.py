@@ -20,13 +20,8 @@ from numpy.typing import NDArray
 from constrained_gen.automata.context_free.lark_reader import read_ambiguous
 from constrained_gen.automata.json.language import Language
 from constrained_gen.errors import ConstraintError, UnsupportedSchema
-from constrained_gen.grammar.backends.base import (
-    Grammar,
-    Matcher,
-    TokenBitmask,
-    WrappingGrammar,
-    WrappingMatcher,
-)
+from constrained_gen.grammar.backends import base
+from constrained_gen.grammar.backends.base import Grammar, Matcher, TokenBitmask
 from constrained_gen.grammar.backends.checked import CheckedGrammar, checked
 from constrained_gen.grammar.backends.earley import EarleyGrammar
 from constrained_gen.grammar.backends.languages import language_of
@@ -265,7 +260,7 @@ def _on_large_stack(function: Callable[[], T]) -> T:
         return future.result()
 
 
-class RetryingGrammar(WrappingGrammar):
+class RetryingGrammar(base.WrappingGrammar):
     """Lets a row go on after llguidance has reached one of its limits, as hard patterns make it."""
 
     _has_failed = False
@@ -285,7 +280,7 @@ class RetryingGrammar(WrappingGrammar):
         return CheckedGrammar(loose, language, vocabulary, relaxed=False, exact=True)
 
 
-class RetryingMatcher(WrappingMatcher[int]):
+class RetryingMatcher(base.WrappingMatcher[int]):
     def __init__(self, grammar: RetryingGrammar):
         super().__init__(grammar.inner.matcher(), [])
         self._grammar = grammar

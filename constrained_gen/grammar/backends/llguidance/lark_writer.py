@@ -12,26 +12,12 @@ import re
 from constrained_gen.automata.json.graph import ArrayRule, Node, ObjectRule
 from constrained_gen.automata.json.language import Language
 from constrained_gen.automata.memo import memoized
+from constrained_gen.automata.regular import terms
 from constrained_gen.automata.regular.counted import Counted
 from constrained_gen.automata.regular.numbers import Multiple
 from constrained_gen.automata.regular.shortest import is_prefix_free
 from constrained_gen.automata.regular.strings import KEY_TEXT, any_spelling, excepted
-from constrained_gen.automata.regular.terms import (
-    ANY_TEXT,
-    NOTHING,
-    Alt,
-    Both,
-    Cat,
-    Chars,
-    Not,
-    Repeat,
-    Term,
-    Words,
-    alt,
-    cat,
-    literal,
-    words,
-)
+from constrained_gen.automata.regular.terms import ANY_TEXT, NOTHING, Term
 from constrained_gen.grammar.backends.whitespace import PUNCTUATION
 
 _NEEDS_ESCAPE = re.compile(r"[^a-zA-Z0-9_]")
@@ -47,7 +33,7 @@ def write(language: Language, without_patterns: bool = False) -> str:
 
 def has_patterns(language: Language) -> bool:
     if language.whitespace is None:
-        return not isinstance(language.root.options[0], Words)
+        return not isinstance(language.root.options[0], terms.Words)
     options = [option for node in language.nodes for option in node.options]
     keys = (
         key
@@ -166,7 +152,7 @@ class _Writer:
         return f"{one}::0x0"
 
     def _key(self, keys: tuple[bytes, ...]) -> str:
-        return self._terminals.name(words(keys)) if keys[1:] else _literal(keys[0].decode())
+        return self._terminals.name(terms.words(keys)) if keys[1:] else _literal(keys[0].decode())
 
     def _pair(self, key: str, node: Node) -> str:
         return f"{key} COLON {self._names[node]}"
@@ -190,18 +176,18 @@ class _Terminals:
         return name
 
     def _body(self, term: Term) -> str:
-        if isinstance(term, Words):
+        if isinstance(term, terms.Words):
             return self._words(sorted(text.decode() for text in term.texts))
         if (inline := _regex(term)) is not None:
             return f"/{inline}/"
         if (other_than := _other_than(term)) is not None:
             return f"{self.name(other_than[0])} & ~{self.name(other_than[1])}"
         names = [self.name(part) for part in term.parts]
-        if isinstance(term, Repeat):
+        if isinstance(term, terms.Repeat):
             return names[0] + _times(term)
-        if isinstance(term, Not):
+        if isinstance(term, terms.Not):
             return "~" + names[0]
-        return {Cat: " ", Alt: " | ", Both: " & "}[type(term)].join(names)
+        return {terms.Cat: " ", terms.Alt: " | ", terms.Both: " & "}[type(term)].join(names)
 
     def _words(self, texts: list[str], depth: int = 0) -> str:
         """A long list is split by first character, so that a step looks only at what still fits."""
@@ -222,17 +208,17 @@ def _other_than(term: Term) -> tuple[Term, Term] | None:
     llguidance has a shortcut for the inside of strings, fifty times faster, which it takes only if
     the exception is outermost.
     """
-    mark = literal('"')
-    if not isinstance(term, Cat) or term.parts[::2] != (mark, mark) or len(term.parts) != 3:
+    mark = terms.literal('"')
+    if not isinstance(term, terms.Cat) or term.parts[::2] != (mark, mark) or len(term.parts) != 3:
         return None
     if (taken := excepted(term.parts[1])) is None:
         return None
-    parts = taken.parts if isinstance(taken, Alt) else (taken,)
-    return cat(mark, KEY_TEXT, mark), alt(
+    parts = taken.parts if isinstance(taken, terms.Alt) else (taken,)
+    return terms.cat(mark, KEY_TEXT, mark), terms.alt(
         *(
-            words(b'"%s"' % text for text in one.texts)
-            if isinstance(one, Words)
-            else cat(mark, one, mark)
+            terms.words(b'"%s"' % text for text in one.texts)
+            if isinstance(one, terms.Words)
+            else terms.cat(mark, one, mark)
             for one in parts
         )
     )
@@ -240,10 +226,10 @@ def _other_than(term: Term) -> tuple[Term, Term] | None:
 
 def _has_pattern(term: Term) -> bool:
     """Whether it is a JSON string with rules for its characters. Those may take endless states."""
-    if isinstance(term, Words) or term.after(ord('"')) is NOTHING or _other_than(term):
+    if isinstance(term, terms.Words) or term.after(ord('"')) is NOTHING or _other_than(term):
         return False
-    run = term.parts[1] if isinstance(term, Cat) and len(term.parts) == 3 else None
-    return not (isinstance(run, Repeat) and run.simple and is_prefix_free(run.parts[0]))
+    run = term.parts[1] if isinstance(term, terms.Cat) and len(term.parts) == 3 else None
+    return not (isinstance(run, terms.Repeat) and run.simple and is_prefix_free(run.parts[0]))
 
 
 def _literal(text: str) -> str:
@@ -253,7 +239,7 @@ def _literal(text: str) -> str:
 @memoized
 def _regex(term: Term) -> str | None:
     """None for a term that needs terminals for its parts."""
-    if isinstance(term, Chars):
+    if isinstance(term, terms.Chars):
         spans = (
             _escape(chr(a)) + ("" if a == b else "-" + _escape(chr(b))) for a, b in term.ranges
         )
@@ -263,18 +249,18 @@ def _regex(term: Term) -> str | None:
     parts = [text for text in map(_regex, term.parts) if text is not None]
     if len(parts) < len(term.parts):
         return None
-    if isinstance(term, Words):
+    if isinstance(term, terms.Words):
         texts = [_escape(text.decode()) for text in sorted(term.texts)]
         text = texts[0] if len(texts) == 1 and texts[0] else f"({'|'.join(texts)})"
-    elif isinstance(term, Repeat):
-        needs_group = isinstance(term.parts[0], Cat | Repeat | Words)
+    elif isinstance(term, terms.Repeat):
+        needs_group = isinstance(term.parts[0], terms.Cat | terms.Repeat | terms.Words)
         text = (f"({parts[0]})" if needs_group else parts[0]) + _times(term)
     else:
-        text = "".join(parts) if isinstance(term, Cat) else f"({'|'.join(parts)})"
+        text = "".join(parts) if isinstance(term, terms.Cat) else f"({'|'.join(parts)})"
     return text if len(text) < _INLINE_LENGTH and text.count("(") < _INLINE_GROUPS else None
 
 
-def _times(term: Repeat) -> str:
+def _times(term: terms.Repeat) -> str:
     return f"{{{term.low},{'' if term.high is None else term.high}}}"
 
 

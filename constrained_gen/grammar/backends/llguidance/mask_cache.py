@@ -13,12 +13,8 @@ import numpy as np
 
 from constrained_gen.automata.json.machine import Machine, State
 from constrained_gen.automata.memo import memoized
-from constrained_gen.grammar.backends.base import (
-    Matcher,
-    TokenBitmask,
-    WrappingGrammar,
-    WrappingMatcher,
-)
+from constrained_gen.grammar.backends import base
+from constrained_gen.grammar.backends.base import Matcher, TokenBitmask
 
 _FIRST_USES = 3  # a new parser state costs more than a mask, so one-off constraints skip this
 _MASKS = 96  # distinct ones per constraint
@@ -33,7 +29,7 @@ class CachedMask(NamedTuple):
     accepting: bool
 
 
-class CachingGrammar(WrappingGrammar):
+class CachingGrammar(base.WrappingGrammar):
     """`inner` must admit exactly the language, apart from repeats and depth."""
 
     _uses = 0
@@ -43,7 +39,7 @@ class CachingGrammar(WrappingGrammar):
         return self.inner.matcher() if self._uses <= _FIRST_USES else CachingMatcher(self)
 
 
-class CachingMatcher(WrappingMatcher[int]):
+class CachingMatcher(base.WrappingMatcher[int]):
     native = None  # llguidance's matcher may lag, and is mostly not asked
 
     def __init__(self, grammar: CachingGrammar):
