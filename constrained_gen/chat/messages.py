@@ -96,7 +96,7 @@ def _content(content: Any, one: Message) -> Any:
 
 
 def _are_parts(content: Any) -> bool:
-    """As against a list that a tool has returned."""
+    """Whether it is a list of content parts, and not data that a tool has returned."""
     kinds = (*_TEXT_PARTS, *MEDIA)
     return (
         isinstance(content, list | tuple)
@@ -139,10 +139,10 @@ def _match_call(result: Message, unanswered: dict[str, str]) -> None:
 
 
 class Roles(NamedTuple):
-    """Which of them a template writes."""
+    """Which roles for instructions a template writes."""
 
     system: bool
-    later_system: bool
+    later_system: bool  # a system message that is not the first
     developer: bool
 
 
@@ -160,7 +160,7 @@ class CallSupport(NamedTuple):
 def adapted(
     messages: list[Message], template: ChatTemplate, format: str | CallFormat | None
 ) -> list[Message]:
-    """So that the template drops none. `format` is that of the calls asked for, if any."""
+    """Messages of which the template drops none. `format` is that of the calls asked for."""
     _check_parts(messages, template)
     messages = [_with_reasoning(one, template) for one in messages]
     if any("tool_calls" in one or one["role"] == "tool" for one in messages):
@@ -177,6 +177,7 @@ def adapted(
 
 
 def instructions(calling: Calling, tools: Sequence[Mapping[str, Any]]) -> str:
+    """Tells the model of its tools, where the template does not."""
     listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
     if not calling.tools:
         return f"You have these tools:\n{listed}\n\nDo not call one now."

@@ -1,4 +1,4 @@
-"""From prompts to token ids, and where a reply to each begins. The tokenizer is left as it is."""
+"""From prompts, and from replies that are to be scored, to token ids. No tokenizer is changed."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ Prompt = str | Sequence[Mapping[str, Any]]
 
 _DATA_OPTIONS = ("tools", "xml_tools", "python_tools", "documents")  # these hold others' text
 _BATCH = 1024  # texts that the tokenizer's threads share
-_PROBE = "yes"
+_PROBE = "yes"  # a sample reply, which shows whether a space comes before one
 # Many tokenizers put a space before a text. After one of these, they leave it as it is.
 _ANCHORS = ("", "\n", ".")
 
@@ -179,10 +179,12 @@ class ReplyStart(NamedTuple):
 
 
 class ReplyStarts:
+    """For scoring given replies: the ids before a reply, and the ids that spell it there."""
+
     def __init__(self, template: ChatTemplate, ids: TokenClasses, encoder_decoder: bool):
         self._template, self._tokenizer = template, template.tokenizer
-        self._ids = ids
-        self._encoder_decoder = encoder_decoder
+        self._ids, self._encoder_decoder = ids, encoder_decoder
+        self._drops_space = bool(ids.vocabulary.openings)  # that of the first token
         self._spelt: dict[str, list[int] | None] = {}
 
     def opening(self, chat: Chat) -> ReplyStart:
@@ -234,10 +236,6 @@ class ReplyStarts:
                 )
             found.append(rows)
         return found
-
-    @property
-    def _drops_space(self) -> bool:
-        return bool(self._ids.vocabulary.openings)
 
     def _encode(self, text: str, **options: bool) -> list[int]:
         return list(self._tokenizer(text, add_special_tokens=False, **options)["input_ids"])

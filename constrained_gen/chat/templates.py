@@ -1,4 +1,4 @@
-"""A chat template: rendering it, probing it, and what it writes around a reply."""
+"""A chat template, and what rendering sample chats shows of how it writes a reply."""
 
 from __future__ import annotations
 
@@ -23,7 +23,8 @@ T = TypeVar("T")
 Message = dict[str, Any]
 
 # Words that no template holds, and that none of its filters changes.
-QUESTION, ANSWER = "qzquestion", "qzanswer"
+QUESTION, ANSWER, THOUGHT = "qzquestion", "qzanswer", "qzthought"
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking", "tool_plan")
 _FACTS = 256  # that are remembered of one template
 _PARAMETERS = {"type": "object", "properties": {}, "required": []}
 _TOOL = {
@@ -31,8 +32,6 @@ _TOOL = {
     "function": {"name": "a", "description": "", "parameters": _PARAMETERS},
 }
 _UNIT = re.compile(f"{TAG.pattern}|.", re.DOTALL)
-REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking", "tool_plan")
-THOUGHT = "qzthought"
 _THINK_TAG = re.compile(r"(<|\[|\u25c1)((?:\w+:)?think(?:ing)?)(>|\]|\u25b7)", re.IGNORECASE)
 _SWITCHES = ("enable_thinking", "thinking")
 
@@ -76,6 +75,11 @@ class ChatTemplate:
 
 def message(role: str, content: Any, **fields: Any) -> Message:
     return {"role": role, "content": content, **fields}
+
+
+def in_parts(one: Message) -> Message:
+    text = one.get("content")
+    return one | {"content": [{"type": "text", "text": text}]} if isinstance(text, str) else one
 
 
 def shared_start(*texts: str) -> str:
@@ -125,11 +129,6 @@ def _needs_tools(template: ChatTemplate) -> bool:
     return not _rendered(template, chat) and bool(_rendered(template, chat, tools=[_TOOL]))
 
 
-def in_parts(one: Message) -> Message:
-    text = one.get("content")
-    return one | {"content": [{"type": "text", "text": text}]} if isinstance(text, str) else one
-
-
 @remembered
 def _roles_in_parts(template: ChatTemplate) -> set[str]:
     def wants_parts(one: Message, before: list[Message], after: list[Message]) -> bool:
@@ -144,6 +143,8 @@ def _roles_in_parts(template: ChatTemplate) -> set[str]:
 
 
 class ReplyShape(NamedTuple):
+    """What a template writes around a reply."""
+
     prompt: str  # from the user's words to the reply
     thinking: tuple[str, str] | None  # the tags of its start and end
     lead: str  # before an answer, beside any thinking: a channel or a recipient

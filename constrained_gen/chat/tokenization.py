@@ -283,7 +283,7 @@ class PromptEncoder:
 
 
 def _twin(backend: Tokenizer, added: Mapping[int, AddedToken]) -> Tokenizer:
-    """It shares the model, which is the bulk of a backend."""
+    """A copy without padding or truncation. It shares the model, the bulk of a backend."""
     twin = Tokenizer(backend.model)
     for step in ("normalizer", "pre_tokenizer", "post_processor"):
         if getattr(backend, step) is not None:
@@ -335,10 +335,10 @@ def encode(template: ChatTemplate, texts: list[str]) -> list[list[int]]:
     ]
 
 
-def literal_ids(template: ChatTemplate, text: str, is_first: bool = False) -> list[int]:
+def literal_ids(template: ChatTemplate, text: str) -> list[int]:
     """Ids for `text` among which is no control token."""
     if encoder := _encoder(template):
-        return encoder.literal_ids(text, is_first)
+        return encoder.literal_ids(text, is_first=False)
     found = template.tokenizer(text, add_special_tokens=False, split_special_tokens=True)
     return list(found["input_ids"])
 

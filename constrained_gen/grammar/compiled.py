@@ -76,7 +76,7 @@ class CompiledConstraint:
 
     @property
     def has_quotes(self) -> bool:
-        return bool(self._source or self._quoting)
+        return bool(self._source or self._schemas_with_quotes)
 
     @property
     def needs_source(self) -> bool:
@@ -105,7 +105,7 @@ class CompiledConstraint:
 
     def check_quotes(self) -> None:
         """Raises `UnsupportedSchema` for a quote that no source could make enforceable."""
-        for spec in self._quoting:
+        for spec in self._schemas_with_quotes:
             if not spec.source_optional:
                 json_language(self.vocabulary, spec).check_quotes()
 
@@ -114,14 +114,13 @@ class CompiledConstraint:
         if not self.needs_source:
             return
         remedy = "Pass source= to json_schema() or tool_call(), with the text to quote from."
-        if decoding and not all(spec.source_optional for spec in self._quoting):
+        if decoding and not all(spec.source_optional for spec in self._schemas_with_quotes):
             raise ConstraintError(f"The constraint has a cg.Quote and no source. {remedy}")
         # One place for all callers, so that a program sees it once.
         warnings.warn(f"With no source, 'x-quote' admits any string. {remedy}", stacklevel=1)
 
     @cached_property
-    def _quoting(self) -> list[specs.JsonSpec]:
-        """The schemas that have quotes."""
+    def _schemas_with_quotes(self) -> list[specs.JsonSpec]:
         tools = self.calling.offered if self.calling else ()
         schemas = *_schemas(self.reply.answer), *(tool.arguments for tool in tools)
         return [one for one in schemas if has_quotes(one, self.vocabulary)]

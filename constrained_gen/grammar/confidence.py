@@ -22,8 +22,8 @@ class TokenLogprobs(NamedTuple):
     top: list[float]
 
 
-class Part(NamedTuple):
-    """A piece of an output: its answer, or the name or the arguments of a call."""
+class Section(NamedTuple):
+    """A part of an output: its answer, or the name or the arguments of a call."""
 
     pointer: str
     data: bytes
@@ -45,7 +45,7 @@ class ValueScorer:
     token_bytes: Sequence[bytes]
     is_refused: Callable[[int], bool]  # by step, whether the constraint banned the best token
 
-    def values(self, part: Part) -> Iterator[ScoredValue]:
+    def values(self, part: Section) -> Iterator[ScoredValue]:
         if part.kind in ("text", "name"):
             whole = Leaf("", 0, 0, len(part.data), part.data.decode(errors="ignore"))
             yield self._scored(part, whole, is_open_ended=part.kind == "text")
@@ -53,7 +53,7 @@ class ValueScorer:
         for leaf in leaves(part.data):
             yield self._scored(part, leaf, part.data[leaf.end - 1 : leaf.end].isdigit())
 
-    def _scored(self, part: Part, leaf: Leaf, is_open_ended: bool) -> ScoredValue:
+    def _scored(self, part: Section, leaf: Leaf, is_open_ended: bool) -> ScoredValue:
         """Only the token after a number or a text says that it ends there, so that one counts."""
         offsets, count = part.offsets, len(self.ids)
         first = max(bisect_right(offsets, leaf.after) - 1, 0)
@@ -75,7 +75,7 @@ class ValueScorer:
                 forced = not agrees and self.is_refused(index)
         return ScoredValue(part.pointer + leaf.pointer, leaf.text, math.exp(total), forced)
 
-    def _with_equivalents(self, part: Part, leaf: Leaf, index: int) -> float:
+    def _with_equivalents(self, part: Section, leaf: Leaf, index: int) -> float:
         """`",` and `"}` end a string alike, so doubt between them is no doubt about its value."""
         step, token = self.steps[index], self.ids[index]
         if step.chosen > -1e-4:
@@ -88,7 +88,7 @@ class ValueScorer:
         )
         return math.log(min(math.exp(step.chosen) + more, 1)) if more else step.chosen
 
-    def _agrees(self, part: Part, leaf: Leaf, index: int, token: int) -> bool:
+    def _agrees(self, part: Section, leaf: Leaf, index: int, token: int) -> bool:
         """Whether that token, in place of the one at `index`, would leave the value as it is."""
         data, at = part.data, part.offsets[index]
         piece = self.token_bytes[token] if token < len(self.token_bytes) else b""

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from constrained_gen.errors import ConstraintError, Incomplete
 from constrained_gen.grammar.budget.planner import BudgetPlanner, Prompt
-from constrained_gen.grammar.confidence import Part
+from constrained_gen.grammar.confidence import Section
 from constrained_gen.grammar.partial_json import PartialJsonParser
 from constrained_gen.schema.specs import JsonSpec, Spec
 from constrained_gen.vocabulary import Vocabulary
@@ -60,7 +60,7 @@ class Outputs(ABC):
         """`matched`: a row that ends is known to be a complete output."""
 
     @abstractmethod
-    def parts(self, prompt: Prompt, ids: list[int]) -> list[Part]:
+    def parts(self, prompt: Prompt, ids: list[int]) -> list[Section]:
         """Where the values of a complete output stand. `ids` may end in EOS."""
 
     @abstractmethod
@@ -114,7 +114,7 @@ class AnswerOutputs(Outputs):
 
         return follow
 
-    def parts(self, prompt: Prompt, ids: list[int]) -> list[Part]:
+    def parts(self, prompt: Prompt, ids: list[int]) -> list[Section]:
         pieces = [
             b"" if token in self._eos else self._vocabulary.spelling(token, not at)
             for at, token in enumerate(ids)
@@ -181,8 +181,8 @@ class PartialValues:
         return ToolCall(call[0], self._arguments.value(call[1]) or {})
 
 
-def answer_part(spec: Spec | None, data: bytes, offsets: list[int]) -> Part:
-    return Part("", data, offsets, "json" if isinstance(spec, JsonSpec) else "text")
+def answer_part(spec: Spec | None, data: bytes, offsets: list[int]) -> Section:
+    return Section("", data, offsets, "json" if isinstance(spec, JsonSpec) else "text")
 
 
 def encoded(text: str) -> bytes:

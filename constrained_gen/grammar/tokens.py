@@ -89,7 +89,7 @@ class TokenClasses:
         mid_text: bool = False,
     ):
         self.vocabulary = vocabulary
-        self.as_first = {} if mid_text else vocabulary.openings
+        self.as_first = {} if mid_text else vocabulary.openings  # ids with other bytes at the start
         self.width = width
         self.words = max(vocabulary.words, words(width))
         self.eos = frozenset(token for token in stops.eos if token < width)

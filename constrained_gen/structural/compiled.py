@@ -1,4 +1,4 @@
-"""A constraint on a whole reply, with its thinking block and tool calls."""
+"""A constraint on a reply with thinking or tool calls, or on the rest of one that has begun."""
 
 from __future__ import annotations
 

@@ -98,7 +98,7 @@ class ReplyMatcher(StackMatcher[Checkpoint]):
         self._part_states: dict[int, GrammarState] = {}
         self._entry: ActivePart | None = None
         self._exits: list[Exit] | None = None
-        self._verdicts: dict[int, float] | None = None
+        self._exact_costs: dict[int, float] | None = None
 
     @property
     def current(self) -> Checkpoint:
@@ -126,7 +126,7 @@ class ReplyMatcher(StackMatcher[Checkpoint]):
         state = transition.state and self._capped(transition.state, thought)
         marks = current.marks + marks
         self._stack.append(Checkpoint(state, position, thought, size, marks, key, arguments))
-        self._entry = self._exits = self._verdicts = None
+        self._entry = self._exits = self._exact_costs = None
         return True
 
     def _follow(
@@ -150,17 +150,19 @@ class ReplyMatcher(StackMatcher[Checkpoint]):
         return arguments, tuple(marks)
 
     @property
-    def verdicts(self) -> dict[int, float]:
+    def exact_costs(self) -> dict[int, float]:
         """The cost of each token that may repeat a key or an item, or NaN if it is refused."""
-        if self._verdicts is None:
+        if self._exact_costs is None:
             table, arguments = self.table(), self.current.arguments
             tokens = set(table.repeating if table else ())
             for text in set(arguments.cursor.repeats()) if arguments else ():
                 tokens.update(token_index(self._vocabulary).prefixes_of(text))
-            self._verdicts = {t: self._verdict(t) for t in tokens if t < len(self._vocabulary)}
-        return self._verdicts
+            self._exact_costs = {
+                t: self._cost_after(t) for t in tokens if t < len(self._vocabulary)
+            }
+        return self._exact_costs
 
-    def _verdict(self, token: int) -> float:
+    def _cost_after(self, token: int) -> float:
         other = self.fork()
         return other.cost if other.accept_token(token) else math.nan
 
@@ -198,7 +200,7 @@ class ReplyMatcher(StackMatcher[Checkpoint]):
 
     def rollback(self, count: int) -> None:
         super().rollback(count)
-        self._entry = self._exits = self._verdicts = None
+        self._entry = self._exits = self._exact_costs = None
         if position := self.current.position:
             part = self._part_states[position.key]
             part.rollback(max(0, len(part.tokens) - position.steps))
@@ -215,7 +217,7 @@ class ReplyMatcher(StackMatcher[Checkpoint]):
             put(row, token, True)
         if table := self.table():
             row |= table.row[: len(row)]
-        for token, cost in self.verdicts.items():
+        for token, cost in self.exact_costs.items():
             put(row, token, not math.isnan(cost))
 
     def fill_from_part(self, row: TokenBitmask) -> None:

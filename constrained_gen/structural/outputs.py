@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from constrained_gen.errors import ConstraintError
 from constrained_gen.grammar.budget.planner import Prompt
-from constrained_gen.grammar.confidence import Part
+from constrained_gen.grammar.confidence import Section
 from constrained_gen.grammar.outputs import (
     IncrementalParser,
     Output,
@@ -182,7 +182,7 @@ class ReplyOutputs(Outputs):
 
         return parse
 
-    def parts(self, prompt: Prompt, ids: list[int]) -> list[Part]:
+    def parts(self, prompt: Prompt, ids: list[int]) -> list[Section]:
         parser = ReplyParser(self._planner.for_prompt(prompt).reply_grammar, self._spec)
         offsets, converted = [len(parser.data)], [parser.converted_length()]
         for token in ids:
@@ -202,15 +202,15 @@ class ReplyOutputs(Outputs):
         for number, (tool, arguments) in enumerate(reply.calls):
             name, json, start = tool.encode(), arguments.encode(), parser.argument_starts[number]
             if (at := data.rfind(name, 0, start)) >= 0 or (at := data.find(name, start)) >= 0:
-                parts.append(Part(f"/{number}/name", name, counted_from(at), "name"))
+                parts.append(Section(f"/{number}/name", name, counted_from(at), "name"))
             if data.startswith(json, start):
-                parts.append(Part(f"/{number}/arguments", json, counted_from(start)))
+                parts.append(Section(f"/{number}/arguments", json, counted_from(start)))
             else:
                 sizes = [
                     size if ended == number else len(json) * (ended > number)
                     for ended, size in converted
                 ]
-                parts.append(Part(f"/{number}/arguments", json, sizes, "converted"))
+                parts.append(Section(f"/{number}/arguments", json, sizes, "converted"))
         return parts
 
     def _is_text(self, token: int) -> bool:

@@ -129,8 +129,8 @@ class ReplyBudget(Budget):
         matcher, room = _matcher(state), self._room(state)
         table, part = matcher.table(), self._part(state)
         return (
-            (table is None or table.worst <= room - _surcharge(matcher))
-            and not any(cost > room for cost in matcher.verdicts.values())
+            (table is None or table.worst <= room - _distinct_cost(matcher))
+            and not any(cost > room for cost in matcher.exact_costs.values())
             and all(cost <= room for _, cost in matcher.exits)
             and (part is None or part[0].is_far(part[1]))
         )
@@ -151,8 +151,8 @@ class ReplyBudget(Budget):
         for token, cost in matcher.exits:
             put(kept, token, cost <= room)
         if table:
-            kept |= table.fitting(room - _surcharge(matcher), self._ids)
-        for token, cost in matcher.verdicts.items():
+            kept |= table.fitting(room - _distinct_cost(matcher), self._ids)
+        for token, cost in matcher.exact_costs.items():
             put(kept, token, cost <= room)
         if (held := self._held_token(matcher, room)) is not None:
             put(kept, held, True)
@@ -204,7 +204,7 @@ class ReplyBudget(Budget):
         return (table.best if table.best < math.inf else start.cost) + 2
 
 
-def _surcharge(matcher: ReplyMatcher) -> float:
+def _distinct_cost(matcher: ReplyMatcher) -> float:
     """What keys and items that must differ may add to the costs in a table."""
     state, arguments = matcher.current.state, matcher.current.arguments
     if not (state and arguments and arguments.cursor.is_sensitive):

@@ -100,7 +100,7 @@ class Arguments:
 
 
 class End:
-    pass
+    """The reply may end here."""
 
 
 END = End()
@@ -126,7 +126,7 @@ def one_of(texts: Mapping[str, Stage]) -> Stage:
 class Tags:
     """Makes the stages that match a tag. `ids` has the tags that are tokens of their own."""
 
-    def __init__(self, ids: Mapping[str, int], counter: TokenCounter, eos: Collection[str] = ()):
+    def __init__(self, ids: Mapping[str, int], counter: TokenCounter, eos: Collection[str]):
         self._ids, self._counter, self._eos = ids, counter, eos
         self.names = {token: name.encode() for name, token in ids.items()}
         names = sorted(ids, key=len, reverse=True)

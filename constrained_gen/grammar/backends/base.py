@@ -103,10 +103,13 @@ class StackMatcher(Matcher, Generic[S]):
 
 
 class WrappingMatcher(StackMatcher[S]):
-    """Adds to another matcher, and leaves to it whatever a subclass does not override."""
+    """Adds to another matcher. A subclass writes `accept_tokens` and `fill_bitmask`."""
 
     def __init__(self, inner: Matcher, stack: list[S]):
         self._inner, self._stack = inner, stack
+
+    def accept_token(self, token: int) -> bool:
+        return self.accept_tokens((token,))
 
     def rollback(self, count: int) -> None:
         self._inner.rollback(count)

@@ -1,4 +1,4 @@
-"""Refusing what an engine's grammar cannot.
+"""Refusing the tokens that an engine's grammar admits and the schema does not.
 
 That is repeats, counts, multiples, hard patterns, deep nesting, and quotes that are not in the
 source: the grammar has any string in place of a quote.
@@ -81,9 +81,6 @@ class CheckedMatcher(base.WrappingMatcher[int]):
     @property
     def depth(self) -> int:
         return self._scans[-1].depth
-
-    def accept_token(self, token: int) -> bool:
-        return self.accept_tokens((token,))
 
     def accept_tokens(self, tokens: Sequence[int]) -> bool:
         if not self._inner.accept_tokens(tokens):
@@ -266,10 +263,10 @@ class QuotedGrammar(base.FilterGrammar[QuoteState]):
         if isinstance(quote, Substring):
             row &= self._mask(quote)
             reopening = _reopening(self._groups.index)
-            doubtful = reopening[row[reopening >> 5] >> (reopening & 31) & 1 != 0].tolist()
+            to_check = reopening[row[reopening >> 5] >> (reopening & 31) & 1 != 0].tolist()
         else:
-            doubtful = _entering(outer, self._groups)
-        for token in doubtful:
+            to_check = _entering(outer, self._groups)
+        for token in to_check:
             if self.after(state, token) is None and has(row, token):
                 put(row, token, False)
 

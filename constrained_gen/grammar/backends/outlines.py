@@ -112,7 +112,7 @@ def _tokens(vocabulary: Vocabulary) -> Any:
 
 
 class TooLarge(Exception):
-    pass
+    """The regex would take outlines_core too long to compile."""
 
 
 class Piece(NamedTuple):
@@ -250,9 +250,8 @@ class RegexWriter:
         if isinstance(term, Multiple):
             return self._term(term.spelling)
         # An intersection lies within each of its parts.
-        parts = [
-            p for p in term.parts if isinstance(term, terms.Both) and not isinstance(p, terms.Not)
-        ]
+        intersected = term.parts if isinstance(term, terms.Both) else ()
+        parts = [part for part in intersected if not isinstance(part, terms.Not)]
         widest = strings.KEY_TEXT if self._is_json else ANY_TEXT
         return min(map(self._term, parts or [widest]), key=lambda piece: piece.size)
 
@@ -319,6 +318,7 @@ def _free_form(nodes: list[Node]) -> set[Node]:
 def _culprits(
     root: Any, schema: Any, pointer: str, above: tuple[str, ...]
 ) -> Iterator[tuple[str, str, str]]:
+    """What lets a value nest without bound: a keyword, its pointer, and the reason."""
     schema = {} if schema is True else schema
     if not isinstance(schema, dict):
         return

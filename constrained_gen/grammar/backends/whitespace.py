@@ -29,6 +29,8 @@ PUNCTUATION = {  # by style: regexes for a gap, a comma and a colon
 
 
 class Spot(Enum):
+    """What the last characters of a JSON text mean for whitespace."""
+
     TIGHT = auto()  # no more whitespace here
     TOKEN = auto()  # a gap may begin
     RETURN = auto()  # after a carriage return

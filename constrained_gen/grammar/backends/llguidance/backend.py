@@ -1,4 +1,4 @@
-"""Compiling for llguidance, and its matcher."""
+"""Compiling for llguidance, and running its matcher: also after a failure, and on many rows."""
 
 from __future__ import annotations
 
@@ -284,9 +284,6 @@ class RetryingMatcher(base.WrappingMatcher[int]):
     def __init__(self, grammar: RetryingGrammar):
         super().__init__(grammar.inner.matcher(), [])
         self._grammar = grammar
-
-    def accept_token(self, token: int) -> bool:
-        return self.accept_tokens((token,))
 
     def accept_tokens(self, tokens: Sequence[int]) -> bool:
         accepted = self._retry(lambda inner: inner.accept_tokens(tokens))

@@ -214,14 +214,13 @@ def _other_than(term: Term) -> tuple[Term, Term] | None:
     if (taken := excepted(term.parts[1])) is None:
         return None
     parts = taken.parts if isinstance(taken, terms.Alt) else (taken,)
-    return terms.cat(mark, KEY_TEXT, mark), terms.alt(
-        *(
-            terms.words(b'"%s"' % text for text in one.texts)
-            if isinstance(one, terms.Words)
-            else terms.cat(mark, one, mark)
-            for one in parts
-        )
+    quoted = (
+        terms.words(b'"%s"' % text for text in one.texts)
+        if isinstance(one, terms.Words)
+        else terms.cat(mark, one, mark)
+        for one in parts
     )
+    return terms.cat(mark, KEY_TEXT, mark), terms.alt(*quoted)
 
 
 def _has_pattern(term: Term) -> bool:
