@@ -104,6 +104,12 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
 
 
+def test_the_files_that_the_architecture_names_exist():
+    named = re.findall(r"\b\w+/[\w/]+\.py", (ROOT / "docs/architecture.md").read_text())
+    missing = [one for one in named if not (ROOT / "constrained_gen" / one).exists()]
+    assert named and [one for one in missing if not (ROOT / one).exists()] == []
+
+
 def test_every_page_and_public_name_is_listed():
     assert [page.name for page in PAGES if f"(docs/{page.name})" not in README.read_text()] == []
     reference = (ROOT / "docs/constraints.md").read_text()
