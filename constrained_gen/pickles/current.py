@@ -13,15 +13,7 @@ from typing import Any
 from constrained_gen.errors import ConstraintError
 from constrained_gen.grammar import CompiledConstraint
 from constrained_gen.pickles import old
-from constrained_gen.schema import specs
-from constrained_gen.schema.replies import (
-    ArgumentStyle,
-    CallFormat,
-    Calling,
-    Frame,
-    ReplySpec,
-    Thinking,
-)
+from constrained_gen.schema import replies, specs
 from constrained_gen.schema.tools import Tool
 from constrained_gen.structural.compiled import compile_constraint
 from constrained_gen.vocabulary import Stops, restore_vocabulary
@@ -37,12 +29,12 @@ _CLASSES: dict[str, Any] = {
     "automaton": specs.Automaton,
     "combination": specs.Combination,
     "opaque parser": specs.OpaqueParser,
-    "reply": ReplySpec,
-    "calling": Calling,
-    "call format": CallFormat,
-    "argument style": ArgumentStyle,
-    "frame": Frame,
-    "thinking": Thinking,
+    "reply": replies.ReplySpec,
+    "calling": replies.Calling,
+    "call format": replies.CallFormat,
+    "argument style": replies.ArgumentStyle,
+    "frame": replies.Frame,
+    "thinking": replies.Thinking,
     "tool": Tool,
 }
 _KINDS = {kind: name for name, kind in _CLASSES.items()}

@@ -13,51 +13,15 @@ from constrained_gen import limits
 from constrained_gen.automata.json.graph import ArrayRule, Item, Member, Node, ObjectRule, Rule
 from constrained_gen.automata.json.language import Language, QuotedValue, depth_of, layout_of
 from constrained_gen.automata.json.shortest_values import assign_shortest
-from constrained_gen.automata.regular import strings
-from constrained_gen.automata.regular.counted import (
-    determinized_string,
-    holds_counted,
-    is_hard,
-    is_string,
-)
+from constrained_gen.automata.regular import counted, strings, terms
 from constrained_gen.automata.regular.patterns import SchemaPattern
 from constrained_gen.automata.regular.shortest import is_empty, shortest
 from constrained_gen.automata.regular.substrings import QuoteRule
-from constrained_gen.automata.regular.terms import (
-    ANY_CHAR,
-    ANY_TEXT,
-    NOTHING,
-    Alt,
-    Both,
-    Cat,
-    Not,
-    Repeat,
-    Term,
-    Words,
-    alt,
-    both,
-    literal,
-    negate,
-    repeat,
-    shared,
-    words,
-)
+from constrained_gen.automata.regular.terms import ANY_TEXT, Not, Term, Words, both, negate
 from constrained_gen.errors import UnsupportedSchema
+from constrained_gen.schema.algebra import shapes
 from constrained_gen.schema.algebra.document import FALSE, Document, Note, Subschema
-from constrained_gen.schema.algebra.shapes import (
-    EVERYTHING,
-    NEVER,
-    Array,
-    Atom,
-    Demand,
-    Mode,
-    Number,
-    Object,
-    Shape,
-    String,
-    demand,
-    join,
-)
+from constrained_gen.schema.algebra.shapes import NEVER, Demand, Object, Shape, String, join
 from constrained_gen.schema.algebra.solver import Solver
 from constrained_gen.schema.pointers import keys_of
 from constrained_gen.schema.specs import JsonSpec
@@ -107,12 +71,12 @@ class Lowering:
         self.quotes: dict[Node, QuotedValue] = {}
 
     def run(self) -> Node:
-        root = self._node(demand(self._document.root, Mode.MATCH), False)
+        root = self._node(shapes.demand(self._document.root, shapes.Mode.MATCH), False)
         for wanted, compared in self._queue:
-            shapes = self._solver.solve(wanted)
-            objects = (shape for shape in shapes if isinstance(shape, Object))
+            solved = self._solver.solve(wanted)
+            objects = (shape for shape in solved if isinstance(shape, Object))
             optional = {key for one in objects for key in one.properties.keys() - {*one.required}}
-            found = ((shape, self._option(shape, wanted, compared, optional)) for shape in shapes)
+            found = ((shape, self._option(shape, wanted, compared, optional)) for shape in solved)
             options = {shape: option for shape, option in found if option is not None}
             node = self._nodes[wanted, compared]
             node.options = self._written[node] = _merged(list(options.values()))
@@ -169,19 +133,19 @@ class Lowering:
         self, shape: Shape, wanted: Demand, compared: bool, optional: set[str]
     ) -> Term | Rule | None:
         """`optional` has the keys that some alternative of the value declares and does not need."""
-        if isinstance(shape, Array):
+        if isinstance(shape, shapes.Array):
             return self._array(shape, wanted, compared)
         if isinstance(shape, Object):
             return self._object(shape, wanted, compared, optional)
-        if isinstance(shape, Atom):
-            return literal(shape.text)
-        if isinstance(shape, Number):
-            term = shared(("number", repr(shape)), Number.term, shape)
+        if isinstance(shape, shapes.Atom):
+            return terms.literal(shape.text)
+        if isinstance(shape, shapes.Number):
+            term = terms.shared(("number", repr(shape)), shapes.Number.term, shape)
         else:
             assert isinstance(shape, String)
             term = shape.term(compared)
             if not term.simple and shortest(term) is None and not is_empty(term):
-                term = determinized_string([term]) or term
+                term = counted.determinized_string([term]) or term
             if not term.simple and shortest(term) is None and not is_empty(term):
                 reason = "no string that fits was found; simplify its patterns and lengths"
                 raise self._refuse(wanted, ("pattern", "format"), reason)
@@ -194,7 +158,7 @@ class Lowering:
         rules = join(self._quote_rule(shape, site) for shape, site in quotes.items())
         others = {shape: option for shape, option in options.items() if shape not in quotes}
         # A quote that names no type is a string, not any value at all.
-        is_untyped = len({shape.kind for shape in options}) == len(EVERYTHING)
+        is_untyped = len({shape.kind for shape in options}) == len(shapes.EVERYTHING)
         texts = [option for shape, option in others.items() if isinstance(shape, String)]
         kept = _merged(texts if is_untyped else list(others.values()))
         is_only_quote = len(rules) == 1 and not (texts or is_untyped or compared)
@@ -212,7 +176,7 @@ class Lowering:
             document.note("narrowed", site, "x-quote", text)
         return rule
 
-    def _array(self, shape: Array, wanted: Demand, compared: bool) -> Rule:
+    def _array(self, shape: shapes.Array, wanted: Demand, compared: bool) -> Rule:
         counts = shape.counts
         if len(counts) > _COUNTERS:
             reason = f"one array has more than {_COUNTERS} such conditions"
@@ -242,7 +206,7 @@ class Lowering:
         allowed = ANY_TEXT
         if shape.names:
             solved = self._solver.solve(shape.names)
-            allowed = alt(*(one.decoded() for one in solved if isinstance(one, String)))
+            allowed = terms.alt(*(one.decoded() for one in solved if isinstance(one, String)))
             for site in (one.quote for one in solved if isinstance(one, String) and one.quote):
                 reason = "a key cannot be a quote; use a list of objects that have one as a field"
                 self._document.refuse_quote(site, reason)
@@ -308,7 +272,7 @@ class Lowering:
 
         if isinstance(allowed, Words) or (not patterns and NEVER[0] in needs(())):
             return [], True
-        undeclared = negate(words(name.encode(errors="ignore") for name in names))
+        undeclared = negate(terms.words(name.encode(errors="ignore") for name in names))
         classes: list[tuple[tuple[SchemaPattern, ...], Term]] = [((), allowed)]
         for pattern in patterns:
             narrow, wide = pattern.term(wide=False), pattern.term(wide=True)
@@ -336,33 +300,34 @@ class Lowering:
 def _merged(options: list[Term | Rule]) -> list[Term | Rule]:
     """All literals as one term, and all hard strings, so that a long `anyOf` is one step."""
     texts = [one for one in options if isinstance(one, Term) and _is_intersection(one)]
-    if is_hard(texts) and (joined := determinized_string(texts)):
-        options = [one for one in options if one not in texts] + [joined] * (joined is not NOTHING)
+    if counted.is_hard(texts) and (joined := counted.determinized_string(texts)):
+        options = [one for one in options if one not in texts]
+        options += [] if joined is terms.NOTHING else [joined]
     literals = [option for option in options if isinstance(option, Words)]
     others = dict.fromkeys(option for option in options if not isinstance(option, Words))
-    return [alt(*literals), *others] if literals else list(others)
+    return [terms.alt(*literals), *others] if literals else list(others)
 
 
 def _is_intersection(term: Term) -> bool:
-    return is_string(term) and not term.simple and not holds_counted(term)
+    return counted.is_string(term) and not term.simple and not counted.holds_counted(term)
 
 
 def _has_many(term: Term) -> bool:
     """Whether some character of a match can be repeated at length, which gives very many."""
-    text = shortest(both(term, repeat(ANY_CHAR, len(shortest(term) or b"") + 4))) or b""
+    text = shortest(both(term, terms.repeat(terms.ANY_CHAR, len(shortest(term) or b"") + 4))) or b""
     return any(term.matches(text[:i] + text[i : i + 1] * 32 + text[i:]) for i in range(len(text)))
 
 
 def _endless(term: Term) -> bool:
     """Whether every start of a match has endless ways to go on, as far as its form shows."""
-    if isinstance(term, Repeat):
+    if isinstance(term, terms.Repeat):
         return term.high is None
-    if isinstance(term, Cat):
+    if isinstance(term, terms.Cat):
         return _endless(term.parts[-1])
-    if isinstance(term, Both):
+    if isinstance(term, terms.Both):
         kept = [p for p in term.parts if not (isinstance(p, Not) and isinstance(p.parts[0], Words))]
         return len(kept) == 1 and _endless(kept[0])
-    return isinstance(term, Alt) and all(map(_endless, term.parts))
+    return isinstance(term, terms.Alt) and all(map(_endless, term.parts))
 
 
 def report(spec: JsonSpec) -> tuple[list[Note], str | None]:

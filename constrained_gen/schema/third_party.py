@@ -7,20 +7,8 @@ from typing import Any
 
 from constrained_gen.automata.regular import charsets
 from constrained_gen.errors import UnsupportedSchema
-from constrained_gen.schema import sources
+from constrained_gen.schema import sources, specs
 from constrained_gen.schema.algebra.document import DEPENDENCIES, NARROWABLE, subschemas
-from constrained_gen.schema.specs import (
-    Automaton,
-    ChoiceSpec,
-    Combination,
-    JsonSpec,
-    LarkSpec,
-    OpaqueParser,
-    ParserSpec,
-    Part,
-    RegexSpec,
-    Spec,
-)
 
 _WHITESPACE = {None: "flexible", "": "compact"}
 # Under these, a narrower subschema can make the whole wider, or leave it with no value.
@@ -30,18 +18,18 @@ _ENTANGLING = {
 }
 
 
-def third_party_spec(source: Any) -> Spec | None:
+def third_party_spec(source: Any) -> specs.Spec | None:
     """None for an object of neither library. A library that made one is in `sys.modules`."""
     dsl, lmfe = sys.modules.get("outlines.types.dsl"), sys.modules.get("lmformatenforcer")
     if dsl and isinstance(source, dsl.Term):
         return _of_term(source, dsl)
     if lmfe and isinstance(source, lmfe.CharacterLevelParser):
         part = _part(source, lmfe)
-        return part if isinstance(part, JsonSpec) else ParserSpec(part)
+        return part if isinstance(part, specs.JsonSpec) else specs.ParserSpec(part)
     return None
 
 
-def _of_term(term: Any, dsl: Any) -> Spec:
+def _of_term(term: Any, dsl: Any) -> specs.Spec:
     kind = type(term).__name__
     if isinstance(term, dsl.JsonSchema):
         pattern = getattr(term, "whitespace_pattern", None)
@@ -53,17 +41,17 @@ def _of_term(term: Any, dsl: Any) -> Spec:
             )
         return sources.json_spec(term.schema, _WHITESPACE[pattern])
     if kind == "CFG":
-        return LarkSpec(term.definition)
+        return specs.LarkSpec(term.definition)
     if kind == "Choice" and term.items and all(isinstance(item, str) for item in term.items):
-        return ChoiceSpec(tuple(dict.fromkeys(term.items)))
+        return specs.ChoiceSpec(tuple(dict.fromkeys(term.items)))
     if isinstance(term, dsl.Regex):
-        return RegexSpec(term.pattern)
+        return specs.RegexSpec(term.pattern)
     if _holds_structure(term, dsl):
         raise UnsupportedSchema(
             f"Cannot enforce a JsonSchema or CFG inside {kind}: outlines turns it into a regex "
             "that ignores some keywords. Pass it on its own."
         )
-    return RegexSpec(dsl.to_regex(term))
+    return specs.RegexSpec(dsl.to_regex(term))
 
 
 def _holds_structure(term: Any, dsl: Any) -> bool:
@@ -74,7 +62,7 @@ def _holds_structure(term: Any, dsl: Any) -> bool:
     return any(_holds_structure(part, dsl) for part in parts)
 
 
-def _part(parser: Any, lmfe: Any) -> Part:
+def _part(parser: Any, lmfe: Any) -> specs.Part:
     # A subclass may behave in any way, so it runs as it is.
     kind = type(parser)
     if kind is lmfe.StringParser:
@@ -83,13 +71,13 @@ def _part(parser: Any, lmfe: Any) -> Part:
         return _automaton(parser.context.pattern, parser.current_state)
     if kind in (lmfe.UnionParser, lmfe.SequenceParser):
         parts = tuple(_part(inner, lmfe) for inner in parser.parsers)
-        return Combination(parts, in_sequence=kind is lmfe.SequenceParser)
+        return specs.Combination(parts, in_sequence=kind is lmfe.SequenceParser)
     if kind is lmfe.JsonSchemaParser and not parser.last_non_whitespace_character:
         return _json_spec(parser)
-    return OpaqueParser(parser)
+    return specs.OpaqueParser(parser)
 
 
-def _automaton(fsm: Any, start: int) -> Automaton:
+def _automaton(fsm: Any, start: int) -> specs.Automaton:
     """A `RegexParser` keeps only interegular's automaton, not the pattern."""
     # Its symbols are characters, and one marker for all that the pattern does not name.
     named = [symbol for symbol in fsm.alphabet if isinstance(symbol, str) and len(symbol) == 1]
@@ -108,10 +96,10 @@ def _automaton(fsm: Any, start: int) -> Automaton:
         tuple((classes[key], numbers[to]) for key, to in fsm.map.get(state, {}).items())
         for state in numbers
     )
-    return Automaton(tuple(edges), frozenset(numbers[state] for state in fsm.finals))
+    return specs.Automaton(tuple(edges), frozenset(numbers[state] for state in fsm.finals))
 
 
-def _json_spec(parser: Any) -> JsonSpec:
+def _json_spec(parser: Any) -> specs.JsonSpec:
     """The schema inside a `JsonSchemaParser`, with the limits that the parser adds to it."""
     config = parser.config
     schema = _as_json(parser.context.model_class)

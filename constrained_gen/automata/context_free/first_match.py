@@ -14,22 +14,10 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 from constrained_gen.automata.memo import memoized_by_key
+from constrained_gen.automata.regular import terms
 from constrained_gen.automata.regular.patterns import Choice, Item, Loop, lark_items, term_of, walk
 from constrained_gen.automata.regular.shortest import byte_classes, shortest
-from constrained_gen.automata.regular.terms import (
-    EMPTY,
-    NOTHING,
-    Alt,
-    Cat,
-    Repeat,
-    Term,
-    alt,
-    cat,
-    first_bytes,
-    one_byte,
-    repeat,
-    shared,
-)
+from constrained_gen.automata.regular.terms import EMPTY, NOTHING, Term
 
 _HIDDEN_STATES = 300
 
@@ -158,10 +146,11 @@ def within(term: Term, length: int) -> Term:
         return term.within(length)
     if isinstance(term, LongestMatch):
         return longest_match((one, within(part, length)) for one, part in term.entries)
-    if isinstance(term, Repeat) and (counts := _counts(term.low, term.high, length)):
-        return repeat(term.parts[0], *counts)
-    if isinstance(term, Cat | Alt):
-        return (cat if isinstance(term, Cat) else alt)(*(within(p, length) for p in term.parts))
+    if isinstance(term, terms.Repeat) and (counts := _counts(term.low, term.high, length)):
+        return terms.repeat(term.parts[0], *counts)
+    if isinstance(term, terms.Cat | terms.Alt):
+        parts = (within(part, length) for part in term.parts)
+        return terms.cat(*parts) if isinstance(term, terms.Cat) else terms.alt(*parts)
     return term
 
 
@@ -195,10 +184,10 @@ class LongestMatch(Term):
     @cached_property
     def longer(self) -> Term:
         """It never backtracks, so one more byte rules out an end here."""
-        return one_byte(first_bytes(self))
+        return terms.one_byte(terms.first_bytes(self))
 
     def find(self) -> bytes | None:
-        return shortest(alt(*self.parts))
+        return shortest(terms.alt(*self.parts))
 
     def _derive(self, byte: int) -> Term:
         return longest_match((terminal, term.after(byte)) for terminal, term in self.entries)
@@ -207,4 +196,4 @@ class LongestMatch(Term):
 def longest_match(entries: Iterable[tuple[int, Term]]) -> Term:
     alive = [entry for entry in entries if entry[1] is not NOTHING]
     key = "longest", *((terminal, id(term)) for terminal, term in alive)
-    return shared(key, LongestMatch, alive) if alive else NOTHING
+    return terms.shared(key, LongestMatch, alive) if alive else NOTHING

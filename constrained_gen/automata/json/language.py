@@ -147,7 +147,7 @@ class Language:
             machine = self._machines[key] = Machine(self.root, self._layout, *key)
         if self.whitespace is None:
             (term,) = self.root.terms
-            frame = LEXEME, tabulated_text(term) if tabulated else term, False
+            frame = LEXEME, tabulated_text(term) if tabulated else term, 0
             return Position(machine.state([(frame, machine.end)]), None, math.inf)
         return Position(machine.start, Scan(self._unique), self.depth_limit)
 

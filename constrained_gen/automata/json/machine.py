@@ -10,15 +10,8 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any
 
-from constrained_gen.automata.json.graph import (
-    ArrayRule,
-    Layout,
-    Move,
-    Node,
-    ObjectRule,
-    Rule,
-    member_text,
-)
+from constrained_gen.automata.json import graph
+from constrained_gen.automata.json.graph import ArrayRule, Layout, Node, ObjectRule, Rule
 from constrained_gen.automata.regular.counted import tabulated_string
 from constrained_gen.automata.regular.shortest import shortest, without_maximum
 from constrained_gen.automata.regular.terms import EMPTY, NOTHING, Term, words
@@ -86,7 +79,7 @@ class Machine:
                 if isinstance(option, Term):
                     is_opening = self._tabulated and byte == ord('"')
                     term = tabulated_string(option) if is_opening else option
-                    yield from _lexeme(term.after(byte), False, parent)
+                    yield from _lexeme(term.after(byte), 0, parent)
                 elif byte == option.opener[0]:
                     yield (OPENED, option, option.start), parent
         elif kind == COLON:
@@ -129,7 +122,7 @@ class Machine:
         """`thread`, once the rest of a separator has come."""
         if len(separator) == 1:
             return thread
-        return (LEXEME, words([separator[1:]]), False), self.state([thread])
+        return (LEXEME, words([separator[1:]]), 0), self.state([thread])
 
     def closing(self, frame: Frame) -> bytes | None:
         """The shortest text that finishes this frame, and leads to its parent."""
@@ -149,7 +142,7 @@ class Machine:
             moves = [(key, node) for key, node, after in rule.moves(frame[2]) if rule.final(after)]
             if not moves:
                 return None
-            members = [min((member_text(*move, self.layout) for move in moves), key=len)]
+            members = [min((graph.member_text(*move, self.layout) for move in moves), key=len)]
         if kind == COMMA:
             return self.layout.comma.join([b"", *members]) + rule.closer
         return self.layout.comma.join(members) + rule.closer
@@ -222,7 +215,7 @@ class State:
         return len(self.completion or b"")
 
     @cached_property
-    def next_keys(self) -> list[tuple[ObjectRule, State | None, Move]]:
+    def next_keys(self) -> list[tuple[ObjectRule, State | None, graph.Move]]:
         """Between an object's members: each move to the next, with its rule and what follows."""
         return [
             (frame[1], parent, move)

@@ -12,19 +12,10 @@ from constrained_gen.automata.json.machine import Machine
 from constrained_gen.automata.json.position import Position
 from constrained_gen.automata.json.scanner import Scan
 from constrained_gen.automata.memo import memoized
-from constrained_gen.automata.regular import strings
+from constrained_gen.automata.regular import strings, terms
 from constrained_gen.automata.regular.shortest import derivatives, is_empty, shortest
 from constrained_gen.automata.regular.substrings import Substring
-from constrained_gen.automata.regular.terms import (
-    NOTHING,
-    Alt,
-    Both,
-    Cat,
-    Chars,
-    Repeat,
-    Term,
-    Words,
-)
+from constrained_gen.automata.regular.terms import Term
 from constrained_gen.errors import UnsupportedSchema
 
 _EXPLORED = 120
@@ -170,39 +161,39 @@ def _reach(term: Term) -> float:
     """The longest that the shortest ending of a started match can be."""
     if isinstance(term, Substring):
         return term.occurrences.longest_ending
-    if isinstance(term, Words):
+    if isinstance(term, terms.Words):
         return max(map(len, term.texts))
-    if isinstance(term, Chars):
+    if isinstance(term, terms.Chars):
         return len(chr(term.ranges[-1][1]).encode())
-    if isinstance(term, Alt):
+    if isinstance(term, terms.Alt):
         return max(map(_reach, term.parts))
-    if isinstance(term, Repeat):
+    if isinstance(term, terms.Repeat):
         return _reach(term.parts[0]) + max(0, term.low - 1) * _whole(term.parts[0])
-    if isinstance(term, Cat):
+    if isinstance(term, terms.Cat):
         worst, after = 0.0, 0.0
         for part in reversed(term.parts):
             worst, after = max(worst, _reach(part) + after), after + _whole(part)
         return worst
     if strings.excepted(term):
         return _reach(strings.KEY_TEXT) + _DISTINCT
-    if not isinstance(term, Both):
+    if not isinstance(term, terms.Both):
         return math.inf
-    runs = (one for one in term.parts if isinstance(one, Repeat) and one.parts == _CHARACTER)
+    runs = (one for one in term.parts if isinstance(one, terms.Repeat) and one.parts == _CHARACTER)
     longest = min((run.high for run in runs if run.high is not None), default=math.inf)
     return min(_explored(term), _ESCAPED * (longest + 1))
 
 
 def _explored(start: Term) -> float:
     """By visiting every derivative, if there are few."""
-    terms, seen, worst = [start], {start, NOTHING}, 0
-    for term in terms:
+    queue, seen, worst = [start], {start, terms.NOTHING}, 0
+    for term in queue:
         ending = shortest(term)
         if len(seen) > _EXPLORED or (ending is None and not is_empty(term)):
             return math.inf
         if ending is not None:
             worst = max(worst, len(ending))
             following = derivatives(term) - seen
-            terms += following
+            queue += following
             seen |= following
     return worst
 

@@ -18,27 +18,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from constrained_gen.automata.memo import memoized, memoized_by_key
+from constrained_gen.automata.regular import terms
 from constrained_gen.automata.regular.shortest import byte_classes, is_prefix_free
 from constrained_gen.automata.regular.strings import KEY_TEXT, QUOTE
-from constrained_gen.automata.regular.terms import (
-    ANY_TEXT,
-    NOTHING,
-    Alt,
-    Both,
-    Byte,
-    Cat,
-    Chars,
-    Not,
-    Repeat,
-    Term,
-    Words,
-    alt,
-    both,
-    byte_sets,
-    cat,
-    repeat,
-    shared,
-)
+from constrained_gen.automata.regular.terms import ANY_TEXT, NOTHING, Both, Cat, Repeat, Term
 
 _POSITIONS = 50_000
 _HARD = 12  # matches that may be under way at once; from here llguidance's masks get slow
@@ -61,9 +44,9 @@ class Dfa(NamedTuple):
     marks: NDArray[Any]  # by state: nonzero if it accepts. States with other marks stay apart
 
 
-def is_hard(terms: Sequence[Term]) -> bool:
+def is_hard(ways: Sequence[Term]) -> bool:
     """Whether these alternatives intersect many patterns that can match anywhere."""
-    return sum(_threads(term, False) for term in terms if not term.simple) >= _HARD
+    return sum(_threads(term, False) for term in ways if not term.simple) >= _HARD
 
 
 @memoized_by_key
@@ -77,7 +60,7 @@ def _threads(term: Term, anywhere: bool) -> int:
         return count
     if term.parts:
         return 0 if _is_wide_loop(term) else sum(_threads(part, anywhere) for part in term.parts)
-    return anywhere * (len(term.texts) if isinstance(term, Words) else 1)
+    return anywhere * (len(term.texts) if isinstance(term, terms.Words) else 1)
 
 
 def _is_wide_loop(term: Term) -> bool:
@@ -85,10 +68,10 @@ def _is_wide_loop(term: Term) -> bool:
     return is_loop and all(term.parts[0].after(byte).nullable for byte in b"aZ0 ")
 
 
-def determinized_string(terms: Sequence[Term], most: int = _STATES) -> Term | None:
+def determinized_string(ways: Sequence[Term], most: int = _STATES) -> Term | None:
     """For JSON strings, with their quotes."""
-    inside = determinized([cat(*term.parts[1:-1]) for term in terms], KEY_TEXT, most)
-    return inside and cat(QUOTE, inside, QUOTE)
+    inside = determinized([terms.cat(*term.parts[1:-1]) for term in ways], KEY_TEXT, most)
+    return inside and terms.cat(QUOTE, inside, QUOTE)
 
 
 def is_string(term: Term) -> bool:
@@ -98,7 +81,7 @@ def is_string(term: Term) -> bool:
 @memoized
 def tabulated_string(term: Term) -> Term:
     """The same JSON strings, as a small DFA if that makes endings cheaper to find."""
-    pays = is_string(term) and _is_slow(cat(*term.parts[1:-1]))
+    pays = is_string(term) and _is_slow(terms.cat(*term.parts[1:-1]))
     return (determinized_string([term], _FEW_STATES) if pays else None) or term
 
 
@@ -112,20 +95,21 @@ def _is_slow(term: Term) -> bool:
     return is_long or not (term.simple or holds_counted(term))
 
 
-def determinized(terms: Sequence[Term], text: Term = ANY_TEXT, most: int = _STATES) -> Term | None:
+def determinized(ways: Sequence[Term], text: Term = ANY_TEXT, most: int = _STATES) -> Term | None:
     """The alternatives as `Counted` terms, if they get a DFA. `text` is any run of characters."""
     by_length: dict[Repeat, list[Term]] = {}
     assert isinstance(text, Repeat)
-    for term in terms:
+    for term in ways:
         parts = term.parts if isinstance(term, Both) else (term,)
         runs = [p for p in parts if isinstance(p, Repeat) and is_prefix_free(p.parts[0])]
         run = max(runs, key=lambda run: max(run.low, run.high or 0), default=text)
-        by_length.setdefault(run, []).append(both(*(part for part in parts if part is not run)))
+        rest = terms.both(*(part for part in parts if part is not run))
+        by_length.setdefault(run, []).append(rest)
     try:
-        found = [(Endings(alt(*rests), run, most), run) for run, rests in by_length.items()]
+        found = [(Endings(terms.alt(*rests), run, most), run) for run, rests in by_length.items()]
     except (_NoDfa, RecursionError):
         return None
-    return alt(*(endings.term(0, run.low, run.high) for endings, run in found))
+    return terms.alt(*(endings.term(0, run.low, run.high) for endings, run in found))
 
 
 class Endings:
@@ -135,11 +119,11 @@ class Endings:
     """
 
     def __init__(self, pattern: Term, run: Repeat, most: int):
-        self.is_free = pattern is both()  # whether only the length is limited
+        self.is_free = pattern is terms.both()  # whether only the length is limited
         (self.unit,), every_byte = run.parts, (1 << 256) - 1
-        classes = byte_classes(byte_sets(pattern) | byte_sets(self.unit) | {every_byte})
+        classes = byte_classes(terms.byte_sets(pattern) | terms.byte_sets(self.unit) | {every_byte})
         dfa_of = _determinizer(classes, most)
-        dfa = _product(dfa_of(pattern), dfa_of(repeat(self.unit)), _marks, most)
+        dfa = _product(dfa_of(pattern), dfa_of(terms.repeat(self.unit)), _marks, most)
         if len(dfa.table) * run.low > _CELLS:
             raise _NoDfa
         self.heads = frozenset(sum(1 << byte for byte in group) for group in classes)
@@ -161,7 +145,8 @@ class Endings:
     def term(self, state: int, low: int, high: int | None) -> Term:
         if not self.can_end(state, low, high):
             return NOTHING
-        return shared(("counted", id(self), state, low, high), Counted, self, state, low, high)
+        key = "counted", id(self), state, low, high
+        return terms.shared(key, Counted, self, state, low, high)
 
     def text(self, state: int, level: int) -> bytes:
         with self._lock:
@@ -235,7 +220,7 @@ class Counted(Term):
     @property
     def spelling(self) -> Term:
         """Any text of its length, for a backend to allow while a check enforces the DFA."""
-        return repeat(self.endings.unit, self.low, self.high)
+        return terms.repeat(self.endings.unit, self.low, self.high)
 
     def unbounded(self) -> Term:
         """Without its maximum, if that changes no ending."""
@@ -252,7 +237,7 @@ class Counted(Term):
 
 
 def holds_counted(term: Term) -> bool:
-    is_leaf = term.simple or not isinstance(term, Cat | Alt)
+    is_leaf = term.simple or not isinstance(term, Cat | terms.Alt)
     return isinstance(term, Counted) if is_leaf else any(map(holds_counted, term.parts))
 
 
@@ -290,10 +275,10 @@ def _determinizer(classes: tuple[bytes, ...], most: int) -> Callable[[Term], Dfa
 
     @cache
     def dfa_of(term: Term) -> Dfa:
-        if isinstance(term, Not):
+        if isinstance(term, terms.Not):
             table, marks = dfa_of(term.parts[0])
             return Dfa(table, ~marks)
-        if isinstance(term, Both) or (isinstance(term, Alt) and not term.simple):
+        if isinstance(term, Both) or (isinstance(term, terms.Alt) and not term.simple):
             mark = np.logical_and if isinstance(term, Both) else np.logical_or
             return reduce(partial(_product, mark=mark, most=most), map(dfa_of, term.parts))
         return _Glushkov(classes, dfa_of).determinized(term, most)
@@ -339,18 +324,18 @@ class _Glushkov:
         return _minimal(np.array(rows, np.int32), np.array([bool(state & 1) for state in states]))
 
     def _fragment(self, term: Term) -> _Fragment:
-        if isinstance(term, Byte):
+        if isinstance(term, terms.Byte):
             return self._position(term.mask)
-        if isinstance(term, Both | Not):
+        if isinstance(term, Both | terms.Not):
             return self._embedded(self._dfa(term))
         if isinstance(term, Repeat):
             return self._repeat(term)
         if isinstance(term, Cat):
             return reduce(self._join, map(self._fragment, term.parts))
-        if isinstance(term, Words):
+        if isinstance(term, terms.Words):
             texts = ([self._position(1 << byte) for byte in text] for text in term.texts)
             ways = [reduce(self._join, text, _Fragment(0, 0, True)) for text in texts]
-        elif isinstance(term, Alt | Chars) or term is NOTHING:
+        elif isinstance(term, terms.Alt | terms.Chars) or term is NOTHING:
             ways = [self._fragment(part) for part in term.inner]
         else:  # another module's own automaton, which shows no parts
             raise _NoDfa

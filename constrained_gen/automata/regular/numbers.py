@@ -17,20 +17,9 @@ from fractions import Fraction
 from functools import cached_property
 from typing import NamedTuple
 
+from constrained_gen.automata.regular import terms
 from constrained_gen.automata.regular.patterns import parse
-from constrained_gen.automata.regular.terms import (
-    EMPTY,
-    NOTHING,
-    Term,
-    alt,
-    cat,
-    chars,
-    literal,
-    optional,
-    repeat,
-    shared,
-    words,
-)
+from constrained_gen.automata.regular.terms import NOTHING, Term, alt, cat, literal, repeat
 from constrained_gen.limits import DIGITS
 
 _PLACES = 24  # bounds are rounded inwards to this many decimal places
@@ -136,9 +125,9 @@ def _exponents(first: int, last: int) -> Term:
     def padded(low: int, high: int) -> Term:
         return alt(_whole(low, high), cat(literal("0"), _whole(low, min(high, 9))))
 
-    up = cat(optional(literal("+")), padded(max(first, 0), last))
+    up = cat(terms.optional(literal("+")), padded(max(first, 0), last))
     down = cat(literal("-"), padded(max(-last, 1), -first))
-    return cat(words([b"e", b"E"]), alt(up, down))
+    return cat(terms.words([b"e", b"E"]), alt(up, down))
 
 
 def _pointed(low: Fraction, high: Fraction) -> Term:
@@ -169,7 +158,7 @@ def _fraction(floor: str, ceiling: str | None, first: bool = False) -> Term:
     low = int(floor[:1] or 0)
     high = 10 if ceiling is None else int(ceiling[:1] or 0)
     rest = None if ceiling is None else ceiling[1:]
-    stop = NOTHING if floor or first else EMPTY
+    stop = NOTHING if floor or first else terms.EMPTY
     if low == high:
         return alt(cat(_digits(low, low), _fraction(floor[1:], rest)), stop)
     return alt(
@@ -201,7 +190,7 @@ def _whole(low: int, high: int) -> Term:
 
 def _same_length(low: str, high: str) -> Term:
     if low == high:
-        return words([low.encode()])
+        return terms.words([low.encode()])
     first, last, rest = int(low[0]), int(high[0]), len(low) - 1
     if first == last:
         return cat(_digits(first, first), _same_length(low[1:], high[1:]))
@@ -214,7 +203,7 @@ def _same_length(low: str, high: str) -> Term:
 
 
 def _digits(low: int, high: int) -> Term:
-    return chars(((0x30 + low, 0x30 + high),)) if low <= high else NOTHING
+    return terms.chars(((0x30 + low, 0x30 + high),)) if low <= high else NOTHING
 
 
 @dataclass(frozen=True)
@@ -312,7 +301,7 @@ class Multiple(Term):
         # Any text with the same remainder stands for the others.
         if byte not in self._next:
             key = "multiple", id(spelling), id(self.divisors), text[0] == "-", int(text) % period
-            self._next[byte] = shared(key, Multiple, spelling, self.divisors, text)
+            self._next[byte] = terms.shared(key, Multiple, spelling, self.divisors, text)
         return self._next[byte]
 
     def find(self, more: bytes = b"") -> bytes | None:

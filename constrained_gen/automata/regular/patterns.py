@@ -15,28 +15,11 @@ from typing import Any, NamedTuple
 import regex
 
 from constrained_gen import limits
-from constrained_gen.automata.regular import charsets, dialects
+from constrained_gen.automata.regular import charsets, dialects, terms
 from constrained_gen.automata.regular.charsets import EVERY, Ranges
 from constrained_gen.automata.regular.dialects import Dialect
 from constrained_gen.automata.regular.dialects import PatternError as PatternError
-from constrained_gen.automata.regular.terms import (
-    ANY_CHAR,
-    ANY_TEXT,
-    EMPTY,
-    NOTHING,
-    Alt,
-    Cat,
-    Chars,
-    Term,
-    alt,
-    both,
-    cat,
-    chars,
-    negate,
-    rebuild,
-    repeat,
-    words,
-)
+from constrained_gen.automata.regular.terms import ANY_TEXT, NOTHING, Cat, Term, alt, cat
 
 # Python's own parser, so that a pattern means here what it means to `re`.
 _parser = import_module("re._parser" if sys.version_info >= (3, 11) else "sre_parse")
@@ -138,7 +121,7 @@ def parse(
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about syntax that Python may give a meaning one day
             tree = (_schema_tree if search else _python_tree)(pattern, dialect)
-        end = ANY_TEXT if search else EMPTY
+        end = ANY_TEXT if search else terms.EMPTY
         start = _sequence(_items(tree, tree.state.flags, wide, dialect), _Rest(end, end))
     except (re.error, regex.error, OverflowError) as error:
         raise PatternError(f"it is malformed: {getattr(error, 'msg', error)}") from None
@@ -149,9 +132,9 @@ def parse(
         open_ended = term is ANY_TEXT or (isinstance(term, Cat) and term.parts[-1] is ANY_TEXT)
         term = ANY_TEXT if term.nullable and open_ended else cat(ANY_TEXT, term)
     elif search:
-        term = alt(term, cat(repeat(ANY_CHAR, 1), start.later))
+        term = alt(term, cat(terms.repeat(terms.ANY_CHAR, 1), start.later))
     if not wide and dialect is not Dialect.RUST and re.search(r"\\[pP]", pattern):
-        term = rebuild(term, _assigned)
+        term = terms.rebuild(term, _assigned)
     if term.least > limits.SHORTEST_OUTPUT:
         raise PatternError(f"its shortest match is over {limits.SHORTEST_OUTPUT:,} bytes long")
     return term
@@ -190,8 +173,8 @@ def _schema_tree(pattern: str, dialect: Dialect) -> Any:
 
 def _assigned(leaf: Term) -> Term:
     """Dialects know different Unicode releases, so a property holds only for older characters."""
-    if isinstance(leaf, Chars) and len(leaf.ranges) > 8:
-        return chars(charsets.common(leaf.ranges, dialects.assigned()))
+    if isinstance(leaf, terms.Chars) and len(leaf.ranges) > 8:
+        return terms.chars(charsets.common(leaf.ranges, dialects.assigned()))
     return leaf
 
 
@@ -272,15 +255,15 @@ def _refusal(construct: str) -> PatternError:
 
 def _character(op: str, value: Any, flags: int, wide: bool, dialect: Dialect) -> Term:
     if op == "ANY":
-        return ANY_CHAR if flags & re.DOTALL else chars(dialects.dot(wide, dialect))
+        return terms.ANY_CHAR if flags & re.DOTALL else terms.chars(dialects.dot(wide, dialect))
     if op == "FAILURE":
         return NOTHING
     if op in _REFUSED:
         raise _refusal(_REFUSED[op])
     items = [(item.name, part) for item, part in value] if op == "IN" else [("LITERAL", value)]
     if op == "NOT_LITERAL" or items[0][0] == "NEGATE":
-        return chars(charsets.minus(EVERY, _members(items, flags, not wide, dialect)))
-    return chars(_members(items, flags, wide, dialect))
+        return terms.chars(charsets.minus(EVERY, _members(items, flags, not wide, dialect)))
+    return terms.chars(_members(items, flags, wide, dialect))
 
 
 def _members(items: list[tuple[str, Any]], flags: int, wide: bool, dialect: Dialect) -> Ranges:
@@ -321,7 +304,7 @@ def term_of(items: Iterable[Item], join: Callable[..., Term] = cat) -> Term:
             item = alt(*(term_of(way, join) for way in item.ways))
         elif isinstance(item, Loop):
             high = item.high and min(item.high, max(item.low, limits.REPEAT))
-            item = repeat(term_of(item.body, join), item.low, high)
+            item = terms.repeat(term_of(item.body, join), item.low, high)
         parts.append(item)
     return join(*parts)
 
@@ -342,7 +325,7 @@ def _sequence(items: Sequence[Item], rest: _Rest) -> _Rest:
         if asserts:
             for item in run:
                 rest = _assertion(item, rest)
-        elif (term := term_of([*run][::-1], _limited_cat)) is not EMPTY:
+        elif (term := term_of([*run][::-1], _limited_cat)) is not terms.EMPTY:
             later = cat(term, rest.later)
             may_stay_at_start = term.nullable and rest.at_start is not rest.later
             rest = _Rest(alt(later, rest.at_start) if may_stay_at_start else later, later)
@@ -355,7 +338,7 @@ def _assertion(item: Item, rest: _Rest) -> _Rest:
         return _either([_sequence(way, rest) for way in item.ways])
     if isinstance(item, _Lookahead):
         ahead = _sequence(item.body, _Rest(ANY_TEXT, ANY_TEXT))
-        return _Rest(*map(both, rest, map(negate, ahead) if item.negated else ahead))
+        return _Rest(*map(terms.both, rest, map(terms.negate, ahead) if item.negated else ahead))
     assert not isinstance(item, Term)
     return _repeated(item, rest) if isinstance(item, Loop) else _anchored(item, rest)
 
@@ -369,7 +352,7 @@ def _anchored(anchor: _Anchor, rest: _Rest) -> _Rest:
         return _Rest(rest.at_start, NOTHING)
     # Python's `$` also matches before a last newline.
     endings = [b"", b"\n"] if anchor.wide and anchor.name == "AT_END" else [b""]
-    return _Rest(*(words(filter(term.matches, endings)) for term in rest))
+    return _Rest(*(terms.words(filter(term.matches, endings)) for term in rest))
 
 
 def _repeated(loop: Loop, rest: _Rest) -> _Rest:
@@ -380,22 +363,22 @@ def _repeated(loop: Loop, rest: _Rest) -> _Rest:
     if high is None or high > 1:
         if any(isinstance(item, _Lookahead) for item in walk(body)):
             raise PatternError("a lookahead inside a repeat cannot be enforced; move it outside")
-        inner = _without_last(_sequence(body, _Rest(ANY_CHAR, ANY_CHAR)).later)
+        inner = _without_last(_sequence(body, _Rest(terms.ANY_CHAR, terms.ANY_CHAR)).later)
         if inner is None or any(isinstance(item, _Anchor) and item.wide for item in walk(body)):
             raise PatternError("an anchor inside this repeat cannot be enforced; move it outside")
-        tail = cat(repeat(inner, max(0, low - 2), high and high - 2), once.later)
+        tail = cat(terms.repeat(inner, max(0, low - 2), high and high - 2), once.later)
         ways.append(_sequence(body, _Rest(tail, tail)))
     return _either(ways)
 
 
 def _without_last(term: Term) -> Term | None:
     """`term` without the one character that ends each of its alternatives."""
-    if term is NOTHING or term is ANY_CHAR:
-        return EMPTY if term is ANY_CHAR else NOTHING
+    if term is NOTHING or term is terms.ANY_CHAR:
+        return terms.EMPTY if term is terms.ANY_CHAR else NOTHING
     if isinstance(term, Cat):
         last = _without_last(term.parts[-1])
         return None if last is None else cat(*term.parts[:-1], last)
-    if isinstance(term, Alt):
+    if isinstance(term, terms.Alt):
         parts = [part for part in map(_without_last, term.parts) if part is not None]
         return alt(*parts) if len(parts) == len(term.parts) else None
     return None

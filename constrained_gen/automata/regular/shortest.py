@@ -8,23 +8,9 @@ import itertools
 import string
 from collections.abc import Iterable
 
+from constrained_gen.automata.regular import terms
 from constrained_gen.automata.regular.numbers import Multiple
-from constrained_gen.automata.regular.terms import (
-    EMPTY,
-    NOTHING,
-    Alt,
-    Both,
-    Byte,
-    Cat,
-    Chars,
-    Repeat,
-    Term,
-    Words,
-    breadth_first,
-    cat,
-    literal,
-    repeat,
-)
+from constrained_gen.automata.regular.terms import NOTHING, Alt, Cat, Chars, Repeat, Term, cat
 from constrained_gen.limits import DIGITS
 
 # Among equally short texts: those that look harmless, and that every tokenizer can spell.
@@ -57,7 +43,7 @@ def without_maximum(term: Term) -> Term:
     parts = term.parts if isinstance(term, Cat) else (term,)
     run = parts[0]
     if hasattr(run, "unbounded"):
-        return cat(run.unbounded(), *parts[1:]) if parts[1:] == (literal('"'),) else term
+        return cat(run.unbounded(), *parts[1:]) if parts[1:] == (terms.literal('"'),) else term
     if not isinstance(run, Repeat) or run.high is None or run.high - run.low < _SHORT_RUN:
         return term
     unit, rest = run.parts[0], cat(*parts[1:])
@@ -66,14 +52,14 @@ def without_maximum(term: Term) -> Term:
     # Every byte must have one reading: within a unit, or the start of what follows the run.
     if not is_prefix_free(unit) or any(a & b for a in unit.heads for b in rest.heads):
         return term
-    return cat(repeat(unit, run.low), rest)
+    return cat(terms.repeat(unit, run.low), rest)
 
 
 def is_prefix_free(unit: Term) -> bool:
     """Whether a bounded search proves that no match is the start of another."""
     if unit.prefix_free is None:
-        rests = enumerate(breadth_first(unit, lambda term: derivatives(term) - {NOTHING, EMPTY}))
-        is_proven = (count < _UNIT_STATES and not rest.nullable for count, rest in rests)
+        rests = terms.breadth_first(unit, lambda term: derivatives(term) - {NOTHING, terms.EMPTY})
+        is_proven = (count < _UNIT_STATES and not rest.nullable for count, rest in enumerate(rests))
         unit.prefix_free = isinstance(unit, Chars) or all(is_proven)
     return unit.prefix_free
 
@@ -122,9 +108,9 @@ def _find(term: Term) -> bytes | None:
         return b""
     if term is NOTHING:
         return None
-    if isinstance(term, Words):
+    if isinstance(term, terms.Words):
         return _best(term.texts)
-    if isinstance(term, Byte):
+    if isinstance(term, terms.Byte):
         return byte_classes(term.heads)[0][:1]
     if isinstance(term, Chars):
         return shortest(term.encoded)
@@ -183,4 +169,4 @@ def _ahead(term: Term) -> int:
     """The bytes still needed. Summing overestimates, and so favours progress on every part."""
     if term.shortest_match is not None:
         return len(term.shortest_match)
-    return sum(part.least for part in term.parts) if isinstance(term, Both) else term.least
+    return sum(part.least for part in term.parts) if isinstance(term, terms.Both) else term.least

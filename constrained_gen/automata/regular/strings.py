@@ -12,28 +12,11 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 
 from constrained_gen.automata.memo import memoized
-from constrained_gen.automata.regular import charsets
+from constrained_gen.automata.regular import charsets, terms
 from constrained_gen.automata.regular.charsets import Ranges
 from constrained_gen.automata.regular.patterns import parse
 from constrained_gen.automata.regular.shortest import shortest
-from constrained_gen.automata.regular.terms import (
-    ANY_CHAR,
-    EMPTY,
-    Both,
-    Cat,
-    Chars,
-    Not,
-    Repeat,
-    Term,
-    Words,
-    alt,
-    cat,
-    chars,
-    literal,
-    rebuild,
-    repeat,
-    words,
-)
+from constrained_gen.automata.regular.terms import Term, alt, cat, chars, literal, repeat, words
 
 ESCAPED = charsets.union([(0, 0x1F), *charsets.of('"\\')])
 QUOTE = literal('"')
@@ -94,7 +77,7 @@ def _as_escape(char: re.Match[str]) -> str:
 @memoized
 def quoted(text: Term) -> Term:
     """As JSON strings. A character has the same spellings everywhere, so complements still hold."""
-    body = rebuild(text, _escape)
+    body = terms.rebuild(text, _escape)
     if not text.simple and (example := shortest(text)) is not None and not body.was_searched:
         body.shortest_match = spell(example.decode())[1:-1]  # saves a search
         body.was_searched = True
@@ -103,15 +86,15 @@ def quoted(text: Term) -> Term:
 
 def is_free(term: Term) -> bool:
     """Whether it is `quoted` text with no rule but a minimum length."""
-    body = term.parts[1] if isinstance(term, Cat) and len(term.parts) == 3 else None
-    return isinstance(body, Repeat) and body.high is None and body.parts == KEY_TEXT.parts
+    body = term.parts[1] if isinstance(term, terms.Cat) and len(term.parts) == 3 else None
+    return isinstance(body, terms.Repeat) and body.high is None and body.parts == KEY_TEXT.parts
 
 
 def excepted(inside: Term) -> Term | None:
     """If `inside` is any text but some words: their spellings."""
-    if isinstance(inside, Both) and len(inside.parts) == 2 and KEY_TEXT in inside.parts:
+    if isinstance(inside, terms.Both) and len(inside.parts) == 2 and KEY_TEXT in inside.parts:
         other = inside.parts[inside.parts[0] is KEY_TEXT]
-        if isinstance(other, Not) and other.parts[0].spells_words:
+        if isinstance(other, terms.Not) and other.parts[0].spells_words:
             return other.parts[0]
     return None
 
@@ -129,16 +112,16 @@ def _any_char() -> Term:
 
 
 def _escape(leaf: Term) -> Term:
-    if isinstance(leaf, Words):
+    if isinstance(leaf, terms.Words):
         found = alt(*(_word(text.decode()) for text in leaf.texts))
         found.spells_words = True
         return found
-    assert isinstance(leaf, Chars)
+    assert isinstance(leaf, terms.Chars)
     return _escaped_character(leaf)
 
 
 @memoized
-def _escaped_character(leaf: Chars) -> Term:
+def _escaped_character(leaf: terms.Chars) -> Term:
     found = _character(leaf.ranges)
     found.prefix_free = True
     return found
@@ -178,8 +161,8 @@ def _hexadecimal(ranges: Ranges, more: int) -> Term:
     ways = []
     for rest, digits in charsets.by_quotient(ranges, 16**more).items():
         head = chars(charsets.of("".join(f"{digit:x}{digit:X}" for digit in digits)))
-        ways.append(cat(head, _hexadecimal(rest, more - 1) if more else EMPTY))
+        ways.append(cat(head, _hexadecimal(rest, more - 1) if more else terms.EMPTY))
     return alt(*ways)
 
 
-KEY_TEXT = repeat(_escape(ANY_CHAR))
+KEY_TEXT = repeat(_escape(terms.ANY_CHAR))

@@ -7,22 +7,11 @@ from dataclasses import replace
 from functools import partial
 
 from constrained_gen import limits
+from constrained_gen.schema.algebra import shapes
 from constrained_gen.schema.algebra.document import DEPENDENCIES, FALSE, TRUE, Document, Subschema
 from constrained_gen.schema.algebra.keywords import failing, matching
 from constrained_gen.schema.algebra.reader import Reader
-from constrained_gen.schema.algebra.shapes import (
-    EVERYTHING,
-    Array,
-    Choice,
-    Demand,
-    Mode,
-    Number,
-    Object,
-    Shape,
-    String,
-    join,
-    meet,
-)
+from constrained_gen.schema.algebra.shapes import EVERYTHING, Demand, Mode, Object, Shape
 
 _WAYS = 64  # shapes kept for one value while choices are settled; more would slow every mask
 _SPARE_WAYS = 256  # for the objects of a whole schema that need more
@@ -53,34 +42,34 @@ class Solver:
             # A reference that loops without entering a value adds nothing.
             self._expanded[subschema, mode] = list(EVERYTHING) if mode is Mode.UPPER_BOUND else []
             reader = Reader(self.document, subschema, mode, self.expand)
-            shapes = failing(reader) if mode is Mode.NEGATED else matching(reader)
+            found = failing(reader) if mode is Mode.NEGATED else matching(reader)
             if reader.keywords.get("nullable") and "type" not in reader.keywords:
                 # OpenAPI's usual way to add null to a reference.
-                shapes = [shape for shape in shapes if shape.kind != "null"]
-                shapes += [] if mode is Mode.NEGATED else [EVERYTHING[0]]
-            self._expanded[subschema, mode] = shapes
+                found = [shape for shape in found if shape.kind != "null"]
+                found += [] if mode is Mode.NEGATED else [EVERYTHING[0]]
+            self._expanded[subschema, mode] = found
         return self._expanded[subschema, mode]
 
     def _shapes(
         self, wanted: Demand, start: Shape | None = None, proof: bool = False
     ) -> list[Shape]:
-        shapes = list(EVERYTHING) if start is None else [start]
+        found = list(EVERYTHING) if start is None else [start]
         for subschema, mode in wanted:
             if mode is not Mode.NEGATED:
-                shapes = self._meet(shapes, subschema, mode)
+                found = self._meet(found, subschema, mode)
         for subschema, mode in wanted:
             if mode is Mode.NEGATED:
                 if (subschema, Mode.MATCH) in wanted or (subschema, Mode.UPPER_BOUND) in wanted:
                     return []
-                shapes = [part for one in shapes for part in self._without(one, subschema, proof)]
-        return shapes
+                found = [part for one in found for part in self._without(one, subschema, proof)]
+        return found
 
-    def _meet(self, shapes: list[Shape], subschema: Subschema, mode: Mode) -> list[Shape]:
+    def _meet(self, found: list[Shape], subschema: Subschema, mode: Mode) -> list[Shape]:
         others = self.expand(subschema, mode)
         # Merging objects takes time in step with their keys.
-        self._spend(len(shapes) * sum(1 + _size(other) // 4 for other in others), subschema)
-        self._spend(len(others) * sum(_size(shape) // 8 for shape in shapes), subschema)
-        return meet(shapes, others)
+        self._spend(len(found) * sum(1 + _size(other) // 4 for other in others), subschema)
+        self._spend(len(others) * sum(_size(shape) // 8 for shape in found), subschema)
+        return shapes.meet(found, others)
 
     def _spend(self, steps: int, subschema: Subschema) -> None:
         self._work += steps
@@ -91,7 +80,7 @@ class Solver:
 
     def _without(self, shape: Shape, subschema: Subschema, proof: bool) -> list[Shape]:
         """The part of `shape` that fails `subschema`: most often all of it, with no split."""
-        if proof and isinstance(shape, Array | Object):
+        if proof and isinstance(shape, shapes.Array | Object):
             return [shape]  # a proof may only widen, and these splits can narrow
         if self._avoids(shape, subschema):
             return [shape]
@@ -106,8 +95,8 @@ class Solver:
             self._spend(1, subschema)
             if isinstance(shape, Object) and isinstance(other, Object):
                 # Only required keys can tell, so the many optional ones are never merged.
-                needed = join(shape.required, other.required)
-                values = (join(shape.value(n, True), other.value(n, True)) for n in needed)
+                needed = shapes.join(shape.required, other.required)
+                values = (shapes.join(shape.value(n, True), other.value(n, True)) for n in needed)
                 if max(len(needed), shape.low, other.low) > min(shape.high, other.high):
                     continue
                 if not any(self._has_none(wanted, _PROOF_DEPTH - 1) for wanted in values):
@@ -116,7 +105,7 @@ class Solver:
                 return False
         return True
 
-    def _is_met(self, shape: Shape, choice: Choice) -> bool:
+    def _is_met(self, shape: Shape, choice: shapes.Choice) -> bool:
         """Whether the choice only asks to fail something that the shape never matches."""
         misses = (way[0][0] for way in choice if len(way) == 1 and way[0][1] is Mode.NEGATED)
         return any(self._avoids(shape, subschema) for subschema in misses)
@@ -166,7 +155,7 @@ class Solver:
         (keys, wanted), rest = shape.witnesses[0], replace(shape, witnesses=shape.witnesses[1:])
         names = [*shape.required, *(n for n in shape.properties if n not in shape.required)]
         names = [name for name in names if keys.holds(name, wide=False)]
-        parts = meet([rest], [Object(properties={n: wanted}, required=(n,)) for n in names])
+        parts = shapes.meet([rest], [Object(properties={n: wanted}, required=(n,)) for n in names])
         # A key that is there anyway and may hold anything covers every other case.
         if names and names[0] in shape.required and not wanted:
             return parts[:1]
@@ -174,18 +163,18 @@ class Solver:
         others = (
             value for rule, value in shape.blankets if not (rule.pattern or rule.exempt_patterns)
         )
-        if not self._has_none(join(*others, *(value for _, value in undeclared)), 1):
+        if not self._has_none(shapes.join(*others, *(value for _, value in undeclared)), 1):
             parts.append(replace(rest, undeclared=undeclared))
         return [part for part in parts if not self._is_empty(part, 2)]
 
     def _is_empty(self, shape: Shape, depth: int) -> bool:
         """Whether the shape provably has no value, looking `depth` levels down."""
-        if isinstance(shape, Number | String):
+        if isinstance(shape, shapes.Number | shapes.String):
             return shape.is_empty()
-        if isinstance(shape, Array | Object) and shape.low > shape.high:
+        if isinstance(shape, shapes.Array | Object) and shape.low > shape.high:
             return True
         inner: list[Demand] = []
-        if isinstance(shape, Array):
+        if isinstance(shape, shapes.Array):
             inner = [shape.item(index) for index in range(min(shape.low, len(shape.prefix) + 1))]
         elif isinstance(shape, Object):
             if len(shape.required) > shape.high:
@@ -196,8 +185,8 @@ class Solver:
     def _has_none(self, wanted: Demand, depth: int) -> bool:
         if (wanted, depth) not in self._empty:
             self._empty[wanted, depth] = False
-            shapes = self._shapes(wanted, proof=True)
-            self._empty[wanted, depth] = all(self._is_empty(shape, depth) for shape in shapes)
+            found = self._shapes(wanted, proof=True)
+            self._empty[wanted, depth] = all(self._is_empty(shape, depth) for shape in found)
         return self._empty[wanted, depth]
 
 
