@@ -34,10 +34,10 @@ _MOST_REFUSALS = 20
 
 def schema_language(spec: JsonSpec) -> Language:
     """The JSON texts that a schema admits. Raises `UnsupportedSchema` if it cannot be enforced."""
-    return _language_with_notes(spec)[0]
+    return _lower(spec)[0]
 
 
-def _language_with_notes(spec: JsonSpec) -> tuple[Language, list[Note]]:
+def _lower(spec: JsonSpec) -> tuple[Language, Document]:
     try:
         schema, others = json.loads(spec.schema), json.loads(spec.documents)
         document = Document(schema, others, spec.ascii_classes, spec.is_typed, spec.now)
@@ -56,8 +56,7 @@ def _language_with_notes(spec: JsonSpec) -> tuple[Language, list[Note]]:
         )
     for warning in list(document.warnings.values())[:5]:
         warnings.warn(warning, stacklevel=2)
-    language = Language(root, spec.whitespace, lowering.quotes, document.quote_refusal)
-    return language, list(document.notes)
+    return Language(root, spec.whitespace, lowering.quotes, document.quote_refusal), document
 
 
 class Lowering:
@@ -340,7 +339,7 @@ def report(spec: JsonSpec) -> tuple[list[Note], str | None]:
     refused: list[Note] = []
     while len(refused) < _MOST_REFUSALS:
         try:
-            language, notes = _language_with_notes(replace(spec, schema=json.dumps(schema)))
+            language, document = _lower(replace(spec, schema=json.dumps(schema)))
             language.check_quotes()
         except UnsupportedSchema as error:
             heading = f"Cannot enforce {error.keyword!r} at {error.pointer}: "
@@ -348,7 +347,7 @@ def report(spec: JsonSpec) -> tuple[list[Note], str | None]:
             if not (error.keyword and error.pointer and _remove(schema, error.pointer)):
                 break
         else:
-            notes = sorted(notes, key=lambda note: note.kind != "narrowed")
+            notes = sorted(document.notes(), key=lambda note: note.kind != "narrowed")
             return refused + notes, None if refused else (language.root.text or b"").decode()
     return refused, None
 

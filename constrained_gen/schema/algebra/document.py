@@ -184,7 +184,7 @@ class Document:
         self._patterns: dict[tuple[str, str | None], SchemaPattern] = {}
         self._closest = cache(_closest_keyword)
         self._typed: dict[str, Subschema] = {}  # those that only name a type, by that type
-        self.notes: dict[Note, None] = {}  # an ordered set
+        self._notes: list[tuple[str, Subschema, str, str]] = []  # the arguments of `note`
         self.warnings: dict[tuple[Subschema, str], str] = {}  # one for each keyword
         # The first keyword that was narrowed so far that it may leave no value, and how.
         self.dropped: tuple[Subschema, str, str] | None = None
@@ -315,7 +315,12 @@ class Document:
             self.quote_refusal = partial(self.refuse, subschema, "x-quote", reason)
 
     def note(self, kind: str, subschema: Subschema, keyword: str, text: str) -> None:
-        self.notes[Note(kind, self.pointer(subschema, keyword), text)] = None
+        self._notes.append((kind, subschema, keyword, text))
+
+    def notes(self) -> list[Note]:
+        """Each once. Their pointers take a walk of the whole document, which compiling skips."""
+        notes = (Note(kind, self.pointer(at, name), text) for kind, at, name, text in self._notes)
+        return list(dict.fromkeys(notes))
 
     def warn(self, subschema: Subschema, keyword: str, text: str) -> None:
         message = f"{keyword!r} at {self.pointer(subschema, keyword)} {text}"

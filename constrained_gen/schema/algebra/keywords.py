@@ -141,7 +141,7 @@ def _string(reader: Reader, _: str) -> Shapes:
             raise reader.refuse("x-number", "only a range can hold in a key")
         terms += (alt(*map(Number.term, numbers)),)
     quote = reader.subschema if "x-quote" in reader.keywords else None
-    return only(String(terms=terms, quote=quote, **reader.size("Length")))
+    return only(String(*reader.size("Length"), terms=terms, quote=quote))
 
 
 def _failing_scalar(reader: Reader) -> Iterator[Shape]:
@@ -158,18 +158,18 @@ def _failing_scalar(reader: Reader) -> Iterator[Shape]:
 
 
 def _failing_size(reader: Reader, suffix: str, kind: type[Sized]) -> Iterator[Shape]:
-    size = reader.size(suffix)
-    if size["low"]:
-        yield kind(high=size["low"] - 1)
-    if size["high"] < math.inf:
-        yield kind(low=size["high"] + 1)
+    low, high = reader.size(suffix)
+    if low:
+        yield kind(high=low - 1)
+    if high < math.inf:
+        yield kind(low=int(high) + 1)
 
 
 def _array(reader: Reader, _: str) -> Shapes:
     prefix, rest = reader.items()
     counts = []
     if "contains" in reader.keywords:
-        low = reader.size("Contains")["low"] if "minContains" in reader.keywords else 1
+        low = reader.size("Contains")[0] if "minContains" in reader.keywords else 1
         low = low if reader.document.asserts(reader.subschema, "minContains") else max(low, 1)
         high = reader.keywords.get("maxContains", math.inf)
         subschema = reader.child("contains")
@@ -177,12 +177,12 @@ def _array(reader: Reader, _: str) -> Shapes:
         if low or high < math.inf:
             counts.append(Count(demand(subschema, reader.mode), miss, low, high))
     shape = Array(
+        *reader.size("Items"),
         prefix=tuple(demand(subschema, reader.mode) for subschema in prefix),
         rest=() if rest is None else demand(rest, reader.mode),
         unique=reader.keywords.get("uniqueItems", False),
         counts=tuple(counts),
         evaluated=len(prefix) if rest is None else math.inf,
-        **reader.size("Items"),
     )
     return only(shape)
 
@@ -212,12 +212,12 @@ def _object(reader: Reader, _: str) -> Shapes:
     rules = ((keys, demand(subschema, reader.mode)) for keys, subschema in reader.key_rules())
     unevaluated = Keys(None, frozenset(names), reader.key_patterns())
     shape = Object(
+        *reader.size("Properties"),
         properties={name: reader.demand("properties", name) for name in names},
         required=join(reader.keywords.get("required", ())),
         blankets=tuple((keys, wanted) for keys, wanted in rules if wanted or keys.pattern),
         names=reader.demand("propertyNames") if "propertyNames" in reader.keywords else (),
         unevaluated=None if "additionalProperties" in reader.keywords else unevaluated,
-        **reader.size("Properties"),
     )
     return only(shape)
 

@@ -110,13 +110,14 @@ class Reader:
             schema["properties"] = {name: {"const": item} for name, item in value.items()}
         return self.invent(schema)
 
-    def size(self, suffix: str) -> dict[str, Any]:
+    def size(self, suffix: str) -> tuple[int, float]:
+        """The bounds of a pair such as `minItems` and `maxItems`."""
         low = int(self.keywords.get(f"min{suffix}", 0))
         if low > limits.SHORTEST_OUTPUT:
             reason = f"the limit on the shortest output is {limits.SHORTEST_OUTPUT:,} bytes"
             raise self.refuse(f"min{suffix}", reason)
         high = self.keywords.get(f"max{suffix}")
-        return {"low": low, "high": math.inf if high is None else int(high)}
+        return low, math.inf if high is None else int(high)
 
     def bounds(self) -> Iterator[Range]:
         """One half-open range per keyword. In draft 4, `exclusive*` is a flag on the bound."""

@@ -71,7 +71,7 @@ def _shared(first: tuple[T, ...] | None, second: tuple[T, ...] | None) -> tuple[
 
 @dataclass(frozen=True, eq=False)
 class Shape:
-    pending: tuple[Choice, ...] = ()
+    pending: tuple[Choice, ...] = field(default=(), kw_only=True)
 
     kind: ClassVar[str]
 
@@ -89,7 +89,7 @@ class Atom(Shape):
         return self.text
 
     def meet(self, other: Atom) -> Shape:
-        return Atom(join(self.pending, other.pending), self.text)
+        return Atom(self.text, pending=join(self.pending, other.pending))
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,7 +109,6 @@ class Number(Shape):
         if span.empty or values == () or {self.whole, other.whole} == {True, False}:
             return None
         return Number(
-            join(self.pending, other.pending),
             span,
             other.whole if self.whole is None else self.whole,
             join(self.steps, other.steps),
@@ -117,6 +116,7 @@ class Number(Shape):
             values,
             join(self.spellings, other.spellings),
             self.in_floats or other.in_floats,
+            pending=join(self.pending, other.pending),
         )
 
     def is_empty(self) -> bool:
@@ -174,11 +174,9 @@ class Sized(Shape):
     low: int = 0
     high: float = math.inf
 
-    def _common(self, other: Sized) -> dict[str, Any] | None:
+    def _common_size(self, other: Sized) -> tuple[int, float] | None:
         low, high = max(self.low, other.low), min(self.high, other.high)
-        if low > high:
-            return None
-        return {"pending": join(self.pending, other.pending), "low": low, "high": high}
+        return (low, high) if low <= high else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -190,11 +188,11 @@ class String(Sized):
     quote: Subschema | None = None  # the one that asks for a substring of the source
 
     def meet(self, other: String) -> Shape | None:
-        common, values = self._common(other), _shared(self.values, other.values)
-        if common is None or values == ():
+        size, values = self._common_size(other), _shared(self.values, other.values)
+        if size is None or values == ():
             return None
         terms, quote = join(self.terms, other.terms), self.quote or other.quote
-        return String(terms=terms, values=values, quote=quote, **common)
+        return String(*size, terms, values, quote, pending=join(self.pending, other.pending))
 
     def is_empty(self) -> bool:
         """True only if it is proven."""
@@ -272,16 +270,17 @@ class Array(Sized):
         return self.prefix[index] if index < len(self.prefix) else self.rest
 
     def meet(self, other: Array) -> Shape | None:
-        if (common := self._common(other)) is None:
+        if (size := self._common_size(other)) is None:
             return None
-        size = max(len(self.prefix), len(other.prefix))
+        length = max(len(self.prefix), len(other.prefix))
         return Array(
-            prefix=tuple(join(self.item(index), other.item(index)) for index in range(size)),
+            *size,
+            prefix=tuple(join(self.item(index), other.item(index)) for index in range(length)),
             rest=join(self.rest, other.rest),
             unique=self.unique or other.unique,
             counts=join(self.counts, other.counts),
             evaluated=max(self.evaluated, other.evaluated),
-            **common,
+            pending=join(self.pending, other.pending),
         )
 
 
@@ -324,7 +323,7 @@ class Object(Sized):
         return join(self.properties.get(name, ()), *covering)
 
     def meet(self, other: Object) -> Shape | None:
-        if (common := self._common(other)) is None:
+        if (size := self._common_size(other)) is None:
             return None
         properties = dict(self.properties)
         for name, wanted in other.properties.items():
@@ -334,6 +333,7 @@ class Object(Sized):
             patterns = join(ours.exempt_patterns, theirs.exempt_patterns)
             unevaluated = Keys(None, ours.exempt | theirs.exempt, patterns)
         return Object(
+            *size,
             properties=properties,
             required=join(self.required, other.required),
             blankets=join(self.blankets, other.blankets),
@@ -341,19 +341,12 @@ class Object(Sized):
             undeclared=join(self.undeclared, other.undeclared),
             names=join(self.names, other.names),
             unevaluated=unevaluated,
-            **common,
+            pending=join(self.pending, other.pending),
         )
 
 
-EVERYTHING: tuple[Shape, ...] = (
-    Atom(text="null"),
-    Atom(text="true"),
-    Atom(text="false"),
-    Number(),
-    String(),
-    Array(),
-    Object(),
-)
+_ATOMS = (Atom("null"), Atom("true"), Atom("false"))
+EVERYTHING: tuple[Shape, ...] = (*_ATOMS, Number(), String(), Array(), Object())
 _FREE = frozenset(EVERYTHING)
 
 
