@@ -297,7 +297,7 @@ class Lowering:
 
 
 def _merged(options: list[Term | Rule]) -> list[Term | Rule]:
-    """All literals as one term, and all hard strings, so that a long `anyOf` is one step."""
+    """Joins literals into one term, and hard patterns into one DFA, for a long `anyOf`."""
     texts = [one for one in options if isinstance(one, Term) and _is_intersection(one)]
     if counted.is_hard(texts) and (joined := counted.determinized_string(texts)):
         options = [one for one in options if one not in texts]

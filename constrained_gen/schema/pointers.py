@@ -23,7 +23,7 @@ class Leaf(NamedTuple):
 
 
 def leaves(data: bytes) -> Iterator[Leaf]:
-    """Of a valid JSON text, in their order."""
+    """The leaves of a valid JSON text, in the order in which they are written."""
     path: list[int | str | None] = []  # None while an object awaits a key
     after = member = 0
     for found in _LEXEME.finditer(data):
@@ -44,9 +44,9 @@ def leaves(data: bytes) -> Iterator[Leaf]:
 
 
 def edited(data: bytes, edits: Mapping[Leaf | str, str | None]) -> bytes:
-    """With those leaves replaced by other JSON. None takes one out, with its key.
+    """`data` with those leaves replaced by other JSON. None removes a leaf and its key.
 
-    A string is a key to add to the outermost object.
+    A `str` in place of a leaf is a key to add to the outermost object.
     """
     found = bytearray(data)
     for leaf in sorted((one for one in edits if isinstance(one, Leaf)), key=lambda one: -one.start):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any
@@ -51,13 +50,13 @@ class JsonSpec:
     source_optional: bool = False  # whether it was stored when "x-quote" with no source only warned
 
     def value(self, text: str) -> Any:
-        return self._validate(text)
+        return self._validator.value(text)
 
     @cached_property
-    def _validate(self) -> Callable[[str], Any]:
+    def _validator(self) -> JsonSchemaValidator | TypeValidator:
         if self.python_type is None:
-            return JsonSchemaValidator(self.schema, self.documents, self.ascii_classes).value
-        return TypeValidator(self.python_type).value
+            return JsonSchemaValidator(self.schema, self.documents, self.ascii_classes)
+        return TypeValidator(self.python_type)
 
     def __getstate__(self) -> dict[str, Any]:
         """Without the validator, which does not pickle."""

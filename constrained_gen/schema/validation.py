@@ -143,7 +143,7 @@ class JsonSchemaValidator:
         return _validator_class(draft, not declared)(self._prepared(root), registry=registry)
 
     def _prepared(self, node: Any) -> Any:
-        """With patterns that keep their terms, and no `$schema`, which would pick a validator."""
+        """A copy with `SchemaPattern`s, and no `$schema`, which would pick a stock validator."""
         if isinstance(node, list):
             return list(map(self._prepared, node))
         if not isinstance(node, dict):

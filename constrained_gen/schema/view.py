@@ -36,15 +36,15 @@ class Form(NamedTuple):
 
 
 class SchemaView:
-    """It may say less than the schema does, since the mask holds the output to all of it."""
+    """A schema for prompts. It may leave keywords out, since the mask still enforces them."""
 
     def __init__(self, spec: JsonSpec):
         self._root = Bundle(spec).schema
 
     def text(self, key: str | None = None) -> str:
-        """As JSON Schema, which models follow better than a list of fields.
+        """The schema as JSON Schema, which models follow better than a list of fields.
 
-        Its own title and description stand before it, or they are copied to fields of those names.
+        Its title and description go above it; inside, a model copies them to fields of those names.
         With a `key`, it is the schema of that field alone.
         """
         rest = dict(self._root)
@@ -122,7 +122,7 @@ class SchemaView:
 
 
 def closed(spec: JsonSpec) -> JsonSpec:
-    """Without undeclared keys in objects that declare some, and say nothing of others.
+    """Forbids undeclared keys in objects that declare some keys and say nothing of others.
 
     That only narrows a schema whose parts do not bear on each other. Any other stays as it is.
     """
@@ -152,7 +152,7 @@ def _children(node: Schema, key: str) -> list[Any]:
 
 
 def _brief(node: Any, name: str = "") -> Any:
-    """Without what costs tokens and tells nothing: pydantic gives each key its name as a title."""
+    """Drops what costs tokens and tells nothing, such as a title that repeats its key."""
     if isinstance(node, list):
         return list(map(_brief, node))
     if not isinstance(node, dict):

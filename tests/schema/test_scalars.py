@@ -112,7 +112,9 @@ def test_patterns_mean_what_they_mean_to_re(tokenizer, pattern, texts):
 @pytest.mark.parametrize("letter", "dDwWsS")
 def test_classes_hold_only_what_every_dialect_puts_in_them(letter):
     text = "".join(chr(c) for low, high in charsets.EVERY for c in range(low, min(high, 0x20000)))
-    narrow, wide = (dialects.category(letter, wide, False) for wide in (False, True))
+    narrow, wide = (
+        dialects.category(letter, wide, False, dialects.Dialect.SHARED) for wide in (False, True)
+    )
     for dialect, flags in ((re, 0), (regex, 0)):
         runs = dialect.finditer(f"\\{letter}+", text, flags=flags)
         held = charsets.common(tuple((ord(r[0][0]), ord(r[0][-1])) for r in runs), charsets.EVERY)

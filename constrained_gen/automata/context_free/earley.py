@@ -97,7 +97,7 @@ class Stacks:
         return {key: self.union(columns) for key, columns in grouped(readings).items()}
 
     def union(self, columns: list[Column]) -> Column:
-        """All their stacks. They must be readings of one text, as a repeat proves ambiguity."""
+        """The column with all their stacks. They read one text, so a shared stack is ambiguity."""
         pending = [columns]  # instead of recursion as deep as the stacks
         while (found := self._known(columns)) is None:
             if self._known(parts := pending.pop()):

@@ -110,7 +110,7 @@ class FirstMatch(Term):
 
 
 def first_match(regex: str) -> Term:
-    """Raises `PatternError` for what is not regular, or means something else to Rust."""
+    """The term for a regex of Lark's. Raises `PatternError` where `lark_items` does."""
     pattern = _Pattern(lark_items(regex))
     return pattern.state([pattern.thread(pattern.items, None)])
 

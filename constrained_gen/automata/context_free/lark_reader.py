@@ -63,7 +63,7 @@ _SEARCHED = 20_000  # the parser's size at which the search for ambiguity gives 
 
 
 def read_lark(text: str) -> Rules | None:
-    """None for what only llguidance's dialect may have. That covers errors, which it then names."""
+    """None if `lark` cannot read it. llguidance then reads it, or names the error."""
     if _FILE_IMPORT.search(text):
         return None
     try:
@@ -150,8 +150,10 @@ class _LarkReader:
 
 
 def read_ambiguous(text: str) -> Rules | str | None:
-    """None unless it is found to be ambiguous. If it has what only llguidance can match, such as
-    `%json`, the message for a row that costs too much."""
+    """The rules of a grammar in llguidance's dialect, if it is found to be ambiguous; else None.
+
+    If only llguidance can match it, as with `%json`, the message for a row that costs too much.
+    """
     if len(text) > _LONGEST:
         return None
     try:

@@ -53,7 +53,7 @@ class RuleBuilder:
         self.referenced = list(self._named)
 
     def reference(self, name: str, arguments: Arguments = ()) -> list[Symbol]:
-        """To a rule, or to a template with these arguments."""
+        """The symbol of a rule, or of a template with these arguments."""
         if (key := (name, arguments)) not in self._named:
             self._named[key] = self.nonterminal(name)
             self.referenced.append(key)
@@ -103,12 +103,12 @@ class RuleBuilder:
         return [self._symbols[term]]
 
     def ignore(self, name: str, term: Term) -> None:
-        """It may come before and after every terminal."""
+        """Adds a terminal that may come before and after every other, as with `%ignore`."""
         self.terminals.append(Terminal(name, term))
         self.ignored.append(~(len(self.terminals) - 1))
 
     def join_terminals(self) -> None:
-        """From then on they are read side by side, as one `LongestMatch` at each point."""
+        """Has the terminals read as llguidance's lexer does: as one `LongestMatch` at a time."""
         self.terminals.append(Terminal("", alt(*(term for _, term in self.terminals))))
         self.joint = ~(len(self.terminals) - 1)
 
@@ -209,7 +209,7 @@ class Rules:
         return found[::-1]
 
     def _measure(self, productions: list[Production]) -> None:
-        """Knuth's generalisation of Dijkstra's algorithm."""
+        """Finds each symbol's shortest text, by Knuth's generalisation of Dijkstra's algorithm."""
         uses, missing = defaultdict(list), [len(one.body) for one in productions]
         for index, production in enumerate(productions):
             for symbol in production.body:

@@ -43,9 +43,8 @@ class Cursor(NamedTuple):
         if byte in b"]}":
             return Cursor(self.open[:-1], byte, b"", self.style)
         opened = self.open + bytes([byte]) if byte in b"[{" else self.open
-        return Cursor(
-            opened, byte, b"", _updated_style(self) if self.last in b"{[,:" else self.style
-        )
+        style = _updated_style(self) if self.last in b"{[,:" else self.style
+        return Cursor(opened, byte, b"", style)
 
     def gap(self, byte: int) -> bytes:
         """What is still to be written of the whitespace before `byte`."""

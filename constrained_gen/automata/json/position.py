@@ -222,7 +222,7 @@ def _values(start: State, count: int) -> list[tuple[bytes, Hashable]]:
 
 
 def _endings(state: State, most: int) -> Iterator[bytes]:
-    """The shortest first. Mostly that one will do, so the list grows only on demand."""
+    """The state's endings, shortest first. The first mostly does, so others are found lazily."""
     if state.completion is None:
         return
     yield state.completion
@@ -236,7 +236,7 @@ def _endings(state: State, most: int) -> Iterator[bytes]:
 
 @memoized_by_key
 def _shortest(start: State, count: int) -> list[bytes]:
-    """A*. Every entry has an ending, so the deepest among equals reaches one without a detour."""
+    """The `count` shortest endings, by A*. Ties go to the deepest, which needs no detour."""
     order, texts = itertools.count(), list[bytes]()
     queue = [(0, 0, 0, b"", start)]
     while queue and len(texts) < count:

@@ -184,7 +184,7 @@ def _reach(term: Term) -> float:
 
 
 def _explored(start: Term) -> float:
-    """By visiting every derivative, if there are few."""
+    """`_reach`, found by visiting every derivative; infinite if there are too many."""
     queue, seen, worst = [start], {start, terms.NOTHING}, 0
     for term in queue:
         ending = shortest(term)

@@ -53,11 +53,10 @@ _RESERVED = ("arpa", "invalid", "local", "localhost", "onion", "test")  # email-
 _SPECIAL = ("http", "https", "ftp", "ws", "wss", "file")  # schemes with rules of their own
 _PORT = "(:([1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655([0-2][0-9]|3[0-5])))?"
 _IN_URL = "a-zA-Z0-9._~!$&'()*+,;=:@/?-"
-
-
 OCTET = "(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
 IPV4 = rf"({OCTET}\.){{3}}{OCTET}"
-GROUP = HEX + "{1,4}"
+GROUP = HEX + "{1,4}"  # of an IPv6 address
+ATEXT = "a-zA-Z0-9!#$%&'*+/=?^_`{|}~"  # RFC 5322's characters before an @, but for the hyphen
 
 
 def label(most: int) -> str:
@@ -86,7 +85,7 @@ def subdomains(room: int, label: Callable[[int], str], least: int = 0) -> str:
 
 
 def any_subdomains(room: int, label: Callable[[int], str], least: int = 0) -> Term:
-    """Also one or two long labels among short ones, as the names of cloud services have."""
+    """`subdomains`, or one or two long labels among short ones, as cloud services have."""
     short, long = (parse(rf"{label(most)}\.") for most in (19, 63))
     mixed = (
         cat(repeat(short, 0, before), repeat(long, 1, count), repeat(short, 0, after))
@@ -128,7 +127,7 @@ def international(last: Term, count: int, capitals: bool = True) -> Term:
 
 
 def letters(widest: int) -> tuple[Ranges, Ranges]:
-    """Those beyond ASCII that labels have, of up to `widest` bytes; and the marks among them."""
+    """The non-ASCII letters of labels, of up to `widest` bytes, and the marks among them."""
     blocks = charsets.union([*_LATIN, *_ALPHABETS, *_SOUTHERN_BLOCKS, *_RIGHT_TO_LEFT])
     marks = charsets.of(_allowed(_SOUTHERN_BLOCKS, ("Mn", "Mc")))
     span = ((0, 0x7FF if widest == 2 else 0xFFFF),)
@@ -149,7 +148,7 @@ def word_but(taken: Collection[str], first: Ranges, rest: Ranges, low: int, high
 
 
 def _labels(capitals: bool, has_ascii: bool = True) -> list[Term]:
-    """From left to right. Without `has_ascii`, they do not start with a letter of ASCII."""
+    """Labels in left-to-right scripts. Without `has_ascii`, none starts with an ASCII letter."""
     basic = _ASCII if capitals else charsets.of(string.ascii_lowercase)
     first, latin = basic if has_ascii else (), _letters(_LATIN, capitals)
     found = [
@@ -225,8 +224,6 @@ def _ipv6(count: int, ipv4: bool) -> list[str]:
 
 IPV6 = f"({'|'.join(_ipv6(8, False))}|({'|'.join(_ipv6(6, True))}){IPV4})"
 
-ATEXT = "a-zA-Z0-9!#$%&'*+/=?^_`{|}~"
-
 
 @cache
 def email() -> Term:
@@ -273,7 +270,7 @@ def _name(first: Ranges, marks: Ranges, most: int) -> Term:
 def url(
     schemes: tuple[str, ...], host_required: bool, many_hosts: bool, strict: bool, limited: bool
 ) -> Term:
-    """No `schemes` means any. A `limited` one stays within `URL_LENGTH`."""
+    """URLs of these `schemes`, or of any if none. A `limited` URL stays within `URL_LENGTH`."""
     host = cat(_host(), parse(_PORT))
     word = rf"([a-zA-Z0-9._~!$&'()*+-]|{PERCENT})"
     user = parse(f"({word}{{1,24}}(:{word}{{0,24}})?@|:{word}{{1,24}}@)?")

@@ -38,7 +38,7 @@ class _NoDfa(Exception):
 
 
 class Dfa(NamedTuple):
-    """It starts in state 0."""
+    """A DFA over classes of bytes. It starts in state 0."""
 
     table: NDArray[np.int32]  # by state and class
     marks: NDArray[Any]  # by state: nonzero if it accepts. States with other marks stay apart
@@ -69,7 +69,7 @@ def _is_wide_loop(term: Term) -> bool:
 
 
 def determinized_string(ways: Sequence[Term], most: int = _STATES) -> Term | None:
-    """For JSON strings, with their quotes."""
+    """`determinized` for terms of JSON strings, which have their quotes."""
     inside = determinized([terms.cat(*term.parts[1:-1]) for term in ways], KEY_TEXT, most)
     return inside and terms.cat(QUOTE, inside, QUOTE)
 

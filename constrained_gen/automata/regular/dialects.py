@@ -44,6 +44,10 @@ _PYTHON_OR_RUST = re.compile(r"\\[AZza]|\\[pP][A-Z]|\\[xN]\{.*|\\U.+|\{,[0-9]*\}
 _LETTERS, _NO_LETTERS = r"\u00aa-\uffff\w", r"\x00-\x2f\x3a-\x40\x5b-\x5e\x60\x7b-\xa9\s"
 
 
+class PatternError(ValueError):
+    """A pattern is malformed, ambiguous, too large, or not regular."""
+
+
 class Dialect(Enum):
     ECMASCRIPT = "ecmascript"
     PYTHON = "python"
@@ -68,18 +72,13 @@ _ODD_CASES = (*_TURKISH_I, *charsets.of("\u017f\u212a"))
 _UNICODE = (Dialect.PYTHON, Dialect.LARK, Dialect.RUST)
 
 
-def category(
-    letter: str, wide: bool, ascii_only: bool, dialect: Dialect = Dialect.SHARED
-) -> Ranges:
+def category(letter: str, wide: bool, ascii_only: bool, dialect: Dialect) -> Ranges:
     r"""The characters of `\d`, `\w`, `\s`, or of their opposites."""
     if letter.isupper():
         return charsets.minus(EVERY, category(letter.lower(), not wide, ascii_only, dialect))
     # Most who write `\d` pass the digits on to something that reads only ASCII's.
-    if (
-        dialect in _UNICODE
-        and not ascii_only
-        and (wide or letter != "d" or dialect is Dialect.LARK)
-    ):
+    is_narrow_digit = letter == "d" and not wide and dialect is not Dialect.LARK
+    if dialect in _UNICODE and not (ascii_only or is_narrow_digit):
         return _in_rust("\\" + letter) if dialect is Dialect.RUST else _in_python("\\" + letter)
     if ascii_only or (letter != "s" and (not wide or dialect is Dialect.ECMASCRIPT)):
         return {"d": _DIGIT, "w": _WORD, "s": _SPACE}[letter]
@@ -173,10 +172,6 @@ def _every_character() -> str:
     return np.arange(0x110000, dtype="<u4").tobytes().decode("utf-32-le", "surrogatepass")
 
 
-class PatternError(ValueError):
-    """A pattern is malformed, ambiguous, too large, or not regular."""
-
-
 def has_empty_class(pattern: str) -> bool:
     """`[]` and `[^]` are whole classes here, while in Python they only open one."""
     return not {"[]", "[^]"}.isdisjoint(_ECMASCRIPT_TOKEN.findall(pattern))
@@ -225,9 +220,8 @@ def from_python(pattern: str, rust: bool = False) -> str:
         if token.startswith("[") and len(token) > 1:
             opening = "[^" if token.startswith("[^") else "["
             members = _IN_CLASS.findall(token[len(opening) : -1])
-            token = (
-                opening + "".join(r"\]" if one == "]" else _portable(one) for one in members) + "]"
-            )
+            inside = "".join(r"\]" if one == "]" else _portable(one) for one in members)
+            token = f"{opening}{inside}]"
         elif rust and token in (r"\<", r"\>"):
             token = r"\b"  # the start or the end of a word, and refused alike
         elif token not in kept:

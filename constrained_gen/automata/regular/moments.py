@@ -62,7 +62,7 @@ def _whole(ways: list[str]) -> str:
 
 
 def _times(clocks: Clocks, sure: tuple[dt.timedelta, dt.timedelta]) -> str:
-    """The seconds in the range, but for the `sure` days. One that it cuts has no fraction."""
+    """The seconds in range, but for the `sure` days. One that a bound cuts has no fraction."""
     first, last = _ends(clocks, _SECOND)
     almost = _SECOND - dt.timedelta.resolution  # pydantic cuts a fraction at six places
     whole = _ends({name: clock - almost for name, clock in clocks.items()}, _SECOND)[1]
@@ -76,7 +76,7 @@ def _times(clocks: Clocks, sure: tuple[dt.timedelta, dt.timedelta]) -> str:
 
 
 def _seconds(first: dt.timedelta, last: dt.timedelta) -> str:
-    """Day by day, for a span of a few."""
+    """A pattern for the seconds from `first` to `last`, with an alternative for each day."""
     ways = []
     for day in range(first.days, last.days + 1) if first <= last else ():
         low = _spelt(first)[11:] if day == first.days else "00:00:00"

@@ -141,7 +141,7 @@ def parse(
 
 
 def lark_items(pattern: str) -> tuple[Item, ...]:
-    """Raises `PatternError` for what is not regular, or means something else to Rust."""
+    """A Lark regex's tree. Raises `PatternError` if it is not regular, or differs in Rust."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("error")  # Python warns of Rust's nested classes

@@ -29,12 +29,12 @@ _WHOLE_CHARACTERS = re.compile(rb"(?:[^\\]+|%s)*" % _ESCAPE, re.S)
 
 
 def spell(text: str) -> bytes:
-    """With quotes. Raises UnicodeEncodeError for a lone surrogate."""
+    """The JSON string, with its quotes. Raises UnicodeEncodeError for a lone surrogate."""
     return json.dumps(text, ensure_ascii=False).encode()
 
 
 def spellings(text: str) -> tuple[bytes, ...]:
-    """For a listed value or a declared key: as it is, and escaped to ASCII."""
+    """The JSON strings for a listed value or a declared key: as it is, and escaped to ASCII."""
     return (spell(text),) if text.isascii() else (spell(text), json.dumps(text).encode())
 
 
@@ -76,7 +76,7 @@ def _as_escape(char: re.Match[str]) -> str:
 
 @memoized
 def quoted(text: Term) -> Term:
-    """As JSON strings. A character has the same spellings everywhere, so complements still hold."""
+    """Its texts as JSON strings. A character is always spelt alike, so complements hold."""
     body = terms.rebuild(text, _escape)
     if not text.simple and (example := shortest(text)) is not None and not body.was_searched:
         body.shortest_match = spell(example.decode())[1:-1]  # saves a search
@@ -91,7 +91,7 @@ def is_free(term: Term) -> bool:
 
 
 def excepted(inside: Term) -> Term | None:
-    """If `inside` is any text but some words: their spellings."""
+    """If `inside` matches any text except some words, the term for those words."""
     if isinstance(inside, terms.Both) and len(inside.parts) == 2 and KEY_TEXT in inside.parts:
         other = inside.parts[inside.parts[0] is KEY_TEXT]
         if isinstance(other, terms.Not) and other.parts[0].spells_words:

@@ -166,26 +166,23 @@ class Substring(Term):
 
     def _derive(self, byte: int) -> Term:
         occurrences, live = self.occurrences, self.live
-        offset = occurrences.starts.item(live.item(0)) + self.length
+        offset = occurrences.starts.item(first := live.item(0)) + self.length
         if byte == _MARK and occurrences.source.is_boundary[offset]:
             return EMPTY if self.find() == b'"' else NOTHING
         if len(live) == 1:  # as it mostly is after a word or two; NumPy would take far longer
-            if occurrences.source.data[offset] != byte or offset >= occurrences.lasts.item(
-                live.item(0)
-            ):
+            if occurrences.source.data[offset] != byte or offset >= occurrences.lasts.item(first):
                 return NOTHING
         else:
             live = live[self._following == byte]
             if byte == _NO_BYTE or not len(live):
                 return NOTHING
         occurrences.count(_TERM_BYTES + live.nbytes)
-        return Substring(
-            occurrences, live, self.length + 1, self.pattern and self.pattern.after(byte)
-        )
+        pattern = self.pattern and self.pattern.after(byte)
+        return Substring(occurrences, live, self.length + 1, pattern)
 
 
 def _spans(source: Source, rule: QuoteRule) -> tuple[NDArray[Any], ...]:
-    """As `Occurrences`, in characters."""
+    """Each occurrence's start, first end and last end, as indices of characters."""
     if rule.values is not None:
         found = ((source.text.find(value), len(value)) for value in rule.values)
         spans = np.array([(at, at + size) for at, size in found if at >= 0], np.intp).reshape(-1, 2)

@@ -255,7 +255,7 @@ def shared(key: Hashable, kind: Callable[..., Term], *args: Any) -> Term:
 
 
 def _utf8(ranges: Ranges, mark: int, more: int) -> Term:
-    """As a tree, so that a step through a class of hundreds of ranges looks at few of them."""
+    """A class's UTF-8 bytes as a trie, so that a step looks at few of its hundreds of ranges."""
     ways = []
     for rest, heads in charsets.by_quotient(ranges, 64**more).items():
         mask = sum(1 << (mark | head) for head in heads)

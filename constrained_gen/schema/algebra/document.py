@@ -149,7 +149,7 @@ def draft_of(uri: str) -> tuple[int, Specification[Any]]:
 
 
 def dialect_of(named: str | None, ascii_classes: bool) -> Dialect:
-    """For a pattern with this "x-dialect" beside it, or none."""
+    """The dialect of a schema's pattern. `named` is the "x-dialect" beside it, if any."""
     if ascii_classes:
         return Dialect.SHARED
     return Dialect(named) if named in ("python", "rust") else Dialect.ECMASCRIPT
@@ -177,7 +177,7 @@ class Document:
         is_typed: bool = False,
         now: str = "",
     ):
-        """The last three are as in `JsonSpec`."""
+        """`ascii_classes`, `is_typed` and `now` are `JsonSpec`'s fields of those names."""
         self._ascii_classes, self.is_typed, self.now = ascii_classes, is_typed, now
         self._roots = {"": root, **documents}
         self._subschemas: dict[int, Subschema] = {}
@@ -318,7 +318,7 @@ class Document:
         self._notes.append((kind, subschema, keyword, text))
 
     def notes(self) -> list[Note]:
-        """Each once. Their pointers take a walk of the whole document, which compiling skips."""
+        """The distinct notes. Only a report needs their pointers, which take a full walk."""
         notes = (Note(kind, self.pointer(at, name), text) for kind, at, name, text in self._notes)
         return list(dict.fromkeys(notes))
 

@@ -46,7 +46,7 @@ _TOGETHER = 26  # groups of an `anyOf`'s branches; that is all of them for five 
 
 
 def matching(reader: Reader) -> Shapes:
-    """The values that satisfy all keywords. The schema's order of them becomes that of keys."""
+    """The values that satisfy all keywords. An object's keys come in the keywords' order."""
     shapes, done = list(EVERYTHING), set()
     for name in reader.keywords:
         rule = _RULES.get(name)

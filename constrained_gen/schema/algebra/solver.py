@@ -113,7 +113,7 @@ class Solver:
     def _settle(self, start: Shape, ways: int, wanted: Demand) -> list[Shape]:
         done, is_whole = self._choose(start, ways)
         if not is_whole and self._spare and isinstance(start, Object):
-            # More ways are worth their cost only if they are all.
+            # A higher limit is worth its cost only if no shape is then dropped.
             more, is_whole = self._choose(start, ways + self._spare, may_cut=False)
             self._spare = max(0, self._spare + ways - len(more)) if is_whole else 0
             done = more if is_whole else done
@@ -127,7 +127,7 @@ class Solver:
         return done
 
     def _choose(self, start: Shape, ways: int, may_cut: bool = True) -> tuple[list[Shape], bool]:
-        """Up to `ways` shapes with nothing pending, and whether they are all."""
+        """Up to `ways` shapes with no choice pending, and whether none was dropped."""
         done: list[Shape] = []
         live, is_whole = [start], True
         for _ in range(_ROUNDS):

@@ -43,7 +43,7 @@ def alias_paths(alias: Any) -> list[list[Any]]:
 
 
 def lookup_of(name: str, field: Mapping[str, Any], config: Mapping[str, Any]) -> Lookup | None:
-    """None if every path leads into a nested value."""
+    """Where pydantic looks for a field; None if every path leads into a nested value."""
     alias = field.get("validation_alias")
     by_alias = alias is not None and config.get("validate_by_alias", True)
     tried = alias_paths(alias) if by_alias else []

@@ -52,7 +52,7 @@ _V6_NETWORK = "|".join([f"{IPV6}/128", *map(_v6_network, range(128))])
 
 
 def base64(name: str, low: int, high: int | None, is_text: bool) -> str:
-    """Of `low` to `high` bytes, in "base64" or "base64url". Text is ASCII."""
+    """`low` to `high` bytes in "base64" or "base64url". With `is_text`, they are ASCII."""
     extra = "+/" if name == "base64" else "-_"
     digits = string.ascii_uppercase + string.ascii_lowercase + string.digits + extra
 
@@ -98,7 +98,7 @@ def for_format(name: Any) -> str | None:
 
 
 def for_byte_size(schema: Any) -> str | None:
-    """For the core schema of a `ByteSize`; None for that of another validator."""
+    """The pattern for the core schema of a `ByteSize`; None for any other validator."""
     kind = getattr(schema["function"]["function"], "__self__", None)
     if not (isinstance(kind, type) and issubclass(kind, ByteSize)):
         return None

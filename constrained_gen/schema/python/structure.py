@@ -202,7 +202,7 @@ class Structure(GenerateJsonSchema):
 
 
 def merged(schema: Schema, rules: Schema) -> Schema:
-    """Both hold. A keyword that is taken goes under `allOf`."""
+    """A schema in which both hold. If a keyword of theirs clashes, `rules` go under `allOf`."""
     if all(schema.get(key, value) == value for key, value in rules.items()):
         return schema | rules
     return schema | {"allOf": [*schema.get("allOf", ()), rules]}
@@ -217,7 +217,7 @@ def string_of(pattern: str) -> Schema:
 
 
 def bounded_number(schema: Any) -> Schema:
-    """For a Decimal or a Fraction. A bound that no float spells moves inward."""
+    """The schema of a Decimal or a Fraction. A bound that is no float is rounded inward."""
     found: Schema = {"type": "number"}
     for key, name in _NUMERIC.items():
         if (bound := schema.get(key)) is not None:
