@@ -191,7 +191,7 @@ def check_agreement(
             comparison.run(model)
         except Exception as error:
             yield _AGREEMENT.warning(
-                f"The trial run stopped at {type(error).__name__}: {error}",
+                f"The comparison stopped at {type(error).__name__}: {error}",
                 "Check that the model runs on input_ids alone, without its patches.",
             )
     yield from comparison.findings(inventory)

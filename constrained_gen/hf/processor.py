@@ -22,6 +22,11 @@ from constrained_gen.masks.bits import unpack, words
 from constrained_gen.masks.scores import best_allowed
 from constrained_gen.vocabulary import head_width
 
+_NEVER_APPLIED = (
+    "generate_kwargs() was never applied. That is harmless if its call of generate failed or was "
+    f"never made. If the call returned, its output is not constrained: {PAGED}"
+)
+
 
 class ConstraintProcessor(transformers.LogitsProcessor):
     """Masks scores by one constraint per prompt. It may be reused, also by several threads."""
@@ -112,8 +117,8 @@ def generate_kwargs(constraint: CompiledConstraint, max_new_tokens: int) -> dict
     transformers 4, and a manager's `add_request`, refuse that keyword themselves.
     """
     constraint.check_source()
-    processor = _MustRun([constraint], max_new_tokens)
-    processor.is_unused = True
+    is_v4 = transformers.__version__.startswith("4.")
+    processor = (ConstraintProcessor if is_v4 else _MustRun)([constraint], max_new_tokens)
     kwargs = {
         "logits_processor": transformers.LogitsProcessorList([processor]),
         "max_new_tokens": max_new_tokens,
@@ -142,24 +147,27 @@ class _MustRun(ConstraintProcessor):
     A model that has kept a `persistent_manager` reads no config, so nothing else can tell.
     """
 
-    is_unused = False
+    _is_unused = False  # until `__init__` has succeeded
+
+    def __init__(self, constraints: Sequence[CompiledConstraint], max_new_tokens: int):
+        super().__init__(constraints, max_new_tokens)
+        self._is_unused = True
 
     def _begin(self, prompt: torch.Tensor, width: int) -> GenerateSession:
-        self.is_unused = False
+        self._is_unused = False
         return super()._begin(prompt, width)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        self.is_unused = False  # a copy may run in its place
+        self._is_unused = False  # a copy may run instead, as under PEFT
         return ConstraintProcessor, (self._constraints, self._max_new_tokens)
 
     def __copy__(self) -> ConstraintProcessor:
-        self.is_unused = False
+        self._is_unused = False
         return super().__copy__()
 
     def __del__(self) -> None:
-        if self.is_unused:
-            message = f"generate_kwargs() was never applied. If you did pass it on: {PAGED}"
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        if self._is_unused:
+            warnings.warn(_NEVER_APPLIED, RuntimeWarning, stacklevel=2)
 
 
 class PrefixFunction:

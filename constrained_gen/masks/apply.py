@@ -75,8 +75,8 @@ def mask_on_cuda(scores: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
         if is_first:
             warnings.warn(
                 f"Triton cannot run on {device} ({type(error).__name__}: {first_line(error)}). "
-                "Masks are applied in plain torch, which gives the same scores more slowly. The "
-                "kernel needs the triton package and a C compiler.",
+                "Masks are applied in torch, which gives the same scores more slowly. The kernel "
+                "needs the triton package and a C compiler.",
                 stacklevel=1,
             )
     return masked

@@ -99,7 +99,7 @@ def _describe(error: Exception) -> str:
     if isinstance(error, Unsupported):
         return str(error)
     message = first_line(error)
-    return f"a forward pass that fails in our check ({type(error).__name__}: {message:.100})"
+    return f"a forward pass that fails in our trial ({type(error).__name__}: {message:.100})"
 
 
 def _checked_runner(state: ModelState, by_kernel: bool) -> ModelRunner:

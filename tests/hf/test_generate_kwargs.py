@@ -51,6 +51,20 @@ def test_the_keywords_or_a_copy_constrain_without_a_warning(model, tokenizer, ha
     assert [str(one.message) for one in seen] == []
 
 
+def test_unused_keywords_warn_only_where_transformers_may_drop_them(tokenizer):
+    constraint = cg.regex(r"\d{12}", tokenizer)
+    gc.collect()
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        with pytest.raises(cg.BudgetTooSmall):
+            constraint.generate_kwargs(1)
+        gc.collect()
+        assert not seen
+        constraint.generate_kwargs(20)
+    expected = [] if transformers.__version__.startswith("4.") else [RuntimeWarning]
+    assert [one.category for one in seen] == expected
+
+
 def test_criteria_go_beside_the_keywords(model, kwargs):
     assert type(kwargs) is dict and {type(name) for name in kwargs} == {str}
     assert model.generate(PROMPT, **kwargs, stopping_criteria=[MaxLengthCriteria(5)]).shape[1] == 5
@@ -66,7 +80,6 @@ def test_a_generation_config_that_took_them_can_still_be_printed(tokenizer):
 
 
 @pytest.mark.skipif(hasattr(transformers, "ContinuousBatchingConfig"), reason="for transformers 4")
-@pytest.mark.filterwarnings("ignore:.*never applied")
 def test_continuous_batching_in_transformers_4_takes_no_processor(tokenizer, monkeypatch):
     from transformers.generation.continuous_batching import continuous_api
 
