@@ -169,12 +169,14 @@ class PenaltyProcessor(LogitsProcessor):
     def __init__(self, penalties: Penalties):
         self._penalties = penalties
         self._prompt_length: int | None = None
-        self._bias = LogitsBias(dict(zip(penalties.ids.tolist(), penalties.biases, strict=True)))
+        self._ids, self._biases = map(torch.from_numpy, (penalties.ids, penalties.biases))
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         if self._prompt_length is None:
             self._prompt_length = input_ids.shape[1]
-        scores = self._bias(input_ids, scores.float())  # a copy
+        self._ids, self._biases = self._ids.to(scores.device), self._biases.to(scores.device)
+        scores = scores.to(torch.float32, copy=True)
+        scores[:, self._ids] += self._biases  # finite and in range, so `add_biases` is not needed
         if self._penalties.counts_tokens:
             # The pad id may have no logit. It only occurs in rows that have ended.
             new = input_ids[:, self._prompt_length :].clamp(max=scores.shape[1] - 1)

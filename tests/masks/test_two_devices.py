@@ -9,7 +9,9 @@ import pytest
 import torch
 
 import constrained_gen as cg
+from constrained_gen.hf.logits_bias import PenaltyProcessor
 from constrained_gen.masks.apply import apply_mask, mask_on_cuda
+from constrained_gen.masks.biases import take_penalties
 from tests import toys
 from tests.masks.cases import allowed, assert_same_bits, awkward, reference
 from tests.simulated_devices import SIM0, SIM1, with_simulated_devices
@@ -27,6 +29,16 @@ def test_one_processor_follows_the_scores_from_device_to_device():
         assert scores[:, 5].tolist() == [3, 0]
         scores, mask = awkward(100, torch.bfloat16)
         assert_same_bits(apply_mask(scores.to(device), mask), reference(scores, mask))
+
+
+@with_simulated_devices
+def test_penalties_on_another_device_than_the_ids():
+    processor = PenaltyProcessor(take_penalties({"logit_bias": {2: 1.5}, "frequency_penalty": 1}))
+    input_ids = torch.tensor([[0, 1, 1], [0, 2, 3]], device=SIM0)
+    processor(input_ids[:, :1], torch.zeros(2, 4, device=SIM1))
+    scores = processor(input_ids, torch.zeros(2, 4, device=SIM1))
+    assert scores.device == torch.device(SIM1)
+    assert scores.tolist() == [[0, -2, 1.5, 0], [0, 0, 0.5, -1]]
 
 
 @with_simulated_devices

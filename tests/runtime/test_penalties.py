@@ -24,9 +24,10 @@ def formula(start, logit_bias=None, presence_penalty=0, frequency_penalty=0):
     def process(input_ids, scores):
         scores = scores.clone()
         for token, bias in (logit_bias or {}).items():
-            scores[0, token] += bias
-        for token, count in Counter(input_ids[0, start:].tolist()).items():
-            scores[0, token] -= presence_penalty + count * frequency_penalty
+            scores[:, token] += bias
+        for row, ids in enumerate(input_ids[:, start:].tolist()):
+            for token, count in Counter(ids).items():
+                scores[row, token] -= presence_penalty + count * frequency_penalty
         return scores
 
     return process
@@ -43,6 +44,15 @@ def test_the_formula(model, tokenizer, options):
         )
     assert (ours.path, stock.path) == ("fast", "stock")
     assert ours.token_ids == stock.token_ids == expected.token_ids != plain.token_ids
+
+
+def test_each_beam_has_its_own_penalties(model, tokenizer):
+    def beams(**options):
+        return cg.generate(model, tokenizer, "QQWW", max_new_tokens=30, num_beams=3, **options)
+
+    unbiased = beams()
+    expected = beams(logits_processor=[formula(unbiased.usage.prompt_tokens, **SETTINGS[0])])
+    assert beams(**SETTINGS[0]).token_ids == expected.token_ids != unbiased.token_ids
 
 
 @pytest.mark.parametrize("more", [{"repetition_penalty": 1.3}, {"do_sample": True}])
