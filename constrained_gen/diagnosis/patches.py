@@ -14,29 +14,12 @@ from torch import Tensor, nn
 from constrained_gen.diagnosis.placement import Placement
 from constrained_gen.diagnosis.report import Finding, Topic, abridged
 from constrained_gen.errors import first_line
+from constrained_gen.kernels import libraries, rebinding
 from constrained_gen.kernels.formulas import reference_for
 from constrained_gen.kernels.guarding import Rerouter, undo_rerouting
-from constrained_gen.kernels.libraries import (
-    Function,
-    Site,
-    call_on,
-    device_type_for,
-    is_current,
-    launch_device,
-    library_of,
-    library_of_forward,
-    safe_call,
-)
+from constrained_gen.kernels.libraries import Function, Site, device_type_for
 from constrained_gen.kernels.patching import Launcher, NoKernel, distance, fusion_for, mismatch
 from constrained_gen.kernels.placement import input_device
-from constrained_gen.kernels.rebinding import (
-    copy_modules,
-    hook_is_lost,
-    method_of,
-    names_used,
-    restore_hook,
-    swap_of,
-)
 from constrained_gen.models.support import cache_keyword
 
 _KERNELS = Topic("kernels")
@@ -58,10 +41,12 @@ class PatchInventory:
         self.ours: dict[str, str] = {}
         #: Modules whose kernels are called from custom code, which `guard` cannot reroute.
         self.out_of_reach: list[str] = []
-        self._lost_hooks = [name for name, module in model.named_modules() if hook_is_lost(module)]
+        self._lost_hooks = [
+            name for name, module in model.named_modules() if rebinding.hook_is_lost(module)
+        ]
         for name, module in model.named_modules():
-            forward = method_of(module)
-            swap = swap_of(forward)
+            forward = rebinding.method_of(module)
+            swap = rebinding.swap_of(forward)
             if swap is not None and swap.author == "patch":
                 self.ours[name] = swap.kernel
             elif (forward is None or name not in self.third_party) and _uses_kernels(module):
@@ -113,7 +98,7 @@ class PatchInventory:
                     continue
                 elif cannot_run:
                     fault, remedy = f"cannot run on {device}", _GUARD
-                elif not site.library.selects_device and not is_current(device):
+                elif not site.library.selects_device and not libraries.is_current(device):
                     fault, remedy = f"may launch on the current device and not on {device}", _GUARD
                 else:
                     continue
@@ -129,9 +114,9 @@ def _rerouted_copy(
     model: nn.Module, route: Callable[[str, Site], Function], beneath_guard: bool = True
 ) -> Any:
     """A copy of the model in which each kernel is replaced by `route(module's name, site)`."""
-    copy = copy_modules(model)
+    copy = rebinding.copy_modules(model)
     for name, module in copy.named_modules():
-        restore_hook(module)
+        rebinding.restore_hook(module)
         if beneath_guard:
             undo_rerouting(module)
         Rerouter(functools.partial(route, name)).reroute(module)
@@ -156,16 +141,16 @@ def _uses_kernels(module: nn.Module) -> bool:
     forwards = [state.get("forward"), state.get("_old_forward")]
     forwards += [vars(kind).get("forward") for kind in type(module).__mro__]
     for wrapper in filter(None, forwards):
-        forward = inspect.unwrap(wrapper, stop=lambda function: swap_of(function) is not None)
-        if swap_of(forward) is not None:
+        forward = inspect.unwrap(wrapper, stop=rebinding.swap_of)
+        if rebinding.swap_of(forward) is not None:
             return False
         forward = getattr(forward, "__func__", forward)
-        if library_of(forward) is not None:
-            return library_of_forward(module, forward) is not None
+        if libraries.library_of(forward) is not None:
+            return libraries.library_of_forward(module, forward) is not None
         if inspect.isfunction(forward):
-            used = map(forward.__globals__.get, names_used(forward.__code__))
+            used = map(forward.__globals__.get, rebinding.names_used(forward.__code__))
             # The loss is not computed in generation.
-            if any(library_of(value) and "Loss" not in repr(value) for value in used):
+            if any(libraries.library_of(value) and "Loss" not in repr(value) for value in used):
                 return True
     return False
 
@@ -258,7 +243,7 @@ class _Comparison:
     def _comparing(self, name: str, site: Site) -> Function:
         reference = site.reference
         if reference is None:
-            return safe_call(site)
+            return libraries.safe_call(site)
 
         def compare(*args: Any, **kwargs: Any) -> Any:
             # Kernels write in place. A cache cannot be advanced twice, so those calls are skipped.
@@ -275,11 +260,11 @@ class _Comparison:
     def _fault(
         self, name: str, site: Site, args: tuple[Any, ...], kwargs: dict[str, Any], expected: Any
     ) -> str | None:
-        device = launch_device(device_type_for(site.library), args, kwargs)
+        device = libraries.launch_device(device_type_for(site.library), args, kwargs)
         try:
             if device is not None:
                 self._launched.add((name, site.name))
-                got = call_on(device, site.fused, args, kwargs)
+                got = libraries.call_on(device, site.fused, args, kwargs)
             elif (formula := _formula(site)) is not None:
                 self._by_formula.add((name, site.name))
                 got = formula(*args, **kwargs)

@@ -14,13 +14,16 @@ def adapter_kind(model: Any) -> str | None:
 
 
 def virtual_tokens(model: Any) -> int:
-    """How many learnt positions come before each prompt."""
+    """How many learnt embeddings a prompt-tuning adapter puts before each prompt."""
     config = _config(model)
     return config.num_virtual_tokens if getattr(config, "is_prompt_learning", False) else 0
 
 
 def padding_shifts_prompts(model: Any) -> bool:
-    """Padding lands between the virtual tokens and the prompt, and PEFT drops the positions."""
+    """Whether left padding changes a prompt's positions.
+
+    PEFT puts its virtual tokens before the padding, and discards the position ids that skip it.
+    """
     is_causal = not getattr(model.config, "is_encoder_decoder", False)
     in_cache = adapter_kind(model) in ("PREFIX_TUNING", "CARTRIDGE")
     return is_causal and virtual_tokens(model) > 0 and not in_cache

@@ -23,7 +23,7 @@ from constrained_gen.masks.bits import pack, words
 from constrained_gen.masks.scores import check_step
 from constrained_gen.vocabulary import head_width
 
-PrefixFunction = Callable[[int, torch.Tensor], Any]
+AllowedIdsFunction = Callable[[int, torch.Tensor], Any]
 _LARGEST = 2**63 - 1
 _NAMED = 8  # ids in a message
 
@@ -39,7 +39,7 @@ class AllowedTokens(LogitsProcessor):
     supports_continuous_batching = False
 
     def __init__(
-        self, fn: PrefixFunction, num_beams: int = 1, *, fallback_token_id: int | None = None
+        self, fn: AllowedIdsFunction, num_beams: int = 1, *, fallback_token_id: int | None = None
     ):
         self._filter = _IdFilter(fn, fallback_token_id)
         self._num_beams = _integer("num_beams", num_beams, at_least=1)
@@ -61,7 +61,7 @@ class AllowedTokens(LogitsProcessor):
 
 
 def clamp(
-    fn: PrefixFunction, model: Any, *, fallback_token_id: int | None = None
+    fn: AllowedIdsFunction, model: Any, *, fallback_token_id: int | None = None
 ) -> Callable[[int, torch.Tensor], torch.Tensor]:
     """`fn` without the ids that `model` has no logit for, to pass as `prefix_allowed_tokens_fn`.
 
@@ -83,7 +83,7 @@ def _clamped(ids: _IdFilter, model: Any, batch_id: int, input_ids: torch.Tensor)
 class _IdFilter:
     """Calls the function and keeps the ids below a width."""
 
-    def __init__(self, fn: PrefixFunction, fallback: int | None):
+    def __init__(self, fn: AllowedIdsFunction, fallback: int | None):
         if not callable(fn):
             raise TypeError(
                 f"Expected a function of (batch_id, input_ids), got {type(fn).__name__}. "

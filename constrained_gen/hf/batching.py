@@ -17,16 +17,18 @@ from constrained_gen.hf.settings import Settings
 from constrained_gen.kernels.placement import input_device
 from constrained_gen.vocabulary import head_width
 
-# These see the batch, and may go by a row's index in it.
+# Callbacks that see the whole batch, and may tell rows apart by their index.
 _BATCH_KEYWORDS = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "streamer")
 _ROW_KEYWORDS = ("task_ids", "adapter_names", "language")  # may hold an entry for each row
-_ACTIVATIONS = 24  # per token, in hidden sizes, while a prompt is read
+_ACTIVATIONS = 24  # the memory that prefill takes per token, in multiples of the hidden size
 
-# With their neutral values. transformers' processors for these read the padding as text.
+# Settings whose processors in transformers count padding as text, and the values that disable them.
 _READ_PADDING = {"repetition_penalty": 1.0, "no_repeat_ngram_size": 0, "min_length": 0}
 
 
 class Row(Protocol):
+    """What a batch needs to know of a request."""
+
     ids: list[int]
     budget: int
     ends_repetition: bool
@@ -39,6 +41,7 @@ class BatchPlan(NamedTuple):
 
 
 def must_stay_together(settings: Settings) -> bool:
+    """Whether a keyword refers to rows by index, so that all of them must form one batch."""
     given = settings.kwargs
     by_row = any(isinstance(value, torch.Tensor) and value.ndim > 1 for value in given.values())
     by_row |= any(
@@ -55,10 +58,10 @@ def plan_batches(
     most_rows: int | None,
     keeps_logits: bool,
 ) -> list[BatchPlan]:
-    """Prompts of like length go together, with memory for `expected` new tokens each.
+    """Batches of prompts of similar length that fit `memory` with `expected` new tokens each.
 
-    A row that its batch has too few steps for must be planned again. With `expected` None, every
-    row gets its whole budget.
+    The caller must plan again for a row that needs more steps than its batch has. With `expected`
+    None, every row gets its whole budget.
     """
     model, config = settings.model, settings.model.config.get_text_config()
     layers, hidden = getattr(config, "num_hidden_layers", 32), getattr(config, "hidden_size", 4096)
@@ -71,11 +74,12 @@ def plan_batches(
     preallocates = beams > 1 or "static" in str(settings.value("cache_implementation"))
 
     def shared(number: int) -> tuple[Any, ...]:
+        """The steps, and what else the rows of one batch must have in common."""
         row = rows[number]
         steps = min(row.budget, expected or row.budget)
         if settings.speech:  # Whisper has one prompt text and one list of suppressed tokens
             return steps, row.ids, row.constraint is None
-        # Past its switch, RoPE goes by the longest row of the batch.
+        # Past `switch` tokens, the longest row of a batch sets RoPE's frequencies for all rows.
         crosses = switch is not None and len(row.ids) + steps - 1 > switch
         return steps, len(row.ids) if same_length or crosses else 0
 
@@ -125,14 +129,15 @@ def _padding_matters(settings: Settings) -> bool:
         padding_shifts_prompts(settings.model)
         or value("encoder_no_repeat_ngram_size")
         or value("encoder_repetition_penalty") not in (None, 1)
-        or value("exponential_decay_length_penalty")  # it must follow the repetition penalty
+        or value("exponential_decay_length_penalty")  # runs after the penalties that we replace
     )
 
 
 class UnpaddedProcessors:
-    """Takes the place of those of transformers' processors that read the padding.
+    """Runs the processors that would count padding as text on each row without its padding.
 
-    `paddings` has each prompt's count of it. `keywords` switch transformers' own off.
+    `paddings` has each prompt's number of pad tokens. Pass `keywords` to `generate`, so that it
+    does not run these processors too.
     """
 
     def __init__(self, settings: Settings, paddings: list[int], eos: tuple[int, ...]):

@@ -14,12 +14,11 @@ Owner = weakref.ref[Any] | None
 
 
 def running_generate() -> Owner:
-    """What identifies the call of `generate` under way; None in somebody's own loop.
+    """What identifies the call of `generate` under way; None in a decoding loop of the user's.
 
-    Each call makes its own copy of the generation config. A draft model's call is an inner one.
+    Each call makes its own copy of the generation config.
     """
-    frames = list(_frames("generate"))
-    config = frames[-1].f_locals.get("generation_config") if frames else None
+    config = _variable("generate", "generation_config")
     return None if config is None else weakref.ref(config)
 
 
@@ -29,21 +28,18 @@ def is_same(first: Owner, second: Owner) -> bool:
 
 def assistant_tokenizer() -> Any:
     """The draft model's own tokenizer, if the call of `generate` under way was given one."""
-    frames = list(_frames("_assisted_decoding"))
-    return frames[-1].f_locals.get("assistant_tokenizer") if frames else None
+    return _variable("_assisted_decoding", "assistant_tokenizer")
 
 
 def ensemble_weight() -> float | None:
     """The `assistant_ensemble_weight` of the assisted decoding under way, wherever it was set."""
-    frames = list(_frames("_assisted_decoding"))
-    config = frames[-1].f_locals.get("generation_config") if frames else None
+    config = _variable("_assisted_decoding", "generation_config")
     return getattr(config, "assistant_ensemble_weight", None)
 
 
 def running_model() -> Any:
     """The model whose `generate` is under way, if there is one."""
-    frames = list(_frames("generate"))
-    return frames[-1].f_locals.get("self") if frames else None
+    return _variable("generate", "self")
 
 
 def sampling_criteria(prompt: Any) -> list[Any] | None:
@@ -61,8 +57,14 @@ def sampling_criteria(prompt: Any) -> list[Any] | None:
 
 def recorded_logits() -> tuple[Any, ...]:
     """What the loop under way has kept for `output_logits` so far."""
-    frames = [*_frames("_sample"), *_frames("_assisted_decoding")]
-    return (frames[-1].f_locals.get("raw_logits") if frames else None) or ()
+    loop = "_assisted_decoding" if any(_frames("_assisted_decoding")) else "_sample"
+    return _variable(loop, "raw_logits") or ()
+
+
+def _variable(function: str, name: str) -> Any:
+    """A local variable of the outermost call of that method. A draft model's is an inner one."""
+    frames = list(_frames(function))
+    return frames[-1].f_locals.get(name) if frames else None
 
 
 def _frames(function: str) -> Iterator[FrameType]:

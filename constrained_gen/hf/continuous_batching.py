@@ -2,7 +2,7 @@
 
 It runs the forward pass, the processors and sampling as one CUDA graph, where no Python runs. A
 mask needs the last token, and near the budget the scores too. So the graph ends at the logits
-here, and its own processors and sampler run after it, with ours among them.
+here, and transformers' processors and sampler run after it, with ours among them.
 """
 
 from __future__ import annotations
@@ -45,7 +45,7 @@ def generate_batch(
         _sample_after_the_graph(manager, mask)
         return manager
 
-    # It shares the modules, and takes the overrides that the caller's model must not keep.
+    # A shallow copy takes our overrides, so that the caller's model stays as it is.
     view = copy.copy(owner)
     view._cached_continuous_batching_manager = None
     view._get_logits_processor = partial(owner._get_logits_processor, logits_processor=[mask])
@@ -108,7 +108,7 @@ class _RequestMasks:
     def __call__(self, last_tokens: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         if not self.requests:  # transformers is measuring its memory
             return scores
-        # A preempted request counts as finished too, but its budget must keep the ending it found.
+        # Not by its status: a preempted request is marked as finished, and must keep its state.
         eos = set(self._constraint.stops.eos)
         self._states = {
             name: (request, state)

@@ -28,7 +28,7 @@ from constrained_gen.hf.logits_bias import PenaltyProcessor
 from constrained_gen.hf.processor import ConstraintProcessor, session_of
 from constrained_gen.hf.session import GenerateSession, Tokens
 from constrained_gen.hf.settings import Settings
-from constrained_gen.kernels.placement import input_device
+from constrained_gen.kernels.placement import input_device, on_device
 from constrained_gen.vocabulary import text_tokenizer
 
 
@@ -40,22 +40,24 @@ class Sampler(Protocol):
     def ranking(
         self, input_ids: Tensor, scores: Tensor, row: int, bitmask: TokenBitmask, count: int
     ) -> list[int]:
-        """As `RowRanking`, with the token that it would pick first."""
+        """As `RowRanking`, but the first id is the one that it would sample."""
 
 
 class _Processors(LogitsProcessorList):
     def __deepcopy__(self, memo: Any) -> _Processors:
-        """PEFT copies the keywords of `generate`, and we read the session from our processor."""
+        """PEFT deep-copies `generate`'s keywords, but we read results from our own processor."""
         return self
 
 
 class _RowsProcessor(ConstraintProcessor):
-    """Each row has a budget of its own."""
+    """A `ConstraintProcessor` in which each prompt has a budget of its own."""
 
     def __init__(self, rows: Sequence[Row], sampler: Sampler | None):
         super().__init__([row.constraint for row in rows], None)
         self._rows, self._sampler = rows, sampler
-        self.states: list[GrammarState] = []  # that it began with
+        self.states: list[
+            GrammarState
+        ] = []  # as made at the first step, for the report of a failure
 
     def _new_states(
         self, index: int, constraint: CompiledConstraint, prompts: Tokens, width: int
@@ -72,7 +74,7 @@ class _RowsProcessor(ConstraintProcessor):
 
 
 class _RepetitionCriteria(StoppingCriteria):
-    """Stops the flagged prompts' rows once they repeat themselves."""
+    """Stops rows that only repeat themselves. `flags` says for each prompt whether to check it."""
 
     def __init__(self, flags: list[bool], batch: StockBatch):
         self._flags, self._batch, self._checks = flags, batch, 0
@@ -94,7 +96,7 @@ class _RepetitionCriteria(StoppingCriteria):
 class StockBatch:
     """One call of `model.generate`, of at most `steps` tokens. `inputs` are padded, on any device.
 
-    With `top_logprobs`, the count of best tokens to list, `run` fills `logprobs`.
+    If `top_logprobs` is not 0, `run` fills `logprobs`, with that many best tokens at each step.
     """
 
     def __init__(
@@ -108,14 +110,14 @@ class StockBatch:
         top_logprobs: int,
         sampler: Sampler | None,
     ):
-        self.logprobs: list[list[TokenLogprobs]] = []  # by output, with its padding
+        self.logprobs: list[list[TokenLogprobs]] = []  # by output and step, also after its EOS
         self.processor = _RowsProcessor(rows, sampler)
         self._settings, self._tokenizer = settings, text_tokenizer(tokenizer)
         self._inputs, self._rows, self._steps, self._eos = inputs, rows, steps, eos
         self._top_logprobs, self._sampler = top_logprobs, sampler
 
     def run(self, processor: Any = None, **more: Any) -> list[list[int]]:
-        """Each row's new tokens. `processor` takes the place of ours, which it must call."""
+        """Each row's new tokens. `processor` is a wrapper to use instead of `self.processor`."""
         settings, rows, device = self._settings, self._rows, input_device(self._settings.model)
         longest = max(len(row.ids) for row in rows)
         paddings = [0 if settings.encoder_decoder else longest - len(row.ids) for row in rows]
@@ -133,7 +135,7 @@ class StockBatch:
             "pad_token_id": settings.pad_token_id(self._tokenizer, self._eos[0]),
             **unpadded.keywords,
         }
-        if self._top_logprobs:  # a processor would see them only after transformers' own
+        if self._top_logprobs:  # a processor would not see the raw logits
             ours |= {"return_dict_in_generate": True, "output_logits": True}
         if any(free := [row.ends_repetition and not row.constraint for row in rows]):
             given = settings.kwargs.get("stopping_criteria") or ()
@@ -148,7 +150,7 @@ class StockBatch:
         settings.reset_rope(longest)
         ordered = _Processors(one for one in processors if one is not None)
         output = settings.model.generate(
-            **{name: _moved(value, device) for name, value in self._inputs.items()},
+            **on_device(self._inputs, device),
             **({"tokenizer": self._tokenizer} if settings.needs_tokenizer else {}),
             **settings.for_generate(ordered, **ours) | more,
         )
@@ -159,14 +161,14 @@ class StockBatch:
         return new
 
     def streamed(self, rows: list[list[int]]) -> list[list[int]]:
-        """Inside `generate`: of the tokens so far, those that have any `logprobs` asked for."""
+        """While `generate` runs: `rows`, cut to the steps whose `logprobs` are known by now."""
         if not self._top_logprobs:
             return rows
         known = self._add_logprobs(recorded_logits(), rows)
         return [row[:known] for row in rows]
 
     def session(self) -> GenerateSession:
-        """On the thread that runs it."""
+        """The processor's state. Call it on the thread that runs `generate`."""
         if (session := session_of(self.processor)) is None:
             raise ConstraintError(
                 "The model's generate never called its logits processors, so nothing was "
@@ -177,7 +179,7 @@ class StockBatch:
     def _add_logprobs(
         self, logits: Sequence[Tensor], rows: list[list[int]], beams: Tensor | None = None
     ) -> int:
-        """Those of the steps that are new. Returns how many steps have them."""
+        """Extends `logprobs` by the steps that it lacks. Returns how many steps it has then."""
         self.logprobs = self.logprobs or [[] for _ in rows]
         start, steps = len(self.logprobs[0]), []
         new = torch.tensor([row[start:] for row in rows], dtype=torch.long)
@@ -185,7 +187,7 @@ class StockBatch:
             if beams is not None:  # -1 after the end of a beam
                 scores = scores[beams[:, min(at, beams.shape[1] - 1)].long()]
             values = scores.log_softmax(-1, dtype=torch.float32)
-            # A pad may lie past the head.
+            # The pad id may have no logit.
             tokens = new[:, at, None].to(values.device).clamp(max=values.shape[1] - 1)
             best = values.topk(min(self._top_logprobs, values.shape[1]))
             steps.append((values.gather(1, tokens)[:, 0], best.indices, best.values))
@@ -193,7 +195,3 @@ class StockBatch:
         for known, *row in zip(self.logprobs, *columns, strict=True) if steps else ():
             known += map(TokenLogprobs, *row)
         return len(self.logprobs[0])
-
-
-def _moved(value: Any, device: torch.device) -> Any:
-    return value.to(device) if isinstance(value, Tensor) else value

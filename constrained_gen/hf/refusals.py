@@ -7,7 +7,7 @@ from constrained_gen.hf.call_stack import assistant_tokenizer, ensemble_weight
 
 
 class PagedRefused(ConstraintError, NotImplementedError):
-    """The second is what transformers raises for other keywords on its paged path."""
+    """Also a `NotImplementedError`, which transformers raises for other keywords on that path."""
 
 
 PAGED = (

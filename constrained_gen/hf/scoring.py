@@ -13,14 +13,14 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from transformers.modeling_outputs import BaseModelOutput
 
 from constrained_gen.hf.adapters import adapter_kind, virtual_tokens
-from constrained_gen.kernels.placement import input_device
+from constrained_gen.kernels.placement import input_device, on_device
 from constrained_gen.models.support import cache_keyword, takes
 from constrained_gen.vocabulary import head_width
 
-# What one forward pass may hold: logits and copies of the prompt's cache, and tokens to work on.
+# Limits of one forward pass: bytes of logits and of copies of the prompt's cache, and input tokens.
 PASS_BYTES = 256 * 2**20
 PASS_TOKENS = 2048
-_BY_WHOLE_TEXT = "ALORA", "XLORA"  # adapters that choose their weights by it, padding included
+_SEE_ALL_TOKENS = "ALORA", "XLORA"  # adapters whose weights depend on all tokens, padding included
 
 
 def log_probabilities(
@@ -30,22 +30,22 @@ def log_probabilities(
     eos: Sequence[int],
     inputs: Mapping[str, Any] | None = None,
 ) -> torch.Tensor:
-    """For each row, the log-probability that the model writes it and then any of `eos`, if any.
+    """For each row, the log-probability that it follows `prompt`, and ends with one of any `eos`.
 
-    `inputs` are the processor's, for a prompt with images.
+    `inputs` are the processor's output, for a prompt with images.
     """
     with torch.no_grad():
-        reader = _WithImages(model, inputs) if inputs else _read(model, prompt)
+        prepared = _ImagePrompt(model, inputs) if inputs else _prepare(model, prompt)
         totals = torch.empty(len(rows), dtype=torch.float64)
         # Longest first: little padding, and a lack of memory shows at once.
         pending = sorted(range(len(rows)), key=lambda index: -len(rows[index]))
-        most, is_padded = len(rows), adapter_kind(model) not in _BY_WHOLE_TEXT
+        most, is_padded = len(rows), adapter_kind(model) not in _SEE_ALL_TOKENS
         while pending:
-            batch = pending[: min(most, reader.rows_per_pass(len(rows[pending[0]])))]
+            batch = pending[: min(most, prepared.rows_per_pass(len(rows[pending[0]])))]
             if not is_padded:
                 batch = [index for index in batch if len(rows[index]) == len(rows[batch[0]])]
             try:
-                totals[batch] = _score(reader, [rows[index] for index in batch], list(eos))
+                totals[batch] = _score(prepared, [rows[index] for index in batch], list(eos))
             except torch.cuda.OutOfMemoryError:
                 if len(batch) == 1:
                     raise
@@ -55,12 +55,12 @@ def log_probabilities(
     return totals
 
 
-def _score(reader: _Reader, rows: list[Sequence[int]], eos: list[int]) -> torch.Tensor:
+def _score(prepared: _Prompt, rows: list[Sequence[int]], eos: list[int]) -> torch.Tensor:
     longest = max(map(len, rows))
     # Padding on the right needs no mask, since no token sees those after it.
     ids = torch.tensor([[*row, *[0] * (longest - len(row))] for row in rows], dtype=torch.long)
     lengths = torch.tensor([len(row) for row in rows])
-    logits = reader.logits(ids.to(reader.device)).float()
+    logits = prepared.logits(ids.to(prepared.device)).float()
     norms = logits.logsumexp(-1).cpu().double()
     ends = logits[:, :, eos].logsumexp(-1).cpu().double() - norms
     steps = logits[:, :-1].gather(-1, ids[..., None].to(logits.device))[..., 0].cpu().double()
@@ -68,11 +68,11 @@ def _score(reader: _Reader, rows: list[Sequence[int]], eos: list[int]) -> torch.
     return steps.sum(-1) + (ends[torch.arange(len(rows)), lengths] if eos else 0)
 
 
-class _Reader(ABC):
-    """A model that has read the prompt."""
+class _Prompt(ABC):
+    """A prompt, prepared so that the model can score batches of continuations after it."""
 
-    _row_bytes = 0  # what each row holds of the prompt
-    _row_tokens = 1  # how many tokens each row works on, besides its own
+    _row_bytes = 0  # the memory that each row takes for the prompt
+    _row_tokens = 1  # the prompt tokens that each row adds to a pass
 
     def __init__(self, model: Any):
         self._model = model
@@ -88,8 +88,17 @@ class _Reader(ABC):
     def logits(self, ids: torch.Tensor) -> torch.Tensor:
         """The logits before each of `ids` and after the last: (rows, length + 1, width)."""
 
+    def _forward(self, inputs: dict[str, Any], count: int) -> torch.Tensor:
+        """The last `count` logits of a pass without a cache."""
+        keep = _keep_last(self._model, count)
+        logits: torch.Tensor = self._model(
+            **inputs, use_cache=False, return_dict=True, **keep
+        ).logits
+        return logits[:, -count:]
 
-def _read(model: Any, prompt: list[int]) -> _Reader:
+
+def _prepare(model: Any, prompt: list[int]) -> _Prompt:
+    """In the cheapest way that is right for the model."""
     ids, kind = torch.tensor([prompt]).to(input_device(model)), adapter_kind(model)
     if kind in ("MULTITASK_PROMPT_TUNING", "POLY"):
         raise TypeError(
@@ -102,20 +111,20 @@ def _read(model: Any, prompt: list[int]) -> _Reader:
                 f"The model's encoder reads {model.main_input_name}, and rank() gives it text. "
                 "Use generate() with choice()."
             )
-        return _Encoded(model, ids)
+        return _EncodedPrompt(model, ids)
     name = cache_keyword(model)
     # A recurrent state may take only one token at a time, or live in the model's own modules.
     is_stateful = getattr(model, "_is_stateful", False)
-    if name is not None and not is_stateful and kind not in _BY_WHOLE_TEXT:
-        output = model(input_ids=ids, use_cache=True, return_dict=True, **_last(model, 1))
+    if name is not None and not is_stateful and kind not in _SEE_ALL_TOKENS:
+        output = model(input_ids=ids, use_cache=True, return_dict=True, **_keep_last(model, 1))
         if _has_only_keys_and_values(output.get(name)):
             # The cache holds the virtual tokens, which PEFT would put in again at every pass.
             rest = model.get_base_model() if virtual_tokens(model) else model
-            return _Cached(rest, name, output[name], output.logits[:, -1:].clone())
-    return _Repeated(model, ids)
+            return _CachedPrompt(rest, name, output[name], output.logits[:, -1:].clone())
+    return _RepeatedPrompt(model, ids)
 
 
-class _Cached(_Reader):
+class _CachedPrompt(_Prompt):
     """One prefill, whose keys and values each row gets a copy of."""
 
     def __init__(self, model: Any, name: str, cache: Any, first: torch.Tensor):
@@ -136,39 +145,32 @@ class _Cached(_Reader):
         return torch.cat([first, output.logits], dim=1)
 
 
-class _Repeated(_Reader):
+class _RepeatedPrompt(_Prompt):
     """Each row reads the prompt again, which is right for any causal model."""
 
     def __init__(self, model: Any, prompt: torch.Tensor):
         super().__init__(model)
         self._prompt = prompt
         self._row_tokens = prompt.shape[1]
-        if not _last(model, 1):
+        if not _keep_last(model, 1):
             self._row_bytes = prompt.shape[1] * self._token_bytes
 
     def logits(self, ids: torch.Tensor) -> torch.Tensor:
         whole = torch.cat([self._prompt.expand(len(ids), -1), ids], dim=1)
-        count = ids.shape[1] + 1
         # On transformers 4, RecurrentGemma keeps the last batch's state even without a cache.
         for module in self._model.modules():
             if hasattr(module, "recurrent_states"):
                 module.recurrent_states = None
-        keep = _last(self._model, count)
-        output = self._model(input_ids=whole, use_cache=False, return_dict=True, **keep)
-        logits: torch.Tensor = output.logits
-        return logits[:, -count:]
+        return self._forward({"input_ids": whole}, ids.shape[1] + 1)
 
 
-class _WithImages(_Reader):
-    """One row at a time, with the whole prompt. Families differ in how they batch pixels, and in
-    the positions that follow an image, so only that is right for all."""
+class _ImagePrompt(_Prompt):
+    """One row per pass, each with the whole prompt: model families differ in how they batch
+    pixels, and in the position ids after an image."""
 
     def __init__(self, model: Any, inputs: Mapping[str, Any]):
         super().__init__(model)
-        self._inputs = {
-            name: value.to(self.device) if isinstance(value, torch.Tensor) else value
-            for name, value in inputs.items()
-        }
+        self._inputs = on_device(inputs, self.device)
         self._row_tokens = PASS_TOKENS
 
     def logits(self, ids: torch.Tensor) -> torch.Tensor:
@@ -176,18 +178,14 @@ class _WithImages(_Reader):
         for name, value in self._inputs.items():
             is_per_token = getattr(value, "shape", ())[:2] == prompt.shape
             if is_per_token and name.endswith(("_ids", "attention_mask")):
-                # The answer is text, like the prompt's end.
+                # The continuation is text, so it gets the type and mask of the last token.
                 last = value[:, -1:].expand(-1, ids.shape[1], *value.shape[2:])
                 inputs[name] = torch.cat([value, last], dim=1)
-        inputs["input_ids"], count = torch.cat([prompt, ids], dim=1), ids.shape[1] + 1
-        output = self._model(
-            **inputs, use_cache=False, return_dict=True, **_last(self._model, count)
-        )
-        logits: torch.Tensor = output.logits
-        return logits[:, -count:]
+        inputs["input_ids"] = torch.cat([prompt, ids], dim=1)
+        return self._forward(inputs, ids.shape[1] + 1)
 
 
-class _Encoded(_Reader):
+class _EncodedPrompt(_Prompt):
     """One pass of the encoder, whose states all rows share."""
 
     def __init__(self, model: Any, prompt: torch.Tensor):
@@ -209,7 +207,7 @@ class _Encoded(_Reader):
         else:
             output = model(input_ids=prompt, decoder_input_ids=self._start, return_dict=True)
             self._states = output.encoder_last_hidden_state
-        # One layer at a time makes keys and values from the states.
+        # Cross-attention computes keys and values from the states, one layer at a time.
         self._row_bytes = 4 * self._states.nbytes
 
     def logits(self, ids: torch.Tensor) -> torch.Tensor:
@@ -231,5 +229,5 @@ def _has_only_keys_and_values(cache: Any) -> bool:
     return type(cache) is DynamicCache and all(type(layer) in kinds for layer in cache.layers)
 
 
-def _last(model: Any, count: int) -> dict[str, int]:
+def _keep_last(model: Any, count: int) -> dict[str, int]:
     return {"logits_to_keep": count} if takes(model, "logits_to_keep") else {}

@@ -21,7 +21,10 @@ _WINDOW = 64
 
 
 class Tracker:
-    """Follows one call of `generate`. None leaves a row free. Messages count from `first_row`."""
+    """Keeps each row's grammar state in step with its tokens, through one call of `generate`.
+
+    A row whose state is None is unconstrained. Messages number the rows from `first_row`.
+    """
 
     def __init__(self, states: Sequence[GrammarState | None], first_row: int = 0):
         self.states = list(states)
@@ -29,7 +32,7 @@ class Tracker:
         self._numbers = range(first_row, first_row + len(states))
         self._tokens: Tokens = np.zeros((len(states), 0), np.int64)
         self._columns: list[list[int]] = []  # not yet in `_tokens`
-        # A hash per history, to know each one that was ever given a mask.
+        # A hash of each row's tokens, and all earlier hashes: a row may only go back to those.
         self._keys = [0] * len(states)
         self._seen = {0}
 
@@ -57,7 +60,7 @@ class Tracker:
         return True
 
     def extend(self, last: list[int]) -> None:
-        """Add a token to each row. What only `follow` needs is left for it to work out."""
+        """The fast way to add a token to each row. Hashing waits until `follow` needs it."""
         self._append(last)
         self._columns.append(last)
 

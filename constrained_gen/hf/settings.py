@@ -23,13 +23,13 @@ from constrained_gen.masks.biases import take_penalties
 from constrained_gen.models.length_limits import changes_with_length
 from constrained_gen.vocabulary import head_width
 
-_OPEN_CONTEXT = 32768  # new tokens, for a model that states no context
-_LEAST_UNSCALED = 512  # new tokens, below which dynamic RoPE's extension counts as room
+_OPEN_CONTEXT = 32768  # the default budget of a model that states no context length
+_LEAST_UNSCALED = 512  # the smallest default budget that stops where dynamic RoPE starts to scale
 _IS_V4 = transformers.__version__.startswith("4.")
 _TOP_K = 50  # what transformers 5 takes where no config has one
 _UNSET_MAX_LENGTH = GenerationConfig().max_length
 _POSITION_TABLES = ("wpe", "embed_positions", "position_embeddings")
-_OWN_DRAFTS = ("assistant_early_exit", "use_mtp")
+_OWN_DRAFTS = ("assistant_early_exit", "use_mtp")  # with these, a model drafts for itself
 _EXTRA_OUTPUTS = (
     "return_dict_in_generate",
     "output_scores",
@@ -48,6 +48,8 @@ def check_can_generate(model: Any) -> None:
 
 
 class Settings:
+    """Raises for keywords that cannot be served. `kwargs` has all others but the `penalties`."""
+
     def __init__(self, model: Any, keywords: Mapping[str, Any]):
         check_can_generate(model)
         self.model, kwargs = model, dict(keywords)
@@ -63,7 +65,7 @@ class Settings:
         self.speech = self.encoder_decoder and main_input in ("input_features", "input_values")
         if whisper.is_whisper(model):
             kwargs |= whisper.checked_keywords(self.given, self.value)
-        name = "cache_implementation"  # before `value`, in which transformers 4 would refuse it
+        name = "cache_implementation"  # not by `value`, where transformers 4 raises its own error
         own = None if name in kwargs else getattr(model.generation_config, name, None)
         refuse_paged(self.given(name) or own)
         refuse_other_tokenizer(kwargs.get("assistant_tokenizer"))
@@ -144,7 +146,7 @@ class Settings:
         return int(next(usable, 0))
 
     def speech_prompt(self, context: list[int]) -> list[int]:
-        """As many ids as a speech model's decoder starts with. It picks the last ones itself."""
+        """`context`, and a placeholder for each start token that the speech model will choose."""
         start = [self.value("decoder_start_token_id") or 0]
         if (given := self.kwargs.get("prompt_ids")) is not None:
             if context:
@@ -158,11 +160,11 @@ class Settings:
         return context + start * count
 
     def decoder_length(self, prompt_length: int) -> int:
-        """The tokens that the decoder starts with."""
+        """How many tokens the decoder starts with."""
         return 1 if self.encoder_decoder and not self.speech else prompt_length
 
     def given_budget(self, prompt_length: int) -> int | None:
-        """The caller's budget, which the context may have no room for."""
+        """From the caller's `max_new_tokens` or `max_length`. It may exceed the context."""
         used = self.decoder_length(prompt_length)
         if (budget := self.given("max_new_tokens")) is not None:
             return budget  # type: ignore[no-any-return]
@@ -175,11 +177,15 @@ class Settings:
         return total and int(total - used)
 
     def default_budget(self, prompt_length: int) -> int:
-        """The model's own budget, or else the room of its context. It may be too small."""
+        """The model's default budget, or else the rest of its context, which may be 0 or less."""
         used, switch = self.decoder_length(prompt_length), self.rope_switch
         room = self.context - used if self.context else _OPEN_CONTEXT
-        # Only stock `generate` goes past that switch, so a row that might would have to take it.
-        if switch and "dynamic" in map(_kind, self._ropes) and switch - used >= _LEAST_UNSCALED:
+        # The runtime has no dynamic scaling, so a longer budget would force the stock path.
+        if (
+            switch
+            and "dynamic" in map(_rope_type, self._ropes)
+            and switch - used >= _LEAST_UNSCALED
+        ):
             room = switch - used
         total = None if "max_length" in self.kwargs else _max_length(self.model.generation_config)
         own = self.value("max_new_tokens") or max((total or 0) - used, 0)
@@ -195,11 +201,11 @@ class Settings:
         if not length or length < 0:
             return None
         for rope in self._ropes:
-            # Checkpoints with linear scaling state the extended length. The others are also set on
-            # top of a config, to extend it.
-            extends = _kind(rope) in ("dynamic", "yarn")
+            # With linear scaling, a config states the extended length already. Dynamic scaling and
+            # YaRN are often added to a config that still states the original one.
+            extends = _rope_type(rope) in ("dynamic", "yarn")
             base = rope.get("original_max_position_embeddings") or length * extends
-            if extends or _kind(rope) == "linear":
+            if extends or _rope_type(rope) == "linear":
                 length = max(length, base * (rope.get("factor") or 1))
                 break
         return int(length) - virtual_tokens(self.model)
@@ -209,15 +215,15 @@ class Settings:
         """The length past which RoPE's frequencies depend on the longest row of a batch."""
         config, name = self.model.config.get_text_config(), "original_max_position_embeddings"
         switches = [
-            (_kind(rope) == "longrope" and (rope.get(name) or getattr(config, name, None)))
+            (_rope_type(rope) == "longrope" and (rope.get(name) or getattr(config, name, None)))
             or config.max_position_embeddings
             for rope in self._ropes
-            if changes_with_length(_kind(rope))
+            if changes_with_length(_rope_type(rope))
         ]
         return min(switches, default=None)
 
     def reset_rope(self, prompt_length: int) -> None:
-        """Dynamic RoPE keeps an earlier, longer text's frequencies until it gets a short one."""
+        """Dynamic RoPE keeps the frequencies of an earlier, longer text. One token resets it."""
         if self.rope_switch and prompt_length >= self.rope_switch:
             with torch.no_grad():
                 self.model(input_ids=torch.tensor([[0]], device=input_device(self.model)))
@@ -232,6 +238,7 @@ class Settings:
 
     @cached_property
     def has_position_table(self) -> bool:
+        """Whether positions are looked up in a table, so that one past its end would crash."""
         config = self.model.config.get_text_config()
         rotary = getattr(config, "rope_parameters", None) or getattr(config, "rope_theta", None)
         names = (name for name, _ in self.model.named_modules())
@@ -261,11 +268,11 @@ class Settings:
         return kwargs
 
 
-def _kind(rope: dict[str, Any]) -> Any:
+def _rope_type(rope: dict[str, Any]) -> Any:
     return rope.get("rope_type") or rope.get("type")
 
 
 def _max_length(config: Any) -> int | None:
-    """transformers 4 fills in 20, which nobody asked for."""
+    """None if it is unset, which transformers 4 shows as 20."""
     total: int | None = getattr(config, "max_length", None)
     return None if total == _UNSET_MAX_LENGTH else total

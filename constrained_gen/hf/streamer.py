@@ -14,13 +14,14 @@ Rows = list[list[int]]
 
 
 class _Abandoned(Exception):
-    """Unwinds `generate` once nobody listens."""
+    """Ends `generate` when the caller has closed the generator."""
 
 
 class TurnTakingStreamer(Generic[T]):
-    """`parse` gets the new tokens of `count` rows, and whether they are final.
+    """A transformers streamer that blocks `generate` after each step, until more is asked for.
 
-    It runs on the thread of `generate`, where the processor keeps its session.
+    `parse` gets the new tokens of `count` rows, and whether they are final. It runs on the thread
+    of `generate`, since the processor's state is local to that thread.
     """
 
     def __init__(self, count: int, parse: Callable[[Rows, bool], T]):

@@ -25,8 +25,8 @@ def is_whisper(model: Any) -> bool:
 
 
 def checked_keywords(given: Setting, value: Setting) -> dict[str, Any]:
-    """Keywords to put over the caller's. `given` reads their settings, `value` the model's too."""
-    ours = {"return_timestamps": False}  # some checkpoints ask for them
+    """Keywords that override the caller's. The arguments are the methods of `Settings`."""
+    ours = {"return_timestamps": False}  # some checkpoints turn them on by default
     for name, reason in _REFUSED.items():
         if (found := (given if name in ours else value)(name)) is not None and found is not False:
             raise ValueError(f"{name} cannot be used with a constraint: {reason}. Leave it unset.")
@@ -49,18 +49,18 @@ def checked_keywords(given: Setting, value: Setting) -> dict[str, Any]:
 
 
 def start_length(value: Setting) -> int:
-    """Start, language, task and no-timestamps. English-only models lack the middle two."""
+    """The number of start tokens: start, language, task, no-timestamps. English models have 2."""
     return 2 if value("is_multilingual") is False else 4
 
 
 def call_keywords(
     config: Any, given: Setting, eos: tuple[int, ...], is_constrained: bool
 ) -> dict[str, Any]:
-    """For one batch. `config` is the model's generation config."""
-    # Whisper compares tokens with it, as one id.
+    """More keywords for one batch. `config` is the model's generation config."""
+    # Whisper compares tokens with `eos_token_id` directly, which fails for a list.
     keywords: dict[str, Any] = {"eos_token_id": eos[0]} if len(eos) == 1 else {}
     if is_constrained and given("suppress_tokens") is None:
-        # The model's list bans quotes and brackets, so a JSON string could never close.
+        # The default list bans quotes and brackets, so a JSON string could never close.
         first = getattr(config, "no_timestamps_token_id", None)
         stamps = [] if first is None else list(range(first, first + 1 + _TIMESTAMPS))
         keywords["suppress_tokens"] = stamps or None

@@ -15,17 +15,8 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from constrained_gen.kernels import formulas, rebinding
-from constrained_gen.kernels.libraries import (
-    HUB,
-    Function,
-    Library,
-    Site,
-    defining_module,
-    library_of,
-    library_of_forward,
-    safe_call,
-)
+from constrained_gen.kernels import formulas, libraries, rebinding
+from constrained_gen.kernels.libraries import HUB, Function, Library, Site, library_of
 from constrained_gen.kernels.placement import accept_inputs_from_anywhere
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -41,7 +32,7 @@ def guard(model: Model) -> Model:
     device are moved to the model. Only this instance changes, and not at all if it has no such
     kernels. Call it again after patching again. Returns `model`.
     """
-    rerouter = Rerouter(safe_call)
+    rerouter = Rerouter(libraries.safe_call)
     found = False
     with _guarding:
         for module in modules_of(model).values():
@@ -101,11 +92,11 @@ class Rerouter:
         found = False
         for name in names:
             method = rebinding.method_of(module, name)
-            if method is None or defining_module(method).startswith("constrained_gen."):
+            if method is None or libraries.defining_module(method).startswith("constrained_gen."):
                 continue
             # A copy that we made may have gained kernels among its globals, but is none itself.
             is_candidate = name == "forward" and rebinding.swap_of(method) is None
-            library = library_of_forward(module, method) if is_candidate else None
+            library = libraries.library_of_forward(module, method) if is_candidate else None
             key = (type(module), method, library, from_hub)
             if key not in self._rerouted:
                 self._rerouted[key] = (

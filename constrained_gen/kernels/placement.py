@@ -1,11 +1,12 @@
-"""Where a model computes, which under accelerate is not where its weights rest."""
+"""Where a model computes, and moving inputs there. Under accelerate, weights may be elsewhere."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -28,6 +29,11 @@ def input_device(model: nn.Module) -> torch.device:
         "The model's weights are on the meta device and no accelerate hook loads them. "
         "Load it with from_pretrained(), or pass it to accelerate.dispatch_model()."
     )
+
+
+def on_device(inputs: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
+    """A model's inputs, with those that are tensors moved to `device`."""
+    return {k: v.to(device) if isinstance(v, Tensor) else v for k, v in inputs.items()}
 
 
 def execution_device(module: nn.Module) -> torch.device | None:
@@ -123,3 +129,18 @@ def _moved(value: Any, source: torch.device, target: torch.device) -> Any:
     if type(value) in (list, tuple):
         return type(value)(_moved(item, source, target) for item in value)
     return value
+
+
+def to_device(values: Any, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
+    """Through pinned memory on CUDA, so that the host does not wait for the pass under way."""
+    if device.type != "cuda":
+        return torch.tensor(np.asarray(values), dtype=dtype, device=device)
+    return pinned(values, dtype).to(device, non_blocking=True)
+
+
+def pinned(values: Any, dtype: torch.dtype = torch.int64) -> Tensor:
+    """A copy in pinned memory. `Tensor.pin_memory` takes ten times as long."""
+    given = np.asarray(values)
+    host = torch.empty(given.shape, dtype=dtype, device="cpu", pin_memory=True)
+    host.numpy()[...] = given
+    return host

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import copy
+import logging
 import math
-from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers import PretrainedConfig
+from torch.overrides import TorchFunctionMode
+from transformers import PretrainedConfig, PreTrainedModel, cache_utils
 
 from constrained_gen.kernels.attention.cache import CacheLayout, PagedAttention
 from constrained_gen.kernels.rebinding import copy_modules
@@ -18,11 +22,16 @@ from constrained_gen.models import attention
 from constrained_gen.models.attention import InlinePass, Unsupported
 from constrained_gen.models.length_limits import bypass_indexers, tabulate_rope
 from constrained_gen.models.recurrent import RecurrentLayers, RowGroup
-from constrained_gen.models.support import cache_keyword, probing, takes, trace
+from constrained_gen.models.support import CACHE_KEYWORDS, cache_keyword, takes
 
 # Settings for the lengths past which a model acts differently.
 _THRESHOLDS = ("sliding_window", "attention_chunk_size", "floor_scale")
 _PROBE_TOKENS = 16
+_CACHE_LAYERS = (
+    *("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer", "LinearAttentionLayer"),
+    *("DynamicCompressedLayer", "LinearAttentionAndFullAttentionLayer"),
+    "LinearAttentionAndSlidingWindowAttentionLayer",
+)
 
 
 class PassInputs(NamedTuple):
@@ -63,7 +72,7 @@ class ModelAdapter:
         self._inline: list[attention.InlineLayer] = []
         self._reads_length = False  # whether the decoder takes positions from its cache's length
         with self.casting(), probing(self.model):
-            self.decoder, self._output, self._cache = trace(self.model, self.device)
+            self.decoder, self._output, self._cache = _trace(self.model, self.device)
         if fuse:
             with self.casting():
                 fuse(self.decoder)
@@ -248,3 +257,88 @@ def module_copy(model: Any, shortened: int | None = None) -> Any:
 def has_thresholds(model: Any) -> bool:
     config = model.config.get_text_config()
     return any(vars(config).get(name) for name in _THRESHOLDS)
+
+
+def _trace(model: Any, device: torch.device) -> tuple[nn.Module, Any, Any]:
+    """By a first forward pass: the model's decoder, the decoder's output, and the filled cache."""
+    if not cache_keyword(model, CACHE_KEYWORDS):
+        raise Unsupported("a model that takes no transformers cache")
+    calls: list[tuple[Any, dict[str, Any], Any]] = []  # from the innermost model outwards
+    hooks = [
+        one.register_forward_hook(
+            lambda module, _, given, output: calls.append((module, given, output)), with_kwargs=True
+        )
+        for one in model.modules()
+        if isinstance(one, PreTrainedModel) and one is not model
+    ]
+    tokens = torch.tensor([[0, 1, *_placeholders(model)]], device=device)
+    whole = model(input_ids=tokens, use_cache=True, return_dict=True)
+    for hook in hooks:
+        hook.remove()
+    cache = _checked_cache(next((whole[name] for name in CACHE_KEYWORDS if name in whole), None))
+    for module, given, output in calls:
+        # A model for several modalities may embed tokens in another way than its text model does.
+        embedded = given.get("inputs_embeds")
+        if getattr(output, "last_hidden_state", None) is not None and (
+            embedded is None or torch.equal(embedded, module.get_input_embeddings()(tokens))
+        ):
+            return module, output, cache
+    raise Unsupported("a model with no decoder apart from its head")
+
+
+@contextmanager
+def probing(model: nn.Module) -> Iterator[None]:
+    """For the passes by which we examine a model: silences their warnings, and adds `_Checks`."""
+    thread, handlers = threading.get_ident(), list(logging.getLogger("transformers").handlers)
+
+    def of_others(record: logging.LogRecord) -> bool:
+        return record.thread != thread
+
+    for handler in handlers:
+        handler.addFilter(of_others)
+    try:
+        with warnings.catch_warnings(), _Checks(model):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        for handler in handlers:
+            handler.removeFilter(of_others)
+
+
+class _Checks(TorchFunctionMode):
+    """Refuses an embedding index out of range, which ends a CUDA context, and edits of weights."""
+
+    def __init__(self, model: nn.Module):
+        self._weights = set(map(id, model.parameters()))
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if func is nn.functional.embedding and ((args[0] < 0) | (args[0] >= len(args[1]))).any():
+            raise Unsupported("an embedding table that is too short for our trial")
+        in_place = name.endswith("_") and not name.endswith("__") and name != "requires_grad_"
+        if in_place and args and id(args[0]) in self._weights:
+            raise Unsupported("a forward pass that changes the weights")
+        return func(*args, **kwargs or {})
+
+
+def _placeholders(model: Any) -> list[int]:
+    """The ids that stand for images and the like. Text may hold them, and a model write them."""
+    config = model.config
+    text = config.get_text_config()
+    if text is config:
+        return []
+    ids = (value for name, value in vars(config).items() if "_token_i" in name)
+    return [one for one in ids if type(one) is int and 0 <= one < text.vocab_size]
+
+
+def _checked_cache(cache: Any) -> Any:
+    if type(cache) is cache_utils.EncoderDecoderCache:
+        cache = cache.self_attention_cache  # with no encoder, the other half stays empty
+    if cache is None:
+        raise Unsupported("a model that keeps no transformers cache")
+    if type(cache) is not cache_utils.DynamicCache:
+        raise Unsupported(f"the cache {type(cache).__name__}")
+    for layer in cache.layers:
+        if type(layer).__name__ not in _CACHE_LAYERS:
+            raise Unsupported(f"the cache layer {type(layer).__name__}")
+    return cache

@@ -16,7 +16,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from constrained_gen.kernels.attention.cache import PagedAttention, Segment, StateSpec, to_device
+from constrained_gen.kernels.attention.cache import PagedAttention, Segment, StateSpec
+from constrained_gen.kernels.placement import to_device
 from constrained_gen.models.attention import Unsupported
 from constrained_gen.models.support import CACHE_KEYWORDS, cache_keyword
 

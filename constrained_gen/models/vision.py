@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from constrained_gen.kernels.attention.cache import Segment
+from constrained_gen.kernels.placement import on_device
 from constrained_gen.models import attention
 from constrained_gen.models.adapter import ModelAdapter
 from constrained_gen.models.attention import AttentionHandler, Unsupported
@@ -52,11 +53,10 @@ def embed_prompt(adapter: ModelAdapter, inputs: Mapping[str, Any]) -> EmbeddedPr
         given.update((k, v) for k, v in kwargs.items() if v is not None and v is not False)
         raise _Reached
 
-    moved = {k: v.to(device) if isinstance(v, Tensor) else v for k, v in inputs.items()}
     head_only, adapter.decoder.forward = adapter.decoder.forward, stop
     try:
         with suppress(_Reached), adapter.casting(), attention.running(_MaskProbe(length, device)):
-            adapter.model(**moved, use_cache=False)
+            adapter.model(**on_device(inputs, device), use_cache=False)
     finally:
         adapter.decoder.forward = head_only
 

@@ -3,8 +3,9 @@
 A block's key is a hash of all tokens up to its end. Blocks that nobody holds keep their contents
 until they are needed again, the least recently used first.
 
-Sharing in the middle of a block, and any sharing of recurrent layers, takes a snapshot: the partial
-block and the state at one position, under the key of the tokens before it. Those are copied.
+Whole blocks are shared in place. A prefix that ends inside a block, and any prefix of a model with
+recurrent layers, needs a snapshot: the partial block and the recurrent state at that position,
+cached under the key of the tokens before it. A sequence that resumes from a snapshot copies it.
 """
 
 from __future__ import annotations
@@ -30,7 +31,7 @@ _SPARE_BLOCKS = 2  # per running row, which admission leaves for them to grow in
 
 
 class BlockPool:
-    """Numbers from `first` up, with counts of their holders."""
+    """Reference-counted blocks or state slots, numbered from `first`. `cached` has them by key."""
 
     def __init__(self, first: int, count: int):
         self._first = first
@@ -99,9 +100,10 @@ class CacheCopies:
 
 
 class BlockManager:
-    """Whatever is scheduled counts as written, since passes run in the order of their scheduling.
+    """Treats scheduled tokens as cached already, since passes run in the order of scheduling.
 
-    Prefixes are shared under one `salt`. With `keeps_prefixes`, later requests may want them.
+    Only sequences that ran under the same `salt` share prefixes. `keeps_prefixes` says that more
+    requests may come, for which snapshots are worth taking.
     """
 
     def __init__(self, layout: CacheLayout, size: CacheSize, keeps_prefixes: bool):
@@ -110,10 +112,11 @@ class BlockManager:
         self._windows, self._keeps_prefixes = layout.windows, keeps_prefixes
         self._pools = [BlockPool(SCRATCH + 1, count) for count in size.blocks]
         self._states = BlockPool(ZERO_STATE + 1, size.state_slots) if layout.states else None
-        self._promised: set[bytes] = set()  # snapshots that a running sequence will take
-        self._taken: list[tuple[Sequence, int, bytes, int]] = []  # in the batch being scheduled
-        self._forked: list[tuple[BlockPool, list[int]]] = []  # for the batch being scheduled
-        self._wanted: Counter[bytes] = Counter()  # the blocks of waiting prompts, if recurrent
+        self._promised: set[bytes] = set()  # the keys of snapshots that are yet to be taken
+        # Of the batch being scheduled: each snapshot's sequence, position, key and state slot.
+        self._taken: list[tuple[Sequence, int, bytes, int]] = []
+        self._forked: list[tuple[BlockPool, list[int]]] = []  # held for that batch only
+        self._wanted: Counter[bytes] = Counter()  # waiting prompts by block key, if recurrent
 
     @property
     def held(self) -> int:
@@ -125,7 +128,7 @@ class BlockManager:
             pool.grow(count)
 
     def expect(self, sequence: Sequence, count: int = 1) -> None:
-        """Note a waiting prompt, or with -1 forget it. Snapshots go where prompts part."""
+        """Count a waiting prompt, or with -1 forget it, to take snapshots where prompts diverge."""
         for key in self._prompt_keys(sequence) if self._states else ():
             self._wanted[key] += count
             if not self._wanted[key]:
@@ -169,8 +172,8 @@ class BlockManager:
         return True
 
     def reserve(self, sequence: Sequence, count: int) -> int:
-        """Blocks for up to `count` more tokens. Returns for how many."""
-        if sequence.snapshots and self._states:  # a state exists only where a pass ends
+        """Allocate blocks for up to `count` more tokens. Returns how many tokens have room."""
+        if sequence.snapshots and self._states:  # a state can only be saved at the end of a pass
             count = min(count, min(sequence.snapshots) - sequence.computed)
         end = sequence.computed + count
         if len(sequence.tables[0]) * BLOCK_SIZE >= end:
@@ -184,8 +187,8 @@ class BlockManager:
         return min(count, (have + more) * BLOCK_SIZE - sequence.computed)
 
     def fork(self, sequence: Sequence, count: int) -> tuple[list[array[int]], int] | None:
-        """Tables and a state slot, for this batch only, in which `count` other tokens follow those
-        of earlier batches. None if there is no room."""
+        """Block tables and a state slot for a branch of `count` tokens after the sequence's own.
+        They are freed with this batch. None if there is no room."""
         whole, rest = divmod(sequence.computed, BLOCK_SIZE)
         more, tables, slot = blocks_for(rest + count), [], SCRATCH
         if any(pool.free < more for pool in self._pools):
@@ -204,7 +207,7 @@ class BlockManager:
         return tables, slot
 
     def note_prefill(self, sequence: Sequence) -> None:
-        """Its newly scheduled tokens serve other sequences, even those of the same pass."""
+        """Offer its newly scheduled blocks to other sequences, and schedule snapshots now due."""
         self._publish(sequence)
         for position in [at for at in sequence.snapshots if at <= sequence.computed]:
             key, slot = sequence.snapshots.pop(position), SCRATCH
@@ -214,7 +217,7 @@ class BlockManager:
             self._taken.append((sequence, position, key, slot))
 
     def end_batch(self) -> CacheCopies:
-        """Copies are made before a pass, so its snapshots serve only later ones."""
+        """Publish the batch's snapshots only now: a sequence copies one before its own pass."""
         for sequence, position, key, slot in self._taken:
             self._promised.discard(key)
             for pool, table in zip(self._pools, sequence.tables, strict=True):
@@ -235,7 +238,7 @@ class BlockManager:
         for pool, table, skipped in zip(
             self._pools, sequence.tables, sequence.released, strict=True
         ):
-            pool.release(reversed(table[skipped:]))  # so that a prefix outlasts what follows it
+            pool.release(reversed(table[skipped:]))  # so that a prefix is evicted last
         if self._states and sequence.state_slot != SCRATCH:
             self._states.release([sequence.state_slot])
         self._promised.difference_update(sequence.snapshots.values())
@@ -244,14 +247,13 @@ class BlockManager:
     def _has_room(self, sequence: Sequence, spare: int) -> bool:
         more = blocks_for(len(sequence.tokens)) - len(sequence.tables[0])
         for pool, window in zip(self._pools, self._windows, strict=True):
-            if pool.free < spare + (
-                min(more, blocks_for(window.size) + 1) if window.size else more
-            ):
+            needed = min(more, blocks_for(window.size) + 1) if window.size else more
+            if pool.free < spare + needed:
                 return False
         return self._states is None or self._states.free > 0
 
     def _longest_prefix(self, sequence: Sequence) -> tuple[int, int]:
-        """The tokens that every kind of layer has cached, and those that full attention has."""
+        """The length that all layers can resume from, and the length that full attention could."""
         keys = self._keys(sequence, most := sequence.most_cached // BLOCK_SIZE)
         if not self._windows[0].size:
             cached = self._pools[0].cached
@@ -275,13 +277,16 @@ class BlockManager:
         return True
 
     def _plan_snapshots(self, sequence: Sequence, seen: int) -> None:
+        """`seen` is the length of a prefix that some earlier prompt had too."""
         positions = {sequence.shared_length}
         if self._states:
             counts = [self._wanted[key] for key in self._prompt_keys(sequence)]
-            parting = (at for at, count in enumerate(counts, 1) if count > sum(counts[at : at + 1]))
-            # Where siblings part, their own snapshot serves.
+            diverging = (
+                at for at, count in enumerate(counts, 1) if count > sum(counts[at : at + 1])
+            )
+            # Sequences of one prompt need none past their `shared_length`.
             limit = sequence.shared_length // BLOCK_SIZE or len(counts) + 1
-            positions.update((at * BLOCK_SIZE for at in parting if at < limit), [seen])
+            positions.update((at * BLOCK_SIZE for at in diverging if at < limit), [seen])
             if self._keeps_prefixes and not sequence.shared_length:  # for the next turn of a chat
                 positions.add((sequence.prompt_length - 1) // BLOCK_SIZE * BLOCK_SIZE)
         for position in positions:
@@ -311,7 +316,7 @@ class BlockManager:
         return self._keys(sequence, count)[:count]
 
     def _keys(self, sequence: Sequence, count: int) -> list[bytes]:
-        """Those of at least its first `count` blocks."""
+        """The keys of at least its first `count` blocks."""
         keys = sequence.block_keys
         if len(keys) < count:
             tokens = array("i", sequence.tokens[len(keys) * BLOCK_SIZE : count * BLOCK_SIZE])
@@ -325,6 +330,7 @@ class BlockManager:
         return keys
 
     def _key(self, sequence: Sequence, length: int) -> bytes:
+        """The key of its first `length` tokens, which may end inside a block."""
         whole = length // BLOCK_SIZE
         key = self._keys(sequence, whole)[whole - 1] if whole else self._root(sequence)
         if length % BLOCK_SIZE and sequence.images:

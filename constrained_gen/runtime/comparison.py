@@ -12,10 +12,10 @@ from transformers import GenerationConfig, LogitsProcessorList
 
 from constrained_gen.errors import first_line
 from constrained_gen.kernels.attention.cache import ZERO_STATE, CacheSize, KVCache, Segment
-from constrained_gen.models.adapter import module_copy
+from constrained_gen.kernels.placement import on_device
+from constrained_gen.models.adapter import module_copy, probing
 from constrained_gen.models.attention import Unsupported
 from constrained_gen.models.memory import is_out_of_memory
-from constrained_gen.models.support import probing
 from constrained_gen.runtime.config import blocks_for
 from constrained_gen.runtime.model_runner import ModelRunner
 from constrained_gen.runtime.sequence import Images
@@ -23,16 +23,15 @@ from constrained_gen.runtime.sequence import Images
 # The lengths that two sequences reach in each pass of the check: chunks, a prompt beside a decoding
 # row, and decoding alone, twice so that a CUDA graph is replayed.
 _PASSES = ((19, 5), (28, 6), (29, 7), (30, 8))
-# The rows of each kind of work: two first chunks, a later one, and decoding.
+# How those passes' logits divide by kind of work: two first chunks, a later one, and decoding.
 _KINDS_OF_ROWS = (19, 5, 9, 5)
 LENGTH = max(_PASSES[-1])
-_DECODED = 2  # tokens that stock `generate` takes from its cache
-
+_DECODED = 2  # tokens that stock `generate` decodes one by one, after the prompt
 _CHECKED = 8  # tokens at the end of a prompt with images
 
 
 def compare(runner: ModelRunner, reference: Any) -> None:
-    """Raises `Unsupported` if they differ. `reference` is a copy of the model, to be used up."""
+    """Raises `Unsupported` if they differ. `reference` is a copy of the model, and gets hooks."""
     generator = torch.Generator().manual_seed(0)
     # From the middle of the vocabulary, since special ids sit at its ends.
     ids = torch.randint(runner.width // 4, runner.width * 3 // 4, (LENGTH,), generator=generator)
@@ -40,12 +39,12 @@ def compare(runner: ModelRunner, reference: Any) -> None:
         logits = _stock_logits(reference, ids.to(runner.device))
     with runner.running():
         positions, found = _paged_logits(runner, ids.tolist())
-    if not logits.isfinite().any():  # then the model itself is at fault, and rows will say so
+    if not logits.isfinite().any():  # the model itself is at fault, which each row will report
         return
     expected = logits[positions].float()
     both = expected.isfinite() | found.isfinite()
     errors = (found.float() - expected).where(both, 0).norm(dim=1)
-    # What all rows have in common can be large enough to hide any fault, so it is left out.
+    # Errors are measured against how logits vary by position, since their mean could hide a fault.
     expected = expected.nan_to_num(0, 0, 0).where(expected > torch.finfo(logits.dtype).min, 0)
     spread, size = (expected - expected.mean(0)).norm(dim=1), expected.norm(dim=1)
     types = {spec.dtype for spec in runner.layout.attention} | {logits.dtype}
@@ -61,7 +60,7 @@ def compare(runner: ModelRunner, reference: Any) -> None:
 
 
 def _stock_logits(model: Any, ids: Tensor) -> Tensor:
-    """Through `generate`, since the inputs and the cache that it makes may change a pass."""
+    """The logits after each of `ids`. By `generate`, whose inputs and cache may affect them."""
     passes: list[Tensor] = []
 
     def keep_all(module: Any, args: Any, given: dict[str, Any]) -> None:
@@ -110,7 +109,7 @@ def _paged_logits(runner: ModelRunner, tokens: list[int]) -> tuple[list[int], Te
 
 
 def check_images(runner: ModelRunner, model: Any, images: Images) -> None:
-    """Raises `Unsupported` unless the first prompt of their kind gave the model's own logits."""
+    """Raises `Unsupported` if logits differ from the model's. Checks once per kind of input."""
     if images.kind not in runner.image_faults:
         fault = None
         try:
@@ -121,8 +120,7 @@ def check_images(runner: ModelRunner, model: Any, images: Images) -> None:
         except Exception as error:  # a model's own code may raise anything
             if is_out_of_memory(error):
                 raise
-            cause = first_line(error)
-            fault = f"images, audio or video ({type(error).__name__}: {cause:.80})"
+            fault = f"images, audio or video ({type(error).__name__}: {first_line(error):.80})"
         runner.image_faults[images.kind] = fault
     if fault := runner.image_faults[images.kind]:
         raise Unsupported(fault)
@@ -144,7 +142,7 @@ def _compare_images(runner: ModelRunner, model: Any, inputs: Mapping[str, Any]) 
         runner.forward(cache, tokens[last:], [Segment(last, 1, tables, slot, prompt.shift)], [0]),
     ]
     ours = torch.cat([logits for logits in found if logits is not None]).float()
-    moved = {k: v.to(runner.device) if isinstance(v, Tensor) else v for k, v in inputs.items()}
+    moved = on_device(inputs, runner.device)
     with runner.adapter.casting():
         logits = module_copy(model)(**moved, use_cache=False, logits_to_keep=len(ours)).logits
     theirs = logits[0, -len(ours) :].float()

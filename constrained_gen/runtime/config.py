@@ -15,7 +15,7 @@ from constrained_gen.kernels.attention.cache import (
 )
 
 _LOGITS_BYTES = 2**28
-_SNAPSHOTS = 32  # state slots beside those of running rows
+_SNAPSHOTS = 32  # state slots for snapshots, beside those of running rows
 
 
 @dataclass(frozen=True)
@@ -25,11 +25,11 @@ class RuntimeConfig:
     max_rows: int  # that run at once
     cache_tokens: int  # the most that a cache of the default size holds
     free_tokens: int  # a pass over this many takes twice as long as reading the weights does
-    pipeline_rows: int | None  # from this many, rows take turns, so that host and device overlap
+    pipeline_rows: int | None  # from this many, halves alternate, so that host and GPU overlap
 
     @property
     def max_decoded(self) -> int:
-        """The tokens of a pass in which each gets logits."""
+        """The most tokens in a pass, if every one of them gets logits."""
         return min(self.max_tokens, self.max_logits)
 
     @staticmethod
@@ -49,7 +49,7 @@ def blocks_for(tokens: int) -> int:
 
 
 def size_for_row(layout: CacheLayout, tokens: int) -> CacheSize:
-    """The least that lets one row of that length run."""
+    """The smallest cache in which one row of that length can run."""
     held = (
         min(tokens, window.size + BLOCK_SIZE) if window.size else tokens
         for window in layout.windows

@@ -16,12 +16,12 @@ from constrained_gen.runtime.sequence import Sequence
 
 
 class Job:
-    """The sequences of one call. It has news when one has ended, or a streamed one has grown."""
+    """The sequences of one call. A wait ends when one has finished or a streamed one has grown."""
 
     def __init__(self, sequences: list[Sequence]):
         self.sequences, self.remaining = sequences, len(sequences)
-        self.runtime: Runtime | None = None  # once it has one
-        self.step: Callable[[], None] | None = None  # if the caller is to do the work
+        self.runtime: Runtime | None = None  # once it has been submitted
+        self.step: Callable[[], None] | None = None  # set if `wait` itself is to step the runtime
         self._finished: deque[Sequence] = deque()
         self._news = threading.Event()
         self._wake: Callable[[], object] | None = None
@@ -77,7 +77,7 @@ Submit = Callable[[Job], None]
 
 
 def run_inline(job: Job, runner: ModelRunner, tokenizer: Any, limits: Limits) -> None:
-    """On a runtime of its own, which works only while the job is waited for."""
+    """Gives the job a runtime of its own, which steps on the caller's thread, inside `wait`."""
     runtime = Runtime(runner, tokenizer, limits, job.sequences)
     runtime.add(job.sequences)
     job.runtime, job.step = runtime, runtime.step
@@ -90,7 +90,10 @@ class _Submission(NamedTuple):
 
 
 class BackgroundDriver:
-    """Jobs share passes and prefixes, as long as their `salt`, the model's state, is the same."""
+    """Steps one runtime on a thread of its own, for the jobs of any number of callers.
+
+    A `salt` identifies the model's weights. Only jobs with the same one share passes and prefixes.
+    """
 
     def __init__(self, tokenizer: Any, limits: Limits):
         self.runtime: Runtime | None = None

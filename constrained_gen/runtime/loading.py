@@ -28,8 +28,8 @@ _SHORT_WINDOW = 8
 
 class _Entry(NamedTuple):
     runner: ModelRunner | str  # or why there is none
-    watches: list[Any]
-    objects: list[Any]  # whose ids are in the key
+    watches: list[Any]  # weak references that drop the entry when a weight's memory is freed
+    tensors: list[Tensor]  # kept alive, since their ids are in the key
 
 
 _entries: weakref.WeakKeyDictionary[Any, OrderedDict[Any, _Entry]] = weakref.WeakKeyDictionary()
@@ -46,10 +46,10 @@ def runner_for(state: ModelState) -> ModelRunner:
             forget = partial(_forget, weakref.ref(entries))
             ordinary = (one for one in state.tensors if type(one) in (Tensor, torch.nn.Parameter))
             watches = [weakref.ref(one.untyped_storage(), forget) for one in ordinary]
-            # A copy keeps replaced weights alive, so it goes as soon as they are seen to be gone.
+            # A runner would keep weights alive that the model has replaced since.
             weights = set(map(id, state.tensors))
             for key, old in list(entries.items()):
-                if not weights.issuperset(map(id, old.objects)):
+                if not weights.issuperset(map(id, old.tensors)):
                     entries.pop(key, None)
             entry = entries[state.key] = _Entry(_load(state), watches, state.tensors)
             while len(entries) > _KEPT:
@@ -76,13 +76,13 @@ def _load(state: ModelState) -> ModelRunner | str:
     try:
         with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng([]):
             if Launcher.for_this_machine().device_type != device.type:
-                return _checked_runner(state, by_kernel=False)
+                return _checked_runner(state, uses_triton=False)
             try:
-                return _checked_runner(state, by_kernel=True)
+                return _checked_runner(state, uses_triton=True)
             except torch.cuda.OutOfMemoryError:
                 raise
             except Exception as error:  # Triton's compiler has errors of many kinds.
-                runner = _checked_runner(state, by_kernel=False)
+                runner = _checked_runner(state, uses_triton=False)
                 warnings.warn(
                     f"This model runs without our kernels and CUDA graphs, and so more slowly: "
                     f"{_describe(error)}",
@@ -98,16 +98,18 @@ def _load(state: ModelState) -> ModelRunner | str:
 def _describe(error: Exception) -> str:
     if isinstance(error, Unsupported):
         return str(error)
-    message = first_line(error)
-    return f"a forward pass that fails in our trial ({type(error).__name__}: {message:.100})"
+    cause = f"{type(error).__name__}: {first_line(error):.100}"
+    return f"a forward pass that fails in our trial ({cause})"
 
 
-def _checked_runner(state: ModelState, by_kernel: bool) -> ModelRunner:
-    """Real windows are too long to try, so the check runs on a copy with short ones."""
+def _checked_runner(state: ModelState, uses_triton: bool) -> ModelRunner:
+    """Sliding windows are too long for a quick check, so it runs on a copy with short ones."""
 
     def build(shortened: int | None) -> ModelRunner:
-        adapter = ModelAdapter(state.model, state.autocast, shortened, patch if by_kernel else None)
-        return ModelRunner(adapter, by_kernel)
+        adapter = ModelAdapter(
+            state.model, state.autocast, shortened, patch if uses_triton else None
+        )
+        return ModelRunner(adapter, uses_triton)
 
     config = state.model.config.get_text_config()
     if 0 < (getattr(config, "max_position_embeddings", None) or LENGTH) < LENGTH:

@@ -13,14 +13,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from constrained_gen.grammar import TokenLogprobs
-from constrained_gen.kernels.attention.cache import to_device
+from constrained_gen.kernels.placement import to_device
 from constrained_gen.runtime.scheduler import Row
 from constrained_gen.runtime.sequence import Scoring, Sequence
 from constrained_gen.runtime.verifier import AsyncCopy
 
 
 class LogprobRecorder:
-    """For the tokens that rows take. Make it before the sampler, which may change the logits."""
+    """Records those of generated tokens. Make it before the sampler, which changes the logits."""
 
     def __init__(self, logits: Tensor, rows: list[Row], stream: Any):
         self._rows, self._stream = rows, stream
@@ -32,7 +32,7 @@ class LogprobRecorder:
         self._top, self._top_ids = map(AsyncCopy, self._all.topk(most))
 
     def accept(self) -> None:
-        """After the rows have taken their tokens. Most of those are among the best."""
+        """Call it after the verifier. Only a token outside the top needs a read from the device."""
         top, top_ids, start = self._top.tolist(), self._top_ids.tolist(), 0
         taken: list[tuple[Sequence, int, int]] = []
         for row in self._rows:
@@ -75,7 +75,7 @@ class Scorer:
 
 
 def _lookups(row: Row) -> tuple[NDArray[np.int64], int]:
-    """Those that the pass has logits for, and the offset in it that their indices count from."""
+    """The row's lookups that this pass has logits for, and the offset to add to their indices."""
     if row.branch:
         return row.branch.lookups, row.offset
     assert row.sequence.scoring

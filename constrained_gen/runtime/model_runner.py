@@ -12,16 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from constrained_gen.kernels.attention.cache import (
-    KVCache,
-    PagedAttention,
-    Segment,
-    pinned,
-    position_ids,
-    to_device,
-)
+from constrained_gen.kernels.attention.cache import KVCache, PagedAttention, Segment, position_ids
 from constrained_gen.kernels.attention.torch_backend import TorchAttention
 from constrained_gen.kernels.attention.triton_backend import PassEncoder, PassShape, TritonAttention
+from constrained_gen.kernels.placement import pinned, to_device
 from constrained_gen.models.adapter import ModelAdapter, PassInputs
 from constrained_gen.models.recurrent import RowGroup, row_groups
 from constrained_gen.models.vision import EmbeddedPrompt, decoder_inputs, embed_prompt
@@ -29,17 +23,17 @@ from constrained_gen.runtime.config import RuntimeConfig
 from constrained_gen.runtime.cuda_graph import LARGEST_GRAPH, CudaGraphCache, padded_size
 from constrained_gen.vocabulary import head_width
 
-_FEWEST_TOKENS = 16  # in a graph; fewer take no less time
-_ONE_TOKEN = 0.7  # a CPU multiplies by one vector much faster than by two
+_FEWEST_TOKENS = 16  # that a graph is padded to; a smaller pass is no faster
+_ONE_TOKEN = 0.7  # the relative cost: a CPU multiplies by one vector much faster than by two
 
 
 class ModelRunner:
-    """Serves any number of caches, and of threads. `by_kernel`: whether Triton attends."""
+    """Holds no cache itself, so any number of runtimes and threads may share it."""
 
-    def __init__(self, adapter: ModelAdapter, by_kernel: bool):
-        self.adapter, self.by_kernel = adapter, by_kernel
+    def __init__(self, adapter: ModelAdapter, uses_triton: bool):
+        self.adapter, self.uses_triton = adapter, uses_triton
         self.layout, self.device = adapter.layout, adapter.device
-        self.identity = os.urandom(16)  # no other runner's prefixes serve this one
+        self.identity = os.urandom(16)  # for the salt, so that no two runners share prefixes
         self.width = head_width(adapter.model)
         weights = list(adapter.model.parameters())
         self.weight_bytes = sum(weight.nbytes for weight in weights)
@@ -48,12 +42,12 @@ class ModelRunner:
         )
         self._encoder = PassEncoder(self.layout)
         on_gpu = self.device.type == "cuda"
-        self._graphs = CudaGraphCache(self.device) if by_kernel and on_gpu else None
+        self._graphs = CudaGraphCache(self.device) if uses_triton and on_gpu else None
         self._stream = torch.cuda.default_stream(self.device) if on_gpu else None
         self._head = adapter.linear_head() or adapter.logits
         self.image_faults: dict[frozenset[str], str | None] = {}  # see `check_images`
         self._lock = threading.Lock()
-        # Each token of padding has a state to update, and may wake other experts.
+        # Padding is not free where each token updates a state, or may load further experts.
         is_dense = not self.layout.states and not any(weight.ndim == 3 for weight in weights)
         self._fewest = _FEWEST_TOKENS if is_dense else 1
 
@@ -75,7 +69,7 @@ class ModelRunner:
             yield
 
     def cost(self, rows: int, tokens: int) -> float:
-        """The relative time of a pass in which so many rows decode."""
+        """The relative time of a pass in which `rows` decode `tokens` in all, drafts included."""
         free = self.config.free_tokens
         if self._graphs:
             # A row costs attention over its whole context, and the host's work on it.
@@ -84,7 +78,7 @@ class ModelRunner:
         return (1 + tokens / free) * (_ONE_TOKEN if alone else 1)
 
     def embed(self, inputs: Mapping[str, Any]) -> EmbeddedPrompt:
-        """A prompt with images, from what the processor made of it."""
+        """The embeddings of a prompt with images, from the processor's output."""
         with self._lock:
             return embed_prompt(self.adapter, inputs)
 
@@ -96,9 +90,9 @@ class ModelRunner:
         wanted: list[int],
         prompts: Mapping[int, EmbeddedPrompt] | None = None,
     ) -> Tensor | None:
-        """The logits after the `wanted` tokens, if there are any.
+        """The logits after the tokens at the indices `wanted`; None if there are none.
 
-        `prompts` has, by segment, those with images of which the pass reads a part.
+        `prompts` has the embeddings for each segment that is part of a prompt with images.
         """
         with self._lock:
             hidden = self._hidden_states(cache, tokens, segments, prompts)
@@ -122,7 +116,7 @@ class ModelRunner:
             shape, meta = self._encoder.encode(cache, tokens, segments, size)
             return self._graphs.run(shape, pinned(meta), partial(self._run_encoded, shape))
         paged: PagedAttention
-        if self.by_kernel:
+        if self.uses_triton:
             shape, meta = self._encoder.encode(cache, tokens, segments, count)
             paged = TritonAttention(self._encoder, shape, to_device(meta, device))
         else:

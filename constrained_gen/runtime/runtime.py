@@ -40,6 +40,8 @@ class Limits(NamedTuple):
 
 
 class _Launched(NamedTuple):
+    """A pass that the device may still be working on."""
+
     batch: Batch
     verifier: DraftVerifier | None
     scorer: Scorer | None
@@ -49,7 +51,8 @@ class _Launched(NamedTuple):
 class Runtime:
     """Any thread may call `note_cancelled`. One thread at a time calls the rest.
 
-    `job` is all that it will ever run, if that is known. Then its cache grows with the outputs.
+    `job` is all the sequences that it will ever run, if they are known. Then the cache is sized for
+    them, and grows with their outputs.
     """
 
     def __init__(
@@ -57,11 +60,9 @@ class Runtime:
     ):
         self.runner, self._tokenizer, self._limits = runner, tokenizer, limits
         config = replace(runner.config, max_rows=limits.max_rows or runner.config.max_rows)
-        tokens = 2**40 if limits.max_memory else config.cache_tokens
+        is_bound_by_memory = limits.max_memory and any(runner.layout.block_bytes)
+        tokens = self._most_tokens = 2**40 if is_bound_by_memory else config.cache_tokens
         rows, self._keeps_prefixes = config.max_rows, job is None
-        if not any(runner.layout.block_bytes):
-            tokens = config.cache_tokens
-        self._most_tokens = tokens
         if job is not None:
             lengths = [len(one.tokens) + min(one.max_new_tokens, EXPECTED_TOKENS) for one in job]
             forks = (fork for one in job[:rows] if one.scoring for fork in one.scoring.branches)
@@ -74,7 +75,7 @@ class Runtime:
             self.cache = KVCache(runner.layout, size, runner.device)
         self._proposer = self._new_proposer()
         self.scheduler = self._new_scheduler(config, b"")
-        self._noise = NoiseSource(runner.by_kernel)
+        self._noise = NoiseSource(runner.uses_triton)
         on_gpu = runner.device.type == "cuda"
         self._stream: Any = torch.cuda.Stream(runner.device, priority=-1) if on_gpu else None
         self._has_cancelled = False
@@ -92,7 +93,7 @@ class Runtime:
         return ours == theirs
 
     def switch(self, runner: ModelRunner, salt: bytes) -> None:
-        """While it is idle, take another adapter or other weights. Prefixes go by `salt`."""
+        """While idle, change the adapter or the weights. A new `salt` hides the old prefixes."""
         self.runner, self.scheduler.embed, self.scheduler.blocks.salt = runner, runner.embed, salt
 
     def add(self, sequences: Iterable[Sequence]) -> None:
@@ -111,7 +112,7 @@ class Runtime:
                 self._step()
             return
         except Exception as error:
-            if not (is_out_of_memory(error) and self._can_shrink()):
+            if not is_out_of_memory(error) or self.scheduler.config.max_tokens <= _FEWEST_TOKENS:
                 self.fail(error)
                 return
         gc.collect()  # the traceback's frames held the pass's tensors
@@ -148,10 +149,10 @@ class Runtime:
             return False
         if len(running) >= config.pipeline_rows:
             return True
-        is_reading = any(
+        is_prefilling = any(
             one.is_branching or not (one.in_flight or one.is_decoding) for one in running
         )
-        return is_reading or bool(self.scheduler.waiting and len(running) < config.max_rows)
+        return is_prefilling or bool(self.scheduler.waiting and len(running) < config.max_rows)
 
     def _launch(self, batch: Batch) -> _Launched:
         cache, copies = self.cache, batch.copies
@@ -168,7 +169,7 @@ class Runtime:
             return _Launched(batch, None, None)
         scoring = [row for row in batch.rows if row.sequence.scoring]
         scorer = Scorer(logits, scoring) if scoring else None
-        # Grammars start while the device works on the prompts.
+        # Grammar states are made here, while the device works on the prompts.
         rows = [
             row for row in batch.rows if row.sequence.grammar_state or self._start(row.sequence)
         ]
@@ -183,7 +184,7 @@ class Runtime:
         return _Launched(batch, verifier, scorer, recorder)
 
     def _start(self, sequence: Sequence) -> bool:
-        """Whether it takes tokens from the pass."""
+        """Prepares it for its first token. False if it is only scored, or has failed."""
         if sequence.scoring:
             return False
         try:
@@ -223,7 +224,7 @@ class Runtime:
                 sequence.on_progress(sequence)
 
     def _make_room(self) -> None:
-        """Nothing could be scheduled, so the first sequence does not fit even by itself."""
+        """The first sequence does not fit the cache even alone: enlarge the cache, or fail it."""
         scheduler, layout = self.scheduler, self.runner.layout
         if len(scheduler.running) > 1:
             return
@@ -232,7 +233,7 @@ class Runtime:
         room = self._limits.max_memory or size.bytes(layout) + int(
             _LARGEST_SHARE * free_memory(self.runner.device)
         )
-        # Its output may double, as far as there is room. The budget may be the whole context.
+        # Room for its output to double, and not for its budget, which may be the whole context.
         more = min(sequence.tokens_left, max(length - sequence.prompt_length, EXPECTED_TOKENS))
         row_size = partial(sizes.size_for_row, layout)
         lengths = range(length, length + more + 1)
@@ -240,10 +241,7 @@ class Runtime:
         needed = row_size(lengths[max(fitting - 1, 0)])
         resized = sizes.resized(layout, size, needed, room)
         if resized not in (None, size):
-            sequences = self._restart(scheduler.config, resized)
-            for one in sequences:
-                one.leave_cache()
-            self.add(sequences)
+            self.add(self._restart(scheduler.config, resized))
             return
         failure = Failure(
             "out_of_memory",
@@ -255,15 +253,11 @@ class Runtime:
         else:
             scheduler.drop_waiting(scheduler.waiting.popleft(), failure)
 
-    def _can_shrink(self) -> bool:
-        return self.scheduler.config.max_tokens > _FEWEST_TOKENS
-
     def _shrink(self) -> None:
-        """After running out of memory: smaller passes, and every sequence is read again."""
+        """After running out of memory: halve the passes, and prefill every sequence again."""
         config = self.scheduler.config
         tokens, logits = config.max_tokens // 2, max(config.max_logits // 2, 1)
         for sequence in self._restart(replace(config, max_tokens=tokens, max_logits=logits)):
-            sequence.leave_cache()
             if sequence.has_ended:  # in the pass that failed
                 sequence.finish()
             else:
@@ -276,14 +270,17 @@ class Runtime:
     def _restart(
         self, config: sizes.RuntimeConfig, size: CacheSize | None = None
     ) -> list[Sequence]:
-        """Forget the cache's contents, which a failed pass may have left half written."""
+        """Empties the cache, which may be half written, and returns the unfinished sequences."""
         old, self._launched = self.scheduler, None
         if size:
             layout, device = self.cache.layout, self.cache.device
             self.cache = KVCache(layout, CacheSize((1,) * len(size.blocks), 0), device)  # frees it
             self.cache = KVCache(layout, size, device)
         self.scheduler = self._new_scheduler(config, old.blocks.salt)
-        return [one for one in (*old.running, *old.waiting) if not one.is_finished]
+        unfinished = [one for one in (*old.running, *old.waiting) if not one.is_finished]
+        for sequence in unfinished:
+            sequence.leave_cache()
+        return unfinished
 
     def _new_scheduler(self, config: sizes.RuntimeConfig, salt: bytes) -> Scheduler:
         runner = self.runner
@@ -293,7 +290,7 @@ class Runtime:
 
     def _new_proposer(self) -> DraftProposer | None:
         runner, tokenizer = self.runner, self._tokenizer
-        if runner.layout.states:  # a recurrent state cannot give back a rejected token
+        if runner.layout.states:  # a recurrent state cannot be rolled back past a rejected token
             return None
         vocabulary, encode = Vocabulary.of(tokenizer), encoder(tokenizer)
         return DraftProposer(vocabulary, encode, runner.width, runner.cost, runner.weight_bytes)

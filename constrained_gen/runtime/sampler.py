@@ -16,30 +16,30 @@ import torch
 from torch import Tensor
 
 from constrained_gen.grammar import TokenBitmask
-from constrained_gen.kernels.attention.cache import to_device
 from constrained_gen.kernels.libraries import call_on
+from constrained_gen.kernels.placement import to_device
 from constrained_gen.masks.apply import apply_mask
 from constrained_gen.masks.scores import best_allowed
 from constrained_gen.runtime.cuda_graph import exclusive
 from constrained_gen.runtime.scheduler import Row
 from constrained_gen.runtime.sequence import SamplingParams, Sequence
 
-UNSURE = -1
+UNSURE = -1  # in place of a token, where none could be chosen
 _ODD = 0x9E3779B97F4A7C15  # spreads a row's positions over the seeds
 
 
 class NoiseSource:
     """Exponential noise. A probability divided by it is a logit plus Gumbel noise."""
 
-    def __init__(self, by_kernel: bool):
-        self._by_kernel = by_kernel
+    def __init__(self, uses_triton: bool):
+        self._uses_triton = uses_triton
         self._drawn: WeakKeyDictionary[Sequence, dict[int, Tensor]] = WeakKeyDictionary()
 
     def draw(self, rows: list[Row], like: Tensor) -> Tensor:
-        """For each position; ones where the row is greedy."""
+        """A row of noise for each position of `rows`; all ones where the sequence is greedy."""
         offsets = [(row.sequence, row.position + at) for row in rows for at in range(row.count)]
         seeds = [one.seed if one.params.temperature else None for one, _ in offsets]
-        noise = seeded_noise(seeds, [position for _, position in offsets], like, self._by_kernel)
+        noise = seeded_noise(seeds, [position for _, position in offsets], like, self._uses_triton)
         for index, (sequence, position) in enumerate(offsets):
             if not sequence.params.temperature:
                 noise[index] = 1
@@ -48,7 +48,7 @@ class NoiseSource:
         return noise
 
     def _from_global(self, sequence: Sequence, position: int, like: Tensor) -> Tensor:
-        """Token by token, as `torch.multinomial` draws, to give what `generate` gives."""
+        """One draw per token from torch's generator, so that a seed gives `generate`'s tokens."""
         drawn = self._drawn.setdefault(sequence, {})
         for passed in [at for at in drawn if at < len(sequence.tokens) - 1]:
             del drawn[passed]
@@ -59,14 +59,14 @@ class NoiseSource:
 
 
 def seeded_noise(
-    seeds: Iterable[int | None], positions: list[int], like: Tensor, by_kernel: bool
+    seeds: Iterable[int | None], positions: list[int], like: Tensor, uses_triton: bool
 ) -> Tensor:
-    """For the token after each position. A row without a seed is left for the caller to fill."""
+    """Noise for the token after each position. The caller must fill the rows without a seed."""
     mixed = [
         None if seed is None else (seed + _ODD * position) % 2**63
         for seed, position in zip(seeds, positions, strict=True)
     ]
-    if by_kernel:
+    if uses_triton:
         from constrained_gen.kernels.triton_ops import exponential
 
         on_device = to_device([seed or 0 for seed in mixed], like.device)
@@ -82,7 +82,7 @@ def seeded_noise(
 
 def sample(scores: Tensor, noise: Tensor, params: list[SamplingParams]) -> Tensor:
     """Each row's token; `UNSURE` where the scores leave nothing to sample from."""
-    temperature, top_k, top_p, min_p = _settings(params, scores)
+    temperature, top_k, top_p, min_p = _columns(params, scores)
     scores = scores / temperature
     if any(one.top_k or one.top_p < 1 or one.min_p for one in params):
         least = _least_kept(scores, params, top_k, top_p, min_p)
@@ -90,8 +90,8 @@ def sample(scores: Tensor, noise: Tensor, params: list[SamplingParams]) -> Tenso
     for index, one in enumerate(params):
         for warper in one.warpers:
             scores[index] = warper(None, scores[index : index + 1])
-    speeds, winners = (scores.softmax(-1) / noise).max(-1)
-    return winners.where(speeds > 0, UNSURE)
+    ratios, winners = (scores.softmax(-1) / noise).max(-1)
+    return winners.where(ratios > 0, UNSURE)
 
 
 def likeliest(
@@ -111,39 +111,40 @@ def likeliest(
 
 
 class Sampler:
-    """Serves one pass. Its methods take offsets among the logits, or None for all of them."""
+    """Picks tokens from one pass. `offsets` select rows of its logits, and None selects all."""
 
     def __init__(self, logits: Tensor, rows: list[Row], noise: NoiseSource):
         distinct = {id(row.sequence.params): row.sequence.params for row in rows}.values()
         penalised = any(params.repetition_penalty != 1 for params in distinct)
-        self.scores = _penalised(logits, rows) if penalised else logits
+        self.scores = _with_repetition_penalty(logits, rows) if penalised else logits
         if any(params.penalties for params in distinct):
-            self.scores = _biased(self.scores, rows)
+            self.scores = _with_penalties(self.scores, rows)
         self._noise = None
         if any(params.temperature for params in distinct):
             self._noise = noise.draw(rows, logits)
             self._params = [row.sequence.params for row in rows for _ in range(row.count)]
 
     def unmasked(self, offsets: list[int] | None) -> Tensor:
-        """The token that `masked` would give if its bitmask has it; or `UNSURE`."""
+        """The token that `masked` would give under any bitmask that allows it; or `UNSURE`."""
         if self._noise is None:
             return self._select(offsets, self.scores)[0].argmax(-1)
         scores, noise = self._select(offsets, self.scores, self._noise)
         params = self._params_at(offsets)
-        temperature, top_k, top_p, min_p = _settings(params, scores)
-        chances = (scores / temperature).softmax(-1)
-        winners = (chances / noise).argmax(-1, keepdim=True)
-        own = chances.gather(1, winners)
+        temperature, top_k, top_p, min_p = _columns(params, scores)
+        probs = (scores / temperature).softmax(-1)
+        winners = (probs / noise).argmax(-1, keepdim=True)
+        own = probs.gather(1, winners)
         sure = own > 0
-        # A bitmask can only take rivals away, so the winner fares no worse under one than here.
+        # A bitmask only removes tokens, so a winner that passes top-k, top-p and min-p at their
+        # strictest here passes them under any bitmask.
         if any(one.top_k or one.top_p < 1 or one.warpers for one in params):
-            better = chances > own
+            better = probs > own
             sure &= better.sum(-1, keepdim=True) < top_k
             if any(one.top_p < 1 for one in params):
-                ahead = (chances * better).sum(-1, keepdim=True)
+                ahead = (probs * better).sum(-1, keepdim=True)
                 sure &= ahead < top_p * (ahead + own)
         if any(one.min_p for one in params):
-            sure &= own >= min_p * chances.amax(-1, keepdim=True)
+            sure &= own >= min_p * probs.amax(-1, keepdim=True)
         if rare := [index for index, one in enumerate(params) if one.warpers]:
             sure.index_fill_(0, to_device(rare, sure.device), False)
         return winners.where(sure, UNSURE)[:, 0]
@@ -158,7 +159,7 @@ class Sampler:
         return sample(scores, noise, self._params_at(offsets))
 
     def ranking(self, row: Row, bitmask: TokenBitmask, count: int) -> list[int]:
-        """For the next token that the row takes."""
+        """`likeliest`, for the next token that the row takes."""
         offset = row.offset + row.taken
         return likeliest(self.scores, self._noise, row.sequence.params, offset, bitmask, count)
 
@@ -172,8 +173,8 @@ class Sampler:
         return self._params if offsets is None else [self._params[offset] for offset in offsets]
 
 
-def _settings(params: list[SamplingParams], scores: Tensor) -> tuple[Tensor, ...]:
-    """As columns in float32, which lifts the scores to that type too."""
+def _columns(params: list[SamplingParams], scores: Tensor) -> tuple[Tensor, ...]:
+    """Temperature, top-k, top-p and min-p as float32 columns, which promote the scores too."""
     width = scores.shape[1]
     rows = [
         (one.temperature or 1, one.top_k or width, one.top_p if one.top_p < 1 else 2, one.min_p)
@@ -191,15 +192,15 @@ def _least_kept(
     best = scores.topk(most).values if most < width else scores.sort(descending=True).values
     kept = torch.arange(most, device=scores.device) < top_k
     if any(one.top_p < 1 for one in params):
-        chances = best.masked_fill(~kept, -torch.inf).softmax(-1)
-        kept &= chances.cumsum(-1) - chances <= top_p * (1 - 1e-6)
+        probs = best.masked_fill(~kept, -torch.inf).softmax(-1)
+        kept &= probs.cumsum(-1) - probs <= top_p * (1 - 1e-6)
     least = best.masked_fill(~kept, torch.inf).amin(-1, keepdim=True)
     least = least.masked_fill((top_k >= width) & (top_p > 1), -torch.inf)
     return least.maximum(best[:, :1] + min_p.log())
 
 
-def _penalised(logits: Tensor, rows: list[Row]) -> Tensor:
-    """Each position is penalised for the tokens before it, those of the draft included."""
+def _with_repetition_penalty(logits: Tensor, rows: list[Row]) -> Tensor:
+    """With the repetition penalty for the tokens before each position, drafted ones included."""
     scores, width = logits.float(), logits.shape[1]
     cells, penalties = [], []
     for row in rows:
@@ -218,7 +219,7 @@ def _penalised(logits: Tensor, rows: list[Row]) -> Tensor:
     return flat.view(scores.shape)
 
 
-def _biased(logits: Tensor, rows: list[Row]) -> Tensor:
+def _with_penalties(logits: Tensor, rows: list[Row]) -> Tensor:
     """With `logit_bias`, and the penalties for the output so far, the draft included."""
     scores, width = logits.float(), logits.shape[1]
     biased: list[tuple[Any, Any]] = []
@@ -235,7 +236,7 @@ def _biased(logits: Tensor, rows: list[Row]) -> Tensor:
                 penalised.append((ids + start, -penalties.for_counts(times)))
                 counts.update(row.draft[column : column + 1])
     flat = scores.reshape(-1)
-    for changes in filter(None, (biased, penalised)):  # a cell stands at most once in each
+    for changes in filter(None, (biased, penalised)):  # `+=` would count a repeated index once
         cells, values = map(np.concatenate, zip(*changes, strict=True))
         flat[to_device(cells, flat.device)] += to_device(values, flat.device, torch.float32)
     return flat.view(scores.shape)

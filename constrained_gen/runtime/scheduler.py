@@ -16,7 +16,7 @@ from constrained_gen.runtime.config import RuntimeConfig
 from constrained_gen.runtime.sequence import Branch, Sequence
 from constrained_gen.runtime.spec_decode import NO_DRAFT, Draft, DraftProposer
 
-_MOST_PASSED_OVER = 512  # waiting sequences that one step looks past
+_MOST_PASSED_OVER = 512  # waiting sequences that one step skips, at most
 _CANCELLED = Failure("cancelled", "The request was cancelled.")
 
 
@@ -27,18 +27,18 @@ class Row:
     sequence: Sequence
     position: int  # in the sequence, of the token that its first logits follow
     offset: int  # of its first logits among those of the pass
-    count: int
-    draft: list[int]  # as far as it is in the pass
+    count: int  # of its positions that get logits
+    draft: list[int]  # the part of `proposal` that is in the pass
     proposal: Draft = NO_DRAFT
     taken: int = 0  # tokens that it has taken from the pass
-    branch: Branch | None = None
+    branch: Branch | None = None  # if it scores a continuation of the sequence
 
 
 @dataclass
 class Batch:
     tokens: list[int] = field(default_factory=list)
     segments: list[Segment] = field(default_factory=list)
-    wanted: list[int] = field(default_factory=list)  # the tokens that get logits
+    wanted: list[int] = field(default_factory=list)  # indices of the tokens that get logits
     rows: list[Row] = field(default_factory=list)
     prompts: dict[int, EmbeddedPrompt] = field(default_factory=dict)  # by segment
     copies: CacheCopies = field(default_factory=CacheCopies)
@@ -47,7 +47,7 @@ class Batch:
 class Scheduler:
     """First come, first served. Decoding goes first, and prompts fill up the pass in chunks.
 
-    When the cache is full, the newest sequence gives up its blocks and is read again later.
+    When the cache is full, the newest sequence is preempted, and prefilled again later.
     """
 
     def __init__(
@@ -71,15 +71,15 @@ class Scheduler:
         self.waiting.append(sequence)
 
     def schedule(self, is_idle: bool) -> Batch:
-        """Only while no pass is under way can sequences be preempted."""
+        """`is_idle` says that no pass is under way. Only then may a sequence be preempted."""
         batch = Batch()
         ready = [one for one in self.running if not one.in_flight]
         if self._rope_switch:
             ready = [one for one in ready if not self._restart_if_long(one)]
         decoding = [one for one in ready if one.is_decoding]
         prefilling = [one for one in ready if not one.is_decoding] if decoding != ready else []
-        most, turns = self.config.max_decoded, self.config.pipeline_rows
-        if turns and len(self.running) >= turns:
+        most, pipelined = self.config.max_decoded, self.config.pipeline_rows
+        if pipelined and len(self.running) >= pipelined:  # the other half takes the next pass
             most = min(most, (len(self.running) + 1) // 2)
         del decoding[most:]
 
@@ -94,7 +94,11 @@ class Scheduler:
             if sequence in has_room:
                 self._add_prefill(batch, sequence)
         if len(has_room) == len(ready) or len(decoding) == most:
-            self._admit(batch)
+            passed_over: list[Sequence] = []
+            try:
+                self._admit(batch, passed_over)
+            finally:
+                self.waiting.extendleft(reversed(passed_over))
         batch.copies = self.blocks.end_batch()
         return batch
 
@@ -113,7 +117,7 @@ class Scheduler:
             self.drop_waiting(sequence, _CANCELLED)
 
     def drop_waiting(self, sequence: Sequence, failure: Failure) -> None:
-        """For one that has been taken out of `waiting`."""
+        """Fails a sequence that the caller has taken out of `waiting`."""
         self.blocks.expect(sequence, -1)
         self.finish(sequence, failure)
 
@@ -125,7 +129,7 @@ class Scheduler:
         self.waiting.appendleft(sequence)
 
     def _reserve_next(self, sequences: list[Sequence], is_idle: bool) -> set[Sequence]:
-        """Those that have room for one more token."""
+        """Reserves room for one more token of each, preempting if need be. Returns who has it."""
         has_room = set()
         for sequence in sequences:
             if sequence.computed % BLOCK_SIZE:  # it is inside a block
@@ -144,8 +148,7 @@ class Scheduler:
     def _drafts(self, sequences: list[Sequence]) -> list[tuple[Draft, int]]:
         if self._proposer is None:
             return [(NO_DRAFT, 0)] * len(sequences)
-        most = self.config.max_decoded
-        return self._proposer.propose(sequences, most)
+        return self._proposer.propose(sequences, self.config.max_decoded)
 
     def _add_decode(self, batch: Batch, sequence: Sequence, proposal: Draft, count: int) -> None:
         tokens, draft = batch.tokens, NO_DRAFT.tokens
@@ -163,7 +166,7 @@ class Scheduler:
         sequence.in_flight = True
 
     def _keep_fitting(self, sequence: Sequence, branches: deque[Branch]) -> None:
-        """A ranked option runs in one forward pass, with its prompt's RoPE positions."""
+        """Drops the branches that cannot run in one pass with their prompt's RoPE frequencies."""
         most = self.config.max_decoded
         if self._rope_switch and not sequence.shift:
             most = min(most, self._rope_switch - len(sequence.tokens))
@@ -183,7 +186,7 @@ class Scheduler:
             batch.segments.append(Segment(start, count, *fork, sequence.shift))
             tokens += branch.tokens
             sequence.unscored += 1
-        # Where not even one fits, waiting might never end.
+        # If not even one branch fits, stop: the next round scores each as a sequence of its own.
         if not (sequence.unscored or (batch.rows and batch.rows[-1].branch)):
             self.finish(sequence)
 
@@ -207,7 +210,7 @@ class Scheduler:
         self.blocks.note_prefill(sequence)
 
     def _reserve_chunk(self, sequence: Sequence, count: int, is_alone: bool) -> int:
-        """The tokens of an image may all see each other, and then must be in one pass."""
+        """The size of its next chunk. An image with bidirectional attention is never split."""
         start, spans = sequence.computed, sequence.embedded.spans if sequence.embedded else ()
         for low, high in spans:
             if is_alone and low <= start < high:
@@ -215,16 +218,10 @@ class Scheduler:
         end = start + self.blocks.reserve(sequence, count)
         return max(next((low for low, high in spans if low < end < high), end) - start, 0)
 
-    def _admit(self, batch: Batch) -> None:
-        passed_over: list[Sequence] = []
-        try:
-            self._admit_waiting(batch, passed_over)
-        finally:
-            self.waiting.extendleft(reversed(passed_over))
-
-    def _admit_waiting(self, batch: Batch, passed_over: list[Sequence]) -> None:
+    def _admit(self, batch: Batch, passed_over: list[Sequence]) -> None:
+        """Starts waiting sequences while there is room. Those that must wait go to the list."""
         config = self.config
-        # More prompts than the next passes have logits for would only hold the cache.
+        # Once a pass is full of branches to score, further prompts would only occupy the cache.
         branches = sum(len(one.scoring.branches) for one in self.running if one.scoring)
         while (
             self.waiting
@@ -252,7 +249,7 @@ class Scheduler:
             self._add_prefill(batch, sequence)
 
     def _embed_first(self) -> bool:
-        """Encode the images of the first that waits. If that fails, it leaves the queue."""
+        """Encode the images of the first waiting sequence. If that fails, it leaves the queue."""
         sequence = self.waiting[0]
         try:
             if sequence.images and sequence.embedded is None:
@@ -263,7 +260,7 @@ class Scheduler:
         return not sequence.is_finished
 
     def _restart_if_long(self, sequence: Sequence) -> bool:
-        """Past its switch, LongRoPE has other frequencies, so all keys are computed again."""
+        """Preempts it once LongRoPE changes frequencies, since its cached keys are then stale."""
         crossed = not sequence.shift and len(sequence.tokens) > (self._rope_switch or 0)
         if crossed:
             self.preempt(sequence)

@@ -13,16 +13,16 @@ from numpy.typing import NDArray
 
 from constrained_gen.runtime.sequence import Branch, Scoring, Sequence
 
-_TOKENS_PER_JOB = 2**24  # each row that needs a sequence holds a list of its prompt's ids
+_TOKENS_PER_JOB = 2**24  # limits host memory: a row may need its own copy of the prompt's ids
 _PROMPTS_PER_SEARCH = 256  # which must stay in the cache from round to round
-_FIRST_WIDTH = 3  # rows of a prompt in its first round; each round doubles it
+_FIRST_WIDTH = 3  # rows that a prompt's first round scores; each round doubles it
 
 Rows = list[list[int]]
 
 
 class Continuations(NamedTuple):
     prompt: list[int]
-    rows: Rows  # prompts that share this list share its trie
+    rows: Rows  # the tokens of each continuation; prompts with the same list share its trie
     biases: list[float]  # one to add to each row's log-probability
 
 
@@ -31,8 +31,8 @@ def search_groups(
 ) -> Iterator[dict[int, Search]]:
     """A search for each prompt, by its number, in groups that are to run together.
 
-    With a `margin`, rows are read in rounds, best first. One that is sure to be that far below the
-    best is not read, and gets -inf.
+    With a `margin`, rows are scored in rounds, best first. One whose log-probability is sure to be
+    that far below the best is skipped, and gets -inf.
     """
     distinct = {id(one.rows): one.rows for one in work}
     tries = {key: _Trie(rows, eos, margin is not None) for key, rows in distinct.items()}
@@ -47,12 +47,10 @@ def search_groups(
 
 
 class _Trie:
-    """Rows with their common prefixes joined, and an index for each log-probability they need.
+    """A trie of the rows, which lays out the array of the log-probabilities that they need.
 
-    A node's number is the index for its token, and those for EOS after each row come last. The
-    root's value is 0.
-
-    `with_siblings`: reading a row also looks up each token that another row has at that position.
+    That of a node's token is at the node's number, and the root's is 0. Those of EOS after each row
+    come last. With `with_siblings`, scoring a row also records the other children of its nodes.
     """
 
     def __init__(self, rows: Rows, eos: list[int], with_siblings: bool):
@@ -72,7 +70,7 @@ class _Trie:
         self._branches: dict[int, Branch] = {}
 
     def branch(self, number: int) -> Branch:
-        """With no EOS to follow, a row's last token need not be read."""
+        """What to run to score a row. Its last token is an input only if EOS is scored after it."""
         if number not in self._branches:
             row, path = self.rows[number], self._paths[number]
             tokens, lookups = row if self._eos else row[:-1], []
@@ -102,7 +100,7 @@ class _Trie:
 
 
 class Search:
-    """One prompt's rows. A row is no more probable than any of its prefixes."""
+    """Scores one prompt's rows by branch and bound: no row is more probable than its prefix."""
 
     def __init__(
         self, number: int, prompt: list[int], trie: _Trie, biases: list[float], margin: float | None
@@ -113,8 +111,10 @@ class Search:
         self._width = 0
 
     def next_round(self) -> list[Sequence]:
-        """First the prompt, whose last logits serve every row. With no margin, the rows branch off
-        it, and only those that fit no pass are left for a second round."""
+        """The sequences to run next; none once the search is over.
+
+        The first round runs the prompt. With no margin, it also runs every row that fits one pass.
+        """
         trie = self._trie
         width, self._width = self._width, 2 * self._width or _FIRST_WIDTH
         if not width:
@@ -128,14 +128,14 @@ class Search:
         return [self._sequence(self._prompt + one.tokens, one) for one in map(trie.branch, numbers)]
 
     def totals(self) -> torch.Tensor:
-        is_read = self._is_known[self._trie.lasts]
-        return torch.from_numpy(np.where(is_read, self._bounds(), -math.inf))
+        is_scored = self._is_known[self._trie.lasts]
+        return torch.from_numpy(np.where(is_scored, self._bounds(), -math.inf))
 
     def _most_promising(self, margin: float) -> list[int]:
-        """Unread rows that may still win. Of those with the same known prefix, only the best."""
+        """Unscored rows that may still win. Of those with the same known prefix, only the best."""
         trie, bounds = self._trie, self._bounds()
-        is_read = self._is_known[trie.lasts]
-        is_open = ~is_read & (bounds > bounds.max(where=is_read, initial=-math.inf) - margin)
+        is_scored = self._is_known[trie.lasts]
+        is_open = ~is_scored & (bounds > bounds.max(where=is_scored, initial=-math.inf) - margin)
         known = np.add.reduceat(self._is_known[trie.steps], trie.starts, dtype=np.int64)
         nodes, best = trie.steps[trie.starts + known - 1].tolist(), dict[int, int]()
         order = np.argsort(-bounds, kind="stable")

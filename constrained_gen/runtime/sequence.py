@@ -24,7 +24,7 @@ from constrained_gen.masks.biases import Penalties
 from constrained_gen.models.vision import EmbeddedPrompt
 from constrained_gen.vocabulary.stop_strings import StopStrings
 
-NO_SALT = bytes(16)  # as long as any other, so that no salt and tokens can spell another's
+NO_SALT = bytes(16)  # all salts have this length, so salt plus tokens is unambiguous
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class SamplingParams:
     top_p: float = 1.0
     min_p: float = 0.0
     repetition_penalty: float = 1.0
-    warpers: tuple[Any, ...] = ()  # transformers' own, for the rarer cuts
+    warpers: tuple[Any, ...] = ()  # transformers' own, for typical, epsilon and eta sampling
     penalties: Penalties | None = None
 
 
@@ -51,14 +51,14 @@ class Scoring(NamedTuple):
     """Asks for log-probabilities in place of new tokens."""
 
     ending: Branch  # the last tokens of the sequence
-    # Options that share the sequence's cache, each read in one pass. A longer one is left out.
+    # Continuations that share the sequence's cache. One that does not fit a pass is left out.
     branches: deque[Branch]
     values: NDArray[np.float64]  # the log-probabilities
     is_known: NDArray[np.bool_]
 
 
 class Images(NamedTuple):
-    """Those of one prompt. Pixels are large, so they are made again when it is about to run."""
+    """A prompt's images. Pixel tensors are large, so `load` makes them only when it is to run."""
 
     digest: bytes
     first: int  # the position from which the cache depends on them
@@ -77,13 +77,13 @@ class Sequence:
     stop_strings: StopStrings | None = None
     scoring: Scoring | None = None
     images: Images | None = None
-    shared_length: int = 0  # its siblings begin with the same so many tokens
+    shared_length: int = 0  # of the prefix that other sequences of its prompt have too
     number: int = 0  # for messages
     top_logprobs: int = 0  # the best tokens to list at each step; 0 records no log-probabilities
     ends_repetition: bool = False  # whether it ends once it only repeats itself
     cache_salt: bytes = NO_SALT  # it shares prefixes only with sequences that have the same
-    on_progress: Callable[[Sequence], None] | None = None  # at the end
-    is_streamed: bool = False  # and then after new tokens too
+    on_progress: Callable[[Sequence], None] | None = None  # called when it finishes
+    is_streamed: bool = False  # whether `on_progress` is called after new tokens too
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
@@ -93,7 +93,7 @@ class Sequence:
         self.failure: Failure | None = None
         self.exception: BaseException | None = None  # a failure of the runtime, not of the row
         self.cached_tokens: int | None = None  # of the prompt, once it has been admitted
-        self.was_shaped = False  # by the budget
+        self.was_shaped = False  # whether the budget changed its output
         self.token_logprobs: list[TokenLogprobs] = []  # of its output; may be one pass late
         self.grammar_state: GrammarState | None = None  # while it runs
 
@@ -101,7 +101,7 @@ class Sequence:
         self.block_keys: list[bytes] = []
         self.shift = 0  # added to its position ids, to select LongRoPE's long frequencies
         self.leave_cache()
-        self.early_bitmasks = 0  # for so many more passes, its bitmask is made during the pass
+        self.early_bitmasks = 0  # passes left in which its bitmask is made while the GPU works
         self.history = ""  # its tokens as characters, for finding repeats
         self.is_repeating = False  # whether its last draft was a repeat, and right
         self.distinct: dict[int, None] = {}  # its tokens once each, for the repetition penalty
@@ -110,12 +110,14 @@ class Sequence:
     def leave_cache(self) -> None:
         self.computed = 0  # tokens whose keys and values are in the cache, or on their way
         self.tables: list[array[int]] = []
-        self.released: list[int] = []  # by group: the blocks that its window has passed
+        self.released: list[
+            int
+        ] = []  # by group: its leading blocks that a sliding window has freed
         self.state_slot = SCRATCH
-        self.published = 0  # blocks that the prefix cache knows
-        self.snapshots: dict[int, bytes] = {}  # those that it is yet to take, by position
+        self.published = 0  # its leading blocks that are in the prefix cache
+        self.snapshots: dict[int, bytes] = {}  # the keys of those still to take, by position
         self.in_flight = False  # whether it waits for the logits of a pass under way
-        self.unscored = 0  # its rows in passes under way, with `scoring`
+        self.unscored = 0  # with `scoring`: its rows in passes that are under way
 
     @property
     def output(self) -> list[int]:
@@ -131,7 +133,7 @@ class Sequence:
 
     @property
     def most_cached(self) -> int:
-        """The tokens that may come from the prefix cache. The others' logits are needed."""
+        """How many tokens may come from the prefix cache, since their logits are not needed."""
         return len(self.tokens) - (len(self.scoring.ending.tokens) if self.scoring else 1)
 
     @property
@@ -140,7 +142,7 @@ class Sequence:
         return bool(self.scoring and self.scoring.branches)
 
     def start(self) -> None:
-        """What a row needs only once it runs, so that waiting ones stay small."""
+        """Makes what it needs for decoding. That is put off to keep waiting sequences small."""
         if self.constraint and self.grammar_state is None:
             (self.grammar_state,) = self.constraint.new_states(
                 [self.tokens], self.max_new_tokens, ends_repetition=self.ends_repetition
@@ -158,7 +160,7 @@ class Sequence:
         if self.counts is not None:
             self.counts.update(tokens)
         count = len(self.tokens) - self.prompt_length
-        # A constraint closes such a row by itself.
+        # A grammar state watches for repetition itself, and closes the output validly.
         is_watched = self.ends_repetition and self.constraint is None
         self.has_ended = (
             tokens[-1] in self.eos

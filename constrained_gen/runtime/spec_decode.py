@@ -18,10 +18,10 @@ from constrained_gen.grammar import Basis, Guess
 from constrained_gen.runtime.sequence import Sequence
 from constrained_gen.vocabulary import Vocabulary
 
-LONGEST = 15
+LONGEST = 15  # tokens in a draft
 _UTF32 = "utf-32-le" if sys.byteorder == "little" else "utf-32-be"
-Source = Basis | int  # a number is how many tokens of a repeat have matched
-# The chance that a draft's first token is right, until the rows have shown better.
+Source = Basis | int  # for prompt lookup, the length of the n-gram that matched
+# The acceptance rate of a draft's first token that is assumed before any has been measured.
 _PRIORS: dict[Source, float] = {
     Basis.GRAMMAR: 0.9,
     Basis.STRING_ENDS: 0.35,
@@ -30,12 +30,12 @@ _PRIORS: dict[Source, float] = {
     2: 0.5,
     3: 0.7,
 }
-_MEMORY, _PRIOR_WEIGHT = 2000, 6  # tries
+_MEMORY, _PRIOR_WEIGHT = 2000, 6  # in tries: when the counts are halved, and what a prior counts as
 # From this many rows, the host's work on a guess costs as much as the tokens that it may save.
-# Then a row gets none in the middle of a phrase, unless it is repeating itself. A grammar that few
-# rows share gets none at all, since its states are each met once.
+# Then a row gets no draft in the middle of a phrase, unless it is repeating itself. With many
+# grammars no row gets one, since guesses that are cached by state would seldom be used twice.
 _BUSY_ROWS, _FEW_GRAMMARS, _ROWS_PER_GRAMMAR = 24, 20, 4
-_BYTES_PER_ROW = 10**8  # a larger model's passes are worth more guesses
+_BYTES_PER_ROW = 10**8  # of weights: a larger model's slower passes raise `_BUSY_ROWS`
 
 Encoder = Callable[[str], list[int]]
 Cost = Callable[[int, int], float]
@@ -54,7 +54,7 @@ class DraftProposer:
     def __init__(
         self, vocabulary: Vocabulary, encode: Encoder, width: int, cost: Cost, weight_bytes: int
     ):
-        self._spell = lru_cache(maxsize=4096)(partial(_spell, vocabulary, encode, width))
+        self._tokenize = lru_cache(maxsize=4096)(partial(_tokenize, vocabulary, encode, width))
         self._cost, self._width = cost, width
         self._is_word = lru_cache(maxsize=2**16)(partial(_is_word, vocabulary))
         self._busy_rows = max(_BUSY_ROWS, weight_bytes // _BYTES_PER_ROW)
@@ -97,7 +97,7 @@ class DraftProposer:
     def _draft(self, sequence: Sequence, chances: dict[Source, float]) -> Draft:
         state = sequence.grammar_state
         guess = state.likely_text() if state else None
-        ids = self._spell(guess) if guess and guess.text else None
+        ids = self._tokenize(guess) if guess and guess.text else None
         found = Draft(ids, guess.basis) if guess and ids else NO_DRAFT
         if ids and found.source is Basis.GRAMMAR:
             return found
@@ -120,12 +120,13 @@ class DraftProposer:
 def worthwhile(
     drafts: list[Draft], chances: dict[Source, float], cost: Callable[[int], float], most: int
 ) -> dict[Source, int]:
-    """By source, how many tokens of each draft give the most tokens for the pass's `cost`."""
+    """By source, the draft length that gives the most accepted tokens per `cost` of the pass."""
     lengths: dict[Source, list[int]] = {}
     for tokens, source in drafts:
         if tokens:
             lengths.setdefault(source, []).append(len(tokens))
-    columns = []  # the chance that it is reached, its number, its source, its tokens
+    # Per source and n: the chance that token n is accepted, n, the source, the drafts that long.
+    columns = []
     for source, sizes in lengths.items():
         first, later = chances[source], chances[_after_first(source)]
         sizes.sort()
@@ -148,7 +149,7 @@ def worthwhile(
     return kept
 
 
-def _spell(vocabulary: Vocabulary, encode: Encoder, width: int, guess: Guess) -> list[int]:
+def _tokenize(vocabulary: Vocabulary, encode: Encoder, width: int, guess: Guess) -> list[int]:
     """The tokenizer's own tokens for as much of the text as they spell exactly."""
     tokens, text = vocabulary.tokens, guess.text
     # SentencePiece would put a space before the text, but not after a line break.
@@ -164,13 +165,13 @@ def _spell(vocabulary: Vocabulary, encode: Encoder, width: int, guess: Guess) ->
 
 
 def _is_word(vocabulary: Vocabulary, token: int) -> bool:
-    """With its space, so that the first word of a value does not count."""
+    """Whether it is a space and letters: a word inside a phrase, and not a value's first."""
     piece = vocabulary.tokens[token] if token < len(vocabulary) else b""
     return piece[:1] == b" " and piece[1:].isalpha()
 
 
 def _after_first(source: Source) -> Source:
-    """Once a value has ended as guessed, the rest of the draft is the grammar's."""
+    """The source of a draft's later tokens. After a guessed end of a value, the grammar's."""
     return source if isinstance(source, int) else Basis.GRAMMAR
 
 

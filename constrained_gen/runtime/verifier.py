@@ -1,7 +1,7 @@
 """Taking each row's tokens from one pass, for as long as they agree with its draft.
 
-Every token is the one that `generate` would choose from its masked logits. A draft decides only
-whether the logits for the token after it are at hand already.
+Every token is the one that `generate` would choose from its masked logits. A draft that agrees
+only means that the logits for the next token are in the same pass.
 """
 
 from __future__ import annotations
@@ -44,23 +44,29 @@ class AsyncCopy:
 
 
 class DraftVerifier:
-    """Made while the pass is still running. `stream` is for work beside the pass after it."""
+    """Queues sampling while the pass is still running; `accept` reads the tokens later.
+
+    `stream` is for the masking that `accept` needs, which must not wait for the next pass.
+    """
 
     def __init__(self, logits: Tensor, rows: list[Row], noise: NoiseSource, stream: Any):
         self.ended: dict[Sequence, str | None] = {}  # with the error, if there was one
         self._rows, self._stream, self._device = rows, stream, logits.device
         self._sampler = sampler = Sampler(logits, rows, noise)
-        early = [row for row in rows if row.sequence.early_bitmasks and self._is_far(row)]
+        early = [
+            row for row in rows if row.sequence.early_bitmasks and self._is_far_from_budget(row)
+        ]
         early, bitmasks = self._bitmasks(early)
         free = [row for row in rows if row.sequence.grammar_state is None]
-        loose = [row.offset + at for row in free for at in range(row.count)]
-        self._final = {*loose, *(row.offset for row in early)}
+        unconstrained = [row.offset + at for row in free for at in range(row.count)]
+        # The offsets whose picks need no check by a grammar: they were masked, or have none.
+        self._final = {*unconstrained, *(row.offset for row in early)}
         unsure = list(filterfalse(self._final.__contains__, range(len(logits))))
         self._order: list[int] = []
         picks = []
         for offsets, pick in (
             ([row.offset for row in early], partial(sampler.masked, bitmasks=bitmasks)),
-            (loose, partial(sampler.masked, bitmasks=None)),
+            (unconstrained, partial(sampler.masked, bitmasks=None)),
             (unsure, sampler.unmasked),
         ):
             if offsets:
@@ -85,33 +91,33 @@ class DraftVerifier:
             self._final.update(offsets)
 
     def _take_at_once(self, row: Row, picks: list[int]) -> bool:
-        """The usual case, in one call of the backend: text that needs no bitmask."""
+        """The fast path: the grammar takes all its picks in one call. True if the row is done."""
         sequence, draft, offset = row.sequence, row.draft, row.offset
         state = sequence.grammar_state
         if state is None or sequence.stop_strings or offset in self._final:
             return sequence.is_finished
-        right = 0
-        while right < len(draft) and draft[right] == picks[offset + right]:
-            right += 1
-        tokens = picks[offset : offset + right + 1]
+        agreed = 0
+        while agreed < len(draft) and draft[agreed] == picks[offset + agreed]:
+            agreed += 1
+        tokens = picks[offset : offset + agreed + 1]
         try:
             if tokens[-1] == UNSURE or not state.accept_tokens(tokens):
                 return False
         except ConstraintError as error:
             self.ended[sequence] = str(error)
             return True
-        row.taken = right + 1
+        row.taken = agreed + 1
         if sequence.extend(tokens):
             self.ended[sequence] = None
         return True
 
-    def _is_far(self, row: Row) -> bool:
+    def _is_far_from_budget(self, row: Row) -> bool:
         """Whether its bitmask can be made without the scores, which a budget may ask for."""
         row.sequence.early_bitmasks -= 1
         state = row.sequence.grammar_state
         try:
             return state is not None and not state.is_near_budget
-        except ConstraintError:  # it comes again once the row takes its token
+        except ConstraintError:  # it is raised again, and reported, when the row takes its token
             return False
 
     def _needs_bitmask(self, row: Row, picks: list[int]) -> bool:
@@ -122,6 +128,7 @@ class DraftVerifier:
             return False
 
     def _take_allowed(self, row: Row, picks: list[int]) -> bool:
+        """Takes the row's picks one by one. True if it stopped at one that needs a bitmask."""
         sequence, draft = row.sequence, row.draft
         state = sequence.grammar_state
         while True:
@@ -145,7 +152,7 @@ class DraftVerifier:
                 return False
 
     def _bitmasks(self, rows: list[Row]) -> tuple[list[Row], Tensor | None]:
-        """The rows that have a next token, and the bitmask of each."""
+        """Ends the rows whose grammar fails, and returns the others with their bitmasks."""
         if not rows:
             return rows, None
         try:

@@ -14,6 +14,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from constrained_gen.kernels.placement import to_device
+
 BLOCK_SIZE = 16  # tokens
 SCRATCH = 0  # the block and the state slot that padding writes to
 ZERO_STATE = 1  # the state slot that stays zero
@@ -195,18 +197,3 @@ class PagedAttention(Protocol):
     def read_state(self, index: int, slots: Tensor) -> Tensor: ...
 
     def write_state(self, index: int, slots: Tensor, state: Tensor) -> None: ...
-
-
-def to_device(values: Any, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
-    """Through pinned memory on CUDA, so that the host does not wait for the pass under way."""
-    if device.type != "cuda":
-        return torch.tensor(np.asarray(values), dtype=dtype, device=device)
-    return pinned(values, dtype).to(device, non_blocking=True)
-
-
-def pinned(values: Any, dtype: torch.dtype = torch.int64) -> Tensor:
-    """A copy in pinned memory. `Tensor.pin_memory` takes ten times as long."""
-    given = np.asarray(values)
-    host = torch.empty(given.shape, dtype=dtype, device="cpu", pin_memory=True)
-    host.numpy()[...] = given
-    return host

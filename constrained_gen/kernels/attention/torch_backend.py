@@ -16,13 +16,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from constrained_gen.kernels.attention.cache import (
-    BLOCK_SIZE,
-    KVCache,
-    Segment,
-    Window,
-    to_device,
-)
+from constrained_gen.kernels.attention.cache import BLOCK_SIZE, KVCache, Segment, Window
+from constrained_gen.kernels.placement import to_device
 
 _SHORT = 16  # tokens; longer segments are worth a call of their own
 _LEAST_SHARED = 4  # blocks
