@@ -143,6 +143,11 @@ class StockBatch:
                 [*given, _RepetitionCriteria(free, self)]
             )
         if whisper.is_whisper(settings.model):
+            if self._top_logprobs and settings.beams > 1:
+                raise ValueError(
+                    "Whisper does not keep the logits of each beam. Leave out logprobs or "
+                    "num_beams."
+                )
             config = settings.model.generation_config
             is_constrained = any(row.constraint for row in rows)
             ours |= whisper.call_keywords(config, settings.given, self._eos, is_constrained)

@@ -30,10 +30,6 @@ def checked_keywords(given: Setting, value: Setting) -> dict[str, Any]:
     for name, reason in _REFUSED.items():
         if (found := (given if name in ours else value)(name)) is not None and found is not False:
             raise ValueError(f"{name} cannot be used with a constraint: {reason}. Leave it unset.")
-    if (value("num_beams") or 1) > 1 and (given("logprobs") or given("top_logprobs")):
-        raise ValueError(
-            "Whisper does not keep the logits of each beam. Leave out logprobs or num_beams."
-        )
     temperature = given("temperature")
     if isinstance(temperature, list | tuple):
         raise ValueError(
