@@ -48,7 +48,8 @@ def test_the_formula(model, tokenizer, options):
 
 def test_each_beam_has_its_own_penalties(model, tokenizer):
     def beams(**options):
-        return cg.generate(model, tokenizer, "QQWW", max_new_tokens=30, num_beams=3, **options)
+        with cg.LLM(model, tokenizer) as llm:
+            return llm.generate("QQWW", max_new_tokens=30, num_beams=3, **options)
 
     unbiased = beams()
     expected = beams(logits_processor=[formula(unbiased.usage.prompt_tokens, **SETTINGS[0])])
