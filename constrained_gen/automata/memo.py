@@ -33,11 +33,14 @@ def memoized(function: Callable[[Owner], V]) -> Callable[[Owner], V]:
 
 def memoized_by_key(function: Callable[[Owner, K], V]) -> Callable[[Owner, K], V]:
     """Stores `function(owner, key)` in a table on `owner`."""
-    table_of: Callable[[Owner], dict[K, V]] = memoized(wraps(function)(lambda owner: {}))
+    name = sys.intern(f"{function.__module__}.{function.__qualname__}")
 
     @wraps(function)
     def lookup(owner: Owner, key: K) -> V:
-        if key not in (table := table_of(owner)):
+        table: dict[K, V] = getattr(owner, name, _MISSING)
+        if table is _MISSING:
+            setattr(owner, name, table := {})
+        if key not in table:
             table[key] = function(owner, key)
         return table[key]
 
