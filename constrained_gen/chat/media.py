@@ -8,14 +8,11 @@ from typing import Any
 
 import torch
 
-from constrained_gen.chat import prompts as prompting
 from constrained_gen.chat import tokenization
 from constrained_gen.chat.messages import MEDIA, check_nothing_is_lost, standardized
-from constrained_gen.chat.prompts import Prompt
-from constrained_gen.chat.templates import ChatTemplate, in_parts
+from constrained_gen.chat.prompts import Chat, Prompt, answer_start, template_for, template_inputs
+from constrained_gen.chat.templates import ChatTemplate, Message, in_parts
 from constrained_gen.vocabulary import Vocabulary, text_tokenizer
-
-Chat = list[dict[str, Any]]
 
 
 def is_in(prompts: list[Prompt]) -> bool:
@@ -24,7 +21,7 @@ def is_in(prompts: list[Prompt]) -> bool:
     return any(str(part.get("type")).startswith(MEDIA) for part in parts)
 
 
-def with_media(prompts: list[Any], items: Any, kind: str) -> list[Chat]:
+def with_media(prompts: list[Any], items: Any, kind: str) -> list[list[Message]]:
     """Copies of the prompts as chats. `items` has one of that `kind`, a list or None for each."""
     keyword = "images" if kind == "image" else kind
     chats = [list(map(in_parts, standardized(prompt))) for prompt in prompts]
@@ -55,14 +52,12 @@ def with_media(prompts: list[Any], items: Any, kind: str) -> list[Chat]:
 
 
 def encode(
-    chats: list[prompting.Chat],
+    chats: list[Chat],
     processor: Any,
     pad: int,
     side: str,
     dtype: torch.dtype,
-    answer_start: Callable[
-        [prompting.Chat, ChatTemplate, str], tuple[int, str]
-    ] = prompting.answer_start,
+    answer_start: Callable[[Chat, ChatTemplate, str], tuple[int, str]] = answer_start,
 ) -> dict[str, Any]:
     """The model's inputs for chats whose prompts come from `with_media`."""
     if text_tokenizer(processor) is processor:
@@ -70,10 +65,8 @@ def encode(
             "A tokenizer cannot encode images, audio or video. Pass the model's processor, from "
             "AutoProcessor.from_pretrained(name), in its place."
         )
-    template = prompting.template_for(chats[0], processor)
-    messages, options = zip(
-        *(prompting.template_inputs(one, template, True) for one in chats), strict=True
-    )
+    template = template_for(chats[0], processor)
+    messages, options = zip(*(template_inputs(one, template, True) for one in chats), strict=True)
     if any(one != options[0] for one in options):
         raise ValueError("Prompts with images share one list of tools. Make a call for each.")
     ours = {"tokenize": True, "return_dict": True, "return_tensors": "pt"}

@@ -153,13 +153,11 @@ class ReplyMatcher(StackMatcher[Checkpoint]):
     def exact_costs(self) -> dict[int, float]:
         """The cost of each token that may repeat a key or an item, or NaN if it is refused."""
         if self._exact_costs is None:
-            table, arguments = self.table(), self.current.arguments
+            table, arguments, size = self.table(), self.current.arguments, len(self._vocabulary)
             tokens = set(table.repeating if table else ())
             for text in set(arguments.cursor.repeats()) if arguments else ():
                 tokens.update(token_index(self._vocabulary).prefixes_of(text))
-            self._exact_costs = {
-                t: self._cost_after(t) for t in tokens if t < len(self._vocabulary)
-            }
+            self._exact_costs = {token: self._cost_after(token) for token in tokens if token < size}
         return self._exact_costs
 
     def _cost_after(self, token: int) -> float:
