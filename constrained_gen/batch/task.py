@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from constrained_gen.schema.replies import ReplySpec, Thinking
+from constrained_gen.schema.replies import Thinking
 from constrained_gen.schema.sources import json_spec
 from constrained_gen.schema.specs import ChoiceSpec, JsonSpec, Spec
 
@@ -39,8 +39,8 @@ class Task(NamedTuple):
             return ChoiceSpec(tuple(self.constraint)), None
         if not isinstance(self.constraint, Constraint):
             return json_spec(self.constraint), self.settings.get("thinking")
-        spec = compiled_of(self.constraint).spec
-        return (spec.answer, spec.thinking) if isinstance(spec, ReplySpec) else (spec, None)
+        reply = compiled_of(self.constraint).reply
+        return reply.answer, reply.thinking
 
     def json_schema(self) -> Any:
         """None if an answer is text, not JSON."""

@@ -9,18 +9,13 @@ from hashlib import blake2b
 from itertools import cycle, islice
 from typing import Any, Literal, NamedTuple
 
+from constrained_gen import grammar
 from constrained_gen.engine.encoding import EncodedCall, EncodedRequest
 from constrained_gen.engine.events import Output
 from constrained_gen.engine.fields import fields_of
 from constrained_gen.engine.result import Result, Usage, failed
 from constrained_gen.errors import ConstraintError, Failure, Incomplete
-from constrained_gen.grammar import (
-    CompiledConstraint,
-    IncrementalParser,
-    TokenLogprobs,
-    first_repetition,
-)
-from constrained_gen.grammar import Output as ParsedOutput
+from constrained_gen.grammar import CompiledConstraint, IncrementalParser, TokenLogprobs
 from constrained_gen.vocabulary import text_tokenizer
 
 _CLOSED_CALL = (
@@ -128,7 +123,7 @@ class OutputProcessor:
         just_fits = len(ids) == row.budget and not call.settings.greedy
         if not (row.constraint and (just_fits or given.was_shaped)):
             return replace(result, finish="complete")
-        repeats = row.ends_repetition and first_repetition(ids)
+        repeats = row.ends_repetition and grammar.first_repetition(ids)
         if result.calls:
             cause = "as it only repeated itself" if repeats else "to fit the token limit"
             result = replace(result, closed_calls=result.calls, calls=[])
@@ -147,7 +142,7 @@ class OutputProcessor:
         ids = ids if end is None else ids[: end + 1]
         # Only free text is cut here, since a constraint closes a row that repeats itself.
         is_watched = row.ends_repetition and not row.constraint and (final or end is not None)
-        repeated = first_repetition(ids[:end]) if is_watched else None
+        repeated = grammar.first_repetition(ids[:end]) if is_watched else None
         has_criteria = call.settings.kwargs.get("stopping_criteria")
         if repeated and has_criteria and ids[repeated - 1] == call.pad:  # it was stopped before
             repeated = None
@@ -176,14 +171,14 @@ class OutputProcessor:
         decode = partial(text_tokenizer(self._call.tokenizer).decode, skip_special_tokens=True)
         settled, start, end = "", 0, 0  # the text of `ids[:end]`
 
-        def follow(ids: list[int]) -> ParsedOutput:
+        def follow(ids: list[int]) -> grammar.Output:
             """New tokens are decoded after the last ones, which decide on a space between."""
             nonlocal settled, start, end
             text = settled + decode(ids[start:])[len(decode(ids[start:end])) :]
             whole = text.rstrip("\ufffd")  # what a tokenizer makes of half a character
             if len(settled) < len(text) == len(whole):
                 settled, start, end = text, end, len(ids)
-            return ParsedOutput(text, lambda: text, lambda: whole, whole)
+            return grammar.Output(text, lambda: text, lambda: whole, whole)
 
         return follow
 
@@ -195,7 +190,7 @@ def _with_logprobs(result: Result, steps: list[TokenLogprobs], count: int | None
     return replace(result, logprobs=[step.chosen for step in steps], top_logprobs=top)
 
 
-def _with_value(result: Result, value: Any, output: ParsedOutput, salt: str) -> Result:
+def _with_value(result: Result, value: Any, output: grammar.Output, salt: str) -> Result:
     if not output.calling:
         return replace(result, value=value, error=None, error_code=None)
     # Nine letters and digits, which is all that Mistral's templates take.

@@ -20,7 +20,7 @@ from unittest.mock import patch
 import pyarrow
 
 from constrained_gen.batch.job import Answered, Rows, window_size
-from constrained_gen.batch.reading.source import listed, matching
+from constrained_gen.batch.reading.records import listed, matching
 from constrained_gen.batch.reading.table import Row
 from constrained_gen.batch.task import Answer, Task
 from constrained_gen.models.pretrained import Checkpoint

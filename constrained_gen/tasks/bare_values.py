@@ -99,14 +99,14 @@ def _object_for(constraint: CompiledConstraint) -> CompiledConstraint | None:
         documents = {**json.loads(spec.documents), _URI: schema}
         draft = {key: schema[key] for key in ("$schema",) if key in schema}
         source = draft | _object_of({"$ref": _URI})
-    settings = constraint.vocabulary, constraint.engine, constraint.stops, constraint.width
     try:
         order = spec.key_order if isinstance(spec, JsonSpec) else "required"
         wrapped = json_spec(source, "single_line", order, documents)
         if isinstance(spec, JsonSpec):
             wrapped = replace(wrapped, source_optional=spec.source_optional)
         is_old = isinstance(spec, JsonSpec) and spec.ascii_classes
-        found = compile_constraint(from_version_2(wrapped) if is_old else wrapped, *settings)
+        same_version = from_version_2(wrapped) if is_old else wrapped
+        found = compile_constraint(same_version, *constraint.settings)
         return found if constraint.source is None else found.with_source(constraint.source)
     except ConstraintError:  # as for a vocabulary without braces
         return None

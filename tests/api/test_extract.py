@@ -10,6 +10,7 @@ import pydantic
 import pytest
 
 import constrained_gen as cg
+from constrained_gen.api import result as result_types
 from tests import toys
 from tests.api.scripted import scripted
 from tests.cases import SCHEMA
@@ -56,7 +57,7 @@ def test_what_cannot_be_converted_is_decided_by_whole_values():
     llm = scripted(replies | {'{"a": "2026-05-03"}': 0.03})
     result = llm.extract("Ab 3. März 2026", object_of(["a"], a=DATE))
     assert result.value == {"a": "2026-03-03"}
-    assert result.fields["/a"] == cg.api.result.Field(pytest.approx(0.7, abs=0.01), True)
+    assert result.fields["/a"] == result_types.Field(pytest.approx(0.7, abs=0.01), True)
     llm = scripted({'{"a": "gruesome"}': 0.9, '{"a": "bad"}': 0.08, '{"a": "great"}': 0.02})
     result = llm.extract("So gruesome", object_of(["a"], a={"enum": ["great", "bad"]}))
     assert result.value == {"a": "bad"}

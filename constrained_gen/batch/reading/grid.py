@@ -13,14 +13,8 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from constrained_gen.batch.reading.source import (
-    NoSuchColumn,
-    ReadOptions,
-    Record,
-    folded,
-    listed,
-    named_twice,
-)
+from constrained_gen.batch.reading.records import NoSuchColumn, Record, folded, listed, named_twice
+from constrained_gen.batch.reading.source import ReadOptions
 
 SEARCHED_LINES = 100
 

@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any, TextIO
 
 from constrained_gen.batch.reading import source
-from constrained_gen.batch.reading.source import Record, TextFile, json_value
+from constrained_gen.batch.reading.records import Record, json_value
+from constrained_gen.batch.reading.source import TextFile
 
 _CHUNK = 2**16
 _NOT_SPACE = re.compile(r"[^\s\ufeff\x1a]")

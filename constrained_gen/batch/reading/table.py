@@ -9,16 +9,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from constrained_gen.batch.reading import json_rows, source
+from constrained_gen.batch.reading import json_rows, records, source
 from constrained_gen.batch.reading.delimited import Delimited
 from constrained_gen.batch.reading.parquet import Parquet
-from constrained_gen.batch.reading.source import (
-    FORMATS,
-    NoSuchColumn,
-    ReadOptions,
-    Record,
-    matching,
-)
+from constrained_gen.batch.reading.records import NoSuchColumn, Record, matching
+from constrained_gen.batch.reading.source import FORMATS, ReadOptions
 
 _OTHER_FORMATS = {
     rb"\xd0\xcf\x11\xe0": "an .xls workbook, or one with a password",
@@ -48,7 +43,7 @@ class Prompter:
         if template is not None:
             fields = (match[1] for match in _FIELD.finditer(template) if match[1] is not None)
             self.wanted = list(dict.fromkeys(fields))
-        if not self.wanted or not all(map(source.folded, self.wanted)):
+        if not self.wanted or not all(map(records.folded, self.wanted)):
             raise ValueError(
                 'Name a column, as in --column text or --template "Summarise: {text}". '
                 "In a template, write {{ and }} for braces."
@@ -58,7 +53,7 @@ class Prompter:
         """Raises ValueError if the row has none."""
         values = {name: _cell(cells, name) for name in self.wanted}
         if all(_text(value).strip() == "" for value in values.values()):
-            raise ValueError(f"The row has no text in {source.listed(self.wanted)}.")
+            raise ValueError(f"The row has no text in {records.listed(self.wanted)}.")
         if self.template is not None:
             return _FIELD.sub(
                 lambda match: match[0][0] if match[1] is None else _text(values[match[1]]),
@@ -146,7 +141,7 @@ class Table:
             for name in tuple(missing):
                 found = matching(record.cells, name)
                 if len(found) > 1:
-                    raise source.named_twice(self.path, found)
+                    raise records.named_twice(self.path, found)
                 if found:
                     missing.remove(name)
         if sample is None:

@@ -18,14 +18,8 @@ from openpyxl.xml import constants, functions
 
 from constrained_gen.batch.reading import grid
 from constrained_gen.batch.reading.grid import SEARCHED_LINES, Line, find_header
-from constrained_gen.batch.reading.source import (
-    ReadOptions,
-    Record,
-    folded,
-    json_value,
-    listed,
-    matching,
-)
+from constrained_gen.batch.reading.records import Record, folded, json_value, listed, matching
+from constrained_gen.batch.reading.source import ReadOptions
 
 UNPACKED_BYTES = 2**31  # a workbook's texts are held in memory
 

@@ -18,19 +18,15 @@ from constrained_gen.engine.request import Constraints, Request, ScoreRequest
 from constrained_gen.errors import ConstraintError, UnsupportedSchema
 from constrained_gen.grammar import CompiledConstraint
 from constrained_gen.hf.settings import Settings
-from constrained_gen.schema.replies import ReplySpec
 from constrained_gen.schema.specs import JsonSpec
 from constrained_gen.schema.text import is_unicode
 from constrained_gen.schema.view import SchemaView, closed
 from constrained_gen.structural.compiled import compile_constraint
 from constrained_gen.tasks.bare_values import AnswerObjects
 from constrained_gen.tasks.call import Call
+from constrained_gen.tasks.extraction import classification
 from constrained_gen.tasks.extraction import prompts as wording
-from constrained_gen.tasks.extraction.classification import (
-    Classification,
-    is_for_ranking,
-    labels_of,
-)
+from constrained_gen.tasks.extraction.classification import Classification, labels_of
 from constrained_gen.tasks.extraction.grounding import copied_fields
 from constrained_gen.tasks.extraction.prompts import Example, ExtractionPrompt
 from constrained_gen.tasks.extraction.revision import VALUE_ENDS, VALUE_TOKENS, Revision, Rules
@@ -87,7 +83,7 @@ def start_extraction(
     originals = _compile(engine, schemas, len(listed), options)
     is_chat = has_chat_template(engine, options)
     writer = _Writer(instructions, given, is_chat, bool(options.reason_first))
-    if listed and is_for_ranking(options) and all(map(labels_of, {*originals})):
+    if listed and classification.is_for_ranking(options) and all(map(labels_of, {*originals})):
         prompts = {one: writer.for_labels(one) for one in {*originals} if one}
         generation = Classification(engine, listed, originals, prompts, options).generation()
     else:
@@ -277,12 +273,11 @@ def _without_undeclared_keys(constraint: CompiledConstraint | None) -> CompiledC
     spec = constraint and constraint.spec
     if not (constraint and isinstance(spec, JsonSpec)) or (narrow := closed(spec)) == spec:
         return constraint
-    settings = constraint.vocabulary, constraint.engine, constraint.stops, constraint.width
-    return compile_constraint(narrow, *settings, constraint.source)
+    return compile_constraint(narrow, *constraint.settings, constraint.source)
 
 
 def _json_spec(constraint: CompiledConstraint) -> JsonSpec | None:
-    spec = constraint.spec.answer if isinstance(constraint.spec, ReplySpec) else constraint.spec
+    spec = constraint.reply.answer
     return spec if isinstance(spec, JsonSpec) else None
 
 
