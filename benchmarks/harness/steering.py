@@ -12,7 +12,7 @@ import torch
 from transformers import LlamaForCausalLM
 
 from benchmarks.harness.clocks import timed
-from constrained_gen.kernels.attention.cache import to_device
+from constrained_gen.kernels.placement import to_device
 from constrained_gen.runtime import runtime
 from constrained_gen.runtime.model_runner import ModelRunner
 

@@ -15,8 +15,7 @@ from constrained_gen.engine.output_processor import OutputProcessor, RawOutput
 from constrained_gen.engine.sampling import SeededSampler, mixed_seed, sampling_params, seeds_of
 from constrained_gen.errors import ConstraintError, Failure
 from constrained_gen.hf.batching import BatchPlan, must_stay_together, plan_batches
-from constrained_gen.hf.fallback import StockBatch
-from constrained_gen.hf.streamer import TurnTakingStreamer
+from constrained_gen.hf.fallback import StockBatch, TurnTakingStreamer
 from constrained_gen.kernels.placement import input_device
 from constrained_gen.models.memory import EXPECTED_TOKENS, default_memory, is_out_of_memory
 from constrained_gen.runtime.runtime import Limits

@@ -103,6 +103,7 @@ def transformers_model(model: nn.Module) -> nn.Module | None:
     return next((m for m in model.modules() if hasattr(type(m), "base_model_prefix")), None)
 
 
+# Pickled models name this hook.
 def _move_inputs(
     model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:

@@ -314,7 +314,7 @@ class _Checks(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         if func is nn.functional.embedding and ((args[0] < 0) | (args[0] >= len(args[1]))).any():
-            raise Unsupported("an embedding table that is too short for our trial")
+            raise Unsupported("an embedding table that is too short for our check")
         in_place = name.endswith("_") and not name.endswith("__") and name != "requires_grad_"
         if in_place and args and id(args[0]) in self._weights:
             raise Unsupported("a forward pass that changes the weights")

@@ -99,7 +99,7 @@ def _describe(error: Exception) -> str:
     if isinstance(error, Unsupported):
         return str(error)
     cause = f"{type(error).__name__}: {first_line(error):.100}"
-    return f"a forward pass that fails in our trial ({cause})"
+    return f"a forward pass that fails in our check ({cause})"
 
 
 def _checked_runner(state: ModelState, uses_triton: bool) -> ModelRunner:

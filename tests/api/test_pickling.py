@@ -106,6 +106,17 @@ def test_a_stored_thinking_loads_by_itself(version):
     assert printed == "Thinking(start='<a>', end='</a>', max_tokens=7)\n"
 
 
+@pytest.mark.slow
+def test_the_hook_of_a_stored_guarded_model_loads():
+    code = """
+import pickle
+hook = pickle.loads(b"cconstrained_gen.kernels.guard.inputs\\n_move_inputs\\n.")
+import constrained_gen as cg
+print(hook.__name__, callable(cg.kernels.guard))
+"""
+    assert in_a_fresh_interpreter(code) == "_move_inputs True\n"
+
+
 @pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("name", ["handwritten", "tool"])
 def test_a_stored_handwritten_quote_needs_no_source(version, name):

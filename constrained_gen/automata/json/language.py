@@ -115,7 +115,7 @@ class Language:
             node = min(self._quotes, key=lambda node: copies[node].text is not None)
             pointer = self._quotes[node].pointer
             message = (
-                f"The source has too few stretches that fit the quote at {pointer}: it is "
+                f"The source has too few passages that fit the quote at {pointer}: it is "
                 f"{source.text!r:.60}. Make the field optional, loosen its limits, or pass another "
                 "source=."
             )

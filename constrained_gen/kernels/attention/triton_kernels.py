@@ -127,9 +127,12 @@ def attend(
             top = tl.where(part == 0, tl.load(sinks + own_head).to(tl.float32) * LOG2_E, top)
             total = tl.where(part == 0, total + 1.0, total)
         found = tl.zeros((LINES, VALUE_COLUMNS), tl.float32)
-        place, is_value = token * (KV_HEADS * SHARING) + own_head, value_column[None, :] < VALUE
+        output_row, is_value = (
+            token * (KV_HEADS * SHARING) + own_head,
+            value_column[None, :] < VALUE,
+        )
         # Results are followed by the logarithm of their weight.
-        begun = prefix + place * (VALUE + 4)
+        begun = prefix + output_row * (VALUE + 4)
         if not WIDE:  # noqa: SIM102
             if (shared > 0) & (part == 0):
                 top, total = tl.load(begun + VALUE), total * 0 + 1
@@ -170,14 +173,14 @@ def attend(
         found = found / total[:, None]
         stored = real[:, None] & is_value
         if PARTS > 1:
-            own = partial + (place * PARTS + part) * (VALUE + 4)
+            own = partial + (output_row * PARTS + part) * (VALUE + 4)
             tl.store(own[:, None] + value_column[None, :], found, mask=stored)
             tl.store(own + VALUE, top + tl.log2(total), mask=real)
         elif WIDE and shared > 0:
             tl.store(begun[:, None] + value_column[None, :], found, mask=stored)
             tl.store(begun + VALUE, top + tl.log2(total), mask=real)
         else:
-            tl.store(out + place[:, None] * VALUE + value_column[None, :], found, mask=stored)
+            tl.store(out + output_row[:, None] * VALUE + value_column[None, :], found, mask=stored)
 
 
 @triton.jit(do_not_specialize=["split"])
@@ -191,14 +194,14 @@ def merge_parts(
     COLUMNS: tl.constexpr,
     PARTS: tl.constexpr,
 ):
-    place = tl.program_id(0).to(tl.int64)
-    if tl.load(meta + split + place // HEADS) != 0:
-        at, column = (place * PARTS + tl.arange(0, PARTS)) * (VALUE + 4), tl.arange(0, COLUMNS)
+    output_row = tl.program_id(0).to(tl.int64)
+    if tl.load(meta + split + output_row // HEADS) != 0:
+        at, column = (output_row * PARTS + tl.arange(0, PARTS)) * (VALUE + 4), tl.arange(0, COLUMNS)
         weight = tl.load(partial + at + VALUE)
         weight = tl.exp2(weight - tl.max(weight))
         parts = tl.load(partial + at[:, None] + column[None, :], mask=column[None, :] < VALUE)
         merged = tl.sum(parts * weight[:, None], axis=0) / tl.sum(weight)
-        tl.store(out + place * VALUE + column, merged, mask=column < VALUE)
+        tl.store(out + output_row * VALUE + column, merged, mask=column < VALUE)
 
 
 @triton.jit(do_not_specialize=["address"])
