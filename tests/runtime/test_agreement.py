@@ -7,6 +7,7 @@ import random
 
 import pytest
 import torch
+import transformers
 from transformers import GenerationConfig
 
 import constrained_gen as cg
@@ -101,7 +102,9 @@ def check_case(seed, monkeypatch, device="cpu"):
     found = run(prompts, constraints)
     first = found[0][0] if isinstance(found[0], list) else found[0]
     given = vars(options["generation_config"]) if "generation_config" in options else options
-    if name != "dynamic" and not any(map(given.get, STOCK_ONLY)):
+    # The runtime takes GPT-2 only from transformers 5 on.
+    may_fall_back = name == "dynamic" or (name == "table" and transformers.__version__[0] == "4")
+    if not may_fall_back and not any(map(given.get, STOCK_ONLY)):
         assert (first.path, first.path_reason) == ("fast", None)
     assert_same(run(prompts, constraints, fast=False), found)
     at = chance.randrange(len(prompts))
