@@ -55,3 +55,8 @@ class Incomplete(ConstraintError):
 def first_line(error: BaseException) -> str:
     """Of another library's error, for a message of ours."""
     return str(error).strip().partition("\n")[0]
+
+
+def is_whole_number(value: object) -> bool:
+    """For checking an argument. NumPy's integers count, and True does not."""
+    return hasattr(value, "__index__") and not isinstance(value, bool)

@@ -19,6 +19,7 @@ from constrained_gen.models.attention import Unsupported
 from constrained_gen.models.support import inspect_model
 from constrained_gen.runtime.loading import runner_for
 from constrained_gen.vocabulary import eos_ids, head_width, text_tokenizer
+from constrained_gen.vocabulary.model import as_ids
 
 _EOS = Topic("eos")
 _VOCABULARY = Topic("vocabulary")
@@ -117,10 +118,7 @@ def _eos_problems(model: Any, tokenizer: Any) -> Iterator[Finding]:
 
 
 def _eos_of(config: Any) -> list[int]:
-    value = getattr(config, "eos_token_id", None)
-    value = value.tolist() if value is not None and hasattr(value, "tolist") else value
-    listed = [value] if isinstance(value, int) else list(value or ())
-    return [token for token in listed if token >= 0]
+    return list(as_ids(getattr(config, "eos_token_id", None)))
 
 
 def _check_path(model: nn.Module, inventory: PatchInventory, can_run: bool) -> Iterator[Finding]:

@@ -8,6 +8,7 @@ from hashlib import blake2b
 from typing import Any, TypeVar
 
 from constrained_gen.chat import audio
+from constrained_gen.errors import is_whole_number
 from constrained_gen.grammar.confidence import ALTERNATIVES
 from constrained_gen.hf.settings import Settings
 from constrained_gen.runtime.sequence import NO_SALT
@@ -132,7 +133,7 @@ def _split_special_tokens(given: Any) -> bool:
 def _reason_first(given: Any) -> int:
     if given is None or given == 0:
         return 0
-    if not _is_whole_number(given):
+    if not is_whole_number(given):
         raise TypeError(f"reason_first is a number of tokens, such as 256; got {given!r:.60}.")
     if given < 0:
         raise ValueError(f"reason_first must be 0 or more, got {given}.")
@@ -144,7 +145,7 @@ def _one_or_each(checked: Callable[[Any], T], given: Any) -> T | tuple[T, ...]:
 
 
 def _seed(given: Any) -> int | None:
-    if given is not None and not _is_whole_number(given):
+    if given is not None and not is_whole_number(given):
         raise TypeError(f"seed must be a whole number, got {given!r:.60}.")
     return None if given is None else int(given)
 
@@ -153,10 +154,6 @@ def _source(given: Any) -> str | None:
     if not isinstance(given, str | None):
         raise TypeError(f"source takes the text to quote from, got {type(given).__name__}.")
     return given
-
-
-def _is_whole_number(given: Any) -> bool:
-    return hasattr(given, "__index__") and not isinstance(given, bool)
 
 
 def _check_streamable(settings: Settings) -> None:

@@ -15,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 from transformers import LogitsProcessor
 
-from constrained_gen.errors import DeadEnd
+from constrained_gen.errors import DeadEnd, is_whole_number
 from constrained_gen.hf.call_stack import ensemble_weight
 from constrained_gen.hf.refusals import refuse_ensemble
 from constrained_gen.masks.apply import apply_mask, host_mask
@@ -137,7 +137,7 @@ def _dead_end(row: int, batch_id: int, dropped: NDArray[np.int64], width: int) -
 
 
 def _integer(name: str, value: Any, at_least: int) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
+    if not is_whole_number(value):
         raise TypeError(f"{name} must be one integer, got {value!r}.")
     if value < at_least:
         raise ValueError(f"{name} must be at least {at_least}, got {value}.")
@@ -158,7 +158,7 @@ def read_ids(given: Any) -> NDArray[np.int64]:
         return np.arange(given.start, given.stop, given.step, dtype=np.int64)
     if isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping):
         return _from_list(given if isinstance(given, list) else list(given))
-    if isinstance(given, bool) or not hasattr(given, "__index__"):
+    if not is_whole_number(given):
         raise _not_ids(reprlib.repr(given))
     # Clamped to 64 bits, since it would otherwise wrap around onto a real token.
     return np.array([max(-_LARGEST, min(operator.index(given), _LARGEST))], dtype=np.int64)

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 import transformers
 
-from constrained_gen.errors import ConstraintError
+from constrained_gen.errors import ConstraintError, is_whole_number
 from constrained_gen.grammar import CompiledConstraint, GrammarState, RowRanking
 from constrained_gen.hf.call_stack import running_model
 from constrained_gen.hf.refusals import PAGED, PagedRefused, refuse_running_drafts
@@ -104,7 +104,7 @@ def session_of(processor: ConstraintProcessor) -> GenerateSession | None:
 
 
 def check_budget(constraints: Iterable[CompiledConstraint | None], max_new_tokens: Any) -> None:
-    if isinstance(max_new_tokens, bool) or not hasattr(max_new_tokens, "__index__"):
+    if not is_whole_number(max_new_tokens):
         raise TypeError(f"max_new_tokens must be a whole number, got {max_new_tokens!r}.")
     for constraint in set(filter(None, constraints)):
         constraint.check_budget(max_new_tokens)

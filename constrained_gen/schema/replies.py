@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from constrained_gen.errors import is_whole_number
 from constrained_gen.schema.specs import Spec
 from constrained_gen.schema.text import is_unicode
 from constrained_gen.schema.tools import Tool, read_tools
@@ -39,7 +40,7 @@ class Thinking:
                     f"got {tag!r:.80}."
                 )
         cap = self.max_tokens
-        if cap is not None and (isinstance(cap, bool) or not hasattr(cap, "__index__")):
+        if cap is not None and not is_whole_number(cap):
             raise TypeError(f"Thinking's max_tokens must be a whole number or None, got {cap!r}.")
         if cap is not None and cap < 0:
             raise ValueError(f"Thinking's max_tokens must be 0 or more, got {cap}.")

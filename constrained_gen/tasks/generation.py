@@ -54,11 +54,13 @@ def compile_all(
         )
     compiled = {id(one): one for one in listed}
     raw = [one for one in compiled.values() if not isinstance(one, CompiledConstraint | None)]
-    if count and not raw:
-        options.refuse_schema_keywords()
+    if not raw:
+        if count:
+            options.refuse_schema_keywords()
+        return listed
     model, tokenizer = engine.model, engine.tokenizer
+    eos = stops(tokenizer, model, options.settings.given("eos_token_id")).eos
     for schema in raw:
-        eos = stops(tokenizer, model, options.settings.given("eos_token_id")).eos
         layout = {**({} if third_party_spec(schema) else defaults or {}), **options.schema_keywords}
         backend, thinking = layout.pop("engine", None), layout.pop("thinking", None)
         spec = schema_spec(schema, **layout)

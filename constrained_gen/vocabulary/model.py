@@ -34,13 +34,13 @@ def head_width(model: Any) -> int:
 
 def eos_ids(tokenizer: Any, model: Any = None) -> tuple[int, ...]:
     """Every EOS id of the model's generation config, then the tokenizer's."""
-    own = _as_ids(getattr(text_tokenizer(tokenizer), "eos_token_id", None))
+    own = as_ids(getattr(text_tokenizer(tokenizer), "eos_token_id", None))
     return tuple(dict.fromkeys(_configured(model) + own))
 
 
 def stops(tokenizer: Any, model: Any, eos_token_id: int | Sequence[int] | None) -> Stops:
     """How text ends. `eos_token_id` replaces the defaults, as it does in `model.generate`."""
-    eos = eos_ids(tokenizer, model) if eos_token_id is None else _as_ids(eos_token_id)
+    eos = eos_ids(tokenizer, model) if eos_token_id is None else as_ids(eos_token_id)
     if not eos:
         raise ConstraintError(
             "There is no EOS token, so generation could never end. Pass eos_token_id=, or "
@@ -50,10 +50,10 @@ def stops(tokenizer: Any, model: Any, eos_token_id: int | Sequence[int] | None) 
 
 
 def _configured(model: Any) -> tuple[int, ...]:
-    return _as_ids(getattr(getattr(model, "generation_config", None), "eos_token_id", None))
+    return as_ids(getattr(getattr(model, "generation_config", None), "eos_token_id", None))
 
 
-def _as_ids(value: Any) -> tuple[int, ...]:
+def as_ids(value: Any) -> tuple[int, ...]:
     if value is None:
         return ()
     value = value.tolist() if hasattr(value, "tolist") else value
