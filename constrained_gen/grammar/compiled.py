@@ -187,7 +187,10 @@ class CompiledConstraint:
         width = width or self.width or max(len(self.vocabulary), max(self.stops.eos) + 1)
         if planner := self._planners.get(width):
             return planner
-        planner = self._new_planner(width)
+        try:
+            planner = self._new_planner(width)
+        except RecursionError:  # within our limits too, if the caller's own stack is deep
+            raise ConstraintError("The constraint is nested too deeply. Flatten it.") from None
         if len(self._planners) >= _WIDTHS:
             self._planners = {}
         return self._planners.setdefault(width, planner)

@@ -1,5 +1,6 @@
 import pytest
 
+import constrained_gen as cg
 from constrained_gen.automata.context_free.first_match import first_match
 from constrained_gen.automata.regular.patterns import PatternError, parse
 from constrained_gen.automata.regular.shortest import shortest
@@ -10,6 +11,15 @@ def test_deep_groups_are_refused_before_they_overflow_the_stack(closer):
     assert shortest(parse("(a" * 160 + closer * 160)) is not None
     with pytest.raises(PatternError, match="nested too deeply"):
         parse("(a" * 162 + closer * 162)
+
+
+@pytest.mark.parametrize("closer", [")?", ")+", "|b)"])
+def test_deep_groups_under_a_deep_stack_get_a_clear_error(tokenizer, closer):
+    def under(frames):
+        return under(frames - 1) if frames else cg.regex("(c" * 160 + closer * 160, tokenizer)
+
+    with pytest.raises(cg.ConstraintError, match="nested too deeply"):
+        under(200)
 
 
 def test_a_group_alone_is_no_level_of_nesting():

@@ -118,7 +118,8 @@ def _find(term: Term) -> bytes | None:
         parts = (p for p in term.parts if not term.simple or p.least == term.least)
         return _best(map(shortest, parts))
     if isinstance(term, Cat | Repeat):
-        texts = [text for text in map(shortest, term.parts) if text is not None]
+        found = list(map(shortest, term.parts))  # a comprehension would add a frame at each level
+        texts = [text for text in found if text is not None]
         times = term.low if isinstance(term, Repeat) else 1
         return b"".join(texts) * times if len(texts) == len(term.parts) else None
     return term.find() if hasattr(term, "find") else _search(term)
