@@ -60,9 +60,7 @@ class _RowsProcessor(ConstraintProcessor):
     def __init__(self, rows: Sequence[Row], sampler: Sampler | None):
         super().__init__([row.constraint for row in rows], None)
         self._rows, self._sampler = rows, sampler
-        self.states: list[
-            GrammarState
-        ] = []  # as made at the first step, for the report of a failure
+        self.states: list[GrammarState] = []  # as made at the first step, to report a failure
 
     def _new_states(
         self, index: int, constraint: CompiledConstraint, prompts: Tokens, width: int

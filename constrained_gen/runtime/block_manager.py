@@ -10,6 +10,7 @@ cached under the key of the tokens before it. A sequence that resumes from a sna
 
 from __future__ import annotations
 
+import struct
 from array import array
 from collections import Counter, OrderedDict
 from collections.abc import Iterable
@@ -319,8 +320,8 @@ class BlockManager:
         """The keys of at least its first `count` blocks."""
         keys = sequence.block_keys
         if len(keys) < count:
-            tokens = array("i", sequence.tokens[len(keys) * BLOCK_SIZE : count * BLOCK_SIZE])
-            data, step = tokens.tobytes(), BLOCK_SIZE * tokens.itemsize
+            data = _as_bytes(sequence.tokens[len(keys) * BLOCK_SIZE : count * BLOCK_SIZE])
+            step = BLOCK_SIZE * struct.calcsize("i")
             key, images = keys[-1] if keys else self._root(sequence), sequence.images
             for start in range(0, len(data), step):
                 if images and len(keys) == images.first // BLOCK_SIZE:
@@ -335,7 +336,11 @@ class BlockManager:
         key = self._keys(sequence, whole)[whole - 1] if whole else self._root(sequence)
         if length % BLOCK_SIZE and sequence.images:
             key += sequence.images.digest
-        return key + array("i", sequence.tokens[whole * BLOCK_SIZE : length]).tobytes()
+        return key + _as_bytes(sequence.tokens[whole * BLOCK_SIZE : length])
 
     def _root(self, sequence: Sequence) -> bytes:
         return self.salt + sequence.cache_salt + b"%d;" % sequence.shift
+
+
+def _as_bytes(tokens: list[int]) -> bytes:
+    return struct.pack(f"{len(tokens)}i", *tokens)  # faster than `array`, on every prompt token

@@ -110,9 +110,7 @@ class Sequence:
     def leave_cache(self) -> None:
         self.computed = 0  # tokens whose keys and values are in the cache, or on their way
         self.tables: list[array[int]] = []
-        self.released: list[
-            int
-        ] = []  # by group: its leading blocks that a sliding window has freed
+        self.released: list[int] = []  # by group: its leading blocks that a window has freed
         self.state_slot = SCRATCH
         self.published = 0  # its leading blocks that are in the prefix cache
         self.snapshots: dict[int, bytes] = {}  # the keys of those still to take, by position
