@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile -p tests.frozen_heap --ignore tests/notebooks
+TWO_WORKERS := -n 2 --dist loadfile -p tests.frozen_heap
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest $(TWO_WORKERS) --ignore tests/notebooks
 
 .PHONY: demo test test-quick test-extended census test-cluster test-notebooks test-transformers4 test-outlines0 lint
 
@@ -26,7 +27,8 @@ test-notebooks: .venv/.installed-dev
 	$(BIN)/python -m pytest tests/notebooks
 
 test-transformers4: .venv-transformers4/.installed
-	$(<D)/bin/python -m pytest tests/hf tests/runtime tests/grammar/test_backends.py tests/api/test_rank.py \
+	OMP_NUM_THREADS=1 $(<D)/bin/python -m pytest $(TWO_WORKERS) \
+		tests/hf tests/runtime tests/grammar/test_backends.py tests/api/test_rank.py \
 		tests/api/test_stream.py tests/api/test_real_models.py tests/integrations/test_lmfe.py \
 		tests/integrations/test_outlines_samplers.py tests/schema/test_python_types.py \
 		tests/schema/test_random_models.py tests/schema/test_export.py tests/schema/test_tools.py
@@ -54,7 +56,7 @@ lint: .venv/.installed-dev
 	touch $@
 
 # Older libraries, each in an install of its own.
-WITH_transformers4 := "transformers==4.57.*" lm-format-enforcer outlines_core pillow \
+WITH_transformers4 := "transformers==4.57.*" lm-format-enforcer outlines_core pillow pytest-xdist \
 	pydantic==2.12.0 email-validator "jsonschema[format-nongpl]"
 WITH_outlines0 := outlines==0.2.3
 

@@ -94,6 +94,7 @@ def test_smolvlm_in_our_generate_sees_each_image(vlm):
     assert [result.path_reason for result in results] == [None, None]
 
 
+@pytest.mark.extended
 def test_smolvlm_ranks_by_the_image(vlm):
     model, processor = vlm
     question, options = "What is the colour of this image? Answer with one word.", ["Red.", "Blue."]
@@ -101,6 +102,7 @@ def test_smolvlm_ranks_by_the_image(vlm):
     rankings = cg.rank(*vlm, [chat("red", question), question], options, images=[None, blue])
     assert [ranking[0][0] for ranking in rankings] == options
 
+    @torch.no_grad()
     def score(option):
         reply = {"role": "assistant", "content": [{"type": "text", "text": option}]}
         wanted = {"tokenize": True, "return_dict": True, "return_tensors": "pt"}
