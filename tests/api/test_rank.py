@@ -279,6 +279,7 @@ def test_an_option_that_only_starts_well_loses(smol, smol_tokenizer):
     assert cg.generate(smol, smol_tokenizer, chat, choice).value == "The Hague"
 
 
+@pytest.mark.extended
 @with_simulated_devices
 def test_a_model_on_another_device():
     tokenizer = toys.byte_level()

@@ -286,7 +286,7 @@ def test_too_small_a_budget_is_refused_before_any_forward_pass(tokenizer):
         cg.generate(model, tokenizer, "a", constraint, max_new_tokens=least - 1)
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_the_budget_steers_only_when_it_must(smol, smol_tokenizer):
     schema = record(name=STRING, city=STRING)
     prompt = "Extract as JSON: Annabelle Featherstonehaugh lives in Rio de Janeiro."

@@ -111,6 +111,7 @@ def test_our_patch_and_guard(model):
 
 
 @pytest.mark.parametrize("route", [*third_party.LIGER_ROUTES, "hub"])
+@pytest.mark.extended
 @in_own_process
 def test_other_libraries_kernels(route, tmp_path):
     model = small_model("qwen2")

@@ -51,7 +51,7 @@ def test_greedy_output_is_that_of_stock_generate(name, family, spare):
 
 @pytest.mark.usefixtures("drafts")
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.slow
+@pytest.mark.extended
 def test_each_kind_of_cache_with_shared_prefixes(tokenizer, kind):
     model = model_of_kind(kind, tokenizer)
     prompts = [text(0, 100) + text(n, 3 + 11 * n) for n in range(1, 6)] + PROMPTS

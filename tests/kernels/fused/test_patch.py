@@ -166,6 +166,7 @@ def test_gradients_are_those_of_the_unpatched_model():
         assert_close(own.grad, expected.grad)
 
 
+@pytest.mark.extended
 @in_own_process
 def test_a_patched_model_compiles_into_one_graph_beside_liger():
     model = tiny(num_hidden_layers=1)
