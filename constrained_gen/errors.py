@@ -8,6 +8,7 @@ ErrorCode = Literal[
     "context_length",  # the prompt leaves no room for an answer
     "bad_prompt",  # the model cannot read one of its tokens or images
     "bad_source",  # the source is too long, or lacks a quote that the schema requires
+    "bad_text",  # a text to extract from is missing, empty or unreadable
     "out_of_memory",
     "decoding",  # no next token could be chosen: a dead end, a grammar's limit, or NaN logits
     "incomplete",  # generation stopped before the output was complete

@@ -22,15 +22,27 @@ class Usage:
 
 
 @dataclass(frozen=True)
+class Alternative:
+    """Another value that a field may have."""
+
+    value: Any
+    """As JSON data, so a date is a string in ISO 8601."""
+    confidence: float
+    span: tuple[int, int] | None = None
+
+
+@dataclass(frozen=True)
 class Field:
     """One value of an output."""
 
     confidence: float
-    """The model's probability of this value, before the mask."""
+    """In `extract`, how likely it is to be right. Elsewhere, its probability before the mask."""
     forced: bool = False
     """Whether the mask or the budget overruled the model inside it."""
     span: tuple[int, int] | None = None
-    """The offsets of a string that stands in the source."""
+    """Its offsets in the source, if it stands there. In `generate`, only strings have them."""
+    alternatives: tuple[Alternative, ...] = ()
+    """In `extract`: other readings, and the answers of a long text's other parts, best first."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,6 +82,8 @@ class Result:
     """With `top_logprobs=k`: at each step, the k best tokens by id, best first."""
     fields: dict[str, Field] = field(default_factory=dict, compare=False, repr=False)
     """With `logprobs=True`: each scalar and empty container of `value`, by JSON pointer."""
+    source: str | None = field(default=None, compare=False, repr=False)
+    """In `extract`: the text that was read, after a file's conversion. Spans point into it."""
 
     def message(self) -> dict[str, Any]:
         """The reply as an assistant's turn, to append to the chat. It holds only JSON data."""
