@@ -13,6 +13,8 @@ OPTIONAL_PARTS = 300  # in a row in one pattern; the engine's work grows much fa
 SHORTEST_OUTPUT = 100_000  # bytes
 TOOLS = 10_000
 SOURCE_LENGTH = 5_000_000  # characters to quote from
+DOCUMENT_BYTES = 100_000_000  # of a file, and of a DOCX's XML; its text has SOURCE_LENGTH at most
+DOCUMENT_PAGES = 10_000
 QUOTE_MATCH = 4096  # the maxLength of a quote with a pattern, which is tried from every character
 
 REPEAT = 1_000_000  # larger maxima are lowered to this
