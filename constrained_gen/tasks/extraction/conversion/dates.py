@@ -1,0 +1,336 @@
+"""From a date or time as people write it to ISO 8601."""
+
+from __future__ import annotations
+
+import unicodedata
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from datetime import date, time, timedelta, timezone
+from functools import cache
+from typing import NamedTuple
+
+import regex
+from babel import Locale
+
+from constrained_gen.tasks.extraction.conversion import numbers
+from constrained_gen.tasks.extraction.conversion.lexicon import lexicon
+from constrained_gen.tasks.extraction.conversion.notation import (
+    LANGUAGES,
+    LETTER,
+    LONGEST,
+    UNSPACED,
+    Candidate,
+    Notation,
+    Reading,
+    fold,
+    settle,
+)
+
+_ORDERS = ("DMY", "MDY", "YMD")
+_MOST_YEARS = 3
+_CJK_DATE = r"(?:(?P<y>\d{4}) ?[年년] ?)?(?P<m>\d\d?) ?[月월] ?(?P<d>\d\d?) ?[日일号號]"
+_YEAR = r"\d{4}|\d\d"
+_SEPARATOR = r"(?:[\s,./'-]{0,3}(?:(?:de|del|of|the|van|di|г)(?!\p{L})[\s.]{0,2})?)"
+_DAY = r"(?P<d>\d\d?)(?!\d)(?:(?:st|nd|rd|th|er|ste|de|e|o|°|-?го)(?!\p{L}))?(?: day(?= of))?"
+_MONTH = r"(?P<name>(?<![\p{L}\p{M}])[\p{L}\p{M}]{3,12}+(?![\p{L}\p{M}]))"
+_END = r"(?!\d|[.,:/]\d)"
+# Where two match at one place, the first is taken.
+_DATES = [
+    regex.compile(rf"(?<!\d|\d[.,:/])(?:{pattern})")
+    for pattern in (
+        _CJK_DATE,
+        r"(?P<a>\d{1,4})(?P<mark> ?[-/.] ?)(?P<b>\d\d?)(?P=mark)(?P<c>\d{4}|\d\d?)(?!\d|[./]\d)",
+        rf"(?P<a>\d\d?)(?P<mark> | de )(?P<b>\d\d?)(?P=mark)(?P<c>\d{{4}}){_END}",
+        rf"(?P<digits>\d{{8}}|^\d{{6}}$){_END}",
+        rf"(?P<y>\d{{4}}){_SEPARATOR}{_MONTH}{_SEPARATOR}{_DAY}{_END}",
+        rf"{_DAY}{_SEPARATOR}{_MONTH}{_SEPARATOR}(?P<y>{_YEAR}){_END}",
+        rf"{_MONTH}{_SEPARATOR}{_DAY}{_SEPARATOR}(?P<y>{_YEAR}){_END}",
+        rf"{_MONTH}{_SEPARATOR}(?P<y>\d{{4}})[-/]{_DAY}{_END}",
+        rf"{_DAY}{_SEPARATOR}{_MONTH}",
+        rf"{_MONTH}{_SEPARATOR}{_DAY}{_END}",
+    )
+]
+_CJK_PERIODS = "上午|下午|晚上|早上|凌晨|中午|午前|午後|오전|오후"
+_PERIOD = r"(?:[ap]\.? ?m\b\.?|in the (?:morning|afternoon|evening))"
+_TIME = regex.compile(
+    rf"(?:(?P<period>{_CJK_PERIODS}) ?)?(?<!\d|\d[:.,])(?P<h>\d\d?)"
+    r"(?::(?P<m>\d\d)(?::(?P<s>\d\d)(?:[.,](?P<fraction>\d{1,9}))?)?(?!:?\d)"
+    r"|[時时点點시](?!間|간) ?(?:(?P<m>\d\d?)[分분] ?(?:(?P<s>\d\d?)[秒초])?)?"
+    r"| ?h ?(?P<m>\d\d)\b|h\b"
+    rf"|(?:\.(?P<m>\d\d))?(?= ?{_PERIOD}| uhr\b| uur\b))"
+    rf"(?: ?(?P<period>{_PERIOD}))?(?: (?:uhr|uur|hrs|h)\b)?"
+    r"(?P<zone> ?\(?(?:utc|gmt|z)(?: ?(?P<sign>[+-])(?P<zh>\d\d?)(?::?(?P<zm>\d\d))?)?\b\)?"
+    # Without seconds or a space, "9:00-10:00" is a range.
+    r"|(?:(?P<sign>\+)| (?P<sign>[+-])|(?<=:\d\d:\d\d[.,\d]*|t\d\d:\d\d)(?P<sign>-))"
+    r"(?P<zh>0\d|1[0-4])(?::?(?P<zm>\d\d))?(?!:?\d))?"
+)
+_ISO = regex.compile(r"\d{4}-\d\d-\d\d")
+
+
+class _Date(NamedTuple):
+    start: int
+    end: int
+    # The year as written or None, the month, the day, and the convention.
+    parts: list[tuple[str | None, int, int, str]]
+    languages: set[str]  # of the month's name
+
+
+class _Words(NamedTuple):
+    """Each is by word, then by language."""
+
+    months: dict[str, dict[str, int]]
+    weekdays: dict[str, dict[str, int]]
+    periods: dict[str, dict[str, int]]  # "week", "tomorrow": they make a date relative
+
+
+def read(literal: str, format: str, notation: Notation) -> list[Reading]:
+    """The readings of a literal as a JSON Schema `format`, or none if a part is missing."""
+    if len(literal) > LONGEST or format not in ("date", "time", "date-time"):
+        return []
+    if format == "date" and _ISO.fullmatch(literal):
+        with suppress(ValueError):
+            return [Reading(f'"{date.fromisoformat(literal)}"', "", False)]
+    written = " ".join(unicodedata.normalize("NFC", literal).split())
+    text = _with_digits(regex.sub(r"^[\p{L} ]+[:：] ?", "", written))
+    clocks = list(_TIME.finditer(text))
+    rest = _TIME.sub(_blank, text)
+    # As `date` prints it: "Jun 3 14:32:45 2025".
+    days = list(_dates(rest := " ".join(rest.replace("\0", " ").split())))
+    if len(clocks) > 1 and format != "date" or len(days) > 1:
+        return []
+    if days:
+        rest = f"{rest[: days[0].start]} {rest[days[0].end :]}"
+    clock = _clock(clocks[0]) if clocks else None
+    if format != "date" and (not clock or _changes_time(rest, written)):
+        return []
+    if format == "time":
+        return [Reading(f'"{clock}"', "", False)]
+    if not days or regex.search(r"\d", rest) or _meanings(rest, "periods", days[0]):
+        return []
+    weekdays = _meanings(rest, "weekdays", days[0])
+    candidates = [
+        Candidate(f'"{day}T{clock}"' if format == "date-time" else f'"{day}"', tags)
+        for day, tags in _days(days[0], notation, notation.source.find(literal))
+        if not weekdays or day.weekday() in weekdays
+    ]
+    # "the Tuesday after 3 June 2025"
+    if weekdays and any(len(word) > 3 for word in _unknown(rest)):
+        return []
+    return settle(candidates, _preferences(notation))
+
+
+def expressions(text: str, format: str) -> Iterator[tuple[int, int]]:
+    """The spans that may be literals of the format."""
+    folded = fold(text)
+    clocks = [found.span() for found in _TIME.finditer(folded)]
+    if format == "time":
+        yield from clocks
+        return
+    starts = {start - gap: end for start, end in clocks for gap in range(7)}
+    ends = {end + gap: start for start, end in clocks for gap in range(7)}
+    for start, end, *_ in _dates(_TIME.sub(_blank, folded)):
+        if format == "date":
+            yield start, end
+        elif end in starts or start in ends:
+            yield (start, starts[end]) if end in starts else (ends[start], end)
+
+
+def _blank(found: regex.Match) -> str:
+    return "\0" * len(found[0])
+
+
+def _with_digits(literal: str) -> str:
+    """The folded literal, with digits for the numbers and ordinals that are in words."""
+    text = fold(literal)
+    if not regex.search(r"[\p{L}--[tz]]", text, flags=regex.V1):
+        return text
+    text = regex.sub(r"[〇零一二三四五六七八九]{4}(?=年)", _each_digit, text)
+    for found in reversed(list(numbers.scan(text))):
+        terms = next(iter(found.parses.values()))
+        word = text[found.start : found.end]
+        is_word = terms[0].kind != "digits" and not regex.search("[期周週拜]$", text[: found.start])
+        if is_word and (len(word) > 3 or found.is_credible()) and word not in _words().months:
+            if all(term.kind != "ordinal" for term in terms) and (value := numbers.to_json(terms)):
+                text = f"{text[: found.start]}{value}{text[found.end :]}"
+    return regex.sub(r"\p{L}{4,}(?:-\p{L}+)?", _ordinal, text)
+
+
+def _each_digit(found: regex.Match) -> str:
+    return "".join(str(int(unicodedata.numeric(char))) for char in found[0])
+
+
+def _ordinal(word: regex.Match) -> str:
+    terms = lexicon().get(word[0].replace("-", " "), {}).values()
+    is_name = word[0] in _words().months or word[0] in _words().weekdays
+    return next((str(t.value) for t in terms if t.kind == "ordinal" and not is_name), word[0])
+
+
+def _dates(text: str) -> Iterator[_Date]:
+    """The dates in a folded text, in text order. Those with a year go before those without."""
+    found: list[_Date] = []
+    taken = bytearray(len(text))
+    for pattern in _DATES if regex.search(r"\p{L}{3}", text) else _DATES[:4]:
+        for match in pattern.finditer(text, overlapped=True):
+            if not any(taken[match.start() : match.end()]) and (one := _date(match)):
+                taken[one.start : one.end] = b"\1" * (one.end - one.start)
+                found.append(one)
+    return iter(sorted(found))
+
+
+def _date(match: regex.Match) -> _Date | None:
+    groups, languages = match.groupdict(), {}
+    if digits := groups.get("digits"):
+        cut = len(digits) - 4
+        splits = [(digits[:2], digits[2:4], digits[4:])] * 2
+        splits.append((digits[:cut], digits[cut:-2], digits[-2:]))
+    else:
+        splits = [(groups.get("a"), groups.get("b"), groups.get("c"))] * 3
+    if splits[0][0]:
+        fields = [(dict(zip(o, s, strict=True)), o) for o, s in zip(_ORDERS, splits, strict=True)]
+        parts = [
+            (one["Y"], int(one["M"]), int(one["D"]), order)
+            for one, order in fields
+            if len(one["Y"]) in (2, 4) and len(one["D"]) <= 2
+            # Eight digits are a date only with a year near ours: 25122021 is not in 2512.
+            if not digits or len(digits) == 6 or one["Y"][:2] in ("19", "20")
+        ]
+    else:
+        name = groups.get("name")
+        languages = _words().months.get(name, {}) if name else {"": int(groups["m"])}
+        parts = [(groups.get("y"), n, int(groups["d"]), tag) for tag, n in languages.items()]
+    parts = [one for one in parts if _day(2000, *one[1:3])]
+    return _Date(*match.span(), parts, set(languages) - {""}) if parts else None
+
+
+def _day(year: int, month: int, day: int) -> date | None:
+    with suppress(ValueError):
+        return date(year, month, day)
+    return None
+
+
+def _days(found: _Date, notation: Notation, at: int) -> Iterator[tuple[date, tuple[str, str]]]:
+    for written, month, day, convention in found.parts:
+        if written is None:
+            named = sorted(notation.evidence(_survey).years, key=lambda one: abs(one[0] - at))
+            years = list(dict.fromkeys(year for _, year in named))[:_MOST_YEARS]
+        else:
+            years = _years(written)
+        for year in years:
+            if one := _day(year, month, day):
+                yield one, (convention, str(year) if len(years) > 1 else "")
+
+
+def _years(written: str) -> list[int]:
+    """POSIX puts 69 to 99 in the 1900s. The decades before that hold births as well as terms."""
+    year = int(written)
+    if len(written) == 4:
+        return [year]
+    return [1900 + year] * (year >= 40) + [2000 + year] * (year < 69)
+
+
+def _clock(found: regex.Match) -> str | None:
+    hour, minute, second, hours, minutes = (int(found[n] or 0) for n in ("h", "m", "s", "zh", "zm"))
+    if period := found["period"]:
+        if hour > 12 and regex.match("a|in the m|[上早凌]|午前|오전", period):
+            return None
+        if (period, hour) in (("晚上", 12), ("中午", 11)):  # midnight, and before noon
+            return None
+        hour = hour % 12 + 12 * (not regex.match("a|in the m|[上早凌]|午前|오전", period))
+    offset = timedelta(hours=hours, minutes=minutes) * (-1 if found["sign"] == "-" else 1)
+    with suppress(ValueError):
+        micros = int((found["fraction"] or "").ljust(6, "0")[:6])
+        zone = timezone(offset) if found["zone"] else None
+        return time(hour, minute, second, micros, zone).isoformat()
+    return None
+
+
+def _changes_time(rest: str, written: str) -> bool:
+    """Only a weekday, a short preposition or a zone's name may stand beside a time."""
+    zones = {name.lower() for name in regex.findall(r"\b[A-Z]{1,4}T\b", written)}
+    return bool(regex.search(r"\d", rest)) or any(
+        word not in zones and word not in _PREPOSITIONS for word in _unknown(rest)
+    )
+
+
+_PREPOSITIONS = {"t", "at", "on", "the", "by", "am", "um", "a", "le", "el", "las", "as", "om"}
+_PREPOSITIONS |= {"op", "il", "alle", "ore", "kl", "den", "в", "г", "o"}
+
+
+def _unknown(rest: str) -> list[str]:
+    rest = regex.sub(r"(?:星期|周|週).|\(.\)|.曜日|.요일", "", rest)
+    words = regex.findall(rf"{LETTER}+(?:-feira)?|[{UNSPACED}]+", rest)
+    return [word for word in words if word == "t" or word not in _words().weekdays]
+
+
+def _meanings(rest: str, kind: str, found: _Date) -> set[int]:
+    """What the words beside a date mean in English, or in the language of its month."""
+    rest = regex.sub(r"(?:星期|周|週)[一二三四五六日天]|\(.\)|.曜日|.요일", "", rest)
+    return {
+        value
+        for word in regex.findall(rf"{LETTER}{{3,}}|[{UNSPACED}]", rest)
+        for language, value in getattr(_words(), kind).get(word, {}).items()
+        if language in {"en", *found.languages} or (not found.languages and len(word) != 3)
+    }
+
+
+class _Survey(NamedTuple):
+    orders: set[str]  # that fit every date in digits
+    named: set[str]  # that fit every date with a month's name
+    years: list[tuple[int, int]]  # where each stands, and its value
+
+
+def _survey(source: str) -> _Survey:
+    text = _TIME.sub(_blank, fold(source))
+    orders, named, years = set(_ORDERS), set(_ORDERS[:2]), []
+    for start, end, parts, languages in _dates(text):
+        written = text[start:end]
+        if written.isdigit():  # more likely an id
+            continue
+        if not languages and regex.match(r"\d\d? ?[-/.]", written):
+            orders &= {order for *_, order in parts}
+        elif languages and parts[0][0] and " " in written and not written[:4].isdigit():
+            named &= {"DMY" if written[0].isdigit() else "MDY"}
+        years += [(start, year) for year in _years(parts[0][0])] if parts[0][0] else []
+    # A year that stands alone serves where no date names one.
+    alone = regex.finditer(r"(?<![\d.,/-]|\p{Sc} ?)(?:19|20)\d\d(?![.,]?\d)", text)
+    return _Survey(orders, named, years or [(one.start(), int(one[0])) for one in alone])
+
+
+def _preferences(notation: Notation) -> Iterator[Collection[str]]:
+    if locale := notation.locale:
+        letters = regex.findall("[dMy]", locale.date_formats["short"].pattern)
+        yield {"".join(dict.fromkeys(letters)).upper(), locale.language}
+    survey = notation.evidence(_survey)
+    yield from (survey.orders, {"en"})
+    # A year of two digits comes first only in East Asia.
+    if not notation.evidence(_is_east_asian):
+        yield _ORDERS[:2]
+    yield survey.named
+
+
+def _is_east_asian(source: str) -> bool:
+    return bool(regex.search(r"[\p{Han}\p{Hangul}]", source))
+
+
+@cache
+def _words() -> _Words:
+    words = _Words(defaultdict(dict), defaultdict(dict), defaultdict(dict))
+    for name in (*LANGUAGES, "de_AT", "en_GB"):
+        locale = Locale.parse(name)
+        names = [
+            (table, word, number)
+            for table, data in ((words.months, locale.months), (words.weekdays, locale.days))
+            for context in ("format", "stand-alone")
+            for width in ("wide", "abbreviated")
+            for number, word in data[context][width].items()
+        ]
+        for unit in ("day", "week", "month", "year"):
+            patterns = locale._data["unit_patterns"][f"duration-{unit}"].get("long", {})
+            names += [(words.periods, one.replace("{0}", ""), 0) for one in patterns.values()]
+        for table, word, number in names:
+            # Catalan has "de gener", and Portuguese "terça-feira".
+            if parts := regex.findall(r"[\p{L}\p{M}]+", fold(word).removesuffix("-feira")):
+                if len(parts) == 1 or parts[0] in ("de", "d"):
+                    table[parts[-1]].setdefault(locale.language, number)
+    return words

@@ -1,0 +1,165 @@
+"""The words that numbers are made of, from CLDR's spell-out rules and compact formats."""
+
+from __future__ import annotations
+
+import unicodedata
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
+from typing import Literal, NamedTuple
+
+import regex
+from babel import Locale
+from unicode_rbnf import FormatPurpose, RbnfEngine
+from unicode_rbnf.engine import RbnfError
+
+from constrained_gen.tasks.extraction.conversion.notation import LANGUAGES, LETTER, fold
+
+Kind = Literal[
+    "digits",
+    "number",
+    "scale",
+    "abbreviation",  # of a scale word
+    "ordinal",
+    "minus",
+    "point",
+    "and",
+    "over",  # between a denominator and its numerator
+    "vague",  # changes a number in a way that is not converted
+    "unit",  # holds a number's word but is none: "per cent"
+]
+
+
+class Term(NamedTuple):
+    kind: Kind
+    value: int = 0
+    text: str = ""
+
+
+CJK = "zh"  # Chinese and Japanese share their numerals
+WORD_EDGE = regex.compile(rf"(?<!{LETTER})|(?!{LETTER})")
+# What CLDR lacks.
+_EXTRA: list[tuple[str, Kind, int, str]] = [
+    ("en", "number", 1, "a"),
+    ("en", "minus", 0, "negative"),
+    ("en", "ordinal", 4, "quarter"),
+    ("en", "scale", 12, "dozen dozens"),
+    ("en", "scale", 10**5, "lakhs lac lacs"),
+    ("en", "scale", 10**7, "crores"),
+    ("en", "abbreviation", 10**6, "mn mm"),
+    ("en", "abbreviation", 10**9, "bln"),
+    ("en", "vague", 0, "once half halves grand few several couple dutzend douzaine docena duzia"),
+    ("en", "vague", 0, "dozzina dozzine dozijn dussin halb halbe demi demie medio mezzo mezza"),
+    ("en", "vague", 0, "meio tiers tercio quart kwart teur tsd"),
+    ("no", "vague", 0, "bill"),  # 10**12, but far more often the English noun
+    (CJK, "number", 2, "两 兩"),
+    (CJK, "over", 0, "分之 分の"),
+    (CJK, "scale", 12, "ダース"),
+    (CJK, "vague", 0, "半 几 幾 多 余 餘 些 打 数十 数百 数千 数万"),
+    (CJK, "unit", 0, "千克 千米 千瓦 千卡"),
+]
+
+
+def words_at(text: str, start: int) -> dict[str, tuple[int, Term]]:
+    """Each language's longest word at `start` of a folded text, and where it ends."""
+    table, found, key = lexicon(), {}, ""
+    for end in range(start + 1, len(text) + 1):
+        key += " " if text[end - 1] in "-\xa0" else text[end - 1]
+        if key not in table:
+            break
+        for language, term in table[key].items():
+            found[language] = end, term
+    return found
+
+
+@cache
+def lexicon() -> dict[str, dict[str, Term]]:
+    """Each word's meaning by language. A word's prefixes are keys too, with no meaning."""
+    table: dict[str, dict[str, Term]] = {}
+    entries = [
+        (name, word, Term(kind, n)) for name, kind, n, words in _EXTRA for word in words.split()
+    ]
+    for name in LANGUAGES:
+        language = CJK if name in ("zh_Hant", "ja") else name
+        entries += [(language, word, term) for word, term in _words(name).items()]
+    for language, word, term in entries:
+        for key in {word, word.replace(" ", "")}:
+            table.setdefault(key, {}).setdefault(language, term._replace(text=key))
+    for key in list(table):
+        while (key := key[:-1]) and key not in table:
+            table[key] = {}
+    return table
+
+
+def _words(name: str) -> dict[str, Term]:
+    locale, words = Locale.parse(name), dict[str, Term]()
+    for word, term in (*_spelled(name), *_compact(locale)):
+        # "mil millones" and "百万" are read as two words, since more may stand between them.
+        halves = ((word[:at].strip(), words.get(word[at:])) for at in range(1, len(word)))
+        is_scale = term.kind in ("scale", "abbreviation")
+        if not (is_scale and any(a in words and b and b.kind == "scale" for a, b in halves)):
+            words.setdefault(word, term)
+    if name in ("zh", "zh_Hant", "ja", "ko"):
+        words = {
+            word: Term("scale", 10) if term[:2] == ("number", 10) else term
+            for word, term in words.items()
+            if term.kind != "ordinal" and (len(word) == 1 or term.kind == "minus")
+            if name != "ko" or term.value >= 10  # its digits are also common particles
+        }
+    else:
+        words.setdefault(_key(locale.list_patterns["standard"]["2"].format("", "")), Term("and"))
+    for unit in ("concentr-percent", "concentr-permille"):
+        for pattern in locale._data["unit_patterns"][unit].get("long", {}).values():
+            if " " in (word := _key(pattern.format(""))):
+                words[word] = Term("unit")
+    return {word: term for word, term in words.items() if word}
+
+
+def _spelled(name: str) -> Iterator[tuple[str, Term]]:
+    engine = RbnfEngine.for_language(name)
+
+    @cache
+    def forms(number: float, purpose: FormatPurpose = FormatPurpose.CARDINAL) -> set[str]:
+        with suppress(RbnfError, ValueError):
+            spelled = engine.format_number(number, purpose).text_by_ruleset.values()
+            return {_key(one) for one in spelled if not regex.search(r"\d", one)}
+        return set()
+
+    def without(count: int, words: set[str]) -> set[str]:
+        """Each word without the longest form of `count` that it starts with."""
+        heads = sorted(forms(count), key=len, reverse=True)
+        return {next((w[len(h) :] for h in heads if w.startswith(h)), w).strip() for w in words}
+
+    for number in range(100):
+        yield from ((word, Term("number", number)) for word in forms(number))
+    for scale in (10**2, 10**3, 10**6, 10**9, 10**12):
+        for count in (1, 2, 5):
+            spelled = forms(count * scale)
+            words = without(count, spelled) - (spelled if count > 1 else set())
+            yield from ((w, Term("scale", scale)) for w in words if len(w) > 2 or not w.isascii())
+    for number in (*range(100, 1000, 100), 2000):
+        yield from ((word, Term("number", number)) for word in forms(number))
+    for number in (*range(1, 32), 100, 1000):
+        spelled = forms(number, FormatPurpose.ORDINAL)
+        words = without(1, spelled) if number > 31 else spelled
+        yield from ((word, Term("ordinal", number)) for word in words)
+    for kind, words in (("minus", forms(-5)), ("point", without(1, forms(1.5)))):
+        for word, five in ((w, five) for w in words for five in forms(5) if w.endswith(five)):
+            yield word.removesuffix(five).strip(), Term(kind)  # type: ignore[arg-type]
+
+
+def _compact(locale: Locale) -> Iterator[tuple[str, Term]]:
+    regions = {"en": ("en", "en_GB", "en_IN"), "pt": ("pt", "pt_PT")}.get(str(locale), [locale])
+    widths: dict[str, Kind] = {"long": "scale", "short": "abbreviation"}
+    for width, kind in widths.items():
+        for region in regions:
+            for patterns in Locale.parse(region).compact_decimal_formats[width].values():
+                for size, pattern in sorted(patterns.items(), key=lambda item: int(item[0])):
+                    if found := regex.fullmatch(r"(0+)([^0;]+)", pattern.pattern):
+                        word = _key(found[2].replace("'", "")).rstrip(".")
+                        yield word, Term(kind, int(size) // 10 ** (len(found[1]) - 1))
+
+
+def _key(word: str) -> str:
+    word = fold(unicodedata.normalize("NFC", word)).replace("\u200b", "")
+    return " ".join(word.replace("-", " ").split())

@@ -1,0 +1,403 @@
+"""From a number as people write it to the JSON values that it may mean."""
+
+from __future__ import annotations
+
+import unicodedata
+from collections.abc import Collection, Iterator
+from decimal import Context
+from fractions import Fraction
+from functools import cache
+from typing import NamedTuple
+
+import regex
+from babel.numbers import get_decimal_symbol, list_currencies
+
+from constrained_gen.tasks.extraction.conversion.lexicon import (
+    CJK,
+    WORD_EDGE,
+    Term,
+    lexicon,
+    words_at,
+)
+from constrained_gen.tasks.extraction.conversion.notation import (
+    LANGUAGES,
+    LETTER,
+    LONGEST,
+    UNSPACED,
+    Candidate,
+    Notation,
+    Reading,
+    fold,
+    settle,
+)
+
+_FRACTION = r"(?:(\d{1,9})[ \xa0-]?)??(?:(?<![\d/])([1-9]\d?)/([1-9]\d{0,2})(?![\d/])|([¼-¾⅐-⅞]))"
+# In "2 100.00" the space more likely parts a quantity from a price.
+_GROUPED = r"[1-9]\d{0,2}(?:\xa0\d{3}|\ \d{3}(?!\.\d))++(?!\d)"
+_DECIMAL = rf"(?:{_GROUPED}|\d+|(?<![\w.)])(?=\.\d))(?:[.,']\d+)*+(?:e[-+]?\d\d?(?!\w))?"
+_NUMERAL = regex.compile(f"{_FRACTION}|{_DECIMAL}")
+_START = regex.compile(rf"{_NUMERAL.pattern}|{LETTER}+|[{UNSPACED}]")
+_BY_MARK = {
+    mark: regex.compile(
+        rf"(\d*|[1-9]\d{{0,2}}(?P<group>[{other}' \xa0])(?:\d{{2,3}}(?P=group))*\d{{3}})"
+        rf"(?:[{mark}](\d+))?(e.+)?"
+    )
+    for mark, other in (".,", ",.")
+}
+_CODES = "|".join(sorted(list_currencies()))
+_CURRENCY = rf"(?:[A-Z]{{0,3}}\p{{Sc}}|(?<!\p{{L}})(?:{_CODES}|RM|R[sp]\.?|kr\.?)(?!\p{{L}}))"
+_EDGE = rf"(?<![\d)%/+-]|{LETTER})"
+_BEFORE = regex.compile(
+    rf"(?r)(?:{_EDGE}|(?<={_CURRENCY}))(?P<minus>[-−–－▲△])?(?P<currency>{_CURRENCY}\s?)?"
+)
+_AFTER = regex.compile(
+    rf"(?P<currency>\s?{_CURRENCY})?(?P<minus>[-−](?![\w-]| ?[\d\p{{Ll}}]))?(?P<close>%?[)）])?"
+)
+_OPEN = regex.compile(rf"(?r)(?<!{LETTER}|\d)[(（]")
+_WORD = regex.compile(rf"{LETTER}+|[{UNSPACED}]")
+_WORD_BEFORE = regex.compile(rf"(?r)(?:{LETTER}|\d) ?")
+_ASIDE = regex.compile(r"(?<=\p{L} )\([^()\n]{1,30}\)(?=,| \p{L})")
+_SIZES = ("scale", "abbreviation")
+_MOST_TERMS = 40
+
+
+class Expression(NamedTuple):
+    """One number in a text."""
+
+    start: int
+    end: int
+    parses: dict[str, list[Term]]  # by language; "" for digits alone
+    is_negative: bool = False
+    has_currency: bool = False
+
+    def is_credible(self, notation: Notation | None = None) -> bool:
+        """A short word of some other language may be an ordinary word of this one: "due"."""
+        languages = {"", "en", CJK, notation and notation.locale and notation.locale.language}
+        kinds = {terms[0].kind for terms in self.parses.values()}
+        return "digits" in kinds or self.end - self.start > 5 or bool(languages & {*self.parses})
+
+
+def read(literal: str, notation: Notation) -> list[Reading]:
+    """The readings of a literal, or none unless it holds exactly one number."""
+    if len(literal) > LONGEST:
+        return []
+    text = " ".join(unicodedata.normalize("NFC", literal).split())
+    text = regex.sub(r"(?<=\d) (?=\d{3}(?!\d))", "\xa0", text)
+    found = [
+        one
+        for one in scan(text)
+        if one.is_credible(notation) or len(_WORD.findall(text[: one.start] + text[one.end :])) == 0
+    ]
+    if not found or any(_changes_it(text, *gap) for gap in _gaps(text, found)):
+        return []
+    first, *others = (readings(text, one, notation) for one in found)
+    # Contracts give a number twice: "thirty (30) days".
+    if others:
+        is_repeated = len(others) == 1 and regex.search(r"[(（]", text[found[0].end :])
+        return [one for one in first if is_repeated and one.json in [r.json for r in others[0]]]
+    return first
+
+
+def expressions(text: str) -> Iterator[tuple[int, int]]:
+    """The spans of the whole number expressions in a text."""
+    return ((one.start, one.end) for one in scan(text) if one.is_credible())
+
+
+def scan(text: str) -> Iterator[Expression]:
+    """All that may be a number, in text order."""
+    folded, position, last = fold(text), 0, None
+    while token := _START.search(folded, position):
+        position, parses = token.end(), _parses(folded, token.start())
+        if parses:
+            is_repeat = last and "" not in last.parses and token.start() - last.end < 16
+            last = _with_affixes(text, token.start(), parses, position, bool(is_repeat))
+            position = last.end
+            if last.parses:
+                yield last
+
+
+def readings(text: str, found: Expression, notation: Notation) -> list[Reading]:
+    """The readings of an expression that `scan` found in the text."""
+    own = notation.locale.language if notation.locale else ""
+    written, candidates = text[found.start : found.end], []
+    for language, terms in found.parses.items():
+        roles = {"scale": terms}
+        if terms[-1].kind in _SIZES and len(terms) == 2 and terms[0].kind == "digits":
+            order = _roles(text, found, terms[-1], language, language == own)
+            roles = {role: terms if role == "scale" else terms[:1] for role in order}
+        elif language == CJK and _is_elided(terms):
+            roles = {"elided": [*terms, Term("scale", terms[-2].value // 10)], "": terms}
+        elif regex.fullmatch(r"\d+/(5|10|100)", terms[0].text):
+            roles = {"": terms, "score": [Term("digits", 0, terms[0].text.split("/")[0])]}
+        signs = {"": found.is_negative}
+        if written[0] in "(（":
+            signs = {"accounting": True, "aside": False}
+        candidates += [
+            Candidate("-" + value if is_minus and value.strip("0.") else value, tags)
+            for role, meant in roles.items()
+            for mark in ".,"
+            if (value := to_json(meant, mark))
+            for sign, is_minus in signs.items()
+            for tags in [(mark, language, role, sign)]
+        ]
+
+    def preferences() -> Iterator[Collection[str]]:
+        if notation.locale:
+            yield from ({get_decimal_symbol(notation.locale)}, {own})
+        yield (marks := notation.evidence(_decimal_marks))
+        # Elsewhere "billion" is 10**12, but is a singular.
+        if marks == {"."} or not regex.match(r"\D*1[^\d.,]", written):
+            yield {"en"}
+        if written not in notation.evidence(_asides):
+            yield {"accounting"}
+
+    return settle(candidates, preferences())
+
+
+def _roles(text: str, found: Expression, word: Term, language: str, is_own: bool) -> list[str]:
+    """Whether the word after digits is a scale, or a unit or other word; the likelier first."""
+    size, letters = len(word.text), word.text
+    after = text[found.end : found.end + 1]
+    if size > 4 or not letters.isascii() or letters in ("bn", "mn", "lakh"):
+        return ["scale"]
+    if size > 2:
+        is_sure = is_own or after == "." or not regex.search("[aeiou]", letters)
+        return ["scale"] if is_sure or found.has_currency else ["scale", "unit"]
+    is_spaced = regex.search(rf"(?i)\d\s{letters}(?!\s?\p{{Sc}})", text[found.start : found.end])
+    if letters in ("k", "m", "b") and (found.has_currency or letters == "k"):
+        return ["scale", "unit"] if is_spaced else ["scale"]
+    if letters in ("km", "mm", "mi") or (size == 1 and letters not in "mb"):
+        if not found.has_currency or not (is_own or language == "en" or size == 2):
+            return ["unit"]
+    return ["scale"] if found.has_currency and not is_spaced else ["unit", "scale"]
+
+
+def _is_elided(terms: list[Term]) -> bool:
+    """三万五 is 35,000 in Chinese and 30,005 in Japanese."""
+    is_digit = 0 < terms[-1].value < 10 or (terms[-1].kind == "digits" and len(terms[-1].text) == 1)
+    return is_digit and len(terms) > 1 and terms[-2].kind == "scale" and terms[-2].value > 10
+
+
+def _parses(text: str, start: int) -> dict[str, list[tuple[int, Term]]]:
+    """Each language's terms from `start` on, with their ends."""
+    parses: dict[str, list[tuple[int, Term]]] = {}
+    head, position = [], start
+    if numeral := _NUMERAL.match(text, start):
+        head = parses[""] = [(numeral.end(), Term("digits", 0, numeral[0]))]
+        position = _next(text, numeral.end())
+    for language, step in words_at(text, position).items():
+        steps = [*head, step]
+        while len(steps) < _MOST_TERMS and step[1].kind not in ("unit", "vague"):
+            at = _next(text, step[0])
+            if numeral := _NUMERAL.match(text, at):
+                if "-" in text[step[0] : at]:
+                    break
+                steps.append(step := (numeral.end(), Term("digits", 0, numeral[0])))
+            elif following := words_at(text, at).get(language):
+                steps.append(step := following)
+            else:
+                break
+        parses[language] = steps
+    return parses
+
+
+def _next(text: str, position: int) -> int:
+    return position + (text[position : position + 1] in (" ", "\xa0", "-", "\n"))
+
+
+def _with_affixes(
+    text: str, start: int, parses: dict[str, list[tuple[int, Term]]], end: int, is_repeat: bool
+) -> Expression:
+    """The longest start of the parses that is a number, with its sign, brackets and currency."""
+    valid: dict[int, dict[str, list[Term]]] = {}
+    for language in sorted(parses, key=("", *LANGUAGES).index):
+        steps = parses[language]
+        while steps and not _is_number(text, start, steps, language):
+            steps = steps[:-1]
+        if steps and (not language or steps[-1][1].kind != "digits" or len(steps) > 1):
+            valid.setdefault(steps[-1][0], {})[language] = [term for _, term in steps]
+    if not valid:
+        return Expression(start, end, {})
+    found = valid[end := max(valid)]
+    is_minus = any(terms[0].kind == "minus" for terms in found.values())
+    found = {name: terms[terms[0].kind == "minus" :] for name, terms in found.items()}
+    before = _BEFORE.match(text, max(start - 12, 0), start)
+    after = _AFTER.match(text, end)
+    left = before.start() if before else start
+    has_currency = bool(after["currency"] or (before and before["currency"]))
+    if after["close"] and not is_repeat and _OPEN.match(text, max(left - 2, 0), left):
+        is_minus = is_minus or bool(before and before["minus"])
+        if not is_minus:
+            return Expression(left - 1, after.end(), found, True, has_currency)
+    if any(terms[-1].kind == "abbreviation" for terms in found.values()):
+        start, end = left, max(end, after.end("currency"))
+    if before and before["minus"]:
+        start, is_minus = left, True
+    elif after["minus"] and "" in found:
+        end, is_minus = after.end("minus"), True
+    return Expression(start, end, found, is_minus, has_currency)
+
+
+def _is_number(text: str, start: int, steps: list[tuple[int, Term]], language: str) -> bool:
+    terms, end = [term for _, term in steps], steps[-1][0]
+    if terms[0].kind == "minus":
+        # After a word it is a difference or an idiom: "au moins 5". "min" is also a minimum.
+        is_sure = terms[0].text in ("minus", "negative") or language == CJK
+        if terms[0].text in ("min", "am") or (not is_sure and _WORD_BEFORE.match(text, 0, start)):
+            return False
+        terms = terms[1:]
+    if not terms or (terms[-1].kind != "digits" and not _ends_a_word(text, end)):
+        return False
+    first, last, is_unspaced = terms[0], terms[-1], language in (CJK, "ko")
+    if first.kind == "scale" and language != CJK:
+        # "a few hundred", "millions"
+        is_bare = not _WORD_BEFORE.match(text, 0, start) and first.value <= 1000
+        if language == "ko" or not (is_bare or len(terms) > 1):
+            return False
+    if len(terms) > 1 and any(term.kind == "digits" for term in terms):
+        if last.kind == "digits" and terms[-2].kind in _SIZES:
+            return is_unspaced and text[steps[-2][0]].isdigit() and bool(to_json(terms))
+        # "5 million to", "50 cents" and "3 set" hold words of other languages.
+        if not is_unspaced and any(
+            term.kind in ("number", "ordinal") or (term.value == 100 and len(term.text) < 6)
+            for term in terms
+        ):
+            return False
+    return last.text != "a" and bool(to_json(terms) or to_json(terms, ","))
+
+
+def _ends_a_word(text: str, end: int) -> bool:
+    """A currency's code may follow at once: "5 MEUR"."""
+    return bool(WORD_EDGE.match(text, end)) or text[end : end + 3] in _currencies()
+
+
+@cache
+def _currencies() -> set[str]:
+    return list_currencies()
+
+
+def to_json(terms: list[Term], mark: str = ".") -> str | None:
+    if len(terms) == 1 and terms[0].kind == "digits":
+        written = _digits(terms[0].text, mark)
+        if written and not regex.search("[e/]", written):
+            return written
+    if (value := _value(terms, mark)) is None:
+        return None
+    if value.denominator == 1:
+        return str(value)
+    return format(Context(prec=16).divide(value.numerator, value.denominator), "f")
+
+
+def _digits(numeral: str, mark: str) -> str | None:
+    """In a form that `Fraction` reads, if the numeral can have this decimal mark."""
+    if len(numeral) > LONGEST:
+        return None
+    if found := regex.fullmatch(_FRACTION, numeral):
+        whole, over, under, char = found.groups()
+        if char:
+            over, under = unicodedata.normalize("NFKD", char).split("⁄")
+        is_proper = int(over) < int(under)
+        return f"{int(whole or 0) * int(under) + int(over)}/{under}" if is_proper else None
+    if not (found := _BY_MARK[mark].fullmatch(numeral)):
+        return None
+    whole = regex.sub(r"\D", "", found[1]).lstrip("0") or "0"
+    return whole + (f".{found[3]}" if found[3] else "") + (found[4] or "")
+
+
+def _value(terms: list[Term], mark: str) -> Fraction | None:
+    kinds = [term.kind for term in terms]
+    if "over" in kinds:
+        at = kinds.index("over")
+        under, over = _value(terms[:at], mark), _value(terms[at + 1 :], mark)
+        # 百分之五 is 5%, and a percentage is read as it stands.
+        return over / (1 if terms[0].value == 100 else under) if over and under else None
+    if kinds == ["number", "ordinal"] and 0 < terms[0].value < min(terms[1].value, 10):
+        return Fraction(terms[0].value, terms[1].value) if terms[1].value > 2 else None
+    if "point" in kinds:
+        at = stop = kinds.index("point")
+        while kinds[stop + 1 : stop + 2] == ["number"]:
+            stop += 1
+        whole, decimals = _value(terms[:at], mark), terms[at + 1 : stop + 1]
+        if whole is None or not decimals or any(term.value > 9 for term in decimals[:-1]):
+            return None
+        numeral = f"{whole}{mark}{''.join(str(term.value) for term in decimals)}"
+        terms = [Term("digits", 0, numeral), *terms[stop + 1 :]]
+    return _sum(terms, mark)
+
+
+def _sum(terms: list[Term], mark: str) -> Fraction | None:
+    # Each addend, with the scale that ends it (1 if none): the next must be smaller than that.
+    addends: list[tuple[Fraction, int]] = []
+    for index, (kind, value, text) in enumerate(terms):
+        previous = terms[index - 1].kind if index else None
+        is_inside = previous in ("scale", "number") and index + 1 < len(terms)
+        if is_inside and (kind == "and" or text in ("零", "〇")) and addends[-1][1] > 1:
+            continue
+        if kind in _SIZES:
+            count, is_empty = Fraction(0), True
+            while addends and addends[-1][1] < value + (previous == "scale" and value > 1000):
+                count, is_empty = count + addends.pop()[0], False
+            if is_empty and (kind == "abbreviation" or previous == "and" or value == 12):
+                return None
+            addend = Fraction(value) if is_empty else count * value, value
+        elif kind == "number":
+            addend = Fraction(value), 10 ** (len(str(value)) - 1) if value >= 100 else 1
+        elif kind == "digits" and (written := _digits(text, mark)):
+            addend = Fraction(written), 1
+        else:
+            return None
+        if addends and (addends[-1][1] == 1 or addend[0] >= addends[-1][1]):
+            return None
+        addends.append(addend)
+    return sum((value for value, _ in addends), Fraction(0)) if addends else None
+
+
+def _gaps(text: str, found: list[Expression]) -> Iterator[tuple[int, int]]:
+    edges = [0, *(edge for one in found for edge in (one.start, one.end)), len(text)]
+    return zip(edges[::2], edges[1::2], strict=True)
+
+
+def _changes_it(text: str, start: int, end: int) -> bool:
+    """Whether the text beside a number may change its size or sign."""
+    gap = fold(text[start:end])
+    if regex.search(r"\d|[¼-¾⅐-⅞]", gap) or (start and regex.match(r"[²³¹⁰-⁻]", gap)):
+        return True
+    if end < len(text) and regex.search(rf"(?<!\w)-\W*(\w{{1,3}}\W*)?$", gap):
+        return True
+    position = 0
+    for word in _WORD.finditer(gap):
+        is_next = bool(start) and not gap[: word.start()].strip(" -")
+        is_last = end < len(text) and not gap[word.end() :].strip(" -")
+        meanings = words_at(gap, word.start()) if word.start() >= position else {}
+        if ends := [stop for stop, term in meanings.values() if term.kind == "unit"]:
+            position = max(ends)
+            continue
+        # Up to three letters may be an ending: "fifths", "Hunderte".
+        stems = [word[0][:size] for size in range(max(len(word[0]) - 3, 5), len(word[0]))]
+        terms = [term for stop, term in meanings.values() if stop >= word.end()]
+        terms += [term for stem in stems for term in lexicon().get(stem, {}).values()]
+        for kind, value, letters in terms if word.start() >= position else ():
+            is_long = len(letters) > 4 or not letters.isascii()
+            if (
+                kind in ("vague", "over")
+                or (kind == "scale" and is_long and letters != "cents")
+                or (kind == "ordinal" and value > 2 and (is_long or is_next))
+                or (kind in ("minus", "point") and is_last)
+            ):
+                return True
+    return False
+
+
+def _decimal_marks(source: str) -> set[str]:
+    """The decimal marks that fit every numeral of the text."""
+    marks, text = {".", ","}, fold(source)
+    # "2.1" at the start of a line numbers a section, and "3.6." is a date.
+    for numeral in regex.findall(r"(?m)(?<![\w.,']|§ ?)(?!^\d+\.\d\s)\d+(?:[.,']\d+)++", text):
+        if fitting := {mark for mark in ".," if _digits(numeral, mark)}:
+            marks &= fitting
+    return marks
+
+
+def _asides(source: str) -> set[str]:
+    """Brackets inside a sentence may hold a remark, not a loss: "Anna (34) lives here"."""
+    return set(_ASIDE.findall(source))
