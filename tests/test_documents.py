@@ -98,6 +98,55 @@ def test_docx(tmp_path):
     assert read_document(path) == expected
 
 
+def tags(**values):
+    return "".join(f'<w:{tag} w:val="{value}"/>' for tag, value in values.items())
+
+
+def test_the_clauses_of_a_docx_have_their_numbers(tmp_path):
+    def clause(properties):
+        return f"<w:p><w:pPr>{properties}</w:pPr><w:r><w:t>x</w:t></w:r></w:p>"
+
+    def listed(level, key=1):
+        return f"<w:numPr>{tags(ilvl=level, numId=key)}</w:numPr>"
+
+    formats = [("upperRoman", "Article %1"), ("decimal", "%1.%2"), ("lowerLetter", "(%3)")]
+    levels = "".join(
+        f'<w:lvl w:ilvl="{at}">{tags(start=1 if at else 4, numFmt=style, lvlText=text)}</w:lvl>'
+        for at, (style, text) in enumerate(formats)
+    )
+    numbering = f"""
+        <w:abstractNum w:abstractNumId="0">{levels}</w:abstractNum>
+        <w:num w:numId="1">{tags(abstractNumId=0)}</w:num>
+        <w:num w:numId="2">{tags(abstractNumId=0)}
+          <w:lvlOverride w:ilvl="0">{tags(startOverride=1)}</w:lvlOverride></w:num>"""
+    styles = f'<w:style w:styleId="H"><w:pPr>{listed(0)}</w:pPr></w:style>'
+    heading = tags(pStyle="H")
+    body = [heading, *map(listed, [1, 2, 2, 1, 2]), heading, heading + listed(0, 0)]
+    body = "".join(map(clause, [*body, listed(0, 2), listed(0, 2)]))
+    text = read_document(write_docx(tmp_path / "a.docx", body, numbering=numbering, styles=styles))
+    assert text.replace("\n", " ") == (
+        "Article IV x IV.1 x (a) x (b) x IV.2 x (a) x Article V x x Article I x Article II x"
+    )
+
+
+def test_a_raised_digit_is_no_part_of_a_number(tmp_path):
+    raised = f"<w:r><w:rPr>{tags(vertAlign='superscript')}</w:rPr><w:t>1</w:t></w:r>"
+    path = write_docx(tmp_path / "a.docx", f"<w:p><w:r><w:t>$500</w:t></w:r>{raised}</w:p>")
+    assert read_document(path) == "$500 1"
+
+
+def test_the_form_fields_of_a_docx(tmp_path):
+    fields = [
+        f"<w:checkBox>{tags(default=0)}<w:checked/></w:checkBox>",
+        f"<w:checkBox>{tags(default=0)}</w:checkBox>",
+        f"<w:ddList>{tags(result=1, listEntry='No')}{tags(listEntry='Yes')}</w:ddList>",
+    ]
+    runs = "".join(
+        f"<w:r><w:fldChar><w:ffData>{one}</w:ffData></w:fldChar></w:r>" for one in fields
+    )
+    assert read_document(write_docx(tmp_path / "a.docx", f"<w:p>{runs}</w:p>")) == "☒☐Yes"
+
+
 @pytest.mark.parametrize(
     ("html", "text"),
     [

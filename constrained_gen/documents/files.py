@@ -21,7 +21,7 @@ _HTML = (".html", ".htm", ".xhtml")
 SUFFIXES = (".pdf", ".docx", ".eml", *_HTML)  # any other file is read as plain text
 
 _KINDS = "PDF, DOCX, HTML, .eml or plain text"
-_BINARY = re.compile(r"[\0-\x06\x0e-\x19]|\A\{\\rtf|\A%!PS")
+_CONTROL = re.compile(r"[\0-\x06\x0e-\x19]")  # 7% of compressed data, and rare in text
 _CHARSET = re.compile(rb"""<(?:meta[^<>]+charset|\?xml[^<>]+encoding)\s*=["'\s]*([\w-]+)""", re.I)
 # Programs write these names for the larger encodings, and browsers read them so.
 _SUPERSETS = {"iso-8859-1": "cp1252", "latin1": "cp1252", "gb2312": "gb18030", "shift_jis": "cp932"}
@@ -80,17 +80,18 @@ def _text(data: bytes, suffix: str, name: str, charset: str | None = None) -> st
 
 
 def _decoded(data: bytes, name: str, charset: str | None) -> str:
+    start, encoding = data[:8192], "utf-8"
+    with suppress(UnicodeError):
+        encoding = text_files.encoding_of(io.BytesIO(start))
+    controls = len(_CONTROL.findall(start.decode(encoding, "ignore")))
+    if controls > max(2, len(start) / 100) or start.startswith((b"{\\rtf", b"%!PS")):
+        raise Unreadable(name, f"is not {_KINDS}. Save it as one of these; an image needs OCR.")
     # Valid UTF-8 is no accident, and a program that saves a page may leave its old declaration.
     if charset and not re.match(rb"\xff\xfe|\xfe\xff", data) and "utf-16" not in charset.lower():
         declared = _SUPERSETS.get(charset.lower(), charset)
         for encoding in [declared] if data.isascii() else ["utf-8-sig", declared]:
             with suppress(UnicodeError, LookupError):
                 return io.TextIOWrapper(io.BytesIO(data), encoding).read()
-    start, encoding = data[:8192], "utf-8"
-    with suppress(UnicodeError):
-        encoding = text_files.encoding_of(io.BytesIO(start))
-    if _BINARY.search(start.decode(encoding, "ignore")):
-        raise Unreadable(name, f"is not {_KINDS}. Save it as one of these; an image needs OCR.")
     try:
         return text_files.decode(data, name)
     except ValueError as error:

@@ -6,8 +6,10 @@ import io
 import re
 import zipfile
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 from constrained_gen import limits
+from constrained_gen.documents.numbering import Numbering
 from constrained_gen.documents.problems import Unreadable, omitted
 
 _HTML_BLOCKS = """
@@ -19,6 +21,7 @@ _HTML_BLOCKS = """
 _DOCX_PARTS = ("header", "document", "footnotes", "endnotes", "footer", "comments", "diagrams/data")
 _DOCX_PART = re.compile(rf"word/({'|'.join(_DOCX_PARTS)})\d*\.xml")
 _DOCX_CHARACTERS = {"tab": "\t", "ptab": "\t", "br": "\n", "cr": "\n", "noBreakHyphen": "-"}
+_WINGDINGS = {"F0FE": "☒", "F0FD": "☒", "F078": "☒", "F0A8": "☐", "F06F": "☐", "F0FC": "✓"}
 _CELL_END = "\0"  # no parser lets it through
 
 
@@ -43,7 +46,8 @@ class _Lines:
         self.open.append((tag, self._is_skipping() or self.skips(tag, attributes)))
         if tag == "tr":
             self._texts.append([])
-        self.write("\n" if tag in self.blocks else self.text_of(tag, attributes))
+        if not self._is_skipping():
+            self.write("\n" if tag in self.blocks else self.text_of(tag, attributes))
 
     def end(self, _: str) -> None:
         tag = self.open[-1][0]
@@ -116,23 +120,58 @@ def html_text(html: str) -> str:
 class _Docx(_Lines):
     blocks, cells = frozenset(["p"]), frozenset(["tc"])
 
+    def __init__(self, numbering: Numbering):
+        super().__init__()
+        self._numbering = numbering
+        self._values: dict[str, str] = {}  # by tag, since the last paragraph or field began
+        self._options: list[str] = []
+        self._note = ""
+
     def skips(self, tag: str, attributes: Mapping[str, str]) -> bool:
-        # A text box is there twice, the second time as a fallback. `pPr` lists tab stops.
-        return tag in ("Fallback", "del", "moveFrom", "pPr")
+        # A text box is there twice, the second time as a fallback.
+        return tag in ("Fallback", "del", "moveFrom", "tabs", "pPrChange", "rPrChange")
 
     def text_of(self, tag: str, attributes: Mapping[str, str]) -> str:
         named = {key.rpartition("}")[2]: value for key, value in attributes.items()}
-        if tag in ("footnoteReference", "endnoteReference"):
-            return f"[{named.get('id')}]"
+        if tag in ("pPr", "ffData"):
+            self._values, self._options = {}, []
+        self._values[tag] = value = named.get("val", "1")
+        if tag == "r":
+            self._values.pop("vertAlign", "")
+        if tag == "listEntry":
+            self._options.append(value)
         if tag in ("footnote", "endnote"):
-            self._note = named.get("id")
-        if tag in ("footnoteRef", "endnoteRef"):
-            return f"[{self._note}]"
+            self._note = named.get("id", "")
+        if tag in ("footnoteReference", "endnoteReference", "footnoteRef", "endnoteRef"):
+            return f"[{named.get('id', self._note)}]"
+        if tag == "sym":
+            return _WINGDINGS.get(named.get("char", "").upper(), "\ufffd")
         return _DOCX_CHARACTERS.get(tag, "")
+
+    def end(self, tag: str) -> None:
+        (name, is_skipped), values = self.open[-1], self._values
+        if name == "pPr" and not is_skipped:
+            self.write(self._numbering.next(values))
+        elif name == "checkBox":
+            is_on = values.get("checked", values.get("default")) in ("1", "true", "on")
+            self.write("☒" if is_on else "☐")
+        elif name == "ddList":
+            self.write("".join(self._options[int(values.get("result", 0)) :][:1]))
+        super().end(tag)
 
     def data(self, text: str) -> None:
         if self.open[-1][0] == "t":
-            self.write(text)
+            is_raised = self._values.pop("vertAlign", "") == "superscript"
+            self.write(" " * (is_raised and text[:1].isdigit()) + text)  # or 10² is 102
+
+
+def _root(archive: zipfile.ZipFile, name: str) -> Any:
+    from lxml import etree
+
+    if name not in archive.namelist():
+        return None
+    with archive.open(name) as file:
+        return etree.parse(file, etree.XMLParser(resolve_entities=False)).getroot()
 
 
 def docx_parts(data: bytes, name: str) -> Iterator[str]:
@@ -146,11 +185,15 @@ def docx_parts(data: bytes, name: str) -> Iterator[str]:
         if "document" not in dict(parts):
             raise Unreadable(name, "is not a Word document. Save it as DOCX.")
         # zipfile never unpacks more than the declared size.
-        if sum(one.file_size for _, one in parts) > limits.DOCUMENT_BYTES:
+        sizes = (one.file_size for _, one in found if one.filename.endswith(".xml"))
+        if sum(sizes) > limits.DOCUMENT_BYTES:
             raise Unreadable(name, f"unpacks to over {limits.DOCUMENT_BYTES:,} bytes. Split it.")
+        numbering = Numbering(
+            *(_root(archive, f"word/{one}.xml") for one in ("numbering", "styles"))
+        )
         seen = set()  # the first page's header is often the same as the others'
         for _, part in sorted(parts, key=lambda pair: _DOCX_PARTS.index(pair[0])):
-            parser = etree.XMLParser(target=_Docx(), resolve_entities=False)
+            parser = etree.XMLParser(target=_Docx(numbering), resolve_entities=False)
             with archive.open(part) as file:
                 while chunk := file.read(2**16):
                     parser.feed(chunk)
