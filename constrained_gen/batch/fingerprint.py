@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import hashlib
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from constrained_gen import limits
 from constrained_gen.batch.reading.source import files_of
 from constrained_gen.models.pretrained import base_of_adapter
 from constrained_gen.schema.specs import ChoiceSpec, JsonSpec, RegexSpec
@@ -43,6 +45,16 @@ def of_input(path: Path) -> str:
     """A folder's parts count with their names, which give their order and their keys."""
     digests = [(one.relative_to(path).as_posix(), of_file(one)) for one in files_of(path)]
     return of_value(digests) if path.is_dir() else digests[0][1]
+
+
+def of_documents(files: dict[str, Path]) -> str:
+    """One that cannot be opened counts by its name, since only its own row fails."""
+    digests = dict.fromkeys(files)
+    for name, path in files.items():
+        with suppress(OSError):
+            if path.is_file() and path.stat().st_size <= limits.DOCUMENT_BYTES:
+                digests[name] = of_file(path)
+    return of_value(digests)
 
 
 def of_constraint(spec: object) -> str:

@@ -58,6 +58,7 @@ class Format(NamedTuple):
     compiler: Compiler | None = None  # in place of the usual one
     copies_parquet: bool = True  # whether a Parquet input's columns keep their types
     writes_tables: bool = True  # else JSON Lines, whatever the output's suffix
+    finds_documents: bool = True  # else the input is a table, whatever its suffix
 
 
 CURRENT = Format()
@@ -65,9 +66,12 @@ _READING_2 = ReadOptions(
     refuses_doubtful_rows=False, undoes_escapes=False, converts_timestamps=False
 )
 _READING_1 = _READING_2._replace(refuses_two_headers=False, trims_quoted_cells=False)
+_FORMAT_2 = Format(
+    2, _READING_2, "declared", Compiler(), copies_parquet=False, finds_documents=False
+)
 FORMATS = {
-    1: Format(1, _READING_1, "declared", Compiler(), copies_parquet=False, writes_tables=False),
-    2: Format(2, _READING_2, "declared", Compiler(), copies_parquet=False),
+    1: _FORMAT_2._replace(version=1, reading=_READING_1, writes_tables=False),
+    2: _FORMAT_2,
     3: CURRENT,
 }
 

@@ -65,6 +65,9 @@ class Answer(NamedTuple):
         if result.error:
             return cls.failed(result.error)
         fields = {pointer: asdict(field) for pointer, field in result.fields.items()}
+        for field in fields.values():
+            if not field["alternatives"]:
+                del field["alternatives"]
         return cls(result.text, result.finish, fields=fields or None, reasoning=result.reasoning)
 
     @classmethod

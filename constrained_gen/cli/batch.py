@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from constrained_gen.batch import fingerprint, job, old_jobs
+from constrained_gen.batch.reading import documents
+from constrained_gen.batch.reading.documents import Documents
 from constrained_gen.batch.reading.source import ReadOptions
 from constrained_gen.batch.reading.table import Prompter, Table
 from constrained_gen.batch.task import Task
@@ -29,19 +31,16 @@ def run(args: argparse.Namespace) -> int:
         args.fail("--workers needs --ray")
     if args.output.exists() and args.input.exists() and args.output.samefile(args.input):
         args.fail("--output is the input file; choose another name")
-    if args.output.resolve().is_relative_to(args.input.resolve()):
-        args.fail(
-            "--output is inside the input, and would be read as a part; choose another folder"
-        )
 
     # The slow steps come last, so that a mistake shows at once.
     with locked(args.output) as output:
-        digest, journal = fingerprint.of_input(args.input), output.journal
-        table = _table(args, output, digest)
+        files, journal = _documents(args, output), output.journal
+        digest = fingerprint.of_documents(files) if files else fingerprint.of_input(args.input)
+        table = _table(args, files, output, digest)
         tokenizer = loading.load_tokenizer(args)
         task, identity = _task(args, tokenizer, output, digest)
         if output.starts_over(identity, args.retry_failed):  # with today's defaults
-            table = _table(args, output, digest)
+            table = _table(args, files, output, digest)
             task, identity = _task(args, tokenizer, output, digest)
         loading.note_idle_seed(task, samples_by_default=False)
         layout = _layout(task, table, output)
@@ -61,12 +60,30 @@ def run(args: argparse.Namespace) -> int:
     return _summarise(output)
 
 
-def _table(args: argparse.Namespace, output: Output, digest: str) -> Table:
+def _documents(args: argparse.Namespace, output: Output) -> dict[str, Path]:
+    """Empty if the input is a table."""
+    may_be = args.documents or output.format.finds_documents
+    files = documents.find(args.input, args.output, args.documents) if may_be else {}
+    if not files and args.output.resolve().is_relative_to(args.input.resolve()):
+        args.fail(
+            "--output is inside the input, and would be read as a part; choose another folder"
+        )
+    if files and args.column is not None:
+        args.fail("--column does not apply to documents, which are read whole; leave it out")
+    if files and args.task == "generate" and args.template is None:
+        say("each document is a prompt as it stands; to fill in a schema, pass --task extract")
+    return files
+
+
+def _table(args: argparse.Namespace, files: dict[str, Path], output: Output, digest: str) -> Table:
     def read(options: ReadOptions) -> Table:
         chosen = {name: getattr(args, name) for name in ("encoding", "sheet", "header_line")}
-        return Table(args.input, prompter, options._replace(**chosen))
+        options = options._replace(**chosen)
+        return (
+            Documents(files, prompter, options) if files else Table(args.input, prompter, options)
+        )
 
-    prompter = Prompter(args.column, args.template)
+    prompter = Prompter("text" if files else args.column, args.template)
     given = {"input": digest, "--encoding": args.encoding}
     table = output.read_input(read, given, args.retry_failed)
     if table.encoding and not (args.encoding or table.encoding.startswith("utf")):
@@ -98,6 +115,7 @@ def _layout(task: Task, table: Table, output: Output) -> Layout:
         options=tuple(task.constraint) if task.kind == "rank" else (),
         is_input_typed=table.is_typed,
         parquet=table.parquet if output.format.copies_parquet else None,
+        has_documents=isinstance(table, Documents),
     )
 
 
@@ -115,6 +133,7 @@ def _fingerprint(args: argparse.Namespace, form: old_jobs.Format, task: Task) ->
         "--header-line": args.header_line,
         "--task": None if args.task == "generate" else args.task,
         "--system": args.system,
+        "--locale": args.locale,
         "--temperature": args.temperature or None,
         "--seed": (args.temperature and args.seed) or None,
         "--key-order": None if is_default_order else args.key_order,

@@ -16,6 +16,7 @@ from constrained_gen import text_files
 from constrained_gen.batch.task import Task
 from constrained_gen.chat.templates import ChatTemplate
 from constrained_gen.cli import loading, printing
+from constrained_gen.documents import read_document
 from constrained_gen.grammar.backends import compile_grammar
 from constrained_gen.models import pretrained
 from constrained_gen.schema.lowering import report
@@ -36,11 +37,15 @@ def generate(args: argparse.Namespace) -> int:
 
 
 def extract(args: argparse.Namespace) -> int:
+    if args.output:
+        args.input = args.file
+        return batch(args)
     model, tokenizer, text, task = _load(args)
     loading.note_idle_seed(task, samples_by_default=False)
     given = model, tokenizer, text, task.constraint, task.instructions, task.examples
     result = cg.extract(*given, **task.settings)
-    printing.print_result(result, args.schema is not None, args.confidence)
+    source = {"source": text} if args.file else {}
+    printing.print_result(result, args.schema is not None, args.confidence, **source)
     return 0
 
 
@@ -107,7 +112,9 @@ def doctor(args: argparse.Namespace) -> int:
 
 def _load(args: argparse.Namespace) -> tuple[Any, Any, Any, Task]:
     """The model, its tokenizer, the one prompt and the task. The slow weights are loaded last."""
-    if (text := args.input) == "-":
+    if args.file:
+        text = read_document(args.file)
+    elif (text := args.input) == "-":
         text = text_files.decode(sys.stdin.buffer.read() if sys.stdin else b"", "standard input")
         if not text.strip():
             raise ValueError(

@@ -73,7 +73,7 @@ def build_task(args: argparse.Namespace, tokenizer: Any, form: Format = CURRENT)
         return Task("generate", constraint, _given(settings), args.system)
 
     as_json = Task("extract", constraint, {}).json_schema()
-    settings["logprobs"], shown = True, []
+    settings["logprobs"], settings["locale"], shown = True, args.locale, []
     if args.examples:
         from constrained_gen.batch.reading.table import read_examples
         from constrained_gen.batch.writing.tables import kind_of_schema

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import math
 import os
+import re
 import sys
 import warnings
 from collections.abc import Callable, Sequence
@@ -27,6 +28,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     if "task" in args:
         _check_task(args)
+    if args.command == "extract":
+        _check_extract(args)
     try:
         from constrained_gen.cli import commands, printing  # not before, so that --help is quick
 
@@ -51,8 +54,7 @@ def _parser() -> _Parser:
     add = parser.add_subparsers(dest="command", required=True).add_parser
     generate = add("generate", help="answer one prompt under a constraint")
     _add_task(generate, ["generate"], "prompt", "text, or - to read stdin")
-    extract = add("extract", help="fill in a schema from a text; needs no prompt")
-    _add_task(extract, ["extract"], "text", "the text, or - to read stdin")
+    _add_extract(add("extract", help="fill in a schema from a text, a file or a folder of files"))
     rank = add("rank", help="give the probability of each option, best first")
     _add_task(rank, ["rank"], "prompt", "text, or - to read stdin")
     _add_batch(add("batch", help="answer every row of a file; run it again to resume"))
@@ -110,6 +112,7 @@ def _add_task(parser: _Parser, kinds: Sequence[str], noun: str, text: str) -> No
         metavar="FILE",
         type=Path,
     )
+    add("--locale", "of the text's numbers and dates, such as de or en_GB", ["extract"])
     add("--max-new-tokens", "default: the room of the context", metavar="N", type=_count)
     add("--temperature", "0 is greedy; more samples", metavar="T", type=_temperature)
     add("--seed", "makes sampling repeatable", metavar="N", type=int)
@@ -119,17 +122,17 @@ def _add_task(parser: _Parser, kinds: Sequence[str], noun: str, text: str) -> No
     add("--thinking-tags", "default: those of the chat template", metavar=("START", "END"), nargs=2)
     add("--reason-first", "let any model reason for up to N tokens first", metavar="N", type=_count)
     add("--confidence", "give each field's confidence", action="store_true")
-    parser.set_defaults(task=kinds[0], takers=takers, noun=noun, fail=parser.error)
+    parser.set_defaults(task=kinds[0], takers=takers, noun=noun, file=None, fail=parser.error)
     _add_model(parser)
 
 
 def _check_task(args: argparse.Namespace) -> None:
     """Refuse what does not go together."""
     # `--choice yes no PROMPT` hands the prompt to --choice.
-    if args.input is None and args.choice and len(args.choice) > 2:
+    if args.input is None and args.file is None:
+        if not (args.choice and len(args.choice) > 2):
+            args.fail(f"the following arguments are required: {args.noun.upper()}")
         args.input = args.choice.pop()
-    if args.input is None:
-        args.fail(f"the following arguments are required: {args.noun.upper()}")
     for flag, takers in args.takers.items():
         if args.task not in takers and getattr(args, _name(flag)) is not None:
             args.fail(f"{flag} does not apply to --task {args.task}")
@@ -138,6 +141,34 @@ def _check_task(args: argparse.Namespace) -> None:
     args.thinking = bool(args.thinking or args.thinking_tokens or args.thinking_tags)
     if args.reason_first and args.thinking:
         args.fail("--reason-first and --thinking both let the model reason; pass only one")
+
+
+def _add_extract(parser: _Parser) -> None:
+    _add_task(parser, ["extract"], "text", "the text, or - to read stdin")
+    add = parser.add_argument_group("files").add_argument
+    add("--file", metavar="PATH", type=Path, help="PDF, DOCX, HTML, .eml, text, or a folder")
+    add("--output", metavar="OUT", type=Path, help="a row per file, as batch writes it; resumes")
+    add("--retry-failed", action="store_true", help="make the failed rows again")
+    of_batch = "column template sheet header_line encoding batch_size ray workers"
+    parser.set_defaults(documents=True, **dict.fromkeys(of_batch.split()))
+
+
+def _check_extract(args: argparse.Namespace) -> None:
+    if args.file and args.input is not None:
+        args.fail("pass either TEXT or --file; for several files, give their folder")
+    if args.output and not args.file:
+        args.fail("--output needs --file PATH; for the rows of a table, use batch")
+    if args.retry_failed and not args.output:
+        args.fail("--retry-failed needs --output")
+    if args.file and os.path.isdir(args.file) and not args.output:
+        args.fail("a folder needs --output, such as --output out.jsonl")
+    # TEXT never opens a file, since a script may pass on what a stranger wrote.
+    text = args.input or ""
+    is_path = os.path.exists(text) and re.search(r"\w[./\\]|[/\\]\w", text)
+    if is_path or re.fullmatch(r"[^\s:]+\.(pdf|docx?|html?|eml|txt)", text, re.IGNORECASE):
+        args.fail(f"{text!r} looks like a file; pass it with --file, or on stdin if it is the text")
+    if text != "-" and os.path.exists(text):
+        print(f"constrained-gen: taking {text!r} as the text; a path needs --file", file=sys.stderr)
 
 
 def _name(flag: str) -> str:
@@ -177,8 +208,9 @@ def _add_batch(parser: _Parser) -> None:
     add("--sheet", metavar="NAME", help="default: the one that has the column")
     add("--header-line", metavar="N", type=_count, help="default: the first that has the column")
     add("--encoding", metavar="NAME", help="such as cp1251; default: detected")
+    add("--documents", action="store_true", help="read each file as one text, even a .txt or .csv")
 
-    _add_task(parser, _KINDS, "input", "CSV, TSV, .xlsx, JSON(L), Parquet or its folder")
+    _add_task(parser, _KINDS, "input", "CSV, TSV, .xlsx, JSON(L), Parquet, a document or a folder")
     add = parser.add_argument_group("running").add_argument
     add("--batch-size", metavar="N", type=_count, help="rows at once; default: all that fit")
     add("--ray", metavar="ADDRESS", nargs="?", const="local", help="default: start a local Ray")

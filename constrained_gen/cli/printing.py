@@ -18,12 +18,12 @@ def say(message: str) -> None:
     print(f"constrained-gen: {_escaped(message)}", file=sys.stderr)
 
 
-def print_result(result: cg.Result, is_json: bool, with_fields: bool) -> None:
-    """`with_fields`, as a line of a batch job has it."""
+def print_result(result: cg.Result, is_json: bool, with_fields: bool, **more: str) -> None:
+    """`with_fields`, as a line of a batch job has it, and with `more` keys."""
     if not result.error:
         text = result.text
         if with_fields:
-            text = json.dumps(Answer.of_result(result).as_data(is_json), ensure_ascii=False)
+            text = json.dumps(Answer.of_result(result).as_data(is_json) | more, ensure_ascii=False)
         print(_escaped(text) if sys.stdout.isatty() else text)
     _report(result)
 

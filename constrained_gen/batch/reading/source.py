@@ -52,7 +52,9 @@ class Stamp:
                 "again, or choose another --output."
             )
 
-    def _now(self) -> tuple[int, int]:
+    def _now(self) -> tuple[int, int] | None:
+        if not self._path.exists():
+            return None
         status = self._path.stat()
         return status.st_size, status.st_mtime_ns
 
@@ -63,18 +65,19 @@ def files_of(path: Path) -> list[Path]:
         return [path]
     if not path.is_dir():
         cause = "is not a regular file" if path.exists() else "does not exist"
-        raise OSError(f"{path} {cause}. Give a file of {FORMATS}.")
+        raise OSError(f"{path} {cause}. Give a document, a folder, or a file of {FORMATS}.")
     if not (parts := list(_parts(path))):
         raise OSError(f"The folder {path} has no Parquet files. Give a file of {FORMATS}.")
     return parts
 
 
-def _parts(folder: Path) -> Iterator[Path]:
-    def order(path: Path) -> tuple[list[int | str], str]:
-        pieces = re.split("([0-9]+)", path.name)
-        return [int(one) if at % 2 else one for at, one in enumerate(pieces)], path.name
+def natural_order(path: Path) -> tuple[list[int | str], str]:
+    pieces = re.split("([0-9]+)", path.name)
+    return [int(one) if at % 2 else one for at, one in enumerate(pieces)], path.name
 
-    for path in sorted(folder.iterdir(), key=order):
+
+def _parts(folder: Path) -> Iterator[Path]:
+    for path in sorted(folder.iterdir(), key=natural_order):
         if kind := _TABLE_LOGS.get(path.name):
             raise ValueError(f"{folder} is {kind}. Export its rows as plain Parquet.")
         if path.name.startswith((".", "_")) and not (path.is_dir() and "=" in path.name):

@@ -64,12 +64,13 @@ class Prompter:
 
 
 class Table:
+    encoding: str | None = None
+    is_typed = True  # whether the format tells numbers from text
+    parquet: Parquet | None = None
+
     def __init__(self, path: Path, prompter: Prompter, options: ReadOptions):
         source.files_of(path)  # refuses a path that holds no input
         self.path = path
-        self.encoding: str | None = None
-        self.is_typed = True  # whether the format tells numbers from text
-        self.parquet: Parquet | None = None
         self._prompter = prompter
         self._stamp = source.Stamp(path)
         self._records = self._reader(options)
@@ -106,7 +107,7 @@ class Table:
         if is_workbook:
             from constrained_gen.batch.reading.workbook import Sheet  # openpyxl is slow to import
 
-            _refuse(options, "a workbook", "encoding")
+            refuse_options(options, "a workbook", "encoding")
             return Sheet(self.path, wanted, options).records
         if is_parquet:
             return self._parquet(options)
@@ -118,16 +119,16 @@ class Table:
         is_array = re.match(r'\[\s*[{"\]]' if is_named_json else r'\[\s*\{\s*"', first)
         is_indented = re.match(r'\{ *\n\s*"', first)
         if not (is_named_json or is_array or is_indented or first.startswith('{"')):
-            _refuse(options, "CSV", "sheet")
+            refuse_options(options, "CSV", "sheet")
             self.is_typed = False
             return Delimited(text, wanted, options).records
-        _refuse(options, "JSON", "sheet", "header_line")
+        refuse_options(options, "JSON", "sheet", "header_line")
         if is_array or is_indented:
             return partial(json_rows.of_array, text, wanted)
         return partial(json_rows.of_lines, text)
 
     def _parquet(self, options: ReadOptions) -> Callable[[], Iterator[Record]]:
-        _refuse(options, "Parquet", "encoding", "sheet", "header_line")
+        refuse_options(options, "Parquet", "encoding", "sheet", "header_line")
         self.parquet = Parquet(self.path, self._prompter.wanted, options)
         return self.parquet.records
 
@@ -166,7 +167,7 @@ def _text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def _refuse(options: ReadOptions, kind: str, *names: str) -> None:
+def refuse_options(options: ReadOptions, kind: str, *names: str) -> None:
     for name in names:
         if getattr(options, name) is not None:
             raise ValueError(f"--{name.replace('_', '-')} does not apply to {kind}. Leave it out.")

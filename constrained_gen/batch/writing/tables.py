@@ -105,6 +105,7 @@ class Layout(NamedTuple):
     options: tuple[str, ...] = ()  # that are ranked
     is_input_typed: bool = True  # whether its format tells numbers from text
     parquet: Parquet | None = None  # the input, whose columns a Parquet table takes as they are
+    has_documents: bool = False
 
 
 class Column(NamedTuple):
@@ -117,11 +118,13 @@ class Column(NamedTuple):
 def _columns(lines: Iterable[Line], layout: Layout) -> list[Column]:
     """A name that is taken gets a prefix. The job's own columns choose first, the input's last."""
     inputs, value = None, kind_of_schema(layout.schema)
+    has_alternatives = False
     if layout.parquet:
         inputs = dict.fromkeys(layout.parquet.schema.names)
     for line in lines:
         inputs = _widened(inputs, _kind_of(line["input"]))
         value = _widened(value, _kind_of(line["value"]))
+        has_alternatives = has_alternatives or bool(_alternatives(line))
     taken: set[str] = set()
 
     def free(name: str, prefix: str) -> str:
@@ -136,6 +139,8 @@ def _columns(lines: Iterable[Line], layout: Layout) -> list[Column]:
     first = column("row", "integer", "row")
     names = ["reasoning"] * layout.has_reasoning + ["finish", "error"]
     last = [column(name, "string", name) for name in names]
+    if has_alternatives:
+        last.insert(0, Column(free("alternatives", "value"), MIXED, _alternatives))
     answers = []
     for keys, kind in _leaves(value):
         answers.append(field := column(".".join(keys) if keys else "value", kind, "value", *keys))
@@ -171,6 +176,11 @@ def _confidence(keys: Keys, line: Line) -> float | None:
     fields, pointer = line.get("fields", {}), "".join(map(pointer_to, keys))
     inside = [pointer] if pointer in fields else [p for p in fields if p.startswith(pointer + "/")]
     return min((fields[one]["confidence"] for one in inside), default=None)
+
+
+def _alternatives(line: Line) -> dict[str, Any] | None:
+    fields = line.get("fields", {}).items()
+    return {at: field["alternatives"] for at, field in fields if "alternatives" in field} or None
 
 
 def write_parquet(path: Path, journal: Journal, layout: Layout) -> None:
@@ -214,6 +224,8 @@ def write_csv(path: Path, journal: Journal, layout: Layout) -> None:
     columns = [
         one._replace(kind=MIXED) if isinstance(one.kind, list | dict) else one
         for one in _columns(journal.lines(), layout)
+        # A spreadsheet's cell holds 32,767 characters, and the rest would spill into other rows.
+        if not (layout.has_documents and one.is_input and one.name.endswith("text"))
     ]
     schema = pyarrow.schema((_as_text(one.name), _arrow_type(one.kind)) for one in columns)
     with path.open("wb") as file:
