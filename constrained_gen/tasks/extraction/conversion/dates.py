@@ -25,21 +25,24 @@ from constrained_gen.tasks.extraction.conversion.notation import (
     Reading,
     fold,
     settle,
+    tidy,
 )
 
 _ORDERS = ("DMY", "MDY", "YMD")
 _MOST_YEARS = 3
 _CJK_DATE = r"(?:(?P<y>\d{4}) ?[年년] ?)?(?P<m>\d\d?) ?[月월] ?(?P<d>\d\d?) ?[日일号號]"
+_CJK_WEEKDAY = r"(?:星期|周|週)[一二三四五六日天]|\(.\)|.曜日|.요일"
 _YEAR = r"\d{4}|\d\d"
-_SEPARATOR = r"(?:[\s,./'-]{0,3}(?:(?:de|del|of|the|van|di|г)(?!\p{L})[\s.]{0,2})?)"
+_SEPARATOR = r"(?:[\s,./'॰-]{0,3}(?:(?:de|del|of|the|van|di|m)\b[\s.]{0,2}|d'|ב)?)"
 _DAY = r"(?P<d>\d\d?)(?!\d)(?:(?:st|nd|rd|th|er|ste|de|e|o|°|-?го)(?!\p{L}))?(?: day(?= of))?"
-_MONTH = r"(?P<name>(?<![\p{L}\p{M}])[\p{L}\p{M}]{3,12}+(?![\p{L}\p{M}]))"
+_MONTH = r"(?P<name>(?<![^\P{L}ב]|\p{M})[\p{L}\p{M}]{2,12}+(?![\p{L}\p{M}]))"
 _END = r"(?!\d|[.,:/]\d)"
 # Where two match at one place, the first is taken.
 _DATES = [
     regex.compile(rf"(?<!\d|\d[.,:/])(?:{pattern})")
     for pattern in (
         _CJK_DATE,
+        r"(?:ngay )?(?P<d>\d\d?) (?:thang|thg) (?P<m>\d\d?)(?:(?:,| nam) (?P<y>\d{4}))?(?!\d)",
         r"(?P<a>\d{1,4})(?P<mark> ?[-/.] ?)(?P<b>\d\d?)(?P=mark)(?P<c>\d{4}|\d\d?)(?!\d|[./]\d)",
         rf"(?P<a>\d\d?)(?P<mark> | de )(?P<b>\d\d?)(?P=mark)(?P<c>\d{{4}}){_END}",
         rf"(?P<digits>\d{{8}}|^\d{{6}}$){_END}",
@@ -57,14 +60,16 @@ _TIME = regex.compile(
     rf"(?:(?P<period>{_CJK_PERIODS}) ?)?(?<!\d|\d[:.,])(?P<h>\d\d?)"
     r"(?::(?P<m>\d\d)(?::(?P<s>\d\d)(?:[.,](?P<fraction>\d{1,9}))?)?(?!:?\d)"
     r"|[時时点點시](?!間|간) ?(?:(?P<m>\d\d?)[分분] ?(?:(?P<s>\d\d?)[秒초])?)?"
-    r"| ?h ?(?P<m>\d\d)\b|h\b"
+    r"| ?h ?(?P<m>\d\d)\b|h\b|(?<=^\d\d?)\.(?P<m>\d\d)$"
     rf"|(?:\.(?P<m>\d\d))?(?= ?{_PERIOD}| uhr\b| uur\b))"
     rf"(?: ?(?P<period>{_PERIOD}))?(?: (?:uhr|uur|hrs|h)\b)?"
     r"(?P<zone> ?\(?(?:utc|gmt|z)(?: ?(?P<sign>[+-])(?P<zh>\d\d?)(?::?(?P<zm>\d\d))?)?\b\)?"
     # Without seconds or a space, "9:00-10:00" is a range.
-    r"|(?:(?P<sign>\+)| (?P<sign>[+-])|(?<=:\d\d:\d\d[.,\d]*|t\d\d:\d\d)(?P<sign>-))"
+    r"|(?:(?P<sign>\+)| (?P<sign>\+|-(?=0|\d{4}))|(?<=:\d\d:\d\d[.,\d]*|t\d\d:\d\d)(?P<sign>-))"
     r"(?P<zh>0\d|1[0-4])(?::?(?P<zm>\d\d))?(?!:?\d))?"
 )
+_WORD = regex.compile(rf"{LETTER}+|[{UNSPACED}]")
+_PREPOSITIONS = regex.split(" ", "t at on the by am um a le el las as om op il alle ore kl den в г")
 _ISO = regex.compile(r"\d{4}-\d\d-\d\d")
 
 
@@ -81,7 +86,7 @@ class _Words(NamedTuple):
 
     months: dict[str, dict[str, int]]
     weekdays: dict[str, dict[str, int]]
-    periods: dict[str, dict[str, int]]  # "week", "tomorrow": they make a date relative
+    periods: dict[str, dict[str, int]]  # "day", "weeks": they make a date relative
 
 
 def read(literal: str, format: str, notation: Notation) -> list[Reading]:
@@ -91,13 +96,13 @@ def read(literal: str, format: str, notation: Notation) -> list[Reading]:
     if format == "date" and _ISO.fullmatch(literal):
         with suppress(ValueError):
             return [Reading(f'"{date.fromisoformat(literal)}"', "", False)]
-    written = " ".join(unicodedata.normalize("NFC", literal).split())
+    written = tidy(literal)
     text = _with_digits(regex.sub(r"^[\p{L} ]+[:：] ?", "", written))
     clocks = list(_TIME.finditer(text))
-    rest = _TIME.sub(_blank, text)
-    # As `date` prints it: "Jun 3 14:32:45 2025".
-    days = list(_dates(rest := " ".join(rest.replace("\0", " ").split())))
-    if len(clocks) > 1 and format != "date" or len(days) > 1:
+    # A time may stand inside a date: "Jun 3 14:32:45 UTC 2025".
+    rest = tidy(_TIME.sub(" ", text))
+    days = _dates(rest)
+    if len(days) > 1 or (len(clocks) > 1 and format != "date"):
         return []
     if days:
         rest = f"{rest[: days[0].start]} {rest[days[0].end :]}"
@@ -106,12 +111,15 @@ def read(literal: str, format: str, notation: Notation) -> list[Reading]:
         return []
     if format == "time":
         return [Reading(f'"{clock}"', "", False)]
-    if not days or regex.search(r"\d", rest) or _meanings(rest, "periods", days[0]):
+    if not days or regex.search(r"\d", rest):
+        return []
+    # "a week after" is relative, but the "года" that ends a Russian date is not.
+    if _meanings(rest, "periods", days[0]) and len(_WORD.findall(rest)) > 1:
         return []
     weekdays = _meanings(rest, "weekdays", days[0])
     candidates = [
         Candidate(f'"{day}T{clock}"' if format == "date-time" else f'"{day}"', tags)
-        for day, tags in _days(days[0], notation, notation.source.find(literal))
+        for day, tags in _days(days[0], notation, literal)
         if not weekdays or day.weekday() in weekdays
     ]
     # "the Tuesday after 3 June 2025"
@@ -129,31 +137,31 @@ def expressions(text: str, format: str) -> Iterator[tuple[int, int]]:
         return
     starts = {start - gap: end for start, end in clocks for gap in range(7)}
     ends = {end + gap: start for start, end in clocks for gap in range(7)}
-    for start, end, *_ in _dates(_TIME.sub(_blank, folded)):
+    for start, end, *_ in _dates(_without_times(folded)):
         if format == "date":
             yield start, end
         elif end in starts or start in ends:
             yield (start, starts[end]) if end in starts else (ends[start], end)
 
 
-def _blank(found: regex.Match) -> str:
-    return "\0" * len(found[0])
+def _without_times(text: str) -> str:
+    return str(_TIME.sub(lambda found: "\0" * len(found[0]), text))
 
 
 def _with_digits(literal: str) -> str:
     """The folded literal, with digits for the numbers and ordinals that are in words."""
-    text = fold(literal)
-    if not regex.search(r"[\p{L}--[tz]]", text, flags=regex.V1):
+    text = fold(literal).replace("-feira", "").replace("点", "時")  # not a decimal point here
+    if not regex.search(r"[^\P{L}tz]", text):  # spares ISO 8601 the lexicon
         return text
     text = regex.sub(r"[〇零一二三四五六七八九]{4}(?=年)", _each_digit, text)
     for found in reversed(list(numbers.scan(text))):
-        terms = next(iter(found.parses.values()))
-        word = text[found.start : found.end]
-        is_word = terms[0].kind != "digits" and not regex.search("[期周週拜]$", text[: found.start])
-        if is_word and (len(word) > 3 or found.is_credible()) and word not in _words().months:
-            if all(term.kind != "ordinal" for term in terms) and (value := numbers.to_json(terms)):
-                text = f"{text[: found.start]}{value}{text[found.end :]}"
-    return regex.sub(r"\p{L}{4,}(?:-\p{L}+)?", _ordinal, text)
+        word, terms = text[found.start : found.end], next(iter(found.parses.values()))
+        # "sept" is a month, and 星期二 a weekday.
+        is_name = word in _words().months or text.endswith(tuple("期周週拜"), 0, found.start)
+        is_cardinal = all(term.kind not in ("digits", "ordinal") for term in terms)
+        if is_cardinal and found.is_credible() and not is_name:
+            text = f"{text[: found.start]}{numbers.to_json(terms)}{text[found.end :]}"
+    return str(regex.sub(r"\p{L}{4,}(?:-\p{L}+)?", _ordinal, text))
 
 
 def _each_digit(found: regex.Match) -> str:
@@ -163,19 +171,20 @@ def _each_digit(found: regex.Match) -> str:
 def _ordinal(word: regex.Match) -> str:
     terms = lexicon().get(word[0].replace("-", " "), {}).values()
     is_name = word[0] in _words().months or word[0] in _words().weekdays
-    return next((str(t.value) for t in terms if t.kind == "ordinal" and not is_name), word[0])
+    days = (term.value for term in terms if term.kind == "ordinal" and not is_name)
+    return str(next(days, word[0]))
 
 
-def _dates(text: str) -> Iterator[_Date]:
+def _dates(text: str) -> list[_Date]:
     """The dates in a folded text, in text order. Those with a year go before those without."""
     found: list[_Date] = []
     taken = bytearray(len(text))
-    for pattern in _DATES if regex.search(r"\p{L}{3}", text) else _DATES[:4]:
+    for pattern in _DATES if regex.search(r"[\p{L}\p{M}]{2}", text) else _DATES[:5]:
         for match in pattern.finditer(text, overlapped=True):
             if not any(taken[match.start() : match.end()]) and (one := _date(match)):
                 taken[one.start : one.end] = b"\1" * (one.end - one.start)
                 found.append(one)
-    return iter(sorted(found))
+    return sorted(found)
 
 
 def _date(match: regex.Match) -> _Date | None:
@@ -192,15 +201,15 @@ def _date(match: regex.Match) -> _Date | None:
             (one["Y"], int(one["M"]), int(one["D"]), order)
             for one, order in fields
             if len(one["Y"]) in (2, 4) and len(one["D"]) <= 2
-            # Eight digits are a date only with a year near ours: 25122021 is not in 2512.
-            if not digits or len(digits) == 6 or one["Y"][:2] in ("19", "20")
+            # 25122021 is not in 2512, and 1403/05/12 is of another calendar.
+            if len(one["Y"]) == 2 or one["Y"][:2] in ("19", "20", *(() if digits else ("17", "18")))
         ]
     else:
         name = groups.get("name")
         languages = _words().months.get(name, {}) if name else {"": int(groups["m"])}
         parts = [(groups.get("y"), n, int(groups["d"]), tag) for tag, n in languages.items()]
     parts = [one for one in parts if _day(2000, *one[1:3])]
-    return _Date(*match.span(), parts, set(languages) - {""}) if parts else None
+    return _Date(match.start(), match.end(), parts, set(languages) - {""}) if parts else None
 
 
 def _day(year: int, month: int, day: int) -> date | None:
@@ -209,9 +218,10 @@ def _day(year: int, month: int, day: int) -> date | None:
     return None
 
 
-def _days(found: _Date, notation: Notation, at: int) -> Iterator[tuple[date, tuple[str, str]]]:
+def _days(found: _Date, notation: Notation, literal: str) -> Iterator[tuple[date, tuple[str, str]]]:
     for written, month, day, convention in found.parts:
         if written is None:
+            at = notation.source.find(literal)
             named = sorted(notation.evidence(_survey).years, key=lambda one: abs(one[0] - at))
             years = list(dict.fromkeys(year for _, year in named))[:_MOST_YEARS]
         else:
@@ -225,18 +235,17 @@ def _years(written: str) -> list[int]:
     """POSIX puts 69 to 99 in the 1900s. The decades before that hold births as well as terms."""
     year = int(written)
     if len(written) == 4:
-        return [year]
+        return [year] if year < 2400 else []  # 2568 is a Thai year
     return [1900 + year] * (year >= 40) + [2000 + year] * (year < 69)
 
 
 def _clock(found: regex.Match) -> str | None:
     hour, minute, second, hours, minutes = (int(found[n] or 0) for n in ("h", "m", "s", "zh", "zm"))
     if period := found["period"]:
-        if hour > 12 and regex.match("a|in the m|[上早凌]|午前|오전", period):
+        is_early = regex.match("a|in the m|[上早凌]|午前|오전", period)
+        if hour > (12 if is_early else 23) or (period, hour) in (("晚上", 12), ("中午", 11)):
             return None
-        if (period, hour) in (("晚上", 12), ("中午", 11)):  # midnight, and before noon
-            return None
-        hour = hour % 12 + 12 * (not regex.match("a|in the m|[上早凌]|午前|오전", period))
+        hour = hour % 12 + (0 if is_early else 12)
     offset = timedelta(hours=hours, minutes=minutes) * (-1 if found["sign"] == "-" else 1)
     with suppress(ValueError):
         micros = int((found["fraction"] or "").ljust(6, "0")[:6])
@@ -253,23 +262,20 @@ def _changes_time(rest: str, written: str) -> bool:
     )
 
 
-_PREPOSITIONS = {"t", "at", "on", "the", "by", "am", "um", "a", "le", "el", "las", "as", "om"}
-_PREPOSITIONS |= {"op", "il", "alle", "ore", "kl", "den", "в", "г", "o"}
-
-
 def _unknown(rest: str) -> list[str]:
-    rest = regex.sub(r"(?:星期|周|週).|\(.\)|.曜日|.요일", "", rest)
-    words = regex.findall(rf"{LETTER}+(?:-feira)?|[{UNSPACED}]+", rest)
+    rest = regex.sub(_CJK_WEEKDAY, "", rest)
+    words = regex.findall(rf"{LETTER}+|[{UNSPACED}]+", rest)
     return [word for word in words if word == "t" or word not in _words().weekdays]
 
 
 def _meanings(rest: str, kind: str, found: _Date) -> set[int]:
     """What the words beside a date mean in English, or in the language of its month."""
-    rest = regex.sub(r"(?:星期|周|週)[一二三四五六日天]|\(.\)|.曜日|.요일", "", rest)
+    rest = regex.sub(_CJK_WEEKDAY, "", rest)
     return {
         value
         for word in regex.findall(rf"{LETTER}{{3,}}|[{UNSPACED}]", rest)
         for language, value in getattr(_words(), kind).get(word, {}).items()
+        if word not in _PREPOSITIONS
         if language in {"en", *found.languages} or (not found.languages and len(word) != 3)
     }
 
@@ -281,15 +287,16 @@ class _Survey(NamedTuple):
 
 
 def _survey(source: str) -> _Survey:
-    text = _TIME.sub(_blank, fold(source))
+    text = _without_times(fold(source))
     orders, named, years = set(_ORDERS), set(_ORDERS[:2]), []
     for start, end, parts, languages in _dates(text):
         written = text[start:end]
-        if written.isdigit():  # more likely an id
+        # Ids, and phrases such as "5 out of 10", where "out" is a Portuguese month.
+        if written.isdigit() or (languages and " " in written and len(parts[0][0] or "") < 4):
             continue
         if not languages and regex.match(r"\d\d? ?[-/.]", written):
             orders &= {order for *_, order in parts}
-        elif languages and parts[0][0] and " " in written and not written[:4].isdigit():
+        elif languages and " " in written and not written[:4].isdigit():
             named &= {"DMY" if written[0].isdigit() else "MDY"}
         years += [(start, year) for year in _years(parts[0][0])] if parts[0][0] else []
     # A year that stands alone serves where no date names one.
@@ -330,7 +337,6 @@ def _words() -> _Words:
             names += [(words.periods, one.replace("{0}", ""), 0) for one in patterns.values()]
         for table, word, number in names:
             # Catalan has "de gener", and Portuguese "terça-feira".
-            if parts := regex.findall(r"[\p{L}\p{M}]+", fold(word).removesuffix("-feira")):
-                if len(parts) == 1 or parts[0] in ("de", "d"):
-                    table[parts[-1]].setdefault(locale.language, number)
+            if found := regex.fullmatch(r"\s*(?:de |d')?(\w+)(?:-feira|\W)?", fold(word)):
+                table[found[1]].setdefault(locale.language, number)
     return words

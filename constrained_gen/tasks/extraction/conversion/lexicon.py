@@ -2,57 +2,48 @@
 
 from __future__ import annotations
 
-import unicodedata
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
-from typing import Literal, NamedTuple
+from itertools import product
+from typing import NamedTuple
 
 import regex
 from babel import Locale
 from unicode_rbnf import FormatPurpose, RbnfEngine
 from unicode_rbnf.engine import RbnfError
 
-from constrained_gen.tasks.extraction.conversion.notation import LANGUAGES, LETTER, fold
-
-Kind = Literal[
-    "digits",
-    "number",
-    "scale",
-    "abbreviation",  # of a scale word
-    "ordinal",
-    "minus",
-    "point",
-    "and",
-    "over",  # between a denominator and its numerator
-    "vague",  # changes a number in a way that is not converted
-    "unit",  # holds a number's word but is none: "per cent"
-]
+from constrained_gen.tasks.extraction.conversion.notation import LANGUAGES, fold, tidy
 
 
 class Term(NamedTuple):
-    kind: Kind
+    """`kind` is digits, number, ordinal, scale, abbreviation (of a scale), minus, point, and,
+    over (after a denominator), unit ("per cent") or vague (changes a number; not converted).
+    """
+
+    kind: str
     value: int = 0
     text: str = ""
 
 
 CJK = "zh"  # Chinese and Japanese share their numerals
-WORD_EDGE = regex.compile(rf"(?<!{LETTER})|(?!{LETTER})")
 # What CLDR lacks.
-_EXTRA: list[tuple[str, Kind, int, str]] = [
+_EXTRA = [
     ("en", "number", 1, "a"),
     ("en", "minus", 0, "negative"),
-    ("en", "ordinal", 4, "quarter"),
+    ("en", "ordinal", 4, "quarter quarters"),
     ("en", "scale", 12, "dozen dozens"),
     ("en", "scale", 10**5, "lakhs lac lacs"),
     ("en", "scale", 10**7, "crores"),
     ("en", "abbreviation", 10**6, "mn mm"),
     ("en", "abbreviation", 10**9, "bln"),
-    ("en", "vague", 0, "once half halves grand few several couple dutzend douzaine docena duzia"),
+    ("en", "vague", 0, "half halves grand few several couple dutzend douzaine docena duzia"),
     ("en", "vague", 0, "dozzina dozzine dozijn dussin halb halbe demi demie medio mezzo mezza"),
-    ("en", "vague", 0, "meio tiers tercio quart kwart teur tsd"),
+    ("en", "vague", 0, "meio tiers tercio quart kwart halbes"),
+    ("de", "abbreviation", 1000, "tsd"),
     ("no", "vague", 0, "bill"),  # 10**12, but far more often the English noun
-    (CJK, "number", 2, "两 兩"),
+    ("he", "scale", 10**12, "טריליון"),
+    (CJK, "number", 2, "两 兩 俩 倆"),
     (CJK, "over", 0, "分之 分の"),
     (CJK, "scale", 12, "ダース"),
     (CJK, "vague", 0, "半 几 幾 多 余 餘 些 打 数十 数百 数千 数万"),
@@ -68,7 +59,8 @@ def words_at(text: str, start: int) -> dict[str, tuple[int, Term]]:
         if key not in table:
             break
         for language, term in table[key].items():
-            found[language] = end, term
+            if term.kind != "abbreviation" or not text[end : end + 1].isalpha():
+                found[language] = end, term
     return found
 
 
@@ -109,7 +101,7 @@ def _words(name: str) -> dict[str, Term]:
     else:
         words.setdefault(_key(locale.list_patterns["standard"]["2"].format("", "")), Term("and"))
     for unit in ("concentr-percent", "concentr-permille"):
-        for pattern in locale._data["unit_patterns"][unit].get("long", {}).values():
+        for pattern in locale._data["unit_patterns"].get(unit, {}).get("long", {}).values():
             if " " in (word := _key(pattern.format(""))):
                 words[word] = Term("unit")
     return {word: term for word, term in words.items() if word}
@@ -137,29 +129,33 @@ def _spelled(name: str) -> Iterator[tuple[str, Term]]:
             spelled = forms(count * scale)
             words = without(count, spelled) - (spelled if count > 1 else set())
             yield from ((w, Term("scale", scale)) for w in words if len(w) > 2 or not w.isascii())
-    for number in (*range(100, 1000, 100), 2000):
+    for number in [*range(100, 1000, 100)] + [2000] * (name in ("ar", "he")):  # a dual
         yield from ((word, Term("number", number)) for word in forms(number))
+    for size in (100, 1000):  # "cien", but "ciento uno"
+        heads = {word.split()[0] for word in forms(size + 1) if " " in word}
+        yield from ((word, Term("number", size)) for word in heads if len(word) > 3)
     for number in (*range(1, 32), 100, 1000):
         spelled = forms(number, FormatPurpose.ORDINAL)
         words = without(1, spelled) if number > 31 else spelled
-        yield from ((word, Term("ordinal", number)) for word in words)
+        plurals = {word + "s" for word in words if number > 2}
+        yield from ((word, Term("ordinal", number)) for word in words | plurals)
     for kind, words in (("minus", forms(-5)), ("point", without(1, forms(1.5)))):
-        for word, five in ((w, five) for w in words for five in forms(5) if w.endswith(five)):
-            yield word.removesuffix(five).strip(), Term(kind)  # type: ignore[arg-type]
+        for word, five in product(words, forms(5)):
+            if word.endswith(five):
+                yield word.removesuffix(five).strip(), Term(kind)
 
 
 def _compact(locale: Locale) -> Iterator[tuple[str, Term]]:
     regions = {"en": ("en", "en_GB", "en_IN"), "pt": ("pt", "pt_PT")}.get(str(locale), [locale])
-    widths: dict[str, Kind] = {"long": "scale", "short": "abbreviation"}
-    for width, kind in widths.items():
+    for width, kind in (("long", "scale"), ("short", "abbreviation")):
         for region in regions:
             for patterns in Locale.parse(region).compact_decimal_formats[width].values():
                 for size, pattern in sorted(patterns.items(), key=lambda item: int(item[0])):
                     if found := regex.fullmatch(r"(0+)([^0;]+)", pattern.pattern):
                         word = _key(found[2].replace("'", "")).rstrip(".")
-                        yield word, Term(kind, int(size) // 10 ** (len(found[1]) - 1))
+                        if word not in ("e", "j", "n", "km", "nt"):  # far more often units
+                            yield word, Term(kind, int(size) // 10 ** (len(found[1]) - 1))
 
 
 def _key(word: str) -> str:
-    word = fold(unicodedata.normalize("NFC", word)).replace("\u200b", "")
-    return " ".join(word.replace("-", " ").split())
+    return fold(tidy(word.replace("-", " ")))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
+import regex
 from babel import Locale, UnknownLocaleError
 
 T = TypeVar("T")
@@ -62,7 +63,7 @@ def parse_locale(given: object) -> Locale | None:
     if not isinstance(given, str):
         raise TypeError(f"locale cannot be of type {type(given).__name__}: {remedy}")
     name = given.strip().replace("-", "_")
-    # CLDR lacks many pairs, such as en_JP.
+    # CLDR lacks many pairs, such as de_US.
     for attempt in (name, name.partition("_")[0]):
         with suppress(ValueError, UnknownLocaleError):
             if (locale := Locale.parse(attempt)) and attempt.upper() != "C":
@@ -104,7 +105,16 @@ class _Folding(dict[int, str]):
         return self.setdefault(code, char)
 
 
-_FOLDING = _Folding(str.maketrans("−–‐‑’ʼ٫٬⁄ςı\xa0\u2009\u202f", "----''.'/σi\xa0\xa0\xa0"))  # type: ignore[arg-type]
+_FOLDING = _Folding(
+    zip(map(ord, "−–‐‑’ʼ٫٬⁄ςı\xa0\u2009\u202f"), "----''.'/σi\xa0\xa0\xa0", strict=True)
+)
+
+
+def tidy(literal: str) -> str:
+    """With composed accents, single spaces, and no invisible marks such as those of direction."""
+    if not literal.isascii():
+        literal = regex.sub(r"\p{Cf}", "", unicodedata.normalize("NFC", literal))
+    return " ".join(literal.split())
 
 
 def fold(text: str) -> str:

@@ -6,19 +6,13 @@ import unicodedata
 from collections.abc import Collection, Iterator
 from decimal import Context
 from fractions import Fraction
-from functools import cache
+from itertools import product
 from typing import NamedTuple
 
 import regex
 from babel.numbers import get_decimal_symbol, list_currencies
 
-from constrained_gen.tasks.extraction.conversion.lexicon import (
-    CJK,
-    WORD_EDGE,
-    Term,
-    lexicon,
-    words_at,
-)
+from constrained_gen.tasks.extraction.conversion.lexicon import CJK, Term, lexicon, words_at
 from constrained_gen.tasks.extraction.conversion.notation import (
     LANGUAGES,
     LETTER,
@@ -29,6 +23,7 @@ from constrained_gen.tasks.extraction.conversion.notation import (
     Reading,
     fold,
     settle,
+    tidy,
 )
 
 _FRACTION = r"(?:(\d{1,9})[ \xa0-]?)??(?:(?<![\d/])([1-9]\d?)/([1-9]\d{0,2})(?![\d/])|([¼-¾⅐-⅞]))"
@@ -45,19 +40,25 @@ _BY_MARK = {
     for mark, other in (".,", ",.")
 }
 _CODES = "|".join(sorted(list_currencies()))
-_CURRENCY = rf"(?:[A-Z]{{0,3}}\p{{Sc}}|(?<!\p{{L}})(?:{_CODES}|RM|R[sp]\.?|kr\.?)(?!\p{{L}}))"
-_EDGE = rf"(?<![\d)%/+-]|{LETTER})"
-_BEFORE = regex.compile(
-    rf"(?r)(?:{_EDGE}|(?<={_CURRENCY}))(?P<minus>[-−–－▲△])?(?P<currency>{_CURRENCY}\s?)?"
-)
+_SYMBOL = r"[A-Z]{0,3}\p{Sc}(?:[A-Z]{2}\b)?"
+_CURRENCY = rf"(?:{_SYMBOL}|(?<!\p{{L}})(?:{_CODES}|RM|R[sp]\.?|kr\.?|zł|Kč|Ft)(?!\p{{L}}))"
+# A hyphen after a number, its unit or a word is no minus: "5-9", "5€-9€", "A-9".
+_EDGE = rf"(?<![\d)%/+-]|\d\s?{_CURRENCY}|\d[{UNSPACED}]{{1,2}})(?:(?<!{LETTER})|(?<={_CURRENCY}))"
+_BEFORE = regex.compile(rf"(?r)(?:{_EDGE}(?P<minus>[-−–－▲△]))?(?P<currency>{_CURRENCY}\s?)?")
 _AFTER = regex.compile(
-    rf"(?P<currency>\s?{_CURRENCY})?(?P<minus>[-−](?![\w-]| ?[\d\p{{Ll}}]))?(?P<close>%?[)）])?"
+    rf"(?P<currency>\s?{_CURRENCY})?(?P<minus>[-−](?![\w-]| \d|\s\p{{Ll}}))?(?P<close>%?[)）])?"
 )
 _OPEN = regex.compile(rf"(?r)(?<!{LETTER}|\d)[(（]")
 _WORD = regex.compile(rf"{LETTER}+|[{UNSPACED}]")
 _WORD_BEFORE = regex.compile(rf"(?r)(?:{LETTER}|\d) ?")
-_ASIDE = regex.compile(r"(?<=\p{L} )\([^()\n]{1,30}\)(?=,| \p{L})")
+_WORD_END = regex.compile(rf"(?<!{LETTER})|(?!{LETTER}|[²³])")
+_ASIDE = regex.compile(r"\([^()\n]{1,30}\)(?=,| \p{L})")
+# Digits, a power, or a scale joined to a currency's code: "MEUR".
+_MORE = regex.compile(
+    rf"\d|\p{{Numeric_Type=Numeric}}(?![克米瓦卡])|^[²³¹⁰-⁻]|(?<!\p{{L}})[kKmMTB](?:{_CODES})\b"
+)
 _SIZES = ("scale", "abbreviation")
+_ENGLISH_TOO = ("cent", "cents", "dues", "fire", "null", "once", "quince", "seize", "sept")
 _MOST_TERMS = 40
 
 
@@ -71,24 +72,28 @@ class Expression(NamedTuple):
     has_currency: bool = False
 
     def is_credible(self, notation: Notation | None = None) -> bool:
-        """A short word of some other language may be an ordinary word of this one: "due"."""
-        languages = {"", "en", CJK, notation and notation.locale and notation.locale.language}
-        kinds = {terms[0].kind for terms in self.parses.values()}
-        return "digits" in kinds or self.end - self.start > 5 or bool(languages & {*self.parses})
+        """A short word of another language may be an ordinary word of this one: "due"."""
+        own = notation and notation.locale and notation.locale.language
+        first, *others = next(iter(self.parses.values()))
+        is_long = len(first.text) > 2 + first.text.isascii() and first.text not in _ENGLISH_TOO
+        return is_long or bool(others) or not {"", "en", CJK, own}.isdisjoint(self.parses)
 
 
 def read(literal: str, notation: Notation) -> list[Reading]:
     """The readings of a literal, or none unless it holds exactly one number."""
     if len(literal) > LONGEST:
         return []
-    text = " ".join(unicodedata.normalize("NFC", literal).split())
-    text = regex.sub(r"(?<=\d) (?=\d{3}(?!\d))", "\xa0", text)
-    found = [
-        one
-        for one in scan(text)
-        if one.is_credible(notation) or len(_WORD.findall(text[: one.start] + text[one.end :])) == 0
-    ]
-    if not found or any(_changes_it(text, *gap) for gap in _gaps(text, found)):
+    text = regex.sub(r"(?<=\d) (?=\d{3}(?!\d))", "\xa0", tidy(literal))
+    text = regex.sub(r"(?<=m)[23]\b", "²", text)
+    found = list(scan(text))
+    # A doubtful word counts if it is the whole literal, or beside a number of its language.
+    if len(_WORD.findall(text)) > 1 or regex.search(r"(?i)\d|null|once", text):
+        spoken = {name for one in found if one.is_credible(notation) for name in one.parses}
+        found = [one for one in found if spoken & one.parses.keys()]
+    edges = [0, *(edge for one in found for edge in one[:2]), len(text)]
+    if not found or any(_changes_it(text, *edges[at : at + 2]) for at in range(0, len(edges), 2)):
+        return []
+    if text[0] + text[-1] == "()" and found[0].start:  # a currency that is not known, or a remark
         return []
     first, *others = (readings(text, one, notation) for one in found)
     # Contracts give a number twice: "thirty (30) days".
@@ -105,15 +110,16 @@ def expressions(text: str) -> Iterator[tuple[int, int]]:
 
 def scan(text: str) -> Iterator[Expression]:
     """All that may be a number, in text order."""
-    folded, position, last = fold(text), 0, None
+    folded, position, words_end = fold(text), 0, -LONGEST
     while token := _START.search(folded, position):
-        position, parses = token.end(), _parses(folded, token.start())
-        if parses:
-            is_repeat = last and "" not in last.parses and token.start() - last.end < 16
-            last = _with_affixes(text, token.start(), parses, position, bool(is_repeat))
-            position = last.end
-            if last.parses:
-                yield last
+        start, position = token.span()
+        # Brackets soon after a number in words repeat it: "ten dollars ($10)".
+        if (parses := _longest(text, folded, start)) is not None:
+            found = _with_affixes(text, start, *parses, is_repeat=start - words_end < 16)
+            if folded[start].isalpha() and found.is_credible():
+                words_end = found.end
+            position = found.end
+            yield found
 
 
 def readings(text: str, found: Expression, notation: Notation) -> list[Reading]:
@@ -121,25 +127,25 @@ def readings(text: str, found: Expression, notation: Notation) -> list[Reading]:
     own = notation.locale.language if notation.locale else ""
     written, candidates = text[found.start : found.end], []
     for language, terms in found.parses.items():
-        roles = {"scale": terms}
-        if terms[-1].kind in _SIZES and len(terms) == 2 and terms[0].kind == "digits":
-            order = _roles(text, found, terms[-1], language, language == own)
+        roles, last = {"": terms}, terms[-1]
+        if len(last.text) < 3 and "en" in found.parses and language not in ("en", own):
+            continue
+        if last.kind in _SIZES and len(terms) == 2 and terms[0].kind == "digits":
+            order = _roles(text, found, last.text, language == own != "en")
             roles = {role: terms if role == "scale" else terms[:1] for role in order}
         elif language == CJK and _is_elided(terms):
-            roles = {"elided": [*terms, Term("scale", terms[-2].value // 10)], "": terms}
-        elif regex.fullmatch(r"\d+/(5|10|100)", terms[0].text):
-            roles = {"": terms, "score": [Term("digits", 0, terms[0].text.split("/")[0])]}
-        signs = {"": found.is_negative}
-        if written[0] in "(（":
-            signs = {"accounting": True, "aside": False}
-        candidates += [
-            Candidate("-" + value if is_minus and value.strip("0.") else value, tags)
-            for role, meant in roles.items()
-            for mark in ".,"
-            if (value := to_json(meant, mark))
-            for sign, is_minus in signs.items()
-            for tags in [(mark, language, role, sign)]
-        ]
+            roles = {"elided": [*terms, Term("scale", terms[-2].value // 10)], "exact": terms}
+        elif score := regex.fullmatch(r"(\d+)/(?:5|10|100)", last.text):
+            roles = {"fraction": terms, "score": [Term("digits", 0, score[1])]}
+        is_bracketed = written[0] in "(（"
+        signs = {"accounting": True, "aside": False} if is_bracketed else {"": found.is_negative}
+        for (role, meant), (sign, is_minus) in product(roles.items(), signs.items()):
+            values = {mark: to_json(meant, mark) for mark in ".,"}
+            for mark, value in values.items():
+                if value:
+                    tags = mark * (values["."] != values[","]), language, role, sign
+                    minus = "-" if is_minus and value.strip("0.") else ""
+                    candidates.append(Candidate(minus + value, tags))
 
     def preferences() -> Iterator[Collection[str]]:
         if notation.locale:
@@ -154,22 +160,20 @@ def readings(text: str, found: Expression, notation: Notation) -> list[Reading]:
     return settle(candidates, preferences())
 
 
-def _roles(text: str, found: Expression, word: Term, language: str, is_own: bool) -> list[str]:
+def _roles(text: str, found: Expression, word: str, is_own: bool) -> list[str]:
     """Whether the word after digits is a scale, or a unit or other word; the likelier first."""
-    size, letters = len(word.text), word.text
-    after = text[found.end : found.end + 1]
-    if size > 4 or not letters.isascii() or letters in ("bn", "mn", "lakh"):
+    if len(word) > 4 or not word.isascii() or word in ("bn", "mn", "mio", "lakh"):
         return ["scale"]
-    if size > 2:
-        is_sure = is_own or after == "." or not regex.search("[aeiou]", letters)
-        return ["scale"] if is_sure or found.has_currency else ["scale", "unit"]
-    is_spaced = regex.search(rf"(?i)\d\s{letters}(?!\s?\p{{Sc}})", text[found.start : found.end])
-    if letters in ("k", "m", "b") and (found.has_currency or letters == "k"):
-        return ["scale", "unit"] if is_spaced else ["scale"]
-    if letters in ("km", "mm", "mi") or (size == 1 and letters not in "mb"):
-        if not found.has_currency or not (is_own or language == "en" or size == 2):
-            return ["unit"]
-    return ["scale"] if found.has_currency and not is_spaced else ["unit", "scale"]
+    if len(word) > 2:
+        is_abbreviated = text.startswith(".", found.end) or not regex.search("[aeiou]", word)
+        return ["scale"] if is_own or is_abbreviated or found.has_currency else ["scale", "unit"]
+    if not found.has_currency and word != "k":
+        is_unit = word in ("l", "t", "mm", "mi") and text[found.end - 1] != "T" and not is_own
+        return ["unit"] if is_unit else ["unit", "scale"]
+    # After a space, a letter may be a tax code on a receipt, or kelvins.
+    if regex.search(rf"(?i)\d\s{word}$", text[found.start : found.end]):
+        return ["scale", "unit"] if word in ("k", "m") else ["unit", "scale"]
+    return ["scale"]
 
 
 def _is_elided(terms: list[Term]) -> bool:
@@ -188,6 +192,9 @@ def _parses(text: str, start: int) -> dict[str, list[tuple[int, Term]]]:
     for language, step in words_at(text, position).items():
         steps = [*head, step]
         while len(steps) < _MOST_TERMS and step[1].kind not in ("unit", "vague"):
+            # A long run of "one one one" is no number, and would be slow to refuse.
+            if all(term.kind == "number" for _, term in steps) and len(steps) > 3:
+                break
             at = _next(text, step[0])
             if numeral := _NUMERAL.match(text, at):
                 if "-" in text[step[0] : at]:
@@ -205,10 +212,9 @@ def _next(text: str, position: int) -> int:
     return position + (text[position : position + 1] in (" ", "\xa0", "-", "\n"))
 
 
-def _with_affixes(
-    text: str, start: int, parses: dict[str, list[tuple[int, Term]]], end: int, is_repeat: bool
-) -> Expression:
-    """The longest start of the parses that is a number, with its sign, brackets and currency."""
+def _longest(text: str, folded: str, start: int) -> tuple[int, dict[str, list[Term]]] | None:
+    """The end of the longest number at `start`, and its terms in each language that has it."""
+    parses = _parses(folded, start)
     valid: dict[int, dict[str, list[Term]]] = {}
     for language in sorted(parses, key=("", *LANGUAGES).index):
         steps = parses[language]
@@ -216,9 +222,13 @@ def _with_affixes(
             steps = steps[:-1]
         if steps and (not language or steps[-1][1].kind != "digits" or len(steps) > 1):
             valid.setdefault(steps[-1][0], {})[language] = [term for _, term in steps]
-    if not valid:
-        return Expression(start, end, {})
-    found = valid[end := max(valid)]
+    return (max(valid), valid[max(valid)]) if valid else None
+
+
+def _with_affixes(
+    text: str, start: int, end: int, found: dict[str, list[Term]], is_repeat: bool
+) -> Expression:
+    """A number with its sign and brackets, and the currency that bears on its reading."""
     is_minus = any(terms[0].kind == "minus" for terms in found.values())
     found = {name: terms[terms[0].kind == "minus" :] for name, terms in found.items()}
     before = _BEFORE.match(text, max(start - 12, 0), start)
@@ -246,15 +256,19 @@ def _is_number(text: str, start: int, steps: list[tuple[int, Term]], language: s
         if terms[0].text in ("min", "am") or (not is_sure and _WORD_BEFORE.match(text, 0, start)):
             return False
         terms = terms[1:]
-    if not terms or (terms[-1].kind != "digits" and not _ends_a_word(text, end)):
+    if not terms or (terms[-1].kind != "digits" and not _WORD_END.match(text, end)):
         return False
     first, last, is_unspaced = terms[0], terms[-1], language in (CJK, "ko")
     if first.kind == "scale" and language != CJK:
-        # "a few hundred", "millions"
-        is_bare = not _WORD_BEFORE.match(text, 0, start) and first.value <= 1000
-        if language == "ko" or not (is_bare or len(terms) > 1):
+        # "some hundred thousand" and "millions" lack a count; "environ cent vingt" needs none.
+        is_whole = any(term.kind == "number" for term in terms)
+        is_first = not _WORD_BEFORE.match(text, 0, start)
+        is_valid = (is_first or is_whole) if first.value <= 1000 else (is_first and is_whole)
+        if language == "ko" or not is_valid:
             return False
     if len(terms) > 1 and any(term.kind == "digits" for term in terms):
+        if last.kind == "abbreviation" and text[steps[-2][0]] in "-\n":  # "Form 10-K"
+            return False
         if last.kind == "digits" and terms[-2].kind in _SIZES:
             return is_unspaced and text[steps[-2][0]].isdigit() and bool(to_json(terms))
         # "5 million to", "50 cents" and "3 set" hold words of other languages.
@@ -266,17 +280,8 @@ def _is_number(text: str, start: int, steps: list[tuple[int, Term]], language: s
     return last.text != "a" and bool(to_json(terms) or to_json(terms, ","))
 
 
-def _ends_a_word(text: str, end: int) -> bool:
-    """A currency's code may follow at once: "5 MEUR"."""
-    return bool(WORD_EDGE.match(text, end)) or text[end : end + 3] in _currencies()
-
-
-@cache
-def _currencies() -> set[str]:
-    return list_currencies()
-
-
 def to_json(terms: list[Term], mark: str = ".") -> str | None:
+    """The size that the terms make with this decimal mark. Written decimals are kept."""
     if len(terms) == 1 and terms[0].kind == "digits":
         written = _digits(terms[0].text, mark)
         if written and not regex.search("[e/]", written):
@@ -320,6 +325,8 @@ def _value(terms: list[Term], mark: str) -> Fraction | None:
         whole, decimals = _value(terms[:at], mark), terms[at + 1 : stop + 1]
         if whole is None or not decimals or any(term.value > 9 for term in decimals[:-1]):
             return None
+        if any(term.value == 10 for term in terms[stop + 1 :]):  # 三点二十 is a time
+            return None
         numeral = f"{whole}{mark}{''.join(str(term.value) for term in decimals)}"
         terms = [Term("digits", 0, numeral), *terms[stop + 1 :]]
     return _sum(terms, mark)
@@ -337,7 +344,8 @@ def _sum(terms: list[Term], mark: str) -> Fraction | None:
             count, is_empty = Fraction(0), True
             while addends and addends[-1][1] < value + (previous == "scale" and value > 1000):
                 count, is_empty = count + addends.pop()[0], False
-            if is_empty and (kind == "abbreviation" or previous == "and" or value == 12):
+            is_odd = kind == "abbreviation" and (previous != "digits" or len(terms) > 2)
+            if is_odd or (not count and (not is_empty or value == 12)):
                 return None
             addend = Fraction(value) if is_empty else count * value, value
         elif kind == "number":
@@ -352,39 +360,40 @@ def _sum(terms: list[Term], mark: str) -> Fraction | None:
     return sum((value for value, _ in addends), Fraction(0)) if addends else None
 
 
-def _gaps(text: str, found: list[Expression]) -> Iterator[tuple[int, int]]:
-    edges = [0, *(edge for one in found for edge in (one.start, one.end)), len(text)]
-    return zip(edges[::2], edges[1::2], strict=True)
-
-
 def _changes_it(text: str, start: int, end: int) -> bool:
     """Whether the text beside a number may change its size or sign."""
     gap = fold(text[start:end])
-    if regex.search(r"\d|[¼-¾⅐-⅞]", gap) or (start and regex.match(r"[²³¹⁰-⁻]", gap)):
-        return True
-    if end < len(text) and regex.search(rf"(?<!\w)-\W*(\w{{1,3}}\W*)?$", gap):
+    # A dash that stands apart may be a minus or a bullet.
+    is_dashed = end < len(text) and regex.search(r"(?<!\w)-\W*(\w{1,4}\W*)?$", gap)
+    if is_dashed or _MORE.search(text[start:end]):
         return True
     position = 0
     for word in _WORD.finditer(gap):
         is_next = bool(start) and not gap[: word.start()].strip(" -")
         is_last = end < len(text) and not gap[word.end() :].strip(" -")
-        meanings = words_at(gap, word.start()) if word.start() >= position else {}
-        if ends := [stop for stop, term in meanings.values() if term.kind == "unit"]:
-            position = max(ends)
+        meanings = words_at(gap, word.start())
+        starts = [term for _, term in meanings.values() if term.kind in ("number", "scale")]
+        position = max([position, *(at for at, term in meanings.values() if term.kind == "unit")])
+        if word.start() < position:
             continue
-        # Up to three letters may be an ending: "fifths", "Hunderte".
+        # Up to three letters may be an ending: "Fünftel", "Hunderte".
         stems = [word[0][:size] for size in range(max(len(word[0]) - 3, 5), len(word[0]))]
+        stems += [word[0][at:] for at in range(3, len(word[0]) - 4)]  # "zigtausend"
         terms = [term for stop, term in meanings.values() if stop >= word.end()]
         terms += [term for stem in stems for term in lexicon().get(stem, {}).values()]
-        for kind, value, letters in terms if word.start() >= position else ():
-            is_long = len(letters) > 4 or not letters.isascii()
+        for kind, value, letters in terms:
+            is_long = (len(letters) > 4 or not letters.isascii()) and letters != "cents"
+            is_large = value > 100 and (len(letters) > 2 or letters == "k")
             if (
                 kind in ("vague", "over")
-                or (kind == "scale" and is_long and letters != "cents")
-                or (kind == "ordinal" and value > 2 and (is_long or is_next))
+                or (kind in ("scale", "ordinal") and value > 2 and is_long)
+                or (kind in _SIZES and (is_next or is_last) and is_large)
                 or (kind in ("minus", "point") and is_last)
             ):
                 return True
+        # A compound that is not understood: "novecentottomila".
+        if is_next and any(t.value > 9 and len(t.text) > 4 < len(word[0]) - 5 for t in starts):
+            return True
     return False
 
 

@@ -13,11 +13,13 @@ import regex
 
 from constrained_gen.tasks.extraction.conversion import dates, numbers
 from constrained_gen.tasks.extraction.conversion.notation import LETTER, Notation
+from constrained_gen.tasks.extraction.conversion.numbers import Expression
 
 Span = tuple[int, int]
 
 _INSIDE_A_WORD = regex.compile(rf"(?<={LETTER}|\d)(?:{LETTER}|\d)")
-_UNITS = regex.compile(r"(?P<skipped>(?<=\p{L})[-‐](?=[ \t]*\r?\n)|[\s\xad\u200b]+)|\X")
+# All hyphens in a word are skipped: one at a line break may or may not belong to it.
+_UNITS = regex.compile(r"(?P<skipped>(?<=[\p{L}\p{M}])[-‐](?=\s*\p{L})|[\s\xad\u200b]+)|\X")
 _MARKS = str.maketrans("‘’‚ʼ“”„‐", "''''\"\"\"-")
 
 
@@ -68,12 +70,12 @@ class Finder:
         return (min(start, found[0].start), max(end, found[-1].end)) if found else span
 
     @cached_property
-    def _numbers(self) -> list[numbers.Expression]:
+    def _numbers(self) -> list[Expression]:
         return list(numbers.scan(self.text))
 
     @cached_property
-    def _by_value(self) -> dict[Decimal, list[numbers.Expression]]:
-        found: dict[Decimal, list[numbers.Expression]] = {}
+    def _by_value(self) -> dict[Decimal, list[Expression]]:
+        found: dict[Decimal, list[Expression]] = {}
         for one in self._numbers:
             for value in {Decimal(r.json) for r in numbers.readings(self.text, one, self.notation)}:
                 found.setdefault(value, []).append(one)
