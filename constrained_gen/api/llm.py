@@ -13,7 +13,7 @@ from constrained_gen.chat.prompts import Prompt
 from constrained_gen.engine.engine import Engine
 from constrained_gen.engine.options import GenerationOptions
 from constrained_gen.models.pretrained import load_model, load_processor
-from constrained_gen.tasks.call import Call
+from constrained_gen.tasks.call import Call, GenerationCall
 from constrained_gen.tasks.extraction.extract import extraction_options, start_extraction
 from constrained_gen.tasks.generation import start_generation
 from constrained_gen.tasks.ranking import rank_prompts, ranking_options
@@ -231,7 +231,7 @@ def engine_of(llm: LLM) -> Engine:
 
 def _generation(
     engine: Engine, prompts: Prompts, schemas: Any, keywords: dict[str, Any], stream: bool = False
-) -> Call:
+) -> GenerationCall:
     options = GenerationOptions.parse(engine.model, keywords, stream)
     return start_generation(engine, prompts, compiled_all(schemas), options)
 

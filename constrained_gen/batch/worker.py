@@ -102,8 +102,8 @@ class Worker:
             yield self._ranked({number: self._task.prompt(one) for number, one in prompts.items()})
             return
         numbers = list(prompts)
-        for outputs in waited(self._start(prompts, options).generation.events):
-            yield {numbers[at]: Answer.of_result(one.result) for at, one in outputs.items()}
+        for results in waited(self._start(prompts, options).events):
+            yield {numbers[at]: Answer.of_result(one) for at, one in results.items()}
 
     def _start(self, prompts: dict[int, Any], options: GenerationOptions) -> Call:
         engine, task, schema = self._engine, self._task, self._schema

@@ -74,7 +74,7 @@ class EncodedCall:
                 requests, chats, self._encoded(chats), bound, strict=True
             )
         ]
-        self._set_budgets()
+        self._set_budgets([one.most_tokens for one in requests])
 
     def outputs_of(self, numbers: Iterable[int]) -> list[int]:
         """The numbers of these requests' outputs."""
@@ -113,7 +113,7 @@ class EncodedCall:
         dtype = self.settings.model.dtype
         return media.encode(chats, self.tokenizer, self.pad, self._padding_side, dtype)
 
-    def _set_budgets(self) -> None:
+    def _set_budgets(self, limits: list[int | None]) -> None:
         settings, check = self.settings, cache(lambda one, budget: check_budget([one], budget))
         context = context_of(settings, self.tokenizer)
         for number, request in enumerate(self.requests):
@@ -121,7 +121,9 @@ class EncodedCall:
             constraint, length = request.constraint, len(request.ids)
             if (budget := settings.given_budget(length)) is None:
                 least = constraint.enough_tokens() if constraint else 1
-                budget, request.ends_repetition = max(settings.default_budget(length), least), True
+                default = settings.default_budget(length)
+                budget = max(min(default, limits[number] or default), least)
+                request.ends_repetition = True
             check(constraint, budget)
             request.budget = budget
             _fit(request, context, settings.decoder_length(length))

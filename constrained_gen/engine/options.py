@@ -43,6 +43,7 @@ class GenerationOptions:
     source: str | tuple[str | None, ...] | None
     images: Any
     audio: Any
+    locale: Any = None  # of `extract`: a `babel.Locale`
 
     @staticmethod
     def parse(model: Any, keywords: Mapping[str, Any], stream: bool = False) -> GenerationOptions:

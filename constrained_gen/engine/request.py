@@ -22,6 +22,7 @@ class Request(NamedTuple):
     constraint: CompiledConstraint | None = None
     seed: int | None = None
     source: str | None = None  # the text that quotes come from, and that spans point into
+    most_tokens: int | None = None  # limits the default budget, and not one that is given
 
 
 class ScoreRequest(NamedTuple):

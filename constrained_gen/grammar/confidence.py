@@ -80,6 +80,8 @@ class ValueScorer:
         step, token = self.steps[index], self.ids[index]
         if step.chosen > -1e-4:
             return step.chosen
+        if leaf.text == "" and part.offsets[index] <= leaf.start:
+            return step.chosen  # a lone quotation mark mostly opens a string that is not empty
         others = zip(step.top_ids[:ALTERNATIVES], step.top, strict=False)
         more = sum(
             math.exp(logprob)

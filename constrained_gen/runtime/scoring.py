@@ -67,6 +67,9 @@ class _Trie:
         self.ends = np.array([self._endings[path[-1]] for path in self._paths], np.int64)
         self.lasts = self.ends[:, 0] if eos else np.array([path[-1] for path in self._paths])
         self.root = np.array([(0, *pair) for pair in self._after(0)], np.int64).reshape(-1, 3).T
+        # Without EOS, a row that begins another is scored along with that one.
+        ended = (at for at, path in enumerate(self._paths) if eos or not self._children[path[-1]])
+        self.longest = list(ended)
         self._branches: dict[int, Branch] = {}
 
     def branch(self, number: int) -> Branch:
@@ -118,11 +121,11 @@ class Search:
         trie = self._trie
         width, self._width = self._width, 2 * self._width or _FIRST_WIDTH
         if not width:
-            branches = map(trie.branch, range(len(trie.rows))) if self._margin is None else ()
+            branches = map(trie.branch, trie.longest) if self._margin is None else ()
             last = Branch(self._prompt[-1:], trie.root)
             return [self._sequence(self._prompt, last, [one for one in branches if one.tokens])]
         if self._margin is None:
-            numbers = np.flatnonzero(~self._is_known[trie.lasts]).tolist()
+            numbers = [at for at in trie.longest if not self._is_known[trie.lasts[at]]]
         else:
             numbers = self._most_promising(self._margin)[:width]
         return [self._sequence(self._prompt + one.tokens, one) for one in map(trie.branch, numbers)]

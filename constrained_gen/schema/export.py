@@ -19,6 +19,8 @@ from constrained_gen.schema.python.structure import BOUNDS, bounded_number, stri
 from constrained_gen.schema.specs import JsonSpec
 
 NOTES = ("title", "description")
+_TIME = r"\d\d:\d\d:\d\d(\.\d+)?"
+WITHOUT_OFFSET = {"time": _TIME, "date-time": rf"\d{{4}}-\d\d-\d\dT{_TIME}"}
 _BY_KEY = ("properties", "patternProperties", *DEPENDENCIES)
 _NESTED = {
     *("allOf", "anyOf", "oneOf", "not", "if", "then", "else", "propertyNames", "contains"),
@@ -85,7 +87,8 @@ def response_format(spec: object, name: str | None = None) -> dict[str, Any]:
 class Bundle:
     """The schema in draft 2020-12, with all that it refers to under `$defs`."""
 
-    def __init__(self, spec: JsonSpec, for_server: bool = False):
+    def __init__(self, spec: JsonSpec, for_server: bool = False, keeps_quotes: bool = False):
+        self._keeps_quotes = keeps_quotes
         self._keeps_letters = for_server and not spec.ascii_classes
         root, self.loose = json.loads(spec.schema), False  # whether a limit was lost
         if spec.python_type is not None:
@@ -123,7 +126,9 @@ class Bundle:
         if self._keeps_letters and "pattern" in found and "x-dialect" in subschema.contents:
             pattern, found["pattern"] = found["pattern"], with_all_letters(found["pattern"])
             self.loose |= pattern != found["pattern"]
-        self.has_quotes |= found.pop("x-quote", False)
+        self.has_quotes |= found.get("x-quote", False)
+        if not self._keeps_quotes:
+            found.pop("x-quote", None)
         # A tagged union requires its tag, which the branches mostly do themselves.
         if found.keys() == {"anyOf", "required"} and self._branches_require(subschema):
             del found["required"]
@@ -244,8 +249,7 @@ class _Portable(structure.Structure):
         is_bounded = any(schema.get(key) is not None for key in (*BOUNDS, "now_op"))
         found = {"type": "string", _LOST: is_bounded or isinstance(zone, int)}
         if zone == "naive":  # the format would require an offset
-            date = "" if name == "time" else r"\d{4}-\d\d-\d\dT"
-            return with_pattern(found, date + r"\d\d:\d\d:\d\d(\.\d+)?")
+            return with_pattern(found, WITHOUT_OFFSET[name])
         return found | {"format": name}
 
     datetime_schema = time_schema = timedelta_schema = date_schema

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from constrained_gen.schema.algebra.document import NARROWABLE, subschemas
-from constrained_gen.schema.export import NOTES, Bundle, types
+from constrained_gen.schema.export import NOTES, WITHOUT_OFFSET, Bundle, types
 from constrained_gen.schema.python.keys import Schema
 from constrained_gen.schema.specs import JsonSpec
 
@@ -27,7 +27,6 @@ class Form(NamedTuple):
     options: list[Any]  # of `enum` and `const`
     format: str | None
     has_pattern: bool
-    is_described: bool
 
     @property
     def is_text(self) -> bool:
@@ -40,6 +39,13 @@ class SchemaView:
 
     def __init__(self, spec: JsonSpec):
         self._root = Bundle(spec).schema
+
+    @classmethod
+    def of(cls, bundled: Schema) -> SchemaView:
+        """For the schema of a `Bundle`, which may have been changed."""
+        view = cls.__new__(cls)
+        view._root = bundled
+        return view
 
     def text(self, key: str | None = None) -> str:
         """The schema as JSON Schema, which models follow better than a list of fields.
@@ -64,7 +70,7 @@ class SchemaView:
     @property
     def choices(self) -> list[Any]:
         """Every value that it allows, if it lists them all. Some may fail its other keywords."""
-        found, nodes = self.form(()).options, self._at(())
+        found, nodes = self.form(()).options, self.at(())
         for node in nodes:
             if not node.keys() & {"enum", "const", "allOf", "anyOf", "oneOf", "$ref"}:
                 if not types(node) or {*types(node)} - _LISTED.keys():
@@ -75,30 +81,30 @@ class SchemaView:
     @property
     def notes(self) -> str:
         """The descriptions of the whole value, and of its branches."""
-        described = (node for node in self._at(()) if "description" in node)
+        described = (node for node in self.at(()) if "description" in node)
         return "\n".join(
             f"{node['const']}: {node['description']}" if "const" in node else node["description"]
             for node in described
         )
 
     def form(self, keys: Iterable[str]) -> Form:
-        nodes = self._at(keys)
+        nodes = self.at(keys)
         listed = ([node["const"]] if "const" in node else node.get("enum", ()) for node in nodes)
         return Form(
             {kind for node in nodes for kind in types(node)},
             list({json.dumps(option): option for some in listed for option in some}.values()),
-            next((node["format"] for node in nodes if "format" in node), None),
+            next(filter(None, map(format_of, nodes)), None),
             any("pattern" in node for node in nodes),
-            any("description" in node for node in nodes),
         )
 
     def members(self, keys: Iterable[str]) -> dict[str, bool]:
         """The declared keys of the object there, and whether each is required."""
-        nodes = self._at(keys)
+        nodes = self.at(keys)
         required = {name for node in nodes for name in node.get("required", ())}
         return {name: name in required for node in nodes for name in node.get("properties", ())}
 
-    def _at(self, keys: Iterable[str]) -> list[Schema]:
+    def at(self, keys: Iterable[str]) -> list[Schema]:
+        """The subschemas that may apply to the value there."""
         nodes = self._branches([self._root])
         for key in keys:
             nodes = self._branches([child for node in nodes for child in _children(node, key)])
@@ -119,6 +125,12 @@ class SchemaView:
                 name = uri.rpartition("/")[2]
                 pending.append(self._root if uri == "#" else self._root["$defs"][name])
         return list(found.values())
+
+
+def format_of(node: Schema) -> str | None:
+    """Also for a time without an offset, which has a pattern in place of its format."""
+    by_pattern = (name for name, one in WITHOUT_OFFSET.items() if one in node.get("pattern", ""))
+    return node.get("format") or max(by_pattern, key=len, default=None)
 
 
 def closed(spec: JsonSpec) -> JsonSpec:

@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 from tqdm import tqdm
 from transformers.utils import logging
 
-from constrained_gen.engine.events import Events, Generation, Output, awaited, waited
+from constrained_gen.engine.events import Events, Generation, awaited, mapped, waited
+from constrained_gen.engine.result import Result
 
 T = TypeVar("T")
 
@@ -18,56 +19,62 @@ _BAR_DELAY = 2  # seconds
 
 
 class Call:
-    """`single`: whether the caller gave one prompt, and not a list."""
+    """`count` prompts with `copies` results each. `single`: whether one was given, and no list."""
 
-    def __init__(self, generation: Generation, single: bool):
-        self.generation, self._single = generation, single
-        self._outputs: dict[int, Output] = {}
-        self._shown: list[tuple[str, str | None, str]] | None = None
+    def __init__(self, events: Events[Result], count: int, copies: int, single: bool):
+        self.events, self._size, self._copies, self._single = events, count * copies, copies, single
+        self._results: dict[int, Result] = {}
 
     def answer(self) -> Any:
-        self._outputs = gathered(self.generation.events, self.generation.size)
+        self._results = gathered(self.events, self._size)
         return self._shaped()
 
     async def answer_async(self) -> Any:
-        async with aclosing(awaited(self.generation.events)) as progress:
-            async for outputs in progress:
-                self._outputs |= outputs
+        async with aclosing(awaited(self.events)) as progress:
+            async for results in progress:
+                self._results |= results
         return self._shaped()
+
+    def _shaped(self) -> Any:
+        """A Result for each prompt, or with several outputs per prompt a list of them."""
+        size, copies = self._size, self._copies
+        results: list[Any] = [self._results[at] for at in range(size)]
+        if copies > 1:
+            results = [results[at : at + copies] for at in range(0, size, copies)]
+        return results[0] if self._single else results
+
+
+class GenerationCall(Call):
+    """One that can also be streamed."""
+
+    def __init__(self, generation: Generation, single: bool):
+        events = mapped(generation.events, lambda _, output: output.result)
+        super().__init__(events, len(generation.requests), generation.copies, single)
+        self._initial = generation.initial
+        self._shown: list[tuple[str, str | None, str]] | None = None
 
     def answers(self) -> Generator[Any, None, None]:
         """The answer as far as it has come, whenever that changes. The last is the final one."""
-        with closing(waited(self.generation.events)) as progress:
+        with closing(waited(self.events)) as progress:
             for outputs in progress:
                 yield from self._if_changed(outputs)
         yield from self._if_changed({})
 
     async def answers_async(self) -> AsyncGenerator[Any, None]:
-        async with aclosing(awaited(self.generation.events)) as progress:
+        async with aclosing(awaited(self.events)) as progress:
             async for outputs in progress:
                 for answer in self._if_changed(outputs):
                     yield answer
         for answer in self._if_changed({}):
             yield answer
 
-    def _if_changed(self, outputs: dict[int, Output]) -> Iterator[Any]:
-        generation, before = self.generation, self._shown
-        if before is None:
-            for at in range(generation.size):
-                request = generation.requests[at // generation.copies]
-                self._outputs[at] = outputs.get(at) or Output(request, generation.initial(at))
-        self._outputs |= outputs
-        self._shown = [(one.text, one.reasoning, one.finish) for _, one in self._outputs.values()]
+    def _if_changed(self, results: dict[int, Result]) -> Iterator[Any]:
+        if (before := self._shown) is None:
+            self._results = {at: results.get(at) or self._initial(at) for at in range(self._size)}
+        self._results |= results
+        self._shown = [(one.text, one.reasoning, one.finish) for one in self._results.values()]
         if self._shown != before:
             yield self._shaped()
-
-    def _shaped(self) -> Any:
-        """A Result for each prompt, or with several outputs per prompt a list of them."""
-        size, copies = self.generation.size, self.generation.copies
-        results: list[Any] = [self._outputs[at].result for at in range(size)]
-        if copies > 1:
-            results = [results[at : at + copies] for at in range(0, size, copies)]
-        return results[0] if self._single else results
 
 
 def gathered(events: Events[T], count: int) -> dict[int, T]:

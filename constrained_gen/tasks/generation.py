@@ -13,17 +13,17 @@ from constrained_gen.engine.options import GenerationOptions
 from constrained_gen.engine.request import Constraints, requests_for
 from constrained_gen.grammar import CompiledConstraint
 from constrained_gen.schema.third_party import third_party_spec
-from constrained_gen.tasks.call import Call
+from constrained_gen.tasks.call import GenerationCall
 from constrained_gen.tasks.reasoning import Reasoning
 from constrained_gen.vocabulary import stops
 
 
 def start_generation(
     engine: Engine, prompts: Prompt | Sequence[Prompt], schemas: Any, options: GenerationOptions
-) -> Call:
+) -> GenerationCall:
     listed, single = split(prompts)
     constraints = compile_all(engine, schemas, len(listed), options)
-    return Call(generate(engine, listed, constraints, options), single)
+    return GenerationCall(generate(engine, listed, constraints, options), single)
 
 
 def generate(

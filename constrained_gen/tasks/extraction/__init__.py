@@ -1,1 +1,1 @@
-"""`extract`: its prompts, the first answer and its revision, and bare choices."""
+"""`extract`: the model finds each value, code converts it, and a long text is read in parts."""

@@ -3,46 +3,45 @@
 from __future__ import annotations
 
 import json
-import math
 import re
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Generator
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from constrained_gen.engine.engine import Engine
-from constrained_gen.engine.events import Events, Generation, Output, collected, mapped
-from constrained_gen.engine.fields import Spans
+from constrained_gen.engine.events import Event, Events, Generation, collected
 from constrained_gen.engine.options import GenerationOptions
-from constrained_gen.engine.request import Constraints, ScoreRequest
-from constrained_gen.engine.result import Field, failed
+from constrained_gen.engine.request import Request, ScoreRequest
+from constrained_gen.engine.result import Alternative, Field, Result, failed
 from constrained_gen.errors import ConstraintError
 from constrained_gen.grammar import CompiledConstraint
 from constrained_gen.schema.specs import ChoiceSpec, JsonSpec
 from constrained_gen.schema.view import SchemaView
-from constrained_gen.tasks.extraction.prompts import ExtractionPrompt
-from constrained_gen.tasks.generation import generate
+from constrained_gen.tasks.extraction import prompts
+from constrained_gen.tasks.extraction.conversion.notation import Notation
+from constrained_gen.tasks.extraction.conversion.spans import Finder
+from constrained_gen.tasks.extraction.parts import Document, Splitter
+from constrained_gen.tasks.extraction.prompts import ExtractionPrompt, Task
 from constrained_gen.tasks.ranking import ranking
 
-# A model favours some labels whatever the text says. Dividing by all of that overshoots.
-_PRIOR_EXPONENT = 0.5
 _CONTENT_FREE = "", "N/A"
 _MARGIN = 6  # an option this far below the best has a share under 0.3%
-# Small models lose their way in a long list of phrases, so there a label gains by sharing words
-# with the text, as far as the model is unsure. Single words would mislead, as in "no surprise".
-_LONG_LIST = 12
-_WORDING_WEIGHT = 45  # per nat of entropy
+_SHORTLIST = 5  # labels; small models lose their way in a longer list
+_OPENING = 256  # characters of a text, whose likelihood is read once for each shortlisted label
 # With any other keyword, such as sampling, the caller asks for token-by-token decoding.
 _KEYWORDS = {"logprobs", "top_logprobs", "source", "seed", "max_new_tokens", "guard_kernels"}
 _KEYWORDS |= {"eos_token_id", "chat_template_kwargs", "split_special_tokens"}
 _KEYWORDS |= {"do_sample", "temperature", "repetition_penalty", "reason_first"}
 _KEYWORDS |= {"engine", "whitespace", "key_order", "documents", "thinking"}
 
-_CAMEL_CASE = re.compile(r"(?<=[a-z])(?=[A-Z])")
-_WORD = re.compile(r"[^\W_]+")
+_WORD_BREAK = re.compile(r"_|(?<=[a-z])(?=[A-Z])")
 
 
 class Option(NamedTuple):
@@ -69,109 +68,177 @@ def labels_of(constraint: CompiledConstraint | None) -> dict[str, Option]:
     return labels if len(labels) == len(options) else {}
 
 
+_Scores = Generator[Event[Any], None, list[Tensor]]
+
+
+class _Reading(NamedTuple):
+    """One text, or one part of it."""
+
+    constraint: CompiledConstraint
+    text: str
+    labels: tuple[str, ...]
+
+
 class Classification:
+    """Models favour some labels whatever the text says. So a label's probability is divided by that
+    for a text without content, and this opinion is averaged with others.
+
+    Among few labels, the other is the plain probability. Among many, they are the same ratio with
+    no list in the prompt, and the likelihood of the text, given the label.
+    """
+
     def __init__(
-        self,
-        engine: Engine,
-        texts: list[str],
-        constraints: Constraints,
-        prompts: Mapping[CompiledConstraint, ExtractionPrompt],
-        options: GenerationOptions,
+        self, engine: Engine, documents: list[Document], task: Task, options: GenerationOptions
     ):
-        self._engine, self._options, self._templates = engine, options, prompts
-        self._constraints = [one for one in constraints if one]
-        self._labels = {one: labels_of(one) for one in prompts}
-        pairs = zip(self._constraints, texts, strict=True)
-        self._prompts = [prompts[one].for_text(text) for one, text in pairs]
-        self._texts, self._index, self._choice = texts, cache(LabelIndex), cache(self._compile)
-        self._shares: dict[int, tuple[str, float]] = {}
+        self._engine, self._documents, self._options = engine, documents, options
+        self._splitter = Splitter(engine.tokenizer)
+        self._labels = {one: labels_of(one) for one in {one.constraint for one in documents}}
+        self._task = task
+        self._prompts = {one: _prompt_for(one, task) for one in self._labels}
+        self._has_many = {
+            one: len(labels) > _SHORTLIST and all(isinstance(o.value, str) for o in labels.values())
+            for one, labels in self._labels.items()
+        }
+        rooms = {
+            one: self._splitter.room(engine.context, prompt.for_text(""))
+            for one, prompt in self._prompts.items()
+        }
+        self._parts = [self._splitter.parts(one, rooms[one.constraint]) for one in documents]
+        self._choice = cache(self._compile)
+
+    def events(self) -> Events[Result]:
         # This never runs. It finds the texts that leave no room for the longest label.
-        longest = {one: max(labels, key=len) for one, labels in self._labels.items()}
-        self._longest = self._writing([longest[one] for one in self._constraints])
+        longest = [max(self._labels[one.constraint], key=len) for one in self._documents]
+        return self._events(self._writing(longest))
 
-    def generation(self) -> Generation:
-        return self._longest._replace(events=self._events())
-
-    def _events(self) -> Events[Output]:
-        engine, options, constraints = self._engine, self._options, self._constraints
-        fit = [index for index, one in enumerate(self._longest.requests) if not one.failure]
-        labels = {constraints[index]: (*self._labels[constraints[index]],) for index in fit}
-        biases = {}
-        for constraint, some in labels.items():
-            empty = map(self._templates[constraint].for_text, _CONTENT_FREE)
-            requests = [ScoreRequest(prompt, some) for prompt in empty]
-            priors = yield from collected(engine.score(requests, options))
-            prior = torch.stack(priors).softmax(1).mean(0).clamp(min=1e-13)
-            biases[some] = tuple((-_PRIOR_EXPONENT * prior.log()).tolist())
-        asked = {index: labels[constraints[index]] for index in fit}
-        requests = [ScoreRequest(self._prompts[at], one, biases[one]) for at, one in asked.items()]
-        scores = yield from collected(engine.score(requests, options, margin=_MARGIN))
-        self._shares = dict(zip(fit, map(self._best, fit, scores, asked.values()), strict=True))
+    def _events(self, longest: Generation) -> Events[Result]:
+        fit = [at for at, one in enumerate(longest.requests) if not one.failure]
+        readings = [
+            _Reading(document.constraint, part.text, (*self._labels[document.constraint],))
+            for at in fit
+            for document in [self._documents[at]]
+            for part in self._parts[at]
+        ]
+        scores = yield from self._corrected(readings, is_listed=True)
+        if many := {at: one for at, one in enumerate(readings) if self._has_many[one.constraint]}:
+            unlisted = yield from self._corrected([*many.values()], is_listed=False)
+            both = [_floored(scores[at]) + _floored(one) for at, one in zip(many, unlisted, strict=True)]
+            found = yield from self._with_likelihoods([*many.values()], both)
+            for at, one in zip(many, found, strict=True):
+                scores[at] = one
+        shares_of = iter([dict(ranking(s, r.labels)) for r, s in zip(readings, scores, strict=True)])
+        ranked = {}
+        for at in fit:
+            shares = [next(shares_of) for _ in self._parts[at]]
+            means = {label: fmean(one[label] for one in shares) for label in shares[0]}
+            ranked[at] = sorted(means.items(), key=lambda pair: -pair[1])
         # Writing the best label gives the result its tokens and their log-probabilities.
-        first = (next(iter(self._labels[one])) for one in constraints)
-        best = [self._shares.get(at, (label,))[0] for at, label in enumerate(first)]
-        yield from mapped(self._writing(best).events, self._with_value)
+        first = (next(iter(self._labels[one.constraint])) for one in self._documents)
+        best = [ranked[at][0][0] if at in ranked else label for at, label in enumerate(first)]
+        outputs = yield from collected(self._writing(best).events)
+        results = {}
+        for at, (document, (_, result)) in enumerate(zip(self._documents, outputs, strict=True)):
+            result = result if at in ranked else longest.initial(at)
+            result = result if result.error else self._with_value(document, result, ranked[at])
+            results[document.number] = replace(result, source=document.source)
+        yield Event(results)
 
-    def _with_value(self, index: int, output: Output) -> Output:
-        request, result = output
-        if index not in self._shares:
-            return Output(request, self._longest.initial(index))
-        if result.error:
-            return output
-        constraint, (label, share) = self._constraints[index], self._shares[index]
-        option = self._labels[constraint][label]
-        span = Spans(request.source).find(label if label == option.value else None)
-        result = replace(result, text=option.text, finish="complete")
+    def _corrected(self, readings: list[_Reading], is_listed: bool) -> _Scores:
+        engine, options, asked = self._engine, self._options, {}
+        for constraint, _, labels in {one.constraint: one for one in readings}.values():
+            write = self._prompts[constraint].for_text
+            if not is_listed:
+                write, labels = _prompt_for(constraint, self._task, False).for_topic, _words(labels)
+            requests = [ScoreRequest(write(text), labels) for text in _CONTENT_FREE]
+            priors = yield from collected(engine.score(requests, options))
+            bias = -torch.stack(priors).softmax(1).mean(0).clamp(min=1e-13).log()
+            bias = bias if self._has_many[constraint] else bias / 2
+            asked[constraint] = write, labels, (*bias.tolist(),)
+        requests = [
+            ScoreRequest(write(one.text), labels, biases)
+            for one in readings
+            for write, labels, biases in [asked[one.constraint]]
+        ]
+        return (yield from collected(engine.score(requests, options, margin=_MARGIN)))
+
+    def _with_likelihoods(self, readings: list[_Reading], sums: list[Tensor]) -> _Scores:
+        """The mean of all three opinions, for the labels that are best by the first two."""
+        shortlists = [one.topk(_SHORTLIST).indices.tolist() for one in sums]
+        asked: dict[tuple[CompiledConstraint, str], dict[str, float]] = defaultdict(dict)
+        for (constraint, text, labels), shortlist in zip(readings, shortlists, strict=True):
+            for index in shortlist:
+                asked[constraint, labels[index]][text[:_OPENING]] = 0.0
+        requests = []
+        for (constraint, label), texts in asked.items():
+            notes = _notes(constraint, self._task)
+            prompt, opening = prompts.for_example(_words((label,))[0], notes, self._task.is_chat)
+            requests.append(ScoreRequest(prompt, (opening, *(f"{opening} {one}" for one in texts))))
+        with suppress(ConstraintError):  # a vocabulary that cannot spell a text
+            found = yield from collected(self._engine.score(requests, self._options, ends=False))
+            for texts, scores in zip(asked.values(), found, strict=True):
+                texts.update(zip([*texts], (scores[1:] - scores[0]).tolist(), strict=True))
+        means = [torch.full_like(one, -torch.inf) for one in sums]
+        for at, (constraint, text, labels) in enumerate(readings):
+            for index in shortlists[at]:
+                likelihood = asked[constraint, labels[index]][text[:_OPENING]]
+                means[at][index] = (sums[at][index] + likelihood) / 3
+        return means
+
+    def _with_value(
+        self, document: Document, result: Result, ranked: list[tuple[str, float]]
+    ) -> Result:
+        options, ((label, share), *others) = self._labels[document.constraint], ranked
+        finder = Finder(document.source, Notation(document.source, None))
+        span = next(iter(finder.strings(label) if label == options[label].value else ()), None)
+        rivals = tuple(Alternative(options[one].value, own) for one, own in others if own)
+        result = replace(result, text=options[label].text, finish="complete")
         try:
-            value = constraint.outputs.parse_text(option.text)
+            value = document.constraint.outputs.parse_text(result.text)
         except ConstraintError as error:
-            return Output(request, failed(replace(result, fields={}), "invalid", str(error)))
-        return Output(request, replace(result, value=value, fields={"": Field(share, False, span)}))
-
-    def _best(self, index: int, scores: torch.Tensor, labels: tuple[str, ...]) -> tuple[str, float]:
-        if len(labels) >= _LONG_LIST and self._index(labels).are_phrases:
-            similarities = torch.tensor(self._index(labels).similarities(self._texts[index]))
-            entropy = torch.special.entr(scores.softmax(0)).sum()
-            scores = scores + _WORDING_WEIGHT * entropy * similarities
-        return ranking(scores, labels)[0]
+            return failed(replace(result, fields={}), "invalid", str(error))
+        return replace(result, value=value, fields={"": Field(share, False, span, rivals)})
 
     def _writing(self, labels: list[str]) -> Generation:
-        constraints: Constraints = list(map(self._choice, labels))
-        return generate(self._engine, self._prompts, constraints, self._options)
+        requests = [
+            Request(self._prompts[one.constraint].for_text(parts[0].text), self._choice(label))
+            for one, parts, label in zip(self._documents, self._parts, labels, strict=True)
+        ]
+        return self._engine.generate(requests, self._options)
 
     def _compile(self, label: str) -> CompiledConstraint:
-        like = self._constraints[0]
+        like = self._documents[0].constraint
         settings = like.vocabulary, "llguidance", like.stops, like.width
         return CompiledConstraint(ChoiceSpec((label,)), *settings)
 
 
-class LabelIndex:
-    """How much of its wording each label shares with a text. It compares sets of character
-    trigrams, which need no stemmer, weighted by their inverse frequency among the labels."""
-
-    def __init__(self, labels: Sequence[str]):
-        self.are_phrases = 2 * sum(len(_words(label)) > 1 for label in labels) > len(labels)
-        self._labels = list(map(_trigrams, labels))
-        self._counts = Counter(trigram for label in self._labels for trigram in label)
-        self._totals = list(map(self._weight, self._labels))
-
-    def similarities(self, text: str) -> list[float]:
-        """The squared cosine for each label, so that a chance match counts for next to nothing."""
-        trigrams = _trigrams(text)
-        own = self._weight(trigrams)
-        return [
-            self._weight(label & trigrams) ** 2 / (total * own or 1)
-            for label, total in zip(self._labels, self._totals, strict=True)
-        ]
-
-    def _weight(self, trigrams: Iterable[str]) -> float:
-        return math.fsum(math.log(len(self._labels) / (self._counts[one] or 1)) for one in trigrams)
+def _prompt_for(
+    constraint: CompiledConstraint, task: Task, is_listed: bool = True
+) -> ExtractionPrompt:
+    labels = labels_of(constraint)
+    spelt = labels if is_listed else _words((*labels,))
+    by_value = {json.dumps(o.value): label for label, o in zip(spelt, labels.values(), strict=True)}
+    replies = []
+    for index, (text, value) in enumerate(task.examples):
+        if (label := by_value.get(json.dumps(value))) is None:
+            raise ValueError(f"The value of example {index}, {value!r:.60}, is no option.")
+        replies.append((text, label))
+    if not is_listed:
+        return ExtractionPrompt(_notes(constraint, task), replies, task.is_chat, False)
+    head = prompts.for_options(labels, task.instructions, _notes(constraint))
+    return ExtractionPrompt(head, replies, task.is_chat, False)
 
 
-def _words(text: str) -> set[str]:
-    return set(_WORD.findall(_CAMEL_CASE.sub(" ", text).casefold()))
+def _notes(constraint: CompiledConstraint, task: Task | None = None) -> str:
+    spec = constraint.spec
+    notes = SchemaView(spec).notes if isinstance(spec, JsonSpec) else ""
+    return "\n\n".join(filter(None, [task and task.instructions, notes]))
 
 
-def _trigrams(text: str) -> set[str]:
-    words = (f" {word} " for word in _words(text))
-    return {word[at : at + 3] for word in words for at in range(len(word) - 2)}
+def _words(labels: tuple[str, ...]) -> tuple[str, ...]:
+    """`lost_card` and `LostCard` as a text would have them."""
+    return tuple(_WORD_BREAK.sub(" ", one).lower() for one in labels)
+
+
+def _floored(scores: Tensor) -> Tensor:
+    """Labels that were not read are at least so far behind."""
+    return scores.clamp(min=float(scores.max()) - _MARGIN)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping, Set
+from functools import partial
 from io import IOBase
 from typing import Any
 
@@ -14,10 +15,11 @@ from constrained_gen.schema.text import is_unicode
 _REMEDY = "Pass a str, or a file as a pathlib.Path."
 
 
-def read_texts(texts: Any) -> tuple[list[str | Failure], bool]:
+def read_texts(texts: Any, may_be_empty: bool = False) -> tuple[list[str | Failure], bool]:
     """And whether one text was given, rather than many. A str is never a file's name."""
+    read = partial(_read, may_be_empty=may_be_empty)
     if isinstance(texts, str | os.PathLike) or _is_missing(texts):
-        return [_read(texts)], True
+        return [read(texts)], True
     kind = type(texts).__name__
     if isinstance(texts, Mapping) and "role" in texts:
         texts = [texts]
@@ -28,7 +30,7 @@ def read_texts(texts: Any) -> tuple[list[str | Failure], bool]:
     if isinstance(texts, Set):
         raise TypeError(f"A {kind} has no order to match results to. Pass a list, or one column.")
     if getattr(texts, "ndim", 1) == 0 and isinstance(texts.item(), str):
-        return [_read(texts.item())], True
+        return [read(texts.item())], True
     is_iterable = isinstance(texts, Iterable) or hasattr(texts, "__getitem__")
     if (
         isinstance(texts, bytes | bytearray | IOBase)
@@ -42,7 +44,7 @@ def read_texts(texts: Any) -> tuple[list[str | Failure], bool]:
             "extract() takes texts, and writes the prompt itself. For chat messages, use "
             "generate(). For rows of a table, pass one column."
         )
-    return list(map(_read, items)), False
+    return list(map(read, items)), False
 
 
 def _is_chat(item: Any) -> bool:
@@ -55,7 +57,7 @@ def _is_missing(item: Any) -> bool:
     return item is None or is_nan or type(item).__name__ in ("NAType", "NaTType")
 
 
-def _read(item: Any) -> str | Failure:
+def _read(item: Any, may_be_empty: bool) -> str | Failure:
     if isinstance(item, os.PathLike):
         try:
             item = read_document(item)
@@ -65,7 +67,7 @@ def _read(item: Any) -> str | Failure:
         fault = f"is missing ({item}). Fill it in, or leave it out."
     elif not isinstance(item, str):
         fault = f"is of type {type(item).__name__}. {_REMEDY}"
-    elif not item.replace("\ufeff", "").replace("\u200b", "").strip():
+    elif not (may_be_empty or item.replace("\ufeff", "").replace("\u200b", "").strip()):
         fault = "is empty. Fill it in, or leave it out."
     elif not is_unicode(item):
         fault = "holds half a character. Decode its file as UTF-8."

@@ -1,0 +1,277 @@
+"""Is `extract` right, and what does it cost? Beside an earlier commit, and one plain call.
+
+    python -m benchmarks.extraction run results.jsonl extraction.jsonl.xz tasks.jsonl.xz
+    python -m benchmarks.extraction report results.jsonl
+    python -m benchmarks.extraction joined extraction.jsonl.xz
+    python -m benchmarks.extraction pages extraction.jsonl.xz --pages 30 300
+
+Every task gets the same defaults. Only the public API is used, so that an earlier commit runs it.
+"""
+
+import json
+import random
+import resource
+import subprocess
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+import constrained_gen as cg
+from benchmarks.harness import tasks
+from benchmarks.harness.clocks import cpu_timed
+from benchmarks.harness.judge import read_cases
+from benchmarks.harness.models import load_model
+from benchmarks.harness.options import DEVICE, Script, count, option, some_of
+from benchmarks.harness.report import print_environment, print_table
+
+SIX = ("restaurants", "dates", "intents", "requests", "entities", "numbers")
+TASKS = (*SIX, "snips", "snips-8", "banking77")
+METHODS = ("ours", "earlier", "plain")
+COPY = (
+    "Extract data from the text as JSON. Copy values from the text. Leave out every field that "
+    "the text does not state."
+)
+MODEL = (
+    option("--model", default="ibm-granite/granite-4.0-350m"),
+    option("--dtype", default="bfloat16"),
+    DEVICE,
+)
+DATA = option("data", "JSON Lines with task, text, schema and answer", type=Path)
+script = Script(__doc__)
+
+
+def load(arguments, **more):
+    model, tokenizer = load_model(arguments.model, arguments.dtype, arguments.device)
+    model.generation_config.max_new_tokens = 768  # or one endless reply would fill the context
+    llm = cg.LLM(model, tokenizer, **more)
+    llm.extract("Paid 3 euros on 1 May 2020.", {"properties": {"paid": {"type": "number"}}})
+    return llm
+
+
+def groups_of(paths, task, is_choosing, most):
+    """Each is a schema, its examples and its items."""
+    name = task.removesuffix("-8")
+    choosing, reporting = next(one for path in paths if (one := tasks.halves(path, name))[0])
+    others, items = (reporting, choosing) if is_choosing else (choosing, reporting)
+    labels = sorted({str(item["answer"]) for item in others + items})
+    groups = {}
+    for item in items[:most]:
+        schema = item.get("schema", {"enum": labels})
+        if name == "snips":
+            slots = {key: {"type": "string"} for key in item["slots"]}
+            schema = {"title": item["group"], "type": "object", "properties": slots}
+        groups.setdefault(json.dumps(schema), []).append(item)
+    for schema, some in groups.items():
+        shown = tasks.by_group(others)[some[0]["group"]][:8] if task != name else []
+        yield json.loads(schema), [(one["text"], one["answer"]) for one in shown], some
+
+
+def plain(llm, texts, schema, examples):
+    """One call under the schema's mask, with the prompt that did best for it."""
+    greedy = {"do_sample": False, "repetition_penalty": 1.0}
+    if "enum" in schema:
+        head = "\n".join(["Classify the text. Answer with one of these labels:", *schema["enum"]])
+        constraint = cg.choice(schema["enum"], llm.tokenizer)
+        return llm.generate([f"{head}\n\nText: {text}" for text in texts], constraint, **greedy)
+    shown = {
+        key: one for key, one in schema.items() if key not in ("title", "additionalProperties")
+    }
+    head = f"{COPY}\n\nJSON schema: {schema['title']}\n{json.dumps(shown)}"
+    turns = [{"role": "system", "content": head}]
+    for text, answer in examples:
+        reply = json.dumps(dict(sorted(answer.items(), key=lambda pair: text.find(pair[1]))))
+        turns += [{"role": "user", "content": text}, {"role": "assistant", "content": reply}]
+    chats = [[*turns, {"role": "user", "content": text}] for text in texts]
+    closed = schema | {"additionalProperties": False}
+    return llm.generate(chats, closed, whitespace="single_line", key_order="any", **greedy)
+
+
+def answers(llm, method, texts, schema, examples=()):
+    if method == "plain":
+        return plain(llm, texts, schema, examples)
+    return llm.extract(texts, schema, examples=examples)
+
+
+def normal(value):
+    if isinstance(value, dict):
+        return tuple(sorted((key, normal(one)) for key, one in value.items()))
+    return "".join(filter(str.isalnum, value.casefold())) if isinstance(value, str) else value
+
+
+def pairs(value):
+    """Each pair of a field and a value, with its pointer. An item of a list is one value."""
+    if not isinstance(value, dict):
+        return {} if value is None else {("", normal(value)): ""}
+    found = {}
+    for key, one in value.items():
+        items = enumerate(one) if isinstance(one, list) else [(None, one)]
+        for at, item in items:
+            if item not in (None, ""):
+                found.setdefault((key, normal(item)), f"/{key}" + ("" if at is None else f"/{at}"))
+    return found
+
+
+def scored(result, answer):
+    """An item of a list has the confidence of its least sure value."""
+    given, wanted, fields = pairs(result.value), pairs(answer), []
+    for pair, pointer in given.items() if result.fields else ():
+        own = (one for key, one in result.fields.items() if f"{key}/".startswith(f"{pointer}/"))
+        fields.append((min(one.confidence for one in own), pair in wanted))
+    return {
+        "counts": [len(given.keys() & wanted.keys()), len(given), len(wanted)],
+        "fields": fields,
+    }
+
+
+def at_commit(commit):
+    """Runs this command again, with the package as it was at that commit."""
+    root = Path(__file__).parents[1]
+    given = [str(Path(one).resolve()) if Path(one).exists() else one for one in sys.argv[1:]]
+    with tempfile.TemporaryDirectory() as folder:
+        archive = ["git", "-C", root, "archive", commit, "constrained_gen"]
+        subprocess.run(["tar", "-xC", folder], input=subprocess.check_output(archive), check=True)
+        Path(folder, "benchmarks").symlink_to(root / "benchmarks")
+        command = [sys.executable, "-m", __spec__.name, *given, "--methods", "ours"]
+        subprocess.run([*command, "--label", "earlier"], cwd=folder, check=True)
+
+
+@script.command(
+    option("results", "a file to add to", type=Path),
+    option("data", "files of JSON Lines with task, text and answer", type=Path, nargs="+"),
+    *MODEL,
+    some_of("--tasks", TASKS),
+    some_of("--methods", METHODS),
+    count("--items", None, "at most this many of each task"),
+    option("--commit", "of the method `earlier`", default="68b4f3e"),
+    option("--label", "to store in place of the method's name"),
+    option("--choose", "use the half that settings are chosen on", action="store_true"),
+)
+def run(arguments):
+    """Runs the tasks, and adds each item's score to a file."""
+    arguments.results.touch()
+    if "earlier" in arguments.methods:
+        at_commit(arguments.commit)
+    if not (methods := [one for one in arguments.methods if one != "earlier"]):
+        return
+    llm = load(arguments)
+    print_environment(arguments.device, "transformers", "llguidance")
+    for task in arguments.tasks:
+        groups = list(groups_of(arguments.data, task, arguments.choose, arguments.items))
+        for method in methods:
+            llm.reset_cache()
+            scores, seconds = [], 0
+            for schema, examples, items in groups:
+                work = partial(answers, llm, method, [o["text"] for o in items], schema, examples)
+                results, spent = cpu_timed(arguments.device, work)
+                scores += map(scored, results, [one["answer"] for one in items])
+                seconds += spent
+            record = {"model": arguments.model, "task": task, "method": arguments.label or method}
+            record |= {"items": scores, "seconds": seconds / len(scores)}
+            with arguments.results.open("a", encoding="utf-8") as file:
+                print(json.dumps(record), file=file)
+            print(task, record["method"], _figures(record), flush=True)
+
+
+def _figures(record):
+    f1 = tasks.f1([one["counts"] for one in record["items"]])
+    auroc = tasks.auroc([one["fields"] for one in record["items"]])
+    return np.round([f1, auroc, record["seconds"]], 3)
+
+
+@script.command(option("results", "the file that `run` wrote", type=Path))
+def report(arguments):
+    """A table for each model. Of several runs of a task, the last counts."""
+    models = {}
+    for record in read_cases(arguments.results):
+        task = models.setdefault(record["model"], {}).setdefault(record["task"], {})
+        task[record["method"]] = record
+    for model, found in models.items():
+        figures = {task: [_figures(one[m]) for m in METHODS] for task, one in found.items()}
+        lines = []
+        for task in filter(found.__contains__, TASKS):
+            items = found[task]["ours"]["items"]
+            _, low, high = tasks.with_interval(tasks.f1, [one["counts"] for one in items])
+            lines.append(_line(task, len(items), figures[task], f" ({low:.2f}–{high:.2f})"))
+            if task == SIX[-1] and found.keys() >= {*SIX}:
+                means = np.mean([figures[one] for one in SIX], axis=0)
+                lines.append(_line("Mean of these", "", means))
+        print_table(lines, model)
+
+
+def _line(task, items, figures, interval=""):
+    (f1, auroc, seconds), earlier, one_call = figures
+    line = {"Task": task, "Items": items, "F1": f"{f1:.2f}{interval}"}
+    line |= {"Earlier": f"{earlier[0]:.2f}", "Plain": f"{one_call[0]:.2f}"}
+    line["AUROC, and earlier"] = f"{auroc:.2f}, {earlier[1]:.2f}"
+    return line | {
+        "Cost, and earlier": f"{seconds / one_call[2]:.1f}, {earlier[2] / one_call[2]:.1f}"
+    }
+
+
+def sentences(path, count):
+    """Those of the held-out entities that share the first one's schema."""
+    items = tasks.halves(path, "entities")[1]
+    return [item for item in items if item["schema"] == items[0]["schema"]][:count]
+
+
+@script.command(DATA, *MODEL, count("--sentences", 100))
+def joined(arguments):
+    """Entities from single sentences, and from one text of them all."""
+    llm, items = load(arguments), sentences(arguments.data, arguments.sentences)
+    wanted = {pair for item in items for pair in pairs(item["answer"])}
+    texts, lines = [item["text"] for item in items], []
+    for name, method, some in (
+        ("Single sentences", "ours", texts),
+        ("Joined", "ours", [" ".join(texts)]),
+        ("Joined, one plain call", "plain", [" ".join(texts)]),
+    ):
+        work = partial(answers, llm, method, some, items[0]["schema"])
+        results, seconds = cpu_timed(arguments.device, work)
+        given = {pair for result in results for pair in pairs(result.value)}
+        line = {"Texts": name, "Recall": f"{len(given & wanted) / len(wanted):.2f}"}
+        line["Precision"] = f"{len(given & wanted) / max(len(given), 1):.2f}"
+        lines.append(line | {"Seconds": f"{seconds:.0f}"})
+    print_table(lines, f"{len(items)} sentences")
+
+
+FACTS = {
+    "contract_number": ({"type": "string"}, "The contract number is KV-20417.", "KV-20417"),
+    "landlord": ({"type": "string"}, "The landlord is Ingrid Solberg.", "Ingrid Solberg"),
+    "monthly_rent": ({"type": "number"}, "The monthly rent is $1,450.00.", 1450),
+    "start_date": ({"type": "string", "format": "date"}, "The lease starts on 3 June 2025.", "2025-06-03"),
+}  # fmt: skip
+
+
+@script.command(DATA, *MODEL, count("--pages", [30, 300], "of 500 words"), count("--documents", 1))
+def pages(arguments):
+    """Four facts at random places among other sentences: how many are found, time and memory."""
+    llm, rng, lines = load(arguments, max_memory="500MB"), random.Random(0), []
+    filler = [item["text"] for item in read_cases(arguments.data) if item["task"] == "entities"]
+    fields = {key: one[0] for key, one in FACTS.items()}
+    schema = {"title": "Lease", "type": "object", "properties": fields, "required": [*fields]}
+
+    def document(words):
+        found = []
+        while words > 0:
+            found.append(rng.choice(filler))
+            words -= len(found[-1].split())
+        for _, sentence, _ in FACTS.values():
+            found.insert(rng.randrange(len(found)), sentence)
+        return "\n".join(found)
+
+    for size in arguments.pages:
+        texts = [document(500 * size) for _ in range(arguments.documents)]
+        results, seconds = cpu_timed(arguments.device, partial(llm.extract, texts, schema))
+        right = sum((r.value or {}).get(k) == one[2] for r in results for k, one in FACTS.items())
+        line = {"Pages": size, "Facts found": f"{right} of {len(texts) * len(FACTS)}"}
+        line["Seconds a page"] = f"{seconds / size / len(texts):.2f}"
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        lines.append(line | {"Peak memory, MB": peak // 1024})
+    print_table(lines, arguments.model)
+
+
+if __name__ == "__main__":
+    script.run()

@@ -1,0 +1,129 @@
+"""An answer as a tree of values, which can be changed and merged, and then written as JSON."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from constrained_gen.engine.result import Alternative, Field
+from constrained_gen.schema.pointers import pointer_to
+from constrained_gen.tasks.extraction.conversion.spans import Span
+from constrained_gen.tasks.extraction.schemas import Keys, Target
+
+NULL = "null"
+
+
+@dataclass(eq=False)
+class Value:
+    """A scalar, or an empty array or object."""
+
+    keys: Keys
+    written: str  # as JSON, the way the model wrote it
+    forced: bool = False
+    json: str = ""  # after conversion
+    confidence: float = 0.0
+    span: Span | None = None
+    alternatives: list[Alternative] = field(default_factory=list)
+
+    @property
+    def literal(self) -> str:
+        return str(json.loads(self.written)) if self.written[0] == '"' else self.written
+
+    @property
+    def is_empty(self) -> bool:
+        return self.json in (NULL, "[]", "{}")
+
+    @property
+    def is_in_list(self) -> bool:
+        return any(isinstance(key, int) for key in self.keys)
+
+    def as_alternative(self) -> Alternative:
+        return Alternative(json.loads(self.json), self.confidence, self.span)
+
+
+Tree = Value | dict[str, "Tree"] | list["Tree"]
+
+
+class _Number(str):
+    """As it was written, since a float would lose digits."""
+
+
+def parse(text: str, fields: Mapping[str, Field]) -> Tree:
+    def tree(data: Any, keys: Keys, pointer: str) -> Tree:
+        if isinstance(data, dict) and data:
+            return {k: tree(one, (*keys, k), pointer + pointer_to(k)) for k, one in data.items()}
+        if isinstance(data, list) and data:
+            return [tree(one, (*keys, at), f"{pointer}/{at}") for at, one in enumerate(data)]
+        written = str(data) if isinstance(data, _Number) else dumps(data)
+        own = fields[pointer]
+        confidence = whatever_the_length(own.confidence, written)
+        return Value(keys, written, own.forced, written, confidence)
+
+    return tree(json.loads(text, parse_float=_Number, parse_int=_Number), (), "")
+
+
+def dumps(data: Any) -> str:
+    return json.dumps(data, ensure_ascii=False)
+
+
+def whatever_the_length(probability: float, written: str) -> float:
+    """Each token adds a little doubt, even in a right value. Such doubts are independent, so their
+    sum is scaled by the root of their count, at some four bytes a token."""
+    return float(probability ** (1 / max(len(written.encode()) / 4, 1) ** 0.5))
+
+
+def values_of(tree: Tree) -> Iterator[Value]:
+    if isinstance(tree, Value):
+        yield tree
+    else:
+        for child in tree.values() if isinstance(tree, dict) else tree:
+            yield from values_of(child)
+
+
+def lists_of(tree: Tree) -> Iterator[list[Tree]]:
+    """Inner lists come before those that hold them."""
+    if not isinstance(tree, Value):
+        for child in tree.values() if isinstance(tree, dict) else tree:
+            yield from lists_of(child)
+        if isinstance(tree, list):
+            yield tree
+
+
+def shift(tree: Tree, start: int) -> None:
+    """From the spans of a part to those of the whole text."""
+    for value in values_of(tree) if start else ():
+        if value.span:
+            value.span = span = value.span[0] + start, value.span[1] + start
+            value.alternatives = [replace(one, span=span) for one in value.alternatives]
+        else:
+            value.alternatives = [replace(one, span=None) for one in value.alternatives]
+
+
+def serialize(tree: Tree, target: Target) -> tuple[str, dict[str, Field]]:
+    """The JSON text, and its fields. A null that the schema does not allow is left out."""
+    comma, colon = (",", ":") if target.spec.whitespace == "compact" else (", ", ": ")
+    fields: dict[str, Field] = {}
+
+    def is_written(one: Tree) -> bool:
+        return not (isinstance(one, Value) and one.json == NULL) or (
+            target.type_at(one.keys).is_nullable
+        )
+
+    def text(node: Tree, pointer: str) -> str:
+        if isinstance(node, Value):
+            ranked = sorted(node.alternatives, key=lambda one: -one.confidence)
+            fields[pointer] = Field(node.confidence, node.forced, node.span, tuple(ranked))
+            return node.json
+        if isinstance(node, dict):
+            brackets, kept = "{}", [(key, one) for key, one in node.items() if is_written(one)]
+            inner = [dumps(key) + colon + text(one, pointer + pointer_to(key)) for key, one in kept]
+        else:
+            brackets, items = "[]", enumerate(filter(is_written, node))
+            inner = [text(one, f"{pointer}/{at}") for at, one in items]
+        if not inner:
+            fields[pointer] = Field(min((one.confidence for one in values_of(node)), default=1.0))
+        return brackets[0] + comma.join(inner) + brackets[1]
+
+    return text(tree, ""), fields

@@ -1,0 +1,109 @@
+"""What the model fills in for one schema: the prompt that shows it, and the mask."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from functools import cache
+from typing import NamedTuple
+
+from constrained_gen.chat.prompts import Prompt
+from constrained_gen.errors import ConstraintError
+from constrained_gen.grammar import CompiledConstraint
+from constrained_gen.schema.pointers import leaves
+from constrained_gen.schema.specs import JsonSpec
+from constrained_gen.schema.view import SchemaView
+from constrained_gen.tasks.extraction import prompts
+from constrained_gen.tasks.extraction.answers import dumps
+from constrained_gen.tasks.extraction.prompts import Example, ExtractionPrompt, Task
+from constrained_gen.tasks.extraction.schemas import Target
+
+
+class Form(NamedTuple):
+    prompt: ExtractionPrompt
+    constraint: CompiledConstraint
+    blank: Prompt  # for a text that states nothing
+    example_values: frozenset[str]  # as JSON
+
+
+class Forms:
+    """`constraint` is `original`, or the object in which its bare value is asked for."""
+
+    def __init__(
+        self,
+        constraint: CompiledConstraint,
+        original: CompiledConstraint,
+        task: Task,
+        reasons_first: bool,
+    ):
+        self._constraint, self._original = constraint, original
+        self._task, self._reasons_first = task, reasons_first
+        spec = constraint.reply.answer
+        is_json = isinstance(spec, JsonSpec) and not constraint.calling
+        self.target = Target(constraint, spec) if isinstance(spec, JsonSpec) and is_json else None
+        self._examples = [self._checked(*pair) for pair in enumerate(task.examples)]
+        self.loose = cache(self._loose)
+
+    def strict(self) -> Form:
+        """With the user's own constraint."""
+        if not (target := self.target):
+            replies = [(text, str(value)) for text, value in self._examples]
+            head = self._task.instructions
+            return _form(
+                ExtractionPrompt(head, replies, self._task.is_chat, False), self._constraint
+            )
+        replies = [(text, dumps(value)) for text, value in self._examples]
+        return _form(self._prompt(target.view.text(), replies), self._constraint)
+
+    def _loose(self, only: frozenset[str] | None, is_for_parts: bool) -> Form:
+        """With values as the text has them. `only` limits the outermost keys."""
+        if not (target := self.target):
+            return self.strict()
+        schema = target.loosened(only, is_for_parts)
+        replies = [(one.text, prompts.as_reply(one, target, only)) for one in self._examples]
+        shown = SchemaView.of(schema).text() if self._reasons_first else target.shown(schema)
+        return _form(self._prompt(shown, replies), target.masked(schema))
+
+    def _prompt(self, schema: str, replies: list[tuple[str, str]]) -> ExtractionPrompt:
+        assert self.target
+        instructions, spec = self._task.instructions, self._original.reply.answer
+        own = SchemaView(spec) if isinstance(spec, JsonSpec) else None
+        is_bare = self._constraint is not self._original or self.target.view.is_bare
+        head = prompts.for_schema(schema, instructions, is_bare)
+        if self._reasons_first:
+            is_scalar = own is not None and own.is_bare and not own.choices
+            notes = own.notes if own else ""
+            head = prompts.for_draft(None if is_scalar else schema, instructions, notes)
+        return ExtractionPrompt(head, replies, self._task.is_chat, True)
+
+    def _checked(self, index: int, example: Example) -> Example:
+        if self._constraint.calling:
+            raise TypeError("examples cannot show tool calls. Put them in a chat, for generate().")
+        if self._constraint is not self._original:
+            example = example._replace(value={"answer": example.value})
+        try:
+            if not self.target:
+                self._constraint.outputs.parse_text(str(example.value))
+                return example
+            with suppress(ConstraintError):
+                self.target.spec.value(dumps(example.value))
+                return example
+            # None stands for a value that is left out, too.
+            example = example._replace(value=_without_nulls(example.value))
+            self.target.spec.value(dumps(example.value))
+        except ConstraintError as error:
+            cause = f"The value of example {index} does not fit the schema. {error}"
+            raise ValueError(cause) from None
+        return example
+
+
+def _form(prompt: ExtractionPrompt, constraint: CompiledConstraint) -> Form:
+    strings = (leaf.text for _, one in prompt.replies for leaf in leaves(one.encode()))
+    is_json = isinstance(constraint.reply.answer, JsonSpec)
+    shown = frozenset(map(dumps, filter(None, strings)) if is_json else ())
+    return Form(prompt, constraint, prompt.for_text(prompts.BLANK), shown)
+
+
+def _without_nulls(value: object) -> object:
+    if isinstance(value, dict):
+        return {key: _without_nulls(one) for key, one in value.items() if one is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value

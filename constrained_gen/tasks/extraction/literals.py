@@ -1,0 +1,161 @@
+"""From the words that the model wrote to their place in the text, and to typed values."""
+
+from __future__ import annotations
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator
+from decimal import Decimal
+from itertools import compress
+from typing import NamedTuple
+
+from constrained_gen.tasks.extraction.answers import Tree, Value, dumps, lists_of, values_of
+from constrained_gen.tasks.extraction.conversion import dates, numbers
+from constrained_gen.tasks.extraction.conversion.spans import Finder, Span
+from constrained_gen.tasks.extraction.schemas import FieldType, Keys, Target
+
+_EXACT_DIGITS = 15  # of a float
+
+
+class Option(NamedTuple):
+    """A value that fits the schema, and that the model may have meant."""
+
+    json: str
+    words: str  # that it is a reading of
+    convention: str = ""
+    is_ruled_out: bool = False
+
+
+class Literals:
+    """The values of one reply. Spans are those of its own text, which may be a part."""
+
+    def __init__(self, tree: Tree, target: Target, finder: Finder, is_reasoned: bool):
+        self._is_reasoned = is_reasoned  # whether its numbers were worked out, and are no copies
+        self._tree, self._type_at, self._finder = tree, target.type_at, finder
+        self._surplus: set[Value] = set()  # those for which the text has no place left
+        self._locate()
+
+    def options(self, value: Value) -> list[Option]:
+        """The likeliest first. Empty if the model must write the typed value itself."""
+        kind, literal = self._type_at(value.keys), value.literal
+        words = literal if value.span is None else self._finder.text[slice(*value.span)]
+        if kind.conversion and value.written[0] not in "tf":
+            return self._converted(value, kind, words)
+        if kind.is_quote and value.written[0] == '"':
+            found = [dumps(words)] if value.span or not literal else []
+        elif kind.is_choice and (option := kind.option(literal)) and value.written[0] == '"':
+            found = [dumps(option)]
+        else:
+            found = [value.written]
+        return [Option(one, literal) for one in found if kind.accepts(one)]
+
+    def drop_repeated_items(self, cut_by: str | None) -> Keys | None:
+        """Drops the copies of an item beyond those that the text has. If the reply was cut because
+        a list only repeated itself, returns the keys of that list.
+
+        In a reply that ended by itself, copies in a row are a count, as for "two coffees".
+        """
+        looping = None
+        for items in lists_of(self._tree):
+            seen, is_kept, last = set[str](), [], ""
+            for item in items:
+                own = list(values_of(item))
+                key = "".join(one.written for one in own)
+                is_surplus = cut_by == "repetition" and not any(one.span for one in own)
+                is_surplus |= not self._surplus.isdisjoint(own) and (key != last or bool(cut_by))
+                is_kept.append(not (is_surplus and key in seen))
+                seen.add(last := key)
+            if cut_by and not all(is_kept[-2:]):
+                looping, is_kept[-1] = own[0].keys, False  # the last item may be cut short
+            items[:] = compress(items, is_kept)
+        return looping
+
+    def _converted(self, value: Value, kind: FieldType, words: str) -> list[Option]:
+        literal = value.literal
+        if value.written[0] == '"':
+            own = self._readings(literal, kind)
+        else:  # a JSON number has one meaning, unless it is a copy
+            own = [Option(one, literal) for one in _typed(literal, kind)]
+        is_string = value.written[0] == '"'
+        if value.span is None or (is_string and words == literal) or (self._is_reasoned and own):
+            return own
+        in_text = self._readings(words, kind)
+        if words == literal or {_size(one.json) for one in own} & {_size(o.json) for o in in_text}:
+            return in_text or own
+        return in_text + own  # it may have copied a piece, as "2" of "2 million"
+
+    def _readings(self, words: str, kind: FieldType) -> list[Option]:
+        notation = self._finder.notation
+        if kind.conversion == "number":
+            readings = numbers.read(words, notation)
+        else:
+            readings = dates.read(words, kind.conversion or "", notation)
+        if kind.conversion == "number" and kind.is_integer:  # "85,000" is not 85, but "12.00" is 12
+            is_whole = [one for one in readings if "." not in one.json and not one.is_ruled_out]
+            readings = [one for one in readings if "." not in one.json or not is_whole]
+        return [
+            Option(text, words, one.convention, one.is_ruled_out)
+            for one in readings
+            for text in _typed(one.json, kind)
+        ]
+
+    def _locate(self) -> None:
+        """Of several places, a value takes the first that is free, after the value before it. The
+        other values of an item take the places nearest to its longest."""
+        groups: dict[object, list[tuple[Value, list[Span]]]] = defaultdict(list)
+        for value in values_of(self._tree):
+            indices = [at for at, key in enumerate(value.keys) if isinstance(key, int)]
+            if places := self._places(value):
+                groups[value.keys[: indices[-1] + 1] if indices else value].append((value, places))
+        taken: set[Span] = set()
+        position = 0
+        for group in groups.values():
+            group.sort(key=lambda pair: pair[1][0][0] - pair[1][0][1])
+            (anchor, places), *others = group
+            anchor.span = min(places, key=lambda one: (one in taken, one[0] < position))
+            if anchor.span in taken:
+                self._surplus.add(anchor)
+            position = anchor.span[1]
+            taken.add(anchor.span)
+            for value, places in others:
+                value.span = min(places, key=lambda one: (one in taken, abs(one[0] - position)))
+                if not self._type_at(value.keys).is_choice:
+                    taken.add(value.span)
+
+    def _places(self, value: Value) -> list[Span]:
+        kind, finder, literal = self._type_at(value.keys), self._finder, value.literal
+        if value.is_empty or value.written in ("true", "false"):
+            return []
+        is_number = kind.conversion == "number" or value.written[0] != '"'
+        copies = finder.strings(literal)
+        if not (is_number or kind.conversion):
+            return copies
+        around = [finder.around(span) for span in copies] if is_number else copies
+        if whole := [span for span, wider in zip(copies, around, strict=True) if span == wider]:
+            return whole
+        if kind.conversion in (None, "number"):
+            meant = [one.json for one in numbers.read(literal, finder.notation)]
+            equal = map(finder.numbers, meant if value.written[0] == '"' else [literal])
+        else:
+            meant = [one.json for one in dates.read(literal, kind.conversion, finder.notation)]
+            equal = (finder.dates(one, kind.conversion) for one in meant)
+        return next(
+            filter(None, equal), around if kind.conversion and not self._is_reasoned else []
+        )
+
+
+def _size(text: str) -> object:
+    """Equal for equal values: 12.50 is 12.5."""
+    return Decimal(text) if text[0] != '"' else text
+
+
+def _typed(text: str, kind: FieldType) -> Iterator[str]:
+    """The first JSON for this number or date that the schema takes, if there is one."""
+    forms = [text]
+    if text[0] != '"':
+        size = Decimal(text)
+        if kind.is_integer and size == size.to_integral_value() and size.adjusted() < 400:
+            forms = [str(int(size))]
+        is_long = len(size.as_tuple().digits) > _EXACT_DIGITS
+        forms.insert(0 if is_long else 1, json.dumps(forms[0]))  # as a `Decimal` may be written
+    yield from list(filter(kind.accepts, forms))[:1]

@@ -1,0 +1,111 @@
+"""One answer from those of a text's parts: lists are joined, and a single value has rivals."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter, defaultdict
+from dataclasses import replace
+from statistics import fmean
+
+from constrained_gen.engine.result import Alternative
+from constrained_gen.tasks.extraction.answers import Tree, Value, values_of
+from constrained_gen.tasks.extraction.schemas import Keys, Target
+
+
+def merged(trees: list[Tree], target: Target, keys: Keys = ()) -> Tree:
+    filled = [one for one in trees if not (isinstance(one, Value) and one.is_empty)]
+    if not filled:
+        empty = [one for one in trees if isinstance(one, Value)]
+        return min(empty, key=lambda one: (one.json != "[]", one.confidence))
+    best = max(filled, key=_confidence) if len(filled) > 1 else filled[0]
+    if isinstance(best, Value):
+        return _with_rivals(best, [one for one in filled if isinstance(one, Value)])
+    if isinstance(best, list):
+        if target.type_at(keys).is_tuple:
+            return best
+        return _joined([one for one in filled if isinstance(one, list)], target, keys)
+    objects = [one for one in filled if isinstance(one, dict)]
+    names = [name for one in objects for name in one]
+    if len(objects) > 1:
+        names = [*target.type_at(keys).members, *names]
+    found = {name: [one[name] for one in objects if name in one] for name in dict.fromkeys(names)}
+    return {name: merged(some, target, (*keys, name)) for name, some in found.items() if some}
+
+
+def with_required(tree: Tree, other: Tree, target: Target, keys: Keys = ()) -> Tree:
+    """Takes from `other` what the schema requires and no part has stated."""
+    if isinstance(tree, Value) and tree.is_empty and not target.type_at(keys).accepts(tree.json):
+        if isinstance(other, dict):
+            return with_required({}, other, target, keys)
+        for value in values_of(other):
+            value.forced, value.confidence = True, 0.0
+        return other
+    if not (isinstance(tree, dict) and isinstance(other, dict)):
+        return tree
+    found = {}
+    for name, is_required in target.type_at(keys).members.items():
+        if is_required and name in other:
+            own = tree.get(name, Value((*keys, name), '""', json="{}"))
+            found[name] = with_required(own, other[name], target, (*keys, name))
+        elif name in tree:
+            found[name] = tree[name]
+    return found | {name: one for name, one in tree.items() if name not in found}
+
+
+def _confidence(tree: Tree) -> float:
+    return fmean([one.confidence for one in values_of(tree) if not one.is_empty] or [0])
+
+
+def _with_rivals(best: Value, values: list[Value]) -> Value:
+    if len(values) == 1:
+        return best
+    others = [one for value in values for one in (value.as_alternative(), *value.alternatives)]
+    distinct: dict[str, Alternative] = {}
+    for one in sorted(others, key=lambda one: -one.confidence):
+        distinct.setdefault(json.dumps(one.value), one)
+    distinct.pop(json.dumps(json.loads(best.json)))
+    rivals = [*distinct.values()]
+    # The best of several answers is only as sure as its lead over the next.
+    total = best.confidence + (rivals[0].confidence if rivals else 0)
+    return replace(best, confidence=best.confidence**2 / max(total, 1e-12), alternatives=rivals)
+
+
+def _joined(lists: list[list[Tree]], target: Target, keys: Keys) -> list[Tree]:
+    """Parts overlap, so items at the same place are one. Equal items at two places are one too,
+    unless they hold a number or a date: those are rows, such as two equal payments."""
+    kind = target.type_at(keys)
+    if len(lists) == 1 and not kind.is_set:
+        return lists[0]
+    by_place: dict[object, list[Tree]] = defaultdict(list)
+    for items in lists:
+        seen = Counter[object]()
+        for item in items:
+            place = _anchor(item) or _content(item)
+            seen[place] += 1
+            by_place[place, seen[place]].append(item)
+    by_content: dict[object, list[Tree]] = defaultdict(list)
+    for place, items in by_place.items():
+        item = merged(items, target, (*keys, 0))
+        is_row = any(target.type_at(one.keys).conversion for one in values_of(item))
+        by_content[place if is_row and not kind.is_set else _content(item)].append(item)
+    joined = [max(items, key=_confidence) for items in by_content.values()]
+    joined.sort(key=lambda item: _anchor(item) or (0, 0))
+    kept = {*map(id, sorted(joined, key=_confidence, reverse=True)[: kind.most_items])}
+    return [item for item in joined if id(item) in kept]
+
+
+def _anchor(item: Tree) -> tuple[int, int] | None:
+    """The place of its first string, or else of its longest value."""
+    located = [one for one in values_of(item) if one.span]
+    spans = [one.span for one in located if one.span and one.json == one.written][:1]
+    return max(
+        spans or [o.span for o in located if o.span], key=lambda s: s[1] - s[0], default=None
+    )
+
+
+def _content(item: Tree) -> object:
+    if isinstance(item, Value):
+        return item.json
+    if isinstance(item, list):
+        return tuple(map(_content, item))
+    return frozenset((key, _content(one)) for key, one in item.items() if _content(one) != "null")
