@@ -80,6 +80,41 @@ def test_around(text, copied, meant):
     assert cut(text, [finder(text).around((start, start + len(copied)))]) == [meant]
 
 
+@pytest.mark.parametrize(
+    ("kind", "copied", "meant"),
+    [
+        ("time", "14:32:45", "14:32:45 UTC-4"),
+        ("time", "2:30", "2:30 pm"),
+        ("date", "3 June", "3 June 2025"),
+        ("date", "25/12/20", "25/12/2018"),
+        ("date-time", "3 June 2025", "3 June 2025 at 2:30 pm"),
+        ("date", "2:30", "2:30"),
+    ],
+)
+def test_around_dates(kind, copied, meant):
+    text = "Sent " * 40 + "at 14:32:45 UTC-4, for 3 June 2025 at 2:30 pm, as agreed on 25/12/2018."
+    start = text.index(copied)
+    assert cut(text, [finder(text).around((start, start + len(copied)), kind)]) == [meant]
+
+
+@pytest.mark.parametrize(
+    ("kind", "copied", "meant"),
+    [
+        ("number", "Revenue was $2.5M", "$2.5M"),
+        ("number", "It cost US$40 then", "US$40"),
+        ("number", "Summe 12,50€ netto", "12,50€"),
+        ("number", "some twenty-five people", "twenty-five"),
+        ("number", "from 5 to 9", "from 5 to 9"),
+        ("number", "nothing", "nothing"),
+        ("date", "Due on 3 June 2025 at noon", "3 June 2025"),
+        ("time", "Doors open at 2:30 pm sharp", "2:30 pm"),
+    ],
+)
+def test_within(kind, copied, meant):
+    text = f"Page 7; {copied}; page 8"
+    assert cut(text, [finder(text).within((8, 8 + len(copied)), kind)]) == [meant]
+
+
 PIECES = [*"0159 .,-/:()$e%½万十零点分之年月日İß\n", "one", "and", "point", "minus", "million", "a"]
 PIECES += ["June", "2025", "pm", "UTC+", "third", "dozen", "〇", "第", "hundred", "k"]
 

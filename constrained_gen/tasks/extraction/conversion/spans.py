@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import unicodedata
-from bisect import bisect
 from collections.abc import Iterator
 from contextlib import suppress
 from decimal import Decimal, InvalidOperation
@@ -21,6 +20,9 @@ _INSIDE_A_WORD = regex.compile(rf"(?<={LETTER}|\d)(?:{LETTER}|\d)")
 # All hyphens in a word are skipped: one at a line break may or may not belong to it.
 _UNITS = regex.compile(r"(?P<skipped>(?<=[\p{L}\p{M}])[-‐](?=\s*\p{L})|[\s\xad\u200b]+)|\X")
 _MARKS = str.maketrans("‘’‚ʼ“”„‐", "''''\"\"\"-")
+_SIGN = regex.compile(r"\p{Sc}")
+_SIGN_BEFORE = regex.compile(r"(?r)(?:\b[A-Z]{1,3})?\p{Sc}")
+_MARGIN = 100
 
 
 class Finder:
@@ -61,13 +63,29 @@ class Finder:
         wanted = json.upper().replace('Z"', '+00:00"')
         return [span for span, values in self._dates[format] if wanted in values]
 
-    def around(self, span: Span) -> Span:
-        """The span, extended over the number expressions that it overlaps."""
-        start, end = span
-        first = bisect(self._numbers, start, key=lambda one: one.end)
-        last = bisect(self._numbers, end - 1, key=lambda one: one.start)
-        found = [one for one in self._numbers[first:last] if one.is_credible(self.notation)]
-        return (min(start, found[0].start), max(end, found[-1].end)) if found else span
+    def around(self, span: Span, kind: str = "number") -> Span:
+        """The span, extended over the expressions of that kind that it overlaps."""
+        found = self._overlapping(span, kind)
+        return (min(span[0], found[0][0]), max(span[1], found[-1][1])) if found else span
+
+    def within(self, span: Span, kind: str) -> Span:
+        """The span's only expression of that kind, with its currency sign; or else the span."""
+        found = self._overlapping(span, kind)
+        if len(found) != 1 or found[0][0] < span[0] or found[0][1] > span[1]:
+            return span
+        start, end = found[0]
+        if kind == "number" and (sign := _SIGN_BEFORE.match(self.text, span[0], start)):
+            return sign.start(), end
+        return start, end + bool(kind == "number" and _SIGN.match(self.text, end, span[1]))
+
+    def _overlapping(self, span: Span, kind: str) -> list[Span]:
+        at = max(span[0] - _MARGIN, 0)
+        window = self.text[at : span[1] + _MARGIN]
+        if kind == "number":
+            found = [one[:2] for one in numbers.scan(window) if one.is_credible(self.notation)]
+        else:
+            found = list(dates.expressions(window, kind))
+        return [(at + a, at + b) for a, b in found if at + a < span[1] and at + b > span[0]]
 
     @cached_property
     def _numbers(self) -> list[Expression]:
