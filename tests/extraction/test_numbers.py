@@ -36,10 +36,15 @@ ONE_MEANING = {
     "500014600": ["5亿1万4千6百"],
     "-500": ["(500)", "500-", "−500", "-$500", "$-500", "-RM500", "(US$500)", "(500 zł)", "▲500"],
     "-1.5": ["minus one point five", "moins un virgule cinq", "负一点五", "-1 1/2", "-1½"],
+    "1.5": ["one and a half", "one and one half hours", "一と二分の一", "一又二分之一", "1.5"],
+    "2.75": ["two and three quarters", "two pounds seventy-five pence", "2 Euro 75"],
+    "1500000": ["one million and a half", "one and a half million"],
+    "13.05": ["thirteen dollars and five cents", "13 dollars 05"],
     "0.00001": ["1e-5"],
     "0.6": ["three fifths", "trois cinquièmes", "五分之三", "5分の3"],
     "24": ["2 dozen", "two dozen eggs", "vierundzwanzig", "24 m²", "24 m2", "24 km", "24 mm"],
     "15": ["15%", "about 15", "15人", "15 cents", "fifteen per cent", "百分之十五", "15千克"],
+    "16": ["16", "16 dollars on"],
     "130": ["ciento treinta", "cento e trinta", "environ cent trente", "one hundred and thirty"],
     "30": ["thirty (30) days", "thirty dollars ($30)", "30,-", "030", "30 seconds", "30 MB"],
     "12345678901234567890123456789012": ["12345678901234567890123456789012"],
@@ -62,6 +67,7 @@ def test_spellings_with_one_meaning(meant):
         ("$12.50 T", ["12.50", "12500000000000"]),
         ("1 Billion", ["1000000000", "1000000000000"]),
         ("三万五", ["35000", "30005"]),
+        ("six cents", ["6", "600"]),
         ("8/10", ["0.8", "8"]),
     ],
 )
@@ -72,9 +78,18 @@ def test_spellings_with_two_meanings(literal, meant):
 def test_what_is_not_one_number_has_no_reading():
     literals = [
         *["", "null", "a few", "a few hundred", "hundreds", "once a day", "on request", "十几"],
-        *["3 to 5", "5-9", "two or three", "15 dollars 50", "1.2.3", "2025-06-09", "14:30"],
-        *["half a dozen", "two and a half", "2 Fünftel", "4 millionths", "3 docenas", "zwei Mio."],
+        *["3 to 5", "5-9", "two or three", "15 dollars 5", "1.2.3", "2025-06-09", "14:30"],
+        *[
+            "half a dozen",
+            "a year and a half",
+            "2 Fünftel",
+            "4 millionths",
+            "3 docenas",
+            "zwei Mio.",
+        ],
         *["5 TEUR", "ten k", "10²", "- 9", "au moins 5", "twenty third", "een van de twintig"],
+        *["two and a third party", "one hundred and a half", "one hundred and three fifths"],
+        *["5 pounds 30", "15 dollars and 50", "15 dollars a dozen", "15 euros 20%", "一と二"],
         *["novecentottomila", "einige hunderttausend", "1e999", "9" * 5000],
     ]
     assert {literal: found for literal in literals if (found := left(literal))} == {}
@@ -132,7 +147,7 @@ def test_numbers_in_words_are_read_back(language):
 
 def test_expressions():
     text = "Due to (500), -$3 and $2.5M: 5-9 of twenty-one, €7 for 3万 on fire."
-    found = [text[start:end] for start, end in numbers.expressions(text)]
+    found = [text[one.start : one.end] for one in numbers.scan(text) if one.is_credible()]
     assert found == ["(500)", "-$3", "$2.5M", "5", "9", "twenty-one", "7", "3万"]
 
 

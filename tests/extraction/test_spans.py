@@ -45,6 +45,32 @@ def test_numbers():
     assert finder(text).numbers("2") == finder(text).numbers("null") == []
 
 
+@pytest.mark.parametrize(
+    ("written", "json"),
+    [
+        *[("1 234,50", "1234.5"), (".125", "0.125"), ("1 1/2", "1.5"), ("¾", "0.75")],
+        *[("2 dozen", "24"), ("3万5千", "35000"), ("5分の3", "0.6"), ("(1,200)", "-1200")],
+        *[("dua belas ribu", "12000"), ("two and a half million", "2500000"), ("0.00", "0")],
+    ],
+)
+def test_a_number_is_found_though_its_digits_differ(written, json):
+    text = f"{'item 7, ' * 40}we saw {written} there"
+    assert cut(text, finder(text).numbers(json)) == [written]
+
+
+def test_a_loose_copy_is_found_at_every_offset():
+    for size in range(150):
+        text = f"{'é ' * (size // 2)}{' ' * (size % 2)}NEW  Ham-\nburg{' x' * 50}"
+        assert cut(text, finder(text).strings("New Hamburg")) == ["NEW  Ham-\nburg"]
+
+
+def test_dates_far_apart_share_their_evidence():
+    text = f"On 25/12/2018 {'and so forth ' * 30}until 03/06/2019 {'and so forth ' * 30}by 9 May."
+    found = finder(text)
+    assert cut(text, found.dates('"2019-05-09"', "date")) == ["9 May"]
+    assert dates.read("03/06/2019", "date", found.notation)[0] == ('"2019-06-03"', "DMY", False)
+
+
 def test_dates():
     text = "Invoice date: 4 May 2025. Due 3 June 2025 at 2 pm, in short 03/06/2025, so by June 3."
     found = finder(text)
@@ -129,5 +155,5 @@ def test_any_text_can_be_searched_and_read(text):
     for format in ("date", "time", "date-time"):
         dates.read(text, format, found.notation)
         found.dates('""', format)
-    assert all(0 <= start < end <= len(text) for start, end in numbers.expressions(text))
+    assert all(0 <= start < end <= len(text) for start, end, *_ in numbers.scan(text))
     assert not text.strip() or found.strings(text) == [(0, len(text))]

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from datetime import date, time, timedelta, timezone
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import regex
@@ -23,6 +24,7 @@ from constrained_gen.tasks.extraction.conversion.notation import (
     Candidate,
     Notation,
     Reading,
+    Words,
     fold,
     settle,
     tidy,
@@ -70,6 +72,14 @@ _TIME = regex.compile(
 )
 _WORD = regex.compile(rf"{LETTER}+|[{UNSPACED}]")
 _PREPOSITIONS = regex.split(" ", "t at on the by am um a le el las as om op il alle ore kl den в г")
+_LETTERS = regex.compile(r"[\p{L}\p{M}]{2,}")
+_DIGIT = re.compile("[0-9]")
+# Every time, and every date without a month's name, holds one of these.
+_TIME_HINT = re.compile(r"[0-9](?::[0-9]|[時时点點시]| ?(?:h|[ap]\.? ?m|in the|u[hu]r)|\.[0-9]+$)")
+_DATE_HINT = re.compile(
+    r"[0-9](?:( ?[-/.] ?)[0-9]{1,2}\1[0-9]|( | de )[0-9]{1,2}\2[0-9]{4}|[0-9]{5}| ?[月월]| th[ag])"
+)
+_REACH = 24  # of a date or time beyond its hint
 _ISO = regex.compile(r"\d{4}-\d\d-\d\d")
 
 
@@ -129,9 +139,9 @@ def read(literal: str, format: str, notation: Notation) -> list[Reading]:
 
 
 def expressions(text: str, format: str) -> Iterator[tuple[int, int]]:
-    """The spans that may be literals of the format."""
+    """The spans that may be literals of the format, in a short text."""
     folded = fold(text)
-    clocks = [found.span() for found in _TIME.finditer(folded)]
+    clocks = [found.span() for found in _TIME.finditer(folded)] if format != "date" else []
     if format == "time":
         yield from clocks
         return
@@ -144,7 +154,36 @@ def expressions(text: str, format: str) -> Iterator[tuple[int, int]]:
             yield (start, starts[end]) if end in starts else (ends[start], end)
 
 
+def windows(words: Words, format: str) -> list[list[int]]:
+    """The stretches of a text that hold all its expressions of the format, in text order."""
+    text, reach = words.folded, _REACH * (1 + (format == "date-time"))
+    hints = [one.span() for one in (_TIME_HINT if format == "time" else _DATE_HINT).finditer(text)]
+    if format != "time" and _DIGIT.search(text):
+        months = words.where(_has_month)
+        hints += [one for one in months if _DIGIT.search(text, one[0] - 16, one[1] + 12)]
+    found: list[list[int]] = []
+    for start, end in sorted(hints):
+        # Cut at spaces, since a piece of a word or numeral may look like a date.
+        start, end = max(start - reach, 0), end + reach
+        start = text.rfind(" ", max(start - 16, 0), start) + 1 or start
+        end = max(text.find(" ", end, end + 16), end)
+        if found and start <= found[-1][1]:
+            start, end = found[-1][0], max(end, found.pop()[1])
+        found.append([start, end])
+    return found
+
+
+@lru_cache(1 << 14)
+def _has_month(letters: str) -> bool:
+    words = _LETTERS.findall(letters)
+    return any(
+        one in _words().months or (one[1:] in _words().months and one[0] == "ב") for one in words
+    )
+
+
 def _without_times(text: str) -> str:
+    if not _TIME_HINT.search(text):
+        return text
     return str(_TIME.sub(lambda found: "\0" * len(found[0]), text))
 
 
@@ -179,7 +218,9 @@ def _dates(text: str) -> list[_Date]:
     """The dates in a folded text, in text order. Those with a year go before those without."""
     found: list[_Date] = []
     taken = bytearray(len(text))
-    for pattern in _DATES if regex.search(r"[\p{L}\p{M}]{2}", text) else _DATES[:5]:
+    patterns = _DATES[:5] if _DATE_HINT.search(text) else []
+    patterns += _DATES[5:] if any(map(_has_month, _LETTERS.findall(text))) else []
+    for pattern in patterns:
         for match in pattern.finditer(text, overlapped=True):
             if not any(taken[match.start() : match.end()]) and (one := _date(match)):
                 taken[one.start : one.end] = b"\1" * (one.end - one.start)
@@ -222,7 +263,8 @@ def _days(found: _Date, notation: Notation, literal: str) -> Iterator[tuple[date
     for written, month, day, convention in found.parts:
         if written is None:
             at = notation.source.find(literal)
-            named = sorted(notation.evidence(_survey).years, key=lambda one: abs(one[0] - at))
+            named = notation.evidence(_survey).years or notation.evidence(_lone_years)
+            named = sorted(named, key=lambda one: abs(one[0] - at))
             years = list(dict.fromkeys(year for _, year in named))[:_MOST_YEARS]
         else:
             years = _years(written)
@@ -287,9 +329,12 @@ class _Survey(NamedTuple):
 
 
 def _survey(source: str) -> _Survey:
-    text = _without_times(fold(source))
+    words = Words(source)
     orders, named, years = set(_ORDERS), set(_ORDERS[:2]), []
-    for start, end, parts, languages in _dates(text):
+    texts = [(at, _without_times(words.folded[at:end])) for at, end in windows(words, "date")]
+    for at, text, (start, end, parts, languages) in (
+        (a, t, d) for a, t in texts for d in _dates(t)
+    ):
         written = text[start:end]
         # Ids, and phrases such as "5 out of 10", where "out" is a Portuguese month.
         if written.isdigit() or (languages and " " in written and len(parts[0][0] or "") < 4):
@@ -298,10 +343,15 @@ def _survey(source: str) -> _Survey:
             orders &= {order for *_, order in parts}
         elif languages and " " in written and not written[:4].isdigit():
             named &= {"DMY" if written[0].isdigit() else "MDY"}
-        years += [(start, year) for year in _years(parts[0][0])] if parts[0][0] else []
-    # A year that stands alone serves where no date names one.
+        years += [(at + start, year) for year in _years(parts[0][0])] if parts[0][0] else []
+    return _Survey(orders, named, years)
+
+
+def _lone_years(source: str) -> list[tuple[int, int]]:
+    """These serve where no date names a year."""
+    text = _without_times(fold(source))
     alone = regex.finditer(r"(?<![\d.,/-]|\p{Sc} ?)(?:19|20)\d\d(?![.,]?\d)", text)
-    return _Survey(orders, named, years or [(one.start(), int(one[0])) for one in alone])
+    return [(one.start(), int(one[0])) for one in alone]
 
 
 def _preferences(notation: Notation) -> Iterator[Collection[str]]:
@@ -317,7 +367,7 @@ def _preferences(notation: Notation) -> Iterator[Collection[str]]:
 
 
 def _is_east_asian(source: str) -> bool:
-    return bool(regex.search(r"[\p{Han}\p{Hangul}]", source))
+    return not source.isascii() and bool(regex.search(r"[\p{Han}\p{Hangul}]", source))
 
 
 @cache

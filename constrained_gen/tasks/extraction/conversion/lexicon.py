@@ -18,7 +18,8 @@ from constrained_gen.tasks.extraction.conversion.notation import LANGUAGES, fold
 
 class Term(NamedTuple):
     """`kind` is digits, number, ordinal, scale, abbreviation (of a scale), minus, point, and,
-    over (after a denominator), unit ("per cent") or vague (changes a number; not converted).
+    over (after a denominator), plus (before a fraction), half, unit ("per cent") or vague
+    (changes a number; not converted).
     """
 
     kind: str
@@ -37,7 +38,8 @@ _EXTRA = [
     ("en", "scale", 10**7, "crores"),
     ("en", "abbreviation", 10**6, "mn mm"),
     ("en", "abbreviation", 10**9, "bln"),
-    ("en", "vague", 0, "half halves grand few several couple dutzend douzaine docena duzia"),
+    ("en", "half", 2, "half"),
+    ("en", "vague", 0, "halves grand few several couple dutzend douzaine docena duzia"),
     ("en", "vague", 0, "dozzina dozzine dozijn dussin halb halbe demi demie medio mezzo mezza"),
     ("en", "vague", 0, "meio tiers tercio quart kwart halbes"),
     ("de", "abbreviation", 1000, "tsd"),
@@ -45,6 +47,7 @@ _EXTRA = [
     ("he", "scale", 10**12, "טריליון"),
     (CJK, "number", 2, "两 兩 俩 倆"),
     (CJK, "over", 0, "分之 分の"),
+    (CJK, "plus", 0, "と 又"),
     (CJK, "scale", 12, "ダース"),
     (CJK, "vague", 0, "半 几 幾 多 余 餘 些 打 数十 数百 数千 数万"),
     (CJK, "unit", 0, "千克 千米 千瓦 千卡"),
@@ -53,6 +56,8 @@ _EXTRA = [
 
 def words_at(text: str, start: int) -> dict[str, tuple[int, Term]]:
     """Each language's longest word at `start` of a folded text, and where it ends."""
+    if text[start : start + 1] < "a":  # spares plain digits the lexicon
+        return {}
     table, found, key = lexicon(), {}, ""
     for end in range(start + 1, len(text) + 1):
         key += " " if text[end - 1] in "-\xa0" else text[end - 1]
@@ -81,6 +86,12 @@ def lexicon() -> dict[str, dict[str, Term]]:
         while (key := key[:-1]) and key not in table:
             table[key] = {}
     return table
+
+
+@cache
+def pieces() -> set[str]:
+    """The single words of all entries: "belas" means nothing without "dua"."""
+    return {word for key, terms in lexicon().items() if terms for word in key.split()}
 
 
 def _words(name: str) -> dict[str, Term]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import re
 import unicodedata
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
@@ -22,6 +23,8 @@ LANGUAGES = (
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}ー\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 LETTER = rf"(?:(?![{UNSPACED}])[\p{{L}}\p{{M}}])"
 LONGEST = 200  # characters of a literal
+_NOT_ASCII = re.compile(r"[^\0-\x7f][^\0-\x7f]*")  # `re` searches for this faster than for "+"
+_LETTERS_ONLY = bytes(code if code > 127 or chr(code).isalpha() else 32 for code in range(256))
 
 
 class Reading(NamedTuple):
@@ -119,4 +122,28 @@ def tidy(literal: str) -> str:
 
 def fold(text: str) -> str:
     """Lower case, no accents, ASCII digits and marks. Offsets stay as they are."""
-    return text.lower() if text.isascii() else text.translate(_FOLDING)
+    if not text.isascii():
+        text = _NOT_ASCII.sub(lambda run: run[0].translate(_FOLDING), text)
+    return text.lower()
+
+
+def occurrences(text: str, value: str) -> Iterator[tuple[int, int]]:
+    """The spans of a value, overlapping ones too."""
+    at = text.find(value) if value else -1
+    while at >= 0:
+        yield at, at + len(value)
+        at = text.find(value, at + 1)
+
+
+class Words:
+    """A folded text, split at all ASCII but letters, so that each word is tested only once."""
+
+    def __init__(self, text: str) -> None:
+        self.folded = fold(text)
+        spaced = self.folded.encode(errors="replace").translate(_LETTERS_ONLY).decode()
+        self._spaced, self._distinct = f" {spaced} ", set(spaced.split(" "))
+
+    def where(self, test: Callable[[str], bool]) -> Iterator[tuple[int, int]]:
+        """The spans of the words that pass, in no order. A run too long to be a word passes."""
+        for word in [one for one in self._distinct if len(one) > 40 or test(one)]:
+            yield from ((start, end - 2) for start, end in occurrences(self._spaced, f" {word} "))

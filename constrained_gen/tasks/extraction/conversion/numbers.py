@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import re
 import unicodedata
 from collections.abc import Collection, Iterator
 from decimal import Context
 from fractions import Fraction
+from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
 import regex
 from babel.numbers import get_decimal_symbol, list_currencies
 
-from constrained_gen.tasks.extraction.conversion.lexicon import CJK, Term, lexicon, words_at
+from constrained_gen.tasks.extraction.conversion.lexicon import CJK, Term, lexicon, pieces, words_at
 from constrained_gen.tasks.extraction.conversion.notation import (
     LANGUAGES,
     LETTER,
@@ -21,6 +23,7 @@ from constrained_gen.tasks.extraction.conversion.notation import (
     Candidate,
     Notation,
     Reading,
+    Words,
     fold,
     settle,
     tidy,
@@ -39,7 +42,8 @@ _BY_MARK = {
     )
     for mark, other in (".,", ",.")
 }
-_CODES = "|".join(sorted(list_currencies()))
+# The guards spare most places 300 alternatives, in either direction of matching.
+_CODES = rf"(?=[A-Z]{{3}})(?:{'|'.join(sorted(list_currencies()))})(?<=[A-Z]{{3}})"
 _SYMBOL = r"[A-Z]{0,3}\p{Sc}(?:[A-Z]{2}\b)?"
 _CURRENCY = rf"(?:{_SYMBOL}|(?<!\p{{L}})(?:{_CODES}|RM|R[sp]\.?|kr\.?|zł|Kč|Ft)(?!\p{{L}}))"
 # A hyphen after a number, its unit or a word is no minus: "5-9", "5€-9€", "A-9".
@@ -56,6 +60,20 @@ _ASIDE = regex.compile(r"\([^()\n]{1,30}\)(?=,| \p{L})")
 # Digits, a power, or a scale joined to a currency's code: "MEUR".
 _MORE = regex.compile(
     rf"\d|\p{{Numeric_Type=Numeric}}(?![克米瓦卡])|^[²³¹⁰-⁻]|(?<!\p{{L}})[kKmMTB](?:{_CODES})\b"
+)
+_PLAIN = re.compile(r"(?:0|[1-9][0-9]*)(?:\.(?:[0-9]{1,2}|[0-9]{4,}))?")
+_DIGITS = re.compile(r"[0-9][0-9]*(?:[.,'][0-9]+)*")
+_SCORE = re.compile(r"(\d+)/(?:5|10|100)")
+# Numerals whose value has other digits than they have.
+_IRREGULAR = re.compile(r"[0-9](?:/[1-9][0-9]{0,2}(?![0-9/])|[ \xa0][0-9]{3}(?![0-9]))")
+_VULGAR = re.compile("[¼-¾⅐-⅞]")
+_LINK = regex.compile(r"(?r)(?:(?P<word>[\p{L}\p{M}〇]+)|\d+)(?P<gap>[ \xa0\n.,'/-]?)")
+_APART = re.compile(r"(?<=[0-9])(?:\n[0-9]| (?![0-9]{3}(?![0-9])|[0-9]+/)[0-9])")
+_EVIDENCE = regex.compile(r"(?m)(?<![\w.,']|§ ?)(?!^\d+\.\d\s)")
+# "5 pounds 3" may be a weight, and "15 dollars and 50" two amounts.
+_HUNDREDTHS = re.compile(
+    r"(.+) (?:dollar|euro|franc|peso|ringgit|pound(?=.*pence))s?"
+    r"(?:,? (?:and )?([\w -]+) (?:cents?|centimes?|centavos?|sen|pence)| (?!and |.*dozen)([\w -]+))"
 )
 _SIZES = ("scale", "abbreviation")
 _ENGLISH_TOO = ("cent", "cents", "dues", "fire", "null", "once", "quince", "seize", "sept")
@@ -83,8 +101,12 @@ def read(literal: str, notation: Notation) -> list[Reading]:
     """The readings of a literal, or none unless it holds exactly one number."""
     if len(literal) > LONGEST:
         return []
+    if _PLAIN.fullmatch(literal):
+        return [Reading(literal, "", False)]
     text = regex.sub(r"(?<=\d) (?=\d{3}(?!\d))", "\xa0", tidy(literal))
     text = regex.sub(r"(?<=m)[23]\b", "²", text)
+    if (money := _HUNDREDTHS.fullmatch(fold(text))) and (amount := _amount(money, notation)):
+        return [Reading(amount, "", False)]
     found = list(scan(text))
     # A doubtful word counts if it is the whole literal, or beside a number of its language.
     if len(_WORD.findall(text)) > 1 or regex.search(r"(?i)\d|null|once", text):
@@ -103,15 +125,29 @@ def read(literal: str, notation: Notation) -> list[Reading]:
     return first
 
 
-def expressions(text: str) -> Iterator[tuple[int, int]]:
-    """The spans of the whole number expressions in a text."""
-    return ((one.start, one.end) for one in scan(text) if one.is_credible())
+def _amount(money: re.Match[str], notation: Notation) -> str | None:
+    """A main unit with its hundredths: "15 dollars 50". "15 dollars 5" is left open."""
+    parts = []
+    for part in (money[1], money[2] or money[3]):
+        whole = [one.json for one in read(part, notation) if one.json.isdigit()]
+        spans = [one[:2] for one in scan(part) if one.is_credible(notation)]
+        if len(whole) != 1 or spans != [(0, len(part))]:
+            return None
+        parts += whole
+    is_clear = len(parts[1]) == 2 or (len(parts[1]) == 1 and (money[2] or money[3][0] == "0"))
+    return f"{parts[0]}.{parts[1]:0>2}" if is_clear else None
 
 
-def scan(text: str) -> Iterator[Expression]:
-    """All that may be a number, in text order."""
-    folded, position, words_end = fold(text), 0, -LONGEST
-    while token := _START.search(folded, position):
+def scan(text: str, folded: str = "", span: tuple[int, int] | None = None) -> Iterator[Expression]:
+    """All that may be a number, in text order; with a span, only what overlaps it."""
+    folded, words_end = folded or fold(text), -LONGEST
+    first, last = span or (0, len(text))
+    position = _run_start(folded, first)
+    if any(map(text[max(position - 8, 0) : last].__contains__, "(（")):
+        position = _run_start(folded, max(position - 20, 0))
+    # A span may end in the sign or currency before a number.
+    stop = last if folded[last - 1 : last].isdigit() else last + 6
+    while position < stop and (token := _START.search(folded, position)) and token.start() < stop:
         start, position = token.span()
         # Brackets soon after a number in words repeat it: "ten dollars ($10)".
         if (parses := _longest(text, folded, start)) is not None:
@@ -119,7 +155,49 @@ def scan(text: str) -> Iterator[Expression]:
             if folded[start].isalpha() and found.is_credible():
                 words_end = found.end
             position = found.end
-            yield found
+            if found.start < last and found.end > first:
+                yield found
+
+
+def _run_start(folded: str, position: int) -> int:
+    """A place, at most a literal's length back, that no number reaches across."""
+    limit = max(position - LONGEST, 0)
+    while (link := _LINK.match(folded, limit, position)) and not _APART.match(folded, position - 1):
+        word, gap = link.group("word", "gap")
+        if word and gap and word not in pieces() and not _has_number(word):
+            break
+        position = link.start()
+    return position - (folded[position - 1 : position] == ".")  # ".125"
+
+
+def places(words: Words, locale: str) -> dict[str, list[tuple[int, int]]]:
+    """Where numbers may stand, by `significant` digits; under "*" where only parsing can tell."""
+    found = {"*": list(words.where(_has_number))}
+    if locale not in ("", "en"):  # its short words are credible
+        found["*"] += words.where(lambda word: len(word) < 3 and locale in lexicon().get(word, ()))
+    for pattern in (_IRREGULAR,) if words.folded.isascii() else (_IRREGULAR, _VULGAR):
+        found["*"] += [one.span() for one in pattern.finditer(words.folded)]
+    for one in _DIGITS.finditer(words.folded):
+        found.setdefault(significant(one[0]), []).append(one.span())
+    return found
+
+
+def significant(numeral: str) -> str:
+    """The digits that no decimal mark, group mark or power of ten changes."""
+    return numeral.replace(".", "").replace(",", "").replace("'", "").strip("0")
+
+
+@lru_cache(1 << 14)
+def _has_number(letters: str) -> bool:
+    """Whether a run of letters may hold number words. "to" and "on" alone are too common."""
+    if letters.isascii() and len(letters) < 3:
+        return False
+    return any(
+        steps[-1][0] >= word.end()
+        and any(term.kind in ("number", "scale", "over") or term.value > 2 for _, term in steps)
+        for word in _WORD.finditer(letters)
+        for steps in _parses(letters, word.start()).values()
+    )
 
 
 def readings(text: str, found: Expression, notation: Notation) -> list[Reading]:
@@ -133,9 +211,11 @@ def readings(text: str, found: Expression, notation: Notation) -> list[Reading]:
         if last.kind in _SIZES and len(terms) == 2 and terms[0].kind == "digits":
             order = _roles(text, found, last.text, language == own != "en")
             roles = {role: terms if role == "scale" else terms[:1] for role in order}
+        elif written.lower() in ("six cent", "six cents"):  # English or French
+            roles = {"unit": [Term("number", 6)], "scale": terms}
         elif language == CJK and _is_elided(terms):
             roles = {"elided": [*terms, Term("scale", terms[-2].value // 10)], "exact": terms}
-        elif score := regex.fullmatch(r"(\d+)/(?:5|10|100)", last.text):
+        elif score := _SCORE.fullmatch(last.text):
             roles = {"fraction": terms, "score": [Term("digits", 0, score[1])]}
         is_bracketed = written[0] in "(（"
         signs = {"accounting": True, "aside": False} if is_bracketed else {"": found.is_negative}
@@ -215,6 +295,9 @@ def _next(text: str, position: int) -> int:
 def _longest(text: str, folded: str, start: int) -> tuple[int, dict[str, list[Term]]] | None:
     """The end of the longest number at `start`, and its terms in each language that has it."""
     parses = _parses(folded, start)
+    if len(parses) == 1 and "" in parses:
+        [(end, term)] = parses[""]
+        return (end, {"": [term]}) if _digits(term.text, ".") or _digits(term.text, ",") else None
     valid: dict[int, dict[str, list[Term]]] = {}
     for language in sorted(parses, key=("", *LANGUAGES).index):
         steps = parses[language]
@@ -284,7 +367,7 @@ def to_json(terms: list[Term], mark: str = ".") -> str | None:
     """The size that the terms make with this decimal mark. Written decimals are kept."""
     if len(terms) == 1 and terms[0].kind == "digits":
         written = _digits(terms[0].text, mark)
-        if written and not regex.search("[e/]", written):
+        if written and "e" not in written and "/" not in written:
             return written
     if (value := _value(terms, mark)) is None:
         return None
@@ -293,10 +376,13 @@ def to_json(terms: list[Term], mark: str = ".") -> str | None:
     return format(Context(prec=16).divide(value.numerator, value.denominator), "f")
 
 
+@lru_cache(1 << 12)
 def _digits(numeral: str, mark: str) -> str | None:
     """In a form that `Fraction` reads, if the numeral can have this decimal mark."""
     if len(numeral) > LONGEST:
         return None
+    if mark == "." and _PLAIN.fullmatch(numeral):
+        return numeral
     if found := regex.fullmatch(_FRACTION, numeral):
         whole, over, under, char = found.groups()
         if char:
@@ -311,6 +397,14 @@ def _digits(numeral: str, mark: str) -> str | None:
 
 def _value(terms: list[Term], mark: str) -> Fraction | None:
     kinds = [term.kind for term in terms]
+    if "plus" in kinds:
+        at = kinds.index("plus")
+        whole, part = _sum(terms[:at], mark), _value(terms[at + 1 :], mark)
+        is_fraction = "over" in kinds[at:] and terms[at + 1].value != 100
+        return whole + part if whole and part and is_fraction and part < 1 else None
+    for at in range(1, len(terms) - 2):
+        if terms[at].text == "and" and kinds[at + 2] in ("half", "ordinal"):
+            return _mixed(terms[:at], terms[at + 1], terms[at + 2], terms[at + 3 :])
     if "over" in kinds:
         at = kinds.index("over")
         under, over = _value(terms[:at], mark), _value(terms[at + 1 :], mark)
@@ -330,6 +424,21 @@ def _value(terms: list[Term], mark: str) -> Fraction | None:
         numeral = f"{whole}{mark}{''.join(str(term.value) for term in decimals)}"
         terms = [Term("digits", 0, numeral), *terms[stop + 1 :]]
     return _sum(terms, mark)
+
+
+def _mixed(terms: list[Term], over: Term, under: Term, scales: list[Term]) -> Fraction | None:
+    """An English whole number and a fraction: "two and a half million"."""
+    whole = _sum(terms, ".")
+    # "two and a third party"
+    is_part = under.text in ("half", "quarter") or (over.text != "a" and under.value > 2)
+    if not (whole and is_part and over.kind == "number" and 0 < over.value < under.value <= 10):
+        return None
+    part = Fraction(over.value, under.value)
+    if whole < 100 and terms[-1].kind == "number" and [t.kind for t in scales] in ([], ["scale"]):
+        return (whole + part) * (scales[0].value if scales else 1)
+    # "one million and a half" is half a million more. After "hundred" that is open.
+    is_large = len(terms) == 2 and terms[1].kind == "scale" and terms[1].value > 1000
+    return whole + part * terms[1].value if is_large and over.text == "a" and not scales else None
 
 
 def _sum(terms: list[Term], mark: str) -> Fraction | None:
@@ -385,7 +494,7 @@ def _changes_it(text: str, start: int, end: int) -> bool:
             is_long = (len(letters) > 4 or not letters.isascii()) and letters != "cents"
             is_large = value > 100 and (len(letters) > 2 or letters == "k")
             if (
-                kind in ("vague", "over")
+                kind in ("vague", "half", "over")
                 or (kind in ("scale", "ordinal") and value > 2 and is_long)
                 or (kind in _SIZES and (is_next or is_last) and is_large)
                 or (kind in ("minus", "point") and is_last)
@@ -401,8 +510,10 @@ def _decimal_marks(source: str) -> set[str]:
     """The decimal marks that fit every numeral of the text."""
     marks, text = {".", ","}, fold(source)
     # "2.1" at the start of a line numbers a section, and "3.6." is a date.
-    for numeral in regex.findall(r"(?m)(?<![\w.,']|§ ?)(?!^\d+\.\d\s)\d+(?:[.,']\d+)++", text):
-        if fitting := {mark for mark in ".," if _digits(numeral, mark)}:
+    for one in _DIGITS.finditer(text):
+        if one[0].isdigit() or not _EVIDENCE.match(text, one.start()):
+            continue
+        if fitting := {mark for mark in ".," if _digits(one[0], mark)}:
             marks &= fitting
     return marks
 
