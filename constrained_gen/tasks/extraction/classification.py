@@ -122,11 +122,15 @@ class Classification:
         scores = yield from self._corrected(readings, is_listed=True)
         if many := {at: one for at, one in enumerate(readings) if self._has_many[one.constraint]}:
             unlisted = yield from self._corrected([*many.values()], is_listed=False)
-            both = [_floored(scores[at]) + _floored(one) for at, one in zip(many, unlisted, strict=True)]
+            both = [
+                _floored(scores[at]) + _floored(one) for at, one in zip(many, unlisted, strict=True)
+            ]
             found = yield from self._with_likelihoods([*many.values()], both)
             for at, one in zip(many, found, strict=True):
                 scores[at] = one
-        shares_of = iter([dict(ranking(s, r.labels)) for r, s in zip(readings, scores, strict=True)])
+        shares_of = iter(
+            [dict(ranking(s, r.labels)) for r, s in zip(readings, scores, strict=True)]
+        )
         ranked = {}
         for at in fit:
             shares = [next(shares_of) for _ in self._parts[at]]

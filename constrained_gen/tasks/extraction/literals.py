@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from decimal import Decimal
+from functools import partial
 from itertools import compress
 from typing import NamedTuple
 
 from constrained_gen.tasks.extraction.answers import Tree, Value, dumps, lists_of, values_of
 from constrained_gen.tasks.extraction.conversion import dates, numbers
+from constrained_gen.tasks.extraction.conversion.notation import Reading
 from constrained_gen.tasks.extraction.conversion.spans import Finder, Span
 from constrained_gen.tasks.extraction.schemas import FieldType, Keys, Target
 
 _EXACT_DIGITS = 15  # of a float
+_MOST_PLACES = 64  # of a number in one text, that are looked at
 
 
 class Option(NamedTuple):
@@ -40,7 +44,7 @@ class Literals:
         kind, literal = self._type_at(value.keys), value.literal
         words = literal if value.span is None else self._finder.text[slice(*value.span)]
         if kind.conversion and value.written[0] not in "tf":
-            return self._converted(value, kind, words)
+            return [] if self.to_choose_from(value) else self._converted(value, kind, words)
         if kind.is_quote and value.written[0] == '"':
             found = [dumps(words)] if value.span or not literal else []
         elif kind.is_choice and (option := kind.option(literal)) and value.written[0] == '"':
@@ -48,6 +52,26 @@ class Literals:
         else:
             found = [value.written]
         return [Option(one, literal) for one in found if kind.accepts(one)]
+
+    def to_choose_from(self, value: Value) -> list[str]:
+        """The text's own numbers, for one that the model has put into other words. Small models
+        translate numbers, and wrongly. A number that was worked out comes in digits."""
+        kind, text = self._type_at(value.keys), self._finder.text
+        if kind.conversion != "number" or any(map(str.isdecimal, value.literal)):
+            return []
+        if value.span or not self._read(value.literal, "number"):
+            return []
+        credible = (one for one in numbers.scan(text) if one.is_credible(self._finder.notation))
+        found = dict.fromkeys(text[one.start : one.end] for one in credible)
+        return [words for words in found if self._readings(words, kind)]
+
+    def locate_again(self, value: Value) -> None:
+        value.span = next(iter(self._places(value)), None)
+
+    def narrow(self, value: Value) -> None:
+        """To the number or the date itself, where the model copied more."""
+        if value.span and (form := self._type_at(value.keys).conversion):
+            value.span = self._finder.within(value.span, form)
 
     def drop_repeated_items(self, cut_by: str | None) -> Keys | None:
         """Drops the copies of an item beyond those that the text has. If the reply was cut because
@@ -80,16 +104,14 @@ class Literals:
         if value.span is None or (is_string and words == literal) or (self._is_reasoned and own):
             return own
         in_text = self._readings(words, kind)
+        if kind.conversion != "number" and in_text:  # as "14:32" of "14:32 UTC-4"
+            return in_text
         if words == literal or {_size(one.json) for one in own} & {_size(o.json) for o in in_text}:
             return in_text or own
         return in_text + own  # it may have copied a piece, as "2" of "2 million"
 
     def _readings(self, words: str, kind: FieldType) -> list[Option]:
-        notation = self._finder.notation
-        if kind.conversion == "number":
-            readings = numbers.read(words, notation)
-        else:
-            readings = dates.read(words, kind.conversion or "", notation)
+        readings = self._read(words, kind.conversion or "")
         if kind.conversion == "number" and kind.is_integer:  # "85,000" is not 85, but "12.00" is 12
             is_whole = [one for one in readings if "." not in one.json and not one.is_ruled_out]
             readings = [one for one in readings if "." not in one.json or not is_whole]
@@ -126,22 +148,32 @@ class Literals:
         kind, finder, literal = self._type_at(value.keys), self._finder, value.literal
         if value.is_empty or value.written in ("true", "false"):
             return []
-        is_number = kind.conversion == "number" or value.written[0] != '"'
-        copies = finder.strings(literal)
-        if not (is_number or kind.conversion):
-            return copies
-        around = [finder.around(span) for span in copies] if is_number else copies
-        if whole := [span for span, wider in zip(copies, around, strict=True) if span == wider]:
+        is_string, copies = value.written[0] == '"', finder.strings(literal)
+        if is_string and not kind.conversion:
+            return copies or ([] if kind.is_choice else _inflected(literal, finder.text))
+        form = kind.conversion or "number"
+        around = [finder.around(span, form) for span in copies[:_MOST_PLACES]]
+        if whole := [span for span, wider in zip(copies, around, strict=False) if span == wider]:
             return whole
-        if kind.conversion in (None, "number"):
-            meant = [one.json for one in numbers.read(literal, finder.notation)]
-            equal = map(finder.numbers, meant if value.written[0] == '"' else [literal])
-        else:
-            meant = [one.json for one in dates.read(literal, kind.conversion, finder.notation)]
-            equal = (finder.dates(one, kind.conversion) for one in meant)
-        return next(
-            filter(None, equal), around if kind.conversion and not self._is_reasoned else []
-        )
+        meant = [one.json for one in self._read(literal, form)] if is_string else [literal]
+        find = finder.numbers if form == "number" else partial(finder.dates, format=form)
+        is_piece = kind.conversion and not self._is_reasoned
+        return next(filter(None, map(find, meant)), around if is_piece else [])
+
+    def _read(self, words: str, form: str) -> list[Reading]:
+        if form == "number":
+            return numbers.read(words, self._finder.notation)
+        return dates.read(words, form, self._finder.notation)
+
+
+def _inflected(name: str, text: str) -> list[Span]:
+    """Where a name stands with other endings, as "Janem Kowalskim" for "Jan Kowalski"."""
+    if not (name.istitle() and all(word.isalpha() for word in name.split())):
+        return []
+    stems = (word[: max(len(word) - 2, 3)] for word in name.split())
+    pattern = r"\s+".join(rf"{stem}\w*" for stem in stems)
+    found = (one.span() for one in re.finditer(pattern, text))
+    return [span for span in found if not text[max(span[0] - 1, 0) : span[0]].isalnum()]
 
 
 def _size(text: str) -> object:

@@ -23,19 +23,23 @@ _CLASSIFY = "Classify the text."
 _TOPIC = "What is this text about? Answer with a short label."
 _THINK = "Think step by step."
 _CHECK = (
-    "Check values that were extracted from a text. Answer Yes if the value is based on the text, "
-    "and No if it is a guess or a placeholder."
+    "Check values that were extracted from a text. Answer Yes if the text states or implies the "
+    "value, in any words or language. Answer No only if it is a placeholder or has nothing to do "
+    "with the text."
 )
-# Without examples, small models answer No to nearly anything.
+# Small models answer No to nearly anything, and a lost value is worse than a doubtful one. So most
+# examples say Yes.
 _CHECKED = (
-    ("Maras Paket kam am Montag beschädigt an.", "recipient", '"Mara"', "Yes"),
     ("The pump was replaced on Friday.", "technician", '"unknown"', "No"),
-    ("The flight was late and my bag was lost.", "complaint", '"Delay and lost luggage"', "Yes"),
-    ("Rechnung über 40 Euro, zahlbar sofort.", "company", '"Acme GmbH"', "No"),
-    ("The flat has two rooms and lacks a lift.", "has_lift", "false", "Yes"),
-    ("The flat has two rooms and lacks a lift.", "furnished", "false", "No"),
+    ("Maras Paket kam am Montag beschädigt an.", "recipient", '"Mara"', "Yes"),
+    ("The piano concerto was the best part of the evening.", "genre", '"classical music"', "Yes"),
     ("Obrigado pela ajuda!", "address", '"não informado"', "No"),
+    ("The flight was late and my bag was lost.", "complaint", '"Delay and lost luggage"', "Yes"),
+    ("我们不提供退款。", "refundable", "false", "Yes"),
+    ("Rechnung über 40 Euro, zahlbar sofort.", "company", '"Acme GmbH"', "No"),
     ("Obrigado pela ajuda!", "tone", '"friendly"', "Yes"),
+    ("Entry costs nothing for children.", "fee", "0", "Yes"),
+    ("Byliśmy w Krakowie u Tomka.", "place", '"Kraków"', "Yes"),
 )
 
 BLANK = "Hello."  # a text that states nothing

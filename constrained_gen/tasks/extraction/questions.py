@@ -7,9 +7,8 @@ import math
 from collections.abc import Generator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
-
-import numpy as np
+from itertools import islice, zip_longest
+from typing import Any, NamedTuple, cast
 
 from constrained_gen.chat.prompts import Prompt
 from constrained_gen.engine.engine import Engine
@@ -25,13 +24,14 @@ from constrained_gen.tasks.extraction.answers import (
     Tree,
     Value,
     dumps,
+    parse,
     values_of,
     whatever_the_length,
 )
 from constrained_gen.tasks.extraction.forms import Form
 from constrained_gen.tasks.extraction.literals import Literals, Option
 from constrained_gen.tasks.extraction.parts import Splitter
-from constrained_gen.tasks.extraction.schemas import Keys, Target
+from constrained_gen.tasks.extraction.schemas import FieldType, Keys, Target
 
 # The same number or date under each convention, spelt so that it has one reading.
 _SAMPLES = {".": "4,821.75", ",": "4.821,75", "DMY": "25/11/2021", "MDY": "11/25/2021"}
@@ -39,6 +39,7 @@ _SAMPLES["YMD"] = "2021/11/25"
 _BEFORE, _AFTER = 80, 16  # characters around a literal, that show its language
 _GREEDY = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "repetition_penalty": 1.0}
 _CONVERSION_TOKENS = 64  # besides a string's own
+_TINY, _LEAST = 1e-12, -1e4  # in place of a probability of 0, and of its logarithm
 
 
 @dataclass(eq=False)
@@ -64,6 +65,39 @@ class Reply:
         return kind.is_optional or kind.is_nullable or (self.is_part and is_single and bool(keys))
 
 
+class _Found(NamedTuple):
+    reply: Reply
+    value: Value
+    options: list[Option]
+
+    @property
+    def kind(self) -> FieldType:
+        return self.reply.target.type_at(self.value.keys)
+
+    @property
+    def left(self) -> list[Option]:
+        """The options that nothing has ruled out."""
+        return [one for one in self.options if not one.is_ruled_out]
+
+    @property
+    def conventions(self) -> tuple[str, ...]:
+        """Those of the options left, if nothing else tells them apart."""
+        found = tuple(one.convention for one in self.left)
+        is_open = len(found) > 1 and len({one.words for one in self.left}) == 1
+        return found if is_open and _SAMPLES.keys() >= {*found} else ()
+
+    @property
+    def may_go(self) -> bool:
+        """Whether it may be left out, or an object around it. An item's object does not count."""
+        keys = self.value.keys
+        first = max((at + 1 for at, key in enumerate(keys) if isinstance(key, int)), default=0)
+        return any(self.reply.may_lack(keys[:end]) for end in range(first, len(keys) + 1))
+
+    @property
+    def is_overruled(self) -> bool:
+        return self.value.forced and self.kind.is_choice and self.reply.may_lack(self.value.keys)
+
+
 class Question(NamedTuple):
     prompt: Prompt
     replies: tuple[str, ...]
@@ -78,172 +112,146 @@ class Questions:
         self._options = replace(options.without_media(), settings=settings, top_logprobs=0)
 
     def settle(self, replies: list[Reply]) -> Events[Any]:
-        """Gives each value its confidence, drops those that the model denies, converts the rest."""
-        doubted = yield from self._read_again(replies)
-        checks = [self._check(reply, value, value.written) for reply, value in doubted]
-        denied: dict[Value, float] = {}
-        for (_, value), odds in zip(doubted, (yield from self._odds(checks)), strict=True):
-            share = _sigmoid(odds)
-            value.confidence *= share
-            if odds < 0:
-                denied[value] = 1 - share
-        for reply in replies:
-            denied |= {one: one.confidence for one in reply.values if one.written == '""'}
-            reply.tree = _without(reply.tree, denied, reply, ()) if denied else reply.tree
-        yield from self._convert(replies)
+        """Converts each value, gives it its confidence, and drops those that the model denies."""
+        found = [_Found(r, v, r.literals.options(v)) for r in replies for v in r.values]
+        yield from self._write_typed([one for one in found if not one.options])
+        found = [one for one in found if one.value.json != NULL]
+        doubtful = yield from self._read_again(found)
+        denied = {one.value: one.value.confidence for one in found if one.value.written == '""'}
+        # An option that the mask chose is not the model's answer.
+        denied |= {one.value: 1 - one.value.confidence for one in found if one.is_overruled}
+        checks = [self._check(one, one.value.written) for one in doubtful]
+        for one, belief in zip(doubtful, (yield from self._beliefs(checks)), strict=True):
+            one.value.confidence *= belief
+            if belief < 0.5:
+                denied[one.value] = 1 - belief
+        yield from self._choose([one for one in found if one.options])
+        for reply in replies if denied else ():
+            reply.tree = _without(reply.tree, denied, reply, ())
 
-    def _read_again(
-        self, replies: list[Reply]
-    ) -> Generator[Event[Any], None, list[tuple[Reply, Value]]]:
-        """A model that has begun to fill in fields fills them all. So each single value is scored
-        again as the reply's first, and if it is no copy, also for a text that states nothing.
-
-        Returns those that may be left out, are no copies, and were not confirmed.
-        """
-        singles = [
-            (reply, value, at == 0)
-            for reply in replies
-            for at, value in enumerate(reply.values)
-            if reply.prompt and not value.is_in_list and value.written != '""'
-        ]
-        again = [(r.prompt, v) for r, v, is_first in singles if r.prompt and not is_first]
-        guessed = [(r.form.blank, v) for r, v, _ in singles if not self._is_copy(r, v)]
-        scores = yield from self._scores([Question(p, _alone(v)) for p, v in again + guessed])
-        found = [
-            whatever_the_length(math.exp(min(b - a, 0)), v.written)
-            for (a, b), (_, v) in zip(scores, again + guessed, strict=True)
-        ]
-        second = {value: one for (_, value), one in zip(again, found, strict=False)}
-        without = {value: one for (_, value), one in zip(guessed, found[len(again) :], strict=True)}
-        doubted = []
-        for reply in replies:
-            for value in reply.values:
-                alone = second.get(value, value.confidence)
-                value.confidence = (value.confidence + alone) / 2
-                if value in without:
-                    value.confidence *= alone / max(alone + without[value], 1e-12)
-                if self._is_doubtful(reply, value, alone):
-                    doubted.append((reply, value))
-        return doubted
-
-    def _is_copy(self, reply: Reply, value: Value) -> bool:
-        return value.span is not None and not reply.target.type_at(value.keys).is_choice
-
-    def _is_doubtful(self, reply: Reply, value: Value, alone: float) -> bool:
-        keys = value.keys
-        if (value.span and not value.forced) or value.written == '""':
-            return False
-        is_shown = value.written in reply.form.example_values
-        if is_shown and not reply.target.type_at(keys).is_choice:
-            may_go = value.is_in_list or any(reply.may_lack(keys[:n]) for n in range(len(keys) + 1))
-            return may_go
-        first = max((at + 1 for at, key in enumerate(keys) if isinstance(key, int)), default=0)
-        return alone < 0.5 and any(reply.may_lack(keys[:n]) for n in range(first, len(keys) + 1))
-
-    def _convert(self, replies: list[Reply]) -> Events[Any]:
-        ambiguous, unconverted = [], []
-        for reply in replies:
-            for value in reply.values:
-                if not (options := reply.literals.options(value)):
-                    unconverted.append((reply, value))
-                elif len(left := [one for one in options if not one.is_ruled_out]) > 1:
-                    ambiguous.append((reply, value, options, left))
-                else:
-                    _choose(value, options, [1.0])
-        by_notation = [one for one in ambiguous if all(o.convention in _SAMPLES for o in one[3])]
-        by_notation = [one for one in by_notation if len({o.words for o in one[3]}) == 1]
-        # One answer serves all values of a reply, so that they are read alike.
-        questions: dict[object, Question] = {}
-        for reply, value, _, left in by_notation:
-            key = reply, *sorted(one.convention for one in left)
-            questions.setdefault(key, self._notation(reply, value, left))
-        found = dict(zip(questions, (yield from self._scores([*questions.values()])), strict=True))
-        for reply, value, options, left in by_notation:
-            conventions = sorted(one.convention for one in left)
-            scores = dict(zip(conventions, found[(reply, *conventions)], strict=True))
-            _choose(value, options, _softmax([scores[one.convention] for one in left]))
-        settled = {one[1] for one in by_notation}
-        others = [one for one in ambiguous if one[1] not in settled]
-        checks = [
-            self._check(reply, value, dumps(one.words) if is_piece else one.json)
-            for reply, value, _, left in others
-            for is_piece in [len({one.words for one in left}) > 1]
-            for one in left
-        ]
-        odds = iter((yield from self._odds(checks)))
-        for _, value, options, left in others:
-            _choose(value, options, _softmax([next(odds) for _ in left]))
-        yield from self._write_typed(unconverted)
-
-    def _write_typed(self, values: list[tuple[Reply, Value]]) -> Events[Any]:
+    def _write_typed(self, unconverted: list[_Found]) -> Events[Any]:
         """One that fails stays as it was written, and so makes the answer invalid."""
-        asked = [(*one, request) for one in values if (request := self._conversion(*one))]
+        asked = [(one, request) for one in unconverted if (request := self._conversion(one))]
         if not asked:
             return
-        generation = self._engine.generate([one[2] for one in asked], self._options)
+        generation = self._engine.generate([request for _, request in asked], self._options)
         outputs = yield from collected(generation.events)
-        for (reply, value, _), (_, result) in zip(asked, outputs, strict=True):
+        for ((reply, value, options), _), (_, result) in zip(asked, outputs, strict=True):
             reply.result = replace(reply.result, usage=reply.result.usage + result.usage)
             if not result.error:
-                (own,) = result.fields.values()
-                value.json = result.text[len(dumps(_name(value))) + 2 : -1].strip()
-                value.confidence *= whatever_the_length(own.confidence, value.json)
-                value.forced |= own.forced
-                value.span = None if value.json == NULL else own.span or value.span
+                (typed,) = values_of(parse(result.text, result.fields))
+                value.json = value.written = typed.written
+                value.confidence, value.forced = value.confidence * typed.confidence, typed.forced
+                reply.literals.locate_again(value)
+                options += [] if value.is_empty else reply.literals.options(value)
 
-    def _conversion(self, reply: Reply, value: Value) -> Request | None:
-        kind, name = reply.target.type_at(value.keys), _name(value)
+    def _read_again(self, found: list[_Found]) -> Generator[Event[Any], None, list[_Found]]:
+        """A model that has begun to fill in fields fills them all. So each single value is scored
+        again as the first of a reply, and unless it is a copy, also for a text that states nothing.
 
-        def object_of(schema: Any) -> str:
-            return dumps({"type": "object", "properties": {name: schema}, "required": [name]})
+        Returns those to check: they may be left out, are no copies, and were not confirmed.
+        """
+        singles = [one for one in found if not one.value.is_in_list and one.value.written != '""']
+        asked = {}
+        for one in singles:
+            if (prompt := one.reply.prompt) and one.value is not next(values_of(one.reply.tree)):
+                asked[one.value, "again"] = Question(prompt, _alone(one.value))
+            if prompt and (one.value.span is None or one.kind.is_choice):
+                asked[one.value, "blank"] = Question(one.reply.form.blank, _alone(one.value))
+        scores = yield from self._scores([*asked.values()])
+        read = {
+            key: whatever_the_length(math.exp(min(after - before, 0)), key[0].written) + _TINY
+            for key, (before, after) in zip(asked, scores, strict=True)
+        }
+        doubtful = []
+        for one in found:
+            value = one.value
+            again = read.get((value, "again"), value.confidence + _TINY)
+            support = again / (again + read.get((value, "blank"), 0))
+            value.confidence = min((value.confidence + again) / 2 * support, 1)
+            if value.span or value.written == '""' or one.is_overruled:
+                continue
+            is_echo = value.written in one.reply.form.example_values and not one.kind.is_choice
+            if ((again < 0.5 or is_echo) and one.may_go) or (is_echo and value.is_in_list):
+                doubtful.append(one)
+        return doubtful
 
-        lacks = [{"type": "null"}] * reply.may_lack(value.keys)
-        schema = json.loads(object_of({"anyOf": [kind.schema, *lacks]}))
-        try:
-            constraint = reply.target.compiled(
-                dumps(schema | {"additionalProperties": False}), False
+    def _choose(self, found: list[_Found]) -> Events[Any]:
+        """Among several readings. Values of a reply with the same conventions are read alike."""
+        notations: dict[tuple[Reply, tuple[str, ...]], Question] = {}
+        checks: list[Question | None] = []
+        for one in found:
+            if one.conventions:
+                notations.setdefault((one.reply, one.conventions), self._notation(one))
+            elif len(one.left) > 1:
+                is_piece = len({option.words for option in one.left}) > 1
+                in_words = is_piece and one.value.written[0] == '"'
+                checks += [
+                    self._check(one, dumps(o.words) if in_words else o.json) for o in one.left
+                ]
+        scores = dict(zip(notations, (yield from self._scores([*notations.values()])), strict=True))
+        beliefs = iter((yield from self._beliefs(checks)))
+        for one in found:
+            weights = [1.0]
+            if one.conventions:
+                own = scores[one.reply, one.conventions]
+                weights = [math.exp(score - max(own)) for score in own]
+            elif len(one.left) > 1:
+                # The usual reading stands as far as the model does not deny it, and so on.
+                weights, rest = [], 1.0
+                for belief in islice(beliefs, len(one.left)):
+                    weights.append(rest * belief)
+                    rest *= 1 - belief
+            _take_best(one, [weight / (sum(weights) or 1) for weight in weights])
+
+    def _conversion(self, one: _Found) -> Request | None:
+        reply, value, name = one.reply, one.value, _name(one.value)
+
+        def object_of(schema: Any, **more: bool) -> str:
+            return dumps(
+                {"type": "object", "properties": {name: schema}, "required": [name]} | more
             )
+
+        schema, shown = one.kind.schema, one.kind.shown
+        if in_text := reply.literals.to_choose_from(value):
+            schema = shown = {"enum": in_text}
+        schema = {"anyOf": [schema, *[{"type": "null"}] * reply.may_lack(value.keys)]}
+        try:
+            constraint = reply.target.compiled(object_of(schema, additionalProperties=False), False)
         except ConstraintError:
             return None
-        shown = object_of(kind.shown)
-        prompt = prompts.for_conversion(reply.text, value.written, shown, self._is_chat)
-        return Request(
-            prompt, constraint, None, reply.text, len(value.written) + _CONVERSION_TOKENS
-        )
+        most = len(value.written) + _CONVERSION_TOKENS
+        prompt = prompts.for_conversion(reply.text, value.written, object_of(shown), self._is_chat)
+        return Request(prompt, constraint, None, reply.text, most)
 
-    def _notation(self, reply: Reply, value: Value, options: list[Option]) -> Question:
-        """Which sample is likelier in the literal's place."""
-        start, end = value.span or (min(len(reply.text), _BEFORE),) * 2
-        before, after = reply.text[max(start - _BEFORE, 0) : start], reply.text[end : end + _AFTER]
-        prompt, opening = self._writing
-        conventions = sorted(one.convention for one in options)
-        words = options[0].words
+    def _notation(self, one: _Found) -> Question:
+        """Which convention's sample is likelier in the literal's place."""
+        text, words = one.reply.text, one.left[0].words
+        start, end = one.value.span or (min(len(text), _BEFORE),) * 2
         digits = [at for at, char in enumerate(words) if char.isdecimal()] or [0]
+        before = text[max(start - _BEFORE, 0) : start] + words[: digits[0]]
+        after = words[digits[-1] + 1 :] + text[end : end + _AFTER]
         mark = next((char for char in words[digits[0] :] if char in "./- "), "/")
-        before, after = before + words[: digits[0]], words[digits[-1] + 1 :] + after
-        samples = (_SAMPLES[one].replace("/", mark) for one in conventions)
-        return Question(prompt, tuple(f"{opening} {before}{one}{after}" for one in samples))
+        samples = (_SAMPLES[convention].replace("/", mark) for convention in one.conventions)
+        prompt, opening = prompts.for_writing(self._is_chat)
+        return Question(prompt, tuple(f"{opening} {before}{sample}{after}" for sample in samples))
 
-    @cached_property
-    def _writing(self) -> tuple[Prompt, str]:
-        return prompts.for_writing(self._is_chat)
-
-    def _check(self, reply: Reply, value: Value, shown: str) -> Question | None:
+    def _check(self, one: _Found, shown: str) -> Question | None:
         """None if the model cannot be asked, as it would lack the images or the room."""
-        if not (self._sees_all and self._splitter.fits(reply.text + shown, self._room)):
+        if not (self._sees_all and self._splitter.fits(one.reply.text + shown, self._room)):
             return None
-        prompt = prompts.for_check(reply.text, _name(value), shown, self._is_chat)
-        return Question(prompt, ("Yes", "No"))
+        prompt = prompts.for_check(one.reply.text, _name(one.value), shown, self._is_chat)
+        return Question(prompt, ("No",))
 
     @cached_property
     def _room(self) -> int:
         empty = prompts.for_check("", "", "", self._is_chat)
         return self._splitter.room(self._engine.context, empty)
 
-    def _odds(self, checks: list[Question | None]) -> Generator[Event[Any], None, list[float]]:
-        """The log-odds of Yes; 0 for a question that is not asked."""
+    def _beliefs(self, checks: list[Question | None]) -> Generator[Event[Any], None, list[float]]:
+        """The chance that the answer is not No. A model that cannot follow denies nothing."""
         scores = iter((yield from self._scores([one for one in checks if one])))
-        return [float(np.nan_to_num(-np.diff(next(scores))[0])) if one else 0.0 for one in checks]
+        return [-math.expm1(next(scores)[0]) if one else 1.0 for one in checks]
 
     def _scores(self, questions: list[Question]) -> Generator[Event[Any], None, list[list[float]]]:
         """The log-probability of each reply. Questions with the same prompt share a request."""
@@ -256,7 +264,8 @@ class Questions:
                 indices.setdefault(one, len(indices))
         requests = [ScoreRequest(prompt, (*indices,)) for prompt, indices in shared.values()]
         scores = yield from collected(self._engine.score(requests, self._options, ends=False))
-        found = {key: one.tolist() for key, one in zip(shared, scores, strict=True)}
+        finite = (one.nan_to_num(_LEAST, neginf=_LEAST).tolist() for one in scores)
+        found = dict(zip(shared, finite, strict=True))
         return [
             [found[id(prompt)][shared[id(prompt)][1][one]] for one in replies]
             for prompt, replies in questions
@@ -274,13 +283,15 @@ def _name(value: Value) -> str:
     return next((key for key in reversed(value.keys) if isinstance(key, str)), "value")
 
 
-def _choose(value: Value, options: list[Option], shares: list[float]) -> None:
-    """`shares` are those of the first options that are not ruled out. Of equals, the first wins."""
-    ranked = sorted(options, key=lambda one: one.is_ruled_out)
-    pairs = sorted(zip(ranked, shares + [0.0] * len(ranked), strict=False), key=lambda p: -p[1])
-    (best, share), *others = pairs
+def _take_best(one: _Found, shares: list[float]) -> None:
+    """`shares` are those of the options left. Of equals, the first wins."""
+    value, ranked = one.value, sorted(one.options, key=lambda option: option.is_ruled_out)
+    pairs = sorted(zip_longest(ranked, shares, fillvalue=0.0), key=lambda pair: -pair[1])
+    (best, share), *others = cast(list[tuple[Option, float]], pairs)
+    one.reply.literals.narrow(value)
     value.alternatives = [
-        Alternative(json.loads(one.json), value.confidence * own, value.span) for one, own in others
+        Alternative(json.loads(option.json), value.confidence * own, value.span)
+        for option, own in others
     ]
     value.json, value.confidence = best.json, value.confidence * share
 
@@ -307,12 +318,3 @@ def _is_denied(tree: Tree, denied: dict[Value, float], reply: Reply) -> bool:
     values = [one for one in values_of(tree) if not one.is_empty]
     stated = [one for one in values if not reply.target.type_at(one.keys).is_choice] or values
     return bool(stated) and all(one in denied for one in stated)
-
-
-def _sigmoid(odds: float) -> float:
-    return _softmax([odds, 0.0])[0]
-
-
-def _softmax(scores: list[float]) -> list[float]:
-    found = np.nan_to_num(np.array(scores))
-    return list(map(float, np.exp(found - np.logaddexp.reduce(found))))

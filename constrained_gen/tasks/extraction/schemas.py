@@ -27,6 +27,7 @@ from constrained_gen.structural.compiled import compile_constraint
 Keys = tuple[str | int, ...]  # the way to a value; a number is the index of an item
 
 DATE_FORMATS = ("date", "time", "date-time")
+_NOTE = "The exact words of the text that give this {}, or else the result if it must be worked out"
 _NUMBERS = {"integer", "number"}
 _BRANCHES = ("allOf", "anyOf", "oneOf", "$ref", "$defs")
 _NESTED = (*NARROWABLE, "allOf", "oneOf", "patternProperties")
@@ -114,7 +115,7 @@ class Target:
         root = deepcopy(loosened)
         for node in subschemas(root, _NESTED):
             if kind := _converted(node):
-                note = f"The exact words of the text that give this {kind}"
+                note = _NOTE.format(kind)
                 node["description"] = ". ".join(filter(None, [node.get("description"), note]))
                 node["type"] = ["string", "null"] if "null" in types(node) else "string"
                 for key in ("format", "pattern"):
