@@ -197,7 +197,7 @@ class ReplyStarts:
         cut, added = self.answer_start(chat, template, text)
         text = text[: len(text) - cut] + added
         # The template or the tokenizer may put a space here. It belongs to the reply's first token.
-        ids, probed = tokenization.encode(template, [text.removesuffix(" "), text + _PROBE])
+        ids, probed = tokenization.encode(template, [text.removesuffix(" "), text[-256:] + _PROBE])
         spaced = self._bytes(probed[-8:]).rstrip(b"\xff").endswith(f" {_PROBE}".encode())
         gaps: tuple[str, ...] = (" " if spaced else "",)
         if (is_raw or not is_new_turn(chat)) and not text[-1:].isspace():

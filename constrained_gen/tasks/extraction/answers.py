@@ -94,11 +94,12 @@ def lists_of(tree: Tree) -> Iterator[list[Tree]]:
 def shift(tree: Tree, start: int) -> None:
     """From the spans of a part to those of the whole text."""
     for value in values_of(tree) if start else ():
-        if value.span:
-            value.span = span = value.span[0] + start, value.span[1] + start
-            value.alternatives = [replace(one, span=span) for one in value.alternatives]
-        else:
-            value.alternatives = [replace(one, span=None) for one in value.alternatives]
+        value.span = _shifted(value.span, start)
+        value.alternatives = [replace(o, span=_shifted(o.span, start)) for o in value.alternatives]
+
+
+def _shifted(span: Span | None, start: int) -> Span | None:
+    return span and (span[0] + start, span[1] + start)
 
 
 def serialize(tree: Tree, target: Target) -> tuple[str, dict[str, Field]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 from statistics import fmean
 
@@ -16,7 +17,8 @@ def merged(trees: list[Tree], target: Target, keys: Keys = ()) -> Tree:
     filled = [one for one in trees if not (isinstance(one, Value) and one.is_empty)]
     if not filled:
         empty = [one for one in trees if isinstance(one, Value)]
-        return min(empty, key=lambda one: (one.json != "[]", one.confidence))
+        least = min(empty, key=lambda one: (one.json != "[]", one.confidence))
+        return replace(least, alternatives=_distinct(o for one in empty for o in one.alternatives))
     best = max(filled, key=_confidence) if len(filled) > 1 else filled[0]
     if isinstance(best, Value):
         return _with_rivals(best, [one for one in filled if isinstance(one, Value)])
@@ -59,15 +61,20 @@ def _confidence(tree: Tree) -> float:
 def _with_rivals(best: Value, values: list[Value]) -> Value:
     if len(values) == 1:
         return best
-    others = [one for value in values for one in (value.as_alternative(), *value.alternatives)]
-    distinct: dict[str, Alternative] = {}
-    for one in sorted(others, key=lambda one: -one.confidence):
-        distinct.setdefault(json.dumps(one.value), one)
-    distinct.pop(json.dumps(json.loads(best.json)))
-    rivals = [*distinct.values()]
+    others = (one for value in values for one in (value.as_alternative(), *value.alternatives))
+    own = json.loads(best.json)
+    rivals = [one for one in _distinct(others) if one.value != own]
     # The best of several answers is only as sure as its lead over the next.
     total = best.confidence + (rivals[0].confidence if rivals else 0)
     return replace(best, confidence=best.confidence**2 / max(total, 1e-12), alternatives=rivals)
+
+
+def _distinct(alternatives: Iterable[Alternative]) -> list[Alternative]:
+    """The best for each value, best first."""
+    found: dict[object, Alternative] = {}
+    for one in sorted(alternatives, key=lambda one: -one.confidence):
+        found.setdefault(one.value, one)
+    return [*found.values()]
 
 
 def _joined(lists: list[list[Tree]], target: Target, keys: Keys) -> list[Tree]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 from semantic_text_splitter import TextSplitter
@@ -11,7 +12,8 @@ from constrained_gen.engine.request import Request
 from constrained_gen.grammar import CompiledConstraint
 from constrained_gen.vocabulary import text_tokenizer
 
-WHOLE_TOKENS = 2048  # about three pages; a longer text is read in parts of half as many
+WHOLE_TOKENS = 2048  # about three pages; a longer text is read in parts
+PART_TOKENS = 1024
 PASSAGE_TOKENS = 96  # a sentence or two, or a few rows of a table
 _LEAST_TOKENS = 16
 _TURN_TOKENS = 32  # that a chat template may add
@@ -48,19 +50,36 @@ class Splitter:
         return context - sum(self.count(one) + _TURN_TOKENS for one in turns)
 
     def fits(self, text: str, tokens: int) -> bool:
-        """A token has at least one byte, which spares tokenizing a short text."""
+        """A token has at least one byte, which spares tokenizing most texts."""
         return len(text.encode()) < tokens or self.count(text) <= tokens
 
     def parts(self, document: Document, room: int) -> list[Part]:
         """`room` is what the context leaves for a text and its answer."""
-        whole, most = Part(0, document.text), min(WHOLE_TOKENS, room // 2)
+        whole, text, most = Part(0, document.text), document.text, room // 2
         # Images, and a source that is not the text, belong to no one part.
-        is_text = document.request.prompt == document.text == document.source
-        if not is_text or most < _LEAST_TOKENS or self.fits(document.text, most):
+        if not document.request.prompt == text == document.source or most < _LEAST_TOKENS:
             return [whole]
-        tokens = min(WHOLE_TOKENS // 2, most)
-        return self.split(whole, tokens, tokens // 8)
+        if len(text.encode()) <= min(most, WHOLE_TOKENS):
+            return [whole]
+        tokens, parts = len(text) / self._width(text), [whole]
+        if tokens > WHOLE_TOKENS:
+            tokens, parts = PART_TOKENS, self.split(whole, PART_TOKENS, PART_TOKENS // 8)
+        # Only near the limit is it worth counting exactly.
+        if 2 * tokens < most or all(self.fits(one.text, most) for one in parts):
+            return parts
+        most = min(most, PART_TOKENS)
+        return _chunks(whole, TextSplitter.from_callback(self.count, most, most // 8))
 
     def split(self, whole: Part, tokens: int, overlap: int) -> list[Part]:
-        splitter = TextSplitter.from_callback(self.count, tokens, overlap)
-        return [Part(whole.start + at, text) for at, text in splitter.chunk_indices(whole.text)]
+        """Into parts of about so many tokens."""
+        width = self._width(whole.text)
+        return _chunks(whole, TextSplitter(math.ceil(tokens * width), int(overlap * width)))
+
+    def _width(self, text: str) -> float:
+        """Characters for each token, from a sample."""
+        sample = "".join(text[at : at + 128] for at in range(0, len(text), len(text) // 4 + 128))
+        return len(sample) / max(self.count(sample), 1)
+
+
+def _chunks(whole: Part, splitter: TextSplitter) -> list[Part]:
+    return [Part(whole.start + at, text) for at, text in splitter.chunk_indices(whole.text)]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+from collections import defaultdict
 from collections.abc import Generator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -37,6 +38,8 @@ from constrained_gen.tasks.extraction.schemas import FieldType, Keys, Target
 _SAMPLES = {".": "4,821.75", ",": "4.821,75", "DMY": "25/11/2021", "MDY": "11/25/2021"}
 _SAMPLES["YMD"] = "2021/11/25"
 _BEFORE, _AFTER = 80, 16  # characters around a literal, that show its language
+_AROUND = 160  # and those that show what it means
+_FINALISTS = 4
 _GREEDY = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "repetition_penalty": 1.0}
 _CONVERSION_TOKENS = 64  # besides a string's own
 _TINY, _LEAST = 1e-12, -1e4  # in place of a probability of 0, and of its logarithm
@@ -51,6 +54,7 @@ class Reply:
     literals: Literals
     target: Target
     text: str
+    start: int  # of that in the whole text
     prompt: Prompt | None  # None if no more can be read after it
     form: Form
     is_part: bool
@@ -94,8 +98,25 @@ class _Found(NamedTuple):
         return any(self.reply.may_lack(keys[:end]) for end in range(first, len(keys) + 1))
 
     @property
+    def passage(self) -> str:
+        """The text around it, which spares reading the whole again."""
+        if not self.value.span or self.kind.is_quote:
+            return self.reply.text
+        start, end = self.value.span
+        return self.reply.text[max(start - _AROUND, 0) : end + _AROUND]
+
+    @property
+    def may_lack(self) -> bool:
+        return self.reply.may_lack(self.value.keys)
+
+    @property
+    def has_rivals(self) -> bool:
+        """Whether other parts of the text answer the same field."""
+        return self.reply.is_part and not self.value.is_in_list
+
+    @property
     def is_overruled(self) -> bool:
-        return self.value.forced and self.kind.is_choice and self.reply.may_lack(self.value.keys)
+        return self.value.forced and self.kind.is_choice and self.may_lack
 
 
 class Question(NamedTuple):
@@ -114,20 +135,58 @@ class Questions:
     def settle(self, replies: list[Reply]) -> Events[Any]:
         """Converts each value, gives it its confidence, and drops those that the model denies."""
         found = [_Found(r, v, r.literals.options(v)) for r in replies for v in r.values]
-        yield from self._write_typed([one for one in found if not one.options])
-        found = [one for one in found if one.value.json != NULL]
-        doubtful = yield from self._read_again(found)
         denied = {one.value: one.value.confidence for one in found if one.value.written == '""'}
+        doubtful = yield from self._read_again(found)
         # An option that the mask chose is not the model's answer.
         denied |= {one.value: 1 - one.value.confidence for one in found if one.is_overruled}
-        checks = [self._check(one, one.value.written) for one in doubtful]
-        for one, belief in zip(doubtful, (yield from self._beliefs(checks)), strict=True):
-            one.value.confidence *= belief
-            if belief < 0.5:
-                denied[one.value] = 1 - belief
+        texts = {one.value: (one, one.reply.text) for one in doubtful if not one.has_rivals}
+        denied |= yield from self._denied(texts)
+        # Most parts lack a field, and then the model's words are neither the text's nor a value.
+        lacking = (o.value for o in found if o.has_rivals and not (o.options or o.value.span))
+        denied |= dict.fromkeys(lacking, 1.0)
+        unconverted = [one for one in found if not one.options]
+        unconverted = [o for o in unconverted if not (o.value in denied and o.may_lack)]
+        passages = {one.value: (one, one.passage) for one in unconverted}
+        yield from self._write_typed(unconverted)
+        guesses = (o for o in unconverted if o.options and o.may_go and not o.value.span)
+        guesses = (one for one in guesses if not one.has_rivals)
+        denied |= yield from self._denied({one.value: passages[one.value] for one in guesses})
         yield from self._choose([one for one in found if one.options])
         for reply in replies if denied else ():
             reply.tree = _without(reply.tree, denied, reply, ())
+
+    def weigh_rivals(self, documents: list[list[Reply]]) -> Events[Any]:
+        """Checks the best few answers that the parts of a text give for each single value."""
+        ranked = []
+        for replies in documents:
+            rivals: dict[Keys, list[_Found]] = defaultdict(list)
+            for one in (_Found(reply, value, []) for reply in replies for value in reply.values):
+                if one.has_rivals:
+                    rivals[one.value.keys].append(one)
+            ranked += [sorted(some, key=lambda o: -o.value.confidence) for some in rivals.values()]
+        best = [one for some in ranked for one in some[:_FINALISTS]]
+        denied = yield from self._denied({one.value: (one, one.passage) for one in best})
+        for some in ranked:
+            finalists = [one.value for one in some[:_FINALISTS]]
+            is_absent = some[0].kind.is_optional or some[0].kind.is_nullable
+            is_absent &= all(one in denied for one in finalists)
+            least = min(one.confidence for one in finalists)
+            for at, (_, value, _) in enumerate(some):
+                if at >= _FINALISTS:  # what was not checked must not win by that
+                    value.confidence *= least
+                if is_absent:
+                    value.alternatives.append(value.as_alternative())
+                    value.json, value.span, value.confidence = NULL, None, denied[finalists[0]]
+
+    def _denied(
+        self, asked: dict[Value, tuple[_Found, str]]
+    ) -> Generator[Event[Any], None, dict[Value, float]]:
+        """Checks each value against a text. Returns those that fail, and how surely."""
+        checks = [self._check(one, text, one.value.written) for one, text in asked.values()]
+        beliefs = dict(zip(asked, (yield from self._beliefs(checks)), strict=True))
+        for value, belief in beliefs.items():
+            value.confidence *= belief
+        return {value: 1 - belief for value, belief in beliefs.items() if belief < 0.5}
 
     def _write_typed(self, unconverted: list[_Found]) -> Events[Any]:
         """One that fails stays as it was written, and so makes the answer invalid."""
@@ -187,7 +246,8 @@ class Questions:
                 is_piece = len({option.words for option in one.left}) > 1
                 in_words = is_piece and one.value.written[0] == '"'
                 checks += [
-                    self._check(one, dumps(o.words) if in_words else o.json) for o in one.left
+                    self._check(one, one.passage, dumps(o.words) if in_words else o.json)
+                    for o in one.left
                 ]
         scores = dict(zip(notations, (yield from self._scores([*notations.values()])), strict=True))
         beliefs = iter((yield from self._beliefs(checks)))
@@ -215,13 +275,13 @@ class Questions:
         schema, shown = one.kind.schema, one.kind.shown
         if in_text := reply.literals.to_choose_from(value):
             schema = shown = {"enum": in_text}
-        schema = {"anyOf": [schema, *[{"type": "null"}] * reply.may_lack(value.keys)]}
+        schema = {"anyOf": [schema, *[{"type": "null"}] * one.may_lack]}
         try:
             constraint = reply.target.compiled(object_of(schema, additionalProperties=False), False)
         except ConstraintError:
             return None
         most = len(value.written) + _CONVERSION_TOKENS
-        prompt = prompts.for_conversion(reply.text, value.written, object_of(shown), self._is_chat)
+        prompt = prompts.for_conversion(one.passage, value.written, object_of(shown), self._is_chat)
         return Request(prompt, constraint, None, reply.text, most)
 
     def _notation(self, one: _Found) -> Question:
@@ -236,11 +296,11 @@ class Questions:
         prompt, opening = prompts.for_writing(self._is_chat)
         return Question(prompt, tuple(f"{opening} {before}{sample}{after}" for sample in samples))
 
-    def _check(self, one: _Found, shown: str) -> Question | None:
+    def _check(self, one: _Found, text: str, shown: str) -> Question | None:
         """None if the model cannot be asked, as it would lack the images or the room."""
-        if not (self._sees_all and self._splitter.fits(one.reply.text + shown, self._room)):
+        if not (self._sees_all and self._splitter.fits(text + shown, self._room)):
             return None
-        prompt = prompts.for_check(one.reply.text, _name(one.value), shown, self._is_chat)
+        prompt = prompts.for_check(text, _name(one.value), shown, self._is_chat)
         return Question(prompt, ("No",))
 
     @cached_property

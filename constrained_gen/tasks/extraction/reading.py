@@ -46,7 +46,7 @@ class _Answer:
     forms: Forms
     notation: Notation
     parts: list[Part]
-    trees: list[Tree] = field(default_factory=list)
+    replies: list[Reply] = field(default_factory=list)
     result: Result | None = None  # the first, or one that was cut short, or one that failed
     usage: Usage = field(default_factory=Usage)
 
@@ -161,12 +161,12 @@ class Reading:
             length = len(request.ids) + len(result.token_ids) + _SPARE_TOKENS
             is_open = length < self._context and not (is_reasoned or request.images)
             prompt = request.chat.prompt if is_open else None
-            reply = Reply(result, tree, literals, target, text, prompt, form, len(answer.parts) > 1)
+            start, is_part = job.part.start, len(answer.parts) > 1
+            reply = Reply(result, tree, literals, target, text, start, prompt, form, is_part)
             replies.append((job, reply))
         yield from self._questions.settle([reply for _, reply in replies])
         for job, reply in replies:
-            answers.shift(reply.tree, job.part.start)
-            job.answers[0].trees.append(reply.tree)
+            job.answers[0].replies.append(reply)
             job.answers[0].note(reply.result)
         return more
 
@@ -190,8 +190,10 @@ class Reading:
 
     def _finish(self, done: list[_Answer]) -> Events[Result]:
         """What is invalid even so is written under the user's own constraint."""
-        results = {one: self._result(one, self._merged(one)) for one in done}
-        invalid = {a: None for a in done if a.trees and results[a].error_code == "invalid"}
+        yield from self._questions.weigh_rivals([one.replies for one in done])
+        trees = {one: _merged(one.replies) for one in done if one.replies}
+        results = {one: self._result(one, trees.get(one)) for one in done}
+        invalid = {a: None for a in trees if results[a].error_code == "invalid"}
         yield Event({a.index: self._final(a, results[a]) for a in done if a not in invalid})
         if not invalid:
             return
@@ -204,17 +206,13 @@ class Reading:
                 Literals(tree, target, Finder(request.source or "", answer.notation), False)
                 answers.shift(tree, answer.parts[0].start)
                 if len(answer.parts) > 1:
-                    tree = with_required(merged(answer.trees, target), tree, target)
+                    tree = with_required(trees[answer], tree, target)
                 else:
                     answer.result = strict
                 results[answer] = self._result(answer, tree)
             elif len(answer.parts) == 1:
                 results[answer] = strict
         yield Event({one.index: self._final(one, results[one]) for one in invalid})
-
-    def _merged(self, answer: _Answer) -> Tree | None:
-        target = answer.forms.target
-        return merged(answer.trees, target) if target and answer.trees else None
 
     def _result(self, answer: _Answer, tree: Tree | None) -> Result:
         assert answer.result
@@ -228,8 +226,14 @@ class Reading:
 
     def _final(self, answer: _Answer, result: Result) -> Result:
         result = self._objects.unwrap(self._positions[answer.document.number], result)
-        answer.trees.clear()
+        answer.replies.clear()
         return replace(result, usage=answer.usage, source=answer.document.source)
+
+
+def _merged(replies: list[Reply]) -> Tree:
+    for reply in replies:
+        answers.shift(reply.tree, reply.start)
+    return merged([reply.tree for reply in replies], replies[0].target)
 
 
 def _form_of(job: _Job) -> Form:
