@@ -237,12 +237,13 @@ def joined(arguments):
     print_table(lines, f"{len(items)} sentences")
 
 
+DATE = {"type": "string", "format": "date"}
 FACTS = {
     "contract_number": ({"type": "string"}, "The contract number is KV-20417.", "KV-20417"),
     "landlord": ({"type": "string"}, "The landlord is Ingrid Solberg.", "Ingrid Solberg"),
     "monthly_rent": ({"type": "number"}, "The monthly rent is $1,450.00.", 1450),
-    "start_date": ({"type": "string", "format": "date"}, "The lease starts on 3 June 2025.", "2025-06-03"),
-}  # fmt: skip
+    "start_date": (DATE, "The lease starts on 3 June 2025.", "2025-06-03"),
+}
 
 
 @script.command(DATA, *MODEL, count("--pages", [30, 300], "of 500 words"), count("--documents", 1))

@@ -95,12 +95,11 @@ class Literals:
         return looping
 
     def _converted(self, value: Value, kind: FieldType, words: str) -> list[Option]:
-        literal = value.literal
-        if value.written[0] == '"':
+        literal, is_string = value.literal, value.written[0] == '"'
+        if is_string:
             own = self._readings(literal, kind)
         else:  # a JSON number has one meaning, unless it is a copy
             own = [Option(one, literal) for one in _typed(literal, kind)]
-        is_string = value.written[0] == '"'
         if value.span is None or (is_string and words == literal) or (self._is_reasoned and own):
             return own
         in_text = self._readings(words, kind)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from statistics import fmean
 
 from constrained_gen.engine.result import Alternative
-from constrained_gen.tasks.extraction.answers import Tree, Value, values_of
+from constrained_gen.tasks.extraction.answers import NULL, Tree, Value, values_of
 from constrained_gen.tasks.extraction.schemas import Keys, Target
 
 
@@ -34,24 +34,22 @@ def merged(trees: list[Tree], target: Target, keys: Keys = ()) -> Tree:
     return {name: merged(some, target, (*keys, name)) for name, some in found.items() if some}
 
 
-def with_required(tree: Tree, other: Tree, target: Target, keys: Keys = ()) -> Tree:
+def with_required(tree: Tree | None, other: Tree, target: Target, keys: Keys = ()) -> Tree:
     """Takes from `other` what the schema requires and no part has stated."""
-    if isinstance(tree, Value) and tree.is_empty and not target.type_at(keys).accepts(tree.json):
-        if isinstance(other, dict):
-            return with_required({}, other, target, keys)
-        for value in values_of(other):
+    kind = target.type_at(keys)
+    if isinstance(tree, Value) and (
+        tree.json == "{}" or (tree.json == NULL and not kind.is_nullable)
+    ):
+        tree = None
+    if not (isinstance(other, dict) and isinstance(tree, dict | None)):
+        for value in values_of(other) if tree is None else ():
             value.forced, value.confidence = True, 0.0
-        return other
-    if not (isinstance(tree, dict) and isinstance(other, dict)):
-        return tree
-    found = {}
-    for name, is_required in target.type_at(keys).members.items():
-        if is_required and name in other:
-            own = tree.get(name, Value((*keys, name), '""', json="{}"))
-            found[name] = with_required(own, other[name], target, (*keys, name))
-        elif name in tree:
-            found[name] = tree[name]
-    return found | {name: one for name, one in tree.items() if name not in found}
+        return other if tree is None else tree
+    found = dict(tree or {})
+    for name in other:
+        if kind.members.get(name) or (name in found and isinstance(found[name], dict)):
+            found[name] = with_required(found.get(name), other[name], target, (*keys, name))
+    return {name: found[name] for name in dict.fromkeys([*kind.members, *found]) if name in found}
 
 
 def _confidence(tree: Tree) -> float:
@@ -115,4 +113,4 @@ def _content(item: Tree) -> object:
         return item.json
     if isinstance(item, list):
         return tuple(map(_content, item))
-    return frozenset((key, _content(one)) for key, one in item.items() if _content(one) != "null")
+    return frozenset((key, _content(one)) for key, one in item.items() if _content(one) != NULL)

@@ -13,8 +13,8 @@ from constrained_gen.grammar import CompiledConstraint
 from constrained_gen.vocabulary import text_tokenizer
 
 WHOLE_TOKENS = 2048  # about three pages; a longer text is read in parts
-PART_TOKENS = 1024
-PASSAGE_TOKENS = 96  # a sentence or two, or a few rows of a table
+PART_TOKENS = 512
+_PASSAGE_TOKENS = 64  # a sentence or two
 _LEAST_TOKENS = 16
 _TURN_TOKENS = 32  # that a chat template may add
 
@@ -28,6 +28,11 @@ class Document(NamedTuple):
     @property
     def source(self) -> str:
         return self.request.source or self.text
+
+    @property
+    def is_divisible(self) -> bool:
+        """Images, and a source that is not the text, belong to no one part."""
+        return self.request.prompt == self.text == self.source
 
 
 class Part(NamedTuple):
@@ -56,21 +61,27 @@ class Splitter:
     def parts(self, document: Document, room: int) -> list[Part]:
         """`room` is what the context leaves for a text and its answer."""
         whole, text, most = Part(0, document.text), document.text, room // 2
-        # Images, and a source that is not the text, belong to no one part.
-        if not document.request.prompt == text == document.source or most < _LEAST_TOKENS:
+        if not document.is_divisible or most < _LEAST_TOKENS:
             return [whole]
         if len(text.encode()) <= min(most, WHOLE_TOKENS):
             return [whole]
         tokens, parts = len(text) / self._width(text), [whole]
         if tokens > WHOLE_TOKENS:
-            tokens, parts = PART_TOKENS, self.split(whole, PART_TOKENS, PART_TOKENS // 8)
+            tokens, parts = PART_TOKENS, self._split(whole, PART_TOKENS, PART_TOKENS // 8)
         # Only near the limit is it worth counting exactly.
         if 2 * tokens < most or all(self.fits(one.text, most) for one in parts):
             return parts
         most = min(most, PART_TOKENS)
         return _chunks(whole, TextSplitter.from_callback(self.count, most, most // 8))
 
-    def split(self, whole: Part, tokens: int, overlap: int) -> list[Part]:
+    def is_long(self, document: Document) -> bool:
+        text = document.text
+        return document.is_divisible and len(text) > PART_TOKENS * self._width(text)
+
+    def passages(self, part: Part) -> list[Part]:
+        return self._split(part, _PASSAGE_TOKENS, _PASSAGE_TOKENS // 4)
+
+    def _split(self, whole: Part, tokens: int, overlap: int) -> list[Part]:
         """Into parts of about so many tokens."""
         width = self._width(whole.text)
         return _chunks(whole, TextSplitter(math.ceil(tokens * width), int(overlap * width)))

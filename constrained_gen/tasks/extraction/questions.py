@@ -358,7 +358,7 @@ def _take_best(one: _Found, shares: list[float]) -> None:
 
 def _without(tree: Tree, denied: dict[Value, float], reply: Reply, keys: Keys) -> Tree:
     """A denied value becomes null, as does an object of them. An item of them goes."""
-    if reply.may_lack(keys) and _is_denied(tree, denied, reply):
+    if not isinstance(tree, list) and reply.may_lack(keys) and _is_denied(tree, denied, reply):
         confidence = min(denied[one] for one in values_of(tree) if one in denied)
         was = [tree.as_alternative()] if isinstance(tree, Value) and tree.written != '""' else []
         return Value(keys, NULL, False, NULL, confidence, None, was)

@@ -24,7 +24,7 @@ from constrained_gen.tasks.extraction.conversion.spans import Finder
 from constrained_gen.tasks.extraction.forms import Form, Forms
 from constrained_gen.tasks.extraction.literals import Literals
 from constrained_gen.tasks.extraction.merging import merged, with_required
-from constrained_gen.tasks.extraction.parts import PASSAGE_TOKENS, Document, Part, Splitter
+from constrained_gen.tasks.extraction.parts import Document, Part, Splitter
 from constrained_gen.tasks.extraction.prompts import Task
 from constrained_gen.tasks.extraction.questions import Questions, Reply
 from constrained_gen.tasks.extraction.schemas import Target
@@ -32,7 +32,7 @@ from constrained_gen.tasks.reasoning import Reasoning
 
 # Texts of so many characters are read together, and stay in the cache for the questions on them.
 _CPU_BATCH, _GPU_BATCH = 2**16, 2**22
-_LONG_LIST = 5  # items; a model lists about so many and stops, however many a long text has
+_FEW_ITEMS = 4
 _ANSWER_TOKENS = 1024  # for a part, besides two for each of its characters
 _SPARE_TOKENS = 32
 
@@ -64,6 +64,11 @@ class _Job(NamedTuple):
     answers: list[_Answer]
     part: Part
     only: frozenset[str] | None = None  # the outermost keys to ask for
+    is_passage: bool = False
+
+    @property
+    def is_part(self) -> bool:
+        return self.is_passage or len(self.answers[0].parts) > 1
 
 
 class Reading:
@@ -132,7 +137,7 @@ class Reading:
         form, given = answer.forms.strict() if is_strict else _form_of(job), answer.document.request
         write = form.prompt.for_reasoning if self._options.reason_first else form.prompt.for_text
         prompt = _with_media_of(given.prompt, write(text))
-        if len(answer.parts) == 1:
+        if not job.is_part:
             return given._replace(prompt=prompt, constraint=form.constraint)
         # Among hundreds of parts, one would run on to the end of the context.
         most = None if form.constraint.thinking else _ANSWER_TOKENS + 2 * len(text)
@@ -156,12 +161,12 @@ class Reading:
             if (looping := literals.drop_repeated_items(result.cut_by)) is not None:
                 result = replace(result, finish="complete", cut_by=None)
                 more += _after_loop(job, tree, looping[0], target)
-            if len(answer.parts) > 1 and job.only is None:
+            if job.only is None:
                 more += self._passages(job, tree, target)
             length = len(request.ids) + len(result.token_ids) + _SPARE_TOKENS
             is_open = length < self._context and not (is_reasoned or request.images)
             prompt = request.chat.prompt if is_open else None
-            start, is_part = job.part.start, len(answer.parts) > 1
+            start, is_part = job.part.start, job.is_part
             reply = Reply(result, tree, literals, target, text, start, prompt, form, is_part)
             replies.append((job, reply))
         yield from self._questions.settle([reply for _, reply in replies])
@@ -171,22 +176,23 @@ class Reading:
         return more
 
     def _passages(self, job: _Job, tree: Tree, target: Target) -> list[_Job]:
-        """A part that has a long list is read again for it, a few sentences at a time."""
+        """A model lists a few of the things that a long text mentions, and stops. So where it has
+        found that many, the text is read again for them, a sentence or two at a time.
 
-        def is_long(node: Tree) -> bool:
-            located = (
-                sum(any(one.span for one in answers.values_of(item)) for item in items)
-                for items in answers.lists_of(node)
-            )
-            return max(located, default=0) >= _LONG_LIST
+        Rows with numbers or dates are not: a model copies a table to its end, and needs its head.
+        """
 
-        only = frozenset(k for k in tree if is_long(tree[k])) if isinstance(tree, dict) else None
-        if not is_long(tree) or len(passages := self._split(job.part)) == 1:
+        def is_long(items: list[Tree]) -> bool:
+            values = [*answers.values_of(items)]
+            has_rows = any(target.type_at(one.keys).conversion for one in values)
+            return len(items) >= _FEW_ITEMS and not has_rows and any(one.span for one in values)
+
+        members = tree if isinstance(tree, dict) else {"": tree}
+        keys = [key for key, one in members.items() if isinstance(one, list) and is_long(one)]
+        if not keys or not self._splitter.is_long(job.answers[0].document):
             return []
-        return [_Job(job.answers, one, only or frozenset()) for one in passages]
-
-    def _split(self, part: Part) -> list[Part]:
-        return self._splitter.split(part, PASSAGE_TOKENS, PASSAGE_TOKENS // 2)
+        only = frozenset(keys if tree is members else ())
+        return [_Job(job.answers, one, only, True) for one in self._splitter.passages(job.part)]
 
     def _finish(self, done: list[_Answer]) -> Events[Result]:
         """What is invalid even so is written under the user's own constraint."""
@@ -237,8 +243,7 @@ def _merged(replies: list[Reply]) -> Tree:
 
 
 def _form_of(job: _Job) -> Form:
-    answer = job.answers[0]
-    return answer.forms.loose(job.only or None, len(answer.parts) > 1)
+    return job.answers[0].forms.loose(job.only or None, job.is_part)
 
 
 def _after_loop(job: _Job, tree: Tree, key: str | int, target: Target) -> list[_Job]:
@@ -247,7 +252,7 @@ def _after_loop(job: _Job, tree: Tree, key: str | int, target: Target) -> list[_
         return []
     for later in [*tree][[*tree].index(str(key)) + 1 :]:
         del tree[later]
-    rest = frozenset(job.only or target.type_at(()).members) - tree.keys()
+    rest = frozenset(job.only or target.type_at(()).members).difference(tree)
     return [job._replace(only=rest)] if rest else []
 
 

@@ -1,0 +1,102 @@
+"""Texts that are read in parts, by a model that copies what its own part states."""
+
+import json
+import re
+from typing import Literal
+
+import jsonschema
+import pytest
+
+from constrained_gen.tasks.extraction import parts
+from tests.api.scripted import scripted
+from tests.extraction.test_extract import NAMES, NUMBER, TEXT, object_of
+
+FILLER = "Nothing here.\n" * 8
+
+
+@pytest.fixture(autouse=True)
+def short_parts(monkeypatch):
+    monkeypatch.setattr(parts, "WHOLE_TOKENS", 160)
+    monkeypatch.setattr(parts, "PART_TOKENS", 160)
+
+
+def reader(find, denies="\0", **settings):
+    def script(prompt):
+        text = prompt.rpartition("user\n")[2]
+        if "Extracted: " in text:
+            return "No" if denies in text.partition("Extracted: ")[2] else "Yes"
+        found = find(text)
+        return found if isinstance(found, str) else json.dumps(found)
+
+    return scripted(script, **settings)
+
+
+def stated(text):
+    return dict(re.findall(r"(\w+)=([\w.]+)", text))
+
+
+def words(result, span):
+    return result.source[slice(*span)]
+
+
+def test_each_value_comes_from_the_part_that_has_it_and_its_span_from_the_whole():
+    text = f"Zoë 😀\n{FILLER}name=Ann\n{FILLER * 2}rent=1.5k\n{FILLER}"
+    schema = object_of(["rent", "name"], rent=NUMBER, name=TEXT, city=TEXT)
+    result = reader(stated).extract(text, schema)
+    assert (result.value, result.finish) == ({"rent": 1500, "name": "Ann"}, "complete")
+    assert [words(result, one.span) for one in result.fields.values()] == ["1.5k", "Ann"]
+    assert not any(one.forced or one.alternatives for one in result.fields.values())
+
+
+def test_a_single_value_goes_to_its_best_evidence_and_its_rivals_stay():
+    text = f"name=Ann\n{FILLER * 2}name=Bob\n{FILLER * 2}name=Ann"
+    result = reader(stated, denies="Ann").extract(text, object_of(name=TEXT))
+    assert result.value == {"name": "Bob"}
+    (rival,) = result.fields["/name"].alternatives
+    assert rival.value == words(result, rival.span) == "Ann"
+
+
+def test_a_field_that_no_part_states_is_absent_or_else_says_that_it_was_forced():
+    text, llm = f"name=Ann\n{FILLER * 2}", reader(lambda text: {"city": "?"} | stated(text), "?")
+    assert llm.extract(text, object_of(name=TEXT, city=TEXT)).value == {"name": "Ann"}
+    schema = object_of(["name", "rent"], name=TEXT, rent=NUMBER)
+    result = reader(stated).extract(text, schema, max_new_tokens=40)
+    jsonschema.validate(result.value, schema)
+    rent = result.fields["/rent"]
+    assert (result.value["name"], rent.forced, rent.confidence) == ("Ann", True, 0)
+
+
+def test_lists_are_joined_without_doubles_and_equal_rows_stay():
+    def find(text):
+        rows = re.findall(r"(\w+) pays (\d+)", text)
+        return [{"who": who, "sum": size} for who, size in rows]
+
+    paid = [("Ann", 5), *((f"P{at}", at + 10) for at in range(20)), ("Ann", 5)]
+    text = "".join(f"{who} pays {size}\n" for who, size in paid)
+    rows = {"type": "array", "items": object_of(["who", "sum"], who=TEXT, sum=NUMBER)}
+    result = reader(find).extract(text, rows)
+    assert [(one["who"], one["sum"]) for one in result.value] == paid
+    assert result.fields["/21/who"].span == (len(text) - 11, len(text) - 8)
+    names = reader(lambda part: re.findall(r"Ann|P1\b", part))
+    assert names.extract(text, NAMES).value == ["Ann", "P1"]
+    assert len(names.extract(text, NAMES | {"maxItems": 1}).value) == 1
+
+
+def test_a_model_that_lists_a_few_and_stops_reads_again_in_passages():
+    names = [f"N{at}x" for at in range(12)]
+    llm = reader(lambda part: {"a": re.findall(r"N\d+x", part)[:4]})
+    result = llm.extract(" ".join(f"We met {one} there." for one in names), object_of(a=NAMES))
+    assert result.value == {"a": names}
+
+
+def test_a_text_past_the_context_is_read_in_parts_that_fit(monkeypatch):
+    monkeypatch.setattr(parts, "WHOLE_TOKENS", 2048)
+    llm = reader(stated, context=600)
+    assert llm.extract(FILLER * 6 + "name=Ann", object_of(name=TEXT)).value == {"name": "Ann"}
+
+
+def test_a_long_text_is_classified_by_all_its_parts():
+    def script(prompt):
+        return {"cat": 1 + 50 * ("Meow" in prompt), "dog": 1 + 9 * ("Woof" in prompt)}
+
+    assert scripted(script).extract(f"Woof\n{FILLER * 2}Meow", Literal["dog", "cat"]).value == "cat"
