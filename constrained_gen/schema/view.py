@@ -55,7 +55,7 @@ class SchemaView:
         """
         rest = dict(self._root)
         if isinstance(part := rest.get("properties", {}).get(key), dict):
-            parts = [node for node in self._branches([part]) if "$ref" not in node]
+            parts = [node for node in self.branches([part]) if "$ref" not in node]
             rest = dict(parts[0]) if len(parts) == 1 else part | {"$defs": rest.get("$defs", {})}
             rest = _brief(rest, key or "")
         heading = ": ".join(rest.pop(key) for key in NOTES if key in rest)
@@ -105,12 +105,12 @@ class SchemaView:
 
     def at(self, keys: Iterable[str]) -> list[Schema]:
         """The subschemas that may apply to the value there."""
-        nodes = self._branches([self._root])
+        nodes = self.branches([self._root])
         for key in keys:
-            nodes = self._branches([child for node in nodes for child in _children(node, key)])
+            nodes = self.branches([child for node in nodes for child in _children(node, key)])
         return nodes
 
-    def _branches(self, nodes: list[Any]) -> list[Schema]:
+    def branches(self, nodes: list[Any]) -> list[Schema]:
         """These and all that they combine or refer to, each once."""
         found: dict[int, Schema] = {}
         pending = nodes[::-1]

@@ -65,7 +65,10 @@ def answering(reply, denies=(), converts=None):
         (INTEGER, "We pay $85,000", '"85,000"', 85_000, "85,000"),
         (INTEGER, "Count 12.00", '"12.00"', 12, "12.00"),
         (INTEGER, "a dozen eggs", "12", 12, "a dozen"),
-        (INTEGER, "Ann and Bo", "2", 2, None),
+        (NUMBER, "Ann and Bo paid 250 and 2.50", "2", 2, None),
+        ({"anyOf": [INTEGER, {"const": "n/a"}]}, "1,200", '"1,200"', 1200, "1,200"),
+        ({"anyOf": [{"const": "new_york"}, TEXT]}, "NYC", '"New York"', "New York", None),
+        ({}, "Nothing", "null", None, None),
         ({"type": "boolean"}, "Does not smoke", "false", False, None),
         (
             {"enum": ["part_time", "full_time"]},
@@ -102,6 +105,18 @@ def test_python_types_take_converted_values():
     result = scripted(reply).extract("1.234.567.890.123.456,78 on 3 June 2025 2pm, two", Typed)
     assert result.value.price == decimal.Decimal("1234567890123456.78")
     assert (result.value.at, result.value.sizes) == (datetime.datetime(2025, 6, 3, 14), {2})
+
+
+@pytest.mark.parametrize(
+    ("text", "meant"),
+    [
+        ("3 June 2025", datetime.date(2025, 6, 3)),
+        ("3 June 2025 2pm", datetime.datetime(2025, 6, 3, 14)),
+    ],
+)
+def test_a_union_takes_all_that_the_text_has(text, meant):
+    llm = scripted(json.dumps({"answer": text}))
+    assert llm.extract(text, datetime.date | datetime.datetime).value == meant
 
 
 def test_a_bare_value_is_converted_too():
@@ -198,8 +213,10 @@ def test_the_names_of_an_example_do_not_come_back():
     ("text", "written", "kept"),
     [
         ("tea, jam, tea", ["tea", "jam", "tea"], ["tea", "jam", "tea"]),
-        ("tea, jam", ["tea", "jam", "tea"], ["tea", "jam"]),
-        ("two of tea", ["tea", "tea"], ["tea", "tea"]),
+        ("tea, jam", ["tea", "jam"] * 3, ["tea", "jam"]),
+        ("Oslo, Rome and back", ["Oslo", "Rome", "Oslo"], ["Oslo", "Rome", "Oslo"]),
+        ("five of tea", ["tea"] * 5, ["tea"] * 5),
+        ("a,,b", ["a", "", "b"], ["a", "", "b"]),
     ],
 )
 def test_an_item_comes_as_often_as_the_text_has_it(text, written, kept):

@@ -5,6 +5,7 @@ import re
 from typing import Literal
 
 import jsonschema
+import pydantic
 import pytest
 
 from constrained_gen.tasks.extraction import parts
@@ -26,7 +27,10 @@ def reader(find, denies="\0", **settings):
         if "Extracted: " in text:
             return "No" if denies in text.partition("Extracted: ")[2] else "Yes"
         found = find(text)
-        return found if isinstance(found, str) else json.dumps(found)
+        if not isinstance(found, dict):
+            return json.dumps(found)
+        lacking = {json.dumps({key: None}): 0.1 for key in re.findall(r'"(\w+)": \{', prompt)}
+        return lacking | {json.dumps({key: one}): 1 for key, one in found.items()}
 
     return scripted(script, **settings)
 
@@ -64,6 +68,36 @@ def test_a_field_that_no_part_states_is_absent_or_else_says_that_it_was_forced()
     jsonschema.validate(result.value, schema)
     rent = result.fields["/rent"]
     assert (result.value["name"], rent.forced, rent.confidence) == ("Ann", True, 0)
+
+
+class Address(pydantic.BaseModel):
+    city: str
+    zip: str
+
+
+class Person(pydantic.BaseModel):
+    name: str
+    job: str | None
+    home: Address | None = None
+
+
+def test_what_the_parts_leave_incomplete_is_null_if_it_may_be():
+    llm = reader(lambda text: {"home": stated(text)} if "city=" in text else stated(text))
+    result = llm.extract(f"name=Ann\n{FILLER * 2}city=Oslo", Person)
+    assert result.value == Person(name="Ann", job=None)
+    assert [one.value for one in result.fields["/home"].alternatives] == ["Oslo"]
+
+
+class Node(pydantic.BaseModel):
+    title: str = ""
+    kids: list["Node"] = []
+
+
+@pytest.mark.parametrize("schema", [Node, dict[str, list[dict[str, str]]]])
+def test_passages_serve_a_schema_whose_keys_cannot_be_asked_for_alone(schema):
+    llm = reader(lambda text: {"kids": [{"title": one} for one in re.findall(r"N\d", text)]})
+    result = llm.extract(f"N1 N2 N3 N4\n{FILLER * 2}", schema)
+    assert json.loads(result.text) == {"kids": [{"title": f"N{at}"} for at in range(1, 5)]}
 
 
 def test_lists_are_joined_without_doubles_and_equal_rows_stay():

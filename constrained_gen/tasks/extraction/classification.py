@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Generator
 from contextlib import suppress
 from dataclasses import replace
@@ -41,6 +41,7 @@ _KEYWORDS |= {"eos_token_id", "chat_template_kwargs", "split_special_tokens"}
 _KEYWORDS |= {"do_sample", "temperature", "repetition_penalty", "reason_first"}
 _KEYWORDS |= {"engine", "whitespace", "key_order", "documents", "thinking"}
 
+_WORD = re.compile(r"[^\W_]+")
 _WORD_BREAK = re.compile(r"_|(?<=[a-z])(?=[A-Z])")
 
 
@@ -119,18 +120,13 @@ class Classification:
             for document in [self._documents[at]]
             for part in self._parts[at]
         ]
-        scores = yield from self._corrected(readings, is_listed=True)
-        if many := {at: one for at, one in enumerate(readings) if self._has_many[one.constraint]}:
-            unlisted = yield from self._corrected([*many.values()], is_listed=False)
-            both = [
-                _floored(scores[at]) + _floored(one) for at, one in zip(many, unlisted, strict=True)
-            ]
-            found = yield from self._with_likelihoods([*many.values()], both)
-            for at, one in zip(many, found, strict=True):
-                scores[at] = one
-        shares_of = iter(
-            [dict(ranking(s, r.labels)) for r, s in zip(readings, scores, strict=True)]
-        )
+        few, many = ([r for r in readings if self._has_many[r.constraint] == n] for n in (0, 1))
+        scores = dict(zip(few, (yield from self._corrected(few, False, True)), strict=True))
+        listed = yield from self._corrected(many, True, True)
+        unlisted = yield from self._corrected(many, True, False)
+        sums = [_floored(a) + _floored(b) for a, b in zip(listed, unlisted, strict=True)]
+        scores |= zip(many, (yield from self._with_likelihoods(many, sums)), strict=True)
+        shares_of = (dict(ranking(scores[one], one.labels)) for one in readings)
         ranked = {}
         for at in fit:
             shares = [next(shares_of) for _ in self._parts[at]]
@@ -147,23 +143,24 @@ class Classification:
             results[document.number] = replace(result, source=document.source)
         yield Event(results)
 
-    def _corrected(self, readings: list[_Reading], is_listed: bool) -> _Scores:
+    def _corrected(self, readings: list[_Reading], are_many: bool, is_listed: bool) -> _Scores:
         engine, options, asked = self._engine, self._options, {}
         for constraint, _, labels in {one.constraint: one for one in readings}.values():
             write = self._prompts[constraint].for_text
             if not is_listed:
                 write, labels = _prompt_for(constraint, self._task, False).for_topic, _words(labels)
+            labels = _beginnings(labels) if are_many else labels
             requests = [ScoreRequest(write(text), labels) for text in _CONTENT_FREE]
-            priors = yield from collected(engine.score(requests, options))
+            priors = yield from collected(engine.score(requests, options, not are_many))
             bias = -torch.stack(priors).softmax(1).mean(0).clamp(min=1e-13).log()
-            bias = bias if self._has_many[constraint] else bias / 2
-            asked[constraint] = write, labels, (*bias.tolist(),)
+            asked[constraint] = write, labels, (*(bias if are_many else bias / 2).tolist(),)
         requests = [
             ScoreRequest(write(one.text), labels, biases)
             for one in readings
             for write, labels, biases in [asked[one.constraint]]
         ]
-        return (yield from collected(engine.score(requests, options, margin=_MARGIN)))
+        margin = None if are_many else _MARGIN
+        return (yield from collected(engine.score(requests, options, not are_many, margin)))
 
     def _with_likelihoods(self, readings: list[_Reading], sums: list[Tensor]) -> _Scores:
         """The mean of all three opinions, for the labels that are best by the first two."""
@@ -243,6 +240,14 @@ def _words(labels: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(_WORD_BREAK.sub(" ", one).lower() for one in labels)
 
 
+def _beginnings(labels: tuple[str, ...]) -> tuple[str, ...]:
+    """Each up to the word that tells it from all others. Most then take no pass of their own."""
+    starts = [[one[: word.end()] for word in _WORD.finditer(one)] for one in labels]
+    counts = Counter(start for some in starts for start in some)
+    pairs = zip(labels, starts, strict=True)
+    return tuple(next((one for one in some if counts[one] == 1), label) for label, some in pairs)
+
+
 def _floored(scores: Tensor) -> Tensor:
-    """Labels that were not read are at least so far behind."""
+    """So that one opinion alone cannot rule a label out."""
     return scores.clamp(min=float(scores.max()) - _MARGIN)

@@ -41,7 +41,7 @@ class Forms:
         is_json = isinstance(spec, JsonSpec) and not constraint.calling
         self.target = Target(constraint, spec) if isinstance(spec, JsonSpec) and is_json else None
         self._examples = [self._checked(*pair) for pair in enumerate(task.examples)]
-        self.loose = cache(self._loose)
+        self.loose, self.for_key = cache(self._loose), cache(self._for_key)
 
     def strict(self) -> Form:
         """With the user's own constraint."""
@@ -62,6 +62,12 @@ class Forms:
         replies = [(one.text, prompts.as_reply(one, target, only)) for one in self._examples]
         shown = SchemaView.of(schema).text() if self._reasons_first else target.shown(schema)
         return _form(self._prompt(shown, replies), target.masked(schema))
+
+    def _for_key(self, key: str) -> Form:
+        """One key of a part. The prompt is that of all keys, so that the part is read once."""
+        assert self.target
+        constraint = self.target.masked(self.target.loosened({key}, True), key)
+        return self.loose(None, True)._replace(constraint=constraint)
 
     def _prompt(self, schema: str, replies: list[tuple[str, str]]) -> ExtractionPrompt:
         assert self.target

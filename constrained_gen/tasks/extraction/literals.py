@@ -8,7 +8,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 from decimal import Decimal
 from functools import partial
-from itertools import compress
 from typing import NamedTuple
 
 from constrained_gen.tasks.extraction.answers import Tree, Value, dumps, lists_of, values_of
@@ -43,11 +42,12 @@ class Literals:
         """The likeliest first. Empty if the model must write the typed value itself."""
         kind, literal = self._type_at(value.keys), value.literal
         words = literal if value.span is None else self._finder.text[slice(*value.span)]
-        if kind.conversion and value.written[0] not in "tf":
+        option = kind.option(literal) if kind.is_choice and value.written[0] == '"' else None
+        if kind.conversion and value.written[0] not in "tf" and option is None:
             return [] if self.to_choose_from(value) else self._converted(value, kind, words)
         if kind.is_quote and value.written[0] == '"':
             found = [dumps(words)] if value.span or not literal else []
-        elif kind.is_choice and (option := kind.option(literal)) and value.written[0] == '"':
+        elif option is not None:
             found = [dumps(option)]
         else:
             found = [value.written]
@@ -68,30 +68,38 @@ class Literals:
     def locate_again(self, value: Value) -> None:
         value.span = next(iter(self._places(value)), None)
 
-    def narrow(self, value: Value) -> None:
-        """To the number or the date itself, where the model copied more."""
+    def narrow(self, value: Value, words: str) -> None:
+        """To the number or the date in the words that were read."""
         if value.span and (form := self._type_at(value.keys).conversion):
+            if (start := self._finder.text.find(words, *value.span)) >= 0:
+                value.span = start, start + len(words)
             value.span = self._finder.within(value.span, form)
 
     def drop_repeated_items(self, cut_by: str | None) -> Keys | None:
         """Drops the copies of an item beyond those that the text has. If the reply was cut because
         a list only repeated itself, returns the keys of that list.
 
-        In a reply that ended by itself, copies in a row are a count, as for "two coffees".
+        In a reply that ended by itself, a copy or two may be meant, as in "to Rome and back". So
+        may copies in a row, as for "five coffees", and those of numbers and options.
         """
         looping = None
         for items in lists_of(self._tree):
-            seen, is_kept, last = set[str](), [], ""
+            seen, is_copy, last = set[str](), [], ""
             for item in items:
                 own = list(values_of(item))
                 key = "".join(one.written for one in own)
-                is_surplus = cut_by == "repetition" and not any(one.span for one in own)
-                is_surplus |= not self._surplus.isdisjoint(own) and (key != last or bool(cut_by))
-                is_kept.append(not (is_surplus and key in seen))
+                surplus = [self._type_at(one.keys) for one in own if one in self._surplus]
+                if not cut_by:
+                    surplus = [
+                        o for o in surplus if key != last and not (o.is_choice or o.conversion)
+                    ]
+                is_endless = cut_by == "repetition" and not any(one.span for one in own)
+                is_copy.append(key in seen and (bool(surplus) or is_endless))
                 seen.add(last := key)
-            if cut_by and not all(is_kept[-2:]):
-                looping, is_kept[-1] = own[0].keys, False  # the last item may be cut short
-            items[:] = compress(items, is_kept)
+            if cut_by and any(is_copy[-2:]):
+                looping, is_copy[-1] = own[0].keys, True  # the last item may be cut short
+            if sum(is_copy) > 2 or looping:
+                items[:] = [item for item, copy in zip(items, is_copy, strict=True) if not copy]
         return looping
 
     def _converted(self, value: Value, kind: FieldType, words: str) -> list[Option]:
@@ -110,7 +118,8 @@ class Literals:
         return in_text + own  # it may have copied a piece, as "2" of "2 million"
 
     def _readings(self, words: str, kind: FieldType) -> list[Option]:
-        readings = self._read(words, kind.conversion or "")
+        each = (self._read(words, form) for form in kind.conversions)
+        readings = next(filter(None, each), list[Reading]())
         if kind.conversion == "number" and kind.is_integer:  # "85,000" is not 85, but "12.00" is 12
             is_whole = [one for one in readings if "." not in one.json and not one.is_ruled_out]
             readings = [one for one in readings if "." not in one.json or not is_whole]
@@ -157,12 +166,23 @@ class Literals:
         meant = [one.json for one in self._read(literal, form)] if is_string else [literal]
         find = finder.numbers if form == "number" else partial(finder.dates, format=form)
         is_piece = kind.conversion and not self._is_reasoned
-        return next(filter(None, map(find, meant)), around if is_piece else [])
+        pairs = zip(copies, around, strict=False) if is_piece else ()
+        wider = [span for copy, span in pairs if form != "number" or _may_go_on(finder.text, copy)]
+        return next(filter(None, map(find, meant)), wider)
 
     def _read(self, words: str, form: str) -> list[Reading]:
         if form == "number":
             return numbers.read(words, self._finder.notation)
         return dates.read(words, form, self._finder.notation)
+
+
+def _may_go_on(text: str, copy: Span) -> bool:
+    """Whether a model that copies a number may stop here. "2" of "250" or "2.50" is no copy."""
+    start, end = copy
+    before, words, after = text[max(start - 2, 0) : start], text[start:end], text[end : end + 4]
+    if re.search(r"\d[.,]?$", before) or after[:1].isdecimal():
+        return False
+    return not (words.isdecimal() and re.match(r"[.,]\d", after) and not re.match(r",\d{3}", after))
 
 
 def _inflected(name: str, text: str) -> list[Span]:

@@ -27,6 +27,8 @@ def merged(trees: list[Tree], target: Target, keys: Keys = ()) -> Tree:
             return best
         return _joined([one for one in filled if isinstance(one, list)], target, keys)
     objects = [one for one in filled if isinstance(one, dict)]
+    if target.type_at(keys).is_union:  # the keys of two branches do not mix
+        objects = [one for one in objects if one.keys() == best.keys()]
     names = [name for one in objects for name in one]
     if len(objects) > 1:
         names = [*target.type_at(keys).members, *names]
@@ -34,12 +36,32 @@ def merged(trees: list[Tree], target: Target, keys: Keys = ()) -> Tree:
     return {name: merged(some, target, (*keys, name)) for name, some in found.items() if some}
 
 
+def completed(tree: Tree, target: Target, keys: Keys = ()) -> Tree:
+    """What no part has stated is null if it may be, and so is an object that cannot do without."""
+    kind = target.type_at(keys)
+    if kind.is_union or not (isinstance(tree, dict) or getattr(tree, "json", "") == "{}"):
+        return tree
+    stated = tree if isinstance(tree, dict) else {}
+    found = {name: completed(one, target, (*keys, name)) for name, one in stated.items()}
+    for name in (name for name, is_required in kind.members.items() if is_required):
+        if name in found and getattr(found[name], "json", "") != NULL:
+            continue
+        if target.type_at((*keys, name)).is_nullable:
+            found.setdefault(name, _null((*keys, name), []))
+        elif kind.is_optional or kind.is_nullable:
+            return _null(keys, [one for one in values_of(tree) if not one.is_empty])
+    return {name: found[name] for name in [*kind.members, *found] if name in found} or tree
+
+
+def _null(keys: Keys, rivals: list[Value]) -> Value:
+    confidence = 1 - max((one.confidence for one in rivals), default=0)
+    return Value(keys, NULL, False, NULL, confidence, None, [o.as_alternative() for o in rivals])
+
+
 def with_required(tree: Tree | None, other: Tree, target: Target, keys: Keys = ()) -> Tree:
     """Takes from `other` what the schema requires and no part has stated."""
     kind = target.type_at(keys)
-    if isinstance(tree, Value) and (
-        tree.json == "{}" or (tree.json == NULL and not kind.is_nullable)
-    ):
+    if getattr(tree, "json", "") in ("{}", None if kind.is_nullable else NULL):
         tree = None
     if not (isinstance(other, dict) and isinstance(tree, dict | None)):
         for value in values_of(other) if tree is None else ():

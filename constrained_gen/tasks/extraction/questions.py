@@ -115,6 +115,12 @@ class _Found(NamedTuple):
         return self.reply.is_part and not self.value.is_in_list
 
     @property
+    def is_blank(self) -> bool:
+        """Many models write an empty string for a field that the text lacks."""
+        is_member = bool(self.value.keys) and isinstance(self.value.keys[-1], str)
+        return self.value.written == '""' and is_member and self.may_go
+
+    @property
     def is_overruled(self) -> bool:
         return self.value.forced and self.kind.is_choice and self.may_lack
 
@@ -135,7 +141,7 @@ class Questions:
     def settle(self, replies: list[Reply]) -> Events[Any]:
         """Converts each value, gives it its confidence, and drops those that the model denies."""
         found = [_Found(r, v, r.literals.options(v)) for r in replies for v in r.values]
-        denied = {one.value: one.value.confidence for one in found if one.value.written == '""'}
+        denied = {one.value: one.value.confidence for one in found if one.is_blank}
         doubtful = yield from self._read_again(found)
         # An option that the mask chose is not the model's answer.
         denied |= {one.value: 1 - one.value.confidence for one in found if one.is_overruled}
@@ -348,7 +354,7 @@ def _take_best(one: _Found, shares: list[float]) -> None:
     value, ranked = one.value, sorted(one.options, key=lambda option: option.is_ruled_out)
     pairs = sorted(zip_longest(ranked, shares, fillvalue=0.0), key=lambda pair: -pair[1])
     (best, share), *others = cast(list[tuple[Option, float]], pairs)
-    one.reply.literals.narrow(value)
+    one.reply.literals.narrow(value, best.words)
     value.alternatives = [
         Alternative(json.loads(option.json), value.confidence * own, value.span)
         for option, own in others

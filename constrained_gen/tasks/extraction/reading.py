@@ -23,7 +23,7 @@ from constrained_gen.tasks.extraction.conversion.notation import Notation
 from constrained_gen.tasks.extraction.conversion.spans import Finder
 from constrained_gen.tasks.extraction.forms import Form, Forms
 from constrained_gen.tasks.extraction.literals import Literals
-from constrained_gen.tasks.extraction.merging import merged, with_required
+from constrained_gen.tasks.extraction.merging import completed, merged, with_required
 from constrained_gen.tasks.extraction.parts import Document, Part, Splitter
 from constrained_gen.tasks.extraction.prompts import Task
 from constrained_gen.tasks.extraction.questions import Questions, Reply
@@ -65,6 +65,7 @@ class _Job(NamedTuple):
     part: Part
     only: frozenset[str] | None = None  # the outermost keys to ask for
     is_passage: bool = False
+    key: str | None = None  # the one to write, of those that the prompt shows
 
     @property
     def is_part(self) -> bool:
@@ -93,7 +94,9 @@ class Reading:
                 parts = self._splitter.parts(document, self._room(forms))
             notation, first = Notation(document.source, options.locale), document.number * copies
             own = [_Answer(document, first + at, forms, notation, parts) for at in range(copies)]
-            self._jobs += [_Job(own, part) for part in parts]
+            # A part lacks most fields, and a model that has said so of one says so of the rest.
+            keys = forms.target.keys if forms.target and len(parts) > 1 else ()
+            self._jobs += [_Job(own, part, key=key) for part in parts for key in keys or [None]]
 
     def events(self) -> Events[Result]:
         """What is wrong with the whole call raises here."""
@@ -105,13 +108,17 @@ class Reading:
 
     def _batches(self) -> Iterator[list[_Job]]:
         most = _CPU_BATCH if self._engine.model.device.type == "cpu" else _GPU_BATCH
-        batch, size = [], 0
+        batch, size = list[_Job](), 0
         for job in self._jobs:
+            if not batch or job.part is not batch[-1].part:
+                if size >= most:
+                    yield batch
+                    batch, size = [], 0
+                size += len(job.part.text)
             batch.append(job)
-            size += len(job.part.text) + 256  # its answer takes room too
-            if size >= most or job is self._jobs[-1]:
-                yield batch
-                batch, size = [], 0
+            size += 256  # its answer takes room too
+        if batch:
+            yield batch
 
     def _events(self, batches: list[list[_Job]], first: Generation | None) -> Events[Result]:
         left = Counter(one for job in self._jobs for one in job.answers)
@@ -239,11 +246,13 @@ class Reading:
 def _merged(replies: list[Reply]) -> Tree:
     for reply in replies:
         answers.shift(reply.tree, reply.start)
-    return merged([reply.tree for reply in replies], replies[0].target)
+    tree = merged([reply.tree for reply in replies], target := replies[0].target)
+    return completed(tree, target) if replies[0].is_part else tree
 
 
 def _form_of(job: _Job) -> Form:
-    return job.answers[0].forms.loose(job.only or None, job.is_part)
+    forms = job.answers[0].forms
+    return forms.loose(job.only or None, job.is_part) if job.key is None else forms.for_key(job.key)
 
 
 def _after_loop(job: _Job, tree: Tree, key: str | int, target: Target) -> list[_Job]:
@@ -252,8 +261,8 @@ def _after_loop(job: _Job, tree: Tree, key: str | int, target: Target) -> list[_
         return []
     for later in [*tree][[*tree].index(str(key)) + 1 :]:
         del tree[later]
-    rest = frozenset(job.only or target.type_at(()).members).difference(tree)
-    return [job._replace(only=rest)] if rest else []
+    rest = frozenset(job.only or target.keys).difference(tree)
+    return [job._replace(only=rest)] if rest and job.key is None else []
 
 
 def _with_media_of(given: Prompt, prompt: Prompt) -> Prompt:

@@ -28,6 +28,7 @@ Keys = tuple[str | int, ...]  # the way to a value; a number is the index of an 
 
 DATE_FORMATS = ("date", "time", "date-time")
 _NOTE = "The exact words of the text that give this {}, or else the result if it must be worked out"
+_CONVERSIONS = ("date-time", "date", "time", "number")  # of a union, the fullest first
 _NUMBERS = {"integer", "number"}
 _BRANCHES = ("allOf", "anyOf", "oneOf", "$ref", "$defs")
 _NESTED = (*NARROWABLE, "allOf", "oneOf", "patternProperties")
@@ -43,24 +44,26 @@ class FieldType:
         names = [*map(str, keys)]
         form, nodes = schema.view.form(names), schema.exact.at(names)
         self.options = form.options
-        self.is_choice = bool(form.options or "boolean" in form.types) and not form.is_text
+        self._scalars = list(_scalars(nodes))
+        self._is_free = not self._scalars or {"type": "string"} in self._scalars
+        self.is_choice = bool(form.options or "boolean" in form.types) and not self._is_free
         self.is_integer = "number" not in form.types
-        self.is_nullable = "null" in form.types or None in form.options or not nodes
+        is_any = not (form.types or form.options)
+        self.is_nullable = "null" in form.types or None in form.options or is_any
         self.is_quote = any(node.get("x-quote") for node in nodes)
-        is_member = bool(keys) and isinstance(keys[-1], str)
-        self.is_optional = is_member and not schema.view.members(names[:-1]).get(names[-1])
-        self.conversion: str | None = None  # "number", or the format of a date or a time
-        if form.types & _NUMBERS and not (form.is_text or form.options):
-            self.conversion = "number"
-        elif form.format in DATE_FORMATS:
-            self.conversion = form.format
+        around = schema.view.members(names[:-1]) if keys and isinstance(keys[-1], str) else {}
+        self.is_optional = around.get(names[-1]) is False if around else False
+        kinds = {_converted(node) for node in schema.view.at(names)}
+        is_text = self._is_free or (form.is_text and not kinds & {*DATE_FORMATS})
+        # "number", or the format of a date or a time
+        self.conversions = [one for one in _CONVERSIONS if one in kinds and not is_text]
+        self.conversion = next(iter(self.conversions), None)
+        self.is_union = sum("properties" in node for node in nodes) > 1
         self.members = schema.view.members(names)
         self.most_items = min((n["maxItems"] for n in nodes if "maxItems" in n), default=None)
         self.is_set = any(node.get("uniqueItems") for node in nodes)
         self.is_tuple = any("prefixItems" in node for node in nodes)
-        self._scalars = list(_scalars(nodes))
         self.shown = _any_of(list(_scalars(schema.view.at(names))))
-        self._is_free = not self._scalars or {"type": "string"} in self._scalars
         self.accepts = lru_cache(1024)(self._accepts)
 
     @cached_property
@@ -97,17 +100,22 @@ class Target:
         # A type's portable schema tells what a value is, and its exact one which values pass.
         exact = Bundle(replace(spec, python_type=None), for_server=True, keeps_quotes=True)
         self.exact = SchemaView.of(exact.schema)
+        root = Bundle(spec).schema
+        self._closed = closed(json_spec(root)).schema
+        is_plain = not (root.keys() & {"allOf", "anyOf", "oneOf"} or '"$ref": "#"' in self._closed)
+        # The outermost keys, if each can be asked for without the others.
+        self.keys: tuple[str, ...] = (*root.get("properties", ()),) if is_plain else ()
         self.type_at = cache(lambda keys: FieldType(self, keys))
         self.compiled = cache(self._compiled)
 
     def loosened(self, only: Collection[str] | None, is_for_parts: bool) -> Schema:
         """`only` limits the outermost keys. A part of a text may lack any value outside a list."""
-        root = json.loads(closed(json_spec(Bundle(self.spec).schema)).schema)
-        if only is not None:
+        root = json.loads(self._closed)
+        if only and self.keys:
             root["properties"] = {k: v for k, v in root["properties"].items() if k in only}
             root["required"] = [key for key in root.get("required", ()) if key in only]
         if is_for_parts:
-            _require_only_lists(SchemaView.of(root))
+            _require_only_lists(root)
         return dict(root)
 
     def shown(self, loosened: Schema) -> str:
@@ -124,8 +132,8 @@ class Target:
                 del node["required"]
         return SchemaView.of(root).text()
 
-    def masked(self, loosened: Schema) -> CompiledConstraint:
-        """For decoding. A value that may be left out may be null, too."""
+    def masked(self, loosened: Schema, key: str | None = None) -> CompiledConstraint:
+        """For decoding. A value that may be left out may be null, too. `key` must come."""
         root = deepcopy(loosened)
         for node in list(subschemas(root, _NESTED)):
             if branches := node.pop("oneOf", None):  # once they are looser, several may match
@@ -140,10 +148,13 @@ class Target:
                 strings = (one for one in node["enum"] if isinstance(one, str))
                 more = {spelt: 0 for one in strings for spelt in _spellings(one)}
                 node["enum"] = [*node["enum"], *(one for one in more if one not in node["enum"])]
-            for key in node.keys() - _SHAPE:
-                del node[key]
-            for key in node.get("properties", {}).keys() - {*node.get("required", ())}:
-                node["properties"][key] = {"anyOf": [node["properties"][key], {"type": "null"}]}
+            for name in node.keys() - _SHAPE:
+                del node[name]
+            for name in node.get("properties", {}).keys() - {*node.get("required", ())}:
+                node["properties"][name] = {"anyOf": [node["properties"][name], {"type": "null"}]}
+        if key is not None:
+            root |= {"required": [key], "additionalProperties": False}
+            root.pop("patternProperties", None)
         with suppress(ConstraintError):  # as for a vocabulary that cannot spell a string
             return self.compiled(json.dumps(root), True)
         return self.constraint
@@ -163,9 +174,15 @@ def _converted(node: Schema) -> str | None:
     return kind if (kind := format_of(node)) in DATE_FORMATS else None
 
 
-def _require_only_lists(view: SchemaView) -> None:
+def _require_only_lists(root: Schema) -> None:
     """A part without items then says so. The items of a list stay as they are."""
-    pending, seen = [tuple[str, ...]()], set()
+    view, pending = SchemaView.of(root), [tuple[str, ...]()]
+    items = [node["items"] for node in subschemas(root, _NESTED) if "items" in node]
+    seen = set[int]()
+    while items:
+        for node in (one for one in view.branches([items.pop()]) if id(one) not in seen):
+            seen.add(id(node))
+            items += node.get("properties", {}).values()
     while pending:
         keys = pending.pop()
         for node in (one for one in view.at(keys) if id(one) not in seen):
