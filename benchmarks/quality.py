@@ -1,18 +1,15 @@
-"""Are the answers right? Labelled tasks, beside unconstrained generation and xgrammar.
+"""Are reasoned answers and tool calls right? Labelled tasks, beside unconstrained generation and xgrammar.
 
     python -m benchmarks.quality run tasks.jsonl.xz results.jsonl --model NAME
-    python -m benchmarks.quality report results.jsonl --plot docs/quality.png
+    python -m benchmarks.quality report results.jsonl
 
 Every method decodes greedily in our runtime, and the peers get the prompts that did best for them.
 """
 
-import asyncio
 import importlib
 import json
 from functools import partial
 from pathlib import Path
-
-import numpy as np
 
 import constrained_gen as cg
 from benchmarks.harness import tasks
@@ -20,24 +17,14 @@ from benchmarks.harness.clocks import cpu_timed
 from benchmarks.harness.judge import read_cases
 from benchmarks.harness.libraries import xgrammar_tool_calls
 from benchmarks.harness.models import load_model
-from benchmarks.harness.options import DEVICE, PLOT, Script, count, option, some_of
-from benchmarks.harness.report import (
-    OTHER_COLOUR,
-    OUR_COLOUR,
-    PEER_COLOUR,
-    print_environment,
-    print_table,
-)
+from benchmarks.harness.options import DEVICE, Script, count, option, some_of
+from benchmarks.harness.report import print_environment, print_table
 from benchmarks.harness.steering import masked_by_xgrammar, without_drafts
 from constrained_gen.api.constraint import compiled_of
 from constrained_gen.chat.prompts import Chat, token_ids
 
-METHODS = {"ours": OUR_COLOUR, "unconstrained": OTHER_COLOUR, "xgrammar": PEER_COLOUR}
+METHODS = "ours", "unconstrained", "xgrammar"
 RAW = {"chat_template_kwargs": {"chat_template": "{{ messages[0].content }}"}}
-COPY = (
-    "Extract data from the text as JSON. Copy values from the text. Leave out every field that "
-    "the text does not state."
-)
 script = Script(__doc__)
 
 
@@ -64,69 +51,7 @@ def scored(is_right, confidence=None, group=""):
     return {"counts": [is_right, 1, 1], "fields": fields, "group": group}
 
 
-def snips(llm, method, others, items, shots=0, listing="schema"):
-    groups, pool = tasks.by_group(items), tasks.by_group(others)
-    items = [item for some in groups.values() for item in some]
-    examples = {name: [(one["text"], one["answer"]) for one in pool[name][:shots]] for name in pool}
-    schemas = {
-        name: {"title": name, "type": "object"}
-        | {"properties": {key: {"type": "string"} for key in some[0]["slots"]}}
-        for name, some in groups.items()
-    }
-
-    async def extract_all():
-        calls = (
-            llm.aextract([one["text"] for one in some], schemas[name], examples=examples[name])
-            for name, some in groups.items()
-        )
-        return [result for some in await asyncio.gather(*calls) for result in some]
-
-    def chat(item):
-        listings = {
-            "schema": f"JSON schema:\n{json.dumps(schemas[item['group']])}",
-            "keys": f"The fields are: {', '.join(item['slots'])}. Answer with one JSON object.",
-        }
-        turns = [{"role": "system", "content": f"{COPY}\n\n{listings[listing]}"}]
-        for text, answer in examples[item["group"]]:
-            reply = json.dumps(dict(sorted(answer.items(), key=lambda pair: text.find(pair[1]))))
-            turns += [{"role": "user", "content": text}, {"role": "assistant", "content": reply}]
-        return [*turns, {"role": "user", "content": item["text"]}]
-
-    def compile_all(compiler):
-        options = {"any_whitespace": False, "any_order": True}
-        return [compiler.compile_json_schema(schemas[one["group"]], **options) for one in items]
-
-    if method == "ours":
-        answers = [(result.value, result.fields) for result in asyncio.run(extract_all())]
-    else:
-        texts = peer(llm, method, list(map(chat, items)), compile_all, 160)
-        found = (next(iter(tasks.json_values(text)), {}) for text in texts)
-        answers = [(value, {}) for value in found]
-    for item, (value, fields) in zip(items, answers, strict=True):
-        given = tasks.slots({key: value.get(key) for key in item["slots"]})
-        wanted = tasks.slots(item["answer"])
-        pairs = [(fields[f"/{pair[0]}"].confidence, pair in wanted) for pair in given if fields]
-        yield {"counts": [len(given & wanted), len(given), len(wanted)], "fields": pairs}
-
-
-def banking77(llm, method, others, items):
-    labels = sorted({item["answer"] for item in others + items})
-    if method == "ours":
-        results = llm.extract([item["text"] for item in items], {"enum": labels})
-        for item, result in zip(items, results, strict=True):
-            yield scored(result.value == item["answer"], result.fields[""].confidence)
-        return
-    head = "\n".join(["Classify the text. Answer with one of these labels:", *labels])
-    rule = "root ::= " + " | ".join(map(json.dumps, labels))
-    prompts = [f"{head}\n\nText: {item['text']}" for item in items]
-    texts = peer(llm, method, prompts, lambda c: [c.compile_grammar(rule)] * len(items), 24)
-    for item, text in zip(items, texts, strict=True):
-        spelt = text.lower().replace(" ", "_")
-        named = max((label for label in labels if label.lower() in spelt), key=len, default=None)
-        yield scored(named == item["answer"])
-
-
-def gsm8k(llm, method, others, items):
+def gsm8k(llm, method, items):
     if method == "ours":
         results = llm.extract([item["text"] for item in items], int, reason_first=300)
         for item, result in zip(items, results, strict=True):
@@ -143,7 +68,7 @@ def gsm8k(llm, method, others, items):
         yield scored(tasks.last_number(text) == item["answer"])
 
 
-def bfcl(llm, method, others, items):
+def bfcl(llm, method, items):
     options = {"parallel": True, "model": llm.model}
     constraints = [cg.tool_call(item["tools"], llm.tokenizer, **options) for item in items]
     texts = [item["text"] for item in items]
@@ -173,13 +98,7 @@ def bfcl(llm, method, others, items):
         yield scored(tasks.are_calls_right(some, item["answer"]), group=item["group"])
 
 
-TASKS = {
-    "snips": snips,
-    "snips-8": partial(snips, shots=8),
-    "banking77": banking77,
-    "gsm8k": gsm8k,
-    "bfcl": bfcl,
-}
+TASKS = {"gsm8k": gsm8k, "bfcl": bfcl}
 
 
 @script.command(
@@ -188,7 +107,6 @@ TASKS = {
     option("--model", default="ibm-granite/granite-4.0-350m"),
     DEVICE,
     option("--dtype", default="float32"),
-    option("--listing", "in peers' Snips prompts", choices=["schema", "keys"], default="schema"),
     some_of("--tasks", TASKS),
     some_of("--methods", METHODS),
     count("--items", None, "at most this many of each task"),
@@ -201,15 +119,14 @@ def run(arguments):
     if "xgrammar" in arguments.methods:
         importlib.import_module("xgrammar")  # before the clock starts
     for task in arguments.tasks:
-        choosing, reporting = tasks.halves(arguments.data, task.removesuffix("-8"))
-        others, items = (reporting, choosing) if arguments.choose else (choosing, reporting)
+        choosing, reporting = tasks.halves(arguments.data, task)
+        items = choosing if arguments.choose else reporting
         if task == "bfcl" and arguments.items:
             groups = tasks.by_group(items).values()
             items = [item for some in groups for item in some[: arguments.items // len(groups)]]
-        options = {"listing": arguments.listing} if task.startswith("snips") else {}
         for method in arguments.methods:
             llm.reset_cache()
-            scoring = TASKS[task](llm, method, others, items[: arguments.items], **options)
+            scoring = TASKS[task](llm, method, items[: arguments.items])
             scores, seconds = cpu_timed(
                 arguments.device, partial(list, scoring)
             )  # runs the generator
@@ -220,7 +137,7 @@ def run(arguments):
             print(task, method, f"{tasks.f1([one['counts'] for one in scores]):.3f}", flush=True)
 
 
-@script.command(option("results", "the file that `run` wrote", type=Path), PLOT)
+@script.command(option("results", "the file that `run` wrote", type=Path))
 def report(arguments):
     """A table for each model, with confidence intervals."""
     models = {}
@@ -233,27 +150,6 @@ def report(arguments):
     for model, found in models.items():
         models[model] = dict(sorted(found.items(), key=lambda pair: list(TASKS).index(pair[0][0])))
         print_table([_line(" ".join(key), one) for key, one in models[model].items()], model)
-    if arguments.plot:
-        plot(models, arguments.plot)
-
-
-def plot(models, file):
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(6 * len(models), 4.6), layout="constrained")
-    for axes, (model, found) in zip(
-        figure.subplots(1, len(models), squeeze=False)[0], models.items(), strict=True
-    ):
-        for shift, (method, colour) in enumerate(METHODS.items()):
-            score, low, high = np.array([one[method]["score"] for one in found.values()]).T
-            positions = np.arange(len(found)) + (shift - 1) * 0.27
-            errors = {"xerr": [score - low, high - score], "error_kw": {"linewidth": 0.7}}
-            axes.barh(positions, score, 0.27, color=colour, label=method, **errors)
-        axes.set_yticks(range(len(found)), [" ".join(key) for key in found])
-        axes.set(title=model, xlim=(0, 1), xlabel="F1 or accuracy, with its 95% interval")
-        axes.invert_yaxis()
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=len(METHODS))
-    figure.savefig(file, dpi=110)
 
 
 def _line(name, methods):

@@ -40,10 +40,6 @@ def last_number(text):
     return float(found[-1].replace(",", "")) if found else None
 
 
-def slots(value):
-    return {(key, str(one).strip().lower()) for key, one in value.items() if one not in (None, "")}
-
-
 def are_calls_right(calls, answer):
     """BFCL's rule: the same calls in any order, each argument among its accepted values."""
     if not answer or not calls:

@@ -20,6 +20,7 @@ from constrained_gen.tasks.ranking import rank_prompts, ranking_options
 from constrained_gen.vocabulary import text_tokenizer
 
 Prompts = Prompt | Sequence[Prompt]
+Texts = str | os.PathLike[str] | Iterable[str | os.PathLike[str] | None]
 
 
 def generate(
@@ -95,7 +96,7 @@ def rank(
 def extract(
     model: Any,
     tokenizer: Any,
-    texts: str | Sequence[str],
+    texts: Texts,
     schema: Any,
     instructions: str | None = None,
     examples: Iterable[tuple[str, Any]] = (),
@@ -106,8 +107,9 @@ def extract(
     """What a text says, as a `Result` with `fields`; for a list of texts, a list of them.
 
     `schema` is what `generate` takes as a constraint. `instructions` and `examples`, which are
-    (text, value) pairs, go into the prompt. Other keywords are those of `generate`. Decoding is
-    greedy unless they say otherwise. A text that does not fit the context gets an `error`.
+    (text, value) pairs, go into the prompt. `locale`, such as "de", says how the texts write
+    numbers and dates. Other keywords are those of `generate`. Decoding is greedy unless they say
+    otherwise. A text is a `str` or a `Path`, of any length. One that is unreadable gets an `error`.
     """
     with closing(Engine(model, tokenizer, max_memory, persistent=True)) as engine:
         return _extraction(engine, texts, schema, instructions, examples, kwargs).answer()
@@ -172,7 +174,7 @@ class LLM:
 
     def extract(
         self,
-        texts: str | Sequence[str],
+        texts: Texts,
         schema: Any,
         instructions: str | None = None,
         examples: Iterable[tuple[str, Any]] = (),
@@ -188,7 +190,7 @@ class LLM:
 
     async def aextract(
         self,
-        texts: str | Sequence[str],
+        texts: Texts,
         schema: Any,
         instructions: str | None = None,
         examples: Iterable[tuple[str, Any]] = (),
@@ -238,7 +240,7 @@ def _generation(
 
 def _extraction(
     engine: Engine,
-    texts: str | Sequence[str],
+    texts: Texts,
     schemas: Any,
     instructions: str | None,
     examples: Iterable[tuple[str, Any]],
