@@ -37,6 +37,7 @@ COPY = (
 MODEL = (
     option("--model", default="ibm-granite/granite-4.0-350m"),
     option("--dtype", default="bfloat16"),
+    count("--budget", 768, "the default, or one endless reply would fill the context"),
     DEVICE,
 )
 DATA = option("data", "JSON Lines with task, text, schema and answer", type=Path)
@@ -45,7 +46,7 @@ script = Script(__doc__)
 
 def load(arguments, **more):
     model, tokenizer = load_model(arguments.model, arguments.dtype, arguments.device)
-    model.generation_config.max_new_tokens = 768  # or one endless reply would fill the context
+    model.generation_config.max_new_tokens = arguments.budget
     llm = cg.LLM(model, tokenizer, **more)
     llm.extract("Paid 3 euros on 1 May 2020.", {"properties": {"paid": {"type": "number"}}})
     return llm

@@ -1,4 +1,4 @@
-"""Are reasoned answers and tool calls right? Labelled tasks, beside unconstrained generation and xgrammar.
+"""Are reasoned answers and tool calls right? Beside unconstrained generation and xgrammar.
 
     python -m benchmarks.quality run tasks.jsonl.xz results.jsonl --model NAME
     python -m benchmarks.quality report results.jsonl

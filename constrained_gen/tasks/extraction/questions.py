@@ -287,7 +287,8 @@ class Questions:
         except ConstraintError:
             return None
         most = len(value.written) + _CONVERSION_TOKENS
-        prompt = prompts.for_conversion(one.passage, value.written, object_of(shown), self._is_chat)
+        text = one.passage if value.span or one.kind.is_quote else one.passage[: 2 * _AROUND]
+        prompt = prompts.for_conversion(text, value.written, object_of(shown), self._is_chat)
         return Request(prompt, constraint, None, reply.text, most)
 
     def _notation(self, one: _Found) -> Question:

@@ -31,7 +31,7 @@ from constrained_gen.tasks.extraction.schemas import Target
 from constrained_gen.tasks.reasoning import Reasoning
 
 # Texts of so many characters are read together, and stay in the cache for the questions on them.
-_CPU_BATCH, _GPU_BATCH = 2**16, 2**22
+_CPU_BATCH, _GPU_BATCH = 2**16, 2**23
 _FEW_ITEMS = 4
 _ANSWER_TOKENS = 1024  # for a part, besides two for each of its characters
 _SPARE_TOKENS = 32

@@ -23,6 +23,7 @@ from constrained_gen.schema.sources import json_spec
 from constrained_gen.schema.specs import JsonSpec
 from constrained_gen.schema.view import SchemaView, closed, format_of
 from constrained_gen.structural.compiled import compile_constraint
+from constrained_gen.tasks.extraction.conversion.notation import LONGEST
 
 Keys = tuple[str | int, ...]  # the way to a value; a number is the index of an item
 
@@ -143,7 +144,7 @@ class Target:
                 # `reason_first` shows the model this schema.
                 node.setdefault("description", "integer" if "integer" in types(node) else kind)
                 node["type"] = [*["number"] * (kind == "number"), "string", *others]
-                node.pop("maxLength", None)
+                node["maxLength"] = LONGEST
             if "enum" in node:
                 strings = (one for one in node["enum"] if isinstance(one, str))
                 more = {spelt: 0 for one in strings for spelt in _spellings(one)}
