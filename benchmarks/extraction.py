@@ -4,27 +4,30 @@
     python -m benchmarks.extraction report results.jsonl
     python -m benchmarks.extraction joined extraction.jsonl.xz
     python -m benchmarks.extraction pages extraction.jsonl.xz --pages 30 300
+    python -m benchmarks.extraction steered
 
 Every task gets the same defaults. Only the public API is used, so that an earlier commit runs it.
 """
 
 import json
 import random
+import re
 import resource
 import subprocess
 import sys
 import tempfile
+from collections import defaultdict
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 import constrained_gen as cg
-from benchmarks.harness import tasks
-from benchmarks.harness.clocks import cpu_timed
+from benchmarks.harness import documents, tasks
+from benchmarks.harness.clocks import cpu_timed, timed
 from benchmarks.harness.judge import read_cases
-from benchmarks.harness.models import load_model
-from benchmarks.harness.options import DEVICE, Script, count, option, some_of
+from benchmarks.harness.models import load_model, load_tokenizer, output_ids, random_model
+from benchmarks.harness.options import DEVICE, Script, count, option, shape, some_of
 from benchmarks.harness.report import print_environment, print_table
 
 SIX = ("restaurants", "dates", "intents", "requests", "entities", "numbers")
@@ -70,9 +73,9 @@ def groups_of(paths, task, is_choosing, most):
         yield json.loads(schema), [(one["text"], one["answer"]) for one in shown], some
 
 
-def plain(llm, texts, schema, examples):
+def plain(llm, texts, schema, examples, **more):
     """One call under the schema's mask, with the prompt that did best for it."""
-    greedy = {"do_sample": False, "repetition_penalty": 1.0}
+    greedy = {"do_sample": False, "repetition_penalty": 1.0, **more}
     if "enum" in schema:
         head = "\n".join(["Classify the text. Answer with one of these labels:", *schema["enum"]])
         constraint = cg.choice(schema["enum"], llm.tokenizer)
@@ -273,6 +276,36 @@ def pages(arguments):
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         lines.append(line | {"Peak memory, MB": peak // 1024})
     print_table(lines, arguments.model)
+
+
+@script.command(DEVICE, shape("llama-1b"), count("--rows", 512), count("--rounds", 3))
+def steered(arguments):
+    """Seconds for invoices of about 1,100 tokens, with random weights steered to right answers."""
+    from benchmarks.harness.steering import steered_runtime  # an earlier commit cannot import it
+
+    tokenizer, device = load_tokenizer(), arguments.device
+    tokenizer.chat_template = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}a:"
+    llm, targets = cg.LLM(random_model(arguments.shape, tokenizer, device), tokenizer), []
+    rng, source, seconds = random.Random(0), documents.invoices(0, 3), defaultdict(list)
+    schema = json.loads(next(source).schema) | {"title": "Invoice"}
+    methods = {
+        "One plain call": partial(plain, llm, schema=schema, examples=()),
+        "The same, with `logprobs=True`": partial(
+            plain, llm, schema=schema, examples=(), logprobs=True
+        ),
+        "`extract`": partial(llm.extract, schema=schema),
+    }
+    with steered_runtime(targets):
+        for name, method in [*methods.items()] * (arguments.rounds + 1):
+            written = [next(source).text for _ in range(arguments.rows)]
+            targets[:] = [output_ids(tokenizer, one) for one in written]
+            stated = (re.sub(r'[\[\]{}"]', "", one) for one in written)
+            texts = [f"{documents.words(rng, 900)}\n{one}" for one in stated]
+            results, spent = timed(device, partial(method, texts))
+            assert [one.value for one in results] == [*map(json.loads, written)]
+            seconds[name].append(spent)
+    lines = [{"Call": name, "Seconds": f"{np.median(s[1:]):.1f}"} for name, s in seconds.items()]
+    print_table(lines, f"{arguments.rows} invoices")
 
 
 if __name__ == "__main__":

@@ -70,6 +70,13 @@ def test_a_field_that_no_part_states_is_absent_or_else_says_that_it_was_forced()
     assert (result.value["name"], rent.forced, rent.confidence) == ("Ann", True, 0)
 
 
+def test_a_value_that_the_budget_cut_closes_the_answer_only_if_it_wins():
+    llm, schema = reader(lambda text: {"name": "x" * 99} | stated(text)), object_of(name=TEXT)
+    texts = [f"name=Ann\n{FILLER * 2}", FILLER * 2]
+    found, cut = llm.extract(texts, schema, max_new_tokens=24)
+    assert (found.value, found.finish, cut.finish) == ({"name": "Ann"}, "complete", "closed")
+
+
 class Address(pydantic.BaseModel):
     city: str
     zip: str

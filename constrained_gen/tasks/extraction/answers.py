@@ -26,6 +26,7 @@ class Value:
     confidence: float = 0.0
     span: Span | None = None
     alternatives: list[Alternative] = field(default_factory=list)
+    is_cut: bool = False  # by the budget
 
     @property
     def literal(self) -> str:

@@ -34,6 +34,7 @@ from constrained_gen.tasks.reasoning import Reasoning
 _CPU_BATCH, _GPU_BATCH = 2**16, 2**23
 _FEW_ITEMS = 4
 _ANSWER_TOKENS = 1024  # for a part, besides two for each of its characters
+_VALUE_TOKENS = 192  # for one value of a part
 _SPARE_TOKENS = 32
 
 
@@ -66,6 +67,11 @@ class _Job(NamedTuple):
     only: frozenset[str] | None = None  # the outermost keys to ask for
     is_passage: bool = False
     key: str | None = None  # the one to write, of those that the prompt shows
+
+    @property
+    def is_single_value(self) -> bool:
+        target = self.answers[0].forms.target
+        return target is not None and self.key is not None and target.type_at((self.key,)).is_scalar
 
     @property
     def is_part(self) -> bool:
@@ -147,8 +153,10 @@ class Reading:
         if not job.is_part:
             return given._replace(prompt=prompt, constraint=form.constraint)
         # Among hundreds of parts, one would run on to the end of the context.
-        most = None if form.constraint.thinking else _ANSWER_TOKENS + 2 * len(text)
-        return Request(prompt, form.constraint, given.seed, text, most)
+        most = _VALUE_TOKENS if job.is_single_value else _ANSWER_TOKENS + 2 * len(text)
+        return Request(
+            prompt, form.constraint, given.seed, text, most * (not form.constraint.thinking)
+        )
 
     def _read(
         self, jobs: list[_Job], generation: Generation
@@ -168,6 +176,10 @@ class Reading:
             if (looping := literals.drop_repeated_items(result.cut_by)) is not None:
                 result = replace(result, finish="complete", cut_by=None)
                 more += _after_loop(job, tree, looping[0], target)
+            if result.cut_by and job.is_single_value:  # mostly a model that finds nothing to say
+                result = replace(result, finish="complete", cut_by=None)
+                for value in answers.values_of(tree):
+                    value.is_cut, value.confidence = True, 0.0
             if job.only is None:
                 more += self._passages(job, tree, target)
             length = len(request.ids) + len(result.token_ids) + _SPARE_TOKENS
@@ -232,6 +244,8 @@ class Reading:
         if answer.result.error or tree is None or not (target := answer.forms.target):
             return answer.result
         text, fields = answers.serialize(tree, target)
+        if any(one.is_cut and not one.is_empty for one in answers.values_of(tree)):
+            answer.result = replace(answer.result, finish="closed", cut_by="budget")
         try:
             return replace(answer.result, text=text, value=target.spec.value(text), fields=fields)
         except ConstraintError as error:

@@ -59,6 +59,7 @@ class FieldType:
         # "number", or the format of a date or a time
         self.conversions = [one for one in _CONVERSIONS if one in kinds and not is_text]
         self.conversion = next(iter(self.conversions), None)
+        self.is_scalar = not (is_any or form.types & {"array", "object"})
         self.is_union = sum("properties" in node for node in nodes) > 1
         self.members = schema.view.members(names)
         self.most_items = min((n["maxItems"] for n in nodes if "maxItems" in n), default=None)
