@@ -63,6 +63,10 @@ class Reply:
     def values(self) -> list[Value]:
         return [one for one in values_of(self.tree) if not one.is_empty]
 
+    @cached_property
+    def singles(self) -> list[Value]:
+        return [one for one in self.values if not one.is_in_list]
+
     def may_lack(self, keys: Keys) -> bool:
         kind = self.target.type_at(keys)
         is_single = not any(isinstance(key, int) for key in keys)
@@ -113,6 +117,13 @@ class _Found(NamedTuple):
     def has_rivals(self) -> bool:
         """Whether other parts of the text answer the same field."""
         return self.reply.is_part and not self.value.is_in_list
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether another single value has the same words of the text."""
+        start, end = self.value.span or (0, 0)
+        others = (one.span for one in self.reply.singles if one.span and one is not self.value)
+        return not self.value.is_in_list and any(low < end and start < high for low, high in others)
 
     @property
     def is_blank(self) -> bool:
@@ -214,7 +225,8 @@ class Questions:
         """A model that has begun to fill in fields fills them all. So each single value is scored
         again as the first of a reply, and unless it is a copy, also for a text that states nothing.
 
-        Returns those to check: they may be left out, are no copies, and were not confirmed.
+        Returns those to check: they may be left out, have no words of their own in the text, and
+        were not confirmed.
         """
         singles = [one for one in found if not one.value.is_in_list and one.value.written != '""']
         asked = {}
@@ -234,9 +246,10 @@ class Questions:
             again = read.get((value, "again"), value.confidence + _TINY)
             support = again / (again + read.get((value, "blank"), 0))
             value.confidence = min((value.confidence + again) / 2 * support, 1)
-            if value.span or value.written == '""' or one.is_overruled:
+            if (value.span and not one.is_shared) or value.written == '""' or one.is_overruled:
                 continue
-            is_echo = value.written in one.reply.form.example_values and not one.kind.is_choice
+            is_shown = value.written in one.reply.form.example_values
+            is_echo = is_shown and not (one.kind.is_choice or value.span)
             if ((again < 0.5 or is_echo) and one.may_go) or (is_echo and value.is_in_list):
                 doubtful.append(one)
         return doubtful

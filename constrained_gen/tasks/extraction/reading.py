@@ -32,7 +32,6 @@ from constrained_gen.tasks.reasoning import Reasoning
 
 # Texts of so many characters are read together, and stay in the cache for the questions on them.
 _CPU_BATCH, _GPU_BATCH = 2**16, 2**23
-_FEW_ITEMS = 4
 _ANSWER_TOKENS = 1024  # for a part, besides two for each of its characters
 _VALUE_TOKENS = 192  # for one value of a part
 _SPARE_TOKENS = 32
@@ -196,7 +195,7 @@ class Reading:
 
     def _passages(self, job: _Job, tree: Tree, target: Target) -> list[_Job]:
         """A model lists a few of the things that a long text mentions, and stops. So where it has
-        found that many, the text is read again for them, a sentence or two at a time.
+        found several, the text is read again for them, a sentence or two at a time.
 
         Rows with numbers or dates are not: a model copies a table to its end, and needs its head.
         """
@@ -204,7 +203,7 @@ class Reading:
         def is_long(items: list[Tree]) -> bool:
             values = [*answers.values_of(items)]
             has_rows = any(target.type_at(one.keys).conversion for one in values)
-            return len(items) >= _FEW_ITEMS and not has_rows and any(one.span for one in values)
+            return len(items) > 1 and not has_rows and any(one.span for one in values)
 
         members = tree if isinstance(tree, dict) else {"": tree}
         keys = [key for key, one in members.items() if isinstance(one, list) and is_long(one)]
