@@ -200,6 +200,14 @@ def test_an_object_of_denied_values_goes_and_two_fields_may_share_a_value():
     assert [one.span for one in result.fields.values()] == [(5, 9), (16, 20)]
 
 
+@pytest.mark.parametrize(("denies", "wanted"), [(["mail"], {}), ([], {"mail": "Acme"})])
+def test_a_value_that_takes_the_words_of_another_field_is_checked(denies, wanted):
+    llm = answering('{"firm": "Acme", "mail": "Acme"}', denies)
+    assert (
+        llm.extract("By Acme", object_of(firm=TEXT, mail=TEXT)).value == {"firm": "Acme"} | wanted
+    )
+
+
 def test_the_names_of_an_example_do_not_come_back():
     llm, schema = answering('{"a": ["Ann", "Bo"]}', ["Ann", "Bo"]), object_of(a=NAMES)
     results = llm.extract(

@@ -2,138 +2,46 @@
 
 from __future__ import annotations
 
-import json
 import math
 from collections import defaultdict
 from collections.abc import Generator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
-from itertools import islice, zip_longest
-from typing import Any, NamedTuple, cast
+from itertools import islice
+from typing import Any, NamedTuple
 
 from constrained_gen.chat.prompts import Prompt
 from constrained_gen.engine.engine import Engine
 from constrained_gen.engine.events import Event, Events, collected
 from constrained_gen.engine.options import GenerationOptions
 from constrained_gen.engine.request import Request, ScoreRequest
-from constrained_gen.engine.result import Alternative, Result
 from constrained_gen.errors import ConstraintError
 from constrained_gen.hf.settings import Settings
 from constrained_gen.tasks.extraction import prompts
 from constrained_gen.tasks.extraction.answers import (
     NULL,
-    Tree,
     Value,
     dumps,
     parse,
     values_of,
     whatever_the_length,
 )
-from constrained_gen.tasks.extraction.forms import Form
-from constrained_gen.tasks.extraction.literals import Literals, Option
 from constrained_gen.tasks.extraction.parts import Splitter
-from constrained_gen.tasks.extraction.schemas import FieldType, Keys, Target
+from constrained_gen.tasks.extraction.replies import (
+    AROUND,
+    SAMPLES,
+    Found,
+    Reply,
+    take_best,
+    without_denied,
+)
+from constrained_gen.tasks.extraction.schemas import Keys
 
-# The same number or date under each convention, spelt so that it has one reading.
-_SAMPLES = {".": "4,821.75", ",": "4.821,75", "DMY": "25/11/2021", "MDY": "11/25/2021"}
-_SAMPLES["YMD"] = "2021/11/25"
 _BEFORE, _AFTER = 80, 16  # characters around a literal, that show its language
-_AROUND = 160  # and those that show what it means
 _FINALISTS = 4
 _GREEDY = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "repetition_penalty": 1.0}
 _CONVERSION_TOKENS = 64  # besides a string's own
 _TINY, _LEAST = 1e-12, -1e4  # in place of a probability of 0, and of its logarithm
-
-
-@dataclass(eq=False)
-class Reply:
-    """The model's answer for one text, or for one part of it."""
-
-    result: Result
-    tree: Tree
-    literals: Literals
-    target: Target
-    text: str
-    start: int  # of that in the whole text
-    prompt: Prompt | None  # None if no more can be read after it
-    form: Form
-    is_part: bool
-
-    @property
-    def values(self) -> list[Value]:
-        return [one for one in values_of(self.tree) if not one.is_empty]
-
-    @cached_property
-    def singles(self) -> list[Value]:
-        return [one for one in self.values if not one.is_in_list]
-
-    def may_lack(self, keys: Keys) -> bool:
-        kind = self.target.type_at(keys)
-        is_single = not any(isinstance(key, int) for key in keys)
-        return kind.is_optional or kind.is_nullable or (self.is_part and is_single and bool(keys))
-
-
-class _Found(NamedTuple):
-    reply: Reply
-    value: Value
-    options: list[Option]
-
-    @property
-    def kind(self) -> FieldType:
-        return self.reply.target.type_at(self.value.keys)
-
-    @property
-    def left(self) -> list[Option]:
-        """The options that nothing has ruled out."""
-        return [one for one in self.options if not one.is_ruled_out]
-
-    @property
-    def conventions(self) -> tuple[str, ...]:
-        """Those of the options left, if nothing else tells them apart."""
-        found = tuple(one.convention for one in self.left)
-        is_open = len(found) > 1 and len({one.words for one in self.left}) == 1
-        return found if is_open and _SAMPLES.keys() >= {*found} else ()
-
-    @property
-    def may_go(self) -> bool:
-        """Whether it may be left out, or an object around it. An item's object does not count."""
-        keys = self.value.keys
-        first = max((at + 1 for at, key in enumerate(keys) if isinstance(key, int)), default=0)
-        return any(self.reply.may_lack(keys[:end]) for end in range(first, len(keys) + 1))
-
-    @property
-    def passage(self) -> str:
-        """The text around it, which spares reading the whole again."""
-        if not self.value.span or self.kind.is_quote:
-            return self.reply.text
-        start, end = self.value.span
-        return self.reply.text[max(start - _AROUND, 0) : end + _AROUND]
-
-    @property
-    def may_lack(self) -> bool:
-        return self.reply.may_lack(self.value.keys)
-
-    @property
-    def has_rivals(self) -> bool:
-        """Whether other parts of the text answer the same field."""
-        return self.reply.is_part and not self.value.is_in_list
-
-    @property
-    def is_shared(self) -> bool:
-        """Whether another single value has the same words of the text."""
-        start, end = self.value.span or (0, 0)
-        others = (one.span for one in self.reply.singles if one.span and one is not self.value)
-        return not self.value.is_in_list and any(low < end and start < high for low, high in others)
-
-    @property
-    def is_blank(self) -> bool:
-        """Many models write an empty string for a field that the text lacks."""
-        is_member = bool(self.value.keys) and isinstance(self.value.keys[-1], str)
-        return self.value.written == '""' and is_member and self.may_go
-
-    @property
-    def is_overruled(self) -> bool:
-        return self.value.forced and self.kind.is_choice and self.may_lack
 
 
 class Question(NamedTuple):
@@ -151,7 +59,7 @@ class Questions:
 
     def settle(self, replies: list[Reply]) -> Events[Any]:
         """Converts each value, gives it its confidence, and drops those that the model denies."""
-        found = [_Found(r, v, r.literals.options(v)) for r in replies for v in r.values]
+        found = [Found(r, v, r.literals.options(v)) for r in replies for v in r.values]
         denied = {one.value: one.value.confidence for one in found if one.is_blank}
         doubtful = yield from self._read_again(found)
         # An option that the mask chose is not the model's answer.
@@ -170,14 +78,14 @@ class Questions:
         denied |= yield from self._denied({one.value: passages[one.value] for one in guesses})
         yield from self._choose([one for one in found if one.options])
         for reply in replies if denied else ():
-            reply.tree = _without(reply.tree, denied, reply, ())
+            reply.tree = without_denied(reply.tree, denied, reply, ())
 
     def weigh_rivals(self, documents: list[list[Reply]]) -> Events[Any]:
         """Checks the best few answers that the parts of a text give for each single value."""
         ranked = []
         for replies in documents:
-            rivals: dict[Keys, list[_Found]] = defaultdict(list)
-            for one in (_Found(reply, value, []) for reply in replies for value in reply.values):
+            rivals: dict[Keys, list[Found]] = defaultdict(list)
+            for one in (Found(reply, value, []) for reply in replies for value in reply.values):
                 if one.has_rivals:
                     rivals[one.value.keys].append(one)
             ranked += [sorted(some, key=lambda o: -o.value.confidence) for some in rivals.values()]
@@ -196,7 +104,7 @@ class Questions:
                     value.json, value.span, value.confidence = NULL, None, denied[finalists[0]]
 
     def _denied(
-        self, asked: dict[Value, tuple[_Found, str]]
+        self, asked: dict[Value, tuple[Found, str]]
     ) -> Generator[Event[Any], None, dict[Value, float]]:
         """Checks each value against a text. Returns those that fail, and how surely."""
         checks = [self._check(one, text, one.value.written) for one, text in asked.values()]
@@ -205,7 +113,7 @@ class Questions:
             value.confidence *= belief
         return {value: 1 - belief for value, belief in beliefs.items() if belief < 0.5}
 
-    def _write_typed(self, unconverted: list[_Found]) -> Events[Any]:
+    def _write_typed(self, unconverted: list[Found]) -> Events[Any]:
         """One that fails stays as it was written, and so makes the answer invalid."""
         asked = [(one, request) for one in unconverted if (request := self._conversion(one))]
         if not asked:
@@ -221,7 +129,7 @@ class Questions:
                 reply.literals.locate_again(value)
                 options += [] if value.is_empty else reply.literals.options(value)
 
-    def _read_again(self, found: list[_Found]) -> Generator[Event[Any], None, list[_Found]]:
+    def _read_again(self, found: list[Found]) -> Generator[Event[Any], None, list[Found]]:
         """A model that has begun to fill in fields fills them all. So each single value is scored
         again as the first of a reply, and unless it is a copy, also for a text that states nothing.
 
@@ -254,7 +162,7 @@ class Questions:
                 doubtful.append(one)
         return doubtful
 
-    def _choose(self, found: list[_Found]) -> Events[Any]:
+    def _choose(self, found: list[Found]) -> Events[Any]:
         """Among several readings. Values of a reply with the same conventions are read alike."""
         notations: dict[tuple[Reply, tuple[str, ...]], Question] = {}
         checks: list[Question | None] = []
@@ -281,9 +189,9 @@ class Questions:
                 for belief in islice(beliefs, len(one.left)):
                     weights.append(rest * belief)
                     rest *= 1 - belief
-            _take_best(one, [weight / (sum(weights) or 1) for weight in weights])
+            take_best(one, [weight / (sum(weights) or 1) for weight in weights])
 
-    def _conversion(self, one: _Found) -> Request | None:
+    def _conversion(self, one: Found) -> Request | None:
         reply, value, name = one.reply, one.value, _name(one.value)
 
         def object_of(schema: Any, **more: bool) -> str:
@@ -300,11 +208,11 @@ class Questions:
         except ConstraintError:
             return None
         most = len(value.written) + _CONVERSION_TOKENS
-        text = one.passage if value.span or one.kind.is_quote else one.passage[: 2 * _AROUND]
+        text = one.passage if value.span or one.kind.is_quote else one.passage[: 2 * AROUND]
         prompt = prompts.for_conversion(text, value.written, object_of(shown), self._is_chat)
         return Request(prompt, constraint, None, reply.text, most)
 
-    def _notation(self, one: _Found) -> Question:
+    def _notation(self, one: Found) -> Question:
         """Which convention's sample is likelier in the literal's place."""
         text, words = one.reply.text, one.left[0].words
         start, end = one.value.span or (min(len(text), _BEFORE),) * 2
@@ -312,11 +220,11 @@ class Questions:
         before = text[max(start - _BEFORE, 0) : start] + words[: digits[0]]
         after = words[digits[-1] + 1 :] + text[end : end + _AFTER]
         mark = next((char for char in words[digits[0] :] if char in "./- "), "/")
-        samples = (_SAMPLES[convention].replace("/", mark) for convention in one.conventions)
+        samples = (SAMPLES[convention].replace("/", mark) for convention in one.conventions)
         prompt, opening = prompts.for_writing(self._is_chat)
         return Question(prompt, tuple(f"{opening} {before}{sample}{after}" for sample in samples))
 
-    def _check(self, one: _Found, text: str, shown: str) -> Question | None:
+    def _check(self, one: Found, text: str, shown: str) -> Question | None:
         """None if the model cannot be asked, as it would lack the images or the room."""
         if not (self._sees_all and self._splitter.fits(text + shown, self._room)):
             return None
@@ -361,40 +269,3 @@ def _alone(value: Value) -> tuple[str, str]:
 
 def _name(value: Value) -> str:
     return next((key for key in reversed(value.keys) if isinstance(key, str)), "value")
-
-
-def _take_best(one: _Found, shares: list[float]) -> None:
-    """`shares` are those of the options left. Of equals, the first wins."""
-    value, ranked = one.value, sorted(one.options, key=lambda option: option.is_ruled_out)
-    pairs = sorted(zip_longest(ranked, shares, fillvalue=0.0), key=lambda pair: -pair[1])
-    (best, share), *others = cast(list[tuple[Option, float]], pairs)
-    one.reply.literals.narrow(value, best.words)
-    value.alternatives = [
-        Alternative(json.loads(option.json), value.confidence * own, value.span)
-        for option, own in others
-    ]
-    value.json, value.confidence = best.json, value.confidence * share
-
-
-def _without(tree: Tree, denied: dict[Value, float], reply: Reply, keys: Keys) -> Tree:
-    """A denied value becomes null, as does an object of them. An item of them goes."""
-    if not isinstance(tree, list) and reply.may_lack(keys) and _is_denied(tree, denied, reply):
-        confidence = min(denied[one] for one in values_of(tree) if one in denied)
-        was = [tree.as_alternative()] if isinstance(tree, Value) and tree.written != '""' else []
-        return Value(keys, NULL, False, NULL, confidence, None, was)
-    if isinstance(tree, dict):
-        return {key: _without(one, denied, reply, (*keys, key)) for key, one in tree.items()}
-    if isinstance(tree, list):
-        is_tuple = reply.target.type_at(keys).is_tuple
-        kept = [
-            (at, o) for at, o in enumerate(tree) if is_tuple or not _is_denied(o, denied, reply)
-        ]
-        return [_without(one, denied, reply, (*keys, at)) for at, one in kept]
-    return tree
-
-
-def _is_denied(tree: Tree, denied: dict[Value, float], reply: Reply) -> bool:
-    """A choice beside other values, such as a name's type, does not count."""
-    values = [one for one in values_of(tree) if not one.is_empty]
-    stated = [one for one in values if not reply.target.type_at(one.keys).is_choice] or values
-    return bool(stated) and all(one in denied for one in stated)

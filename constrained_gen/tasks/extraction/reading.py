@@ -26,7 +26,8 @@ from constrained_gen.tasks.extraction.literals import Literals
 from constrained_gen.tasks.extraction.merging import completed, merged, with_required
 from constrained_gen.tasks.extraction.parts import Document, Part, Splitter
 from constrained_gen.tasks.extraction.prompts import Task
-from constrained_gen.tasks.extraction.questions import Questions, Reply
+from constrained_gen.tasks.extraction.questions import Questions
+from constrained_gen.tasks.extraction.replies import Reply
 from constrained_gen.tasks.extraction.schemas import Target
 from constrained_gen.tasks.reasoning import Reasoning
 
