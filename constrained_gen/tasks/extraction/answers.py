@@ -27,6 +27,7 @@ class Value:
     span: Span | None = None
     alternatives: list[Alternative] = field(default_factory=list)
     is_cut: bool = False  # by the budget
+    is_from_passage: bool = False
 
     @property
     def literal(self) -> str:

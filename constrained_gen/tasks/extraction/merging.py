@@ -112,7 +112,9 @@ def _joined(lists: list[list[Tree]], target: Target, keys: Keys) -> list[Tree]:
             by_place[place, seen[place]].append(item)
     by_content: dict[object, list[Tree]] = defaultdict(list)
     for place, items in by_place.items():
-        item = merged(items, target, (*keys, 0))
+        # Far into a long list, a model is sure of whatever it wrote last. A passage reads better.
+        close = [one for one in items if any(value.is_from_passage for value in values_of(one))]
+        item = merged(close or items, target, (*keys, 0))
         is_row = any(target.type_at(one.keys).conversion for one in values_of(item))
         by_content[place if is_row and not kind.is_set else _content(item)].append(item)
     joined = [max(items, key=_confidence) for items in by_content.values()]

@@ -190,6 +190,8 @@ class Reading:
             replies.append((job, reply))
         yield from self._questions.settle([reply for _, reply in replies])
         for job, reply in replies:
+            for value in reply.values:
+                value.is_from_passage = job.is_passage
             job.answers[0].replies.append(reply)
             job.answers[0].note(reply.result)
         return more
