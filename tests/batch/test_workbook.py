@@ -76,7 +76,7 @@ def test_escapes_in_shared_strings(save):
 
 def test_formulas_give_their_saved_results(save):
     rows = [["prompt", "n"], ["a", "=1+1"], ["=2+2"], ["b"], ["=3+3"], ["#N/A"]]
-    path = save([(b"<f>3+3</f><v", b"<f>3+3</f><v>6</v><x")], Data=rows)
+    path = save([(b"<f>3+3</f><v", b"<f>3+3</f><v>6</v><v")], Data=rows)
     found = read(path)
     assert [row.prompt for row in found] == ["a", None, "b", "6", None]
     assert found[0].cells["n"] == "=1+1"

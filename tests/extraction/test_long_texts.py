@@ -130,6 +130,16 @@ def test_a_model_that_lists_a_few_and_stops_reads_again_in_passages():
     assert result.value == {"a": names}
 
 
+def test_so_does_one_that_repeats_its_first_item():
+    def find(part):
+        names = re.findall(r"N\dx", part)
+        return names if len(part) < 80 else names[:1] * 30
+
+    text = " ".join(f"We met N{at}x there today." for at in range(8))
+    result = reader(find).extract(text, NAMES, max_new_tokens=50)
+    assert result.value == [f"N{at}x" for at in range(8)]
+
+
 def test_a_text_past_the_context_is_read_in_parts_that_fit(monkeypatch):
     monkeypatch.setattr(parts, "WHOLE_TOKENS", 2048)
     llm = reader(stated, context=600)

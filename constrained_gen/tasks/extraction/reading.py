@@ -181,7 +181,7 @@ class Reading:
                 for value in answers.values_of(tree):
                     value.is_cut, value.confidence = True, 0.0
             if job.only is None:
-                more += self._passages(job, tree, target)
+                more += self._passages(job, tree, target, looping is not None)
             length = len(request.ids) + len(result.token_ids) + _SPARE_TOKENS
             is_open = length < self._context and not (is_reasoned or request.images)
             prompt = request.chat.prompt if is_open else None
@@ -196,9 +196,10 @@ class Reading:
             job.answers[0].note(reply.result)
         return more
 
-    def _passages(self, job: _Job, tree: Tree, target: Target) -> list[_Job]:
+    def _passages(self, job: _Job, tree: Tree, target: Target, has_looped: bool) -> list[_Job]:
         """A model lists a few of the things that a long text mentions, and stops. So where it has
-        found several, the text is read again for them, a sentence or two at a time.
+        found several, or repeated one without end, the text is read again for them, a sentence or
+        two at a time.
 
         Rows with numbers or dates are not: a model copies a table to its end, and needs its head.
         """
@@ -206,7 +207,8 @@ class Reading:
         def is_long(items: list[Tree]) -> bool:
             values = [*answers.values_of(items)]
             has_rows = any(target.type_at(one.keys).conversion for one in values)
-            return len(items) > 1 and not has_rows and any(one.span for one in values)
+            is_several = len(items) > 1 or has_looped
+            return is_several and not has_rows and any(one.span for one in values)
 
         members = tree if isinstance(tree, dict) else {"": tree}
         keys = [key for key, one in members.items() if isinstance(one, list) and is_long(one)]
