@@ -10,6 +10,8 @@ from constrained_gen.api.constraint import constraint_of
 from constrained_gen.batch import fingerprint
 from constrained_gen.cli import loading
 from constrained_gen.engine.engine import Engine
+from constrained_gen.tasks.extraction import forms
+from constrained_gen.tasks.extraction.schemas import Target
 
 
 @pytest.fixture
@@ -133,8 +135,8 @@ def test_version_2_writes_its_table_again_as_it_was(job, stored):
         (
             "extract",
             ["--schema", "person.py:Person", "--task=extract", "--examples", "examples.csv"],
-            '{"name": "Joe"}',
-            '{"name": "Zoë"}',
+            '"Joe"',
+            '"Zoë"',
         ),
         ("labels", ["--schema", "labels.json"], '"Õîðîøèé òîâàð"', '"Хороший товар"'),
     ],
@@ -146,9 +148,15 @@ def test_version_2_keeps_its_constraint(
     monkeypatch.setattr(sys, "path", sys.path.copy())
     monkeypatch.setattr(loading, "own_modules", [])
     job.constraint, first = [*options, "--column", "text"], job.output.read_bytes()
+    targets = []
+    monkeypatch.setattr(
+        forms, "Target", lambda *given: targets.append(Target(*given)) or targets[-1]
+    )
     assert job.run() == 3  # its second row is empty
     assert job.output.read_bytes().startswith(first) and job.written() == 4
     constraint, budget = calls[0]
+    if name == "extract":  # a pattern is checked after decoding
+        constraint = targets[0].type_at(("name",))
     assert constraint.accepts(allowed) and not constraint.accepts(barred) and budget == 512
     if "person.py:Person" in options:
         source = folder / "person.py"
