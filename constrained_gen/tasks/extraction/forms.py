@@ -42,8 +42,9 @@ class Forms:
         self.target = Target(constraint, spec) if isinstance(spec, JsonSpec) and is_json else None
         self._examples = [self._checked(*pair) for pair in enumerate(task.examples)]
         self.loose, self.for_key = cache(self._loose), cache(self._for_key)
+        self.strict = cache(self._strict)
 
-    def strict(self) -> Form:
+    def _strict(self) -> Form:
         """With the user's own constraint."""
         if not (target := self.target):
             replies = [(text, str(value)) for text, value in self._examples]
@@ -72,10 +73,10 @@ class Forms:
     def _prompt(self, schema: str, replies: list[tuple[str, str]]) -> ExtractionPrompt:
         assert self.target
         instructions, spec = self._task.instructions, self._original.reply.answer
-        own = SchemaView(spec) if isinstance(spec, JsonSpec) else None
         is_bare = self._constraint is not self._original or self.target.view.is_bare
         head = prompts.for_schema(schema, instructions, is_bare)
         if self._reasons_first:
+            own = SchemaView(spec) if isinstance(spec, JsonSpec) else None
             is_scalar = own is not None and own.is_bare and not own.choices
             notes = own.notes if own else ""
             head = prompts.for_draft(None if is_scalar else schema, instructions, notes)

@@ -137,4 +137,5 @@ def _content(item: Tree) -> object:
         return item.json
     if isinstance(item, list):
         return tuple(map(_content, item))
-    return frozenset((key, _content(one)) for key, one in item.items() if _content(one) != NULL)
+    members = ((key, _content(one)) for key, one in item.items())
+    return frozenset(member for member in members if member[1] != NULL)

@@ -27,9 +27,9 @@ from constrained_gen.tasks.extraction.conversion.notation import LONGEST
 
 Keys = tuple[str | int, ...]  # the way to a value; a number is the index of an item
 
-DATE_FORMATS = ("date", "time", "date-time")
+_DATE_FORMATS = ("date-time", "date", "time")  # the fullest first, for a union that has several
 _NOTE = "The exact words of the text that give this {}, or else the result if it must be worked out"
-_CONVERSIONS = ("date-time", "date", "time", "number")  # of a union, the fullest first
+_CONVERSIONS = (*_DATE_FORMATS, "number")
 _NUMBERS = {"integer", "number"}
 _BRANCHES = ("allOf", "anyOf", "oneOf", "$ref", "$defs")
 _NESTED = (*NARROWABLE, "allOf", "oneOf", "patternProperties")
@@ -54,8 +54,9 @@ class FieldType:
         self.is_quote = any(node.get("x-quote") for node in nodes)
         around = schema.view.members(names[:-1]) if keys and isinstance(keys[-1], str) else {}
         self.is_optional = around.get(names[-1]) is False if around else False
-        kinds = {_converted(node) for node in schema.view.at(names)}
-        is_text = self._is_free or (form.is_text and not kinds & {*DATE_FORMATS})
+        portable = schema.view.at(names)
+        kinds = {_converted(node) for node in portable}
+        is_text = self._is_free or (form.is_text and not kinds & {*_DATE_FORMATS})
         # "number", or the format of a date or a time
         self.conversions = [one for one in _CONVERSIONS if one in kinds and not is_text]
         self.conversion = next(iter(self.conversions), None)
@@ -65,7 +66,7 @@ class FieldType:
         self.most_items = min((n["maxItems"] for n in nodes if "maxItems" in n), default=None)
         self.is_set = any(node.get("uniqueItems") for node in nodes)
         self.is_tuple = any("prefixItems" in node for node in nodes)
-        self.shown = _any_of(list(_scalars(schema.view.at(names))))
+        self.shown = _any_of(list(_scalars(portable)))
         self.accepts = lru_cache(1024)(self._accepts)
 
     @cached_property
@@ -98,11 +99,11 @@ class Target:
     """The schema that an answer must fit in the end."""
 
     def __init__(self, constraint: CompiledConstraint, spec: JsonSpec):
-        self.constraint, self.spec, self.view = constraint, spec, SchemaView(spec)
+        root = Bundle(spec).schema
+        self.constraint, self.spec, self.view = constraint, spec, SchemaView.of(root)
         # A type's portable schema tells what a value is, and its exact one which values pass.
         exact = Bundle(replace(spec, python_type=None), for_server=True, keeps_quotes=True)
         self.exact = SchemaView.of(exact.schema)
-        root = Bundle(spec).schema
         self._closed = closed(json_spec(root)).schema
         is_plain = not (root.keys() & {"allOf", "anyOf", "oneOf"} or '"$ref": "#"' in self._closed)
         # The outermost keys, if each can be asked for without the others.
@@ -173,7 +174,7 @@ def _converted(node: Schema) -> str | None:
         return None
     if _NUMBERS.intersection(types(node)):
         return "number"
-    return kind if (kind := format_of(node)) in DATE_FORMATS else None
+    return kind if (kind := format_of(node)) in _DATE_FORMATS else None
 
 
 def _require_only_lists(root: Schema) -> None:
