@@ -187,22 +187,31 @@ class ReplyStarts:
         self._drops_space = bool(ids.vocabulary.openings)  # that of the first token
         self._spelt: dict[str, list[int] | None] = {}
 
-    def opening(self, chat: Chat) -> ReplyStart:
+    def openings(self, chats: list[Chat]) -> Iterator[ReplyStart]:
         template = self._template
-        if template.is_code or self._encoder_decoder:
-            # mistral-common's text does not encode back, so its own ids serve.
-            ids = token_ids([chat], template.owner or template.tokenizer)[0]
-            return ReplyStart(ids, (" " if self._drops_space else "",))
-        text, is_raw = render(chat, template), template.owner is None
-        cut, added = self.answer_start(chat, template, text)
-        text = text[: len(text) - cut] + added
-        # The template or the tokenizer may put a space here. It belongs to the reply's first token.
-        ids, probed = tokenization.encode(template, [text.removesuffix(" "), text[-256:] + _PROBE])
+        for start in range(0, len(chats), _BATCH):
+            some = chats[start : start + _BATCH]
+            if template.is_code or self._encoder_decoder:
+                # mistral-common's text does not encode back, so its own ids serve.
+                rows = token_ids(some, template.owner or template.tokenizer)
+                yield from (ReplyStart(ids, (" " if self._drops_space else "",)) for ids in rows)
+                continue
+            texts = list(map(self._text_before, some))
+            # The template or the tokenizer may end with a space, which belongs to the reply.
+            rows = tokenization.encode(template, [text.removesuffix(" ") for text in texts])
+            probed = tokenization.encode(template, [text[-256:] + _PROBE for text in texts])
+            yield from map(ReplyStart, rows, map(self._gaps, some, texts, probed))
+
+    def _text_before(self, chat: Chat) -> str:
+        text = render(chat, self._template)
+        cut, added = self.answer_start(chat, self._template, text)
+        return text[: len(text) - cut] + added
+
+    def _gaps(self, chat: Chat, text: str, probed: list[int]) -> tuple[str, ...]:
+        if (self._template.owner is None or not is_new_turn(chat)) and not text[-1:].isspace():
+            return "", " "  # "Answer:" wants a space, an opening quote or Chinese text does not
         spaced = self._bytes(probed[-8:]).rstrip(b"\xff").endswith(f" {_PROBE}".encode())
-        gaps: tuple[str, ...] = (" " if spaced else "",)
-        if (is_raw or not is_new_turn(chat)) and not text[-1:].isspace():
-            gaps = ("", " ")  # "Answer:" wants a space, an opening quote or Chinese text does not
-        return ReplyStart(ids, gaps)
+        return (" " if spaced else "",)
 
     def answer_start(self, chat: Chat, template: ChatTemplate, text: str) -> tuple[int, str]:
         """As the function `answer_start`, but with all that the template writes before an answer.

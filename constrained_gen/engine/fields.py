@@ -17,11 +17,12 @@ def fields_of(
     row: EncodedRequest, prompt: Any, ids: list[int], steps: list[TokenLogprobs], was_shaped: bool
 ) -> dict[str, Field]:
     if (constraint := row.constraint) is None:
-        return {"": Field(math.exp(sum(step.chosen for step in steps[: len(ids)])))}
+        return {"": Field(math.exp(sum(chosen for chosen, _, _ in steps[: len(ids)])))}
     replay = _Replay(constraint, row, prompt, ids, was_shaped)
 
     def is_refused(index: int) -> bool:
-        return replay.refuses(index, steps[index].top_ids[0])
+        _, top_ids, _ = steps[index]
+        return replay.refuses(index, top_ids[0])
 
     scorer = ValueScorer(ids, steps, constraint.vocabulary.tokens, is_refused)
     spans, fields = Spans(row.source), {}
@@ -86,8 +87,9 @@ class _Replay:
         state = self._state
         if state is None or len(state.tokens) > index:
             state = self._state = self._start()[0]
-        for passed in self._ids[len(state.tokens) : index]:
-            state.append(passed)
+        passed = self._ids[len(state.tokens) : index]
+        for one in passed if passed and not state.accept_tokens(passed) else ():
+            state.append(one)
         if self._was_shaped and state.needs_bitmask:
             return True
         if accepted := state.accept_token(token):

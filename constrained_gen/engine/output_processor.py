@@ -186,8 +186,8 @@ class OutputProcessor:
 def _with_logprobs(result: Result, steps: list[TokenLogprobs], count: int | None) -> Result:
     top = None
     if count:
-        top = [dict(zip(step.top_ids[:count], step.top, strict=False)) for step in steps]
-    return replace(result, logprobs=[step.chosen for step in steps], top_logprobs=top)
+        top = [dict(zip(ids[:count], best, strict=False)) for _, ids, best in steps]
+    return replace(result, logprobs=[chosen for chosen, _, _ in steps], top_logprobs=top)
 
 
 def _with_value(result: Result, value: Any, output: grammar.Output, salt: str) -> Result:

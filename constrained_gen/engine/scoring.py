@@ -57,9 +57,10 @@ class EncodedScoring:
         self.longest = 0  # of a prompt with its reply
         self._starts: list[list[int]] = []
         tokenize = cache(self._tokenize)
+        starts = self._replies.openings(self._chats)
         for number, (chat, request) in enumerate(zip(self._chats, requests, strict=True)):
             # Pixels are not kept, since those of many prompts would fill the memory.
-            inputs, start = self._media_inputs(chat), self._replies.opening(chat)
+            inputs, start = self._media_inputs(chat), next(starts)
             prompt = inputs["input_ids"][0].tolist() if inputs else start.ids
             replies = tokenize(request.replies, request.biases, start.gaps)
             _check_fit(settings, number, prompt, replies.longest)

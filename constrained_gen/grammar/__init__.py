@@ -12,7 +12,7 @@ from constrained_gen.grammar.budget.repetition import (
     repeats,
 )
 from constrained_gen.grammar.compiled import CompiledConstraint
-from constrained_gen.grammar.confidence import TokenLogprobs
+from constrained_gen.grammar.confidence import TokenLogprobs, token_logprobs
 from constrained_gen.grammar.outputs import IncrementalParser, Output, ToolCall
 from constrained_gen.grammar.state import GrammarState, RowRanking, fill_bitmasks
 
@@ -32,4 +32,5 @@ __all__ = [
     "fill_bitmasks",
     "first_repetition",
     "repeats",
+    "token_logprobs",
 ]

@@ -6,7 +6,7 @@ import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from constrained_gen.schema.pointers import Leaf, leaves
 
@@ -14,12 +14,15 @@ ALTERNATIVES = 5
 """The fewest of the model's best tokens that each step must list."""
 
 
-class TokenLogprobs(NamedTuple):
-    """One step, from the logits as the model gave them."""
+TokenLogprobs = tuple[float, tuple[int, ...], tuple[float, ...]]
+"""One step, from the logits as the model gave them: that of the chosen token, and the ids of the
+best tokens, best first, with theirs. The garbage collector stops visiting plain tuples."""
 
-    chosen: float
-    top_ids: list[int]  # the best first
-    top: list[float]
+
+def token_logprobs(chosen: Any, top_ids: Any, top: Any) -> list[TokenLogprobs]:
+    """From arrays or tensors that have a row for each step."""
+    ids, values = (zip(*one.T.tolist(), strict=True) for one in (top_ids, top))
+    return list(zip(chosen.tolist(), ids, values, strict=True))
 
 
 class Section(NamedTuple):
@@ -64,31 +67,28 @@ class ValueScorer:
             stop += part.kind == "json" and is_gap  # as in 1,200
         total, forced, stop = 0.0, False, min(stop, count)
         for index in range(first, stop):
-            step, token = self.steps[index], self.ids[index]
+            chosen, top_ids, _ = self.steps[index]
             is_inside = offsets[index] > leaf.start and offsets[index + 1] < leaf.end
-            if part.kind == "json" and not is_inside:
-                total += self._with_equivalents(part, leaf, index)
-            else:
-                total += step.chosen
-            if not forced and (best := step.top_ids[0]) != token:
+            if part.kind == "json" and not is_inside and chosen < -1e-4:
+                chosen = self._with_equivalents(part, leaf, index)
+            total += chosen
+            if not forced and (best := top_ids[0]) != self.ids[index]:
                 agrees = part.kind == "json" and self._agrees(part, leaf, index, best)
                 forced = not agrees and self.is_refused(index)
         return ScoredValue(part.pointer + leaf.pointer, leaf.text, math.exp(total), forced)
 
     def _with_equivalents(self, part: Section, leaf: Leaf, index: int) -> float:
         """`",` and `"}` end a string alike, so doubt between them is no doubt about its value."""
-        step, token = self.steps[index], self.ids[index]
-        if step.chosen > -1e-4:
-            return step.chosen
+        (chosen, top_ids, top), token = self.steps[index], self.ids[index]
         if leaf.text == "" and part.offsets[index] <= leaf.start:
-            return step.chosen  # a lone quotation mark mostly opens a string that is not empty
-        others = zip(step.top_ids[:ALTERNATIVES], step.top, strict=False)
+            return chosen  # a lone quotation mark mostly opens a string that is not empty
+        others = zip(top_ids[:ALTERNATIVES], top, strict=False)
         more = sum(
             math.exp(logprob)
             for other, logprob in others
             if other != token and self._agrees(part, leaf, index, other)
         )
-        return math.log(min(math.exp(step.chosen) + more, 1)) if more else step.chosen
+        return math.log(min(math.exp(chosen) + more, 1)) if more else chosen
 
     def _agrees(self, part: Section, leaf: Leaf, index: int, token: int) -> bool:
         """Whether that token, in place of the one at `index`, would leave the value as it is."""

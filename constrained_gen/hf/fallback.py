@@ -22,6 +22,7 @@ from constrained_gen.grammar import (
     TokenBitmask,
     TokenLogprobs,
     repeats,
+    token_logprobs,
 )
 from constrained_gen.hf import whisper
 from constrained_gen.hf.batching import Row, UnpaddedProcessors
@@ -199,9 +200,9 @@ class StockBatch:
             tokens = new[:, at, None].to(values.device).clamp(max=values.shape[1] - 1)
             best = values.topk(min(self._top_logprobs, values.shape[1]))
             steps.append((values.gather(1, tokens)[:, 0], best.indices, best.values))
-        columns = (torch.stack(some, 1).tolist() for some in zip(*steps, strict=True))
+        columns = (torch.stack(some, 1).cpu() for some in zip(*steps, strict=True))
         for known, *row in zip(self.logprobs, *columns, strict=True) if steps else ():
-            known += map(TokenLogprobs, *row)
+            known += token_logprobs(*row)
         return len(self.logprobs[0])
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import nullcontext
-from itertools import groupby
+from itertools import groupby, pairwise
 from operator import attrgetter
 from typing import Any
 
@@ -12,10 +12,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from constrained_gen.grammar import TokenLogprobs
+from constrained_gen.grammar import token_logprobs
 from constrained_gen.kernels.placement import to_device
 from constrained_gen.runtime.scheduler import Row
-from constrained_gen.runtime.sequence import Scoring, Sequence
+from constrained_gen.runtime.sequence import Scoring
 from constrained_gen.runtime.verifier import AsyncCopy
 
 
@@ -33,22 +33,25 @@ class LogprobRecorder:
 
     def accept(self) -> None:
         """Call it after the verifier. Only a token outside the top needs a read from the device."""
-        top, top_ids, start = self._top.tolist(), self._top_ids.tolist(), 0
-        taken: list[tuple[Sequence, int, int]] = []
+        offsets, tokens, stops, start = list[int](), list[int](), [0], 0
         for row in self._rows:
-            tokens = row.sequence.tokens[row.position + 1 :]
-            taken += [(row.sequence, start + at, token) for at, token in enumerate(tokens)]
+            tokens += (taken := row.sequence.tokens[row.position + 1 :])
+            offsets += range(start, start + len(taken))
+            stops.append(len(tokens))
             start += row.count
-        rare = [(offset, token) for _, offset, token in taken if token not in top_ids[offset]]
-        looked_up = dict(zip(rare, self._look_up(rare), strict=True)) if rare else {}
-        for sequence, offset, token in taken:
-            ids, best = top_ids[offset], top[offset]
-            chosen = best[ids.index(token)] if token in ids else looked_up[offset, token]
-            sequence.token_logprobs.append(TokenLogprobs(chosen, ids, best))
+        cells = np.array([offsets, tokens], np.int64)
+        top, top_ids = self._top.numpy()[cells[0]], self._top_ids.numpy()[cells[0]]
+        is_chosen = top_ids == cells[1, :, None]
+        chosen = top[np.arange(len(top)), is_chosen.argmax(1)]
+        if (is_rare := ~is_chosen.any(1)).any():
+            chosen[is_rare] = self._look_up(cells[:, is_rare])
+        steps = token_logprobs(chosen, top_ids, top)
+        for row, (start, stop) in zip(self._rows, pairwise(stops), strict=True):
+            row.sequence.token_logprobs += steps[start:stop]
 
-    def _look_up(self, cells: list[tuple[int, int]]) -> list[float]:
+    def _look_up(self, cells: NDArray[np.int64]) -> list[float]:
         with torch.cuda.stream(self._stream) if self._stream else nullcontext():
-            offsets, tokens = to_device(cells, self._all.device).T
+            offsets, tokens = to_device(cells, self._all.device)
             return self._all[offsets, tokens].tolist()
 
 
@@ -67,7 +70,7 @@ class Scorer:
         self._values = AsyncCopy(logits.log_softmax(-1, dtype=torch.float32)[at, tokens])
 
     def accept(self) -> None:
-        values, start = self._values.tolist(), 0
+        values, start = self._values.numpy(), 0
         for scoring, cells in self._cells:
             scoring.values[cells] = values[start : start + len(cells)]
             scoring.is_known[cells] = True

@@ -12,6 +12,7 @@ from itertools import filterfalse
 from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from constrained_gen.errors import ConstraintError
@@ -37,10 +38,10 @@ class AsyncCopy:
         self._host = tensor.to("cpu", non_blocking=True)
         self._done: Any = torch.cuda.current_stream().record_event() if tensor.is_cuda else None
 
-    def tolist(self) -> Any:
+    def numpy(self) -> NDArray[Any]:
         if self._done:
             self._done.synchronize()
-        return self._host.tolist()
+        return self._host.numpy()
 
 
 class DraftVerifier:
@@ -76,7 +77,7 @@ class DraftVerifier:
 
     def accept(self) -> None:
         """Append the tokens to their sequences."""
-        picks = self._picks.tolist()
+        picks = self._picks.numpy().tolist()
         if self._order:
             picks = [token for _, token in sorted(zip(self._order, picks, strict=True))]
         waiting = [row for row in self._rows if not self._take_at_once(row, picks)]

@@ -11,7 +11,6 @@ import constrained_gen as cg
 from constrained_gen.api.constraint import compiled_of
 from constrained_gen.engine.encoding import EncodedRequest
 from constrained_gen.engine.fields import Spans, fields_of
-from constrained_gen.grammar import TokenLogprobs
 from tests import toys
 from tests.cases import SCHEMA
 from tests.chat import templates
@@ -103,12 +102,12 @@ def written(smol_tokenizer):
             if isinstance(piece, str):
                 sure = smol_tokenizer.encode(piece) or [token("")]
                 ids += sure
-                steps += [TokenLogprobs(0.0, [one], [0.0]) for one in sure]
+                steps += [(0.0, [one], [0.0]) for one in sure]
                 continue
             best, taken = sorted(piece, key=piece.get, reverse=True), next(iter(piece))
             ids.append(token(taken))
             top = [math.log(piece[one]) for one in best]
-            steps.append(TokenLogprobs(math.log(piece[taken]), list(map(token, best)), top))
+            steps.append((math.log(piece[taken]), list(map(token, best)), top))
         row = EncodedRequest(None, [0], constraint, None, budget=200)
         found = fields_of(row, [0], ids, steps, False)
         return {key: (round(one.confidence, 3), one.forced) for key, one in found.items()}

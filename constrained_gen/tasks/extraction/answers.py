@@ -44,6 +44,9 @@ class Value:
     def as_alternative(self) -> Alternative:
         return Alternative(json.loads(self.json), self.confidence, self.span)
 
+    def clear(self, confidence: float) -> None:
+        self.json, self.span, self.confidence, self.is_cut = NULL, None, confidence, False
+
 
 Tree = Value | dict[str, "Tree"] | list["Tree"]
 
@@ -68,6 +71,15 @@ def parse(text: str, fields: Mapping[str, Field]) -> Tree:
 
 def dumps(data: Any) -> str:
     return json.dumps(data, ensure_ascii=False)
+
+
+def as_written(tree: Tree) -> str:
+    """The JSON text before any conversion."""
+    if isinstance(tree, Value):
+        return tree.written
+    if isinstance(tree, list):
+        return f"[{', '.join(map(as_written, tree))}]"
+    return "{" + ", ".join(f"{dumps(key)}: {as_written(one)}" for key, one in tree.items()) + "}"
 
 
 def whatever_the_length(probability: float, written: str) -> float:

@@ -92,7 +92,7 @@ class Classification:
         self, engine: Engine, documents: list[Document], task: Task, options: GenerationOptions
     ):
         self._engine, self._documents, self._options = engine, documents, options
-        self._splitter = Splitter(engine.tokenizer)
+        self._splitter = Splitter(engine)
         self._labels = {one: labels_of(one) for one in {one.constraint for one in documents}}
         self._task = task
         self._prompts = {one: _prompt_for(one, task) for one in self._labels}
@@ -100,10 +100,7 @@ class Classification:
             one: len(labels) > _SHORTLIST and all(isinstance(o.value, str) for o in labels.values())
             for one, labels in self._labels.items()
         }
-        rooms = {
-            one: self._splitter.room(engine.context, prompt.for_text(""))
-            for one, prompt in self._prompts.items()
-        }
+        rooms = {one: self._splitter.room(p.for_text("")) for one, p in self._prompts.items()}
         self._parts = [self._splitter.parts(one, rooms[one.constraint]) for one in documents]
         self._choice = cache(self._compile)
 

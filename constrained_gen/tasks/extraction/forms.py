@@ -13,7 +13,7 @@ from constrained_gen.schema.pointers import leaves
 from constrained_gen.schema.specs import JsonSpec
 from constrained_gen.schema.view import SchemaView
 from constrained_gen.tasks.extraction import prompts
-from constrained_gen.tasks.extraction.answers import dumps
+from constrained_gen.tasks.extraction.answers import Tree, as_written, dumps, lists_of
 from constrained_gen.tasks.extraction.prompts import Example, ExtractionPrompt, Task
 from constrained_gen.tasks.extraction.schemas import Target
 
@@ -23,6 +23,15 @@ class Form(NamedTuple):
     constraint: CompiledConstraint
     blank: Prompt  # for a text that states nothing
     example_values: frozenset[str]  # as JSON
+    key: str | None = None  # the one to write, of those that the prompt shows
+    only: frozenset[str] | None = None  # the outermost keys that the prompt shows
+    repeats: frozenset[str] = frozenset()  # the items of an example from the same text, as JSON
+
+    def with_example(self, text: str, answer: Tree) -> Form:
+        replies = [*self.prompt.replies, (text, as_written(answer))]
+        prompt = self.prompt._replace(replies=replies)
+        items = frozenset(as_written(item) for items in lists_of(answer) for item in items)
+        return self._replace(prompt=prompt, blank=prompt.for_text(prompts.BLANK), repeats=items)
 
 
 class Forms:
@@ -62,13 +71,13 @@ class Forms:
         schema = target.loosened(only, is_for_parts)
         replies = [(one.text, prompts.as_reply(one, target, only)) for one in self._examples]
         shown = SchemaView.of(schema).text() if self._reasons_first else target.shown(schema)
-        return _form(self._prompt(shown, replies), target.masked(schema))
+        return _form(self._prompt(shown, replies), target.masked(schema))._replace(only=only)
 
     def _for_key(self, key: str) -> Form:
         """One key of a part. The prompt is that of all keys, so that the part is read once."""
         assert self.target
         constraint = self.target.masked(self.target.loosened({key}, True), key)
-        return self.loose(None, True)._replace(constraint=constraint)
+        return self.loose(None, True)._replace(constraint=constraint, key=key)
 
     def _prompt(self, schema: str, replies: list[tuple[str, str]]) -> ExtractionPrompt:
         assert self.target

@@ -8,9 +8,17 @@ from collections import defaultdict
 from collections.abc import Iterator
 from decimal import Decimal
 from functools import partial
+from itertools import filterfalse
 from typing import NamedTuple
 
-from constrained_gen.tasks.extraction.answers import Tree, Value, dumps, lists_of, values_of
+from constrained_gen.tasks.extraction.answers import (
+    Tree,
+    Value,
+    as_written,
+    dumps,
+    lists_of,
+    values_of,
+)
 from constrained_gen.tasks.extraction.conversion import dates, numbers
 from constrained_gen.tasks.extraction.conversion.notation import Reading
 from constrained_gen.tasks.extraction.conversion.spans import Finder, Span
@@ -66,7 +74,7 @@ class Literals:
         return [words for words in found if self._readings(words, kind)]
 
     def locate_again(self, value: Value) -> None:
-        value.span = next(iter(self._places(value)), None)
+        value.span = next(iter(self.places(value)), None)
 
     def narrow(self, value: Value, words: str) -> None:
         """To the number or the date in the words that were read."""
@@ -74,6 +82,16 @@ class Literals:
             if (start := self._finder.text.find(words, *value.span)) >= 0:
                 value.span = start, start + len(words)
             value.span = self._finder.within(value.span, form)
+
+    def drop_example_items(self, shown: frozenset[str]) -> None:
+        """Drops the items of an example, which is JSON, unless this text has them too."""
+
+        def is_echo(item: Tree) -> bool:
+            own = (one for one in values_of(item) if not self._type_at(one.keys).is_choice)
+            return as_written(item) in shown and not all(o.span or o.is_empty for o in own)
+
+        for items in lists_of(self._tree) if shown else ():
+            items[:] = filterfalse(is_echo, items)
 
     def drop_repeated_items(self, cut_by: str | None) -> Keys | None:
         """Drops the copies of an item beyond those that the text has. If the reply was cut because
@@ -135,7 +153,7 @@ class Literals:
         groups: dict[object, list[tuple[Value, list[Span]]]] = defaultdict(list)
         for value in values_of(self._tree):
             indices = [at for at, key in enumerate(value.keys) if isinstance(key, int)]
-            if places := self._places(value):
+            if places := self.places(value):
                 groups[value.keys[: indices[-1] + 1] if indices else value].append((value, places))
         taken: set[Span] = set()
         position = 0
@@ -152,7 +170,7 @@ class Literals:
                 if not self._type_at(value.keys).is_choice:
                     taken.add(value.span)
 
-    def _places(self, value: Value) -> list[Span]:
+    def places(self, value: Value) -> list[Span]:
         kind, finder, literal = self._type_at(value.keys), self._finder, value.literal
         if value.is_empty or value.written in ("true", "false"):
             return []

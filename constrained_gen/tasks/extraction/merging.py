@@ -10,7 +10,28 @@ from statistics import fmean
 
 from constrained_gen.engine.result import Alternative
 from constrained_gen.tasks.extraction.answers import NULL, Tree, Value, values_of
+from constrained_gen.tasks.extraction.replies import Found, Reply
 from constrained_gen.tasks.extraction.schemas import Keys, Target
+
+_FINALISTS = 5
+
+
+def finalists(replies: list[Reply]) -> list[list[Found]]:
+    """The best few answers of the parts, for each single value. The others become null."""
+    found: dict[Keys, list[Found]] = defaultdict(list)
+    for one in (Found(reply, value, []) for reply in replies for value in reply.values):
+        if one.has_rivals:
+            found[one.value.keys].append(one)
+    for rivals in found.values():
+        # Most parts lack a field, and then the model's words are not the text's, or not a value.
+        stated = [one.value for one in rivals if one.is_stated]
+        best: dict[str, Value] = {}
+        for value in sorted(stated or [o.value for o in rivals], key=lambda o: -o.confidence):
+            best.setdefault(value.written, value)
+        kept = [*best.values()][: _FINALISTS if stated else 1]
+        for value in (one.value for one in rivals if one.value not in kept):
+            value.clear(1 - value.confidence)
+    return [[one for one in rivals if not one.value.is_empty] for rivals in found.values()]
 
 
 def merged(trees: list[Tree], target: Target, keys: Keys = ()) -> Tree:

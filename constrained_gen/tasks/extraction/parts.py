@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from semantic_text_splitter import TextSplitter
 
 from constrained_gen.chat.prompts import Prompt
+from constrained_gen.engine.engine import Engine
 from constrained_gen.engine.request import Request
 from constrained_gen.grammar import CompiledConstraint
 from constrained_gen.vocabulary import text_tokenizer
@@ -43,16 +44,16 @@ class Part(NamedTuple):
 class Splitter:
     """Parts end at a paragraph where they can, and else at a line, a sentence or a word."""
 
-    def __init__(self, tokenizer: Any):
-        self._tokenizer = text_tokenizer(tokenizer)
+    def __init__(self, engine: Engine):
+        self._tokenizer, self._context = text_tokenizer(engine.tokenizer), engine.context
 
     def count(self, text: str) -> int:
         return len(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
-    def room(self, context: int, prompt: Prompt) -> int:
-        """About as many tokens as a context has left after this prompt."""
+    def room(self, prompt: Prompt) -> int:
+        """About as many tokens as the context has left after this prompt."""
         turns = [prompt] if isinstance(prompt, str) else [one["content"] for one in prompt]
-        return context - sum(self.count(one) + _TURN_TOKENS for one in turns)
+        return self._context - sum(self.count(one) + _TURN_TOKENS for one in turns)
 
     def fits(self, text: str, tokens: int) -> bool:
         """A token has at least one byte, which spares tokenizing most texts."""
@@ -74,12 +75,14 @@ class Splitter:
         most = min(most, PART_TOKENS)
         return _chunks(whole, TextSplitter.from_callback(self.count, most, most // 8))
 
-    def is_long(self, document: Document) -> bool:
-        text = document.text
-        return document.is_divisible and len(text) > PART_TOKENS * self._width(text)
+    def parts_of_long(self, document: Document) -> list[Part]:
+        """Of a text that was read whole."""
+        if not document.is_divisible or len(document.text.encode()) <= PART_TOKENS:
+            return []
+        return self._split(Part(0, document.text), PART_TOKENS, PART_TOKENS // 8)
 
-    def passages(self, part: Part) -> list[Part]:
-        return self._split(part, _PASSAGE_TOKENS, _PASSAGE_TOKENS // 4)
+    def passages(self, document: Document) -> list[Part]:
+        return self._split(Part(0, document.text), _PASSAGE_TOKENS, _PASSAGE_TOKENS // 4)
 
     def _split(self, whole: Part, tokens: int, overlap: int) -> list[Part]:
         """Into parts of about so many tokens."""

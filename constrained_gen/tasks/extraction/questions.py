@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
 from collections.abc import Generator
 from dataclasses import replace
 from functools import cached_property
@@ -19,7 +18,6 @@ from constrained_gen.errors import ConstraintError
 from constrained_gen.hf.settings import Settings
 from constrained_gen.tasks.extraction import prompts
 from constrained_gen.tasks.extraction.answers import (
-    NULL,
     Value,
     dumps,
     parse,
@@ -35,10 +33,8 @@ from constrained_gen.tasks.extraction.replies import (
     take_best,
     without_denied,
 )
-from constrained_gen.tasks.extraction.schemas import Keys
 
 _BEFORE, _AFTER = 80, 16  # characters around a literal, that show its language
-_FINALISTS = 4
 _GREEDY = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "repetition_penalty": 1.0}
 _CONVERSION_TOKENS = 64  # besides a string's own
 _TINY, _LEAST = 1e-12, -1e4  # in place of a probability of 0, and of its logarithm
@@ -51,7 +47,7 @@ class Question(NamedTuple):
 
 class Questions:
     def __init__(self, engine: Engine, options: GenerationOptions, is_chat: bool):
-        self._engine, self._is_chat, self._splitter = engine, is_chat, Splitter(engine.tokenizer)
+        self._engine, self._is_chat, self._splitter = engine, is_chat, Splitter(engine)
         self._sees_all = not options.has_media  # a question shows the text, and no image
         eos = {name: ids for name, ids in options.settings.kwargs.items() if name == "eos_token_id"}
         settings = Settings(engine.model, _GREEDY | eos)
@@ -80,28 +76,32 @@ class Questions:
         for reply in replies if denied else ():
             reply.tree = without_denied(reply.tree, denied, reply, ())
 
-    def weigh_rivals(self, documents: list[list[Reply]]) -> Events[Any]:
-        """Checks the best few answers that the parts of a text give for each single value."""
-        ranked = []
-        for replies in documents:
-            rivals: dict[Keys, list[Found]] = defaultdict(list)
-            for one in (Found(reply, value, []) for reply in replies for value in reply.values):
-                if one.has_rivals:
-                    rivals[one.value.keys].append(one)
-            ranked += [sorted(some, key=lambda o: -o.value.confidence) for some in rivals.values()]
-        best = [one for some in ranked for one in some[:_FINALISTS]]
-        denied = yield from self._denied({one.value: (one, one.passage) for one in best})
-        for some in ranked:
-            finalists = [one.value for one in some[:_FINALISTS]]
-            is_absent = some[0].kind.is_optional or some[0].kind.is_nullable
-            is_absent &= all(one in denied for one in finalists)
-            least = min(one.confidence for one in finalists)
-            for at, (_, value, _) in enumerate(some):
-                if at >= _FINALISTS:  # what was not checked must not win by that
-                    value.confidence *= least
-                if is_absent:
-                    value.alternatives.append(value.as_alternative())
-                    value.json, value.span, value.confidence = NULL, None, denied[finalists[0]]
+    def weigh_rivals(self, fields: list[list[Found]]) -> Events[Any]:
+        """Each list has the answers of a text's parts for one single value, in the text's order.
+
+        A model is sure of the best that a part offers, however poor that is. So the answers are
+        scored again, for one text of all their passages, and the winner is checked.
+        """
+        asked = [(some, question) for some in fields if (question := self._among(some))]
+        scores = yield from self._scores([question for _, question in asked])
+        for (some, _), (before, *afters) in zip(asked, scores, strict=True):
+            for (_, value, _), after in zip(some, afters, strict=True):
+                value.confidence = math.sqrt(value.confidence * _read(before, after, value))
+        winners = [max(some, key=lambda one: one.value.confidence) for some in fields]
+        optional = (one for one in winners if one.kind.is_optional or one.kind.is_nullable)
+        denied = yield from self._denied({one.value: (one, one.passage) for one in optional})
+        for some, winner in zip(fields, winners, strict=True):
+            for _, value, _ in some if winner.value in denied else ():
+                value.alternatives.append(value.as_alternative())
+                value.clear(denied[winner.value])
+
+    def _among(self, rivals: list[Found]) -> Question | None:
+        text = "\n\n".join(dict.fromkeys(passage for one in rivals for passage in one.evidence))
+        openings, replies = zip(*(_alone(one.value) for one in rivals), strict=True)
+        form, size = rivals[0].reply.form, text + max(replies, key=len)
+        if rivals[0].reply.prompt and self._splitter.fits(size, self._splitter.room(form.blank)):
+            return Question(form.prompt.for_text(text), (openings[0], *replies))
+        return None
 
     def _denied(
         self, asked: dict[Value, tuple[Found, str]]
@@ -121,7 +121,7 @@ class Questions:
         generation = self._engine.generate([request for _, request in asked], self._options)
         outputs = yield from collected(generation.events)
         for ((reply, value, options), _), (_, result) in zip(asked, outputs, strict=True):
-            reply.result = replace(reply.result, usage=reply.result.usage + result.usage)
+            reply.usage += result.usage
             if not result.error:
                 (typed,) = values_of(parse(result.text, result.fields))
                 value.json = value.written = typed.written
@@ -144,10 +144,8 @@ class Questions:
             if prompt and (one.value.span is None or one.kind.is_choice):
                 asked[one.value, "blank"] = Question(one.reply.form.blank, _alone(one.value))
         scores = yield from self._scores([*asked.values()])
-        read = {
-            key: whatever_the_length(math.exp(min(after - before, 0)), key[0].written) + _TINY
-            for key, (before, after) in zip(asked, scores, strict=True)
-        }
+        pairs = zip(asked, scores, strict=True)
+        read = {key: _read(before, after, key[0]) for key, (before, after) in pairs}
         doubtful = []
         for one in found:
             value = one.value
@@ -234,7 +232,7 @@ class Questions:
     @cached_property
     def _room(self) -> int:
         empty = prompts.for_check("", "", "", self._is_chat)
-        return self._splitter.room(self._engine.context, empty)
+        return self._splitter.room(empty)
 
     def _beliefs(self, checks: list[Question | None]) -> Generator[Event[Any], None, list[float]]:
         """The chance that the answer is not No. A model that cannot follow denies nothing."""
@@ -265,6 +263,11 @@ def _alone(value: Value) -> tuple[str, str]:
     opening = "".join(f"{{{dumps(key)}: " for key in value.keys).rstrip()
     end = max((at + 1 for at, char in enumerate(value.written) if char.isalnum()), default=None)
     return opening, f"{opening} {value.written[:end]}".lstrip()
+
+
+def _read(before: float, after: float, value: Value) -> float:
+    """The confidence from the scores of those two."""
+    return whatever_the_length(math.exp(min(after - before, 0)), value.written) + _TINY
 
 
 def _name(value: Value) -> str:

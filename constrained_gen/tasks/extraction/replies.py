@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import zip_longest
 from typing import NamedTuple, cast
 
 from constrained_gen.chat.prompts import Prompt
-from constrained_gen.engine.result import Alternative, Result
+from constrained_gen.engine.result import Alternative, Usage
 from constrained_gen.tasks.extraction.answers import (
     NULL,
     Tree,
@@ -18,27 +18,33 @@ from constrained_gen.tasks.extraction.answers import (
 )
 from constrained_gen.tasks.extraction.forms import Form
 from constrained_gen.tasks.extraction.literals import Literals, Option
+from constrained_gen.tasks.extraction.parts import Part
 from constrained_gen.tasks.extraction.schemas import FieldType, Keys, Target
 
 # The same number or date under each convention, spelt so that it has one reading.
 SAMPLES = {".": "4,821.75", ",": "4.821,75", "DMY": "25/11/2021", "MDY": "11/25/2021"}
 SAMPLES["YMD"] = "2021/11/25"
 AROUND = 160  # characters on either side of a value, that show what it means
+_MOST_PASSAGES = 3  # of one value
 
 
 @dataclass(eq=False)
 class Reply:
     """The model's answer for one text, or for one part of it."""
 
-    result: Result
     tree: Tree
     literals: Literals
     target: Target
-    text: str
-    start: int  # of that in the whole text
+    part: Part
     prompt: Prompt | None  # None if no more can be read after it
     form: Form
     is_part: bool
+    has_looped: bool  # whether a list repeated itself until it was cut
+    usage: Usage = field(default_factory=Usage)  # of values that were written again
+
+    @property
+    def text(self) -> str:
+        return self.part.text
 
     @property
     def values(self) -> list[Value]:
@@ -93,6 +99,12 @@ class Found(NamedTuple):
         return self.reply.text[max(start - AROUND, 0) : end + AROUND]
 
     @property
+    def evidence(self) -> list[str]:
+        """The passages in which it stands."""
+        text, places = self.reply.text, self.reply.literals.places(self.value)[:_MOST_PASSAGES]
+        return [text[max(start - AROUND, 0) : end + AROUND] for start, end in places] or [text]
+
+    @property
     def may_lack(self) -> bool:
         return self.reply.may_lack(self.value.keys)
 
@@ -100,6 +112,12 @@ class Found(NamedTuple):
     def has_rivals(self) -> bool:
         """Whether other parts of the text answer the same field."""
         return self.reply.is_part and not self.value.is_in_list
+
+    @property
+    def is_stated(self) -> bool:
+        """Whether it stands in the text, or is a choice, and fits its type."""
+        is_placed = self.value.span or self.kind.is_choice
+        return bool(is_placed and self.reply.literals.options(self.value))
 
     @property
     def is_shared(self) -> bool:

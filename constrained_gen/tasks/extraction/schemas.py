@@ -61,6 +61,7 @@ class FieldType:
         self.conversions = [one for one in _CONVERSIONS if one in kinds and not is_text]
         self.conversion = next(iter(self.conversions), None)
         self.is_scalar = not (is_any or form.types & {"array", "object"})
+        self.is_list = form.types - {"null"} == {"array"}
         self.is_union = sum("properties" in node for node in nodes) > 1
         self.members = schema.view.members(names)
         self.most_items = min((n["maxItems"] for n in nodes if "maxItems" in n), default=None)
@@ -136,7 +137,7 @@ class Target:
         return SchemaView.of(root).text()
 
     def masked(self, loosened: Schema, key: str | None = None) -> CompiledConstraint:
-        """For decoding. A value that may be left out may be null, too. `key` must come."""
+        """For decoding. A value that may be left out may be null, too. `key` comes first."""
         root = deepcopy(loosened)
         for node in list(subschemas(root, _NESTED)):
             if branches := node.pop("oneOf", None):  # once they are looser, several may match
@@ -156,14 +157,19 @@ class Target:
             for name in node.get("properties", {}).keys() - {*node.get("required", ())}:
                 node["properties"][name] = {"anyOf": [node["properties"][name], {"type": "null"}]}
         if key is not None:
+            # The model may mean to go on to another key. If it cannot, its string never ends.
+            root["properties"]["" if key else "_"] = {"const": 0}
             root |= {"required": [key], "additionalProperties": False}
             root.pop("patternProperties", None)
         with suppress(ConstraintError):  # as for a vocabulary that cannot spell a string
-            return self.compiled(json.dumps(root), True)
+            return self.compiled(json.dumps(root), True, None if key is None else "declared")
         return self.constraint
 
-    def _compiled(self, schema: str, keeps_thinking: bool) -> CompiledConstraint:
-        spec, whole = json_spec(schema, self.spec.whitespace, self.spec.key_order), self.constraint
+    def _compiled(
+        self, schema: str, keeps_thinking: bool, key_order: str | None = None
+    ) -> CompiledConstraint:
+        spec = json_spec(schema, self.spec.whitespace, key_order or self.spec.key_order)
+        whole = self.constraint
         if keeps_thinking and isinstance(whole.spec, ReplySpec):
             return compile_constraint(replace(whole.spec, answer=spec), *whole.settings)
         return compile_constraint(spec, *whole.settings)
