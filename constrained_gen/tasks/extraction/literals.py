@@ -25,6 +25,7 @@ from constrained_gen.tasks.extraction.conversion.spans import Finder, Span
 from constrained_gen.tasks.extraction.schemas import FieldType, Keys, Target
 
 _EXACT_DIGITS = 15  # of a float
+_SCALED = re.compile(r"(\d(?:[\d.,]*\d)?) ?[^\W\d]")
 _MOST_PLACES = 64  # of a number in one text, that are looked at
 
 
@@ -186,7 +187,13 @@ class Literals:
         is_piece = kind.conversion and not self._is_reasoned
         pairs = zip(copies, around, strict=False) if is_piece else ()
         wider = [span for copy, span in pairs if form != "number" or _may_go_on(finder.text, copy)]
-        return next(filter(None, map(find, meant)), wider)
+        if found := next(filter(None, map(find, meant)), wider):
+            return found
+        # It may have kept the digits and translated the scale, which small models do wrongly.
+        digits = _SCALED.search(literal) if is_piece and is_string and form == "number" else None
+        copies = finder.strings(digits[1])[:_MOST_PLACES] if digits else []
+        pairs = zip(copies, map(finder.around, copies), strict=True)
+        return [span for copy, span in pairs if span != copy and _may_go_on(finder.text, copy)]
 
     def _read(self, words: str, form: str) -> list[Reading]:
         if form == "number":

@@ -31,6 +31,7 @@ from constrained_gen.tasks.extraction.replies import (
     Found,
     Reply,
     take_best,
+    weigh_by_places,
     without_denied,
 )
 
@@ -49,6 +50,7 @@ class Questions:
     def __init__(self, engine: Engine, options: GenerationOptions, is_chat: bool):
         self._engine, self._is_chat, self._splitter = engine, is_chat, Splitter(engine)
         self._sees_all = not options.has_media  # a question shows the text, and no image
+        self._expects_copies = not (options.has_media or options.reason_first)
         eos = {name: ids for name, ids in options.settings.kwargs.items() if name == "eos_token_id"}
         settings = Settings(engine.model, _GREEDY | eos)
         self._options = replace(options.without_media(), settings=settings, top_logprobs=0)
@@ -73,8 +75,11 @@ class Questions:
         guesses = (one for one in guesses if not one.has_rivals)
         denied |= yield from self._denied({one.value: passages[one.value] for one in guesses})
         yield from self._choose([one for one in found if one.options])
-        for reply in replies if denied else ():
-            reply.tree = without_denied(reply.tree, denied, reply, ())
+        for reply in replies:
+            if denied:
+                reply.tree = without_denied(reply.tree, denied, reply, ())
+            if self._expects_copies:
+                weigh_by_places(reply)
 
     def weigh_rivals(self, fields: list[list[Found]]) -> Events[Any]:
         """Each list has the answers of a text's parts for one single value, in the text's order.
@@ -121,11 +126,13 @@ class Questions:
         generation = self._engine.generate([request for _, request in asked], self._options)
         outputs = yield from collected(generation.events)
         for ((reply, value, options), _), (_, result) in zip(asked, outputs, strict=True):
+            has_no_choice = len(reply.literals.to_choose_from(value)) == 1
             reply.usage += result.usage
             if not result.error:
                 (typed,) = values_of(parse(result.text, result.fields))
                 value.json = value.written = typed.written
-                value.confidence, value.forced = value.confidence * typed.confidence, typed.forced
+                value.confidence *= 1 if has_no_choice else typed.confidence
+                value.forced = typed.forced
                 reply.literals.locate_again(value)
                 options += [] if value.is_empty else reply.literals.options(value)
 
@@ -180,7 +187,9 @@ class Questions:
             weights = [1.0]
             if one.conventions:
                 own = scores[one.reply, one.conventions]
-                weights = [math.exp(score - max(own)) for score in own]
+                # Three digits after a mark are far more often thousands than decimals.
+                priors = [0.1 if "." in option.json else 1 for option in one.left]
+                weights = [p * math.exp(s - max(own)) for p, s in zip(priors, own, strict=True)]
             elif len(one.left) > 1:
                 # The usual reading stands as far as the model does not deny it, and so on.
                 weights, rest = [], 1.0

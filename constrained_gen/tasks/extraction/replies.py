@@ -6,6 +6,7 @@ import json
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import zip_longest
+from operator import itemgetter
 from typing import NamedTuple, cast
 
 from constrained_gen.chat.prompts import Prompt
@@ -16,6 +17,7 @@ from constrained_gen.tasks.extraction.answers import (
     Value,
     values_of,
 )
+from constrained_gen.tasks.extraction.conversion.spans import Span
 from constrained_gen.tasks.extraction.forms import Form
 from constrained_gen.tasks.extraction.literals import Literals, Option
 from constrained_gen.tasks.extraction.parts import Part
@@ -148,6 +150,29 @@ def take_best(one: Found, shares: list[float]) -> None:
         for option, own in others
     ]
     value.json, value.confidence = best.json, value.confidence * share
+
+
+def weigh_by_places(reply: Reply) -> None:
+    """Words of a text mostly serve one value, so values that claim the same share their confidence.
+    One that has no words there rests on the model alone, and keeps half."""
+    placed: list[tuple[Span, Value]] = []
+    for value in reply.values:
+        is_choice = reply.target.type_at(value.keys).is_choice
+        if value.span and not (is_choice and value.is_in_list):  # a name may hold its own type
+            placed.append((value.span, value))
+        elif not is_choice:
+            value.confidence /= 2
+    placed.sort(key=itemgetter(0))
+    claims = {value: value.confidence for _, value in placed}
+    for at, ((start, end), value) in enumerate(placed):
+        for (low, high), other in placed[at + 1 :]:
+            if low >= end:
+                break
+            overlap = (min(end, high) - low) / (max(end, high) - start)
+            claims[value] += overlap * other.confidence
+            claims[other] += overlap * value.confidence
+    for value, total in claims.items():
+        value.confidence *= value.confidence / (total or 1)
 
 
 def without_denied(tree: Tree, denied: dict[Value, float], reply: Reply, keys: Keys) -> Tree:

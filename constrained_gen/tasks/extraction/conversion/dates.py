@@ -121,7 +121,7 @@ def read(literal: str, format: str, notation: Notation) -> list[Reading]:
         return []
     if format == "time":
         return [Reading(f'"{clock}"', "", False)]
-    if not days or regex.search(r"\d", rest):
+    if not days or regex.search(r"(?<!\d)\d{1,4}(?!\d)", rest):  # a longer number is an id
         return []
     # "a week after" is relative, but the "года" that ends a Russian date is not.
     if _meanings(rest, "periods", days[0]) and len(_WORD.findall(rest)) > 1:

@@ -42,8 +42,9 @@ _BY_MARK = {
     )
     for mark, other in (".,", ",.")
 }
+_CURRENCIES = list_currencies()
 # The guards spare most places 300 alternatives, in either direction of matching.
-_CODES = rf"(?=[A-Z]{{3}})(?:{'|'.join(sorted(list_currencies()))})(?<=[A-Z]{{3}})"
+_CODES = rf"(?=[A-Z]{{3}})(?:{'|'.join(sorted(_CURRENCIES))})(?<=[A-Z]{{3}})"
 _SYMBOL = r"[A-Z]{0,3}\p{Sc}(?:[A-Z]{2}\b)?"
 _CURRENCY = rf"(?:{_SYMBOL}|(?<!\p{{L}})(?:{_CODES}|RM|R[sp]\.?|kr\.?|zł|Kč|Ft)(?!\p{{L}}))"
 # A hyphen after a number, its unit or a word is no minus: "5-9", "5€-9€", "A-9".
@@ -72,9 +73,11 @@ _APART = re.compile(r"(?<=[0-9])(?:\n[0-9]| (?![0-9]{3}(?![0-9])|[0-9]+/)[0-9])"
 _EVIDENCE = regex.compile(r"(?m)(?<![\w.,']|§ ?)(?!^\d+\.\d\s)")
 # "5 pounds 3" may be a weight, and "15 dollars and 50" two amounts.
 _HUNDREDTHS = re.compile(
-    r"(.+) (?:dollar|euro|franc|peso|ringgit|pound(?=.*pence))s?"
-    r"(?:,? (?:and )?([\w -]+) (?:cents?|centimes?|centavos?|sen|pence)| (?!and |.*dozen)([\w -]+))"
+    r"(.+?) (?:dollar[is]?|dolar(?:es)?|euros?|francs?|franken|pesos?|reais|ringgit"
+    r"|pounds?(?=.*pence))(?:,? (?:(?:and|und|et|en|con|e|y) )?([\w -]+)"
+    r" (?:cents?|cent[a-z]{4,5}|rappen|sen|pence)| (?!and |.*dozen)([\w -]+))"
 )
+_YUAN = re.compile(r"(.+)[元圆圓块塊]零?(?:(.)[角毛])?(?:(.)分)?(?<![元圆圓块塊])[整正]?")
 _SIZES = ("scale", "abbreviation")
 _ENGLISH_TOO = ("cent", "cents", "dues", "fire", "null", "once", "quince", "seize", "sept")
 _MOST_TERMS = 40
@@ -107,6 +110,8 @@ def read(literal: str, notation: Notation) -> list[Reading]:
     text = regex.sub(r"(?<=m)[23]\b", "²", text)
     if (money := _HUNDREDTHS.fullmatch(fold(text))) and (amount := _amount(money, notation)):
         return [Reading(amount, "", False)]
+    if (money := _YUAN.fullmatch(text)) and (amount := _yuan(money, notation)):
+        return [Reading(amount, "", False)]
     found = list(scan(text))
     # A doubtful word counts if it is the whole literal, or beside a number of its language.
     if len(_WORD.findall(text)) > 1 or regex.search(r"(?i)\d|null|once", text):
@@ -136,6 +141,15 @@ def _amount(money: re.Match[str], notation: Notation) -> str | None:
         parts += whole
     is_clear = len(parts[1]) == 2 or (len(parts[1]) == 1 and (money[2] or money[3][0] == "0"))
     return f"{parts[0]}.{parts[1]:0>2}" if is_clear else None
+
+
+def _yuan(money: re.Match[str], notation: Notation) -> str | None:
+    """With its tenths and hundredths: "五元三角"."""
+    found = [[one.json for one in read(part or "0", notation)] for part in money.groups()]
+    if any(len(some) != 1 for some in found):
+        return None
+    amount = "{}.{}{}".format(*(one for (one,) in found))
+    return amount if re.fullmatch(r"\d+\.\d\d", amount) else None
 
 
 def scan(text: str, folded: str = "", span: tuple[int, int] | None = None) -> Iterator[Expression]:
@@ -243,6 +257,8 @@ def readings(text: str, found: Expression, notation: Notation) -> list[Reading]:
 def _roles(text: str, found: Expression, word: str, is_own: bool) -> list[str]:
     """Whether the word after digits is a scale, or a unit or other word; the likelier first."""
     if len(word) > 4 or not word.isascii() or word in ("bn", "mn", "mio", "lakh"):
+        return ["scale"]
+    if len(word) == 4 and word[0] in "kmt" and word[1:].upper() in _CURRENCIES:
         return ["scale"]
     if len(word) > 2:
         is_abbreviated = text.startswith(".", found.end) or not regex.search("[aeiou]", word)
@@ -405,6 +421,10 @@ def _value(terms: list[Term], mark: str) -> Fraction | None:
     for at in range(1, len(terms) - 2):
         if terms[at].text == "and" and kinds[at + 2] in ("half", "ordinal"):
             return _mixed(terms[:at], terms[at + 1], terms[at + 2], terms[at + 3 :])
+    if "half" in kinds[1:] and (half := terms[at := kinds.index("half")]).text != "half":
+        is_joined = kinds[at - 1] == "and"  # "deux et demi", but "zweieinhalb"
+        parts = terms[: at - is_joined], Term("number", 1, "a"), half, terms[at + 1 :]
+        return _mixed(*parts) if is_joined != (half.text == "einhalb") else None
     if "over" in kinds:
         at = kinds.index("over")
         under, over = _value(terms[:at], mark), _value(terms[at + 1 :], mark)
@@ -427,10 +447,12 @@ def _value(terms: list[Term], mark: str) -> Fraction | None:
 
 
 def _mixed(terms: list[Term], over: Term, under: Term, scales: list[Term]) -> Fraction | None:
-    """An English whole number and a fraction: "two and a half million"."""
+    """A whole number and a fraction: "two and a half million"."""
     whole = _sum(terms, ".")
     # "two and a third party"
-    is_part = under.text in ("half", "quarter") or (over.text != "a" and under.value > 2)
+    is_part = (
+        under.kind == "half" or under.text == "quarter" or (over.text != "a" and under.value > 2)
+    )
     if not (whole and is_part and over.kind == "number" and 0 < over.value < under.value <= 10):
         return None
     part = Fraction(over.value, under.value)
