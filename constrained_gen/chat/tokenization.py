@@ -10,7 +10,8 @@ import json
 import re
 import secrets
 import threading
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from array import array
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import chain, groupby
 from typing import Any, NamedTuple
@@ -32,7 +33,7 @@ _BARRED = re.compile(r"<[|\uff5c].+[|\uff5c]>")  # as in <|user|>, with either w
 _BRACKETED = re.compile(r"\s*[<\[\u25c1].+[>\]\u25b7]\s*")
 _MEDIA = ("image", "video", "audio", "boi", "eoi", "vision_start", "vision_end")
 _ENCODING_METHODS = ("__call__", "_encode_plus", "_batch_encode_plus")
-_CACHED_CHARACTERS = 2_000_000
+_CACHED_CHARACTERS = 10_000_000  # holds a batch of `extract`, whose prompts are encoded twice
 _OVERHEAD = 50  # what an entry costs beside its text, in characters
 _CHUNK = 400  # characters
 _WORD_END = re.compile("[a-z](?= [a-z])")
@@ -173,7 +174,7 @@ class Segment(NamedTuple):
 
 
 # A segment's ids, with the token after it; None if the tokenizer cuts the text elsewhere.
-_Entry = tuple[Segment, list[int] | None]
+_Entry = tuple[Segment, Sequence[int] | None]
 
 
 def _size(entry: _Entry) -> int:
@@ -232,7 +233,7 @@ class PromptEncoder:
                 start = cut.end()
             yield Segment("" if start else before, rest[start:], after, escaped)
 
-    def _look_up(self, wanted: Collection[Segment]) -> dict[Segment, list[int] | None]:
+    def _look_up(self, wanted: Collection[Segment]) -> dict[Segment, Sequence[int] | None]:
         with self._lock:
             known = dict(filter(None, map(self._cache.get, wanted)))
         missing = [one for one in wanted if one not in known]
@@ -250,7 +251,7 @@ class PromptEncoder:
             begins = not before or ids[:1] == [self._controls[before]]
             ids = ids[bool(before) :]
             ends = not after or ids[-1:] == [self._controls[after]]
-            yield segment, ids if begins and ends else None
+            yield segment, array("i", ids) if begins and ends else None
 
     def _encode_literally(self, segments: list[Segment]) -> Iterator[_Entry]:
         for segment in segments:
