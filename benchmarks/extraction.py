@@ -210,9 +210,7 @@ def _line(task, items, figures, interval=""):
     line = {"Task": task, "Items": items, "F1": f"{f1:.2f}{interval}"}
     line |= {"Earlier": f"{earlier[0]:.2f}", "Plain": f"{one_call[0]:.2f}"}
     line["AUROC, and earlier"] = f"{auroc:.2f}, {earlier[1]:.2f}"
-    return line | {
-        "Cost, and earlier": f"{seconds / one_call[2]:.1f}, {earlier[2] / one_call[2]:.1f}"
-    }
+    return line | {"Cost": f"{seconds / one_call[2]:.1f}"}
 
 
 def sentences(path, count):
@@ -247,16 +245,28 @@ FACTS = {
     "landlord": ({"type": "string"}, "The landlord is Ingrid Solberg.", "Ingrid Solberg"),
     "monthly_rent": ({"type": "number"}, "The monthly rent is $1,450.00.", 1450),
     "start_date": (DATE, "The lease starts on 3 June 2025.", "2025-06-03"),
+    "tenants": (
+        {"type": "array", "items": {"type": "string"}},
+        "The tenants are Omar Haddad and Lena Fischer.",
+        ["Omar Haddad", "Lena Fischer"],
+    ),
 }
 
 
-@script.command(DATA, *MODEL, count("--pages", [30, 300], "of 500 words"), count("--documents", 1))
+@script.command(
+    DATA,
+    *MODEL,
+    count("--pages", [30, 300], "of 500 words"),
+    count("--documents", 1),
+    option("--plain", "add one plain call on the whole text", action="store_true"),
+)
 def pages(arguments):
-    """Four facts at random places among other sentences: how many are found, time and memory."""
+    """Five facts at random places among other sentences: F1, time and memory."""
     llm, rng, lines = load(arguments, max_memory="500MB"), random.Random(0), []
     filler = [item["text"] for item in read_cases(arguments.data) if item["task"] == "entities"]
     fields = {key: one[0] for key, one in FACTS.items()}
     schema = {"title": "Lease", "type": "object", "properties": fields, "required": [*fields]}
+    wanted = {key: one[2] for key, one in FACTS.items()}
 
     def document(words):
         found = []
@@ -269,12 +279,14 @@ def pages(arguments):
 
     for size in arguments.pages:
         texts = [document(500 * size) for _ in range(arguments.documents)]
-        results, seconds = cpu_timed(arguments.device, partial(llm.extract, texts, schema))
-        right = sum((r.value or {}).get(k) == one[2] for r in results for k, one in FACTS.items())
-        line = {"Pages": size, "Facts found": f"{right} of {len(texts) * len(FACTS)}"}
-        line["Seconds a page"] = f"{seconds / size / len(texts):.2f}"
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        lines.append(line | {"Peak memory, MB": peak // 1024})
+        for method in ["ours", *["plain"] * arguments.plain]:
+            work = partial(answers, llm, method, texts, schema)
+            results, seconds = cpu_timed(arguments.device, work)
+            f1 = tasks.f1([scored(one, wanted)["counts"] for one in results])
+            line = {"Pages": size, "Method": method, "F1": f"{f1:.2f}"}
+            line["Seconds a page"] = f"{seconds / size / len(texts):.2f}"
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+            lines.append(line | {"Peak memory, MB": peak // 1024})
     print_table(lines, arguments.model)
 
 

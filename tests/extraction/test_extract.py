@@ -27,14 +27,6 @@ def object_of(required=(), **fields):
     return {"type": "object", "properties": fields, "required": list(required)}
 
 
-@pytest.fixture(scope="module")
-def random_llm():
-    tokenizer = toys.byte_level()
-    tokenizer.chat_template = templates.chatml()
-    with cg.LLM(toys.tiny_model(tokenizer), tokenizer) as llm:
-        yield llm
-
-
 def answering(reply, denies=(), converts=None):
     """A model with one reply, which denies these values when they are checked."""
 
@@ -56,6 +48,9 @@ def answering(reply, denies=(), converts=None):
         (TIME, "At 14:32:45 UTC-4", '"14:32:45"', "14:32:45-04:00", "14:32:45 UTC-4"),
         (NUMBER, "Etwa 2 Millionen", '"Etwa 2 Millionen"', 2_000_000, "2 Millionen"),
         (NUMBER, "Etwa 2 Millionen", "2", 2_000_000, "2 Millionen"),
+        (NUMBER, "Son 2,54 mil millones", '"2,54 million"', 2_540_000_000, "2,54 mil millones"),
+        (NUMBER, "Son tres docenas", '"tres"', 36, "tres docenas"),
+        (DATE, "568008 20-03-2018", '"568008 20-03-2018"', "2018-03-20", "20-03-2018"),
         (NUMBER, "收入3万元", '"3万"', 30_000, "3万"),
         (NUMBER, "Worth $2.5M", '"$2.5M"', 2_500_000, "$2.5M"),
         (NUMBER, "Net: (500)", "500", -500, "(500)"),
@@ -180,6 +175,26 @@ class Job(pydantic.BaseModel):
     company: str | None = None
     salary: int | None = None
     city: str = "Oslo"
+
+
+@pytest.mark.parametrize(
+    ("cities", "wanted"), [(["Rome", "Oslo"], {"a": "Rome"}), ("ABCDEFGHIJ", {})]
+)
+def test_a_value_that_the_model_makes_up_needs_more_than_a_mild_yes(cities, wanted):
+    def script(prompt):
+        if "Extracted: " in prompt:
+            return {"Yes": 7, "No": 3}
+        if prompt.rpartition("user\n")[2].startswith("Hello."):
+            return "{}"
+        return {json.dumps({"a": one}): 9 + (one == cities[0]) for one in cities}
+
+    assert scripted(script).extract("zzz", object_of(a=TEXT)).value == wanted
+
+
+def test_values_share_the_confidence_of_the_same_words_and_one_without_words_is_doubted():
+    reply = '{"a": ["Ann", "Bob", "Bob", "Cy"]}'
+    fields = scripted(reply).extract("Ann met Bob", object_of(a=NAMES)).fields
+    assert [round(one.confidence, 2) for one in fields.values()] == [1, 0.5, 0.5, 0.5]
 
 
 def test_the_model_decides_what_is_left_out():

@@ -10,7 +10,7 @@ import pytest
 
 from constrained_gen.tasks.extraction import parts
 from tests.api.scripted import scripted
-from tests.extraction.test_extract import NAMES, NUMBER, TEXT, object_of
+from tests.extraction.test_extract import DATE, FORMATS, NAMES, NUMBER, TEXT, object_of
 
 FILLER = "Nothing here.\n" * 8
 
@@ -54,10 +54,65 @@ def test_each_value_comes_from_the_part_that_has_it_and_its_span_from_the_whole(
 
 def test_a_single_value_goes_to_its_best_evidence_and_its_rivals_stay():
     text = f"name=Ann\n{FILLER * 2}name=Bob\n{FILLER * 2}name=Ann"
-    result = reader(stated, denies="Ann").extract(text, object_of(name=TEXT))
+    llm = reader(lambda text: {"name": "Bob"} if "Bob" in text else stated(text))
+    result = llm.extract(text, object_of(name=TEXT))
     assert result.value == {"name": "Bob"}
     (rival,) = result.fields["/name"].alternatives
     assert rival.value == words(result, rival.span) == "Ann"
+
+
+def test_what_parts_make_up_loses_to_a_value_that_stands_in_the_text():
+    llm = reader(lambda text: {"day": "2023-01-01", "name": "Nobody"} | stated(text))
+    text = f"{FILLER * 2}day=14.3.2011 name=Ann\n{FILLER * 2}"
+    result = llm.extract(text, object_of(day=DATE, name=TEXT))
+    assert result.value == {"day": "2011-03-14", "name": "Ann"}
+    assert not result.fields["/name"].alternatives
+
+
+def test_a_value_ends_although_the_model_means_to_go_on_to_another_key():
+    def script(prompt):
+        name = stated(prompt.rpartition("user\n")[2]).get("name")
+        going_on = {json.dumps({"name": name, "city": None}): 100}
+        return going_on | {json.dumps({"name": f"{name}, or so"}): 1} if name else '{"name": null}'
+
+    result = scripted(script).extract(f"name=Ann\n{FILLER * 2}", object_of(["name"], name=TEXT))
+    assert result.value == {"name": "Ann"}
+
+
+def guessing(guess):
+    """A model that always lists something: the part's names, an example's, or else a guess."""
+
+    def script(prompt):
+        text, shown = prompt.rpartition("user\n")[2], re.findall(r'\n(\{"a": .*\})', prompt)
+        if names := re.findall(r"N\d+x", text):
+            return json.dumps({"a": names})
+        return shown[0] if shown and guess not in text else {'{"a": ["here"]}': 2, '{"a": ["?': 1}
+
+    return scripted(script)
+
+
+@pytest.mark.parametrize("names", [["N1x", "N2x"], ["N1x", "N2x", "N3x", "N4x"]])
+def test_parts_that_lack_a_lists_items_add_none(names):
+    text = f"{FILLER * 2}{' '.join(names)}\n{FILLER * 2}N9x\n{FILLER}"
+    result = guessing("\0").extract(text, object_of(a=NAMES))
+    assert result.value == {"a": [*names, "N9x"]}
+
+
+def test_nor_do_a_few_passages_that_make_a_model_guess(monkeypatch):
+    monkeypatch.setattr(parts, "WHOLE_TOKENS", 2048)
+    text = f"N1x N2x N3x\n{FILLER * 2}Guess here.\n{FILLER}"
+    assert guessing("Guess").extract(text, object_of(a=NAMES)).value == {"a": ["N1x", "N2x", "N3x"]}
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"num_return_sequences": 2, "do_sample": True, "seed": 1}]
+)
+def test_long_answers_of_random_weights_are_valid(random_llm, settings):
+    rows = {"type": "array", "items": object_of(["who"], who=TEXT, sum=NUMBER)}
+    schema = object_of(["day", "rows"], day=DATE, ok={"type": "boolean"}, names=NAMES, rows=rows)
+    results = random_llm.extract([FILLER * 5], schema, max_new_tokens=40, **settings)
+    for result in results[0] if settings else results:
+        jsonschema.validate(result.value, schema, format_checker=FORMATS)
 
 
 def test_a_field_that_no_part_states_is_absent_or_else_says_that_it_was_forced():

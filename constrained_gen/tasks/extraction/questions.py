@@ -111,12 +111,26 @@ class Questions:
     def _denied(
         self, asked: dict[Value, tuple[Found, str]]
     ) -> Generator[Event[Any], None, dict[Value, float]]:
-        """Checks each value against a text. Returns those that fail, and how surely."""
+        """Checks each value against a text. Returns those that fail, and how surely.
+
+        The check is lenient. So for a value with no words in the text, it is averaged with the
+        probability of the value's tokens, which is low for one that the model made up.
+        """
         checks = [self._check(one, text, one.value.written) for one, text in asked.values()]
-        beliefs = dict(zip(asked, (yield from self._beliefs(checks)), strict=True))
-        for value, belief in beliefs.items():
+        denied = {}
+        for (one, _), belief in zip(
+            asked.values(), (yield from self._beliefs(checks)), strict=True
+        ):
+            value = one.value
+            # Scaling the confidence a second time gives the mean probability of a token.
+            own = whatever_the_length(value.confidence, value.written)
+            verdict = (
+                belief if value.span or one.kind.is_choice else min(belief, (belief + own) / 2)
+            )
             value.confidence *= belief
-        return {value: 1 - belief for value, belief in beliefs.items() if belief < 0.5}
+            if verdict < 0.5:
+                denied[value] = 1 - verdict
+        return denied
 
     def _write_typed(self, unconverted: list[Found]) -> Events[Any]:
         """One that fails stays as it was written, and so makes the answer invalid."""
