@@ -98,9 +98,10 @@ def test_parts_that_lack_a_lists_items_add_none(names):
     assert result.value == {"a": [*names, "N9x"]}
 
 
-def test_nor_do_a_few_passages_that_make_a_model_guess(monkeypatch):
-    monkeypatch.setattr(parts, "WHOLE_TOKENS", 2048)
-    text = f"N1x N2x N3x\n{FILLER * 2}Guess here.\n{FILLER}"
+@pytest.mark.parametrize("whole", [160, 2048])
+def test_nor_do_names_that_it_passes_over_beside_the_best_ones(monkeypatch, whole):
+    monkeypatch.setattr(parts, "WHOLE_TOKENS", whole)
+    text = "N1x N2x N3x\n" + "Guess here.\n" * 30
     assert guessing("Guess").extract(text, object_of(a=NAMES)).value == {"a": ["N1x", "N2x", "N3x"]}
 
 
@@ -188,7 +189,7 @@ def test_a_model_that_lists_a_few_and_stops_reads_again_in_passages():
 def test_so_does_one_that_repeats_its_first_item():
     def find(part):
         names = re.findall(r"N\dx", part)
-        return names if len(part) < 80 else names[:1] * 30
+        return names if len(part) < 130 else names[:1] * 30
 
     text = " ".join(f"We met N{at}x there today." for at in range(8))
     result = reader(find).extract(text, NAMES, max_new_tokens=50)

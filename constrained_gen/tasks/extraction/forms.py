@@ -33,6 +33,10 @@ class Form(NamedTuple):
         items = frozenset(as_written(item) for items in lists_of(answer) for item in items)
         return self._replace(prompt=prompt, blank=prompt.for_text(prompts.BLANK), repeats=items)
 
+    def with_ending(self, text: str) -> Form:
+        prompt = self.prompt._replace(ending=f"\n\n{text}")
+        return self._replace(prompt=prompt, blank=prompt.for_text(prompts.BLANK))
+
 
 class Forms:
     """`constraint` is `original`, or the object in which its bare value is asked for."""

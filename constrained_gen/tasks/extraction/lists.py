@@ -1,23 +1,24 @@
 """The lists of a long text.
 
-A small model fills a list from every part, whatever the part says. But after the best part and its
-items as an example, it repeats those items if it finds nothing like them. So the other parts are
-read with that example, and the repeats are dropped.
+A small model fills a list from every part, whatever the part says. But with the best items in view,
+it repeats those if it finds nothing like them. So parts are read with the best part as an example,
+and passages with the best passage after them, and the repeats are dropped.
 """
 
 from __future__ import annotations
 
 import math
+from bisect import bisect
 from collections import defaultdict
 from collections.abc import Generator, Iterator
 from itertools import chain, starmap
-from statistics import median
+from statistics import median, mode
 from typing import NamedTuple
 
-from constrained_gen.tasks.extraction.answers import Tree, as_written, lists_of, values_of
+from constrained_gen.tasks.extraction.answers import Tree, lists_of, values_of
 from constrained_gen.tasks.extraction.forms import Form
 from constrained_gen.tasks.extraction.jobs import Answer, Job
-from constrained_gen.tasks.extraction.parts import Part, Splitter
+from constrained_gen.tasks.extraction.parts import Splitter
 from constrained_gen.tasks.extraction.replies import Reply
 
 ListReading = Generator[list[Job], list[Reply], None]
@@ -47,80 +48,72 @@ class Lists(NamedTuple):
             (filled[reply.form.key] if has_items else answer.replies).append(reply)
         yield from starmap(self._from_parts, filled.items())
 
+    def _after_whole(self, reply: Reply) -> Iterator[ListReading]:
+        tree, document = reply.tree, self.answer.document
+        members = tree.items() if isinstance(tree, dict) and reply.target.keys else [(None, tree)]
+        for key, member in members:
+            names = _names(reply, member)
+            if names and _are_many(reply, names) and self.splitter.is_long(document):
+                yield self._from_passages(key, names, [], True)
+
     def _from_parts(self, key: str | None, filled: list[Reply]) -> ListReading:
         def evidence(reply: Reply) -> tuple[bool, float]:
             first = next(one for one in reply.values if one.is_in_list)
             return first.span is not None, first.confidence
 
-        answer, best = self.answer, max(filled, key=evidence).part
-        for reply in (yield [Job([answer], best, self._form(key))]):
-            form, read = self._with_example(key, best, reply.tree), [reply]
-            if others := [Job([answer], one.part, form) for one in filled if one.part != best]:
-                read += yield others
-            if any(_may_have_more(one, one.tree) for one in read):
-                yield from self._from_passages(form)
+        answer, part, form = self.answer, max(filled, key=evidence).part, self._form(key)
+        for best in (yield [Job([answer], part, form)]):
+            example = form.with_example(part.text, best.tree)
+            if self.splitter.room(example.blank) > 2 * self.splitter.count(part.text):
+                form = example
+            jobs = [Job([answer], one.part, form) for one in filled if one.part != part]
+            others = (yield jobs) if jobs else []
+            if not (names := _names(best, best.tree)):
+                return
+            # Any name looks like an item, so each must be found again in its passage.
+            found = {one: _names(one, one.tree) for one in others}
+            is_list = best.target.type_at(() if key is None else (key,)).is_list
+            unsure = {one: own for one, own in found.items() if own and is_list}
+            answer.replies = [one for one in answer.replies if one not in unsure]
+            are_many = any(starmap(_are_many, [(best, names), *found.items()]))
+            yield from self._from_passages(key, names, [*chain(*unsure.values())], are_many)
 
-    def _after_whole(self, reply: Reply) -> Iterator[ListReading]:
-        """A text that was read whole is read again for the lists that may have more."""
-        tree, document = reply.tree, self.answer.document
-        members = tree.items() if isinstance(tree, dict) and reply.target.keys else [(None, tree)]
-        for key, member in members:
-            parts = self.splitter.parts_of_long(document) if _may_have_more(reply, member) else []
-            if len(parts) > 1:
-                best = max(parts, key=lambda part: len([*values_of(_inside(member, part))]))
-                shown = _inside(member if key is None else {key: member}, best)
-                yield self._from_passages(self._with_example(key, best, shown))
-
-    def _from_passages(self, form: Form) -> ListReading:
+    def _from_passages(
+        self, key: str | None, names: list[int], unsure: list[int], are_many: bool
+    ) -> ListReading:
         """Where names are many, a model lists a few and stops. So if most of a sample of passages
-        have more, all passages are read. If few have, those are likelier to be a model's guesses.
-        """
-        answer = self.answer
-        passages = self.splitter.passages(answer.document)
+        have some, all passages are read. If few have, those are likelier to be guesses."""
+        answer, passages = self.answer, self.splitter.passages(self.answer.document)
+        starts = [0, *(one.start for one in passages[1:])]
+        best = mode(bisect(starts, one) - 1 for one in names)
+        form = self._form(key).with_ending(passages[best].text)
         jobs = [Job([answer], one, form, is_passage=True) for one in passages]
-        step = math.ceil(len(jobs) / _SAMPLE)
-        sample = yield jobs[::step]
-        if 2 * sum(map(_has_more, sample)) > len(sample):
-            yield [job for at, job in enumerate(jobs) if at % step]
-        else:
-            answer.replies = [one for one in answer.replies if one not in sample]
-
-    def _with_example(self, key: str | None, part: Part, shown: Tree) -> Form:
-        """If that leaves room for another part and its answer."""
-        form = self._form(key).with_example(part.text, shown)
-        has_room = self.splitter.room(form.blank) > 2 * self.splitter.count(part.text)
-        return form if has_room else self._form(key)
+        wanted, read = {bisect(starts, one) - 1 for one in unsure}, set[int]()
+        if are_many:
+            indices = range(0, len(jobs), math.ceil(len(jobs) / _SAMPLE))
+            sample = yield [jobs[at] for at in indices]
+            if 2 * sum(bool(_names(one, one.tree)) for one in sample) > len(sample):
+                wanted, read = {*range(len(jobs))}, {*indices}
+            else:
+                answer.replies = [one for one in answer.replies if one not in sample]
+        yield [jobs[at] for at in sorted(wanted - read)]
 
     def _form(self, key: str | None) -> Form:
         return self.answer.forms.loose(None if key is None else frozenset([key]), True)
 
 
-def _may_have_more(reply: Reply, tree: Tree) -> bool:
-    """Not so rows with numbers or dates: a model copies a table to its end, and needs its head."""
-    for items in lists_of(tree):
-        values = [*values_of(items)]
-        sizes = [one.span[1] - one.span[0] for one in values if one.span]
-        has_rows = any(reply.target.type_at(one.keys).conversion for one in values)
-        has_names = sizes and median(sizes) <= _NAME_LENGTH and not has_rows
-        if has_names and (len(items) >= _SEVERAL or reply.has_looped):
-            return True
-    return False
+def _names(reply: Reply, tree: Tree) -> list[int]:
+    """Where the items start in the whole text, if they are short.
+
+    Rows with numbers or dates do not count: a model copies a table to its end, and needs its head.
+    """
+    if any(reply.target.type_at(o.keys).conversion for o in values_of(tree) if o.is_in_list):
+        return []
+    items = (item for some in lists_of(tree) for item in some)
+    spans = [*filter(None, (next((o.span for o in values_of(i) if o.span), None) for i in items))]
+    is_short = spans and median(end - start for start, end in spans) <= _NAME_LENGTH
+    return [reply.part.start + start for start, _ in spans] if is_short else []
 
 
-def _has_more(reply: Reply) -> bool:
-    """Whether it has an item from its text that the example lacks."""
-    items = (item for some in lists_of(reply.tree) for item in some)
-    new = (one for one in items if as_written(one) not in reply.form.repeats)
-    return any(value.span for one in new for value in values_of(one))
-
-
-def _inside(tree: Tree, part: Part) -> Tree:
-    """With the items alone that stand in this part."""
-
-    def is_inside(item: Tree) -> bool:
-        starts = (one.span[0] - part.start for one in values_of(item) if one.span)
-        return 0 <= next(starts, -1) < len(part.text)
-
-    if isinstance(tree, dict):
-        return {key: _inside(one, part) for key, one in tree.items()}
-    return list(filter(is_inside, tree)) if isinstance(tree, list) else tree
+def _are_many(reply: Reply, names: list[int]) -> bool:
+    return len(names) >= _SEVERAL or reply.has_looped

@@ -94,6 +94,15 @@ class Literals:
         for items in lists_of(self._tree) if shown else ():
             items[:] = filterfalse(is_echo, items)
 
+    def drop_items_elsewhere(self) -> None:
+        """Drops the items that have no words in this text."""
+
+        def is_here(item: Tree) -> bool:
+            return any(o.span for o in values_of(item) if not self._type_at(o.keys).is_choice)
+
+        for items in lists_of(self._tree):
+            items[:] = filter(is_here, items)
+
     def drop_repeated_items(self, cut_by: str | None) -> Keys | None:
         """Drops the copies of an item beyond those that the text has. If the reply was cut because
         a list only repeated itself, returns the keys of that list.

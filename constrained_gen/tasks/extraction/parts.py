@@ -13,7 +13,7 @@ from constrained_gen.engine.request import Request
 from constrained_gen.grammar import CompiledConstraint
 from constrained_gen.vocabulary import text_tokenizer
 
-WHOLE_TOKENS = 2048  # about three pages; a longer text is read in parts
+WHOLE_TOKENS = 4096  # about six pages; a longer text is read in parts
 PART_TOKENS = 512
 _PASSAGE_TOKENS = 64  # a sentence or two
 _LEAST_TOKENS = 16
@@ -75,11 +75,9 @@ class Splitter:
         most = min(most, PART_TOKENS)
         return _chunks(whole, TextSplitter.from_callback(self.count, most, most // 8))
 
-    def parts_of_long(self, document: Document) -> list[Part]:
-        """Of a text that was read whole."""
-        if not document.is_divisible or len(document.text.encode()) <= PART_TOKENS:
-            return []
-        return self._split(Part(0, document.text), PART_TOKENS, PART_TOKENS // 8)
+    def is_long(self, document: Document) -> bool:
+        text = document.text
+        return document.is_divisible and len(text) > PART_TOKENS * self._width(text)
 
     def passages(self, document: Document) -> list[Part]:
         return self._split(Part(0, document.text), _PASSAGE_TOKENS, _PASSAGE_TOKENS // 4)

@@ -63,8 +63,10 @@ class ExtractionPrompt(NamedTuple):
     replies: list[tuple[str, str]]  # the text of each example, and its answer
     is_chat: bool
     has_system_turn: bool
+    ending: str = ""  # follows each text
 
     def for_text(self, text: str) -> Prompt:
+        text += self.ending
         if not self.is_chat:
             shown = (f"Text: {one}\nAnswer: {reply}" for one, reply in self.replies)
             return "\n\n".join(filter(None, [self.head, *shown, f"Text: {text}\nAnswer:"]))
@@ -84,7 +86,7 @@ class ExtractionPrompt(NamedTuple):
     def for_reasoning(self, text: str) -> Prompt:
         """Examples in turns of their own would teach the model to answer at once."""
         shown = (f"Example: {one}\nIts answer: {reply}" for one, reply in self.replies)
-        return _paragraphs(self.head, *shown, text, _THINK)
+        return _paragraphs(self.head, *shown, text + self.ending, _THINK)
 
 
 def for_schema(schema: str, instructions: str | None, is_bare: bool) -> str:

@@ -109,7 +109,7 @@ class Reading:
         for answer in done:
             finalists(answer.replies)
         yield from self._questions.settle([r for one in done for r in one.replies if r.is_part])
-        rounds = {one: next(one) for one in readings}
+        rounds = {one: next(one, []) for one in readings}
         while rounds := {reading: jobs for reading, jobs in rounds.items() if jobs}:
             replies: dict[object, list[Reply]] = defaultdict(list)
             for batch in batches([job for jobs in rounds.values() for job in jobs], self._most):
@@ -170,6 +170,8 @@ class Reading:
             for later in [*tree][[*tree].index(str(looping[0])) + 1 :]:
                 del tree[later]
         literals.drop_example_items(form.repeats)
+        if job.is_passage:
+            literals.drop_items_elsewhere()
         for value in answers.values_of(tree):
             value.is_from_passage = job.is_passage
             if result.cut_by and job.most_tokens and not value.is_in_list:
