@@ -18,7 +18,7 @@ from typing import NamedTuple
 from constrained_gen.tasks.extraction.answers import Tree, lists_of, values_of
 from constrained_gen.tasks.extraction.forms import Form
 from constrained_gen.tasks.extraction.jobs import Answer, Job
-from constrained_gen.tasks.extraction.parts import Splitter
+from constrained_gen.tasks.extraction.parts import Part, Splitter
 from constrained_gen.tasks.extraction.replies import Reply
 
 ListReading = Generator[list[Job], list[Reply], None]
@@ -82,21 +82,25 @@ class Lists(NamedTuple):
         self, key: str | None, names: list[int], unsure: list[int], are_many: bool
     ) -> ListReading:
         """Where names are many, a model lists a few and stops. So if most of a sample of passages
-        have some, all passages are read. If few have, those are likelier to be guesses."""
+        have some beside the best one, all are read. Otherwise those of the `unsure` names are."""
         answer, passages = self.answer, self.splitter.passages(self.answer.document)
         starts = [0, *(one.start for one in passages[1:])]
-        best = mode(bisect(starts, one) - 1 for one in names)
-        form = self._form(key).with_ending(passages[best].text)
-        jobs = [Job([answer], one, form, is_passage=True) for one in passages]
-        wanted, read = {bisect(starts, one) - 1 for one in unsure}, set[int]()
-        if are_many:
-            indices = range(0, len(jobs), math.ceil(len(jobs) / _SAMPLE))
-            sample = yield [jobs[at] for at in indices]
-            if 2 * sum(bool(_names(one, one.tree)) for one in sample) > len(sample):
-                wanted, read = {*range(len(jobs))}, {*indices}
-            else:
-                answer.replies = [one for one in answer.replies if one not in sample]
-        yield [jobs[at] for at in sorted(wanted - read)]
+        best = passages[mode(bisect(starts, one) - 1 for one in names)]
+
+        def jobs(form: Form, some: list[Part]) -> list[Job]:
+            return [Job([answer], one, form, is_passage=True) for one in some]
+
+        form, strict = self._form(key), self._form(key).with_ending(best.text)
+        sample = passages[:: math.ceil(len(passages) / _SAMPLE)]
+        replies = (yield jobs(strict, sample)) if are_many else []
+        answer.replies = [one for one in answer.replies if one not in replies]
+        if 2 * sum(bool(_names(one, one.tree)) for one in replies) <= len(replies):
+            places = sorted({bisect(starts, one) - 1 for one in unsure})
+            yield jobs(strict, [passages[at] for at in places])
+            return
+        for example in (yield jobs(form, [best])):
+            others = [one for one in passages if one != best]
+            yield jobs(form.with_example(best.text, example.tree), others)
 
     def _form(self, key: str | None) -> Form:
         return self.answer.forms.loose(None if key is None else frozenset([key]), True)
