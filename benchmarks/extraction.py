@@ -26,7 +26,7 @@ import constrained_gen as cg
 from benchmarks.harness import documents, tasks
 from benchmarks.harness.clocks import cpu_timed, timed
 from benchmarks.harness.judge import read_cases
-from benchmarks.harness.models import load_model, load_tokenizer, output_ids, random_model
+from benchmarks.harness.models import SHAPES, load_model, load_tokenizer, output_ids, random_model
 from benchmarks.harness.options import DEVICE, Script, count, option, shape, some_of
 from benchmarks.harness.report import print_environment, print_table
 
@@ -38,7 +38,11 @@ COPY = (
     "the text does not state."
 )
 MODEL = (
-    option("--model", default="ibm-granite/granite-4.0-350m"),
+    option(
+        "--model",
+        "or a shape, such as llama-1b, for random weights",
+        default="ibm-granite/granite-4.0-350m",
+    ),
     option("--dtype", default="bfloat16"),
     count("--budget", 768, "the default, or one endless reply would fill the context"),
     DEVICE,
@@ -47,8 +51,17 @@ DATA = option("data", "JSON Lines with task, text, schema and answer", type=Path
 script = Script(__doc__)
 
 
+def with_random_weights(name, device):
+    tokenizer = load_tokenizer()
+    tokenizer.chat_template = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}a:"
+    return random_model(name, tokenizer, device), tokenizer
+
+
 def load(arguments, **more):
-    model, tokenizer = load_model(arguments.model, arguments.dtype, arguments.device)
+    if arguments.model in SHAPES:
+        model, tokenizer = with_random_weights(arguments.model, arguments.device)
+    else:
+        model, tokenizer = load_model(arguments.model, arguments.dtype, arguments.device)
     model.generation_config.max_new_tokens = arguments.budget
     llm = cg.LLM(model, tokenizer, **more)
     llm.extract("Paid 3 euros on 1 May 2020.", {"properties": {"paid": {"type": "number"}}})
@@ -295,9 +308,8 @@ def steered(arguments):
     """Seconds for invoices of about 1,100 tokens, with random weights steered to right answers."""
     from benchmarks.harness.steering import steered_runtime  # an earlier commit cannot import it
 
-    tokenizer, device = load_tokenizer(), arguments.device
-    tokenizer.chat_template = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}a:"
-    llm, targets = cg.LLM(random_model(arguments.shape, tokenizer, device), tokenizer), []
+    model, tokenizer = with_random_weights(arguments.shape, device := arguments.device)
+    llm, targets = cg.LLM(model, tokenizer), []
     rng, source, seconds = random.Random(0), documents.invoices(0, 3), defaultdict(list)
     schema = json.loads(next(source).schema) | {"title": "Invoice"}
     methods = {

@@ -46,6 +46,11 @@ class Job(NamedTuple):
     is_passage: bool = False
 
     @property
+    def topic(self) -> object:
+        """Equal for jobs that ask for the same keys of the same answer."""
+        return self.answers[0], self.form.key, self.form.only
+
+    @property
     def is_part(self) -> bool:
         return self.answers[0].parts != [self.part]
 

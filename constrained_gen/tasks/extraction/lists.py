@@ -12,7 +12,7 @@ from bisect import bisect
 from collections import defaultdict
 from collections.abc import Generator, Iterator
 from itertools import chain, starmap
-from statistics import median, mode
+from statistics import median
 from typing import NamedTuple
 
 from constrained_gen.tasks.extraction.answers import Tree, lists_of, values_of
@@ -61,8 +61,9 @@ class Lists(NamedTuple):
             first = next(one for one in reply.values if one.is_in_list)
             return first.span is not None, first.confidence
 
-        answer, part, form = self.answer, max(filled, key=evidence).part, self._form(key)
-        for best in (yield [Job([answer], part, form)]):
+        answer, first, form = self.answer, max(filled, key=evidence), self._form(key)
+        # Under the same prompt, the list begins with the same item.
+        for best in (yield [Job([answer], part := first.part, first.form)]):
             example = form.with_example(part.text, best.tree)
             if self.splitter.room(example.blank) > 2 * self.splitter.count(part.text):
                 form = example
@@ -85,7 +86,7 @@ class Lists(NamedTuple):
         have some beside the best one, all are read. Otherwise those of the `unsure` names are."""
         answer, passages = self.answer, self.splitter.passages(self.answer.document)
         starts = [0, *(one.start for one in passages[1:])]
-        best = passages[mode(bisect(starts, one) - 1 for one in names)]
+        best = passages[bisect(starts, names[0]) - 1]  # after the first, a model may drift
 
         def jobs(form: Form, some: list[Part]) -> list[Job]:
             return [Job([answer], one, form, is_passage=True) for one in some]

@@ -116,11 +116,11 @@ class Reading:
                 pairs = yield from self._read(batch, self._start(batch))
                 yield from self._questions.settle([reply for _, reply in pairs])
                 for job, reply in pairs:
-                    replies[job.answers[0], job.form.only].append(reply)
+                    replies[job.topic].append(reply)
             for reading, (job, *_) in [*rounds.items()]:
                 rounds[reading] = []
                 with suppress(StopIteration):
-                    rounds[reading] = reading.send(replies[job.answers[0], job.form.only])
+                    rounds[reading] = reading.send(replies[job.topic])
 
     def _start(self, jobs: list[Job]) -> Generation:
         options, requests = self._options, list(map(self._request, jobs))
