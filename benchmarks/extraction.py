@@ -29,6 +29,7 @@ from benchmarks.harness.judge import read_cases
 from benchmarks.harness.models import SHAPES, load_model, load_tokenizer, output_ids, random_model
 from benchmarks.harness.options import DEVICE, Script, count, option, shape, some_of
 from benchmarks.harness.report import print_environment, print_table
+from constrained_gen.api.result import Field
 
 SIX = ("restaurants", "dates", "intents", "requests", "entities", "numbers")
 TASKS = (*SIX, "snips", "snips-8", "banking77")
@@ -112,35 +113,30 @@ def answers(llm, method, texts, schema, examples=()):
     return llm.extract(texts, schema, examples=examples)
 
 
-def normal(value):
-    if isinstance(value, dict):
-        return tuple(sorted((key, normal(one)) for key, one in value.items()))
-    return "".join(filter(str.isalnum, value.casefold())) if isinstance(value, str) else value
+def stored(item, result):
+    """Answers are scored later, since an earlier commit cannot."""
+    fields = {pointer: vars(one) for pointer, one in result.fields.items()}
+    fields = {pointer: one | {"alternatives": ()} for pointer, one in fields.items()}
+    return {"text": item["text"], "label": item["answer"], "value": result.value, "fields": fields}
 
 
-def pairs(value):
-    """Each pair of a field and a value, with its pointer. An item of a list is one value."""
-    if not isinstance(value, dict):
-        return {} if value is None else {("", normal(value)): ""}
-    found = {}
-    for key, one in value.items():
-        items = enumerate(one) if isinstance(one, list) else [(None, one)]
-        for at, item in items:
-            if item not in (None, ""):
-                found.setdefault((key, normal(item)), f"/{key}" + ("" if at is None else f"/{at}"))
-    return found
+def restored(item):
+    fields = {pointer: Field(**one) for pointer, one in item["fields"].items()}
+    given = {"value": item["value"], "text": json.dumps(item["value"]), "fields": fields}
+    error = "It failed." if item["value"] is None else None
+    return cg.Result(**given, token_ids=[], finish="complete", error=error)
 
 
-def scored(result, answer):
-    """An item of a list has the confidence of its least sure value."""
-    given, wanted, fields = pairs(result.value), pairs(answer), []
-    for pair, pointer in given.items() if result.fields else ():
-        own = (one for key, one in result.fields.items() if f"{key}/".startswith(f"{pointer}/"))
-        fields.append((min(one.confidence for one in own), pair in wanted))
-    return {
-        "counts": [len(given.keys() & wanted.keys()), len(given), len(wanted)],
-        "fields": fields,
-    }
+def scored(schema, items):
+    """An entity is one value, and is right only with both its text and its type."""
+    from constrained_gen.tasks.learning.comparison import plain  # an earlier commit lacks it
+
+    def is_same(given, wanted):
+        return given["type"] == wanted["type"] and plain(given["text"]) == plain(wanted["text"])
+
+    compare = {"/entities/*": is_same} if '"entities"' in json.dumps(schema) else None
+    labelled = [(one["text"], one["label"]) for one in items]
+    return cg.score(map(restored, items), labelled, schema, compare=compare)
 
 
 def at_commit(commit):
@@ -167,7 +163,7 @@ def at_commit(commit):
     option("--choose", "use the half that settings are chosen on", action="store_true"),
 )
 def run(arguments):
-    """Runs the tasks, and adds each item's score to a file."""
+    """Runs the tasks, and adds each item's answer to a file."""
     arguments.results.touch()
     if "earlier" in arguments.methods:
         at_commit(arguments.commit)
@@ -179,23 +175,28 @@ def run(arguments):
         groups = list(groups_of(arguments.data, task, arguments.choose, arguments.items))
         for method in methods:
             llm.reset_cache()
-            scores, seconds = [], 0
+            outputs, seconds = [], 0
             for schema, examples, items in groups:
                 work = partial(answers, llm, method, [o["text"] for o in items], schema, examples)
                 results, spent = cpu_timed(arguments.device, work)
-                scores += map(scored, results, [one["answer"] for one in items])
+                own = [stored(*pair) for pair in zip(items, results, strict=True)]
+                outputs.append({"schema": schema, "items": own})
                 seconds += spent
             record = {"model": arguments.model, "task": task, "method": arguments.label or method}
-            record |= {"items": scores, "seconds": seconds / len(scores)}
+            record |= {"groups": outputs, "seconds": seconds / sum(len(one[2]) for one in groups)}
             with arguments.results.open("a", encoding="utf-8") as file:
                 print(json.dumps(record), file=file)
-            print(task, record["method"], _figures(record), flush=True)
+            print(task, record["method"], f"{record['seconds']:.2f} s", flush=True)
+
+
+def _scored(record):
+    schema = {"anyOf": [one["schema"] for one in record["groups"]]}
+    return scored(schema, [item for one in record["groups"] for item in one["items"]])
 
 
 def _figures(record):
-    f1 = tasks.f1([one["counts"] for one in record["items"]])
-    auroc = tasks.auroc([one["fields"] for one in record["items"]])
-    return np.round([f1, auroc, record["seconds"]], 3)
+    report = _scored(record)
+    return np.array([report.f1, report.auroc, record["seconds"]], float)
 
 
 @script.command(option("results", "the file that `run` wrote", type=Path))
@@ -209,9 +210,9 @@ def report(arguments):
         figures = {task: [_figures(one[m]) for m in METHODS] for task, one in found.items()}
         lines = []
         for task in filter(found.__contains__, TASKS):
-            items = found[task]["ours"]["items"]
-            _, low, high = tasks.with_interval(tasks.f1, [one["counts"] for one in items])
-            lines.append(_line(task, len(items), figures[task], f" ({low:.2f}–{high:.2f})"))
+            ours = _scored(found[task]["ours"])
+            interval = " ({:.2f}–{:.2f})".format(*ours.f1_interval)
+            lines.append(_line(task, len(ours.results), figures[task], interval))
             if task == SIX[-1] and found.keys() >= {*SIX}:
                 means = np.mean([figures[one] for one in SIX], axis=0)
                 lines.append(_line("Mean of these", "", means))
@@ -232,22 +233,29 @@ def sentences(path, count):
     return [item for item in items if item["schema"] == items[0]["schema"]][:count]
 
 
+def _distinct(values):
+    """Each entity once, as in the answer for a long text."""
+    found = (one for value in values if value for one in value["entities"])
+    return {"entities": [*{(one["text"].casefold(), one["type"]): one for one in found}.values()]}
+
+
 @script.command(DATA, *MODEL, count("--sentences", 100))
 def joined(arguments):
     """Entities from single sentences, and from one text of them all."""
     llm, items = load(arguments), sentences(arguments.data, arguments.sentences)
-    wanted = {pair for item in items for pair in pairs(item["answer"])}
+    schema, wanted = items[0]["schema"], _distinct(item["answer"] for item in items)
     texts, lines = [item["text"] for item in items], []
     for name, method, some in (
         ("Single sentences", "ours", texts),
         ("Joined", "ours", [" ".join(texts)]),
         ("Joined, one plain call", "plain", [" ".join(texts)]),
     ):
-        work = partial(answers, llm, method, some, items[0]["schema"])
+        work = partial(answers, llm, method, some, schema)
         results, seconds = cpu_timed(arguments.device, work)
-        given = {pair for result in results for pair in pairs(result.value)}
-        line = {"Texts": name, "Recall": f"{len(given & wanted) / len(wanted):.2f}"}
-        line["Precision"] = f"{len(given & wanted) / max(len(given), 1):.2f}"
+        given = _distinct(result.value for result in results)
+        report = scored(schema, [{"text": name, "label": wanted, "value": given, "fields": {}}])
+        line = {"Texts": name, "Recall": f"{report.recall:.2f}"}
+        line["Precision"] = f"{report.precision:.2f}"
         lines.append(line | {"Seconds": f"{seconds:.0f}"})
     print_table(lines, f"{len(items)} sentences")
 
@@ -295,7 +303,7 @@ def pages(arguments):
         for method in ["ours", *["plain"] * arguments.plain]:
             work = partial(answers, llm, method, texts, schema)
             results, seconds = cpu_timed(arguments.device, work)
-            f1 = tasks.f1([scored(one, wanted)["counts"] for one in results])
+            f1 = cg.score(results, [(text, wanted) for text in texts], schema).f1
             line = {"Pages": size, "Method": method, "F1": f"{f1:.2f}"}
             line["Seconds a page"] = f"{seconds / size / len(texts):.2f}"
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from constrained_gen import kernels
     from constrained_gen.api.builders import choice, gbnf, json_schema, lark, regex, tool_call
     from constrained_gen.api.constraint import Constraint, logits_processor
+    from constrained_gen.api.labels import LabelFile, Profile, Report, review, score
     from constrained_gen.api.llm import LLM, extract, generate, rank, stream
     from constrained_gen.api.result import Result, ToolCall
     from constrained_gen.diagnosis import doctor
@@ -33,9 +34,12 @@ __all__ = [
     "ConstraintError",
     "DeadEnd",
     "Incomplete",
+    "LabelFile",
     "LogitsBias",
     "OutlinesSampler",
+    "Profile",
     "Quote",
+    "Report",
     "Result",
     "Thinking",
     "ToolCall",
@@ -52,6 +56,8 @@ __all__ = [
     "logits_processor",
     "rank",
     "regex",
+    "review",
+    "score",
     "stream",
     "tool_call",
 ]
@@ -60,6 +66,7 @@ __all__ = [
 _NAMES_BY_MODULE = {
     "api.builders": ("choice", "gbnf", "json_schema", "lark", "regex", "tool_call"),
     "api.constraint": ("Constraint", "logits_processor"),
+    "api.labels": ("LabelFile", "Profile", "Report", "review", "score"),
     "api.llm": ("LLM", "extract", "generate", "rank", "stream"),
     "api.result": ("Result", "ToolCall"),
     "diagnosis": ("doctor",),

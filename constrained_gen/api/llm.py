@@ -6,7 +6,7 @@ import asyncio
 import os
 from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
 from contextlib import aclosing, closing
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from constrained_gen.api.constraint import compiled_all
 from constrained_gen.chat.prompts import Prompt
@@ -16,8 +16,13 @@ from constrained_gen.models.pretrained import load_model, load_processor
 from constrained_gen.tasks.call import Call, GenerationCall
 from constrained_gen.tasks.extraction.extract import extraction_options, start_extraction
 from constrained_gen.tasks.generation import start_generation
+from constrained_gen.tasks.learning.extraction import start_with_profile
+from constrained_gen.tasks.learning.profile import Profile, as_profile, keywords_with
 from constrained_gen.tasks.ranking import rank_prompts, ranking_options
 from constrained_gen.vocabulary import text_tokenizer
+
+if TYPE_CHECKING:
+    from constrained_gen.api.labels import Comparisons, Labelled, Report
 
 Prompts = Prompt | Sequence[Prompt]
 Texts = str | os.PathLike[str] | Iterable[str | os.PathLike[str] | None]
@@ -101,6 +106,7 @@ def extract(
     instructions: str | None = None,
     examples: Iterable[tuple[str, Any]] = (),
     *,
+    profile: Profile | str | os.PathLike[str] | None = None,
     max_memory: int | str | None = None,
     **kwargs: Any,
 ) -> Any:
@@ -110,9 +116,10 @@ def extract(
     (text, value) pairs, go into the prompt. `locale`, such as "de", says how the texts write
     numbers and dates. Other keywords are those of `generate`. Decoding is greedy unless they say
     otherwise. A text is a `str` or a `Path`, of any length. One that is unreadable gets an `error`.
+    `profile`, from `LLM.fit`, brings examples, calibrates each confidence and sets `review`.
     """
     with closing(Engine(model, tokenizer, max_memory, persistent=True)) as engine:
-        return _extraction(engine, texts, schema, instructions, examples, kwargs).answer()
+        return _extraction(engine, texts, schema, instructions, examples, profile, kwargs).answer()
 
 
 class LLM:
@@ -178,10 +185,56 @@ class LLM:
         schema: Any,
         instructions: str | None = None,
         examples: Iterable[tuple[str, Any]] = (),
+        *,
+        profile: Profile | str | os.PathLike[str] | None = None,
         **kwargs: Any,
     ) -> Any:
         """As `constrained_gen.extract`."""
-        return _extraction(self._engine, texts, schema, instructions, examples, kwargs).answer()
+        given = texts, schema, instructions, examples, profile, kwargs
+        return _extraction(self._engine, *given).answer()
+
+    def evaluate(
+        self,
+        labelled: Labelled,
+        schema: Any,
+        instructions: str | None = None,
+        examples: Iterable[tuple[str, Any]] = (),
+        *,
+        profile: Profile | str | os.PathLike[str] | None = None,
+        compare: Comparisons | None = None,
+        **kwargs: Any,
+    ) -> Report:
+        """How often `extract` is right, with these arguments, on texts whose values are known.
+
+        `labelled` is (text, value) pairs, or a file of JSON Lines, CSV or a workbook. `compare`
+        maps a path, such as "/items/*/price", to a function of the given and the labelled value.
+        """
+        from constrained_gen.tasks.learning.evaluate import evaluate  # it imports pyarrow
+
+        given = instructions, examples, profile, compare, kwargs
+        return evaluate(self._engine, labelled, compiled_all(schema), *given)
+
+    def fit(
+        self,
+        labelled: Labelled,
+        schema: Any,
+        instructions: str | None = None,
+        *,
+        max_error: float | None = None,
+        compare: Comparisons | None = None,
+        verbose: bool = True,
+        **kwargs: Any,
+    ) -> Profile:
+        """Learn from 20 or more labels which examples to show, and how far to trust a field.
+
+        With `max_error`, the profile flags fields for `review`, so that with 90% confidence at most
+        that share of the others is wrong. The labels must be a random sample of the texts.
+        `verbose=False` prints nothing. Other arguments are those of `evaluate`.
+        """
+        from constrained_gen.tasks.learning.fit import fit
+
+        given = instructions, max_error, compare, verbose, kwargs
+        return fit(self._engine, labelled, compiled_all(schema), *given)
 
     async def agenerate(self, prompts: Prompts, constraint: Any = None, **kwargs: Any) -> Any:
         """`generate`, awaited. Cancelling the task ends its rows."""
@@ -194,10 +247,12 @@ class LLM:
         schema: Any,
         instructions: str | None = None,
         examples: Iterable[tuple[str, Any]] = (),
+        *,
+        profile: Profile | str | os.PathLike[str] | None = None,
         **kwargs: Any,
     ) -> Any:
         """`extract`, awaited."""
-        given = texts, schema, instructions, examples, kwargs
+        given = texts, schema, instructions, examples, profile, kwargs
         call = await asyncio.to_thread(_extraction, self._engine, *given)
         return await call.answer_async()
 
@@ -244,7 +299,13 @@ def _extraction(
     schemas: Any,
     instructions: str | None,
     examples: Iterable[tuple[str, Any]],
+    profile: Any,
     keywords: dict[str, Any],
 ) -> Call:
+    if profile is not None:
+        profile = as_profile(profile)
+        keywords = keywords_with(profile, instructions, examples, keywords)
+        options = extraction_options(engine.model, keywords)
+        return start_with_profile(engine, texts, compiled_all(schemas), profile, options)
     options = extraction_options(engine.model, keywords)
     return start_extraction(engine, texts, compiled_all(schemas), instructions, examples, options)

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from constrained_gen import limits
-from constrained_gen.batch.reading.source import files_of
 from constrained_gen.models.pretrained import base_of_adapter
 from constrained_gen.schema.specs import ChoiceSpec, JsonSpec, RegexSpec
+from constrained_gen.tables.source import files_of
 
 # By name, since inputs and outputs may share the model's folder.
 _MODEL_FILES = (

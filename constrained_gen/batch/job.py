@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
-from constrained_gen.batch.reading.table import Row
 from constrained_gen.batch.task import Answer
 from constrained_gen.batch.writing.journal import Journal
+from constrained_gen.tables.table import Row
 
 if TYPE_CHECKING:
     from constrained_gen.batch.worker import Worker

@@ -11,7 +11,6 @@ from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from constrained_gen.batch.reading.source import ReadOptions
 from constrained_gen.batch.task import Task
 from constrained_gen.chat import building
 from constrained_gen.errors import ConstraintError, UnsupportedSchema
@@ -21,6 +20,7 @@ from constrained_gen.schema import sources
 from constrained_gen.schema.replies import Thinking
 from constrained_gen.schema.sources import json_spec
 from constrained_gen.schema.specs import Spec
+from constrained_gen.tables.source import ReadOptions
 
 # Before version 3, a job stored no encoding, and read a file without wide characters in these.
 ENCODINGS = ("utf-8", "cp1252")

@@ -13,6 +13,7 @@ from constrained_gen.schema.specs import ChoiceSpec, JsonSpec, Spec
 
 if TYPE_CHECKING:
     from constrained_gen.api.result import Result
+    from constrained_gen.tasks.learning.profile import Profile
 
 
 class Task(NamedTuple):
@@ -24,12 +25,26 @@ class Task(NamedTuple):
     examples: Sequence[tuple[str, Any]] = ()
     # From the task and the model's own budget, for a stored job that began with another default.
     default_budget: Callable[[Task, int | None], int] | None = None
+    profile: Profile | None = None  # for "extract"; `settings` has its keywords
 
     def prompt(self, given: Any) -> Any:
         if self.system is None:
             return given
         chat = [{"role": "user", "content": given}] if isinstance(given, str) else given
         return [{"role": "system", "content": self.system}, *chat]
+
+    def with_profile(self, given: Any) -> Task:
+        """Refuses another schema before any weights are loaded."""
+        from constrained_gen.api.constraint import compiled_all
+        from constrained_gen.tasks.learning.fields import Fields
+        from constrained_gen.tasks.learning.profile import as_profile, check_schema, keywords_with
+
+        profile = as_profile(given)
+        settings = keywords_with(profile, self.instructions, self.examples, self.settings)
+        check_schema(
+            profile, Fields(compiled_all(self.constraint), settings.get("documents")).schema
+        )
+        return self._replace(settings=settings, profile=profile)
 
     def specs(self) -> tuple[Spec | None, Thinking | None]:
         """What an answer must fit, and the thinking before it."""
@@ -68,6 +83,8 @@ class Answer(NamedTuple):
         for field in fields.values():
             if not field["alternatives"]:
                 del field["alternatives"]
+            if field["review"] is None:
+                del field["review"]
         return cls(result.text, result.finish, fields=fields or None, reasoning=result.reasoning)
 
     @classmethod

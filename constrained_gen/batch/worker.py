@@ -20,6 +20,7 @@ from constrained_gen.schema.text import is_unicode
 from constrained_gen.tasks.call import Call
 from constrained_gen.tasks.extraction.extract import extraction_options, start_extraction
 from constrained_gen.tasks.generation import start_generation
+from constrained_gen.tasks.learning.extraction import start_with_profile
 from constrained_gen.tasks.ranking import rank_prompts, ranking_options
 
 # A row's answer must not depend on its batch, and a checkpoint's own settings would make it:
@@ -113,6 +114,8 @@ class Worker:
             options = replace(options, seed=tuple(first + number for number in prompts))
         if task.kind == "generate":
             return start_generation(engine, listed, schema, options)
+        if task.profile:
+            return start_with_profile(engine, listed, schema, task.profile, options)
         return start_extraction(engine, listed, schema, task.instructions, task.examples, options)
 
     def _ranked(self, chats: dict[int, Any]) -> dict[int, Answer]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -10,10 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from constrained_gen.batch import fingerprint, job, old_jobs
-from constrained_gen.batch.reading import documents
-from constrained_gen.batch.reading.documents import Documents
-from constrained_gen.batch.reading.source import ReadOptions
-from constrained_gen.batch.reading.table import Prompter, Table
 from constrained_gen.batch.task import Task
 from constrained_gen.batch.writing.output import Output, locked
 from constrained_gen.batch.writing.tables import Layout
@@ -21,6 +18,10 @@ from constrained_gen.cli import loading
 from constrained_gen.cli.printing import say
 from constrained_gen.integrations.ray import Pool, connected, on_ray
 from constrained_gen.models.pretrained import Checkpoint
+from constrained_gen.tables import documents
+from constrained_gen.tables.documents import Documents
+from constrained_gen.tables.source import ReadOptions
+from constrained_gen.tables.table import Prompter, Table
 
 _FAILED, _CLOSED = 3, 4
 
@@ -116,6 +117,7 @@ def _layout(task: Task, table: Table, output: Output) -> Layout:
         is_input_typed=table.is_typed,
         parquet=table.parquet if output.format.copies_parquet else None,
         has_documents=isinstance(table, Documents),
+        has_review=bool(task.profile and task.profile.max_error),
     )
 
 
@@ -140,6 +142,7 @@ def _fingerprint(args: argparse.Namespace, form: old_jobs.Format, task: Task) ->
         "--thinking": thinking and [thinking.start, thinking.end, thinking.max_tokens],
         "--reason-first": args.reason_first,
         "--examples": args.examples and fingerprint.of_value(task.examples),
+        "--profile": args.profile and fingerprint.of_value(json.loads(args.profile.read_bytes())),
         "--confidence": task.settings.get("logprobs"),
         "--dtype": args.dtype,
     }

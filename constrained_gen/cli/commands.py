@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import atexit
 import gc
+import os
 import signal
 import socket
 import sys
@@ -43,9 +44,9 @@ def extract(args: argparse.Namespace) -> int:
     model, tokenizer, text, task = _load(args)
     loading.note_idle_seed(task, samples_by_default=False)
     given = model, tokenizer, text, task.constraint, task.instructions, task.examples
-    result = cg.extract(*given, **task.settings)
-    source = {"source": text} if args.file else {}
-    printing.print_result(result, args.schema is not None, args.confidence, **source)
+    result = cg.extract(*given, profile=task.profile, **task.settings)
+    source, with_fields = {"source": text} if args.file else {}, args.confidence or args.profile
+    printing.print_result(result, args.schema is not None, bool(with_fields), **source)
     return 0
 
 
@@ -59,6 +60,32 @@ def rank(args: argparse.Namespace) -> int:
 def batch(args: argparse.Namespace) -> int:
     from constrained_gen.cli.batch import run  # it imports pyarrow, which other commands can spare
 
+    return run(args)
+
+
+def evaluate(args: argparse.Namespace) -> int:
+    llm, labels, task = _load_with_labels(args)
+    given = labels, task.constraint, task.instructions, task.examples
+    with llm:
+        report = llm.evaluate(*given, profile=task.profile, **task.settings)
+    print(report)
+    if args.output:
+        report.save(args.output)
+    return 0
+
+
+def fit(args: argparse.Namespace) -> int:
+    llm, labels, task = _load_with_labels(args)
+    given = labels, task.constraint, task.instructions
+    with llm:
+        llm.fit(*given, max_error=args.max_error, **task.settings).save(args.output)
+    return 0
+
+
+def review(args: argparse.Namespace) -> int:
+    from constrained_gen.cli.review import run
+
+    _check_output(args)
     return run(args)
 
 
@@ -123,6 +150,28 @@ def _load(args: argparse.Namespace) -> tuple[Any, Any, Any, Task]:
     tokenizer = loading.load_tokenizer(args)
     task = loading.build_task(args, tokenizer)
     return loading.load_model(args), tokenizer, task.prompt(text), task
+
+
+def _load_with_labels(args: argparse.Namespace) -> tuple[cg.LLM, cg.LabelFile, Task]:
+    if args.output:
+        _check_output(args)
+    labels = cg.LabelFile(args.input, args.column, args.sheet, args.header_line, args.encoding)
+    tokenizer = loading.load_tokenizer(args)
+    task = loading.build_task(args, tokenizer)
+    loading.note_idle_seed(task, samples_by_default=False)
+    return cg.LLM(loading.load_model(args), tokenizer), labels, task
+
+
+def _check_output(args: argparse.Namespace) -> None:
+    """Before the slow work, and so that no input is written over."""
+    output, suffix = args.output, ".json" if args.command == "fit" else ".html"
+    if output.suffix.lower() != suffix or output.is_dir():
+        raise ValueError(f"--output must be a file whose name ends in {suffix}.")
+    if not output.parent.is_dir():
+        raise OSError(f"The folder {output.parent} does not exist. Make it, or change --output.")
+    for given in filter(os.path.exists, filter(None, [args.input, args.schema])):
+        if output.exists() and output.samefile(given):
+            raise ValueError(f"--output would write over {given}. Choose another name.")
 
 
 def _bound(host: str, port: int) -> socket.socket:

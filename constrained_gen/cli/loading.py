@@ -75,8 +75,8 @@ def build_task(args: argparse.Namespace, tokenizer: Any, form: Format = CURRENT)
     as_json = Task("extract", constraint, {}).json_schema()
     settings["logprobs"], settings["locale"], shown = True, args.locale, []
     if args.examples:
-        from constrained_gen.batch.reading.table import read_examples
         from constrained_gen.batch.writing.tables import kind_of_schema
+        from constrained_gen.tables.table import read_examples
 
         are_texts = as_json is None or kind_of_schema(as_json) == "string"
         shown = read_examples(args.examples, are_texts, form.reading)
@@ -85,7 +85,8 @@ def build_task(args: argparse.Namespace, tokenizer: Any, form: Format = CURRENT)
         # place of its name, since other machines may not have it.
         constraint = as_json if isinstance(schema, str) else schema
         settings |= {"key_order": args.key_order, "thinking": thinking}
-    return Task("extract", constraint, _given(settings), instructions=args.system, examples=shown)
+    task = Task("extract", constraint, _given(settings), instructions=args.system, examples=shown)
+    return task.with_profile(args.profile) if args.profile else task
 
 
 def note_idle_seed(task: Task, samples_by_default: bool) -> None:

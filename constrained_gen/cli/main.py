@@ -58,6 +58,9 @@ def _parser() -> _Parser:
     rank = add("rank", help="give the probability of each option, best first")
     _add_task(rank, ["rank"], "prompt", "text, or - to read stdin")
     _add_batch(add("batch", help="answer every row of a file; run it again to resume"))
+    _add_labels(add("evaluate", help="say how often extract is right, on labelled texts"), False)
+    _add_labels(add("fit", help="learn a profile for extract from labelled texts"), True)
+    _add_review(add("review", help="write a page on which a person checks a job's values"))
     _add_serve(add("serve", help="serve a model with OpenAI's chat API"))
     check = add("check", help="say whether and how a schema is enforced")
     check.add_argument("schema", metavar="SCHEMA", help=_SCHEMA)
@@ -82,12 +85,15 @@ def _key(text: str) -> str:
 _count = partial(_number, int, lambda value: value >= 1, "a whole number of 1 or more")
 _port = partial(_number, int, lambda value: value <= 65535, "a port from 0 to 65535")
 _seconds = partial(_number, float, lambda value: 0 < value < math.inf, "a number above 0")
+_share = partial(_number, float, lambda value: 0 < value < 1, "a share such as 0.05")
 _temperature = partial(
     _number, float, lambda value: 0 <= value < math.inf, "a number of 0 or more, such as 0.7"
 )
 
 
-def _add_task(parser: _Parser, kinds: Sequence[str], noun: str, text: str) -> None:
+def _add_task(
+    parser: _Parser, kinds: Sequence[str], noun: str, text: str, without: Sequence[str] = ()
+) -> None:
     """The input, which the usage calls `noun`, and the options for tasks of these `kinds`."""
     parser.add_argument("input", metavar=noun.upper(), nargs="?", help=text)
     group = parser.add_argument_group("task")
@@ -97,7 +103,7 @@ def _add_task(parser: _Parser, kinds: Sequence[str], noun: str, text: str) -> No
     def add(flag: str, text: str, tasks: Sequence[str] = _WRITING, **keywords: Any) -> None:
         takers[flag] = tasks
         parser.set_defaults(**{_name(flag): None})
-        if set(kinds) & set(tasks):
+        if set(kinds) & set(tasks) and flag not in without:
             target = one_of if flag in ("--schema", "--regex", "--choice") else group
             target.add_argument(flag, help=text, **keywords)
 
@@ -112,6 +118,7 @@ def _add_task(parser: _Parser, kinds: Sequence[str], noun: str, text: str) -> No
         metavar="FILE",
         type=Path,
     )
+    add("--profile", "what fit wrote", ["extract"], metavar="FILE", type=Path)
     add("--locale", "of the text's numbers and dates, such as de or en_GB", ["extract"])
     add("--max-new-tokens", "default: the room of the context", metavar="N", type=_count)
     add("--temperature", "0 is greedy; more samples", metavar="T", type=_temperature)
@@ -205,9 +212,7 @@ def _add_batch(parser: _Parser) -> None:
     add, source = reading.add_argument, reading.add_mutually_exclusive_group()
     source.add_argument("--column", metavar="NAME", help="holds the prompts; default: prompt")
     source.add_argument("--template", metavar="TEXT", help="a prompt with {column} in it")
-    add("--sheet", metavar="NAME", help="default: the one that has the column")
-    add("--header-line", metavar="N", type=_count, help="default: the first that has the column")
-    add("--encoding", metavar="NAME", help="such as cp1251; default: detected")
+    _add_table(add)
     add("--documents", action="store_true", help="read each file as one text, even a .txt or .csv")
 
     _add_task(parser, _KINDS, "input", "CSV, TSV, .xlsx, JSON(L), Parquet, a document or a folder")
@@ -215,6 +220,35 @@ def _add_batch(parser: _Parser) -> None:
     add("--batch-size", metavar="N", type=_count, help="rows at once; default: all that fit")
     add("--ray", metavar="ADDRESS", nargs="?", const="local", help="default: start a local Ray")
     add("--workers", metavar="N", type=_count, help="with --ray; default: one per GPU, or one")
+
+
+def _add_table(add: Callable[..., object]) -> None:
+    add("--sheet", metavar="NAME", help="default: the one that has the column")
+    add("--header-line", metavar="N", type=_count, help="default: the first that has the column")
+    add("--encoding", metavar="NAME", help="such as cp1251; default: detected")
+
+
+def _add_labels(parser: _Parser, is_fit: bool) -> None:
+    add, without = parser.add_argument, ["--confidence"]
+    if is_fit:
+        add("--output", metavar="OUT", type=Path, required=True, help="the profile, a .json file")
+        add("--max-error", metavar="SHARE", type=_share, help="among fields that are not flagged")
+        without += ["--examples", "--profile"]
+    else:
+        add("--output", metavar="OUT", type=Path, help="the report, as an .html page")
+    add = parser.add_argument_group("labels").add_argument
+    add("--column", metavar="NAME", help="holds the texts; default: text, or else file")
+    _add_table(add)
+    _add_task(parser, ["extract"], "labels", "JSON Lines, CSV or .xlsx", without)
+
+
+def _add_review(parser: _Parser) -> None:
+    add, one_of = parser.add_argument, parser.add_mutually_exclusive_group(required=True)
+    add("input", metavar="RESULTS", type=Path, help="the output of extract or batch")
+    one_of.add_argument("--schema", help=f"that of the job: {_SCHEMA}")
+    one_of.add_argument("--regex", metavar="R")
+    one_of.add_argument("--choice", metavar="OPTION", nargs="+", action="extend")
+    add("--output", metavar="OUT", type=Path, required=True, help="the page, an .html file")
 
 
 def _add_serve(parser: _Parser) -> None:

@@ -44,6 +44,8 @@ class Field:
     """Its offsets in the source, if it stands there. In `generate`, only strings have them."""
     alternatives: tuple[Alternative, ...] = ()
     """In `extract`: other readings, and the answers of a long text's other parts, best first."""
+    review: bool | None = None
+    """Whether a person should check it. None without a profile that was fitted with `max_error`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,6 +87,8 @@ class Result:
     """With `logprobs=True`: each scalar and empty container of `value`, by JSON pointer."""
     source: str | None = field(default=None, compare=False, repr=False)
     """In `extract`: the text that was read, after a file's conversion. Spans point into it."""
+    schema: dict[str, Any] | None = field(default=None, compare=False, repr=False)
+    """In `extract`: the JSON Schema of `value`."""
 
     def message(self) -> dict[str, Any]:
         """The reply as an assistant's turn, to append to the chat. It holds only JSON data."""

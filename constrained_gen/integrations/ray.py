@@ -20,16 +20,17 @@ from unittest.mock import patch
 import pyarrow
 
 from constrained_gen.batch.job import Answered, Rows, window_size
-from constrained_gen.batch.reading.records import listed, matching
-from constrained_gen.batch.reading.table import Row
 from constrained_gen.batch.task import Answer, Task
 from constrained_gen.models.pretrained import Checkpoint
 from constrained_gen.schema.sources import json_spec
+from constrained_gen.tables.records import listed, matching
+from constrained_gen.tables.table import Row
 
 __all__ = ["stage"]
 
 # An Answer's first fields. Many datasets have a "text" of their own.
 COLUMNS = ("output", "finish", "error")
+_PROFILE_COLUMNS = ("fields", "review")
 
 _LOCAL_ENVIRONMENT = {
     # Despite its name, this holds on Linux too. Without it, Ray replaces a loopback address by
@@ -60,6 +61,7 @@ def stage(
     device: str | None = None,
     batch_size: int | None = None,
     max_new_tokens: int | None = None,
+    profile: Any = None,
 ) -> dict[str, Any]:
     """Keywords for `Dataset.map_batches` that add the columns `output`, `finish` and `error`.
 
@@ -67,7 +69,8 @@ def stage(
     anything that `json_schema` takes. Each of `workers` actors loads the model and compiles the
     constraint once, on a GPU of its own if the cluster has any; `device` ("cpu" or "cuda")
     overrides that. By default there is one actor per GPU, or one in all. `batch_size` limits
-    the rows that an actor runs at once.
+    the rows that an actor runs at once. With a `profile`, or its file, the stage is `extract`, and
+    also adds `fields`, as JSON, and `review`, which lists the pointers of those that are flagged.
     """
     import_ray()
     if not isinstance(model, str | Path):
@@ -80,7 +83,8 @@ def stage(
         constraint = json.loads(json_spec(constraint).schema)
     settings = {"max_new_tokens": max_new_tokens} if max_new_tokens else {}
     pool = Pool(Checkpoint(str(model)), workers, device, batch_size)
-    return _keywords(Task("generate", constraint, settings), pool, column)
+    task = Task("generate" if profile is None else "extract", constraint, settings)
+    return _keywords(task if profile is None else task.with_profile(profile), pool, column)
 
 
 def _keywords(task: Task, pool: Pool, column: str) -> dict[str, Any]:
@@ -112,10 +116,11 @@ class Actor:
 
         assert pool.device
         task, self._column = pickle.loads(pickled_task), column
+        self._has_profile = task.profile is not None
         self._worker = load_worker(pool.checkpoint, pool.device, pool.dtype, task, pool.batch_size)
 
     def __call__(self, batch: pyarrow.Table) -> pyarrow.Table:
-        for name in COLUMNS:
+        for name in COLUMNS + _PROFILE_COLUMNS * self._has_profile:
             if name in batch.column_names:
                 raise ValueError(f"The stage adds a column {name!r}. Rename the dataset's own.")
         found = matching(batch.column_names, self._column)
@@ -128,6 +133,15 @@ class Actor:
         for field, name in enumerate(COLUMNS):
             cells = [answer[field] for answer in answers]
             batch = batch.append_column(name, pyarrow.array(cells, pyarrow.string()))
+        if self._has_profile:
+            fields = [
+                answer.fields or {"": {"confidence": 0, "review": True}} for answer in answers
+            ]
+            flagged = [[at for at, one in own.items() if one.get("review", True)] for own in fields]
+            batch = batch.append_column("fields", pyarrow.array(map(json.dumps, fields)))
+            batch = batch.append_column(
+                "review", pyarrow.array(flagged, pyarrow.list_(pyarrow.string()))
+            )
         return batch
 
     def answers(self, prompts: dict[int, Any]) -> list[Answer]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import sys
 from collections.abc import Iterator
@@ -108,6 +109,20 @@ def _with_adapter(model: Any, name: str, revision: str | None) -> Any:
     from peft import PeftModel
 
     return PeftModel.from_pretrained(model, name, revision=revision)
+
+
+def weights_fingerprint(model: Any) -> str:
+    """Of a sample of each weight. It is the same on any device, in float32 and in bfloat16, and
+    under any names of the weights. Profiles store it, so changing it needs a new format."""
+    import torch
+
+    digests = set()
+    for weight in model.parameters():
+        if type(data := weight.data) is torch.Tensor and not data.is_meta:
+            sample = data.reshape(-1)[:: data.numel() // 256 | 1].bfloat16().float().cpu()
+            sample[sample.abs() < 2**-10] = 0  # float16 rounds the smallest
+            digests.add(hashlib.sha256(sample.numpy().tobytes()).digest())
+    return hashlib.sha256(b"".join(sorted(digests))).hexdigest()
 
 
 def quieten() -> None:

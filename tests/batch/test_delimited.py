@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from constrained_gen.batch.reading.source import ReadOptions
-from constrained_gen.batch.reading.table import Prompter, Table
+from constrained_gen.tables.source import ReadOptions
+from constrained_gen.tables.table import Prompter, Table
 
 
 @pytest.fixture(scope="module")

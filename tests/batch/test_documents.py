@@ -9,9 +9,9 @@ import pytest
 
 import constrained_gen as cg
 from constrained_gen.batch import worker
-from constrained_gen.batch.reading import documents
 from constrained_gen.cli.main import main
 from constrained_gen.engine.result import Alternative, Field
+from constrained_gen.tables import documents
 from tests.batch.jobs import read
 from tests.documents import paragraph, scan, write_docx, write_pdf
 

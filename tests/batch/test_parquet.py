@@ -7,8 +7,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from constrained_gen.batch.reading.source import ReadOptions
-from constrained_gen.batch.reading.table import Prompter, Table
+from constrained_gen.tables.source import ReadOptions
+from constrained_gen.tables.table import Prompter, Table
 
 NANOS = 1_706_745_600_123_456_789
 STAMP = "2024-02-01T00:00:00.123456789"
@@ -66,8 +66,8 @@ class NoPandas:
         if name == "pandas":
             raise ModuleNotFoundError(name)
 sys.meta_path.insert(0, NoPandas())
-from constrained_gen.batch.reading.source import ReadOptions
-from constrained_gen.batch.reading.table import Prompter, Table
+from constrained_gen.tables.source import ReadOptions
+from constrained_gen.tables.table import Prompter, Table
 print(list(Table(pathlib.Path(sys.argv[1]), Prompter(), ReadOptions()).rows()))
 """
     command = [sys.executable, "-c", code, tmp_path / "rows.parquet"]

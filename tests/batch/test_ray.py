@@ -186,6 +186,22 @@ class TestARunningCluster:
             assert found[text] == row
             jsonschema.validate(json.loads(found[text]["output"]), SCHEMA)
 
+    def test_a_profile(self, ray, job, saved_model, model, tokenizer, tmp_path):
+        labelled = [(text, {"n": at}) for at, text in enumerate(prompts(20))]
+        with cg.LLM(model, tokenizer) as llm:
+            llm.fit(labelled, SCHEMA, max_error=0.05).save(path := tmp_path / "profile.json")
+            (result,) = llm.extract(["a"], SCHEMA, profile=path)
+        rows = ray.data.from_items([{"prompt": "a"}, {"prompt": ""}])
+        found = rows.map_batches(**stage(saved_model, SCHEMA, profile=path)).take_all()
+        good, bad = sorted(found, key=lambda row: not row["prompt"])
+        assert (good["output"], [*good["review"]], [*bad["review"]]) == (result.text, ["/n"], [""])
+        job.constraint = ["--schema", json.dumps(SCHEMA), "--task", "extract", "--profile", path]
+        write_rows(job.input, ["a"])
+        assert self.join(job, ray) == 0, job.log.read_text()
+        for fields in (json.loads(good["fields"]), job.lines()[0]["fields"]):
+            assert fields["/n"]["review"] is True
+            assert fields["/n"]["confidence"] == pytest.approx(result.fields["/n"].confidence, 1e-3)
+
     def test_the_example_in_the_manual(self, ray, saved_model, pytestconfig, monkeypatch):
         page = (pytestconfig.rootpath / "docs/batch.md").read_text(encoding="utf-8")
         (code,) = re.findall(r"```python no-run\n(.*?)```", page, re.DOTALL)

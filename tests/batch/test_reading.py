@@ -8,9 +8,9 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from constrained_gen.batch.reading import json_rows, source
-from constrained_gen.batch.reading.source import ReadOptions
-from constrained_gen.batch.reading.table import Prompter, Table
+from constrained_gen.tables import json_rows, source
+from constrained_gen.tables.source import ReadOptions
+from constrained_gen.tables.table import Prompter, Table
 from tests.test_text_files import SENTENCES
 
 CELLS = [

@@ -5,9 +5,9 @@ import openpyxl
 import pytest
 
 from constrained_gen.batch.old_jobs import FORMATS
-from constrained_gen.batch.reading import workbook
-from constrained_gen.batch.reading.source import ReadOptions
-from constrained_gen.batch.reading.table import Prompter, Table
+from constrained_gen.tables import workbook
+from constrained_gen.tables.source import ReadOptions
+from constrained_gen.tables.table import Prompter, Table
 
 
 @pytest.fixture

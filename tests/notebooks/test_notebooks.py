@@ -28,6 +28,9 @@ EXPECTED = {
         "same device", r"'\d{4}'",
         "same device", r"'\d{4}'",
     ],
+    "reviewed_table": [
+        "60 documents", r"All +\d+ +\d\.\d\d \(", "chosen, ", "holds|held-out|flagged", "review\\n",
+    ],
     "look_inside": ["complete: ", "complete: ", r"steered +\d", "closed: ", "<Figure", "<Figure"],
 }  # fmt: skip
 

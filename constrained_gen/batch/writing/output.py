@@ -15,11 +15,11 @@ from filelock import FileLock, Timeout
 
 from constrained_gen.batch import old_jobs
 from constrained_gen.batch.fingerprint import of_file
-from constrained_gen.batch.reading.source import ReadOptions
-from constrained_gen.batch.reading.table import Row, Table
 from constrained_gen.batch.writing import tables
 from constrained_gen.batch.writing.files import Unwritable, replacing
 from constrained_gen.batch.writing.journal import Journal, encoded, has_content
+from constrained_gen.tables.source import ReadOptions
+from constrained_gen.tables.table import Row, Table
 
 _OTHER_SUFFIXES = """
     .json .tsv .tab .psv .xlsx .xlsm .xlsb .xls .ods .numbers .pq .parq .arrow .feather .ipc .orc
@@ -202,6 +202,17 @@ class Output:
             if line["finish"] != "failed" and line["input"] != json.loads(encoded(row.cells)):
                 return row
         return None
+
+
+def stored_job(path: Path) -> tuple[dict[str, Any], Journal]:
+    """The fingerprint and the rows of a job, in any state. No file is changed."""
+    path = path.resolve()
+    if not (_sidecar_of(path).exists() and (output := Output(path, path.suffix.lower()))._stored):
+        raise ValueError(
+            f"{path} is no job's output, or {_sidecar_of(path).name} beside it is gone."
+        )
+    output.journal.count()
+    return output._stored.fingerprint, output.journal
 
 
 def _sidecar_of(output: Path) -> Path:

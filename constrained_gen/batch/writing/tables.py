@@ -17,9 +17,9 @@ from urllib.parse import unquote
 
 import pyarrow
 
-from constrained_gen.batch.reading.parquet import Parquet
 from constrained_gen.batch.writing.journal import Journal, Line
 from constrained_gen.schema.pointers import keys_of, pointer_to
+from constrained_gen.tables.parquet import Parquet
 
 # None: only nulls so far. Else a scalar's name or MIXED, [kind] for an array, {key: kind} for an
 # object.
@@ -106,6 +106,7 @@ class Layout(NamedTuple):
     is_input_typed: bool = True  # whether its format tells numbers from text
     parquet: Parquet | None = None  # the input, whose columns a Parquet table takes as they are
     has_documents: bool = False
+    has_review: bool = False
 
 
 class Column(NamedTuple):
@@ -147,6 +148,9 @@ def _columns(lines: Iterable[Line], layout: Layout) -> list[Column]:
         if layout.has_confidence or layout.options:
             name = free(f"{field.name}.confidence" if keys else "confidence", "value")
             answers.append(Column(name, "number", partial(_confidence, keys)))
+        if layout.has_review:
+            name = free(f"{field.name}.review" if keys else "review", "value")
+            answers.append(Column(name, "boolean", partial(_needs_review, keys)))
     answers += [column(f"probability.{one}", "number", "ranking", one) for one in layout.options]
     if isinstance(inputs, dict):
         cells = [column(name, kind, "input", name) for name, kind in inputs.items()]
@@ -173,9 +177,20 @@ def _confidence(keys: Keys, line: Line) -> float | None:
     """That of a list is the lowest inside it."""
     if ranking := line.get("ranking"):
         return float(max(ranking.values()))
-    fields, pointer = line.get("fields", {}), "".join(map(pointer_to, keys))
-    inside = [pointer] if pointer in fields else [p for p in fields if p.startswith(pointer + "/")]
-    return min((fields[one]["confidence"] for one in inside), default=None)
+    return min((one["confidence"] for one in _fields_at(keys, line)), default=None)
+
+
+def _needs_review(keys: Keys, line: Line) -> bool:
+    """An object that is null has one flag for all its columns, and a failed row has none."""
+    found = _fields_at(keys, line)
+    return (
+        any(one["review"] for one in found) if found else not keys or _needs_review(keys[:-1], line)
+    )
+
+
+def _fields_at(keys: Keys, line: Line) -> list[dict[str, Any]]:
+    start = "".join(map(pointer_to, keys)) + "/"
+    return [one for at, one in line.get("fields", {}).items() if f"{at}/".startswith(start)]
 
 
 def _alternatives(line: Line) -> dict[str, Any] | None:

@@ -39,7 +39,7 @@ _OPENING = 256  # characters of a text, whose likelihood is read once for each s
 _KEYWORDS = {"logprobs", "top_logprobs", "source", "seed", "max_new_tokens", "guard_kernels"}
 _KEYWORDS |= {"eos_token_id", "chat_template_kwargs", "split_special_tokens"}
 _KEYWORDS |= {"do_sample", "temperature", "repetition_penalty", "reason_first"}
-_KEYWORDS |= {"engine", "whitespace", "key_order", "documents", "thinking"}
+_KEYWORDS |= {"engine", "whitespace", "key_order", "documents", "thinking", "fast"}
 
 _WORD = re.compile(r"[^\W_]+")
 _WORD_BREAK = re.compile(r"_|(?<=[a-z])(?=[A-Z])")
@@ -78,6 +78,7 @@ class _Reading(NamedTuple):
     constraint: CompiledConstraint
     text: str
     labels: tuple[str, ...]
+    shown: tuple[int, ...]
 
 
 class Classification:
@@ -95,13 +96,13 @@ class Classification:
         self._splitter = Splitter(engine)
         self._labels = {one: labels_of(one) for one in {one.constraint for one in documents}}
         self._task = task
-        self._prompts = {one: _prompt_for(one, task) for one in self._labels}
+        self._prompt = cache(self._prompt_for)
         self._has_many = {
             one: len(labels) > _SHORTLIST and all(isinstance(o.value, str) for o in labels.values())
             for one, labels in self._labels.items()
         }
-        rooms = {one: self._splitter.room(p.for_text("")) for one, p in self._prompts.items()}
-        self._parts = [self._splitter.parts(one, rooms[one.constraint]) for one in documents]
+        room = cache(lambda *key: self._splitter.room(self._prompt(*key).for_text("")))
+        self._parts = [self._splitter.parts(o, room(o.constraint, o.shown)) for o in documents]
         self._choice = cache(self._compile)
 
     def events(self) -> Events[Result]:
@@ -112,9 +113,9 @@ class Classification:
     def _events(self, longest: Generation) -> Events[Result]:
         fit = [at for at, one in enumerate(longest.requests) if not one.failure]
         readings = [
-            _Reading(document.constraint, part.text, (*self._labels[document.constraint],))
+            _Reading(one.constraint, part.text, (*self._labels[one.constraint],), one.shown)
             for at in fit
-            for document in [self._documents[at]]
+            for one in [self._documents[at]]
             for part in self._parts[at]
         ]
         few, many = ([r for r in readings if self._has_many[r.constraint] == n] for n in (0, 1))
@@ -142,19 +143,20 @@ class Classification:
 
     def _corrected(self, readings: list[_Reading], are_many: bool, is_listed: bool) -> _Scores:
         engine, options, asked = self._engine, self._options, {}
-        for constraint, _, labels in {one.constraint: one for one in readings}.values():
-            write = self._prompts[constraint].for_text
-            if not is_listed:
-                write, labels = _prompt_for(constraint, self._task, False).for_topic, _words(labels)
+        write = ExtractionPrompt.for_text if is_listed else ExtractionPrompt.for_topic
+        for constraint, _, labels, _ in {one.constraint: one for one in readings}.values():
+            labels = labels if is_listed else _words(labels)
             labels = _beginnings(labels) if are_many else labels
-            requests = [ScoreRequest(write(text), labels) for text in _CONTENT_FREE]
+            # Without a text's own examples: their labels are evidence, and no bias.
+            shared = self._prompt(constraint, self._task.shared, is_listed)
+            requests = [ScoreRequest(write(shared, text), labels) for text in _CONTENT_FREE]
             priors = yield from collected(engine.score(requests, options, not are_many))
             bias = -torch.stack(priors).softmax(1).mean(0).clamp(min=1e-13).log()
-            asked[constraint] = write, labels, (*(bias if are_many else bias / 2).tolist(),)
+            asked[constraint] = labels, (*(bias if are_many else bias / 2).tolist(),)
         requests = [
-            ScoreRequest(write(one.text), labels, biases)
+            ScoreRequest(write(prompt, one.text), *asked[one.constraint])
             for one in readings
-            for write, labels, biases in [asked[one.constraint]]
+            for prompt in [self._prompt(one.constraint, one.shown, is_listed)]
         ]
         margin = None if are_many else _MARGIN
         return (yield from collected(engine.score(requests, options, not are_many, margin)))
@@ -163,7 +165,7 @@ class Classification:
         """The mean of all three opinions, for the labels that are best by the first two."""
         shortlists = [one.topk(_SHORTLIST).indices.tolist() for one in sums]
         asked: dict[tuple[CompiledConstraint, str], dict[str, float]] = defaultdict(dict)
-        for (constraint, text, labels), shortlist in zip(readings, shortlists, strict=True):
+        for (constraint, text, labels, _), shortlist in zip(readings, shortlists, strict=True):
             for index in shortlist:
                 asked[constraint, labels[index]][text[:_OPENING]] = 0.0
         requests = []
@@ -176,7 +178,7 @@ class Classification:
             for texts, scores in zip(asked.values(), found, strict=True):
                 texts.update(zip([*texts], (scores[1:] - scores[0]).tolist(), strict=True))
         means = [torch.full_like(one, -torch.inf) for one in sums]
-        for at, (constraint, text, labels) in enumerate(readings):
+        for at, (constraint, text, labels, _) in enumerate(readings):
             for index in shortlists[at]:
                 likelihood = asked[constraint, labels[index]][text[:_OPENING]]
                 means[at][index] = (sums[at][index] + likelihood) / 3
@@ -198,8 +200,9 @@ class Classification:
 
     def _writing(self, labels: list[str]) -> Generation:
         requests = [
-            Request(self._prompts[one.constraint].for_text(parts[0].text), self._choice(label))
+            Request(prompt.for_text(parts[0].text), self._choice(label))
             for one, parts, label in zip(self._documents, self._parts, labels, strict=True)
+            for prompt in [self._prompt(one.constraint, one.shown)]
         ]
         return self._engine.generate(requests, self._options)
 
@@ -208,22 +211,21 @@ class Classification:
         settings = like.vocabulary, "llguidance", like.stops, like.width
         return CompiledConstraint(ChoiceSpec((label,)), *settings)
 
-
-def _prompt_for(
-    constraint: CompiledConstraint, task: Task, is_listed: bool = True
-) -> ExtractionPrompt:
-    labels = labels_of(constraint)
-    spelt = labels if is_listed else _words((*labels,))
-    by_value = {json.dumps(o.value): label for label, o in zip(spelt, labels.values(), strict=True)}
-    replies = []
-    for index, (text, value) in enumerate(task.examples):
-        if (label := by_value.get(json.dumps(value))) is None:
-            raise ValueError(f"The value of example {index}, {value!r:.60}, is no option.")
-        replies.append((text, label))
-    if not is_listed:
-        return ExtractionPrompt(_notes(constraint, task), replies, task.is_chat, False)
-    head = prompts.for_options(labels, task.instructions, _notes(constraint))
-    return ExtractionPrompt(head, replies, task.is_chat, False)
+    def _prompt_for(
+        self, constraint: CompiledConstraint, shown: tuple[int, ...], is_listed: bool = True
+    ) -> ExtractionPrompt:
+        task, labels, replies = self._task, self._labels[constraint], []
+        spelt = labels if is_listed else _words((*labels,))
+        by_value = {json.dumps(o.value): s for s, o in zip(spelt, labels.values(), strict=True)}
+        for index in shown:
+            text, value = task.examples[index]
+            if (label := by_value.get(json.dumps(value))) is None:
+                raise ValueError(f"The value of example {index}, {value!r:.60}, is no option.")
+            replies.append((text, label))
+        if not is_listed:
+            return ExtractionPrompt(_notes(constraint, task), replies, task.is_chat, False)
+        head = prompts.for_options(labels, task.instructions, _notes(constraint))
+        return ExtractionPrompt(head, replies, task.is_chat, False)
 
 
 def _notes(constraint: CompiledConstraint, task: Task | None = None) -> str:

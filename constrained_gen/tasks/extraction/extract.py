@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from contextlib import closing
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from constrained_gen.chat.prompts import Prompt
 from constrained_gen.engine.engine import Engine
-from constrained_gen.engine.events import Event, Events
+from constrained_gen.engine.events import Event, Events, mapped
 from constrained_gen.engine.options import GenerationOptions
 from constrained_gen.engine.request import Constraints, requests_for
 from constrained_gen.engine.result import Result, failed
@@ -19,6 +20,7 @@ from constrained_gen.tasks.extraction import classification, prompts
 from constrained_gen.tasks.extraction.conversion.notation import parse_locale
 from constrained_gen.tasks.extraction.parts import Document
 from constrained_gen.tasks.extraction.reading import Reading
+from constrained_gen.tasks.extraction.schemas import schema_of_answers
 from constrained_gen.tasks.extraction.texts import read_texts
 from constrained_gen.tasks.generation import compile_all
 from constrained_gen.tasks.reasoning import has_chat_template
@@ -54,6 +56,7 @@ def start_extraction(
     instructions: str | None,
     examples: Iterable[tuple[str, Any]],
     options: GenerationOptions,
+    selection: prompts.Selection | None = None,
 ) -> Call:
     """The engine must be persistent, since later questions follow prompts that were read."""
     if any(one is None for one in (schemas if isinstance(schemas, list | tuple) else [schemas])):
@@ -63,15 +66,20 @@ def start_extraction(
     if options.settings.speech:
         raise TypeError("extract() reads texts. For a speech model, use generate() with audio=.")
     is_chat = has_chat_template(engine, options)
-    task = prompts.Task(instructions, prompts.read_examples(examples), is_chat)
+    pairs = prompts.read_examples(examples)
+    shared = selection.shared if selection else (*range(len(pairs)),)
+    task = prompts.Task(instructions, pairs, shared, is_chat)
     listed, single = read_texts(texts, options.has_media)
     constraints = _compile(engine, schemas, len(listed), options)
     prompted: list[Prompt] = [text if isinstance(text, str) else "" for text in listed]
     documents = [
-        Document(number, text, one.constraint, one)
+        Document(number, text, one.constraint, one, shared)
         for number, one in enumerate(requests_for(prompted, constraints, options))
         if isinstance(text := listed[number], str) and one.constraint
     ]
+    if selection:
+        chosen = selection.for_texts([one.text for one in documents])
+        documents = [one._replace(shown=own) for one, own in zip(documents, chosen, strict=True)]
     is_ranked = classification.is_for_ranking(options)
     if is_ranked and all(map(classification.labels_of, {*constraints})):
         events = classification.Classification(engine, documents, task, options).events()
@@ -84,7 +92,12 @@ def start_extraction(
         if isinstance(text, Failure)
         for copy in range(copies)
     }
-    return Call(_after(refused, events), len(listed), copies, single)
+    schema_of = cache(lambda constraint: constraint and schema_of_answers(constraint.reply.answer))
+    results = mapped(
+        _after(refused, events),
+        lambda at, one: replace(one, schema=schema_of(constraints[at // copies])),
+    )
+    return Call(results, len(listed), copies, single)
 
 
 def _after(first: dict[int, Result], events: Events[Result]) -> Events[Result]:

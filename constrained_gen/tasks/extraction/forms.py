@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from copy import copy
 from functools import cache
 from typing import NamedTuple
 
@@ -54,28 +55,58 @@ class Forms:
         is_json = isinstance(spec, JsonSpec) and not constraint.calling
         self.target = Target(constraint, spec) if isinstance(spec, JsonSpec) and is_json else None
         self._examples = [self._checked(*pair) for pair in enumerate(task.examples)]
+        self._shown, self.own_characters = task.shared, 0
+        self._schema, self._reply = cache(self._loosened), cache(self._as_reply)
+        self._cache_forms()
+
+    def showing(self, examples: tuple[int, ...]) -> Forms:
+        """For a text that has examples of its own."""
+        if examples == self._shown:
+            return self
+        own = copy(self)
+        own._shown = examples
+        own.own_characters = sum(
+            len(self._examples[at].text) for at in {*examples} - {*self._shown}
+        )
+        own._cache_forms()
+        return own
+
+    def _cache_forms(self) -> None:
         self.loose, self.for_key = cache(self._loose), cache(self._for_key)
         self.strict = cache(self._strict)
 
     def _strict(self) -> Form:
         """With the user's own constraint."""
+        examples = [self._examples[at] for at in self._shown]
         if not (target := self.target):
-            replies = [(text, str(value)) for text, value in self._examples]
+            replies = [(text, str(value)) for text, value in examples]
             head = self._task.instructions
             return _form(
                 ExtractionPrompt(head, replies, self._task.is_chat, False), self._constraint
             )
-        replies = [(text, dumps(value)) for text, value in self._examples]
+        replies = [(text, dumps(value)) for text, value in examples]
         return _form(self._prompt(target.view.text(), replies), self._constraint)
 
     def _loose(self, only: frozenset[str] | None, is_for_parts: bool) -> Form:
         """With values as the text has them. `only` limits the outermost keys."""
-        if not (target := self.target):
+        if not self.target:
             return self.strict()
-        schema = target.loosened(only, is_for_parts)
-        replies = [(one.text, prompts.as_reply(one, target, only)) for one in self._examples]
-        shown = SchemaView.of(schema).text() if self._reasons_first else target.shown(schema)
-        return _form(self._prompt(shown, replies), target.masked(schema))._replace(only=only)
+        prompt, constraint = self._schema(only, is_for_parts)
+        replies = [self._reply(at, only) for at in self._shown]
+        return _form(prompt._replace(replies=replies), constraint)._replace(only=only)
+
+    def _loosened(
+        self, only: frozenset[str] | None, is_for_parts: bool
+    ) -> tuple[ExtractionPrompt, CompiledConstraint]:
+        assert self.target
+        schema = self.target.loosened(only, is_for_parts)
+        shown = SchemaView.of(schema).text() if self._reasons_first else self.target.shown(schema)
+        return self._prompt(shown, []), self.target.masked(schema)
+
+    def _as_reply(self, index: int, only: frozenset[str] | None) -> tuple[str, str]:
+        assert self.target
+        example = self._examples[index]
+        return example.text, prompts.as_reply(example, self.target, only)
 
     def _for_key(self, key: str) -> Form:
         """One key of a part. The prompt is that of all keys, so that the part is read once."""
@@ -108,7 +139,7 @@ class Forms:
                 self.target.spec.value(dumps(example.value))
                 return example
             # None stands for a value that is left out, too.
-            example = example._replace(value=_without_nulls(example.value))
+            example = example._replace(value=without_nulls(example.value))
             self.target.spec.value(dumps(example.value))
         except ConstraintError as error:
             cause = f"The value of example {index} does not fit the schema. {error}"
@@ -123,7 +154,7 @@ def _form(prompt: ExtractionPrompt, constraint: CompiledConstraint) -> Form:
     return Form(prompt, constraint, prompt.for_text(prompts.BLANK), shown)
 
 
-def _without_nulls(value: object) -> object:
+def without_nulls(value: object) -> object:
     if isinstance(value, dict):
-        return {key: _without_nulls(one) for key, one in value.items() if one is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+        return {key: without_nulls(one) for key, one in value.items() if one is not None}
+    return list(map(without_nulls, value)) if isinstance(value, list) else value

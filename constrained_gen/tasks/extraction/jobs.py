@@ -63,7 +63,7 @@ def batches(jobs: list[Job], most_characters: int) -> Iterator[list[Job]]:
             if size >= most_characters:
                 yield batch
                 batch, size = [], 0
-            size += len(job.part.text)
+            size += len(job.part.text) + job.answers[0].forms.own_characters
         batch.append(job)
         size += _ANSWER_SIZE
     if batch:

@@ -17,7 +17,7 @@ WHOLE_TOKENS = 4096  # about six pages; a longer text is read in parts
 PART_TOKENS = 512
 _PASSAGE_TOKENS = 64  # a sentence or two
 _LEAST_TOKENS = 16
-_TURN_TOKENS = 32  # that a chat template may add
+TURN_TOKENS = 32  # that a chat template may add
 
 
 class Document(NamedTuple):
@@ -25,6 +25,7 @@ class Document(NamedTuple):
     text: str
     constraint: CompiledConstraint
     request: Request  # with the text alone as its prompt; it has the seed, the source and any media
+    shown: tuple[int, ...]  # of the task's examples
 
     @property
     def source(self) -> str:
@@ -53,7 +54,7 @@ class Splitter:
     def room(self, prompt: Prompt) -> int:
         """About as many tokens as the context has left after this prompt."""
         turns = [prompt] if isinstance(prompt, str) else [one["content"] for one in prompt]
-        return self._context - sum(self.count(one) + _TURN_TOKENS for one in turns)
+        return self._context - sum(self.count(one) + TURN_TOKENS for one in turns)
 
     def fits(self, text: str, tokens: int) -> bool:
         """A token has at least one byte, which spares tokenizing most texts."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from pydantic_core import PydanticSerializationError, to_jsonable_python
@@ -50,11 +50,19 @@ class Example(NamedTuple):
     value: Any  # as JSON data
 
 
+class Selection(NamedTuple):
+    """Which of a call's examples each text is shown, by their indices."""
+
+    shared: tuple[int, ...]
+    for_texts: Callable[[list[str]], list[tuple[int, ...]]]  # each begins with the shared ones
+
+
 class Task(NamedTuple):
     """What the prompts of one call share."""
 
     instructions: str | None
     examples: list[Example]
+    shared: tuple[int, ...]  # those that all texts are shown
     is_chat: bool
 
 

@@ -65,7 +65,7 @@ class Reading:
         budget, copies = self._options.settings.given("max_new_tokens"), options.settings.copies
         for document, constraint in zip(documents, self._objects.constraints, strict=True):
             assert constraint
-            forms = forms_of(constraint, document.constraint)
+            forms = forms_of(constraint, document.constraint).showing(document.shown)
             if budget and not constraint.has_quotes:
                 constraint.check_budget(budget)
             parts = [Part(0, document.text)]

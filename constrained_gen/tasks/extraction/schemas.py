@@ -20,7 +20,7 @@ from constrained_gen.schema.export import NOTES, Bundle, types
 from constrained_gen.schema.python.keys import Schema
 from constrained_gen.schema.replies import ReplySpec
 from constrained_gen.schema.sources import json_spec
-from constrained_gen.schema.specs import JsonSpec
+from constrained_gen.schema.specs import ChoiceSpec, JsonSpec, Spec
 from constrained_gen.schema.view import SchemaView, closed, format_of
 from constrained_gen.structural.compiled import compile_constraint
 from constrained_gen.tasks.extraction.conversion.notation import LONGEST
@@ -41,7 +41,7 @@ _SHAPE |= {"minItems", "maxItems", "minProperties", "maxProperties", "maxLength"
 class FieldType:
     """What a schema says of the values at one place."""
 
-    def __init__(self, schema: Target, keys: Keys):
+    def __init__(self, schema: Types, keys: Keys):
         names = [*map(str, keys)]
         form, nodes = schema.view.form(names), schema.exact.at(names)
         self.options = form.options
@@ -64,6 +64,11 @@ class FieldType:
         self.is_list = form.types - {"null"} == {"array"}
         self.is_union = sum("properties" in node for node in nodes) > 1
         self.members = schema.view.members(names)
+        others = (
+            n.get(key) for n in nodes for key in ("additionalProperties", "patternProperties")
+        )
+        self.has_free_keys = not self.members or any(one not in (None, False) for one in others)
+        self.types = form.types
         self.most_items = min((n["maxItems"] for n in nodes if "maxItems" in n), default=None)
         self.is_set = any(node.get("uniqueItems") for node in nodes)
         self.is_tuple = any("prefixItems" in node for node in nodes)
@@ -96,20 +101,28 @@ class FieldType:
         return json_spec(self.schema)
 
 
-class Target:
-    """The schema that an answer must fit in the end."""
+class Types:
+    """The type of the values at each place of a schema."""
 
-    def __init__(self, constraint: CompiledConstraint, spec: JsonSpec):
-        root = Bundle(spec).schema
-        self.constraint, self.spec, self.view = constraint, spec, SchemaView.of(root)
+    def __init__(self, spec: JsonSpec):
+        self.root = Bundle(spec).schema
+        self.spec, self.view = spec, SchemaView.of(self.root)
         # A type's portable schema tells what a value is, and its exact one which values pass.
         exact = Bundle(replace(spec, python_type=None), for_server=True, keeps_quotes=True)
         self.exact = SchemaView.of(exact.schema)
+        self.type_at = cache(lambda keys: FieldType(self, keys))
+
+
+class Target(Types):
+    """The schema that an answer must fit in the end."""
+
+    def __init__(self, constraint: CompiledConstraint, spec: JsonSpec):
+        super().__init__(spec)
+        self.constraint, root = constraint, self.root
         self._closed = closed(json_spec(root)).schema
         is_plain = not (root.keys() & {"allOf", "anyOf", "oneOf"} or '"$ref": "#"' in self._closed)
         # The outermost keys, if each can be asked for without the others.
         self.keys: tuple[str, ...] = (*root.get("properties", ()),) if is_plain else ()
-        self.type_at = cache(lambda keys: FieldType(self, keys))
         self.compiled = cache(self._compiled)
 
     def loosened(self, only: Collection[str] | None, is_for_parts: bool) -> Schema:
@@ -173,6 +186,13 @@ class Target:
         if keeps_thinking and isinstance(whole.spec, ReplySpec):
             return compile_constraint(replace(whole.spec, answer=spec), *whole.settings)
         return compile_constraint(spec, *whole.settings)
+
+
+def schema_of_answers(spec: Spec | None) -> Schema:
+    """The JSON Schema of their values, also where they are plain text."""
+    if isinstance(spec, JsonSpec):
+        return Bundle(spec).schema
+    return {"enum": [*spec.options]} if isinstance(spec, ChoiceSpec) else {"type": "string"}
 
 
 def _converted(node: Schema) -> str | None:

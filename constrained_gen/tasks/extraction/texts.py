@@ -18,7 +18,7 @@ _REMEDY = "Pass a str, or a file as a pathlib.Path."
 def read_texts(texts: Any, may_be_empty: bool = False) -> tuple[list[str | Failure], bool]:
     """And whether one text was given, rather than many. A str is never a file's name."""
     read = partial(_read, may_be_empty=may_be_empty)
-    if isinstance(texts, str | os.PathLike) or _is_missing(texts):
+    if isinstance(texts, str | os.PathLike) or is_missing(texts):
         return [read(texts)], True
     kind = type(texts).__name__
     if isinstance(texts, Mapping) and "role" in texts:
@@ -52,7 +52,7 @@ def _is_chat(item: Any) -> bool:
     return isinstance(first, Mapping)
 
 
-def _is_missing(item: Any) -> bool:
+def is_missing(item: Any) -> bool:
     is_nan = isinstance(item, float) and item != item
     return item is None or is_nan or type(item).__name__ in ("NAType", "NaTType")
 
@@ -63,7 +63,7 @@ def _read(item: Any, may_be_empty: bool) -> str | Failure:
             item = read_document(item)
         except ValueError as error:
             return Failure("bad_text", str(error))
-    if _is_missing(item):
+    if is_missing(item):
         fault = f"is missing ({item}). Fill it in, or leave it out."
     elif not isinstance(item, str):
         fault = f"is of type {type(item).__name__}. {_REMEDY}"

@@ -13,8 +13,8 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from constrained_gen.batch.reading.records import NoSuchColumn, Record, folded, listed, named_twice
-from constrained_gen.batch.reading.source import ReadOptions
+from constrained_gen.tables.records import NoSuchColumn, Record, folded, listed, named_twice
+from constrained_gen.tables.source import ReadOptions
 
 SEARCHED_LINES = 100
 
@@ -134,7 +134,7 @@ def records(
             for index, (name, cell) in enumerate(zip_longest(names, cells, fillvalue=""))
             if name or cell != ""
         }
-        yield Record(named, error)
+        yield Record(named, error, number)
 
 
 def _is_header(

@@ -7,11 +7,11 @@ from collections.abc import Container, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from constrained_gen.batch.reading import source
-from constrained_gen.batch.reading.records import NoSuchColumn, matching
-from constrained_gen.batch.reading.source import ReadOptions
-from constrained_gen.batch.reading.table import Prompter, Row, Table, refuse_options
 from constrained_gen.documents import SUFFIXES, read_document
+from constrained_gen.tables import source
+from constrained_gen.tables.records import NoSuchColumn, matching
+from constrained_gen.tables.source import ReadOptions
+from constrained_gen.tables.table import Prompter, Row, Table, refuse_options
 
 _COLUMNS = ("file", "text", "warning")
 # Hidden files, Office's lock files, and what Windows and macOS leave in a folder.

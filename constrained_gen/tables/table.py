@@ -9,11 +9,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from constrained_gen.batch.reading import json_rows, records, source
-from constrained_gen.batch.reading.delimited import Delimited
-from constrained_gen.batch.reading.parquet import Parquet
-from constrained_gen.batch.reading.records import NoSuchColumn, Record, matching
-from constrained_gen.batch.reading.source import FORMATS, ReadOptions
+from constrained_gen.tables import json_rows, records, source
+from constrained_gen.tables.delimited import Delimited
+from constrained_gen.tables.parquet import Parquet
+from constrained_gen.tables.records import NoSuchColumn, Record, matching
+from constrained_gen.tables.source import FORMATS, ReadOptions
 
 _OTHER_FORMATS = {
     rb"\xd0\xcf\x11\xe0": "an .xls workbook, or one with a password",
@@ -32,6 +32,7 @@ class Row(NamedTuple):
     cells: dict[str, Any]
     prompt: Any  # None if there is an error
     error: str | None
+    line: int | None = None
 
 
 class Prompter:
@@ -78,7 +79,7 @@ class Table:
 
     def rows(self, start: int = 0, also: Container[int] = ()) -> Iterator[Row]:
         """Those from `start` on, and `also` these before it."""
-        for number, (cells, error) in enumerate(self._records()):
+        for number, (cells, error, line) in enumerate(self._records()):
             if number < start and number not in also:
                 continue
             self._stamp.check()
@@ -86,7 +87,7 @@ class Table:
                 prompt = None if error else self._prompter.prompt(cells)
             except ValueError as problem:
                 prompt, error = None, str(problem)
-            yield Row(number, cells, prompt, error)
+            yield Row(number, cells, prompt, error, line)
         self._stamp.check()
 
     def _reader(self, options: ReadOptions) -> Callable[[], Iterator[Record]]:
@@ -105,7 +106,7 @@ class Table:
         if source.is_gzip(self.path) and (is_workbook or is_parquet):
             raise ValueError(f"{self.path} can be read only when it is unpacked. Run gunzip on it.")
         if is_workbook:
-            from constrained_gen.batch.reading.workbook import Sheet  # openpyxl is slow to import
+            from constrained_gen.tables.workbook import Sheet  # openpyxl is slow to import
 
             refuse_options(options, "a workbook", "encoding")
             return Sheet(self.path, wanted, options).records

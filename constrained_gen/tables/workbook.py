@@ -16,10 +16,10 @@ from openpyxl.reader.excel import ExcelReader
 from openpyxl.utils.escape import unescape
 from openpyxl.xml import constants, functions
 
-from constrained_gen.batch.reading import grid
-from constrained_gen.batch.reading.grid import SEARCHED_LINES, Line, find_header
-from constrained_gen.batch.reading.records import Record, folded, json_value, listed, matching
-from constrained_gen.batch.reading.source import ReadOptions
+from constrained_gen.tables import grid
+from constrained_gen.tables.grid import SEARCHED_LINES, Line, find_header
+from constrained_gen.tables.records import Record, folded, json_value, listed, matching
+from constrained_gen.tables.source import ReadOptions
 
 UNPACKED_BYTES = 2**31  # a workbook's texts are held in memory
 
@@ -41,8 +41,9 @@ class Sheet:
         self._header = find_header(self._where, tops[self._title], wanted, options)
 
     def records(self) -> Iterator[Record]:
-        for cells, error in grid.records(self._where, self._header, self._rows(), self._wanted):
-            yield Record({name: None if one == "" else one for name, one in cells.items()}, error)
+        for record in grid.records(self._where, self._header, self._rows(), self._wanted):
+            cells = {name: None if one == "" else one for name, one in record.cells.items()}
+            yield record._replace(cells=cells)
 
     def _rows(self) -> Iterator[grid.GridRow]:
         """openpyxl gives either formulas or their results, so a sheet with any is read twice."""

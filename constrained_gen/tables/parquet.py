@@ -11,8 +11,8 @@ from urllib.parse import unquote
 
 import pyarrow
 
-from constrained_gen.batch.reading.records import Record, json_value, matching
-from constrained_gen.batch.reading.source import Changed, ReadOptions, Stamp, files_of
+from constrained_gen.tables.records import Record, json_value, matching
+from constrained_gen.tables.source import Changed, ReadOptions, Stamp, files_of
 
 _BATCH_ROWS = 128
 _NULL_KEY = "__HIVE_DEFAULT_PARTITION__"

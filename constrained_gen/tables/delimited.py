@@ -9,9 +9,9 @@ from functools import cache
 from itertools import islice
 from typing import NamedTuple
 
-from constrained_gen.batch.reading import grid
-from constrained_gen.batch.reading.records import Record, folded
-from constrained_gen.batch.reading.source import ROW_CHARACTERS, ReadOptions, TextFile
+from constrained_gen.tables import grid
+from constrained_gen.tables.records import Record, folded
+from constrained_gen.tables.source import ROW_CHARACTERS, ReadOptions, TextFile
 
 # Decoded text never holds these surrogates, so they stand in for what `csv` must not see: escapes,
 # since its `escapechar` would drop every other backslash, and NUL, which Python 3.10 refuses.

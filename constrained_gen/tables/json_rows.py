@@ -7,9 +7,9 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any, TextIO
 
-from constrained_gen.batch.reading import source
-from constrained_gen.batch.reading.records import Record, json_value
-from constrained_gen.batch.reading.source import TextFile
+from constrained_gen.tables import source
+from constrained_gen.tables.records import Record, json_value
+from constrained_gen.tables.source import TextFile
 
 _CHUNK = 2**16
 _NOT_SPACE = re.compile(r"[^\s\ufeff\x1a]")
@@ -25,12 +25,12 @@ def of_lines(file: TextFile) -> Iterator[Record]:
             cells = json_value(json.loads(text))
         except (ValueError, RecursionError) as error:
             cause = getattr(error, "msg", error)
-            yield Record({}, f"Line {number} is not valid JSON: {cause}.")
+            yield Record({}, f"Line {number} is not valid JSON: {cause}.", number)
             continue
         if isinstance(cells, dict):
-            yield Record(cells, file.damage(text, number))
+            yield Record(cells, file.damage(text, number), number)
         else:
-            yield Record({}, f'Line {number} is not an object such as {{"prompt": "..."}}.')
+            yield Record({}, f'Line {number} is not an object such as {{"prompt": "..."}}.', number)
 
 
 def of_array(file: TextFile, wanted: Sequence[str]) -> Iterator[Record]:
@@ -39,9 +39,9 @@ def of_array(file: TextFile, wanted: Sequence[str]) -> Iterator[Record]:
             if isinstance(value, str) and len(wanted) == 1:
                 value = {wanted[0]: value}
             if isinstance(value, dict):
-                yield Record(value, file.damage(written, line))
+                yield Record(value, file.damage(written, line), line)
             else:
-                yield Record({}, f'An item on line {line} is not like {{"prompt": "..."}}.')
+                yield Record({}, f'An item on line {line} is not like {{"prompt": "..."}}.', line)
 
 
 class _Scanner:

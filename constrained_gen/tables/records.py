@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 class Record(NamedTuple):
     cells: dict[str, Any]
     error: str | None = None  # why the row could not be read
+    line: int | None = None  # of the file or the sheet, where it begins
 
 
 def json_value(value: Any) -> Any:
@@ -49,8 +50,9 @@ def listed(names: Iterable[str]) -> str:
 
 class NoSuchColumn(ValueError):
     def __init__(self, path: Path | str, wanted: str, names: Iterable[str]):
+        self.names = listed(names) or "none"
         super().__init__(
-            f"{path} has no column {wanted!r}; it has {listed(names) or 'none'}. Name the prompt's "
+            f"{path} has no column {wanted!r}; it has {self.names}. Name the prompt's "
             "column with --column or --template (where {{ and }} are braces), or add a header."
         )
 
