@@ -306,6 +306,7 @@ function type(text) {
     correct(parsed(text, row.kind));
   } catch (problem) {
     say(problem);
+    if (!$("editor") && !row.children) edit(text);
   }
 }
 

@@ -200,6 +200,14 @@ def test_a_profile_is_refused_with_anything_else(llm, profile):
             llm.extract("a", SCHEMA, profile=profile, **more)
 
 
+@pytest.mark.gpu
+def test_a_profile_from_the_cpu_serves_on_a_gpu(llm, profile):
+    fixed = cg.Profile(**profile.model_dump() | {"strategy": "fixed"})
+    model = copy.deepcopy(llm.model).to("cuda", torch.bfloat16)
+    result = cg.extract(model, llm.tokenizer, "aaa new", SCHEMA, profile=fixed)
+    assert result.error is None and result.fields["/b"].review is not None
+
+
 @pytest.fixture
 def prompts(monkeypatch):
     seen, real = [], Engine.generate
@@ -246,7 +254,7 @@ def test_the_commands(llm, tmp_path, monkeypatch, capsys):
     task += ["--profile", "p.json"]
     assert main(["evaluate", "labels.csv", *task, "--output", "report.html"]) == 0
     assert "Every field is flagged" in capsys.readouterr().out
-    assert "labels.csv, line 2" in Path("report.html").read_text()
+    assert "line 2 of labels.csv" in Path("report.html").read_text()
     assert main(["extract", "aaa 1", *task]) == 0
     assert json.loads(capsys.readouterr().out)["fields"]["/b"]["review"] is True
     llm.extract("aaa 1", SCHEMA, profile="p.json")

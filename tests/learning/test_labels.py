@@ -84,7 +84,7 @@ def test_a_workbook(tmp_path):
     assert invoices(path) == MEANT
     book.active["C5"] = "unknown"
     book.save(path)
-    with pytest.raises(ValueError, match=r"labels.xlsx, row 5: .*total"):
+    with pytest.raises(ValueError, match=r"row 5 of labels.xlsx: .*total"):
         read(path)
 
 
@@ -103,7 +103,7 @@ def test_texts_in_files_and_in_another_column(tmp_path):
 
 def test_an_ambiguous_cell_needs_the_locale(tmp_path):
     path = saved(tmp_path, f"{HEAD}one,A,,03/04/2025")
-    with pytest.raises(ValueError, match=r"line 2: '03/04/2025' may be .* locale"):
+    with pytest.raises(ValueError, match=r"line 2 of labels.csv: '03/04/2025' may be .* locale"):
         read(path)
     assert read(path, locale=Locale("en", "GB"))[0][1]["due_date"] == "2025-04-03"
 
@@ -111,26 +111,35 @@ def test_an_ambiguous_cell_needs_the_locale(tmp_path):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (f"{HEAD}one,A\n\ntwo,B,lots\nthree,,3", r"(?s)2 of 3.*line 4: .*total.*line 5: .*company"),
-        (f"{HEAD},A", "line 2: The row has no text"),
+        (
+            f"{HEAD}one,A\n\ntwo,B,lots\nthree,,3",
+            r"(?s)2 of 3.*line 4 of labels.csv: .*total.*line 5 of labels.csv: .*company",
+        ),
+        (f"{HEAD},A", "line 2 of labels.csv: The row has no text"),
         (f'{HEAD}one,A,,,,,,,"a, b"', "one item or several"),
-        (f"{HEAD}one,A,,,,,,,,[{{", "line 2: .* not valid JSON"),
+        (f"{HEAD}one,A,,,,,,,,[{{", "line 2 of labels.csv: .* not valid JSON"),
         (HEAD.replace("total", "totl") + "one,A", "no column 'total'; it has .*'totl'"),
         ("body,value\na,b", "no column 'text'.*--column"),
-        ('\n{"text": "a", "value": {"company": "A", "totl": 3}}', "line 2: .* no field '/totl'"),
-        ('{"text": "a", "value": {"company": 5}}', "line 1: .*company"),
-        ('{"text": "a", "value": {"company": "A"}}\n{"text": ', "line 2: .* not valid JSON"),
+        (
+            '\n{"text": "a", "value": {"company": "A", "totl": 3}}',
+            "line 2 of labels.csv: .* no field '/totl'",
+        ),
+        ('{"text": "a", "value": {"company": 5}}', "line 1 of labels.csv: .*company"),
+        (
+            '{"text": "a", "value": {"company": "A"}}\n{"text": ',
+            "line 2 of labels.csv: .* not valid JSON",
+        ),
     ],
 )
 def test_what_does_not_fit_is_named_with_its_row(tmp_path, content, message):
     with pytest.raises(ValueError, match=message):
-        read(saved(tmp_path, content, "labels.txt"))
+        read(saved(tmp_path, content))
 
 
 def test_a_row_without_a_label_is_no_empty_answer(tmp_path):
     schema = {"type": "object", "properties": {"a": {"type": "string"}}}
     assert read(saved(tmp_path, "text,a\none,"), schema) == [("one", {})]
-    with pytest.raises(ValueError, match="line 3: It has no label"):
+    with pytest.raises(ValueError, match="line 3 of labels.csv: It has no label"):
         read(saved(tmp_path, "text,value\none,{}\ntwo,"), schema)
 
 

@@ -92,7 +92,7 @@ def _of_file(file: LabelFile, fields: Fields, locale: Locale | None) -> Iterator
     is_json = bool(table.encoding) and table.is_typed
     cells = Cells(str(path), [row.cells for row in rows], column, fields, is_json, locale)
     for row in rows:
-        name = f"{path.name}, {'line' if table.encoding else 'row'} {row.line or row.number + 1}"
+        name = f"{'line' if table.encoding else 'row'} {row.line or row.number + 1} of {path.name}"
         is_path = not row.error and matching(["file"], column)
         text = path.parent / str(row.prompt).strip() if is_path else row.prompt
         yield (

@@ -43,7 +43,7 @@ class Error(NamedTuple):
     row: int
     """The label's index."""
     name: str
-    """Where it came from, such as "labels.csv, line 7"."""
+    """Where it came from, such as "line 7 of labels.csv"."""
     field: str
     """Its JSON pointer in the answer. An item that was missed has the index "-"."""
     kind: Literal["wrong", "missed", "extra"]
