@@ -102,7 +102,9 @@ def p_value(wrong: Array, counted: Array, most: int, max_error: float) -> Array:
 
 def texts_needed(seen: Sample, max_error: float, at_least: int) -> int | None:
     """About how many held-out texts like these would let a rule pass. None: too many."""
-    rules, size = _rules(seen), max(at_least, least_texts(max_error))
+    size = max(at_least, least_texts(max_error))
+    sums = {rule: np.sum(seen.counts(rule), 1) for rule in _rules(seen)}
+    rules = [rule for rule, (wrong, counted) in sums.items() if wrong < max_error * counted]
     while size <= _MOST_TEXTS:
         if any((_trials(seen, rule, size, max_error) <= DELTA).mean() >= 0.5 for rule in rules):
             return size
