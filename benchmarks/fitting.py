@@ -21,7 +21,7 @@ from benchmarks.harness.options import Script, count, option, some_of
 from benchmarks.harness.report import print_environment, print_table
 from constrained_gen.tasks.learning import fit, risk
 from constrained_gen.tasks.learning.comparison import Comparer
-from constrained_gen.tasks.learning.labels import Label
+from constrained_gen.tasks.learning.labels import read_labels
 
 script = Script(__doc__)
 
@@ -91,10 +91,9 @@ def _repeated(record, rates, splits):
     draws 150 labels from them, and calibrates and tests as `fit` does."""
     comparer, rng = Comparer(record["schema"], None, None), np.random.default_rng(0)
     fields, found = comparer.fields, {rate: [] for rate in rates}
-    compared = [
-        comparer.compared(Label(one["text"], one["label"], ""), restored(one))
-        for one in record["after"]["items"]
-    ]
+    items = record["after"]["items"]
+    labels = read_labels([(one["text"], one["label"]) for one in items], fields)
+    compared = list(map(comparer.compared, labels, map(restored, items)))
     for _ in range(splits):
         drawn = rng.integers(len(compared), size=150)
         weights = fit.calibration_of([compared[at] for at in drawn[:50]], fields)
@@ -103,7 +102,7 @@ def _repeated(record, rates, splits):
             risk.Sample(*(one[some] for one in whole)) for some in np.split(drawn, [50])
         )
         for rate, outcomes in found.items():
-            if rule := risk.certified(learning, held_out, rate):
+            if rule := risk.certified(learning, [held_out], rate):
                 wrong, counted = map(np.sum, whole.counts(rule))
                 outcomes.append((whole.share(rule), wrong > rate * counted))
             else:

@@ -2,7 +2,7 @@
 // Users' text reaches the page only as text nodes. A value is held as its JSON text.
 
 const $ = (id) => document.getElementById(id);
-const { schema, documents } = JSON.parse($("data").textContent);
+const { schema, schemaId, documents } = JSON.parse($("data").textContent);
 const LISTED = 60; // texts on either side of the current one, so that thousands stay quick
 const EMPTY = ["null", '""', "[]", "{}"];
 const PLACE = `constrained_gen:${location.pathname}`;
@@ -26,11 +26,11 @@ function kindOf(given) {
   const listed = nodes.flatMap((node) => node.enum ?? ("const" in node ? [node.const] : []));
   const members = [...new Set(objects.flatMap((node) => Object.keys(node.properties)))];
   return {
+    nodes,
     types,
     members,
     options: [...listed, ...(types.has("boolean") ? [true, false] : [])].map((one) => JSON.stringify(one)),
     isText: nodes.some((node) => [node.type].flat().includes("string") && !node.enum && !("const" in node)),
-    isDate: nodes.some((node) => node.format === "date"),
     isNullable: types.has("null") || listed.includes(null) || !(types.size || listed.length),
     isTuple: nodes.some((node) => node.prefixItems),
     hasFreeKeys: !members.length || nodes.some((node) => node.additionalProperties || node.patternProperties),
@@ -46,19 +46,52 @@ function kindOf(given) {
   };
 }
 
+const CLOCK = String.raw`([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d+)?(Z|[-+]\d\d:\d\d)?`;
+const isDay = (text) => new Date(text).toJSON()?.slice(0, 10) === text;
+
+function matches(pattern, text) {
+  try {
+    return new RegExp(pattern, "u").test(text);
+  } catch {
+    return true; // not every dialect is JavaScript's, and the labels are checked again when read
+  }
+}
+
+function bounds(number, node) {
+  if (number < node.minimum || number <= node.exclusiveMinimum) return "That is below the field's minimum.";
+  if (number > node.maximum || number >= node.exclusiveMaximum) return "That is above the field's maximum.";
+}
+
+// What is wrong with typed text, by type.
+const CHECKS = {
+  integer: (text, node) => (/^-?(0|[1-9]\d*)$/.test(text) ? bounds(+text, node) : "Type a number such as 1234."),
+  number: (text, node) =>
+    /^-?(0|[1-9]\d*)(\.\d+)?(e[-+]?\d+)?$/i.test(text) ? bounds(+text, node) : "Type a number such as 1234.5.",
+  string(text, { format, pattern, minLength, maxLength }) {
+    const isMoment = isDay(text.slice(0, 10)) && matches(`^T${CLOCK}$`, text.slice(10));
+    if (format === "date" && !isDay(text)) return "Type a date such as 2025-06-30.";
+    if (format === "time" && !matches(`^${CLOCK}$`, text)) return "Type a time such as 14:30:00Z.";
+    if (format === "date-time" && !isMoment) return "Type a date and time such as 2025-06-30T14:30:00Z.";
+    if (pattern && !matches(pattern, text)) return `That does not match ${pattern}`;
+    if ([...text].length < minLength || [...text].length > maxLength) return "That is too short or too long.";
+  },
+};
+
 // What a person typed, as JSON. Throws a message if it does not fit.
 function parsed(typed, kind) {
   const text = typed.trim();
   if (!text) return "null";
   const option = kind.options.find((one) => shown(one).toLowerCase() === text.toLowerCase());
   if (option) return kind.options.find((one) => shown(one) === text) ?? option;
-  if (kind.types.has("number") || kind.types.has("integer")) {
-    const pattern = kind.types.has("number") ? /^-?(0|[1-9]\d*)(\.\d+)?(e[-+]?\d+)?$/i : /^-?(0|[1-9]\d*)$/;
-    if (pattern.test(text)) return text;
-    if (!kind.isText) throw `Type a number such as ${kind.types.has("number") ? "1234.5" : "1234"}.`;
+  const problems = [];
+  for (const node of kind.nodes.filter((one) => !one.enum && !("const" in one))) {
+    for (const type of [node.type].flat().filter((one) => Object.hasOwn(CHECKS, one))) {
+      const problem = CHECKS[type](text, node);
+      if (!problem) return type === "string" ? JSON.stringify(text) : text;
+      problems.push(problem);
+    }
   }
-  if (kind.isDate && new Date(text).toJSON()?.slice(0, 10) !== text) throw "Type a date such as 2025-06-30.";
-  if (kind.isText) return JSON.stringify(text);
+  if (problems.length) throw problems[0];
   if (kind.options.length) throw "That is none of the options.";
   try {
     JSON.parse(text);
@@ -92,7 +125,7 @@ function store(key, value) {
   }
 }
 
-const keyOf = (doc) => `constrained_gen:${doc.id}`;
+const keyOf = (doc) => `constrained_gen:${schemaId}:${doc.id}`;
 const workOf = (doc) => (doc.work ??= load(keyOf(doc)) ?? { checked: [], edits: {}, added: {}, removed: [] });
 
 // An answer with that work, as a tree. It has a node for each field that the schema offers.
@@ -149,7 +182,7 @@ function serialized(doc, node, lacking) {
   }
   if (!node.children) {
     if (node.json !== "null" || node.kind.isNullable) return node.json;
-    if (node.kind.isText && !node.kind.isDate) return '""';
+    if (node.kind.nodes.some((one) => one.type === "string" && !one.enum && !CHECKS.string("", one))) return '""';
     return void lacking.push(node);
   }
   const parts = node.children.flatMap((child) => {
@@ -391,7 +424,7 @@ function downloadTable() {
   const names = [...new Set(lines.flatMap((line) => [...line[2].keys()]))];
   // Quotes alone do not keep a spreadsheet from running a formula.
   const text = (one) => `"${one.replace(/^(?=[\t\r]|\s*[=+\-@＝＋－＠])/, "'").replace(/"/g, '""')}"`;
-  const cell = (json = "null") => (/^[-\d]/.test(json) ? json : text(shown(json)));
+  const cell = (json = "null") => (/^"?-[\d.]+"?$|^[-\d]/.test(json) ? json : text(shown(json)));
   const body = lines.map(([name, status, own]) => [text(name), status, ...names.map((one) => cell(own.get(one)))]);
   const head = ["document", "review status", ...names].map(text);
   download("table.csv", ["\ufeff", ...[head, ...body].map((line) => `${line.join(",")}\r\n`)]);
@@ -402,7 +435,7 @@ function downloadTable() {
 const move = (step) => select(rows[rows.indexOf(row) + step] ?? row);
 const KEYS = {
   Enter: () => ($("editor") ? type($("editor").value) : accept([row])),
-  a: () => accept(rows),
+  a: () => (current().error && treeOf(current()).isEmpty ? say("This text has no answer. Fill in its fields.") : accept(rows)),
   e: () => $("editor") || edit(),
   s: () => (getSelection().isCollapsed ? say("Select words of the text first.") : type(String(getSelection()))),
   Delete: () => correct("null"),
@@ -418,7 +451,16 @@ const KEYS = {
   ArrowLeft: () => show(position - 1),
 };
 
+// An edit that has changed something stays open until Enter or Esc ends it.
+function isEditing() {
+  if (!$("editor") || $("editor").value === shown(row.json)) return false;
+  say("Press Enter to keep your edit, or Esc to drop it.");
+  $("editor").focus();
+  return true;
+}
+
 function press(key) {
+  if (key !== "Enter" && isEditing()) return true;
   const offer = /^[1-9]$/.test(key) && offers(row)[key - 1];
   const action = offer ? () => correct(offer) : KEYS[key.length > 1 ? key : key.toLowerCase()];
   if (action && !isUnsaved) say("");
@@ -438,6 +480,7 @@ function start() {
   show(at, at < 0 ? undefined : place.pointer);
   if (at >= 0 && place.draft !== undefined) edit(place.draft);
 
+  $("order").onfocus = isEditing;
   $("order").onchange = () => (sort(), show(0), $("order").blur());
   addEventListener("keydown", (event) => {
     const isOwn = event.target.matches("select") || (event.target.matches("button") && event.key === "Enter");
@@ -445,6 +488,8 @@ function start() {
   });
   // A button that took the focus would take Enter too, and drop the selection.
   addEventListener("mousedown", (event) => event.target.closest("button") && event.preventDefault());
+  const leaves = (event) => event.target.closest("nav, mark, .field:not(.current)");
+  addEventListener("click", (event) => leaves(event) && isEditing() && event.stopPropagation(), true);
   addEventListener("click", (event) => event.target.closest("button") && press(event.target.closest("button").dataset.key));
   addEventListener("storage", ({ key }) => documents.forEach((doc) => keyOf(doc) === key && delete doc.work));
   addEventListener("beforeunload", (event) => isUnsaved && event.preventDefault());

@@ -67,7 +67,7 @@ def of_answer(
     data = (answer or "null").encode()
     return {
         # The browser keeps a person's work under this, so it survives a page that is written anew.
-        "id": hashlib.blake2b(json.dumps([name, text, answer]).encode(), digest_size=9).hexdigest(),
+        "id": _id([name, text, answer]),
         "name": name,
         "text": text or "",
         "error": error,
@@ -95,17 +95,22 @@ def write(
     html, css, script = (
         Path(__file__).with_suffix(suffix).read_text("utf-8") for suffix in (".html", ".css", ".js")
     )
+    data = {"schema": schema, "schemaId": _id(schema), "documents": documents}
     rates = [rate for _, rate in [*summary.curve, summary.point or (0, 0)]] if summary else []
     rendered = jinja2.Template(html, autoescape=True).render(
         css=css,
         script=script,
         # The page's policy lets no other script run, and nothing leave it.
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        data=json.dumps({"schema": schema, "documents": documents}).replace("<", "\\u003c"),
+        data=json.dumps(data).replace("<", "\\u003c"),
         summary=summary,
         top=math.ceil(max([*rates, 0.01]) * 25) / 25,  # so that each quarter is a whole percent
     )
     Path(path).write_bytes(rendered.encode(errors="replace"))
+
+
+def _id(value: Any) -> str:
+    return hashlib.blake2b(json.dumps(value).encode(), digest_size=8).hexdigest()
 
 
 def _json(value: Any) -> str:

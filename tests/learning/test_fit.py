@@ -91,12 +91,19 @@ def test_it_chooses_the_cheapest_of_the_best(llm, simulated, capsys, strategy, a
 
 def test_held_out_labels_serve_nothing_else(llm, simulated):
     calls = simulated(lambda text, shown: answering(shown[-1][1]["a"] if shown else "x"))
-    profile = llm.fit(labels(150) + labels(9), SCHEMA, max_error=0.05, verbose=False)
+    profile = llm.fit(labels(150), SCHEMA, max_error=0.05, verbose=False)
     held_out = {text for text, _ in calls[150:]}
     assert (profile.labels, profile.held_out, len(held_out)) == (150, 100, 100)
     assert not held_out & {one[0] for _, shown in calls for one in shown}
     assert not held_out & {one.text for one in profile.examples}
     assert profile == llm.fit(labels(150)[::-1], SCHEMA, max_error=0.05, verbose=False)
+
+
+def test_repeated_texts_do_not_weaken_the_promise(llm, simulated):
+    simulated(lambda text, _: answering(text[:3]))
+    common = [("see attached", {"a": "x"})] * 40
+    for labelled in (labels(160) + common, labels(30) * 5):
+        assert llm.fit(labelled, SCHEMA, max_error=0.05, verbose=False).threshold is None
 
 
 def test_doubtful_and_missed_values_are_flagged(llm, simulated):
@@ -195,6 +202,8 @@ def test_a_profile_is_refused_with_anything_else(llm, profile):
         cg.extract(other, llm.tokenizer, "a", SCHEMA, profile=profile)
     with pytest.raises(ValueError, match="another schema, which differs at 'b'"):
         llm.extract("a", SCHEMA | {"properties": {"a": TEXT}}, profile=profile)
+    with pytest.raises(ValueError, match="another schema"):
+        llm.extract("a", SCHEMA | {"properties": {"b": TEXT, "a": TEXT}}, profile=profile)
     for more in ({"instructions": "x"}, {"locale": "de"}, {"examples": labels(1)}):
         with pytest.raises((ValueError, TypeError), match=next(iter(more))):
             llm.extract("a", SCHEMA, profile=profile, **more)

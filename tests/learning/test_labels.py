@@ -9,6 +9,7 @@ import pytest
 from babel import Locale
 
 import constrained_gen as cg
+from constrained_gen.api.constraint import compiled_of
 from constrained_gen.tasks.learning.fields import Fields
 from constrained_gen.tasks.learning.labels import read_labels
 from tests.learning.results import Invoice
@@ -115,6 +116,9 @@ def test_an_ambiguous_cell_needs_the_locale(tmp_path):
             f"{HEAD}one,A\n\ntwo,B,lots\nthree,,3",
             r"(?s)2 of 3.*line 4 of labels.csv: .*total.*line 5 of labels.csv: .*company",
         ),
+        (f"{HEAD}one,A,#DIV/0!", "error #DIV/0!"),
+        (HEAD.replace("paid", "paid,paid") + "one,A", "'paid 2', which is like"),
+        ('{"text": "a", "company": "A", "totl": 3}', "'totl', which is like"),
         (f"{HEAD},A", "line 2 of labels.csv: The row has no text"),
         (f'{HEAD}one,A,,,,,,,"a, b"', "one item or several"),
         (f"{HEAD}one,A,,,,,,,,[{{", "line 2 of labels.csv: .* not valid JSON"),
@@ -139,8 +143,28 @@ def test_what_does_not_fit_is_named_with_its_row(tmp_path, content, message):
 def test_a_row_without_a_label_is_no_empty_answer(tmp_path):
     schema = {"type": "object", "properties": {"a": {"type": "string"}}}
     assert read(saved(tmp_path, "text,a\none,"), schema) == [("one", {})]
-    with pytest.raises(ValueError, match="line 3 of labels.csv: It has no label"):
+    for line in (
+        '{"text": "one", "value": {}}',
+        '{"text": "one", "id": 1, "label": "x", "a": null}',
+    ):
+        assert read(saved(tmp_path, line), schema) == [("one", {})]
+    with pytest.raises(ValueError, match=r"line 3 of labels.csv: It has no label"):
         read(saved(tmp_path, "text,value\none,{}\ntwo,"), schema)
+
+
+def test_the_corrected_table_of_a_job(tmp_path):
+    schema = {"type": "object", "properties": {"n": {"type": "number"}}}
+    table = 'row,text,n,n.confidence,finish,error\n0,a,1.125,0.5,complete,\n1,b,"12,50",,failed,x'
+    assert read(saved(tmp_path, table), schema) == [("a", {"n": 1.125}), ("b", {"n": 12.5})]
+    with pytest.raises(ValueError, match=r"line 4 .* job failed"):
+        read(saved(tmp_path, table + "\n2,c,,,failed,x"), schema)
+
+
+def test_a_choice_of_digits(tokenizer):
+    choice = compiled_of(cg.choice(["1", "2"], tokenizer))
+    assert read([("one", 1)], choice) == [("one", "1")]
+    with pytest.raises(ValueError, match=r"'3' does not fit .*\"2\""):
+        read([("one", 3)], choice)
 
 
 def test_values_from_a_data_frame():

@@ -2,8 +2,11 @@
 
 import csv
 import dataclasses
+import datetime
+import decimal
 import shutil
 
+import pydantic
 import pytest
 
 import constrained_gen as cg
@@ -118,11 +121,32 @@ def test_corrections_by_keyboard_become_labels(page):
     assert page.labels()[1] == ("Bolt", SECOND.value | meant)
 
 
+@pytest.mark.parametrize(
+    ("kind", "bad", "good"),
+    [
+        (decimal.Decimal, "12,50", "12.50"),
+        (datetime.datetime, "tomorrow", "2025-06-30T14:30:00Z"),
+        (datetime.date, "2025-02-30", "2025-02-28"),
+        (pydantic.conint(le=100), "500", "50"),
+    ],
+)
+def test_an_edit_must_fit_its_field(page, kind, bad, good):
+    schema = pydantic.create_model("One", x=(kind | None, None))
+    page.open([result_of({}, schema, "t")])
+    page.type(bad)
+    assert page.texts("#message") != [""] and page.texts("#progress")[0].endswith(" 0 checked")
+    page.press("Escape")
+    page.type(good)
+    assert schema(**page.labels(schema)[0][1]) == schema(x=good)
+
+
 def test_a_reload_loses_nothing(page):
     page.open([FIRST, SECOND])
     page.type("13")
     page.press("a", "e")
     page.page.keyboard.type("Bolt & S")
+    page.page.get_by_text("accept all").click()
+    page.go_to("total")
     page.open()
     page.type("ons", key=None)
     page.press("a")
@@ -152,7 +176,7 @@ def test_a_failed_text_and_a_bare_choice(page):
     result = dataclasses.replace(result_of("yes", schema, "one"), text="yes")
     page.open([result, dataclasses.replace(result, value=None, error="Too long.", source="two")])
     assert page.texts(".wrong") == ["Too long."]
-    page.press("2", "Enter")
+    page.press("a", "2", "Enter")
     assert page.labels(schema) == [("one", "yes"), ("two", "no")]
 
 

@@ -44,7 +44,7 @@ def test_the_rate_holds_nine_times_in_ten(draw, least_share):
     rng, too_high, shares = np.random.default_rng(0), 0, []
     population = draw(rng, 10_000)
     for _ in range(30):
-        if rule := risk.certified(draw(rng, 40), draw(rng, 100), 0.05):
+        if rule := risk.certified(draw(rng, 40), [draw(rng, 100)], 0.05):
             wrong, counted = map(np.sum, population.counts(rule))
             too_high += wrong > 0.05 * counted
         shares.append(population.share(rule) if rule else 0)
@@ -67,8 +67,8 @@ def test_too_few_texts_prove_nothing():
         return Sample.of([[(0.99, True, False)]] * count)
 
     assert risk.least_texts(0.05) == 45
-    assert risk.certified(perfect(20), perfect(44), 0.05) is None
-    assert risk.certified(perfect(20), perfect(45), 0.05) == Rule(0, 1)
+    assert risk.certified(perfect(20), [perfect(44)], 0.05) is None
+    assert risk.certified(perfect(20), [perfect(45)], 0.05) == Rule(0, 1)
     assert risk.texts_needed(perfect(20), 0.05, 0) == 45
     assert risk.texts_needed(Sample.of([[(0.9, True, True)], []]), 0.05, 0) is None
 

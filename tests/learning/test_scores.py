@@ -3,6 +3,7 @@
 import dataclasses
 import datetime
 import decimal
+import uuid
 from typing import Annotated, Literal
 
 import numpy as np
@@ -26,10 +27,17 @@ def counts(score):
     [
         (str, "ACME  Ltd.", "acme ltd", True),
         (str, "Straße", "STRASSE", True),
-        (str, "555-1234", "555 1234", True),
+        (str, "DE89 3704 0044", "DE8937040044", True),
+        (str, "No. 5 – Palme d 'Or", "no.5 Palme d'Or", True),
+        (str, "–5", "-5", True),
+        (str, ".5 mg", "5 mg", False),
+        (str, "USD -5", "USD 5", False),
+        (str, "(500)", "500", False),
+        (str, "1-2 tablets", "1/2 tablets", False),
+        (str, "10²", "102", False),
         (str, "1.5 kg", "15 kg", False),
         (str, "-5", "5", False),
-        (str, "O-", "O", False),
+        (str, "O- blood", "O blood", False),
         (str, "C++", "C#", False),
         (str, "कि", "का", False),
         (str, "a.b@x.org", "ab@x.org", False),
@@ -69,10 +77,38 @@ def test_wrong_missed_and_extra_values():
         (1, "/paid", "missed", None, False),
         (1, "/address/city", "missed", None, "Oslo"),
     }
-    assert counts(report) == (3, 5, 6)  # `kind` has its default on both sides
-    assert (report.precision, report.recall, report.f1) == pytest.approx((3 / 5, 3 / 6, 6 / 11))
+    assert counts(report) == (1, 3, 4)
+    assert (report.precision, report.recall, report.f1) == pytest.approx((1 / 3, 1 / 4, 2 / 7))
     assert report.fields["/company"].f1 == 0.5
-    assert "/address/city" in str(report) and "0.55 (" in str(report)
+    assert "/address/city" in str(report) and "0.29 (" in str(report)
+
+
+def test_a_default_counts_only_against_a_value_that_was_written():
+    def kinds(given, wanted):
+        return scored([(A | given, Invoice(**A, **wanted))]).fields.get("/kind")
+
+    assert kinds({}, {}) is None
+    assert counts(kinds({}, {"kind": "bill"})) == counts(kinds({"kind": "bill"}, {})) == (1, 1, 1)
+    assert counts(kinds({"kind": "credit_note"}, {})) == (0, 1, 1)
+
+
+def test_a_label_that_is_a_model_is_read_as_it_stands():
+    @dataclasses.dataclass
+    class Part:
+        n: int
+
+    class Odd(pydantic.BaseModel):
+        day: Annotated[datetime.date, pydantic.PlainSerializer(lambda day: day.year)]
+        share: Annotated[float, pydantic.AfterValidator(lambda one: one / 100)]
+        name: str = pydantic.Field(validation_alias="Name", serialization_alias="n", exclude=True)
+        key: pydantic.SecretStr
+        part: Part
+        id: uuid.UUID = pydantic.Field(default_factory=uuid.uuid4)
+
+    value = {"day": "2025-01-01", "share": 50, "Name": "a", "key": "k", "part": {"n": 1}}
+    assert counts(scored([(value, value)], Odd)) == (5, 5, 5)
+    label = Odd(**value | {"day": "2025-01-20"})
+    assert {one.field for one in scored([(value, label)], Odd).errors} - {"/id"} == {"/day"}
 
 
 def test_items_are_matched_in_any_order():
@@ -117,6 +153,8 @@ def test_a_comparison_of_ones_own_gets_typed_values():
     assert [(one.field, one.kind) for one in errors] == [("/items/0/name", "wrong")]
     whole = scored([(given, wanted)], compare={"/items/*": lambda a, b: a == b})
     assert counts(whole.fields["/items/*"]) == (0, 1, 1)
+    pair = A | {"address": {"city": "Oslo"}}, A | {"address": {"city": "Oslo", "zip": None}}
+    assert scored([pair], compare={"/address": lambda a, b: a == b}).f1 == 1
 
 
 @pytest.mark.parametrize(
@@ -130,7 +168,7 @@ def test_a_comparison_for_no_field_is_refused(path):
 def test_a_failed_answer_misses_everything():
     failed = dataclasses.replace(result_of(A), value=None, error="Too long.", fields={})
     report = cg.score([failed], [("t", A | {"total": 1})], Invoice)
-    assert counts(report) == (0, 0, 3) and "Too long." in str(report)
+    assert counts(report) == (0, 0, 2) and "Too long." in str(report)
 
 
 def test_results_must_belong_to_their_labels():

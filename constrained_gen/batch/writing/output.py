@@ -6,6 +6,7 @@ JSON Lines is its own journal. CSV and Parquet are written whole, from a journal
 from __future__ import annotations
 
 import json
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -211,6 +212,8 @@ def stored_job(path: Path) -> tuple[dict[str, Any], Journal]:
         raise ValueError(
             f"{path} is no job's output, or {_sidecar_of(path).name} beside it is gone."
         )
+    if output.is_table and has_content(path) and of_file(path) not in output._stored.tables:
+        warnings.warn(f"{path} was edited, and the job's own values are read.", stacklevel=2)
     output.journal.count()
     return output._stored.fingerprint, output.journal
 

@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from difflib import get_close_matches
 from typing import Any
 
 from babel import Locale
@@ -19,6 +20,7 @@ from constrained_gen.tasks.learning.fields import ROOT, Fields, Location, is_emp
 
 _WHOLE = ("value", "label", "answer")  # names of a column that holds the whole label
 _BOOLEAN = TypeAdapter(bool)
+_SHEET_ERROR = re.compile(r"#N/A|#[A-Z][A-Z/0]+[!?]")
 _FORMULA_GUARD = re.compile(r"^'(?=\s*[=+\-@])")
 
 
@@ -40,29 +42,33 @@ class Cells:
         self._fields, self._is_json = fields, is_json
         names = list(dict.fromkeys(name for row in rows for name in row))
         self._names = [name for name in names if name not in matching(names, text_column)]
-        members = fields.kind(ROOT).members
-        whole = (
-            name
-            for wanted in _WHOLE
-            for name in matching(self._names, wanted)
-            if wanted not in map(folded, members) or any(_is_object(row.get(name)) for row in rows)
-        )
-        first = next(whole, None)
-        self._columns = {ROOT: first} if first else dict(self._by_field(ROOT))
-        used = {name for name in self._columns.values() if name}
-        lacking = [".".join(map(str, at.keys)) for at, name in self._columns.items() if not name]
-        # A misspelt column would say that no text has the field. JSON just leaves such a key out.
-        if not used or (lacking and not (is_json and used >= {*self._names})):
-            raise ValueError(
-                f"{path} has no column {listed(lacking) or repr(_WHOLE[0])}; it has "
-                f"{listed(names)}. Give each field a column, even an empty one, or put the whole "
-                "label into a column 'value'."
-            )
+        self._is_job = {"row", "finish", "error"} <= {*names}  # output of ours, corrected
+        whole = [name for wanted in _WHOLE for name in matching(self._names, wanted)]
+        if fields.kind(ROOT).members:
+            whole = [name for name in whole if any(_is_object(row.get(name)) for row in rows)]
+        self._columns = {ROOT: whole[0]} if whole else dict(self._by_field(ROOT))
+        if not whole:
+            self._check_columns(path, text_column)
         # How the file writes one number or date shows how it writes the others.
         typed = [name for at, name in self._columns.items() if name and fields.kind(at).conversion]
         written = (cell for row in rows for name in typed if isinstance(cell := row.get(name), str))
         evidence = " | ".join(written)
         self._notations = [Notation(evidence, None), Notation(evidence, locale)]
+
+    def _check_columns(self, path: str, text_column: str) -> None:
+        """A misspelt column would say that the texts lack its field. JSON may leave a key out."""
+        dotted = {".".join(map(str, at.keys)): name for at, name in self._columns.items()}
+        lacking = [field for field, name in dotted.items() if not name]
+        if len(lacking) == len(dotted) or (lacking and not self._is_json):
+            raise ValueError(
+                f"{path} has no column {listed(lacking) or repr(_WHOLE[0])}; it has "
+                f"{listed(self._names) or 'none'} beside the texts in {text_column!r}. Give each "
+                "field a column, even an empty one, or put the whole label into a column 'value'."
+            )
+        for name in (name for name in self._names if name not in dotted.values()):
+            is_repeat = name.removesuffix(" 2") in dotted.values()
+            if is_repeat or (self._is_json and get_close_matches(name, dotted, cutoff=0.75)):
+                raise ValueError(f"{path} has {name!r}, which is like a field's name. Rename it.")
 
     def _by_field(self, at: Location) -> Iterator[tuple[Location, str | None]]:
         for key in self._fields.kind(at).members:
@@ -81,7 +87,10 @@ class Cells:
     def value(self, row: dict[str, Any]) -> Any:
         """Raises ValueError for a cell that cannot be read."""
         cells = {at: row.get(name or "") for at, name in self._columns.items()}
-        if cells.get(ROOT, 0) in (None, "") and not self._fields.kind(ROOT).is_nullable:
+        if self._is_job and row.get("finish") == "failed" and all(map(is_empty, cells.values())):
+            raise ValueError("Its job failed on it, so it has no label.")
+        is_blank = cells.get(ROOT, 0) in (None, None if self._is_json else "")
+        if is_blank and not self._fields.kind(ROOT).is_nullable:
             raise ValueError("It has no label.")
         return self._assembled({at: self._read(cell, at) for at, cell in cells.items()}, ROOT)
 
@@ -98,7 +107,9 @@ class Cells:
 
     def _read(self, cell: Any, at: Location) -> Any:
         kind = self._fields.kind(at)
-        if is_empty(cell):
+        if isinstance(cell, str | None) and is_empty(cell):
+            if self._is_json and cell is not None and kind.is_scalar:
+                return cell
             return [] if kind.is_list and not kind.is_nullable else None
         if not isinstance(cell, str):
             is_text = kind.types - {"null"} == {"string"} and not self._is_json
@@ -111,6 +122,8 @@ class Cells:
                 raise ValueError(f"{text!r:.60} is not valid JSON: {error}.") from None
         if self._is_json:
             return cell
+        if _SHEET_ERROR.fullmatch(text):
+            raise ValueError(f"A cell holds the spreadsheet's error {text}.")
         if kind.is_list:
             items = [one for one in re.split(r"[;\n]", text) if one.strip()]
             if "," in text and not re.search(r"[;\n]", text):
@@ -131,6 +144,8 @@ class Cells:
         if "boolean" in kind.types and "string" not in kind.types:
             with suppress(ValueError):
                 return _BOOLEAN.validate_python(text)
+        if self._is_job and kind.conversion == "number" and re.fullmatch(r"-?\d+\.\d+", text):
+            return float(text)
         for form in kind.conversions if any(map(str.isdecimal, text)) else ():
             for notation in self._notations:
                 readings = (
@@ -149,7 +164,7 @@ class Cells:
 
 
 def _is_object(cell: Any) -> bool:
-    return isinstance(cell, dict) or (isinstance(cell, str) and cell.lstrip().startswith('{"'))
+    return isinstance(cell, dict) or (isinstance(cell, str) and cell.lstrip().startswith("{"))
 
 
 def _letters(name: str) -> str:

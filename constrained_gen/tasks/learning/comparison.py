@@ -17,7 +17,14 @@ from pydantic import TypeAdapter
 
 from constrained_gen.engine.result import Result
 from constrained_gen.tasks.extraction.answers import dumps
-from constrained_gen.tasks.learning.fields import ROOT, Fields, Location, covering, is_empty
+from constrained_gen.tasks.learning.fields import (
+    ROOT,
+    Default,
+    Fields,
+    Location,
+    covering,
+    is_empty,
+)
 from constrained_gen.tasks.learning.labels import Label
 
 Comparisons = Mapping[str, Callable[[Any, Any], bool]]
@@ -27,9 +34,9 @@ _TEMPORAL: dict[str, TypeAdapter[Any]] = {
     "date-time": TypeAdapter(datetime),
     "time": TypeAdapter(time),
 }
-# Spaces and punctuation, but no sign and no mark of a unit: "-5", "O-", "C#", "5%".
-_IGNORED = regex.compile(r"(?:(?![#%]|^-\d|-$)[\s\p{P}\p{Cf}])+")
-_BETWEEN_DIGITS = regex.compile(rf"(?<=\d){_IGNORED.pattern}(?=\d)")
+# Marks that change a meaning, as in "5%", "C#", "1/2", "-5", ".5", "O-" and "(500)".
+_KEPT = r"[#%]|(?<=\d)\p{P}(?=\d)|(?<![\p{L}\d])[-.](?=\d)|(?<=\w)-(?!\w)|^\((?=.*\d\)$)"
+_IGNORED = regex.compile(rf"({_KEPT})|[\s\p{{P}}\p{{Cf}}]")
 
 
 class Outcome(NamedTuple):
@@ -64,7 +71,7 @@ class Comparer:
     def compared(self, label: Label, result: Result) -> Compared:
         fields, answer = self.fields, self.fields.answer(result)
         given = None if result.error else fields.as_validated(answer)
-        outcomes = list(self._outcomes(given, fields.as_validated(label.value), ROOT))
+        outcomes = list(self._outcomes(given, label.validated, ROOT))
         pointers = {at.pointer for at, _ in fields.of(answer)}
         wrong = {
             p for one in outcomes if not one.is_right for p in covering(one.at.pointer, pointers)
@@ -73,6 +80,8 @@ class Comparer:
 
     def _outcomes(self, given: Any, wanted: Any, at: Location) -> Iterator[Outcome]:
         child, is_whole = self.fields.child, at.path in self._own
+        if not (is_empty(given) and is_empty(wanted)):
+            given, wanted = (o.value if isinstance(o, Default) else o for o in (given, wanted))
         are_scalars = not any(isinstance(one, list | dict) for one in (given, wanted))
         if (is_whole or are_scalars) and not (is_empty(given) or is_empty(wanted)):
             yield Outcome(at, given, wanted, self._is_same(given, wanted, at))
@@ -150,17 +159,15 @@ class Comparer:
     def _typed(self, value: Any, at: Location) -> Any:
         """JSON has dates and decimals as strings."""
         for name in reversed(self.fields.kind(at).conversions) if isinstance(value, str) else ():
-            with suppress(ValueError):
-                return float(value) if name == "number" else _TEMPORAL[name].validate_python(value)
+            with suppress(ValueError, ArithmeticError):
+                return (
+                    Decimal(value) if name == "number" else _TEMPORAL[name].validate_python(value)
+                )
         return value
 
     def _key(self, value: Any, at: Location) -> object:
         """Equal for values that mean the same."""
-        kind = self.fields.kind(at)
-        with suppress(ArithmeticError):  # a float would lose digits
-            if isinstance(value, str) and kind.conversion == "number":
-                return Decimal(value)
-        value = self._typed(value, at)
+        kind, value = self.fields.kind(at), self._typed(value, at)
         if isinstance(value, bool):
             return (dumps(value),)  # True equals 1 in Python
         if isinstance(value, float):
@@ -170,7 +177,9 @@ class Comparer:
 
 def plain(text: str) -> str:
     """Without case, spaces or punctuation, except where these tell two values apart."""
-    text = unicodedata.normalize("NFKC", text).casefold().strip()
+    # NFKC would turn "10²" into "102".
+    text = regex.sub(r"\P{No}+", lambda run: unicodedata.normalize("NFKC", run[0]), text)
+    text = regex.sub(r"[\p{Pd}−]", "-", text.casefold().strip())
     if " " not in text and ("@" in text or "://" in text):
         return text.rstrip("./")
-    return _IGNORED.sub("", _BETWEEN_DIGITS.sub("|", text)) or text
+    return _IGNORED.sub(r"\1", text) or text

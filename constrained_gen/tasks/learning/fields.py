@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping, Set
 from contextlib import suppress
+from dataclasses import fields, is_dataclass
 from typing import Any, NamedTuple
 
-from pydantic_core import PydanticSerializationError, to_json
+from pydantic import BaseModel, RootModel
+from pydantic.fields import FieldInfo
+from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from constrained_gen.chat.building import schema_spec
 from constrained_gen.engine.result import Result
@@ -21,8 +24,6 @@ from constrained_gen.tasks.extraction.forms import without_nulls
 from constrained_gen.tasks.extraction.schemas import FieldType, Keys, Types, schema_of_answers
 from constrained_gen.tasks.extraction.texts import is_missing
 
-_SECRET = "**********"  # what pydantic writes for any secret
-
 
 class Location(NamedTuple):
     pointer: str = ""  # "/items/2/price"
@@ -31,6 +32,12 @@ class Location(NamedTuple):
 
 
 ROOT = Location()
+
+
+class Default(NamedTuple):
+    """Stands for a key that was left out. It counts only against a value that was written."""
+
+    value: Any
 
 
 class Fields:
@@ -94,19 +101,23 @@ class Fields:
             return None
         return json.loads(result.text) if self.is_json else result.text
 
-    def label(self, value: Any) -> Any:
-        """As JSON data. Raises ValueError if it does not fit."""
+    def label(self, value: Any) -> tuple[Any, Any]:
+        """As JSON data, and `as_validated`. Raises ValueError if it does not fit."""
         try:
-            data = _as_data(value)
-            self._check_keys(data, ROOT)
-            with suppress(ConstraintError):
+            data = _as_data(value, with_defaults=False)
+            self._check_keys(data := data if self.is_json else str(data), ROOT)
+            try:
                 self._value(data)
-                return data
-            self._value(data := without_nulls(data))  # None stands for a value that is left out
+            except ConstraintError:  # None stands for a value that is left out, too
+                self._value(data := without_nulls(data))
         except (ConstraintError, PydanticSerializationError) as error:
             cause = " ".join(str(error).replace("The output", "It").split())
+            if not self.is_json:
+                cause = f"{data!r:.60} does not fit {dumps(self.schema):.200}."
             raise ValueError(cause.partition(" For further information")[0]) from None
-        return data
+        if isinstance(value, BaseModel):  # its validators have run
+            return data, self._overlaid(data, _as_data(value), ROOT)
+        return data, self.as_validated(data)
 
     def _check_keys(self, data: Any, at: Location) -> None:
         """A validator would drop a misspelt key, and the label would then lack its value."""
@@ -118,46 +129,71 @@ class Fields:
                 self._check_keys(one, self.child(at, key))
 
     def _value(self, data: Any) -> Any:
-        return self._validated(dumps(data) if self.is_json else str(data))
+        return self._validated(dumps(data) if self.is_json else data)
 
     def as_validated(self, data: Any) -> Any:
         """With a Python type's defaults, and the changes that its validators make."""
         if self._types.spec.python_type is not None:
             with suppress(ConstraintError, PydanticSerializationError):
-                dumped = _as_data(self._value(data))
-                return self._overlaid(data, dumped, ROOT)
+                return self._overlaid(data, _as_data(self._value(data)), ROOT)
         return data
 
-    def _overlaid(self, data: Any, dumped: Any, at: Location) -> Any:
+    def _overlaid(self, data: Any, validated: Any, at: Location) -> Any:
         """`data` keeps its layout, since pointers refer to that."""
-        if isinstance(data, dict) and isinstance(dumped, dict):
-            return {
-                key: self._overlaid(one, dumped.get(key, one), self.child(at, key))
-                for key, one in self._members(data, at).items()
+        if at.path in self.whole:
+            return validated
+        if isinstance(data, dict) and isinstance(validated, dict):
+            members = self.kind(at).members
+            return {key: Default(validated.get(key)) for key in members} | {
+                key: self._overlaid(one, validated.get(key, one), self.child(at, key))
+                for key, one in data.items()
             }
-        if isinstance(data, list) and isinstance(dumped, list):
-            if len(data) != len(dumped) or self.kind(at).is_set:
+        if isinstance(data, list) and isinstance(validated, list):
+            if len(data) != len(validated) or self.kind(at).is_set:
                 return data
-            pairs = enumerate(zip(data, dumped, strict=True))
+            pairs = enumerate(zip(data, validated, strict=True))
             return [self._overlaid(*pair, self.child(at, key)) for key, pair in pairs]
-        return data if dumped == _SECRET or isinstance(data, list | dict) else dumped
+        return data if isinstance(data, list | dict) else validated
 
 
-def _as_data(value: Any) -> Any:
-    """Labels often come from a DataFrame, with NumPy's numbers and NaN for what is absent."""
+def _as_data(value: Any, with_defaults: bool = True) -> Any:
+    """As a validator takes it. A model's own dump may round, hide or rename its fields."""
+    if isinstance(value, RootModel):
+        return _as_data(value.root, with_defaults)
+    if isinstance(value, BaseModel) or is_dataclass(value):
+        value = dict(_attributes(value, with_defaults))
+    elif hasattr(value, "get_secret_value"):
+        value = value.get_secret_value()
+    elif hasattr(value, "tolist"):  # labels often come from a DataFrame
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        keys = to_jsonable_python(dict.fromkeys(value))
+        return {
+            k: _as_data(one, with_defaults) for k, one in zip(keys, value.values(), strict=True)
+        }
+    if isinstance(value, list | tuple | Set):
+        return [_as_data(one, with_defaults) for one in value]
+    return None if is_missing(value) else to_jsonable_python(value)
 
-    def plain(one: Any) -> Any:
-        if not (is_missing(one) or hasattr(one, "tolist")):
-            raise PydanticSerializationError(f"A {type(one).__name__} is no JSON data.")
-        return None if is_missing(one) else one.tolist()
 
-    return json.loads(
-        to_json(value, by_alias=True, round_trip=True, inf_nan_mode="null", fallback=plain)
-    )
+def _attributes(value: Any, with_defaults: bool) -> Iterator[tuple[str, Any]]:
+    """Of a model or a dataclass, by the keys that they have in its schema."""
+    declared = getattr(type(value), "__pydantic_fields__", {})
+    is_model = isinstance(value, BaseModel)
+    for name, one in (
+        value if is_model else ((f.name, getattr(value, f.name)) for f in fields(value))
+    ):
+        field = declared.get(name, FieldInfo())
+        is_unset = is_model and name not in value.model_fields_set
+        if with_defaults or not (is_unset and (one == field.default or is_empty(one))):
+            aliases = getattr(field.validation_alias, "choices", [field.validation_alias])
+            yield next((alias for alias in aliases if isinstance(alias, str)), name), one
 
 
 def is_empty(value: Any) -> bool:
-    return not value.strip() if isinstance(value, str) else value in (None, [], {})
+    if isinstance(value, str):
+        return not value.strip()
+    return isinstance(value, Default) or value in (None, [], {})
 
 
 def covering(pointer: str, pointers: Collection[str]) -> list[str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import sys
 import warnings
+from collections import defaultdict
 from collections.abc import Mapping
 from functools import reduce
 from hashlib import blake2b
@@ -62,11 +63,11 @@ def fit(
         _Runs(engine, schema, instructions, compare, keywords, verbose),
     )
     fields = runs.comparer.fields
-    labels = _distinct(read_labels(labelled, fields, runs.options.locale))
-    if len(labels) < LEAST_LABELS:
+    labels = _shuffled(read_labels(labelled, fields, runs.options.locale))
+    if (count := len({one.text for one in labels})) < LEAST_LABELS:
         raise ValueError(
-            f"fit needs {LEAST_LABELS} different labelled texts, and has {len(labels)}. Label "
-            f"{LEAST_LABELS - len(labels)} more, or pass these to extract as examples."
+            f"fit needs {LEAST_LABELS} different labelled texts, and has {count}. Label "
+            f"{LEAST_LABELS - count} more, or pass these to extract as examples."
         )
     split = _learning_size(len(labels), max_error)
     learning, held_out = labels[:split], labels[split:]
@@ -76,10 +77,14 @@ def fit(
 
     rule, accepted, needed = None, 0.0, None
     if max_error and held_out:
-        tested = runs.compared(held_out, examples, "held-out texts")
-        samples = [sample_of(some, fields, weights) for some in (seen, tested)]
-        if rule := risk.certified(samples[0], samples[1], max_error):
-            accepted = samples[1].share(rule)
+        tested = runs.compared(held_out, examples, "held-out texts", hides_own=False)
+        # A repeated text is either common, and must weigh as much, or a copy, and proves nothing.
+        # So the test must pass both ways.
+        known = {one.text for one in learning}
+        new = {one.label.text: one for one in tested if one.label.text not in known}
+        first, *tests = (sample_of(s, fields, weights) for s in (seen, tested, [*new.values()]))
+        if rule := risk.certified(first, tests, max_error):
+            accepted = tests[0].share(rule)
         else:
             # Nothing is promised, so the held-out labels are free to teach. The more there are, the
             # better similar examples do, so only another choice is worth making again.
@@ -118,7 +123,7 @@ def fit(
 
 
 class _Runs:
-    """`extract` on labelled texts, none of which sees its own label."""
+    """`extract` on labelled texts."""
 
     def __init__(
         self,
@@ -152,16 +157,18 @@ class _Runs:
         count, splitter = COUNTS[strategy], Splitter(self._engine)
         pool = [
             Example(text, value, tokens)
-            for text, value, _ in (labels if count else ())
+            for text, value in {one.text: one.value for one in labels if count}.items()
             if (tokens := splitter.count(text + dumps(value)) + 2 * TURN_TOKENS) <= self.room
         ]
         if strategy == "fixed":
             pool = [pool[at] for at in fitting(pool, range(len(pool)), count, self.room)]
         return Examples(pool, strategy, count, self.room)
 
-    def compared(self, labels: list[Label], examples: Examples, stage: str) -> list[Compared]:
+    def compared(
+        self, labels: list[Label], examples: Examples, stage: str, hides_own: bool = True
+    ) -> list[Compared]:
         texts, results = [one.text for one in labels], dict[int, Result]()
-        given = *self._given, examples.pairs, self.options, examples.selection(hides_own=True)
+        given = *self._given, examples.pairs, self.options, examples.selection(hides_own)
         call = start_extraction(self._engine, texts, *given)
         interval = 0.1 if getattr(sys.stderr, "isatty", bool)() else 10  # for a log
         with tqdm(
@@ -177,19 +184,19 @@ class _Runs:
         return [self.comparer.compared(one, results[at]) for at, one in enumerate(labels)]
 
 
-def _distinct(labels: list[Label]) -> list[Label]:
-    """In a random order, which the order of a file does not change. A text that stood twice could
-    be both an example and a test."""
-    by_text: dict[str, Label] = {}
+def _shuffled(labels: list[Label]) -> list[Label]:
+    """In a random order, which the order of a file does not change."""
+    seen, keys = defaultdict[str, list[Label]](list), []
     for one in labels:
-        if (before := by_text.get(one.text, one)).value != one.value:
+        if (copies := seen[one.text]) and copies[-1].value != one.value:
             warnings.warn(
-                f"{before.name} and {one.name} label one text in two ways. The later one counts.",
-                stacklevel=4,
+                f"{copies[-1].name} and {one.name} label one text in two ways.", stacklevel=4
             )
-        by_text[one.text] = one
-    key = b"fit"  # users' own splits often go by a plain hash
-    return sorted(by_text.values(), key=lambda one: blake2b(one.text.encode(), key=key).digest())
+        salt = len(copies).to_bytes(8, "little")
+        # With a key, since users' own splits often go by a plain hash.
+        keys.append(blake2b(one.text.encode(), key=b"fit", salt=salt).digest())
+        copies.append(one)
+    return [labels[at] for at in sorted(range(len(labels)), key=keys.__getitem__)]
 
 
 def _learning_size(count: int, max_error: float | None) -> int:

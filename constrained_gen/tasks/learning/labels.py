@@ -35,6 +35,7 @@ class LabelFile(NamedTuple):
 class Label(NamedTuple):
     text: str
     value: Any  # as JSON data
+    validated: Any  # see `Fields.as_validated`
     name: str  # where it came from
 
 
@@ -56,8 +57,11 @@ def read_labels(
         try:
             data, ([text], _) = fields.label(value()), read_texts([given], has_media)
             if isinstance(text, Failure):
-                raise ValueError(text.message)
-            labels.append(Label(text, data, name))
+                where = " Its path counts from the labels' folder." * (
+                    is_file and isinstance(given, Path)
+                )
+                raise ValueError(text.message + where)
+            labels.append(Label(text, *data, name))
         except ValueError as error:
             faults.append(f"{name}: {error}")
     if faults:

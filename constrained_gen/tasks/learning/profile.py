@@ -11,7 +11,9 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from constrained_gen.schema.algebra.document import NARROWABLE, subschemas
 from constrained_gen.schema.replies import Thinking
+from constrained_gen.tasks.extraction.prompts import read_examples
 from constrained_gen.tasks.learning.examples import NAMES, Example, Examples, Strategy
 from constrained_gen.tasks.learning.risk import DELTA, Rule
 
@@ -153,7 +155,7 @@ def keywords_with(
     profile: Profile, instructions: str | None, examples: Any, keywords: Mapping[str, Any]
 ) -> dict[str, Any]:
     """The profile's own, and the caller's. Whatever would change the answers is refused."""
-    if list(examples):
+    if read_examples(examples):
         raise TypeError("A profile has its own examples. Leave examples out, or add them to fit.")
     fixed = {name: one for name, one in keywords.items() if name not in _FREE_KEYWORDS}
     given = storable(fixed) | {"instructions": instructions}
@@ -171,10 +173,16 @@ def keywords_with(
 
 
 def check_schema(profile: Profile, schema: dict[str, Any]) -> None:
-    if schema != profile.json_schema:
+    if schema != profile.json_schema or _key_orders(schema) != _key_orders(profile.json_schema):
         ours, theirs = (one.get("properties", {}) for one in (schema, profile.json_schema))
         changed = [repr(key) for key in ours | theirs if ours.get(key) != theirs.get(key)]
         where = f", which differs at {', '.join(changed[:5])}" * bool(changed)
         raise ValueError(
             f"The profile was fitted with another schema{where}. Use that, or fit again."
         )
+
+
+def _key_orders(schema: dict[str, Any]) -> list[list[str]]:
+    """The model reads the fields in their order, which equal dicts need not share."""
+    nodes = subschemas(schema, (*NARROWABLE, "allOf", "oneOf"))
+    return sorted([*node.get("properties", ())] for node in nodes)

@@ -72,11 +72,11 @@ def least_texts(max_error: float) -> int:
     return math.ceil(math.log(DELTA) / math.log1p(-max_error))
 
 
-def certified(learning: Sample, held_out: Sample, max_error: float) -> Rule | None:
-    """The last rule to pass. Only the size of `held_out` may bear on their order."""
+def certified(learning: Sample, tests: Sequence[Sample], max_error: float) -> Rule | None:
+    """The last rule to pass on each held-out sample. Only a size may bear on the rules' order."""
     passed = None
-    for rule in _in_order(learning, len(held_out.confidence), max_error):
-        if p_value(*held_out.counts(rule), rule.most, max_error) > DELTA:
+    for rule in _in_order(learning, len(tests[0].confidence), max_error):
+        if any(p_value(*one.counts(rule), rule.most, max_error) > DELTA for one in tests):
             break
         passed = rule
     return passed
@@ -96,7 +96,7 @@ def p_value(wrong: Array, counted: Array, most: int, max_error: float) -> Array:
     loss, size = (wrong - max_error * counted) / ((1 - max_error) * most), wrong.shape[-1]
     # A stake may depend only on the texts before its own.
     variance = (max_error + np.cumsum(loss**2, -1) - loss**2) / np.arange(1, size + 1)
-    stake = np.minimum(np.sqrt(-2 * math.log(DELTA) / (size * variance)), _MOST_STAKE)
+    stake = np.minimum(np.sqrt(-2 * math.log(DELTA) / (max(size, 1) * variance)), _MOST_STAKE)
     return np.asarray(np.exp(-np.cumsum(np.log1p(-stake * loss), -1).max(-1, initial=0)))
 
 
