@@ -1,204 +1,19 @@
-"use strict";
-// Users' text reaches the page only as text nodes. A value is held as its JSON text.
+// Drawing, keys and downloads. Users' text reaches the page only as text nodes.
 
 const $ = (id) => document.getElementById(id);
-const { schema, schemaId, documents } = JSON.parse($("data").textContent);
 const LISTED = 60; // texts on either side of the current one, so that thousands stay quick
-const EMPTY = ["null", '""', "[]", "{}"];
 const PLACE = `constrained_gen:${location.pathname}`;
 
-// The schema
-
-function branches(nodes, found = new Set()) {
-  for (const node of nodes) {
-    if (!node || typeof node !== "object" || found.has(node)) continue;
-    found.add(node);
-    const target = node.$ref && (node.$ref === "#" ? schema : schema.$defs[node.$ref.split("/").pop()]);
-    branches([target, node.anyOf, node.oneOf, node.allOf].flat(), found);
-  }
-  return [...found];
-}
-
-function kindOf(given) {
-  const nodes = branches(given);
-  const objects = nodes.filter((node) => node.properties);
-  const types = new Set(nodes.flatMap((node) => node.type ?? []));
-  const listed = nodes.flatMap((node) => node.enum ?? ("const" in node ? [node.const] : []));
-  const members = [...new Set(objects.flatMap((node) => Object.keys(node.properties)))];
-  return {
-    nodes,
-    types,
-    members,
-    options: [...listed, ...(types.has("boolean") ? [true, false] : [])].map((one) => JSON.stringify(one)),
-    isText: nodes.some((node) => [node.type].flat().includes("string") && !node.enum && !("const" in node)),
-    isNullable: types.has("null") || listed.includes(null) || !(types.size || listed.length),
-    isTuple: nodes.some((node) => node.prefixItems),
-    hasFreeKeys: !members.length || nodes.some((node) => node.additionalProperties || node.patternProperties),
-    requires: (key) => objects.length > 0 && objects.every((node) => node.required?.includes(key)),
-    child: (key) =>
-      nodes.flatMap((node) =>
-        typeof key === "number"
-          ? [node.prefixItems?.[key] ?? node.items]
-          : Object.hasOwn(node.properties ?? {}, key)
-            ? [node.properties[key]]
-            : [node.additionalProperties, ...Object.values(node.patternProperties ?? {})],
-      ),
-  };
-}
-
-const CLOCK = String.raw`([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d+)?(Z|[-+]\d\d:\d\d)?`;
-const isDay = (text) => new Date(text).toJSON()?.slice(0, 10) === text;
-
-function matches(pattern, text) {
-  try {
-    return new RegExp(pattern, "u").test(text);
-  } catch {
-    return true; // not every dialect is JavaScript's, and the labels are checked again when read
-  }
-}
-
-function bounds(number, node) {
-  if (number < node.minimum || number <= node.exclusiveMinimum) return "That is below the field's minimum.";
-  if (number > node.maximum || number >= node.exclusiveMaximum) return "That is above the field's maximum.";
-}
-
-// What is wrong with typed text, by type.
-const CHECKS = {
-  integer: (text, node) => (/^-?(0|[1-9]\d*)$/.test(text) ? bounds(+text, node) : "Type a number such as 1234."),
-  number: (text, node) =>
-    /^-?(0|[1-9]\d*)(\.\d+)?(e[-+]?\d+)?$/i.test(text) ? bounds(+text, node) : "Type a number such as 1234.5.",
-  string(text, { format, pattern, minLength, maxLength }) {
-    const isMoment = isDay(text.slice(0, 10)) && matches(`^T${CLOCK}$`, text.slice(10));
-    if (format === "date" && !isDay(text)) return "Type a date such as 2025-06-30.";
-    if (format === "time" && !matches(`^${CLOCK}$`, text)) return "Type a time such as 14:30:00Z.";
-    if (format === "date-time" && !isMoment) return "Type a date and time such as 2025-06-30T14:30:00Z.";
-    if (pattern && !matches(pattern, text)) return `That does not match ${pattern}`;
-    if ([...text].length < minLength || [...text].length > maxLength) return "That is too short or too long.";
-  },
-};
-
-// What a person typed, as JSON. Throws a message if it does not fit.
-function parsed(typed, kind) {
-  const text = typed.trim();
-  if (!text) return "null";
-  const option = kind.options.find((one) => shown(one).toLowerCase() === text.toLowerCase());
-  if (option) return kind.options.find((one) => shown(one) === text) ?? option;
-  const problems = [];
-  for (const node of kind.nodes.filter((one) => !one.enum && !("const" in one))) {
-    for (const type of [node.type].flat().filter((one) => Object.hasOwn(CHECKS, one))) {
-      const problem = CHECKS[type](text, node);
-      if (!problem) return type === "string" ? JSON.stringify(text) : text;
-      problems.push(problem);
-    }
-  }
-  if (problems.length) throw problems[0];
-  if (kind.options.length) throw "That is none of the options.";
-  try {
-    JSON.parse(text);
-    return text.replace(/\n/g, " ");
-  } catch {
-    if (kind.types.size) throw "Type this value as JSON.";
-    return JSON.stringify(text);
-  }
-}
-
-const pointerTo = (pointer, key) => `${pointer}/${String(key).replace(/~/g, "~0").replace(/\//g, "~1")}`;
-const shown = (json) => (json[0] === '"' ? JSON.parse(json) : json === "null" ? "" : json);
-
-// A person's work on one text. Pointers keep their indices when an item is removed.
-
-function load(key) {
-  try {
-    return JSON.parse(localStorage.getItem(key));
-  } catch {
-    return null;
-  }
-}
-
-let isUnsaved = false;
-function store(key, value) {
-  try {
-    localStorage.setItem(key, JSON.stringify(value));
-  } catch {
-    isUnsaved = true;
-    say("This browser cannot keep your work. Download it before you leave.");
-  }
-}
-
-const keyOf = (doc) => `constrained_gen:${schemaId}:${doc.id}`;
-const workOf = (doc) => (doc.work ??= load(keyOf(doc)) ?? { checked: [], edits: {}, added: {}, removed: [] });
-
-// An answer with that work, as a tree. It has a node for each field that the schema offers.
-function treeOf(doc) {
-  const work = workOf(doc);
-  const checked = new Set(work.checked);
-  function build(layout, nodes, node, absent) {
-    const kind = kindOf(nodes);
-    const { pointer } = node;
-    Object.assign(node, { kind, ...doc.fields[pointer], isChecked: work.isDone || checked.has(pointer) });
-    const is = (type) => kind.types.has(type) && [...kind.types].every((one) => one === type || one === "null");
-    node.isList = layout == null ? is("array") : Array.isArray(layout);
-    // A recursive schema has no end, so absent objects are opened only so deep.
-    const isObject = layout == null ? absent < 3 && (is("object") || kind.members.length) : typeof layout === "object";
-    if (!node.isList && !isObject) {
-      node.json = work.edits[pointer] ?? doc.values[pointer] ?? "null";
-      return Object.assign(node, { isRow: true, isEmpty: EMPTY.includes(node.json) });
-    }
-    const own = node.isList ? [...(layout ?? []).keys()] : [...kind.members, ...Object.keys(layout ?? {})];
-    node.keys = [...new Set([...own, ...(work.added[pointer] ?? [])])];
-    node.children = node.keys
-      .map((key) => {
-        const name = node.isList ? `${node.name} ${key + 1}` : node.name ? `${node.name} › ${key}` : key;
-        const child = { pointer: pointerTo(pointer, key), key, name, parent: node, isRequired: kind.requires(key) };
-        const inner = layout != null && Object.hasOwn(layout, key) ? layout[key] : undefined;
-        return build(inner, kind.child(key), child, layout == null && !node.isList ? absent + 1 : 0);
-      })
-      .filter((child) => !work.removed.includes(child.pointer));
-    node.isOpen = node.isRow = node.isList ? !kind.isTuple : kind.hasFreeKeys;
-    return Object.assign(node, { isEmpty: node.children.every((child) => child.isEmpty) });
-  }
-  return build(doc.layout, [schema], { pointer: "", name: "", isRequired: true }, 0);
-}
-
-const doubt = (field) => (field.confidence ?? 1) + (field.review ? 0 : 1);
-const least = (numbers) => numbers.reduce((a, b) => Math.min(a, b), Infinity);
-const isDoubtful = (field) => field.review ?? field.confidence < 0.5;
-
-// The doubtful first, with the fields of one item together.
-function rowsOf(node) {
-  const groups = (node.children ?? []).map(rowsOf).map((rows) => [least(rows.map(doubt)), rows]);
-  const rows = groups.sort((a, b) => a[0] - b[0]).flatMap((group) => group[1]);
-  return node.isRow ? [...rows, node] : rows;
-}
-
-// Undefined if it is left out. Required fields that have no value go to `lacking`.
-function serialized(doc, node, lacking) {
-  if (node.isEmpty && !node.parent?.kind.isTuple) {
-    const before = workOf(doc).edits[node.pointer] ?? doc.values[node.pointer];
-    const written = node.isList && before === "[]" ? "[]" : node.kind.isNullable ? "null" : undefined;
-    if (node.parent?.isList) return undefined;
-    if (!node.isRequired) return before && written;
-    if (written) return written;
-  }
-  if (!node.children) {
-    if (node.json !== "null" || node.kind.isNullable) return node.json;
-    if (node.kind.nodes.some((one) => one.type === "string" && !one.enum && !CHECKS.string("", one))) return '""';
-    return void lacking.push(node);
-  }
-  const parts = node.children.flatMap((child) => {
-    const json = serialized(doc, child, lacking);
-    return json === undefined ? [] : node.isList ? json : `${JSON.stringify(child.key)}: ${json}`;
-  });
-  return node.isList ? `[${parts.join(", ")}]` : `{${parts.join(", ")}}`;
-}
-
-// The page
-
-let order, position, rows, row, marks = [];
+let order,
+  position,
+  rows,
+  row,
+  marks = [];
 const changes = [];
 const current = () => order[position];
 const say = (text) => ($("message").textContent = text);
-const remember = (draft) => store(PLACE, { order: $("order").value, id: current().id, pointer: row.pointer, draft });
+const remember = (draft) =>
+  store(PLACE, { order: $("order").value, id: current().id, pointer: row.pointer, draft });
 
 function element(tag, className, ...children) {
   const made = Object.assign(document.createElement(tag), { className });
@@ -213,7 +28,11 @@ function badge(field, isChecked) {
 }
 
 function sort() {
-  const by = { doubt: (a, b) => doubt(a.worst) - doubt(b.worst), random: (a, b) => (a.id < b.id ? -1 : 1), given: () => 0 };
+  const by = {
+    doubt: (a, b) => doubt(a.worst) - doubt(b.worst),
+    random: (a, b) => (a.id < b.id ? -1 : 1),
+    given: () => 0,
+  };
   order = [...documents].sort(by[$("order").value]);
 }
 
@@ -252,7 +71,8 @@ function drawText() {
     if (!owners.length) return pieces.append(slice(edges[at], end));
     const mark = element("mark", owners.some(isDoubtful) ? "doubtful" : "", slice(edges[at], end));
     mark.title = owners.map((one) => one.name).join(", ");
-    mark.onclick = () => getSelection().isCollapsed && select(rows.find((one) => one.pointer === owners[0].pointer) ?? row);
+    mark.onclick = () =>
+      getSelection().isCollapsed && select(rows.find((one) => one.pointer === owners[0].pointer) ?? row);
     marks.push([mark, owners.map((one) => one.pointer)]);
     pieces.append(mark);
   });
@@ -263,7 +83,8 @@ function drawText() {
 // A report's errors, at the nearest row that holds them.
 const labelsAt = (one) =>
   current().labels.filter(([pointer]) => {
-    while (pointer && !rows.some((other) => other.pointer === pointer)) pointer = pointer.replace(/\/[^/]*$/, "");
+    while (pointer && !rows.some((other) => other.pointer === pointer))
+      pointer = pointer.replace(/\/[^/]*$/, "");
     return pointer === one.pointer;
   });
 
@@ -275,12 +96,23 @@ function offers(one) {
 
 function drawRow(one) {
   const note = one.children ? "anything missing?" : "empty";
-  const value = one.children || one.isEmpty ? element("div", "value empty", note) : element("div", "value", shown(one.json));
+  const value =
+    one.children || one.isEmpty
+      ? element("div", "value empty", note)
+      : element("div", "value", shown(one.json));
   const head = element("div", "", element("bdi", "", one.name || "value"), badge(one, one.isChecked));
-  const box = element("div", one === row ? "field current" : "field", head, Object.assign(value, { dir: "auto" }));
+  const box = element(
+    "div",
+    one === row ? "field current" : "field",
+    head,
+    Object.assign(value, { dir: "auto" }),
+  );
   for (const [pointer, json] of labelsAt(one)) {
     const key = pointer.slice(one.pointer.length).replace(/^\/-?\/?/, "");
-    const text = json === "null" ? "Not in the label" : `${one.children ? "Missed" : "Label"}${key && ` ${key}`}: ${shown(json)}`;
+    const text =
+      json === "null"
+        ? "Not in the label"
+        : `${one.children ? "Missed" : "Label"}${key && ` ${key}`}: ${shown(json)}`;
     box.append(element("div", "wrong", text));
   }
   (one === row ? offers(one) : []).forEach((json, at) => {
@@ -288,7 +120,10 @@ function drawRow(one) {
     button.dataset.key = at + 1;
     box.append(button);
   });
-  return Object.assign(box, { onclick: () => one !== row && select(one), ondblclick: () => $("editor") || edit() });
+  return Object.assign(box, {
+    onclick: () => one !== row && select(one),
+    ondblclick: () => $("editor") || edit(),
+  });
 }
 
 function select(one) {
@@ -298,7 +133,8 @@ function select(one) {
   for (const other of rows) boxes.append(drawRow(other));
   $("fields").replaceChildren(boxes);
   for (const [mark, pointers] of marks) mark.classList.toggle("current", pointers.includes(row.pointer));
-  for (const part of ["fields", "text"]) $(part).querySelector(".current")?.scrollIntoView({ block: "nearest" });
+  for (const part of ["fields", "text"])
+    $(part).querySelector(".current")?.scrollIntoView({ block: "nearest" });
   remember();
 }
 
@@ -320,11 +156,13 @@ function change(apply, pointer) {
   if (!next) return show(position + 1, position + 1 < order.length ? undefined : row.pointer);
   if (next.isChecked) say(`${next.name || "The value"} is required.`);
   drawDocuments();
-  const inside = pointer === undefined ? [] : rows.filter((one) => `${one.pointer}/`.startsWith(`${pointer}/`));
+  const inside =
+    pointer === undefined ? [] : rows.filter((one) => `${one.pointer}/`.startsWith(`${pointer}/`));
   select(inside.find((one) => !one.isChecked) ?? next);
 }
 
-const accept = (some) => change((work) => work.checked.push(...some.filter((one) => !one.isChecked).map((one) => one.pointer)));
+const accept = (some) =>
+  change((work) => work.checked.push(...some.filter((one) => !one.isChecked).map((one) => one.pointer)));
 
 function correct(json) {
   if (row.children) return say("Press N to add an item here.");
@@ -348,7 +186,8 @@ function edit(draft) {
   const { options, isText, types } = row.kind;
   const isChoice = options.length && !isText && !types.has("number") && !types.has("integer");
   const editor = Object.assign(element(isChoice ? "select" : "textarea", ""), { id: "editor", dir: "auto" });
-  for (const text of isChoice ? new Set(["", ...options.map(shown)]) : []) editor.append(new Option(text, text));
+  for (const text of isChoice ? new Set(["", ...options.map(shown)]) : [])
+    editor.append(new Option(text, text));
   editor.value = draft ?? shown(row.json);
   editor.oninput = () => remember(editor.value);
   editor.onkeydown = (event) => {
@@ -419,13 +258,21 @@ function downloadTable() {
   const lines = documents.map((doc) => {
     const tree = treeOf(doc);
     const left = rowsOf(tree).filter((one) => !one.isChecked && one.review !== false);
-    return [doc.name, workOf(doc).isDone ? "checked" : left.length ? "to review" : "accepted", new Map(cells(doc, tree, ""))];
+    return [
+      doc.name,
+      workOf(doc).isDone ? "checked" : left.length ? "to review" : "accepted",
+      new Map(cells(doc, tree, "")),
+    ];
   });
   const names = [...new Set(lines.flatMap((line) => [...line[2].keys()]))];
   // Quotes alone do not keep a spreadsheet from running a formula.
   const text = (one) => `"${one.replace(/^(?=[\t\r]|\s*[=+\-@＝＋－＠])/, "'").replace(/"/g, '""')}"`;
   const cell = (json = "null") => (/^"?-[\d.]+"?$|^[-\d]/.test(json) ? json : text(shown(json)));
-  const body = lines.map(([name, status, own]) => [text(name), status, ...names.map((one) => cell(own.get(one)))]);
+  const body = lines.map(([name, status, own]) => [
+    text(name),
+    status,
+    ...names.map((one) => cell(own.get(one))),
+  ]);
   const head = ["document", "review status", ...names].map(text);
   download("table.csv", ["\ufeff", ...[head, ...body].map((line) => `${line.join(",")}\r\n`)]);
 }
@@ -435,9 +282,13 @@ function downloadTable() {
 const move = (step) => select(rows[rows.indexOf(row) + step] ?? row);
 const KEYS = {
   Enter: () => ($("editor") ? type($("editor").value) : accept([row])),
-  a: () => (current().error && treeOf(current()).isEmpty ? say("This text has no answer. Fill in its fields.") : accept(rows)),
+  a: () =>
+    current().error && treeOf(current()).isEmpty
+      ? say("This text has no answer. Fill in its fields.")
+      : accept(rows),
   e: () => $("editor") || edit(),
-  s: () => (getSelection().isCollapsed ? say("Select words of the text first.") : type(String(getSelection()))),
+  s: () =>
+    getSelection().isCollapsed ? say("Select words of the text first.") : type(String(getSelection())),
   Delete: () => correct("null"),
   Backspace: () => correct("null"),
   n: add,
@@ -484,13 +335,17 @@ function start() {
   $("order").onchange = () => (sort(), show(0), $("order").blur());
   addEventListener("keydown", (event) => {
     const isOwn = event.target.matches("select") || (event.target.matches("button") && event.key === "Enter");
-    if (!(isOwn || event.ctrlKey || event.metaKey || event.altKey) && press(event.key)) event.preventDefault();
+    if (!(isOwn || event.ctrlKey || event.metaKey || event.altKey) && press(event.key))
+      event.preventDefault();
   });
   // A button that took the focus would take Enter too, and drop the selection.
   addEventListener("mousedown", (event) => event.target.closest("button") && event.preventDefault());
   const leaves = (event) => event.target.closest("nav, mark, .field:not(.current)");
   addEventListener("click", (event) => leaves(event) && isEditing() && event.stopPropagation(), true);
-  addEventListener("click", (event) => event.target.closest("button") && press(event.target.closest("button").dataset.key));
+  addEventListener(
+    "click",
+    (event) => event.target.closest("button") && press(event.target.closest("button").dataset.key),
+  );
   addEventListener("storage", ({ key }) => documents.forEach((doc) => keyOf(doc) === key && delete doc.work));
   addEventListener("beforeunload", (event) => isUnsaved && event.preventDefault());
 }

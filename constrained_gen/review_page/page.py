@@ -1,4 +1,4 @@
-"""From results to the page's data. page.html, page.css and page.js are the page itself."""
+"""From results to the page's data. The other files here are the page itself."""
 
 from __future__ import annotations
 
@@ -92,9 +92,9 @@ def write(
     schema: Any,
     summary: Summary | None = None,
 ) -> None:
-    html, css, script = (
-        Path(__file__).with_suffix(suffix).read_text("utf-8") for suffix in (".html", ".css", ".js")
-    )
+    names = "page.html", "page.css", "schema.js", "answer.js", "page.js"
+    html, css, *scripts = (Path(__file__).with_name(one).read_text("utf-8") for one in names)
+    script = "\n".join(['"use strict";', *scripts])
     data = {"schema": schema, "schemaId": _id(schema), "documents": documents}
     rates = [rate for _, rate in [*summary.curve, summary.point or (0, 0)]] if summary else []
     rendered = jinja2.Template(html, autoescape=True).render(

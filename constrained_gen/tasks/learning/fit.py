@@ -58,10 +58,8 @@ def fit(
         raise ValueError(f"max_error is a share between 0 and 1, such as 0.05; got {max_error!r}.")
     for name in keywords.keys() & _FOR_EACH_TEXT:
         raise TypeError(f"fit() takes no {name}. It learns from the labelled texts alone.")
-    stored, runs = (
-        storable(keywords),
-        _Runs(engine, schema, instructions, compare, keywords, verbose),
-    )
+    stored = storable(keywords)
+    runs = _Runs(engine, schema, instructions, compare, keywords, verbose)
     fields = runs.comparer.fields
     labels = _shuffled(read_labels(labelled, fields, runs.options.locale))
     if (count := len({one.text for one in labels})) < LEAST_LABELS:
@@ -181,6 +179,8 @@ class _Runs:
             for some in waited(call.events):
                 results |= some
                 bar.update(len(some))
+        if errors := [one.error for one in results.values() if one.error]:
+            warnings.warn(f"{len(errors)} labelled texts failed. {errors[0]}", stacklevel=2)
         return [self.comparer.compared(one, results[at]) for at, one in enumerate(labels)]
 
 
@@ -210,10 +210,8 @@ def _labels_needed(seen: risk.Sample, count: int, learning: int, max_error: floa
     held_out = risk.texts_needed(seen, max_error, math.ceil((count - learning) * 1.25))
     if held_out is None and learning < count:
         return None
-    total = count + 1
-    while total - _learning_size(total, max_error) < (held_out or least):
-        total += 1
-    return total - count
+    size = held_out or least
+    return max(size + max(LEAST_LABELS, size // 2 * (size > least)) - count, 1)
 
 
 def calibration_of(compared: list[Compared], fields: Fields) -> dict[str, float]:

@@ -93,7 +93,7 @@ class Profile(BaseModel):
         return f"<Profile for {self.model}, with {len(self.examples)} example texts>"
 
     def __str__(self) -> str:
-        lines = [f"F1 by cross-validation, from {self.labels} labelled texts:"]
+        lines = [f"Fitted on {self.labels} labelled texts. F1 by cross-validation:"]
         for strategy, f1 in self.f1.items():
             mark = f"  chosen, {f1 - self.f1['none']:+.2f}" * (strategy == self.strategy)
             lines.append(f"  {NAMES[strategy]:<18}{f1:.2f}{mark}")
