@@ -65,7 +65,8 @@ def test_saved_files_read_like_clean_ones(rows, name, content, end, encoding):
     data = content.replace("\n", end).encode(encoding)
     found = rows(data, name)
     assert found == rows(gzip.compress(data), name + ".gz")
-    assert found == [(index, cells, cells["prompt"], None) for index, cells in enumerate(CELLS)]
+    meant = [(index, cells, cells["prompt"], None) for index, cells in enumerate(CELLS)]
+    assert [row[:4] for row in found] == meant
 
 
 @pytest.mark.parametrize(

@@ -241,6 +241,14 @@ def test_each_text_gets_its_own_examples(llm, profile, prompts):
     assert asyncio.run(llm.aextract(texts, SCHEMA, profile=profile)) == results
 
 
+@pytest.mark.slow
+def test_the_parts_of_a_long_text_get_its_examples(llm, profile, prompts):
+    result = llm.extract("ccc new. " * 200, SCHEMA, profile=profile)
+    parts = [one for one in prompts if one[-1].startswith("ccc new.") and "Convert" not in one[-1]]
+    assert result.error is None and len({one[-1] for one in parts}) > 1
+    assert {one[-2] for one in parts} == {'{"a": "ccc"}'}
+
+
 @pytest.mark.parametrize("schema", [SCHEMA, {"enum": KINDS}])
 def test_evaluate_shows_no_text_its_own_label(llm, prompts, schema):
     labelled = [(text, value if "type" in schema else value["a"]) for text, value in labels(3)]
