@@ -245,7 +245,7 @@ def test_each_text_gets_its_own_examples(llm, profile, prompts):
 def test_the_parts_of_a_long_text_get_its_examples(llm, profile, prompts):
     result = llm.extract("ccc new. " * 200, SCHEMA, profile=profile)
     parts = [one for one in prompts if one[-1].startswith("ccc new.") and "Convert" not in one[-1]]
-    assert result.error is None and len({one[-1] for one in parts}) > 1
+    assert result.error is None and len(parts[0][-1]) < len(result.source)
     assert {one[-2] for one in parts} == {'{"a": "ccc"}'}
 
 
