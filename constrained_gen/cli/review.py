@@ -32,7 +32,7 @@ def run(args: argparse.Namespace) -> int:
     if not documents:
         raise ValueError(f"{args.input} has no rows yet. Run its job first.")
     page.write(args.output, documents, schema_of_answers(spec))
-    say(f"{len(documents):,} texts in {args.output}; open it in a browser")
+    say(f"wrote {args.output}; open it in a browser")
     return 0
 
 
