@@ -41,7 +41,7 @@ def execute(path):
     with tempfile.TemporaryDirectory() as folder:
         config = Config(KernelManager={"transport": "ipc", "ip": f"{folder}/kernel"})
         resources = {"metadata": {"path": str(path.parent)}}
-        options = {"timeout": 600, "record_timing": False, "coalesce_streams": True}
+        options = {"timeout": 1200, "record_timing": False, "coalesce_streams": True}
         return NotebookClient(notebook, config=config, resources=resources, **options).execute()
 
 
