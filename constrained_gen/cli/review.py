@@ -15,6 +15,7 @@ from constrained_gen.cli import loading
 from constrained_gen.cli.printing import say
 from constrained_gen.review_page import page
 from constrained_gen.schema.specs import RegexSpec, Spec
+from constrained_gen.tables.documents import COLUMNS
 from constrained_gen.tables.table import Prompter
 from constrained_gen.tasks.extraction.schemas import schema_of_answers
 
@@ -38,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _document(line: Line, job: dict[str, Any]) -> page.Document:
     cells, text = line["input"], None
-    is_file = [*cells] == ["file", "text", "warning"]
+    is_file = tuple(cells) == COLUMNS
     prompter = Prompter(job.get("--column") or ("text" if is_file else None), job.get("--template"))
     with suppress(ValueError):  # the row failed for that
         text = prompter.prompt(cells)

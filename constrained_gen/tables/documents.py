@@ -13,7 +13,7 @@ from constrained_gen.tables.records import NoSuchColumn, matching
 from constrained_gen.tables.source import ReadOptions
 from constrained_gen.tables.table import Prompter, Row, Table, refuse_options
 
-_COLUMNS = ("file", "text", "warning")
+COLUMNS = ("file", "text", "warning")
 # Hidden files, Office's lock files, and what Windows and macOS leave in a folder.
 _SKIPPED = (".", "~$", "__MACOSX", "Thumbs.db", "desktop.ini")
 _TABLE_SUFFIXES = {".csv", ".tsv", ".xlsx", ".json", ".jsonl", ".ndjson", ".gz"}
@@ -75,8 +75,8 @@ class Documents(Table):
     def __init__(self, files: dict[str, Path], prompter: Prompter, options: ReadOptions):
         refuse_options(options, "documents", "encoding", "sheet", "header_line")
         for name in prompter.wanted:
-            if not matching(_COLUMNS, name):
-                raise NoSuchColumn("A document", name, _COLUMNS)
+            if not matching(COLUMNS, name):
+                raise NoSuchColumn("A document", name, COLUMNS)
         self._files, self._prompter, self.count = files, prompter, len(files)
         self._stamps = {path: source.Stamp(path) for path in files.values() if path.is_file()}
 
@@ -86,7 +86,7 @@ class Documents(Table):
                 yield self._row(number, name, path)
 
     def _row(self, number: int, name: str, path: Path) -> Row:
-        cells, prompt, error = dict.fromkeys(_COLUMNS) | {"file": name}, None, None
+        cells, prompt, error = dict.fromkeys(COLUMNS) | {"file": name}, None, None
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", UserWarning)
             try:

@@ -189,8 +189,10 @@ def _needs_review(keys: Keys, line: Line) -> bool:
 
 
 def _fields_at(keys: Keys, line: Line) -> list[dict[str, Any]]:
-    start = "".join(map(pointer_to, keys)) + "/"
-    return [one for at, one in line.get("fields", {}).items() if f"{at}/".startswith(start)]
+    fields, pointer = line.get("fields", {}), "".join(map(pointer_to, keys))
+    if pointer in fields and not isinstance(_at(keys, line["value"]), list | dict):
+        return [fields[pointer]]  # spares a search for each cell
+    return [one for at, one in fields.items() if f"{at}/".startswith(f"{pointer}/")]
 
 
 def _alternatives(line: Line) -> dict[str, Any] | None:

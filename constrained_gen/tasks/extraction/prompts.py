@@ -54,7 +54,7 @@ class Selection(NamedTuple):
     """Which of a call's examples each text is shown, by their indices."""
 
     shared: tuple[int, ...]
-    for_texts: Callable[[list[str]], list[tuple[int, ...]]]  # each begins with the shared ones
+    for_texts: Callable[[list[str]], list[tuple[int, ...]]]  # all that each is shown
 
 
 class Task(NamedTuple):

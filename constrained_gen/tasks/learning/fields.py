@@ -88,12 +88,10 @@ class Fields:
             return
         if isinstance(data, list) or self.kind(at).has_free_keys:
             yield at, None
-        members = enumerate(data) if isinstance(data, list) else self._members(data, at).items()
-        for key, one in members:
+        if isinstance(data, dict):
+            data = dict.fromkeys(self.kind(at).members) | data
+        for key, one in data.items() if isinstance(data, dict) else enumerate(data):
             yield from self.of(one, self.child(at, key))
-
-    def _members(self, data: dict[str, Any], at: Location) -> dict[str, Any]:
-        return dict.fromkeys(self.kind(at).members) | data
 
     def answer(self, result: Result) -> Any:
         """As JSON data, in the layout that its pointers have."""
