@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gc
 from bisect import bisect_right
-from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -94,8 +93,8 @@ class Runtime:
         """While idle, change the adapter or the weights. A new `salt` hides the old prefixes."""
         self.runner, self.scheduler.embed, self.scheduler.blocks.salt = runner, runner.embed, salt
 
-    def add(self, sequences: Iterable[Sequence]) -> None:
-        for sequence in sequences:
+    def add(self, sequences: list[Sequence]) -> None:
+        for sequence in self.scheduler.in_order(sequences):
             self.scheduler.add(sequence)
             self._has_cancelled |= sequence.is_cancelled
 

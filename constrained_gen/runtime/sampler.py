@@ -7,6 +7,7 @@ The noise depends only on a row's seed and position, so no batch, draft or preem
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,15 +48,21 @@ class Draws(NamedTuple):
             top_k, top_p = one.top_k or width, one.top_p if one.top_p < 1 else 2
             return one.temperature, top_k, top_p, one.min_p, one.temperature or 1
 
-        table = list(map(settings, params))
-        columns = to_device(np.array(table)[which], noise.device, torch.float32)
+        table = tuple(map(settings, params))
+        if len(table) == 1:
+            columns = _one_row(table, noise.device).expand(len(which), -1)
+        else:
+            columns = to_device(np.array(table)[which], noise.device, torch.float32)
         return Draws(params, which, columns, noise)
 
     def select(self, rows: list[int], index: Tensor) -> Draws:
         """`index` has the same rows, on the device."""
-        columns, noise = (one.index_select(0, index) for one in (self.columns, self.noise))
+        noise, count = self.noise.index_select(0, index), len(rows)
+        if len(self.params) == 1:
+            return Draws(self.params, self.which[:count], self.columns[:count], noise)
         used, which = np.unique(self.which[rows], return_inverse=True)
-        return Draws([self.params[number] for number in used], which, columns, noise)
+        params = [self.params[number] for number in used]
+        return Draws(params, which, self.columns.index_select(0, index), noise)
 
     @property
     def divisors(self) -> Tensor:
@@ -72,6 +79,12 @@ class Draws(NamedTuple):
             return found
         ratios, winners = ((scores / self.divisors).softmax(-1) / self.noise).max(-1)
         return winners.where(ratios > 0, UNSURE)
+
+
+@lru_cache(maxsize=64)
+def _one_row(table: tuple[tuple[float, ...], ...], device: torch.device) -> Tensor:
+    """Most passes have one setting for all rows, and this spares them a copy to the device."""
+    return torch.tensor(table, dtype=torch.float32, device=device)
 
 
 def draws_for(

@@ -17,6 +17,7 @@ from constrained_gen.runtime.sequence import Branch, Sequence
 from constrained_gen.runtime.spec_decode import NO_DRAFT, Draft, DraftProposer, Source
 
 _MOST_PASSED_OVER = 512  # waiting sequences that one step skips, at most
+_LENGTH_STEP = 128  # tokens; sorting by less would part neighbours, which often share a prefix
 _CANCELLED = Failure("cancelled", "The request was cancelled.")
 
 
@@ -71,6 +72,17 @@ class Scheduler:
             self._keep_fitting(sequence, sequence.scoring.branches)
         self.blocks.expect(sequence)
         self.waiting.append(sequence)
+
+    def in_order(self, job: list[Sequence]) -> list[Sequence]:
+        """The order in which to add a job's sequences. On a GPU, its last ones go shortest first.
+
+        Decoding keeps the host busy, and prompts the GPU. So the short ones decode while the GPU
+        reads the long ones, and few are left for the end, when it has no prompt to read.
+        """
+        if self.config.pipeline_rows is None:
+            return job
+        last = sorted(job[-self.config.max_rows :], key=lambda one: len(one.tokens) // _LENGTH_STEP)
+        return job[: len(job) - len(last)] + last
 
     def schedule(self, is_idle: bool) -> Batch:
         """`is_idle` says that no pass is under way. Only then may a sequence be preempted."""

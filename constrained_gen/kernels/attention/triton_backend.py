@@ -11,7 +11,7 @@ import math
 from array import array
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, chain
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,7 +33,8 @@ Ints = NDArray[np.int64]
 # A tile, the work of one program, has a line for each of its tokens and each query head that
 # shares its key head. Decoding is bound by memory, and gets narrow tiles; prompts are bound by
 # arithmetic, and get wide ones.
-_NARROW_LINES, _WIDE_LINES = 32, 128
+_NARROW_LINES, _WIDE_LINES = 16, 128
+_MOST_NARROW = 4  # tiles for one segment; a longer one gets wide tiles
 # Few tiles with long contexts would leave most of the GPU idle, so their keys are split into parts.
 _PROGRAMS, _LEAST_SPLIT = 512, 512
 _LEAST_SHARING, _LEAST_SHARED = 8, 8  # sequences and blocks, for a shared prefix to pay
@@ -55,6 +56,7 @@ class PassEncoder:
         sharing = max((spec.heads // spec.kv_heads for spec in specs), default=1)
         line_bytes = max((_line_bytes(spec) for spec in specs), default=1)
         self.narrow = max(_NARROW_LINES // sharing, 1)  # tokens in a tile
+        self._short = _MOST_NARROW * self.narrow
         self.wide = max(
             (_WIDE_LINES if line_bytes <= 128 else 64 if line_bytes <= 512 else 32) // sharing,
             self.narrow,
@@ -68,9 +70,9 @@ class PassEncoder:
         return self._start + size * (_OFFSETS[field] + group)
 
     def most_wide_tiles(self, size: int) -> int:
-        if size <= 2 * self.narrow:
+        if size <= self._short:
             return 0
-        return min(size // self.wide + size // min(2 * self.narrow + 1, _LEAST_SHARING), size)
+        return min(size // self.wide + size // min(self._short + 1, _LEAST_SHARING), size)
 
     def encode(
         self, cache: KVCache, tokens: list[int], segments: list[Segment], size: int
@@ -103,36 +105,40 @@ class PassEncoder:
         if self.layout.states:
             fields[_OFFSETS["state_slots"], : len(segments)] = [one.state_slot for one in segments]
 
-        narrow_tiles: list[int] = []
-        wide_tiles: list[tuple[int, int, int]] = []
-        longest = 0
+        narrow_tiles, wide_tiles = list[int](), list[int]()
         for first, end, shared in self._runs(starts, lengths, by_group, size):
-            for index in range(first, end):
-                offset, length = offsets[index], lengths[index]
+            for offset, length in zip(offsets[first:end], lengths[first:end], strict=True):
                 if length <= narrow:
                     narrow_tiles += offset, length, shared
-                elif length <= 2 * narrow:
-                    narrow_tiles += offset, narrow, shared, offset + narrow, length - narrow, shared
+                elif length <= self._short:
+                    narrow_tiles += _tiles(offset, length, narrow, shared)
                 else:
                     wide_tiles += _tiles(offset, length, self.wide, 0)
-                    continue
-                if starts[index] - shared > longest:
-                    longest = starts[index] - shared
             if shared:
                 wide_tiles += _tiles(
                     offsets[first], offsets[end] - offsets[first], self.wide, shared
                 )
         is_idle = len(narrow_tiles) // 3 * self._kv_heads * 2 <= _PROGRAMS
         # Padding attends to the first slot of `SCRATCH`, so that its output is defined.
-        narrow_tiles += chain.from_iterable(_tiles(count, size - count, narrow, 0))
-        wide_tiles.sort(key=lambda tile: -(tile[2] or positions[tile[0]]))  # the longest first
-        for name, numbers in (("narrow", narrow_tiles), ("wide", [*chain(*wide_tiles)])):
-            meta[self.at(name, size) :][: len(numbers)] = numbers
+        narrow_tiles += _tiles(count, size - count, narrow, 0)
+        self._put_tiles(meta, size, "wide", wide_tiles)
+        longest = self._put_tiles(meta, size, "narrow", narrow_tiles)
         if not (is_idle and longest >= _LEAST_SPLIT and size <= 512):
             return PassShape(size, 1), meta
         fields[_OFFSETS["split"]] = 1
-        fields[_OFFSETS["split"], :count] = spread[2] <= 2 * narrow
+        fields[_OFFSETS["split"], :count] = spread[2] <= self._short
         return PassShape(size, 32 if size <= 16 else 8), meta
+
+    def _put_tiles(self, meta: Ints, size: int, name: str, numbers: list[int]) -> int:
+        """Returns the most keys that one reads. Those go first, so that the GPU ends on all at once."""
+        if not numbers:
+            return 0
+        tiles = np.array(numbers).reshape(-1, 3)
+        positions, shared = meta[self.at("positions", size) + tiles[:, 0]], tiles[:, 2]
+        keys = positions - shared if name == "narrow" else np.where(shared, shared, positions)
+        order = np.argsort(-keys)
+        meta[self.at(name, size) :][: tiles.size] = tiles[order].ravel()
+        return int(keys[order[0]])
 
     def _runs(
         self, starts: Sequence[int], lengths: Sequence[int], tables: list[array[int]], size: int
@@ -141,7 +147,7 @@ class PassEncoder:
 
         That is known as cascade attention. Tables with the same block have the same text up to it.
         """
-        first, count, short = 0, len(starts), 2 * self.narrow
+        first, count, short = 0, len(starts), self._short
         can_share = self.most_wide_tiles(size) and not self.layout.windows[0].size
         while can_share and count - first >= _LEAST_SHARING:
             table, blocks, end = tables[first], starts[first] // BLOCK_SIZE, first
@@ -212,7 +218,7 @@ class TritonAttention:
             if not tiles:
                 continue
             lines = _power_of_two(tokens * sharing)
-            keys, warps, stages = _tuning(lines, spec)
+            keys, warps, stages = _tuning(lines, spec, name == "wide")
             self._kernels.attend[(tiles * spec.kv_heads, split)](
                 *(query, out, partial if split > 1 else prefix, prefix),
                 *(out if sinks is None else sinks, out if slopes is None else slopes, meta),
@@ -250,16 +256,18 @@ class TritonAttention:
         launch(state, slots, self._meta, address, size, 2048, write)
 
 
-def _tuning(lines: int, spec: AttentionSpec) -> tuple[int, int, int]:
+def _tuning(lines: int, spec: AttentionSpec, is_wide: bool) -> tuple[int, int, int]:
     """The keys per turn of the loop, the warps, and the stages of loads."""
-    columns = _power_of_two(spec.value_dim)
     keys = min(max(2**14 // _line_bytes(spec), 16), 128)
-    return keys, 8 if lines * columns > 2**13 else 4, 2 if keys == 128 else 3
+    warps = 8 if lines * _power_of_two(spec.value_dim) > 2**13 else 4
+    if keys < 128:
+        return keys, warps, 3
+    return (64, warps, 5) if is_wide else (128, warps, 2)
 
 
-def _tiles(first: int, count: int, most: int, shared: int) -> list[tuple[int, int, int]]:
+def _tiles(first: int, count: int, most: int, shared: int) -> list[int]:
     """The first token of each, its number of tokens, and the length of their shared prefix."""
-    return [(first + at, min(count - at, most), shared) for at in range(0, count, most)]
+    return [n for at in range(0, count, most) for n in (first + at, min(count - at, most), shared)]
 
 
 def _common(one: array[int], other: array[int], most: int) -> int:

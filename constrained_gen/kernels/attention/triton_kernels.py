@@ -137,37 +137,42 @@ def attend(
             if (shared > 0) & (part == 0):
                 top, total = tl.load(begun + VALUE), total * 0 + 1
                 found = tl.load(begun[:, None] + value_column[None, :], mask=is_value, other=0.0)
-        seen_by_all = tl.min(last) + 1
-        for base in range(begin, end, KEYS):
-            seen = base + tl.arange(0, KEYS)
-            # Slots outside the range are read as its ends, since they may hold anything.
-            inside = tl.minimum(tl.maximum(seen, lowest), end - 1)
-            slot = (tl.load(table + inside // PAGE) * PAGE + inside % PAGE) * KV_HEADS + head
-            key_at = keys + slot[:, None] * KEY + key_column[None, :]
-            value_at = values + slot[:, None] * VALUE + value_column[None, :]
-            if KEY == KEY_COLUMNS and VALUE == VALUE_COLUMNS:
-                k, v = tl.load(key_at), tl.load(value_at)
-            else:
-                k = tl.load(key_at, mask=key_column[None, :] < KEY, other=0.0)
-                v = tl.load(value_at, mask=value_column[None, :] < VALUE, other=0.0)
-            scores = tl.dot(q, tl.trans(k), input_precision="ieee")
-            if SOFTCAP > 0:
-                scores = (2 * tl.sigmoid(scores * (2 * scale / SOFTCAP)) - 1) * (SOFTCAP * LOG2_E)
-            else:
-                scores *= scale * LOG2_E
-            if ALIBI:
-                slope = tl.load(slopes + own_head) * LOG2_E
-                scores += slope[:, None] * (seen[None, :] - position[:, None])
-            if WINDOW > 0:
-                visible = (seen[None, :] <= last[:, None]) & (seen[None, :] >= first[:, None])
-                scores = tl.where(visible, scores, -float("inf"))
-            elif base + KEYS > seen_by_all:
-                scores = tl.where(seen[None, :] <= last[:, None], scores, -float("inf"))
-            new_top = tl.maximum(top, tl.max(scores, axis=1))
-            shares, kept = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
-            total = total * kept + tl.sum(shares, axis=1)
-            found = tl.dot(shares.to(v.dtype), v, found * kept[:, None], input_precision="ieee")
-            top = new_top
+        # A wide tile's keys up to `edge` are seen by all its tokens, and get a loop with no mask.
+        has_unmasked: tl.constexpr = WIDE and WINDOW == 0
+        edge, to_log2 = begin, scale * LOG2_E
+        if has_unmasked:
+            edge += (tl.min(last) + 1 - begin) // KEYS * KEYS
+        for masked in tl.static_range(0 if has_unmasked else 1, 2):
+            for base in range(edge if masked else begin, end if masked else edge, KEYS):
+                seen = tl.multiple_of(base, PAGE) + tl.arange(0, KEYS)
+                # Slots outside the range are read as its ends, since they may hold anything.
+                inside = tl.minimum(tl.maximum(seen, lowest), end - 1) if masked else seen
+                page = tl.load(table + inside // PAGE).to(tl.int32)
+                slot = (page * PAGE + inside % PAGE).to(tl.int64) * KV_HEADS + head
+                key_at = keys + slot[:, None] * KEY + key_column[None, :]
+                value_at = values + slot[:, None] * VALUE + value_column[None, :]
+                if KEY == KEY_COLUMNS and VALUE == VALUE_COLUMNS:
+                    k, v = tl.load(key_at), tl.load(value_at)
+                else:
+                    k = tl.load(key_at, mask=key_column[None, :] < KEY, other=0.0)
+                    v = tl.load(value_at, mask=is_value, other=0.0)
+                # They are scaled last, in one multiply-add with the subtraction of `top`.
+                scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+                if SOFTCAP > 0:
+                    cap = SOFTCAP / scale
+                    scores = (2 * tl.sigmoid(scores * (2 / cap)) - 1) * cap
+                if ALIBI:
+                    slope = tl.load(slopes + own_head) / scale
+                    scores += slope[:, None] * (seen[None, :] - position[:, None])
+                if masked:
+                    scores = tl.where(seen[None, :] <= last[:, None], scores, -float("inf"))
+                if WINDOW > 0:
+                    scores = tl.where(seen[None, :] >= first[:, None], scores, -float("inf"))
+                new_top = tl.maximum(top, tl.max(scores, axis=1) * to_log2)
+                shares, kept = tl.exp2(scores * to_log2 - new_top[:, None]), tl.exp2(top - new_top)
+                total = total * kept + tl.sum(shares, axis=1)
+                found = tl.dot(shares.to(v.dtype), v, found * kept[:, None], input_precision="ieee")
+                top = new_top
 
         total = tl.maximum(total, 1e-30)
         found = found / total[:, None]
