@@ -1,4 +1,4 @@
-"""Our Triton kernels: `rms_norm`, `gated` and `rope` in `formulas`, and seeded sampling.
+"""Our Triton kernels: `rms_norm`, `gated` and `rope` in `formulas`, and those of sampling.
 
 They round where transformers rounds, write no input in place and have no backward pass. The
 caller checks shapes and makes the tensors' device current. Importing this file needs Triton.
@@ -242,3 +242,61 @@ def gumbel_max(scores: Tensor, temperatures: Tensor, seeds: Tensor) -> Tensor:
         enable_fp_fusion=True,
     )
     return tokens.gather(1, keys.argmax(1, keepdim=True))[:, 0]
+
+
+@triton.jit
+def _sort_keys(scores, column, WIDTH: tl.constexpr):  # type: ignore[no-untyped-def]
+    """Integers that sort as the scores do, with NaN highest, and the first of equals higher."""
+    score = tl.load(scores + column, mask=column < WIDTH, other=-float("inf")).to(tl.float32)
+    bits = tl.where(score == score, score, float("inf")).to(tl.int32, bitcast=True)
+    return (tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits).to(tl.int64) << 32) - column
+
+
+@triton.jit(do_not_specialize=["count"])  # type: ignore[untyped-decorator]
+def _top_scores(  # type: ignore[no-untyped-def]
+    scores,
+    best,
+    tokens,
+    totals,
+    count,
+    WIDTH: tl.constexpr,
+    GROUPS: tl.constexpr,
+    SIZE: tl.constexpr,
+):
+    """Tokens are dealt into groups, and a group is read again only when its best has been taken."""
+    row = tl.program_id(0).to(tl.int64)
+    scores += row * WIDTH
+    tile = tl.arange(0, 8)[:, None] * GROUPS + tl.arange(0, GROUPS)[None, :]
+    keys = tl.full((GROUPS,), -(2**63), tl.int64)
+    for start in range(0, WIDTH, 8 * GROUPS):
+        keys = tl.maximum(keys, tl.max(_sort_keys(scores, start + tile, WIDTH), axis=0))
+
+    top = tl.load(scores + (-tl.max(keys) & 0x7FFFFFFF)).to(tl.float32)
+    odds = tl.zeros((GROUPS,), tl.float32)
+    for start in range(0, WIDTH, 8 * GROUPS):
+        some = tl.load(scores + start + tile, mask=start + tile < WIDTH, other=-float("inf"))
+        odds += tl.sum(tl.exp(some.to(tl.float32) - top), axis=0)
+    tl.store(totals + row, top + tl.log(tl.sum(odds)))
+
+    for rank in range(count):
+        key = tl.max(keys)
+        token = -key & 0x7FFFFFFF
+        tl.store(tokens + row * count + rank, token)
+        tl.store(best + row * count + rank, tl.load(scores + token))
+        group = _sort_keys(scores, token % GROUPS + GROUPS * tl.arange(0, SIZE), WIDTH)
+        keys = tl.where(keys == key, tl.max(tl.where(group < key, group, -(2**63))), keys)
+
+
+def top_scores(scores: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    """`topk`, which reads a wide row many times; and a column of each row's `logsumexp`."""
+    rows, width = scores.shape
+    best, tokens = (
+        scores.new_empty((rows, count), dtype=one) for one in (scores.dtype, torch.int64)
+    )
+    totals = scores.new_empty((rows, 1), dtype=torch.float32)
+    size = _power_of_two(-(-width // _ELEMENTS_PER_PROGRAM))
+    _top_scores[(rows,)](
+        *(scores.contiguous(), best, tokens, totals, count, width, _ELEMENTS_PER_PROGRAM, size),
+        enable_fp_fusion=True,
+    )
+    return best, tokens, totals

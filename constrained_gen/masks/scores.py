@@ -16,8 +16,6 @@ ENCODINGS = {
     torch.float32: (torch.int32, -(1 << 23)),
     torch.float64: (torch.int64, -(1 << 52)),
 }
-_BLOCK = 64  # tokens; most heads are padded to a multiple
-_FEWEST_ROWS = 32  # for fewer, launching more kernels takes longer than they save
 
 
 def check_scores(scores: torch.Tensor) -> None:
@@ -37,20 +35,6 @@ def check_step(input_ids: torch.Tensor, scores: torch.Tensor) -> None:
             f"Scores with {len(scores)} rows need input_ids of shape ({len(scores)}, length), "
             f"not {tuple(input_ids.shape)}."
         )
-
-
-def top_scores(scores: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """As `scores.topk(count)`, which reads a wide row many times.
-
-    The best tokens lie in the blocks with the best maxima, so only those are searched.
-    """
-    rows, width = scores.shape
-    if width % _BLOCK or 8 * count * _BLOCK > width or rows < _FEWEST_ROWS:
-        return scores.topk(count)
-    blocks = scores.reshape(rows, -1, _BLOCK)
-    chosen = blocks.amax(-1).topk(count, sorted=False).indices
-    values, at = blocks.take_along_dim(chosen[..., None], 1).flatten(1).topk(count)
-    return values, chosen.gather(1, at // _BLOCK) * _BLOCK + at % _BLOCK
 
 
 def best_allowed(

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from constrained_gen.grammar import token_logprobs
+from constrained_gen.kernels.libraries import call_on
 from constrained_gen.kernels.placement import to_device
-from constrained_gen.masks.scores import top_scores
 from constrained_gen.runtime.scheduler import Row
 from constrained_gen.runtime.sequence import Scoring
 from constrained_gen.runtime.verifier import AsyncCopy
@@ -23,16 +23,24 @@ from constrained_gen.runtime.verifier import AsyncCopy
 class LogprobRecorder:
     """Records those of generated tokens. `picks` are the tokens that most of them will be."""
 
-    def __init__(self, logits: Tensor, rows: list[Row], picks: Tensor, stream: Any):
+    def __init__(
+        self, logits: Tensor, rows: list[Row], picks: Tensor, uses_triton: bool, stream: Any
+    ):
         self._rows, self._stream = rows, stream
         if sum(row.count for row in rows) < len(logits):
             offsets = [row.offset + at for row in rows for at in range(row.count)]
             index = to_device(offsets, logits.device)
             logits, picks = logits.index_select(0, index), picks.index_select(0, index)
-        self._all = logits.log_softmax(-1, dtype=torch.float32)
         most = min(max(row.sequence.top_logprobs for row in rows), logits.shape[1])
-        ids = torch.cat([top_scores(logits, most)[1], picks.clamp(min=0)[:, None]], 1)
-        self._ids, self._values = AsyncCopy(ids), AsyncCopy(self._all.gather(1, ids))
+        if uses_triton:
+            from constrained_gen.kernels.triton_ops import top_scores
+
+            _, top, totals = call_on(logits.device, top_scores, (logits, most), {})
+        else:
+            top, totals = logits.topk(most)[1], logits.float().logsumexp(-1, keepdim=True)
+        ids = torch.cat([top, picks.clamp(min=0)[:, None]], 1)
+        self._logits, self._totals = logits, totals
+        self._ids, self._values = AsyncCopy(ids), AsyncCopy(logits.gather(1, ids) - totals)
 
     def accept(self) -> None:
         """Call it after the verifier. Few tokens need a read from the device."""
@@ -54,8 +62,8 @@ class LogprobRecorder:
 
     def _look_up(self, cells: NDArray[np.int64]) -> list[float]:
         with torch.cuda.stream(self._stream) if self._stream else nullcontext():
-            offsets, tokens = to_device(cells, self._all.device)
-            return self._all[offsets, tokens].tolist()
+            offsets, tokens = to_device(cells, self._logits.device)
+            return (self._logits[offsets, tokens] - self._totals[offsets, 0]).tolist()
 
 
 class Scorer:

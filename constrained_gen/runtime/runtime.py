@@ -180,7 +180,8 @@ class Runtime:
         verifier = DraftVerifier(logits, rows, self.runner.uses_triton, self._stream)
         recorder = None
         if recording := [row for row in rows if row.sequence.top_logprobs]:
-            recorder = LogprobRecorder(logits, recording, verifier.first_picks, self._stream)
+            picks, uses_triton = verifier.first_picks, self.runner.uses_triton
+            recorder = LogprobRecorder(logits, recording, picks, uses_triton, self._stream)
         return _Launched(batch, verifier, scorer, recorder)
 
     def _start(self, sequence: Sequence) -> bool:

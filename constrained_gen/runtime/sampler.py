@@ -19,7 +19,7 @@ from constrained_gen.grammar import TokenBitmask
 from constrained_gen.kernels.libraries import call_on
 from constrained_gen.kernels.placement import to_device
 from constrained_gen.masks.apply import apply_mask
-from constrained_gen.masks.scores import best_allowed, top_scores
+from constrained_gen.masks.scores import best_allowed
 from constrained_gen.runtime.cuda_graph import exclusive
 from constrained_gen.runtime.scheduler import Row
 from constrained_gen.runtime.sequence import SamplingParams, Sequence
@@ -68,6 +68,15 @@ class Draws(NamedTuple):
     def divisors(self) -> Tensor:
         """A float32 column, which promotes the scores too."""
         return self.columns[:, 4:]
+
+    def best_scores(self, scores: Tensor, count: int) -> Tensor:
+        """Each row's, the highest first."""
+        if self.noise.ndim == 1 and count <= 2 * _RANKS:  # our kernel finds one at a time
+            from constrained_gen.kernels.triton_ops import top_scores
+
+            found: Tensor = call_on(scores.device, top_scores, (scores, count), {})[0]
+            return found
+        return (scores.topk(count) if count < scores.shape[1] else scores.sort(descending=True))[0]
 
     def winners(self, scores: Tensor) -> Tensor:
         """Each row's token if no filter applies; `UNSURE` where there is nothing to sample from."""
@@ -206,7 +215,7 @@ class Sampler:
         # A bitmask only removes tokens, so a winner that passes top-k, top-p and min-p at their
         # strictest here passes them under any bitmask.
         _, top_k, top_p, min_p, _ = draws.columns.unbind(1)
-        best, _ = top_scores(scores, min(_RANKS, scores.shape[1]))
+        best = draws.best_scores(scores, min(_RANKS, scores.shape[1]))
         own = scores.gather(1, winners.clamp(min=0)[:, None])
         is_better = best > own
         sure = is_better.sum(-1) < top_k.clamp(max=_RANKS)
@@ -239,7 +248,7 @@ def _least_kept(scores: Tensor, draws: Draws) -> Tensor:
     width, params = scores.shape[1], draws.params
     _, top_k, top_p, min_p, divisors = draws.columns.split(1, dim=1)
     most = min(max(one.top_k or (width if one.top_p < 1 else 1) for one in params), width)
-    best, _ = top_scores(scores, most) if most < width else scores.sort(descending=True)
+    best = draws.best_scores(scores, most)
     kept = torch.arange(most, device=scores.device) < top_k
     if any(one.top_p < 1 for one in params):
         probs = (best / divisors).masked_fill(~kept, -torch.inf).softmax(-1)

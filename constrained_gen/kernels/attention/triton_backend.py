@@ -36,7 +36,7 @@ Ints = NDArray[np.int64]
 _NARROW_LINES, _WIDE_LINES = 16, 128
 _MOST_NARROW = 4  # tiles for one segment; a longer one gets wide tiles
 # Few tiles with long contexts would leave most of the GPU idle, so their keys are split into parts.
-_PROGRAMS, _LEAST_SPLIT = 512, 512
+_PROGRAMS, _LEAST_SPLIT = 1024, 512
 _LEAST_SHARING, _LEAST_SHARED = 8, 8  # sequences and blocks, for a shared prefix to pay
 _FIELDS = ("tokens", "position_ids", "positions", "lasts", "split", "state_slots")
 _OFFSETS = {name: at for at, name in enumerate(_FIELDS)} | {"narrow": 6, "wide": 9, "tables": 12}
@@ -258,11 +258,12 @@ class TritonAttention:
 
 def _tuning(lines: int, spec: AttentionSpec, is_wide: bool) -> tuple[int, int, int]:
     """The keys per turn of the loop, the warps, and the stages of loads."""
-    keys = min(max(2**14 // _line_bytes(spec), 16), 128)
-    warps = 8 if lines * _power_of_two(spec.value_dim) > 2**13 else 4
-    if keys < 128:
-        return keys, warps, 3
-    return (64, warps, 5) if is_wide else (128, warps, 2)
+    line_bytes, warps = _line_bytes(spec), 8 if lines * _power_of_two(spec.value_dim) > 2**13 else 4
+    if is_wide and line_bytes <= 128:
+        return 64, warps, 5
+    if not is_wide and line_bytes <= 256:
+        return 128, warps, 2
+    return max(2**14 // line_bytes, 16), warps, 3
 
 
 def _tiles(first: int, count: int, most: int, shared: int) -> list[int]:
