@@ -134,8 +134,8 @@ class Ours:
             options["thinking"] = cg.Thinking(*training.THINKING_TAGS)
             options["chat_template_kwargs"] = {"form": training.THINKING}
         elif job.case == "tools":
-            tool = {"name": training.TOOL, "description": "Saves it.", "parameters": schemas}
-            schemas = cg.tool_call([tool], llm.tokenizer, format="hermes", tool_choice="required")
+            tools = [training.tool(schemas)]
+            schemas = cg.tool_call(tools, llm.tokenizer, format="hermes", tool_choice="required")
             options["chat_template_kwargs"] = {"form": training.TOOL_CALL}
         return (llm.extract if job.case == "extract" else llm.generate)(texts, schemas, **options)
 
@@ -245,7 +245,7 @@ def vllm_settings(arguments, backend):
 FOLDER = option("folder", "of the trained model", type=Path)
 
 
-@script.command(FOLDER, DEVICE, shape("llama-1b"), TOKENIZER, count("--steps", 300))
+@script.command(FOLDER, DEVICE, shape("llama-1b"), TOKENIZER, count("--steps", 450))
 def train(arguments):
     """Trains the model and saves it. That takes under a minute on an H100."""
     turn_off_cudnn_attention(arguments.device)

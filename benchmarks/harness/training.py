@@ -10,8 +10,11 @@ import random
 
 import torch
 
+from benchmarks.harness.documents import INVOICE as SCHEMA
 from benchmarks.harness.documents import invoices, note_length, words
 from benchmarks.harness.models import SHAPES, encode, llama_config, with_random_weights
+from constrained_gen.chat.building import calling_of
+from constrained_gen.chat.messages import instructions
 
 # The prompt's last token says in which form to answer.
 _HEADER = "<|reserved_0|>assistant<|reserved_{}|>"
@@ -23,6 +26,10 @@ TEMPLATE = (
 TOOL, THINKING_TAGS = "save_invoice", ("<|reserved_5|>", "<|reserved_6|>")
 _PROMPT_LENGTHS = [16, 30, 60, 120, 300, 900, 1500, 3000]
 _FORMS = [*[INVOICE] * 5, TOOL_CALL, TOOL_CALL, THINKING]
+
+
+def tool(schema):
+    return {"name": TOOL, "description": "Saves it.", "parameters": schema}
 
 
 def answer(rng, form):
@@ -42,9 +49,12 @@ def trained_model(shape, tokenizer, device, steps):
     optimizer = torch.optim.AdamW(small.parameters(), 0, (0.9, 0.95), weight_decay=0, fused=True)
     rng = random.Random(0)
     pool = encode(tokenizer, words(rng, 20_000))
+    # The prompts of tool calls begin with this. A model that has not seen it writes nonsense.
+    calling = calling_of([tool(SCHEMA)], "hermes", "required", True)
+    listing = encode(tokenizer, instructions(calling, [one.listing() for one in calling.offered]))
     for step in range(steps):
         length = rng.choice(_PROMPT_LENGTHS) if 3 * step > steps else _PROMPT_LENGTHS[0]
-        ids, targets = _batch(tokenizer, rng, pool, length)
+        ids, targets = _batch(tokenizer, rng, pool, length, listing if step % 2 else [])
         with torch.autocast(device.type, torch.bfloat16):
             logits = small(ids.to(device), logits_to_keep=targets.shape[1], use_cache=False).logits
         flat = logits.flatten(0, 1).float()
@@ -62,8 +72,8 @@ def trained_model(shape, tokenizer, device, steps):
     return model
 
 
-def _batch(tokenizer, rng, pool, length):
-    """Inputs whose prompts have `length` tokens before the header, and the answers' tokens."""
+def _batch(tokenizer, rng, pool, length, start):
+    """Inputs whose prompts are `start`, `length` tokens and the header; and the answers' tokens."""
     forms = _FORMS * 2
     answers = [[*encode(tokenizer, answer(rng, form)), tokenizer.eos_token_id] for form in forms]
     longest = max(map(len, answers))
@@ -73,4 +83,5 @@ def _batch(tokenizer, rng, pool, length):
     is_kept = torch.rand(prompts.shape) > rng.random() / 2
     prompts = prompts.where(is_kept, torch.randint(20_000, prompts.shape))
     headers = torch.tensor([encode(tokenizer, _HEADER.format(form)) for form in forms])
-    return torch.cat([prompts, headers, targets[:, :-1].clamp(min=0)], 1), targets
+    starts = torch.tensor([start] * len(forms), dtype=torch.long)
+    return torch.cat([starts, prompts, headers, targets[:, :-1].clamp(min=0)], 1), targets

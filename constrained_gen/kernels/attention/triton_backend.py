@@ -130,7 +130,7 @@ class PassEncoder:
         return PassShape(size, 32 if size <= 16 else 8), meta
 
     def _put_tiles(self, meta: Ints, size: int, name: str, numbers: list[int]) -> int:
-        """Returns the most keys that one reads. Those go first, so that the GPU ends on all at once."""
+        """Returns the most keys that one reads. Long ones go first, or the GPU waits for them."""
         if not numbers:
             return 0
         tiles = np.array(numbers).reshape(-1, 3)
