@@ -154,6 +154,13 @@ def _sample_after_the_graph(manager: Any, mask: _RequestMasks) -> None:
     processors, sample, forward = runner.logit_processor, runner._sample, runner.compute_batch
     most = manager.continuous_batching_config.max_requests_per_batch
     logits = torch.empty((most, mask.width), dtype=torch.float32, device=device)
+    reset = manager.batch_processor.reset
+
+    def reset_and_wait() -> None:
+        # transformers 5.17 zeroes its inputs on a stream that the first batch does not wait for.
+        reset()
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
 
     def keep_logits(scores: torch.Tensor, output_ids: torch.Tensor) -> None:
         rows = scores[0, :most]
@@ -176,6 +183,7 @@ def _sample_after_the_graph(manager: Any, mask: _RequestMasks) -> None:
                 raise
             sample(scores[None], io.get_cb_kwargs()[-1])
 
+    manager.batch_processor.reset = reset_and_wait
     runner.logit_processor = copy.copy(processors)
     runner.logit_processor.do_processing = False
     runner._sample, runner.compute_batch = keep_logits, compute_batch

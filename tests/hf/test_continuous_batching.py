@@ -188,3 +188,27 @@ def test_cuda_graphs_and_async_batching(tokenizer, preemptions, graphs, is_async
     options = {"use_cuda_graph": graphs, "use_async_batching": is_async}
     model = toys.tiny_model(tokenizer).cuda()
     check_async_batching_or_graphs(model, tokenizer, preemptions, **options)
+
+
+@pytest.mark.gpu
+def test_the_first_batch_waits_for_a_busy_gpu_to_reset_its_inputs(tokenizer, monkeypatch):
+    from transformers.generation.continuous_batching import input_outputs
+
+    buffers, were_reset = input_outputs.ContinuousBatchingAsyncIOs, []
+    reset, send = buffers.reset, buffers.get_model_kwargs
+
+    def late_reset(io):
+        torch.cuda._sleep(10**9)  # cycles
+        reset(io)
+
+    def watched_send(io, *args, **kwargs):
+        were_reset.append(torch.cuda.default_stream().query())
+        return send(io, *args, **kwargs)
+
+    monkeypatch.setattr(buffers, "reset", late_reset)
+    monkeypatch.setattr(buffers, "get_model_kwargs", watched_send)
+    model, constraint = toys.tiny_model(tokenizer).cuda(), cg.json_schema(SCHEMA, tokenizer)
+    options = batching(use_cuda_graph=False, use_async_batching=True)
+    outputs = constraint.generate_batch(model, PROMPTS, BUDGET, warmup=False, **options)
+    assert were_reset[0]
+    assert valid_rows(outputs, tokenizer) == one_by_one(model, constraint)
