@@ -143,7 +143,7 @@ def template_inputs(
         escaper = tokenization.escaper_of(template)
         messages = escaper.messages(messages, bool(options.get("continue_final_message")))
         options |= {name: escaper.data(options[name]) for name in _DATA_OPTIONS if name in options}
-        tools = escaper.data(tools)
+        tools = tools and escaper.tools(constraint)
     messages = adapted(messages, template, calling.format if calling else None)
     if calling and tools:
         first, field = messages[0], tools_field(template)

@@ -15,6 +15,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import groupby
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from cachetools import LRUCache
 from tokenizers import AddedToken, Tokenizer, normalizers
@@ -117,6 +118,7 @@ class Escaper:
         is_inside_turn = end and not self._system.search(start + end)
         self._block = re.compile(block if is_inside_turn else "(?!)", re.DOTALL)
         own = start + end + (written_calls(template, {}) if call_shape(template) else "")
+        self._tools: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
         self._prefill = _any_of(one for one in self.controls if one in of_turns or one not in own)
 
     def messages(self, messages: list[Message], continues: bool) -> list[Message]:
@@ -142,6 +144,12 @@ class Escaper:
 
     def data(self, value: Any) -> Any:
         return self._escape(value, self._others)
+
+    def tools(self, constraint: Any) -> Any:
+        """Its `tools` as `data`. That is kept, since many prompts may list the same ones."""
+        if constraint not in self._tools:
+            self._tools[constraint] = self.data(constraint.tools)
+        return self._tools[constraint]
 
     def _escape(self, value: Any, tokens: re.Pattern[str]) -> Any:
         """A copy of text, or of lists and dicts of it, without those tokens."""

@@ -27,8 +27,8 @@ def fields_of(
     replay = _Replay(start, ids, was_shaped)
 
     def is_refused(index: int) -> bool:
-        _, top_ids, _ = steps[index]
-        return replay.refuses(index, top_ids[0])
+        _, best, _ = steps[index]
+        return replay.refuses(index, best)
 
     scorer = ValueScorer(ids, steps, constraint.vocabulary.tokens, is_refused)
     spans, fields = Spans(row.source), {}

@@ -184,9 +184,7 @@ class OutputProcessor:
 
 
 def _with_logprobs(result: Result, steps: list[TokenLogprobs], count: int | None) -> Result:
-    top = None
-    if count:
-        top = [dict(zip(ids[:count], best, strict=False)) for _, ids, best in steps]
+    top = [dict(grammar.top_logprobs(step, count)) for step in steps] if count else None
     return replace(result, logprobs=[chosen for chosen, _, _ in steps], top_logprobs=top)
 
 

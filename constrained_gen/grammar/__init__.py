@@ -12,7 +12,7 @@ from constrained_gen.grammar.budget.repetition import (
     repeats,
 )
 from constrained_gen.grammar.compiled import CompiledConstraint
-from constrained_gen.grammar.confidence import TokenLogprobs, token_logprobs
+from constrained_gen.grammar.confidence import TokenLogprobs, token_logprobs, top_logprobs
 from constrained_gen.grammar.outputs import IncrementalParser, Output, ToolCall
 from constrained_gen.grammar.state import GrammarState, RowRanking, fill_bitmasks
 
@@ -33,4 +33,5 @@ __all__ = [
     "first_repetition",
     "repeats",
     "token_logprobs",
+    "top_logprobs",
 ]

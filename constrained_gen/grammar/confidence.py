@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import math
+import struct
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from constrained_gen.schema.pointers import Leaf, leaves
 
@@ -14,15 +18,22 @@ ALTERNATIVES = 5
 """The fewest of the model's best tokens that each step must list."""
 
 
-TokenLogprobs = tuple[float, tuple[int, ...], tuple[float, ...]]
-"""One step, from the logits as the model gave them: that of the chosen token, and the ids of the
-best tokens, best first, with theirs. The garbage collector stops visiting plain tuples."""
+TokenLogprobs = tuple[float, int, bytes]
+"""One step, from the logits as the model gave them: the log-probability of the chosen token, the
+best token, and the list for `top_logprobs`. That is packed, since few are ever read."""
 
 
 def token_logprobs(chosen: Any, top_ids: Any, top: Any) -> list[TokenLogprobs]:
-    """From arrays or tensors that have a row for each step."""
-    ids, values = (zip(*one.T.tolist(), strict=True) for one in (top_ids, top))
-    return list(zip(chosen.tolist(), ids, values, strict=True))
+    """From arrays that have a row for each step."""
+    pairs = np.empty(top.shape, "i4,f4")
+    pairs["f0"], pairs["f1"] = top_ids, top
+    packed = pairs.view(f"V{pairs.itemsize * top.shape[1]}")[:, 0].tolist()
+    return list(zip(chosen.tolist(), top_ids[:, 0].tolist(), packed, strict=True))
+
+
+def top_logprobs(step: TokenLogprobs, count: int) -> Iterator[tuple[int, float]]:
+    """The best tokens with their log-probabilities, best first."""
+    return islice(struct.iter_unpack("=if", step[2]), count)
 
 
 class Section(NamedTuple):
@@ -67,25 +78,24 @@ class ValueScorer:
             stop += part.kind == "json" and is_gap  # as in 1,200
         total, forced, stop = 0.0, False, min(stop, count)
         for index in range(first, stop):
-            chosen, top_ids, _ = self.steps[index]
+            chosen, best, _ = self.steps[index]
             is_inside = offsets[index] > leaf.start and offsets[index + 1] < leaf.end
             if part.kind == "json" and not is_inside and chosen < -1e-4:
                 chosen = self._with_equivalents(part, leaf, index)
             total += chosen
-            if not forced and (best := top_ids[0]) != self.ids[index]:
+            if not forced and best != self.ids[index]:
                 agrees = part.kind == "json" and self._agrees(part, leaf, index, best)
                 forced = not agrees and self.is_refused(index)
         return ScoredValue(part.pointer + leaf.pointer, leaf.text, math.exp(total), forced)
 
     def _with_equivalents(self, part: Section, leaf: Leaf, index: int) -> float:
         """`",` and `"}` end a string alike, so doubt between them is no doubt about its value."""
-        (chosen, top_ids, top), token = self.steps[index], self.ids[index]
+        chosen, token = self.steps[index][0], self.ids[index]
         if leaf.text == "" and part.offsets[index] <= leaf.start:
             return chosen  # a lone quotation mark mostly opens a string that is not empty
-        others = zip(top_ids[:ALTERNATIVES], top, strict=False)
         more = sum(
             math.exp(logprob)
-            for other, logprob in others
+            for other, logprob in top_logprobs(self.steps[index], ALTERNATIVES)
             if other != token and self._agrees(part, leaf, index, other)
         )
         return math.log(min(math.exp(chosen) + more, 1)) if more else chosen

@@ -200,7 +200,7 @@ class StockBatch:
             tokens = new[:, at, None].to(values.device).clamp(max=values.shape[1] - 1)
             best = values.topk(min(self._top_logprobs, values.shape[1]))
             steps.append((values.gather(1, tokens)[:, 0], best.indices, best.values))
-        columns = (torch.stack(some, 1).cpu() for some in zip(*steps, strict=True))
+        columns = (torch.stack(some, 1).numpy(force=True) for some in zip(*steps, strict=True))
         for known, *row in zip(self.logprobs, *columns, strict=True) if steps else ():
             known += token_logprobs(*row)
         return len(self.logprobs[0])

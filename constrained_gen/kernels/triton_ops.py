@@ -244,7 +244,7 @@ def gumbel_max(scores: Tensor, temperatures: Tensor, seeds: Tensor) -> Tensor:
     return tokens.gather(1, keys.argmax(1, keepdim=True))[:, 0]
 
 
-@triton.jit
+@triton.jit  # type: ignore[untyped-decorator]
 def _sort_keys(scores, column, WIDTH: tl.constexpr):  # type: ignore[no-untyped-def]
     """Integers that sort as the scores do, with NaN highest, and the first of equals higher."""
     score = tl.load(scores + column, mask=column < WIDTH, other=-float("inf")).to(tl.float32)

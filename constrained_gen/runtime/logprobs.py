@@ -39,7 +39,8 @@ class LogprobRecorder:
         else:
             top, totals = logits.topk(most)[1], logits.float().logsumexp(-1, keepdim=True)
         ids = torch.cat([top, picks.clamp(min=0)[:, None]], 1)
-        self._logits, self._totals = logits, totals
+        self._logits = logits
+        self._totals: Tensor = totals
         self._ids, self._values = AsyncCopy(ids), AsyncCopy(logits.gather(1, ids) - totals)
 
     def accept(self) -> None:

@@ -3,6 +3,7 @@
 import json
 import math
 
+import numpy as np
 import pytest
 import torch
 from transformers import T5Config, T5ForConditionalGeneration
@@ -11,6 +12,7 @@ import constrained_gen as cg
 from constrained_gen.api.constraint import compiled_of
 from constrained_gen.engine.encoding import EncodedRequest
 from constrained_gen.engine.fields import Spans, fields_of
+from constrained_gen.grammar import token_logprobs
 from tests import toys
 from tests.cases import SCHEMA
 from tests.chat import templates
@@ -91,6 +93,9 @@ def test_an_encoder_decoder_has_logprobs(tokenizer):
 def written(smol_tokenizer):
     """The fields of an output in pieces. A piece is sure, or a dict whose first key was taken."""
 
+    def step(*parts):
+        return token_logprobs(*(np.array([part]) for part in parts))[0]
+
     def fields(schema, *pieces, **options):
         def token(text):
             (found,) = [smol_tokenizer.eos_token_id] if text == "" else smol_tokenizer.encode(text)
@@ -102,12 +107,12 @@ def written(smol_tokenizer):
             if isinstance(piece, str):
                 sure = smol_tokenizer.encode(piece) or [token("")]
                 ids += sure
-                steps += [(0.0, [one], [0.0]) for one in sure]
+                steps += [step(0.0, [one], [0.0]) for one in sure]
                 continue
             best, taken = sorted(piece, key=piece.get, reverse=True), next(iter(piece))
             ids.append(token(taken))
             top = [math.log(piece[one]) for one in best]
-            steps.append((math.log(piece[taken]), list(map(token, best)), top))
+            steps.append(step(math.log(piece[taken]), list(map(token, best)), top))
         row = EncodedRequest(None, [0], constraint, None, budget=200)
         found = fields_of(row, [0], ids, steps, False)
         return {key: (round(one.confidence, 3), one.forced) for key, one in found.items()}

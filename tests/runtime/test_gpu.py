@@ -35,6 +35,21 @@ def test_each_kind_of_cache(tokenizer, kind):
     assert all(result.error is None and result.path == "fast" for result in halved)
 
 
+def test_logprobs_are_those_of_the_model(tokenizer):
+    model, options = family_model("llama", tokenizer).cuda(), {"do_sample": True, "top_k": 20}
+    prompts = [text(n, 60 * n) for n in range(1, 5)] * 20
+    results = cg.generate(model, tokenizer, prompts, NESTED, top_logprobs=3, **options, **OPTIONS)
+    for prompt, result in zip(prompts, results, strict=True):
+        ids = torch.tensor([*tokenizer.encode(prompt), *result.token_ids], device="cuda")
+        count = len(result.token_ids)
+        expected = model(ids[None]).logits[0, -count - 1 : -1].log_softmax(-1)
+        chosen = expected.gather(1, ids[-count:, None])[:, 0]
+        assert result.logprobs == pytest.approx(chosen.tolist(), abs=1e-3)
+        for top, row in zip(result.top_logprobs, expected.cpu(), strict=True):
+            assert list(top.values()) == pytest.approx(row.topk(3).values.tolist(), abs=1e-3)
+            assert list(top.values()) == pytest.approx(row[list(top)].tolist(), abs=1e-3)
+
+
 def test_ranking(tokenizer):
     model, prompts, options = (
         family_model("llama", tokenizer),

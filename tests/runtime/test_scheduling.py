@@ -104,6 +104,20 @@ def test_random_arrivals_cancellations_and_tiny_caches(tokenizer, kind, device, 
     assert preempted or kind != "full"
 
 
+@pytest.mark.parametrize(
+    ("pipeline", "order"), [(None, [0, 1, 2, 3, 4, 5]), (2, [0, 1, 3, 5, 4, 2])]
+)
+def test_where_passes_overlap_a_jobs_last_rows_start_shortest_first(
+    model, tokenizer, pipeline, order
+):
+    runtime = Runtime(runner_for(inspect_model(model)), tokenizer, Limits(max_rows=4))
+    scheduler = runtime.scheduler
+    scheduler.config = replace(scheduler.config, pipeline_rows=pipeline)
+    lengths = enumerate([700, 10, 600, 50, 300, 20])
+    runtime.add([Sequence([5] * length, 1, number=number) for number, length in lengths])
+    assert [one.number for one in scheduler.waiting] == order
+
+
 @pytest.mark.parametrize("options", [{}, {"do_sample": True, "seed": 3}])
 @pytest.mark.slow
 def test_a_small_cache_gives_the_same_answers(model, tokenizer, options, preempted):
