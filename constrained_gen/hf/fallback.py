@@ -32,6 +32,7 @@ from constrained_gen.hf.processor import ConstraintProcessor, session_of
 from constrained_gen.hf.session import GenerateSession, Tokens
 from constrained_gen.hf.settings import Settings
 from constrained_gen.kernels.placement import input_device, on_device
+from constrained_gen.models.capture_lock import drawing_on, paused
 from constrained_gen.vocabulary import text_tokenizer
 
 T = TypeVar("T")
@@ -53,6 +54,12 @@ class _Processors(LogitsProcessorList):
     def __deepcopy__(self, memo: Any) -> _Processors:
         """PEFT deep-copies `generate`'s keywords, but we read results from our own processor."""
         return self
+
+
+def _between_steps(input_ids: Tensor, scores: Tensor) -> Tensor:
+    """A processor, since no other hook is called in every decoding method, and for drafts too."""
+    with paused():
+        return scores
 
 
 class _RowsProcessor(ConstraintProcessor):
@@ -127,6 +134,7 @@ class StockBatch:
         paddings = [0 if settings.encoder_decoder else longest - len(row.ids) for row in rows]
         unpadded = UnpaddedProcessors(settings, paddings, self._eos)
         processors = [
+            _between_steps,
             unpadded if unpadded.keywords else None,
             settings.penalties and PenaltyProcessor(settings.penalties),
             *(settings.kwargs.get("logits_processor") or ()),
@@ -158,11 +166,12 @@ class StockBatch:
             more["force_unique_generate_call"] = True  # which returns start tokens and EOS too
         settings.reset_rope(longest)
         ordered = _Processors(one for one in processors if one is not None)
-        output = settings.model.generate(
-            **on_device(self._inputs, device),
-            **({"tokenizer": self._tokenizer} if settings.needs_tokenizer else {}),
-            **settings.for_generate(ordered, **ours) | more,
-        )
+        with drawing_on(device):
+            output = settings.model.generate(
+                **on_device(self._inputs, device),
+                **({"tokenizer": self._tokenizer} if settings.needs_tokenizer else {}),
+                **settings.for_generate(ordered, **ours) | more,
+            )
         sequences = output["sequences"] if self._top_logprobs else output
         new: list[list[int]] = sequences[:, self.session().prompt.shape[1] :].tolist()
         if self._top_logprobs:
@@ -252,9 +261,10 @@ class TurnTakingStreamer(Generic[T]):
             return
         for row, new in zip(self._rows, tokens.reshape(self._count, -1).tolist(), strict=True):
             row += new
-        self._answers.put((self._parse(self._rows, False), False))
-        if not self._go_on.get():
-            raise _Abandoned
+        with paused():  # the caller may take any time to ask for more
+            self._answers.put((self._parse(self._rows, False), False))
+            if not self._go_on.get():
+                raise _Abandoned
 
     def end(self) -> None:
         pass

@@ -14,6 +14,7 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from constrained_gen.hf.adapters import adapter_kind, virtual_tokens
 from constrained_gen.kernels.placement import input_device, on_device
+from constrained_gen.models.capture_lock import drawing_on, paused
 from constrained_gen.models.support import cache_keyword, takes
 from constrained_gen.vocabulary import head_width
 
@@ -34,14 +35,15 @@ def log_probabilities(
 
     `inputs` are the processor's output, for a prompt with images.
     """
-    with torch.no_grad():
+    with torch.no_grad(), drawing_on(input_device(model)):  # dropout draws in training mode
         prepared = _ImagePrompt(model, inputs) if inputs else _prepare(model, prompt)
         totals = torch.empty(len(rows), dtype=torch.float64)
         # Longest first: little padding, and a lack of memory shows at once.
         pending = sorted(range(len(rows)), key=lambda index: -len(rows[index]))
         most, is_padded = len(rows), adapter_kind(model) not in _SEE_ALL_TOKENS
         while pending:
-            batch = pending[: min(most, prepared.rows_per_pass(len(rows[pending[0]])))]
+            with paused():
+                batch = pending[: min(most, prepared.rows_per_pass(len(rows[pending[0]])))]
             if not is_padded:
                 batch = [index for index in batch if len(rows[index]) == len(rows[batch[0]])]
             try:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,9 +13,9 @@ from torch import Tensor
 
 from constrained_gen.errors import first_line
 from constrained_gen.kernels.attention.triton_backend import PassShape
+from constrained_gen.models.capture_lock import capturing_on
+from constrained_gen.models.capture_lock import exclusive as exclusive
 
-# No thread may draw random numbers on a GPU while another records.
-exclusive = threading.Lock()
 LARGEST_GRAPH = 2048  # tokens; a longer pass takes the GPU longer than launching it takes the host
 _INPUT_SIZE = 2**20
 
@@ -52,8 +51,9 @@ class CudaGraphCache:
             graph.replay()
             return output
         output = function(self._input)  # libraries set up on first use, which cannot be recorded
-        with exclusive, suppress(torch.cuda.OutOfMemoryError):
-            self._record(shape, lambda: function(self._input))
+        with capturing_on(self._device) as may_capture, suppress(torch.cuda.OutOfMemoryError):
+            if may_capture:  # or else a later pass of this shape records it
+                self._record(shape, lambda: function(self._input))
         return output
 
     def _record(self, shape: PassShape, function: Callable[[], Tensor]) -> None:
