@@ -4,11 +4,15 @@ import pytest
 
 from benchmarks.census import examine
 from benchmarks.harness.architectures import NAMES, small_model
+from tests.masks.cases import DEVICES
+from tests.models.test_as_users_have_it import checked_tokens
 
 DENSE = "gemma2 gemma3_text phi3 olmo3 gpt2 qwen2 gemma3"
 EXPERTS = "qwen3_moe gpt_oss mixtral glm4_moe deepseek_v3 llama4_text gemma4_text"
 RECURRENT = "qwen3_next qwen3_5_text granitemoehybrid lfm2 mamba"
 INLINE = "bloom mpt gpt_neo"
+# Falcon has the slopes inside its mask.
+ALIBI = {"bloom": {}, "mpt": {}, "falcon": {"alibi": True, "multi_query": False}}
 
 pytestmark = pytest.mark.slow
 
@@ -26,5 +30,8 @@ def test_small_configs_keep_each_kind_of_layer():
         assert len(set(small_model(name).config.layer_types)) == 2
 
 
-def test_alibi_inside_a_mask():
-    assert examine("falcon", alibi=True).path == "fast"
+@pytest.mark.parametrize("name", ALIBI)
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.filterwarnings("error:This model")
+def test_alibi(name, device):
+    checked_tokens(small_model(name, **ALIBI[name]).to(device))

@@ -3,6 +3,7 @@
 import copy
 import logging
 import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from benchmarks.census import byte_tokenizer, examine, our_results, stock_tokens
 from benchmarks.harness.architectures import small_model
 from constrained_gen.models.support import inspect_model
 from constrained_gen.runtime.loading import runner_for
+from tests.masks.cases import DEVICES
 from tests.models.test_as_users_have_it import checked_tokens, fast_tokens, reason_for_stock
 
 
@@ -158,6 +160,17 @@ def test_sparse_attention_is_fast_while_it_skips_nothing(name, setting):
     # The longest prompt has 76 tokens, and 9 more are read.
     assert examine(name, **{setting: 88}).path == "fast"
     assert examine(name, **{setting: 84}).path == "stock"
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.filterwarnings("error:This model")
+@pytest.mark.slow
+def test_sparse_attention_on_each_device(device):
+    pytest.importorskip("transformers.models.qwen4", reason="needs the indexer cache of 5.27")
+    # No experts, which a CUDA graph cannot hold in float32.
+    build = partial(small_model, "glm_moe_dsa", mlp_layer_types=["dense"] * 4)
+    checked_tokens(build(index_topk=88).to(device))
+    assert "sparse attention" in reason_for_stock(build(index_topk=84).to(device))
 
 
 def test_a_config_that_asks_for_router_logits():

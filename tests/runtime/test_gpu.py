@@ -1,6 +1,8 @@
 """The runtime with our kernels and CUDA graphs."""
 
 import gc
+import json
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -11,7 +13,7 @@ from constrained_gen.kernels.patching import Launcher
 from constrained_gen.models.support import inspect_model
 from constrained_gen.runtime.loading import runner_for
 from tests.cases import PROMPTS
-from tests.runtime.cases import KINDS, NESTED, family_model, model_of_kind, one_by_one, text
+from tests.runtime.cases import KINDS, NESTED, both, family_model, model_of_kind, one_by_one, text
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:This model")]
 OPTIONS = {"max_new_tokens": 90}
@@ -61,6 +63,46 @@ def test_ranking(tokenizer):
         cg.rank(model.cuda(), tokenizer, prompts, options), expected, strict=True
     ):
         assert dict(found) == pytest.approx(dict(wanted), abs=1e-4)
+
+
+def test_quotes(tokenizer):
+    model, quote = family_model("llama", tokenizer).cuda(), {"type": "string", "x-quote": True}
+    schema = {"type": "array", "items": quote | {"minLength": 3}, "minItems": 2}
+    sources = ['Ann said "no\\yes",\n\tthe café', "日本語🙂 yes no maybe", text(0, 200)]
+    constraints = [cg.json_schema(schema, tokenizer, source=source) for source in sources]
+    for options in ({}, {"do_sample": True, "seed": 0}):
+        ours, stock = both(model, tokenizer, sources, constraints, **options, **OPTIONS)
+        assert ours == stock
+        for result, source in zip(ours, sources, strict=True):
+            quotes = json.loads(result.text)
+            assert len(quotes) >= 2 and all(len(one) >= 3 and one in source for one in quotes)
+
+
+def test_graphs_are_recorded_while_the_fallback_samples(tokenizer):
+    model, done = family_model("llama", tokenizer).cuda(), threading.Event()
+    options = {"do_sample": True, "fast": False, "max_new_tokens": 30}
+
+    def sample():
+        for more in ({}, {"seed": 0}, {"num_beams": 2}, {"prompt_lookup_num_tokens": 3}):
+            assert cg.generate(model, tokenizer, "QWQW", None, **options, **more).error is None
+        list(cg.stream(model, tokenizer, "Q", None, **options))
+
+    def keep_sampling():
+        while not done.is_set():
+            sample()
+
+    sample()  # compiles its kernels, during which nothing would be recorded
+    others = [family_model("llama", tokenizer).cuda() for _ in range(5)]
+    expected = one_by_one(model, tokenizer, PROMPTS, NESTED, **OPTIONS)
+    with ThreadPoolExecutor(1) as pool:
+        sampling = pool.submit(keep_sampling)
+        try:
+            for other in others:  # each records graphs of its own
+                assert cg.generate(other, tokenizer, PROMPTS, NESTED, **OPTIONS) == expected
+                assert runner_for(inspect_model(other))._graphs._graphs
+        finally:
+            done.set()
+        sampling.result()
 
 
 def test_without_triton(tokenizer, monkeypatch):

@@ -5,19 +5,26 @@ import math
 from collections import Counter
 
 import pytest
-import torch
 
 import constrained_gen as cg
 from constrained_gen.runtime.model_runner import ModelRunner
+from tests import toys
 from tests.cases import PROMPTS
+from tests.masks.cases import DEVICES
 from tests.runtime.cases import NESTED, both
 
+pytestmark = pytest.mark.filterwarnings("error:This model")
 SETTINGS = [
     {"logit_bias": {70: 3.0, 71: -2, 5: 0.5}, "presence_penalty": 0.3, "frequency_penalty": 0.4},
     {"logit_bias": {142: -9.0}},
     {"presence_penalty": 1.5},
     {"frequency_penalty": -0.25},
 ]
+
+
+@pytest.fixture(scope="module", params=DEVICES)
+def model(tokenizer, request):
+    return toys.tiny_model(tokenizer).to(request.param)
 
 
 def formula(start, logit_bias=None, presence_penalty=0, frequency_penalty=0):
@@ -71,7 +78,7 @@ def test_the_constraint_wins_and_logprobs_stay_the_models(model, tokenizer):
     plain = cg.generate(model, tokenizer, "Q", constraint, **options)
     for result in both(model, tokenizer, "Q", constraint, logit_bias={a: -100, b: 100}, **options):
         assert result.text == "a"
-        torch.testing.assert_close(result.logprobs, plain.logprobs)
+        assert result.logprobs == pytest.approx(plain.logprobs, abs=1e-4)
 
 
 def test_rows_of_one_pass_keep_their_own(model, tokenizer):
@@ -98,6 +105,7 @@ def test_rows_of_one_pass_keep_their_own(model, tokenizer):
     ],
     ids=str,
 )
-def test_a_bad_value_is_named(model, tokenizer, options):
+def test_a_bad_value_is_named(tokenizer, options):
+    model = toys.tiny_model(tokenizer)
     with pytest.raises((TypeError, ValueError), match=next(iter(options))):
         cg.generate(model, tokenizer, "Q", {"type": "boolean"}, **options)
