@@ -7,6 +7,7 @@ import json
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -46,6 +47,8 @@ def load_model(
     import torch
     import transformers
 
+    from constrained_gen.models.quantization import load_quantized, quantization_of
+
     target = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     if target.type == "cuda" and (target.index or 0) >= torch.cuda.device_count():
         raise ValueError(f"There is no device {target} here. Pass --device cpu.")
@@ -60,10 +63,12 @@ def load_model(
             loader = transformers.AutoModelForImageTextToText
         # Half precision is slower than float32 on most CPUs.
         dtype = dtype or ("float32" if target.type == "cpu" else "auto")
-        model = loader.from_pretrained(whole.name, revision=whole.revision, dtype=dtype)
+        load = partial(loader.from_pretrained, whole.name, revision=whole.revision)
+        quantized = quantization_of(config)
+        model = load_quantized(load, config, target, dtype) if quantized else load(dtype=dtype)
         if whole != Checkpoint(name, revision):
             model = _with_adapter(model, name, revision)
-    return model.to(target)
+    return model if quantized else model.to(target)
 
 
 def base_of_adapter(name: str, revision: str | None = None) -> Checkpoint | None:
@@ -108,7 +113,8 @@ def _with_adapter(model: Any, name: str, revision: str | None) -> Any:
         raise ImportError(f"{name!r} is an adapter, which needs PEFT. Run pip install peft.")
     from peft import PeftModel
 
-    return PeftModel.from_pretrained(model, name, revision=revision)
+    # PEFT would read the weights onto the first GPU, whichever device the model is on.
+    return PeftModel.from_pretrained(model, name, revision=revision, torch_device="cpu")
 
 
 def weights_fingerprint(model: Any) -> str:
