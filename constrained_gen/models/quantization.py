@@ -51,7 +51,7 @@ def load_quantized(load: Callable[..., Any], config: Any, device: torch.device, 
     with torch.cuda.device(device if device.type == "cuda" else -1):
         model = load(config=config, dtype=dtype, device_map={"": device})
     if method == "compressed-tensors":
-        _unwrap_dequantized(model)
+        _remove_wrappers(model)
     return model
 
 
@@ -59,17 +59,21 @@ def _is_rowwise_fp8(settings: dict[str, Any]) -> bool:
     """Whether torch's FP8 product fits all layers. It rounds inputs too, and has no blocks."""
     groups = (settings.get("config_groups") or {}).values()
     parts = [group.get(part) or {} for group in groups for part in ("weights", "input_activations")]
-    return bool(parts) and all(
+    is_of_layers = bool(parts) and not settings.get("kv_cache_scheme")
+    return is_of_layers and all(
         (one.get("type"), one.get("num_bits")) == ("float", 8)
         and one.get("strategy") in ("tensor", "channel", "token")
         for one in parts
     )
 
 
-def _unwrap_dequantized(model: Any) -> None:
-    """Makes plain layers of them, as transformers 5.27 does. 5.17 leaves a wrapper for offloading
-    on each module, and a `forward` that imitates the rounding of inputs."""
-    if any(type(module._parameters) is not dict for module in model.modules()):
+def _remove_wrappers(model: Any) -> None:
+    """Those that compressed-tensors leaves behind, which would send every call to the fallback."""
+    quantizer: Any = getattr(model, "hf_quantizer", None)
+    if getattr(quantizer, "use_fp8_kernel", False):  # so it has nothing to decompress
+        quantizer.compressor.remove_decompression_hook(model)
+    # On transformers 5.17, dequantized modules are set up for offloading, and round their inputs.
+    elif any(type(module._parameters) is not dict for module in model.modules()):
         import_module("compressed_tensors.offload").remove_dispatch(model, onload_tensors=True)
         for module in model.modules():
             vars(module).pop("forward", None)

@@ -27,6 +27,7 @@ _PASSES = ((19, 5), (28, 6), (29, 7), (30, 8))
 _KINDS_OF_ROWS = (19, 5, 9, 5)
 LENGTH = max(_PASSES[-1])
 _DECODED = 2  # tokens that stock `generate` decodes one by one, after the prompt
+_EIGHT_BITS = (torch.int8, torch.float8_e4m3fn)
 _CHECKED = 8  # tokens at the end of a prompt with images
 
 
@@ -52,7 +53,10 @@ def compare(runner: ModelRunner, reference: Any) -> None:
         coarse = runner.device.type == "cuda"  # where convolutions take TF32 by default
         agrees = bool((errors <= (2e-2 if coarse else 1e-3) * (spread + size / 20)).all())
     else:  # rounding may send a few tokens to other experts, but not most of those of one kind
-        is_close = errors <= 0.15 * spread + torch.finfo(torch.bfloat16).eps * size
+        # Layers that round their inputs to 8 bits multiply other rounding errors by 4 to 6.
+        has_8_bits = any(one.dtype in _EIGHT_BITS for one in reference.parameters())
+        allowed = 0.6 if has_8_bits else 0.15
+        is_close = errors <= allowed * spread + torch.finfo(torch.bfloat16).eps * size
         kinds = is_close.split_with_sizes(_KINDS_OF_ROWS)
         agrees = all(2 * int(rows.sum()) >= len(rows) - 1 for rows in kinds)
     if not agrees:

@@ -12,7 +12,7 @@ _FP8 = torch.float8_e4m3fn
 
 def save_bitsandbytes(model, folder, **options):
     model.save_pretrained(folder / "dense")
-    given = {"quantization_config": BitsAndBytesConfig(**options), "device_map": "cpu"}
+    given = {"quantization_config": BitsAndBytesConfig(**options)}
     AutoModelForCausalLM.from_pretrained(folder / "dense", **given).save_pretrained(folder)
 
 

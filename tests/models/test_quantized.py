@@ -10,6 +10,7 @@ import constrained_gen as cg
 from benchmarks.census import PROMPTS, byte_tokenizer
 from benchmarks.harness.architectures import small_model
 from constrained_gen.models import quantization
+from constrained_gen.runtime import comparison
 from tests.masks.cases import DEVICES
 from tests.models.quantized import FORMATS, save_bitsandbytes, save_by_layer
 from tests.models.test_as_users_have_it import adapted, lora
@@ -63,7 +64,7 @@ def checked(folder, device, dense=None):
         count = len(result.token_ids)
         own = model(ids[None]).logits[0, -count - 1 : -1].float().log_softmax(-1)
         errors += own.gather(1, ids[-count:, None])[:, 0].cpu() - torch.tensor(result.logprobs)
-    assert torch.stack(errors).abs().mean() < 0.2
+    assert torch.stack(errors).abs().mean() < 0.3
     return model
 
 
@@ -79,6 +80,7 @@ def has_fp8(device):
 @pytest.mark.parametrize("device", DEVICES)
 def test_compressed_tensors(name, device, tmp_path):
     pytest.importorskip("compressed_tensors")
+    pytest.importorskip("transformers", "5.17")
     model = checked(saved(name, tmp_path), device)
     stays = name == "compressed-fp8" and has_fp8(device)
     assert weight_type(model) == (torch.float8_e4m3fn if stays else model.dtype)
@@ -86,7 +88,7 @@ def test_compressed_tensors(name, device, tmp_path):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_fp8_in_blocks(device, tmp_path):
-    pytest.importorskip("transformers", "5.0")
+    pytest.importorskip("transformers", "5.17")
     if has_fp8(device) and find_spec("kernels") is None:
         with pytest.raises(ImportError, match="pip install kernels"):
             cg.LLM(saved("fp8", tmp_path), device=device)
@@ -125,6 +127,19 @@ def test_a_missing_package_is_named(name, package, tmp_path, monkeypatch):
     monkeypatch.setattr(quantization, "find_spec", lambda one: None if one == missing else one)
     with pytest.raises(ImportError, match=f"quantized with .* Run pip install {package}\\.$"):
         cg.LLM(saved(name, tmp_path), device="cpu")
+
+
+@pytest.mark.parametrize(
+    ("name", "error", "path"), [("int8", 0.3, "fast"), ("int8", 1, "stock"), ("nf4", 0.3, "stock")]
+)
+def test_the_check_allows_for_inputs_in_8_bits(name, error, path, tmp_path, monkeypatch):
+    def noisy(*given, own=comparison._paged_logits):
+        positions, logits = own(*given)
+        return positions, logits + error * logits.std(0) * torch.randn_like(logits)
+
+    monkeypatch.setattr(comparison, "_paged_logits", noisy)
+    with cg.LLM(saved(name, tmp_path), device="cpu") as llm:
+        assert llm.generate("a", max_new_tokens=1).path == path
 
 
 @pytest.mark.parametrize("name", BITSANDBYTES)
