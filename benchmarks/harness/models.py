@@ -3,17 +3,21 @@
 import importlib.util
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     AutoTokenizer,
+    BitsAndBytesConfig,
     LlamaConfig,
     LlamaForCausalLM,
     PreTrainedTokenizerFast,
 )
 from transformers.convert_slow_tokenizer import TikTokenConverter
+
+from constrained_gen.models import pretrained
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SIZES = (
@@ -117,6 +121,18 @@ def _with_lora(tokenizer, device):
     return get_peft_model(random_model("llama-1b", tokenizer, device), config).eval()
 
 
+def _in_nf4(shape, tokenizer, device):
+    """Quantized by bitsandbytes, saved, and loaded by name as `LLM` does."""
+    config = BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.bfloat16
+    )
+    with TemporaryDirectory() as dense, TemporaryDirectory() as folder:
+        random_model(shape, tokenizer, device).save_pretrained(dense)
+        options = {"quantization_config": config, "device_map": {"": device}}
+        AutoModelForCausalLM.from_pretrained(dense, **options).save_pretrained(folder)
+        return pretrained.load_model(folder, str(device))
+
+
 def _with_liger(tokenizer, device):
     from liger_kernel.transformers import apply_liger_kernel_to_llama
 
@@ -144,6 +160,7 @@ ARCHITECTURES = {
         num_experts_per_tok=8,
         moe_intermediate_size=384,
     ),
+    "llama-1b-nf4": partial(_in_nf4, "llama-1b"),
     "llama-1b-lora": _with_lora,
     "llama-1b-liger": _with_liger,  # last, since Liger changes every Llama in the process
 }
