@@ -66,7 +66,7 @@ def test_each_beam_has_its_own_penalties(model, tokenizer):
 @pytest.mark.parametrize("more", [{"repetition_penalty": 1.3}, {"do_sample": True}])
 @pytest.mark.slow
 def test_with_drafts_and_a_constraint(model, tokenizer, monkeypatch, more):
-    monkeypatch.setattr(ModelRunner, "cost", lambda self, rows, tokens: 1)
+    monkeypatch.setattr(ModelRunner, "cost", lambda *args, **kwargs: 1)
     prompts = "a" if "do_sample" in more else PROMPTS
     ours, stock = both(model, tokenizer, prompts, NESTED, max_new_tokens=90, **SETTINGS[0], **more)
     assert ours == stock
