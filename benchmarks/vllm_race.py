@@ -7,6 +7,7 @@ Cases:
     documents   an invoice from each of 512 documents after a shared instruction
     short       an invoice for each of 2,048 prompts of 20 words
     single      8 documents, one call each
+    turn        8 turns of a chat of about 12,000 tokens, each with 300 more and a free answer of 21
     schemas     as documents, with another schema in each row
     maskbench   the same with real schemas from --data, which the model has not learnt
     tight       as documents, with a budget of 100 tokens, which closes most rows
@@ -41,8 +42,8 @@ from benchmarks.harness.options import DEVICE, TOKENIZER, Script, count, option,
 from benchmarks.harness.report import logged, print_environment, print_table
 from benchmarks.harness.vllm_process import Vllm
 
-BUDGET, BUDGETS = 512, {"tight": 100, "random": 130}
-WITH_VLLM = ("documents", "short", "single", "schemas", "maskbench")
+BUDGET, BUDGETS = 512, {"tight": 100, "random": 130, "turn": 21}
+WITH_VLLM = ("documents", "short", "single", "turn", "schemas", "maskbench")
 CASES = (*WITH_VLLM, "tight", "logprobs", "tools", "thinking", "extract", "random")
 OURS = "Ours"
 script = Script(__doc__)
@@ -50,9 +51,10 @@ script = Script(__doc__)
 
 class Job(NamedTuple):
     case: str
-    calls: list[list[str]]
+    calls: list[list[str | list[dict]]]  # of texts or chats
     schemas: dict | list[dict] | None  # one, or one for each text of a call
     budget: int
+    history: list[dict] | None = None  # a chat that is read before the clock starts
 
     def first_rows(self, count):
         schemas = self.schemas[:count] if isinstance(self.schemas, list) else self.schemas
@@ -72,8 +74,21 @@ def new_invoice_schema(rng):
     return {**INVOICE, "properties": {**INVOICE["properties"], "currency": currency}}
 
 
+def turns(rng):
+    """The history has answers of its own, so that both engines read the same tokens."""
+    chat = [{"role": role, "content": words(rng, 238)} for role in ["user", "assistant"] * 20]
+    history = [*chat, {"role": "user", "content": words(rng, 238)}]
+    calls = [[history]]
+    for _ in range(8):
+        answer = {"role": "assistant", "content": words(rng, 18)}
+        calls.append([[*calls[-1][0], answer, {"role": "user", "content": words(rng, 248)}]])
+    return Job("turn", calls[1:], None, BUDGETS["turn"], history)
+
+
 def job_of(case, seed, rows, real_schemas):
     rng, (name, _, free) = random.Random(f"{case} {seed}"), case.partition("/")
+    if name == "turn":
+        return turns(rng)
     if name == "short":
         calls = [[words(rng, 20) for _ in range(4 * rows)]]
     elif name == "single":
@@ -192,6 +207,8 @@ class Race:
         return [self._fastest] if is_shared and self._fastest in peers else list(peers)
 
     def _run(self, name, job):
+        if job.history:
+            self._run(name, job._replace(calls=[[job.history]], history=None))
         if name == OURS:
             return self._ours.run(job)
         settings = {"max_tokens": job.budget, "logprobs": 0 if job.case == "logprobs" else None}
@@ -266,7 +283,7 @@ def train(arguments):
     option("--data", "schemas in MaskBench's layout", type=Path),
     option("--vllm", "the Python of an environment that has vLLM; without it, we run alone"),
     some_of("--backends", ["xgrammar", "guidance"], help="of vLLM, each in a process"),
-    some_of("--vllm-cases", CASES[:7], list(WITH_VLLM)),
+    some_of("--vllm-cases", CASES[:8], list(WITH_VLLM)),
     option("--vllm-settings", "more keywords for vllm.LLM, as JSON", default="{}"),
     count("--cache-gb", 12, "each engine's KV cache"),
     count("--rows", 512),

@@ -75,7 +75,7 @@ class Worker:
         """The seconds that the calls take, and the text and the number of tokens of each row."""
         start, rows = time.perf_counter(), []
         for texts in calls:
-            chats = [[{"role": "user", "content": text}] for text in texts]
+            chats = [[{"role": "user", "content": t}] if isinstance(t, str) else t for t in texts]
             listed = schemas if isinstance(schemas, list) else [schemas] * len(texts)
             params = [self._params(schema, settings) for schema in listed]
             rows += (one.outputs[0] for one in self._llm.chat(chats, params, use_tqdm=False))

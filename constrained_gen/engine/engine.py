@@ -23,7 +23,7 @@ from constrained_gen.engine.stock_path import StockRun
 from constrained_gen.hf.settings import Settings, check_can_generate
 from constrained_gen.kernels import guard
 from constrained_gen.models.attention import Unsupported
-from constrained_gen.models.support import inspect_model, weights_checksum, weights_version
+from constrained_gen.models.support import inspect_model, weights_version
 from constrained_gen.runtime.comparison import check_images
 from constrained_gen.runtime.driver import BackgroundDriver, Submit, run_inline
 from constrained_gen.runtime.loading import forget_runners, runner_for
@@ -137,7 +137,7 @@ class Engine:
         with self._checking:
             # Reading every weight takes as long as a pass, and none may change while calls run.
             if not self.driver.is_serving:
-                self._checksum = weights_checksum(state)
+                self._checksum = runner.checksum(state)
             version = runner.identity + weights_version(state) + self._checksum
         salt = blake2b(version, digest_size=16).digest()
         return partial(self.driver.submit, runner=runner, salt=salt)

@@ -58,6 +58,10 @@ class Family:
     #: The last two arguments of `formulas.rms_norm`.
     offset: float = 0.0
     scale_in_fp32: bool = False
+    #: Whether a layer has a norm before each of its two blocks, and none after.
+    is_pre_norm: bool = True
+    #: Whether RoPE turns all features of a head.
+    has_full_rope: bool = True
 
 
 _FAMILIES = {
@@ -65,9 +69,12 @@ _FAMILIES = {
     "mistral": Family("Mistral"),
     "qwen2": Family("Qwen2"),
     "qwen3": Family("Qwen3"),
+    "qwen3_moe": Family("Qwen3Moe"),
+    "qwen3_5": Family("Qwen3_5", "eps", 1.0, True, has_full_rope=False),
+    "qwen3_5_moe": Family("Qwen3_5Moe", "eps", 1.0, True, has_full_rope=False),
     "gemma": Family("Gemma", "eps", 1.0, True),
-    "gemma2": Family("Gemma2", "eps", 1.0, True),
-    "gemma3": Family("Gemma3", "eps", 1.0, True),
+    "gemma2": Family("Gemma2", "eps", 1.0, True, is_pre_norm=False),
+    "gemma3": Family("Gemma3", "eps", 1.0, True, is_pre_norm=False),
 }
 _BY_FILE = {f"transformers.models.{name}.modeling_{name}": row for name, row in _FAMILIES.items()}
 _ACTIVATIONS = {
@@ -125,7 +132,7 @@ def patch(model: nn.Module) -> PatchReport:
     for name, module in modules.items():
         rebinding.restore_hook(module)
         rebinding.swap_out(module, "patch")
-        if isinstance(module, _NOTHING_TO_FUSE) or _activation_of(module) is not None:
+        if isinstance(module, _NOTHING_TO_FUSE) or activation_of(module) is not None:
             continue
         kind = type(module)
         try:
@@ -181,18 +188,21 @@ class Fusion(NamedTuple):
     outputs: Callable[[Launcher, Draw], tuple[Any, Any]]
 
 
+def family_of(module: nn.Module) -> Family | None:
+    """A subclass from another file has none, since it may compute something else."""
+    return _BY_FILE.get(type(module).__module__)
+
+
 def fusion_for(module: nn.Module, launcher: Launcher) -> Fusion | None:
     """None for the parts of a known family that have nothing to fuse."""
-    # A subclass from another file has no family, since it may compute something else.
-    family = _BY_FILE.get(type(module).__module__)
-    if family is None:
+    if (family := family_of(module)) is None:
         raise NoKernel("not a known class")
     role = type(module).__name__.removeprefix(family.prefix)
     if role == "RMSNorm":
         return _fused_norm(module, launcher, family)
     if role == "MLP":
         return _fused_mlp(module, launcher)
-    return _fused_rope(module, launcher) if role == "Attention" else None
+    return _fused_rope(module, launcher) if role == "Attention" and family.has_full_rope else None
 
 
 def _fused_norm(module: Any, launcher: Launcher, family: Family) -> Fusion:
@@ -218,7 +228,7 @@ def _fused_norm(module: Any, launcher: Launcher, family: Family) -> Fusion:
 
 
 def _fused_mlp(module: Any, launcher: Launcher) -> Fusion:
-    activation, act_type = _activation_of(module.act_fn), type(module.act_fn)
+    activation, act_type = activation_of(module.act_fn), type(module.act_fn)
     if activation is None:
         raise NoKernel(f"no kernel for the activation {act_type.__name__}")
 
@@ -263,7 +273,7 @@ def _fused_rope(module: Any, launcher: Launcher) -> Fusion:
     return Fusion("RoPE", rebinding.rebound(own, namespace), outputs)
 
 
-def _activation_of(module: nn.Module) -> str | None:
+def activation_of(module: nn.Module) -> str | None:
     """The name that `formulas.gated` has for an activation module."""
     kind = type(module)
     if kind.__module__ not in ("transformers.activations", "torch.nn.modules.activation"):

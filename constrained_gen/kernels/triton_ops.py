@@ -4,6 +4,9 @@ They round where transformers rounds, write no input in place and have no backwa
 caller checks shapes and makes the tensors' device current. Importing this file needs Triton.
 """
 
+# Triton reads the annotations of a kernel itself, and ships no types for mypy.
+# mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
+
 from __future__ import annotations
 
 import torch
@@ -11,11 +14,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from constrained_gen.kernels.triton_launch import early_launch, wait_for_inputs
+
 _ELEMENTS_PER_PROGRAM, _SCORES_PER_PROGRAM = 1024, 2048
 
 
-@triton.jit(do_not_specialize=["rows"])  # type: ignore[untyped-decorator]
-def _rms_norm(  # type: ignore[no-untyped-def]
+@triton.jit(do_not_specialize=["rows"])
+def _rms_norm(
     x_ptr,
     weight_ptr,
     out_ptr,
@@ -26,10 +31,12 @@ def _rms_norm(  # type: ignore[no-untyped-def]
     WIDTH: tl.constexpr,
     COLUMNS: tl.constexpr,
     ROWS: tl.constexpr,
+    EARLY: tl.constexpr,
 ):
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.arange(0, COLUMNS)[None, :]
     inside = (row < rows) & (column < WIDTH)
+    wait_for_inputs(EARLY)
     x = tl.load(x_ptr + row * WIDTH + column, mask=inside, other=0.0).to(tl.float32)
     weight = tl.load(weight_ptr + column, mask=column < WIDTH, other=0.0).to(tl.float32)
     normed = x * tl.rsqrt(tl.sum(x * x, axis=1)[:, None] / WIDTH + EPS)
@@ -61,17 +68,13 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float, scale_in_fp32
         columns,
         together,
         num_warps=warps,
+        **early_launch(x.device),
     )
     return out
 
 
-@triton.jit  # type: ignore[untyped-decorator]
-def _gated(  # type: ignore[no-untyped-def]
-    gate_ptr, up_ptr, out_ptr, count, ACTIVATION: tl.constexpr, BLOCK: tl.constexpr
-):
-    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    gate = tl.load(gate_ptr + at, mask=at < count, other=0.0).to(tl.float32)
-    up = tl.load(up_ptr + at, mask=at < count, other=0.0).to(tl.float32)
+@triton.jit
+def activated(gate, ACTIVATION: tl.constexpr):
     if ACTIVATION == "silu":
         active = gate / (1.0 + tl.exp(-gate))
     elif ACTIVATION == "gelu_tanh":
@@ -79,7 +82,15 @@ def _gated(  # type: ignore[no-untyped-def]
         active = gate * tl.sigmoid(1.5957691216057308 * (gate + 0.044715 * gate * gate * gate))
     else:
         active = 0.5 * gate * (1.0 + tl.erf(gate * 0.7071067811865476))
-    active = active.to(out_ptr.dtype.element_ty).to(tl.float32)
+    return active
+
+
+@triton.jit
+def _gated(gate_ptr, up_ptr, out_ptr, count, ACTIVATION: tl.constexpr, BLOCK: tl.constexpr):
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    gate = tl.load(gate_ptr + at, mask=at < count, other=0.0).to(tl.float32)
+    up = tl.load(up_ptr + at, mask=at < count, other=0.0).to(tl.float32)
+    active = activated(gate, ACTIVATION).to(out_ptr.dtype.element_ty).to(tl.float32)
     tl.store(out_ptr + at, active * up, mask=at < count)
 
 
@@ -92,8 +103,8 @@ def gated(gate: Tensor, up: Tensor, activation: str) -> Tensor:
     return out
 
 
-@triton.jit(do_not_specialize=["positions"])  # type: ignore[untyped-decorator]
-def _rope(  # type: ignore[no-untyped-def]
+@triton.jit(do_not_specialize=["positions"])
+def _rope(
     q_ptr,
     k_ptr,
     cos_ptr,
@@ -106,7 +117,9 @@ def _rope(  # type: ignore[no-untyped-def]
     HALF: tl.constexpr,
     HEADS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    EARLY: tl.constexpr,
 ):
+    wait_for_inputs(EARLY)
     token = tl.program_id(0).to(tl.int64)
     column = tl.arange(0, COLUMNS)[None, :]
     # One row of angles serves the whole batch when all sequences have the same positions.
@@ -163,6 +176,7 @@ def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor
         columns,
         # A fused multiply-add would skip the rounding of one of the two products.
         enable_fp_fusion=False,
+        **early_launch(q.device),
     )
     return q_out, k_out
 
@@ -183,16 +197,14 @@ def _power_of_two(least: int) -> int:
 
 
 @triton.jit
-def _noise(seed, column):  # type: ignore[no-untyped-def]
+def _noise(seed, column):
     uniform = tl.rand(seed, column) + 2e-10
     # Small values decide the draw, and there `1 - uniform` would round them away.
     return tl.where(uniform < 1e-3, uniform * (1 + uniform / 2), -tl.log(1 - uniform))
 
 
-@triton.jit  # type: ignore[untyped-decorator]
-def _exponential(  # type: ignore[no-untyped-def]
-    seeds, out, WIDTH: tl.constexpr, COLUMNS: tl.constexpr
-):
+@triton.jit
+def _exponential(seeds, out, WIDTH: tl.constexpr, COLUMNS: tl.constexpr):
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     seed = tl.load(seeds + row)
@@ -209,9 +221,16 @@ def exponential(seeds: Tensor, width: int) -> Tensor:
     return out
 
 
-@triton.jit  # type: ignore[untyped-decorator]
-def _gumbel_max(  # type: ignore[no-untyped-def]
-    scores, temperatures, seeds, keys, tokens, stride, WIDTH: tl.constexpr, COLUMNS: tl.constexpr
+@triton.jit
+def _ordered(score):
+    """An integer that sorts as the float32 does."""
+    bits = score.to(tl.int32, bitcast=True)
+    return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits).to(tl.int64)
+
+
+@triton.jit
+def _gumbel_max(
+    scores, temperatures, noise, picks, stride, WIDTH: tl.constexpr, COLUMNS: tl.constexpr
 ):
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
@@ -220,40 +239,46 @@ def _gumbel_max(  # type: ignore[no-untyped-def]
     temperature = tl.load(temperatures + row * stride)
     # The noise is nearly all of the work, and a block that is banned whole needs none.
     if (temperature > 0) & (tl.max(key) > -float("inf")):
-        key = key / temperature - tl.log(_noise(tl.load(seeds + row), column))
+        if noise.dtype.element_ty == tl.int64:
+            drawn = _noise(tl.load(noise + row), column)
+        else:
+            drawn = tl.load(noise + row * WIDTH + column, mask=column < WIDTH, other=1.0)
+        key = key / temperature - tl.log(drawn)
     best = tl.max(key)
     token = tl.min(tl.where(key == best, column, WIDTH))
-    at = row * tl.num_programs(1) + tl.program_id(1)
-    tl.store(keys + at, best)
-    tl.store(tokens + at, tl.where(tl.abs(best) < float("inf"), token, -1))
+    token = tl.where(tl.abs(best) < float("inf"), token, -1)
+    # A row's programs find their best by a positive number, and the last to end unpacks it.
+    packed = ((_ordered(best) + 2**31) << 31) + (2**30 - token)
+    highest, ended = picks + row + tl.num_programs(0), picks + row + 2 * tl.num_programs(0)
+    tl.atomic_max(highest, packed)
+    if tl.atomic_add(ended, 1) == tl.num_programs(1) - 1:
+        tl.store(picks + row, 2**30 - (tl.atomic_max(highest, 0) & 0x7FFFFFFF))
 
 
-def gumbel_max(scores: Tensor, temperatures: Tensor, seeds: Tensor) -> Tensor:
-    """A sample of each row, with the noise of `exponential`, which is never stored.
+def gumbel_max(scores: Tensor, temperatures: Tensor, noise: Tensor) -> Tensor:
+    """A sample of each row. `noise` is that of `exponential`, or its seeds, to spare storing it.
 
     A temperature of 0 is greedy. A row gives -1 if it holds NaN or infinity, or only `-inf`.
     """
     rows, width = scores.shape
-    shape = rows, -(-width // _SCORES_PER_PROGRAM)
-    keys, tokens = (scores.new_empty(shape, dtype=one) for one in (torch.float32, torch.int64))
-    _gumbel_max[shape](
-        *(scores.contiguous(), temperatures, seeds, keys, tokens, temperatures.stride(0)),
-        *(width, _SCORES_PER_PROGRAM),
+    picks = scores.new_zeros(3 * rows, dtype=torch.int64)
+    _gumbel_max[rows, -(-width // _SCORES_PER_PROGRAM)](
+        *(scores.contiguous(), temperatures, noise.contiguous(), picks),
+        *(temperatures.stride(0), width, _SCORES_PER_PROGRAM),
         enable_fp_fusion=True,
     )
-    return tokens.gather(1, keys.argmax(1, keepdim=True))[:, 0]
+    return picks[:rows]
 
 
-@triton.jit  # type: ignore[untyped-decorator]
-def _sort_keys(scores, column, WIDTH: tl.constexpr):  # type: ignore[no-untyped-def]
+@triton.jit
+def _sort_keys(scores, column, WIDTH: tl.constexpr):
     """Integers that sort as the scores do, with NaN highest, and the first of equals higher."""
     score = tl.load(scores + column, mask=column < WIDTH, other=-float("inf")).to(tl.float32)
-    bits = tl.where(score == score, score, float("inf")).to(tl.int32, bitcast=True)
-    return (tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits).to(tl.int64) << 32) - column
+    return (_ordered(tl.where(score == score, score, float("inf"))) << 32) - column
 
 
-@triton.jit(do_not_specialize=["count"])  # type: ignore[untyped-decorator]
-def _top_scores(  # type: ignore[no-untyped-def]
+@triton.jit(do_not_specialize=["count"])
+def _top_scores(
     scores,
     best,
     tokens,

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers import PretrainedConfig, PreTrainedModel, cache_utils
 
+from constrained_gen.kernels import patch
 from constrained_gen.kernels.attention.cache import CacheLayout, PagedAttention
 from constrained_gen.kernels.rebinding import copy_modules
 from constrained_gen.models import attention
@@ -46,8 +47,8 @@ class ModelAdapter:
     """Runs a model in two halves: its decoder on all tokens, and its head on those that need it.
 
     It serves one pass at a time. Raises `Unsupported`, or whatever the model's own code raises on
-    being run this way. `shortened` caps sliding windows and the other `_THRESHOLDS`. `fuse` may
-    patch kernels into the copy.
+    being run this way. `shortened` caps sliding windows and the other `_THRESHOLDS`. `fuses` gives
+    the copy our Triton kernels.
     """
 
     def __init__(
@@ -55,7 +56,7 @@ class ModelAdapter:
         model: Any,
         autocast: torch.dtype | None = None,
         shortened: int | None = None,
-        fuse: Callable[[nn.Module], object] | None = None,
+        fuses: bool = False,
     ):
         attention.register()
         self.device = next(model.parameters()).device
@@ -73,9 +74,9 @@ class ModelAdapter:
         self._reads_length = False  # whether the decoder takes positions from its cache's length
         with self.casting(), probing(self.model):
             self.decoder, self._output, self._cache = _trace(self.model, self.device)
-        if fuse:
+        if fuses:
             with self.casting():
-                fuse(self.decoder)
+                patch(self.decoder)
         self._cache_keyword = cache_keyword(self.decoder) or "cache_params"
         self._takes_cache_position = takes(self.decoder, "cache_position")
         with self.casting(), probing(self.model):
@@ -87,6 +88,11 @@ class ModelAdapter:
             self._decode = self.decoder.forward
             self._recurrent = RecurrentLayers(self.decoder, self._cache)
             self.layout = self._probe_layout(implementation)
+        if fuses and not autocast:
+            from constrained_gen.models.fused_layers import fuse_layers
+
+            fuse_layers(self.decoder, self._recurrent)
+        self.needs_row_groups = bool(self._recurrent.by_rows)
         # From here on, the outer model computes only its head.
         output = self._output
         self.decoder.forward = lambda *args, **kwargs: output

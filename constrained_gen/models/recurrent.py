@@ -77,6 +77,13 @@ class RecurrentLayers:
             if number not in mixers:
                 raise Unsupported("a recurrent layer of an unknown build")
             self._wrap(mixers[number], number)
+        self.by_rows = set(self._held)  # the layers that need `row_groups`
+
+    def replace(self, mixer: Any, kernel: Callable[..., Tensor]) -> Callable[[Any], Tensor]:
+        """For a kernel that takes packed tokens. It also gets the pass, and its first state."""
+        self.by_rows.remove(mixer.layer_idx)
+        index = self._held[mixer.layer_idx][0][2]
+        return lambda inputs: kernel(mixer, inputs, self.current and self.current[0], index)
 
     def _wrap(self, mixer: Any, number: int) -> None:
         original, keyword = mixer.forward, cache_keyword(mixer, CACHE_KEYWORDS)

@@ -84,7 +84,7 @@ def weights_version(state: ModelState) -> bytes:
     return repr([0 if one.is_inference() else one._version for one in state.tensors]).encode()
 
 
-def weights_checksum(state: ModelState) -> bytes:
+def weights_checksum(state: ModelState) -> Tensor:
     """Covers every bit, since a step of training may change a few rows of one weight."""
     sums = []
     for one in {id(one): one for one in state.tensors}.values():
@@ -93,7 +93,7 @@ def weights_checksum(state: ModelState) -> bytes:
             is_aligned = len(data) % 8 == data.storage_offset() % 8 == 0
             sums.append((data.view(torch.int64) if is_aligned else data).sum())
     device = state.tensors[0].device
-    return torch.stack([one.to(device) for one in sums]).cpu().numpy().tobytes()
+    return torch.stack([one.to(device) for one in sums])
 
 
 def _unwrapped(model: Any) -> Any:

@@ -15,6 +15,8 @@ from constrained_gen.kernels.attention.cache import (
 )
 
 _LOGITS_BYTES = 2**28
+# A GPU reads so many bytes of weights while the host works on one row, and on one whole pass.
+_BYTES_PER_ROW, _BYTES_PER_PASS = 7 * 10**7, 6 * 10**8
 _SNAPSHOTS = 32  # state slots for snapshots, beside those of running rows
 
 
@@ -26,6 +28,8 @@ class RuntimeConfig:
     cache_tokens: int  # the most that a cache of the default size holds
     free_tokens: int  # a pass over this many takes twice as long as reading the weights does
     pipeline_rows: int | None  # from this many, halves alternate, so that host and GPU overlap
+    run_ahead_after: int | None = None  # passes that needed no draft or bitmask; see `RunAhead`
+    row_tokens: float = 0  # what a decoding row costs besides its tokens, in tokens
 
     @property
     def max_decoded(self) -> int:
@@ -33,12 +37,18 @@ class RuntimeConfig:
         return min(self.max_tokens, self.max_logits)
 
     @staticmethod
-    def of(weight: torch.Tensor, width: int, is_recurrent: bool) -> RuntimeConfig:
+    def of(
+        weight: torch.Tensor, width: int, weight_bytes: int, is_recurrent: bool
+    ) -> RuntimeConfig:
         logits = max(_LOGITS_BYTES // (width * weight.dtype.itemsize), 16)
         if weight.is_cuda:
             # Short passes spread the prompts over the job, and the host's work on decoding rows
             # overlaps with them. Recurrent layers read prompts outside graphs, so need long ones.
-            return RuntimeConfig(8192 if is_recurrent else 2048, logits, 512, 2**20, 256, 64)
+            most, rows = 8192 if is_recurrent else 2048, weight_bytes // _BYTES_PER_ROW
+            # Halves read the weights twice, and a pass that ran ahead in vain once more. Either
+            # must save the host that much. A row costs attention, and the host's work on it.
+            pipelined, after = min(max(rows, 64), 256), 2 + weight_bytes // _BYTES_PER_PASS
+            return RuntimeConfig(most, logits, 512, 2**20, 256, pipelined, after, 192 / pipelined)
         native = getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
         emulated = weight.dtype.itemsize < 4 and not (native and weight.dtype == torch.bfloat16)
         return RuntimeConfig(1024, min(logits, 256), 64, 2**16, 2 if emulated else 24, None)

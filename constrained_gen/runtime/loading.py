@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 
 from constrained_gen.errors import first_line
-from constrained_gen.kernels import patch
 from constrained_gen.kernels.patching import Launcher
 from constrained_gen.models.adapter import ModelAdapter, has_thresholds, module_copy
 from constrained_gen.models.attention import Unsupported
@@ -106,9 +105,7 @@ def _checked_runner(state: ModelState, uses_triton: bool) -> ModelRunner:
     """Sliding windows are too long for a quick check, so it runs on a copy with short ones."""
 
     def build(shortened: int | None) -> ModelRunner:
-        adapter = ModelAdapter(
-            state.model, state.autocast, shortened, patch if uses_triton else None
-        )
+        adapter = ModelAdapter(state.model, state.autocast, shortened, uses_triton)
         return ModelRunner(adapter, uses_triton)
 
     config = state.model.config.get_text_config()

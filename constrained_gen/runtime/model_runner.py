@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Iterator, Mapping
+from array import array
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -15,15 +16,18 @@ from torch import Tensor
 from constrained_gen.kernels.attention.cache import KVCache, PagedAttention, Segment, position_ids
 from constrained_gen.kernels.attention.torch_backend import TorchAttention
 from constrained_gen.kernels.attention.triton_backend import PassEncoder, PassShape, TritonAttention
+from constrained_gen.kernels.libraries import is_current
 from constrained_gen.kernels.placement import pinned, to_device
 from constrained_gen.models.adapter import ModelAdapter, PassInputs
 from constrained_gen.models.recurrent import RowGroup, row_groups
+from constrained_gen.models.support import ModelState, weights_checksum
 from constrained_gen.models.vision import EmbeddedPrompt, decoder_inputs, embed_prompt
 from constrained_gen.runtime.config import RuntimeConfig
 from constrained_gen.runtime.cuda_graph import LARGEST_GRAPH, CudaGraphCache, padded_size
 from constrained_gen.vocabulary import head_width
 
 _FEWEST_TOKENS = 16  # that a graph is padded to; a smaller pass is no faster
+_NO_PASS = PassShape(0, 0)
 _ONE_TOKEN = 0.7  # the relative cost: a CPU multiplies by one vector much faster than by two
 
 
@@ -37,19 +41,24 @@ class ModelRunner:
         self.width = head_width(adapter.model)
         weights = list(adapter.model.parameters())
         self.weight_bytes = sum(weight.nbytes for weight in weights)
+        embeddings = adapter.model.get_input_embeddings().weight
         self.config = RuntimeConfig.of(
-            adapter.model.get_input_embeddings().weight, self.width, bool(self.layout.states)
+            embeddings, self.width, self.weight_bytes, adapter.needs_row_groups
         )
+        self._last_token = len(embeddings) - 1
         self._encoder = PassEncoder(self.layout)
         on_gpu = self.device.type == "cuda"
         self._graphs = CudaGraphCache(self.device) if uses_triton and on_gpu else None
         self._stream = torch.cuda.default_stream(self.device) if on_gpu else None
-        self._head = adapter.linear_head() or adapter.logits
+        linear = adapter.linear_head()
+        self._head: Callable[[Tensor], Tensor] = linear or adapter.logits
+        # For so few tokens, the logits of all cost no more, and their graph takes the head too.
+        self._most_with_head = _FEWEST_TOKENS if linear else 0
         self.image_faults: dict[frozenset[str], str | None] = {}  # see `check_images`
         self._lock = threading.Lock()
         # Padding is not free where each token updates a state, or may load further experts.
-        is_dense = not self.layout.states and not any(weight.ndim == 3 for weight in weights)
-        self._fewest = _FEWEST_TOKENS if is_dense else 1
+        has_experts = any(one.ndim == 3 and one.shape[1] > 1 for one in weights)
+        self._fewest = 1 if adapter.needs_row_groups or has_experts else _FEWEST_TOKENS
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -63,19 +72,34 @@ class ModelRunner:
                 stack.enter_context(torch.no_grad())
             if torch.is_autocast_enabled(device.type):
                 stack.enter_context(torch.autocast(device.type, enabled=False))
-            if self._stream and torch.cuda.current_stream() != self._stream:
+            if self._stream and not (
+                is_current(device) and torch.cuda.current_stream(device.index) == self._stream
+            ):
                 stack.enter_context(torch.cuda.device(device))
                 stack.enter_context(torch.cuda.stream(self._stream))
             yield
 
-    def cost(self, rows: int, tokens: int) -> float:
-        """The relative time of a pass in which `rows` decode `tokens` in all, drafts included."""
-        free = self.config.free_tokens
+    def cost(self, rows: int, tokens: int, has_prompts: bool = False) -> float:
+        """The relative time of a pass in which `rows` decode `tokens` in all, drafts included.
+
+        If prompts fill the rest of it, each token takes the place of one of theirs.
+        """
+        free, own = self.config.free_tokens, self.config.row_tokens * rows
+        if self._graphs and has_prompts:
+            return (tokens + own) / free
         if self._graphs:
-            # A row costs attention over its whole context, and the host's work on it.
-            return 1 + (padded_size(tokens, self._fewest) + 3 * rows) / free
+            return 1 + (padded_size(tokens, self._fewest) + own) / free
         alone = tokens == 1 and self.device.type == "cpu" and free > 2
         return (1 + tokens / free) * (_ONE_TOKEN if alone else 1)
+
+    def checksum(self, state: ModelState) -> bytes:
+        """Of the weights as they are now. A graph spares the host a launch for each."""
+        if self._graphs is None or self._stream is None:
+            return weights_checksum(state).cpu().numpy().tobytes()
+        self._stream.wait_stream(torch.cuda.current_stream(self.device))
+        with self.running(), self._lock:
+            sums = self._graphs.run(_NO_PASS, pinned([0]), lambda _: weights_checksum(state))
+            return sums.cpu().numpy().tobytes()
 
     def embed(self, inputs: Mapping[str, Any]) -> EmbeddedPrompt:
         """The embeddings of a prompt with images, from the processor's output."""
@@ -85,7 +109,7 @@ class ModelRunner:
     def forward(
         self,
         cache: KVCache,
-        tokens: list[int],
+        tokens: list[int] | Tensor,
         segments: list[Segment],
         wanted: list[int],
         prompts: Mapping[int, EmbeddedPrompt] | None = None,
@@ -93,36 +117,56 @@ class ModelRunner:
         """The logits after the tokens at the indices `wanted`; None if there are none.
 
         `prompts` has the embeddings for each segment that is part of a prompt with images.
+        `tokens` on the device may be any numbers, and are clamped to ids that have an embedding.
         """
+        count = len(tokens)
+        is_ragged = self.adapter.needs_row_groups and count > len(segments)
+        picked = tokens.clamp(0, self._last_token) if isinstance(tokens, Tensor) else None
+        known = [0] * count if isinstance(tokens, Tensor) else tokens
         with self._lock:
-            hidden = self._hidden_states(cache, tokens, segments, prompts)
+            if self._graphs and not (is_ragged or prompts or count > LARGEST_GRAPH):
+                size = padded_size(count, self._fewest)
+                shape, meta = self._encoder.encode(cache, known, segments, size)
+                given = _on_host(meta)
+                if picked is not None:
+                    given, at = (
+                        given.to(self.device, non_blocking=True),
+                        self._encoder.at("tokens", size),
+                    )
+                    given[at : at + count] = picked
+                found = self._graphs.run(shape, given, partial(self._run_encoded, shape))
+                # The next pass writes over a graph's output.
+                head = Tensor.clone if size <= self._most_with_head else self._head
+            else:
+                found, head = (
+                    self._hidden_states(cache, known, picked, segments, prompts),
+                    self._head,
+                )
             if not wanted:
                 return None
             is_leading = wanted[-1] == len(wanted) - 1
-            hidden = hidden[: len(wanted)] if is_leading else hidden[to_device(wanted, self.device)]
-            return self._head(hidden)
+            return head(
+                found[: len(wanted)] if is_leading else found[to_device(wanted, self.device)]
+            )
 
     def _hidden_states(
         self,
         cache: KVCache,
-        tokens: list[int],
+        known: list[int],
+        picked: Tensor | None,
         segments: list[Segment],
         prompts: Mapping[int, EmbeddedPrompt] | None,
     ) -> Tensor:
-        count, device = len(tokens), self.device
-        is_ragged = bool(self.layout.states) and count > len(segments)
-        if self._graphs and not (is_ragged or prompts or count > LARGEST_GRAPH):
-            size = padded_size(count, self._fewest)
-            shape, meta = self._encoder.encode(cache, tokens, segments, size)
-            return self._graphs.run(shape, pinned(meta), partial(self._run_encoded, shape))
+        count, device = len(known), self.device
         paged: PagedAttention
         if self.uses_triton:
-            shape, meta = self._encoder.encode(cache, tokens, segments, count)
+            shape, meta = self._encoder.encode(cache, known, segments, count)
             paged = TritonAttention(self._encoder, shape, to_device(meta, device))
         else:
             paged = TorchAttention(cache, segments)
-        ids, positions = to_device(tokens, device), to_device(position_ids(segments), device)
-        groups = row_groups(segments, device) if self.layout.states else []
+        ids = to_device(known, device) if picked is None else picked
+        positions = to_device(position_ids(segments), device)
+        groups = row_groups(segments, device) if self.adapter.needs_row_groups else []
         embedded = (
             decoder_inputs(self.adapter, ids, positions, segments, prompts) if prompts else None
         )
@@ -132,4 +176,12 @@ class ModelRunner:
         paged = TritonAttention(self._encoder, shape, meta)
         groups = [RowGroup(paged.field("state_slots"), None)]
         inputs = PassInputs(paged.field("tokens"), paged.field("position_ids"), paged, groups)
-        return self.adapter.hidden_states(inputs)
+        hidden = self.adapter.hidden_states(inputs)
+        return self._head(hidden) if shape.size <= self._most_with_head else hidden
+
+
+def _on_host(numbers: array[int]) -> Tensor:
+    """CUDA copies up to 64 KB without waiting for the GPU, also from memory that is not pinned."""
+    if len(numbers) > 2**13:
+        return pinned(numbers)
+    return torch.frombuffer(numbers, dtype=torch.int64)

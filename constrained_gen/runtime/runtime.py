@@ -22,6 +22,7 @@ from constrained_gen.runtime import config as sizes
 from constrained_gen.runtime.block_manager import BlockManager
 from constrained_gen.runtime.logprobs import LogprobRecorder, Scorer
 from constrained_gen.runtime.model_runner import ModelRunner
+from constrained_gen.runtime.run_ahead import RunAhead
 from constrained_gen.runtime.scheduler import Batch, Scheduler
 from constrained_gen.runtime.sequence import Sequence
 from constrained_gen.runtime.spec_decode import DraftProposer
@@ -77,6 +78,7 @@ class Runtime:
         self._stream: Any = torch.cuda.Stream(runner.device, priority=-1) if on_gpu else None
         self._has_cancelled = False
         self._launched: _Launched | None = None
+        self._ahead = RunAhead()
 
     @property
     def is_idle(self) -> bool:
@@ -122,7 +124,10 @@ class Runtime:
             scheduler.drop_cancelled()
         if self._tokens < self._most_tokens:
             self._grow_if_full()
-        before, batch = self._launched, scheduler.schedule(is_idle=self._launched is None)
+        before, runs_ahead = self._launched, self._ahead.is_due(scheduler, self.runner)
+        batch = scheduler.schedule(
+            before is None, has_drafts=not (runs_ahead or self._ahead.has_pass)
+        )
         self._launched = self._launch(batch) if batch.tokens else None
         if before:
             self._accept(before)
@@ -130,6 +135,9 @@ class Runtime:
             self._make_room()
         if self._launched and not self._can_overlap():
             before, self._launched = self._launched, None
+            if before.verifier and runs_ahead:
+                picks = before.verifier.first_picks
+                self._ahead.launch(self.runner, self.cache, scheduler, before.batch, picks)
             self._accept(before)
 
     def _grow_if_full(self) -> None:
@@ -157,9 +165,10 @@ class Runtime:
             cache.copy_blocks(group, pairs)
         if copies.states:
             cache.copy_states(copies.states)
-        logits = self.runner.forward(
-            cache, batch.tokens, batch.segments, batch.wanted, batch.prompts
-        )
+        if (logits := self._ahead.logits_for(batch)) is None:
+            logits = self.runner.forward(
+                cache, batch.tokens, batch.segments, batch.wanted, batch.prompts
+            )
         if copies.snapshots:
             cache.copy_states(copies.snapshots)
         if logits is None:
@@ -223,6 +232,7 @@ class Runtime:
                 self.scheduler.finish(sequence, Failure("decoding", error) if error else None)
             elif sequence.is_streamed and sequence.on_progress:
                 sequence.on_progress(sequence)
+        self._ahead.note(batch.rows, self.scheduler.config.run_ahead_after or 0)
 
     def _make_room(self) -> None:
         """The first sequence does not fit the cache even alone: enlarge the cache, or fail it."""
@@ -272,7 +282,7 @@ class Runtime:
         self, config: sizes.RuntimeConfig, size: CacheSize | None = None
     ) -> list[Sequence]:
         """Empties the cache, which may be half written, and returns the unfinished sequences."""
-        old, self._launched = self.scheduler, None
+        old, self._launched, self._ahead = self.scheduler, None, RunAhead()
         if size:
             layout, device = self.cache.layout, self.cache.device
             self.cache = KVCache(layout, CacheSize((1,) * len(size.blocks), 0), device)  # frees it

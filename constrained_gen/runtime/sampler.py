@@ -20,7 +20,7 @@ from constrained_gen.kernels.libraries import call_on
 from constrained_gen.kernels.placement import to_device
 from constrained_gen.masks.apply import apply_mask
 from constrained_gen.masks.scores import best_allowed
-from constrained_gen.runtime.cuda_graph import exclusive
+from constrained_gen.models.capture_lock import exclusive
 from constrained_gen.runtime.scheduler import Row
 from constrained_gen.runtime.sequence import SamplingParams, Sequence
 
@@ -41,9 +41,12 @@ class Draws(NamedTuple):
     which: NDArray[np.intp]  # of those, each row has
     columns: Tensor  # each row's temperature, top-k, top-p, min-p, and what divides its scores
     noise: Tensor  # a row of it for each, or a seed
+    uses_triton: bool
 
     @staticmethod
-    def of(params: list[SamplingParams], which: Any, noise: Tensor, width: int) -> Draws:
+    def of(
+        params: list[SamplingParams], which: Any, noise: Tensor, width: int, triton: bool = False
+    ) -> Draws:
         def settings(one: SamplingParams) -> tuple[float, ...]:
             top_k, top_p = one.top_k or width, one.top_p if one.top_p < 1 else 2
             return one.temperature, top_k, top_p, one.min_p, one.temperature or 1
@@ -53,16 +56,18 @@ class Draws(NamedTuple):
             columns = _one_row(table, noise.device).expand(len(which), -1)
         else:
             columns = to_device(np.array(table)[which], noise.device, torch.float32)
-        return Draws(params, which, columns, noise)
+        return Draws(params, which, columns, noise, triton)
 
     def select(self, rows: list[int], index: Tensor) -> Draws:
         """`index` has the same rows, on the device."""
         noise, count = self.noise.index_select(0, index), len(rows)
         if len(self.params) == 1:
-            return Draws(self.params, self.which[:count], self.columns[:count], noise)
+            return self._replace(
+                which=self.which[:count], columns=self.columns[:count], noise=noise
+            )
         used, which = np.unique(self.which[rows], return_inverse=True)
         params = [self.params[number] for number in used]
-        return Draws(params, which, self.columns.index_select(0, index), noise)
+        return Draws(params, which, self.columns.index_select(0, index), noise, self.uses_triton)
 
     @property
     def divisors(self) -> Tensor:
@@ -71,7 +76,7 @@ class Draws(NamedTuple):
 
     def best_scores(self, scores: Tensor, count: int) -> Tensor:
         """Each row's, the highest first."""
-        if self.noise.ndim == 1 and count <= 2 * _RANKS:  # our kernel finds one at a time
+        if self.uses_triton and count <= 2 * _RANKS:  # our kernel finds one at a time
             from constrained_gen.kernels.triton_ops import top_scores
 
             found: Tensor = call_on(scores.device, top_scores, (scores, count), {})[0]
@@ -80,7 +85,7 @@ class Draws(NamedTuple):
 
     def winners(self, scores: Tensor) -> Tensor:
         """Each row's token if no filter applies; `UNSURE` where there is nothing to sample from."""
-        if self.noise.ndim == 1:
+        if self.uses_triton:
             from constrained_gen.kernels.triton_ops import gumbel_max
 
             given = scores, self.columns[:, 0], self.noise
@@ -101,6 +106,10 @@ def draws_for(
 ) -> Draws:
     """For each position of `rows`, which have these distinct `params`."""
     seeds = [row.sequence.seed for row in rows]
+    unseeded = [row for row in (rows if None in seeds else ()) if _is_unseeded(row.sequence)]
+    if len(unseeded) == len(rows) and len(params) == 1:
+        which = np.zeros(len(like), np.intp)
+        return Draws.of(params, which, _from_global(rows, like), like.shape[1], uses_triton)
     by_row = np.zeros((3, len(rows)), np.int64)
     by_row[0] = [_NO_SEED if seed is None else seed for seed in seeds]
     by_row[1] = [row.position - row.offset for row in rows]
@@ -111,16 +120,13 @@ def draws_for(
     mixed = position_seeds(own, shifts + np.arange(len(like)))
     is_greedy = np.array([not one.temperature for one in params])
     mixed[(own == _NO_SEED) | is_greedy[which]] = _NO_SEED
-    unseeded = [row for row in (rows if None in seeds else ()) if _is_unseeded(row.sequence)]
     if uses_triton and not unseeded:
         noise = to_device(mixed, like.device)
-    elif len(unseeded) == len(rows):
-        noise = _from_global(rows, like)
     else:
         noise = noise_of(mixed, like, uses_triton)
         for row in unseeded:
             noise[row.offset : row.offset + row.count] = _from_global([row], like)
-    return Draws.of(params, which, noise, like.shape[1])
+    return Draws.of(params, which, noise, like.shape[1], uses_triton)
 
 
 def _is_unseeded(sequence: Sequence) -> bool:
@@ -134,12 +140,12 @@ def _from_global(rows: list[Row], like: Tensor) -> Tensor:
         drawn = {at: one for at, one in (row.sequence.noise or {}).items() if at >= row.position}
         for position in range(row.position, row.position + row.count):
             if position not in drawn:
-                drawn[position] = like.new_empty(like.shape[1], dtype=torch.float32)
+                drawn[position] = like.new_empty((1, like.shape[1]), dtype=torch.float32)
                 with exclusive:
                     drawn[position].exponential_()
             found.append(drawn[position])
         row.sequence.noise = drawn
-    return torch.stack(found)
+    return torch.cat(found) if len(found) > 1 else found[0]
 
 
 def position_seeds(seeds: Any, positions: Any) -> NDArray[np.int64]:

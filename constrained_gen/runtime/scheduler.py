@@ -84,7 +84,7 @@ class Scheduler:
         last = sorted(job[-self.config.max_rows :], key=lambda one: len(one.tokens) // _LENGTH_STEP)
         return job[: len(job) - len(last)] + last
 
-    def schedule(self, is_idle: bool) -> Batch:
+    def schedule(self, is_idle: bool, has_drafts: bool = True) -> Batch:
         """`is_idle` says that no pass is under way. Only then may a sequence be preempted."""
         batch = Batch()
         ready = [one for one in self.running if not one.in_flight]
@@ -99,7 +99,10 @@ class Scheduler:
 
         if lacking := self._reserve_next(decoding + prefilling, is_idle):
             decoding = [one for one in decoding if one not in lacking]
-        self._add_decoding(batch, decoding)
+        has_prompts = bool(
+            prefilling or (self.waiting and len(self.running) < self.config.max_rows)
+        )
+        self._add_decoding(batch, decoding, self.config.max_decoded * has_drafts, has_prompts)
         for sequence in [one for one in self._scoring if one.in_flight]:
             self._add_branches(batch, sequence)
         batch.wanted += range(len(batch.tokens))
@@ -155,11 +158,13 @@ class Scheduler:
                 self.preempt(newest)
         return lacking
 
-    def _add_decoding(self, batch: Batch, sequences: list[Sequence]) -> None:
+    def _add_decoding(
+        self, batch: Batch, sequences: list[Sequence], most_tokens: int, has_prompts: bool
+    ) -> None:
         """Decoding comes first in a pass, and all its tokens get logits."""
         tokens, drafts, kept = batch.tokens, [NO_DRAFT] * len(sequences), dict[Source, int]()
         if self._proposer and sequences:
-            drafts, kept = self._proposer.propose(sequences, self.config.max_decoded)
+            drafts, kept = self._proposer.propose(sequences, most_tokens, has_prompts)
         for sequence, draft in zip(sequences, drafts, strict=True):
             row, segment = self.running[sequence]
             row.offset, row.proposal, row.taken, count = len(tokens), draft, 0, 1

@@ -41,8 +41,8 @@ _LEAST_CHANCE, _PROBED_ROWS = 0.25, 4
 _BYTES_PER_ROW = 10**8  # of weights: a larger model's slower passes raise `_BUSY_ROWS`
 
 Encoder = Callable[[str], list[int]]
-Cost = Callable[[int, int], float]
-"""The relative time of a pass, from its rows and its tokens."""
+Cost = Callable[[int, int, bool], float]
+"""The relative time of a pass, from its rows, its tokens, and whether prompts fill it up."""
 
 
 class Draft(NamedTuple):
@@ -65,7 +65,7 @@ class DraftProposer:
         self._hits = {source: prior * _PRIOR_WEIGHT for source, prior in _PRIORS.items()}
 
     def propose(
-        self, sequences: list[Sequence], most_tokens: int
+        self, sequences: list[Sequence], most_tokens: int, has_prompts: bool = False
     ) -> tuple[list[Draft], dict[Source, int]]:
         """Each one's draft, and by source how many tokens of one are worth putting in the pass."""
         chances = {source: self._hits[source] / tries for source, tries in self._tries.items()}
@@ -85,7 +85,11 @@ class DraftProposer:
                 else self._draft(one, chances, likely if index >= _PROBED_ROWS else _NGRAMS)
                 for index, one in enumerate(sequences)
             ]
-        return drafts, worthwhile(drafts, chances, partial(self._cost, len(drafts)), most_tokens)
+
+        def cost(tokens: int) -> float:
+            return self._cost(len(drafts), tokens, has_prompts)
+
+        return drafts, worthwhile(drafts, chances, cost, most_tokens)
 
     def note(self, sequence: Sequence, draft: Draft, written: int) -> None:
         """Learn from the tokens that it has just `written`, whether or not it was shown the draft.
@@ -136,10 +140,15 @@ def worthwhile(
     drafts: list[Draft], chances: dict[Source, float], cost: Callable[[int], float], most: int
 ) -> dict[Source, int]:
     """By source, the draft length that gives the most accepted tokens per `cost` of the pass."""
+    if most <= len(drafts):
+        return dict.fromkeys(_PRIORS, 0)
     lengths: dict[Source, list[int]] = {}
     for tokens, source in drafts:
         if tokens:
             lengths.setdefault(source, []).append(len(tokens))
+    total = len(drafts)
+    if (whole := total + sum(map(sum, lengths.values()))) <= most and cost(whole) <= cost(total):
+        return dict.fromkeys(_PRIORS, LONGEST)  # they only replace padding
     # Per source and n: the chance that token n is accepted, n, the source, the drafts that long.
     columns = []
     for source, sizes in lengths.items():
@@ -149,8 +158,7 @@ def worthwhile(
             count = len(sizes) - bisect_right(sizes, column)
             columns.append((first * later**column, column + 1, source, count))
     columns.sort(key=itemgetter(0), reverse=True)
-    total, expected = len(drafts), float(len(drafts))
-    price = cost(total)
+    expected, price = float(total), cost(total)
     best = expected / price
     for chance, _, _, count in columns:
         total, expected = total + count, expected + chance * count

@@ -33,7 +33,9 @@ class AsyncCopy:
 
     def __init__(self, tensor: Tensor):
         self._host = tensor.to("cpu", non_blocking=True)
-        self._done: Any = torch.cuda.current_stream().record_event() if tensor.is_cuda else None
+        self._done: Any = None
+        if tensor.is_cuda:
+            self._done = torch.cuda.current_stream(tensor.get_device()).record_event()
 
     def numpy(self) -> NDArray[Any]:
         if self._done:

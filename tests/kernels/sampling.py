@@ -16,6 +16,7 @@ def check_gumbel_max(device, dtype, rows):
     expected = (scaled.softmax(-1) / exponential(seeds, 4500)).argmax(-1)
     expected = expected.where(temperatures > 0, scores.argmax(-1))
     assert torch.equal(gumbel_max(scores, temperatures, seeds), expected)
+    assert torch.equal(gumbel_max(scores, temperatures, exponential(seeds, 4500)), expected)
 
     assert exponential(-torch.ones_like(seeds), 50).eq(1).all()
 

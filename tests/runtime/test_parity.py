@@ -30,7 +30,7 @@ from tests.structural.cases import tagged
 def drafts(request, monkeypatch):
     """Random weights soon teach the proposer to give up, so it is also tried with free drafts."""
     if request.param == "every draft":
-        monkeypatch.setattr(ModelRunner, "cost", lambda self, rows, tokens: 1)
+        monkeypatch.setattr(ModelRunner, "cost", lambda *_: 1)
 
 
 @pytest.mark.usefixtures("drafts")

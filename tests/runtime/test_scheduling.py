@@ -74,6 +74,7 @@ def test_random_arrivals_cancellations_and_tiny_caches(tokenizer, kind, device, 
         runtime = Runtime(runner, tokenizer, Limits(memory, 3 if trial == 2 else 64))
         sizes = {"max_tokens": rng.choice([7, 40, 512]), "max_logits": rng.choice([2, 64])}
         pipeline = rng.choice([None, 2])
+        sizes["run_ahead_after"] = trial % 2 * 2
         scheduler = runtime.scheduler
         scheduler.config = replace(scheduler.config, pipeline_rows=pipeline, **sizes)
         arriving, added = rng.choices(jobs, k=12), {}

@@ -27,7 +27,7 @@ def test_the_likeliest_get_the_room_that_there_is():
 
 def test_a_source_that_keeps_missing_is_given_up():
     proposer = DraftProposer(
-        Vocabulary([b"a"] * 10), None, 10, lambda rows, tokens: 1 + tokens / 4, 0
+        Vocabulary([b"a"] * 10), None, 10, lambda rows, tokens, _: 1 + tokens / 4, 0
     )
     repeating = Sequence([1, 2, 3, 4, 5, 1, 2, 3])
     (draft,), counts = proposer.propose([repeating], 100)

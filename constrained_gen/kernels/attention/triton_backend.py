@@ -8,15 +8,15 @@ pass of a shape.
 from __future__ import annotations
 
 import math
+import struct
 from array import array
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
+from operator import add, mul
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from constrained_gen.kernels.attention.cache import (
@@ -25,10 +25,12 @@ from constrained_gen.kernels.attention.cache import (
     CacheLayout,
     KVCache,
     Segment,
+    StateSpec,
     last_seen,
 )
 
-Ints = NDArray[np.int64]
+Tile = tuple[int, int, int]  # its first token, its number of tokens, and their shared prefix
+_INTEGER = struct.Struct("q")
 
 # A tile, the work of one program, has a line for each of its tokens and each query head that
 # shares its key head. Decoding is bound by memory, and gets narrow tiles; prompts are bound by
@@ -38,8 +40,8 @@ _MOST_NARROW = 4  # tiles for one segment; a longer one gets wide tiles
 # Few tiles with long contexts would leave most of the GPU idle, so their keys are split into parts.
 _PROGRAMS, _LEAST_SPLIT = 1024, 512
 _LEAST_SHARING, _LEAST_SHARED = 8, 8  # sequences and blocks, for a shared prefix to pay
-_FIELDS = ("tokens", "position_ids", "positions", "lasts", "split", "state_slots")
-_OFFSETS = {name: at for at, name in enumerate(_FIELDS)} | {"narrow": 6, "wide": 9, "tables": 12}
+_FIELDS = ("tokens", "position_ids", "positions", "lasts", "split", "state_slots", "ends")
+_OFFSETS = {name: at for at, name in enumerate(_FIELDS)} | {"narrow": 7, "wide": 10, "tables": 13}
 
 
 class PassShape(NamedTuple):
@@ -76,40 +78,40 @@ class PassEncoder:
 
     def encode(
         self, cache: KVCache, tokens: list[int], segments: list[Segment], size: int
-    ) -> tuple[PassShape, Ints]:
+    ) -> tuple[PassShape, array[int]]:
+        """Without numpy, each of whose calls takes as long as a small pass should."""
         groups, count, narrow = len(self.layout.windows), len(tokens), self.narrow
         starts, lengths = [one.start for one in segments], [one.length for one in segments]
-        head = self.at("tables", size, groups)
+        offsets, head = [*accumulate(lengths, initial=0)], self.at("tables", size, groups)
         # After the fields come the table of padding, which is `SCRATCH`, and those of the segments.
-        by_group = [one.tables[group] for group in range(groups) for one in segments]
-        begins = [*accumulate(map(len, by_group), initial=head + 1)]
-        meta = np.zeros(begins[-1], np.int64)
-        meta[: len(cache.addresses)] = cache.addresses
-        meta[head + 1 :] = np.frombuffer(b"".join(by_group), np.int64)
-        fields = meta[self._start : head].reshape(-1, size)
+        meta = array("q", bytes(8 * (head + 1)))
+        meta[: len(cache.addresses)] = array("q", cache.addresses)
 
-        offsets = [*accumulate(lengths, initial=0)]
-        per_segment = [starts, offsets[:-1], lengths, [one.shift for one in segments]]
-        per_segment += (
-            begins[at : at + len(starts)] for at in range(0, len(by_group), len(starts))
-        )
-        spread = np.array(per_segment).repeat(lengths, axis=1)
-        positions = np.arange(count) + spread[0] - spread[1]
-        fields[_OFFSETS["tokens"], :count] = tokens
-        fields[_OFFSETS["position_ids"], :count] = positions + spread[3]
-        fields[_OFFSETS["positions"], :count] = positions
+        def put(field: str, values: array[int], group: int = 0) -> None:
+            at = self.at(field, size, group)
+            meta[at : at + len(values)] = values
+
+        by_group = [[one.tables[group] for one in segments] for group in range(groups)]
+        for group, tables in enumerate(by_group):
+            begins = accumulate(map(len, tables[:-1]), initial=len(meta))
+            put("tables", _repeated([*begins, head], [*lengths, size - count]), group)
+            meta.frombytes(b"".join(tables))
+        positions = _ranges(starts, lengths)
+        put("tokens", array("q", tokens))
+        put("positions", positions)
+        shifted = any(one.shift for one in segments) and [one.start + one.shift for one in segments]
+        put("position_ids", _ranges(shifted, lengths) if shifted else positions)
         has_spans = any(one.spans for one in segments)
-        fields[_OFFSETS["lasts"], :count] = last_seen(segments) if has_spans else positions
-        fields[_OFFSETS["tables"] :, :count] = spread[4:]
-        fields[_OFFSETS["tables"] :, count:] = head
+        put("lasts", array("q", last_seen(segments).tobytes()) if has_spans else positions)
         if self.layout.states:
-            fields[_OFFSETS["state_slots"], : len(segments)] = [one.state_slot for one in segments]
+            put("state_slots", array("q", [one.state_slot for one in segments]))
+            put("ends", array("q", offsets[1:]))
 
-        narrow_tiles, wide_tiles = list[int](), list[int]()
-        for first, end, shared in self._runs(starts, lengths, by_group, size):
+        narrow_tiles, wide_tiles = list[Tile](), list[Tile]()
+        for first, end, shared in self._runs(starts, lengths, by_group[0], size):
             for offset, length in zip(offsets[first:end], lengths[first:end], strict=True):
                 if length <= narrow:
-                    narrow_tiles += offset, length, shared
+                    narrow_tiles.append((offset, length, shared))
                 elif length <= self._short:
                     narrow_tiles += _tiles(offset, length, narrow, shared)
                 else:
@@ -118,27 +120,20 @@ class PassEncoder:
                 wide_tiles += _tiles(
                     offsets[first], offsets[end] - offsets[first], self.wide, shared
                 )
-        is_idle = len(narrow_tiles) // 3 * self._kv_heads * 2 <= _PROGRAMS
-        # Padding attends to the first slot of `SCRATCH`, so that its output is defined.
-        narrow_tiles += _tiles(count, size - count, narrow, 0)
-        self._put_tiles(meta, size, "wide", wide_tiles)
-        longest = self._put_tiles(meta, size, "narrow", narrow_tiles)
-        if not (is_idle and longest >= _LEAST_SPLIT and size <= 512):
-            return PassShape(size, 1), meta
-        fields[_OFFSETS["split"]] = 1
-        fields[_OFFSETS["split"], :count] = spread[2] <= self._short
-        return PassShape(size, 32 if size <= 16 else 8), meta
-
-    def _put_tiles(self, meta: Ints, size: int, name: str, numbers: list[int]) -> int:
-        """Returns the most keys that one reads. Long ones go first, or the GPU waits for them."""
-        if not numbers:
-            return 0
-        tiles = np.array(numbers).reshape(-1, 3)
-        positions, shared = meta[self.at("positions", size) + tiles[:, 0]], tiles[:, 2]
-        keys = positions - shared if name == "narrow" else np.where(shared, shared, positions)
-        order = np.argsort(-keys)
-        meta[self.at(name, size) :][: tiles.size] = tiles[order].ravel()
-        return int(keys[order[0]])
+        # Those that read the most keys go first, or the GPU would wait for them.
+        wide_tiles.sort(key=lambda tile: -(tile[2] or positions[tile[0]]))
+        narrow_tiles.sort(key=lambda tile: tile[2] - positions[tile[0]])
+        longest = sum(positions[at] - shared for at, _, shared in narrow_tiles[:1])
+        is_idle, parts = len(narrow_tiles) * self._kv_heads * 2 <= _PROGRAMS, 1
+        if is_idle and longest >= _LEAST_SPLIT and size <= 512:
+            parts = 16 if size <= 16 else 8
+            kinds = [*(int(one <= self._short) for one in lengths), -1]
+            put("split", _repeated(kinds, [*lengths, size - count]))
+        else:  # padding attends to the first slot of `SCRATCH`, so that its output is defined
+            narrow_tiles += _tiles(count, size - count, narrow, 0)
+        put("narrow", array("q", chain.from_iterable(narrow_tiles)))
+        put("wide", array("q", chain.from_iterable(wide_tiles)))
+        return PassShape(size, parts), meta
 
     def _runs(
         self, starts: Sequence[int], lengths: Sequence[int], tables: list[array[int]], size: int
@@ -172,12 +167,14 @@ class TritonAttention:
 
     def __init__(self, encoder: PassEncoder, shape: PassShape, meta: Tensor):
         from constrained_gen.kernels.attention import triton_kernels
+        from constrained_gen.kernels.triton_launch import early_launch
 
         self._kernels: Any = triton_kernels
+        self._early = early_launch(meta.device)
         self._encoder, self._shape, self._meta = encoder, shape, meta
 
     def field(self, name: str) -> Tensor:
-        """The tokens, their position ids, or the segments' state slots."""
+        """The tokens, their position ids, or the segments' state slots or ends; then zeros."""
         start = self._encoder.at(name, self._shape.size)
         return self._meta[start : start + self._shape.size]
 
@@ -202,6 +199,7 @@ class TritonAttention:
             self._kernels.store_kv[(size,)](
                 *(key, value, meta, 2 * index, positions, tables, key.stride(0), value.stride(0)),
                 *(*widths, _power_of_two(max(widths)), BLOCK_SIZE),
+                **self._early,
             )
         query = _dense_heads(query)
         out = partial = query.new_empty((size, spec.heads, spec.value_dim))
@@ -219,7 +217,7 @@ class TritonAttention:
                 continue
             lines = _power_of_two(tokens * sharing)
             keys, warps, stages = _tuning(lines, spec, name == "wide")
-            self._kernels.attend[(tiles * spec.kv_heads, split)](
+            self._kernels.attend[(tiles * spec.kv_heads * split,)](
                 *(query, out, partial if split > 1 else prefix, prefix),
                 *(out if sinks is None else sinks, out if slopes is None else slopes, meta),
                 *(2 * index, positions, encoder.at("lasts", size), tables, encoder.at(name, size)),
@@ -231,12 +229,14 @@ class TritonAttention:
                 num_warps=warps,
                 num_stages=stages,
                 enable_fp_fusion=True,  # Triton 3.9 warns unless told.
+                **self._early,
             )
         if parts > 1:
             self._kernels.merge_parts[(size * spec.heads,)](
                 *(partial, out, meta, encoder.at("split", size)),
                 *(spec.heads, spec.value_dim, columns, parts),
                 enable_fp_fusion=True,
+                **self._early,
             )
         return out
 
@@ -248,6 +248,11 @@ class TritonAttention:
 
     def write_state(self, index: int, slots: Tensor, state: Tensor) -> None:
         self._copy_state(index, slots, state.contiguous(), write=True)
+
+    def state(self, index: int) -> tuple[Tensor, StateSpec]:
+        """For a kernel that updates states in place: a tensor that begins with their address."""
+        layout = self._encoder.layout
+        return self._meta[2 * len(layout.attention) + index :], layout.states[index]
 
     def _copy_state(self, index: int, slots: Tensor, state: Tensor, write: bool) -> None:
         size = math.prod(state.shape[1:])
@@ -266,9 +271,16 @@ def _tuning(lines: int, spec: AttentionSpec, is_wide: bool) -> tuple[int, int, i
     return max(2**14 // line_bytes, 16), warps, 3
 
 
-def _tiles(first: int, count: int, most: int, shared: int) -> list[int]:
-    """The first token of each, its number of tokens, and the length of their shared prefix."""
-    return [n for at in range(0, count, most) for n in (first + at, min(count - at, most), shared)]
+def _tiles(first: int, count: int, most: int, shared: int) -> list[Tile]:
+    return [(first + at, min(count - at, most), shared) for at in range(0, count, most)]
+
+
+def _repeated(values: list[int], counts: list[int]) -> array[int]:
+    return array("q", b"".join(map(mul, map(_INTEGER.pack, values), counts)))
+
+
+def _ranges(starts: list[int], counts: list[int]) -> array[int]:
+    return array("q", [*chain.from_iterable(map(range, starts, map(add, starts, counts)))])
 
 
 def _common(one: array[int], other: array[int], most: int) -> int:

@@ -10,11 +10,13 @@ no address of the cache, and serves any cache of the same layout.
 import triton
 import triton.language as tl
 
+from constrained_gen.kernels.triton_launch import wait_for_inputs
+
 LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
-def _tensor(meta, at, like):
+def cached(meta, at, like):
     return tl.multiple_of(tl.load(meta + at).to(tl.pointer_type(like.dtype.element_ty)), 16)
 
 
@@ -32,15 +34,17 @@ def store_kv(
     VALUE: tl.constexpr,
     COLUMNS: tl.constexpr,
     PAGE: tl.constexpr,
+    EARLY: tl.constexpr,
 ):
     token = tl.program_id(0).to(tl.int64)
     position = tl.load(meta + positions + token)
     block = tl.load(meta + tl.load(meta + tables + token) + position // PAGE)
     slot, column = block * PAGE + position % PAGE, tl.arange(0, COLUMNS)
+    wait_for_inputs(EARLY)
     new_key = tl.load(key + token * key_stride + column, mask=column < KEY)
     new_value = tl.load(value + token * value_stride + column, mask=column < VALUE)
-    tl.store(_tensor(meta, address, key) + slot * KEY + column, new_key, mask=column < KEY)
-    values = _tensor(meta, address + 1, value)
+    tl.store(cached(meta, address, key) + slot * KEY + column, new_key, mask=column < KEY)
+    values = cached(meta, address + 1, value)
     tl.store(values + slot * VALUE + column, new_value, mask=column < VALUE)
 
 
@@ -76,13 +80,15 @@ def attend(
     KEYS: tl.constexpr,
     PARTS: tl.constexpr,
     WIDE: tl.constexpr,
+    EARLY: tl.constexpr,
 ):
     """A program takes a tile of tokens, with all heads that share a key head.
 
     A wide tile with a shared prefix holds many sequences' tokens, and attends to that prefix alone.
     Their narrow tiles go on from its result, which is in `prefix`.
     """
-    head, tile, part = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS, tl.program_id(1)
+    head, rest = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS
+    tile, part = rest // PARTS, rest % PARTS  # so that unused tiles start last
     count = tl.load(meta + tiles + 3 * tile + 1).to(tl.int32)
     shared = tl.load(meta + tiles + 3 * tile + 2).to(tl.int32)
     if WINDOW > 0:  # each sequence sees its own part of the prefix
@@ -92,7 +98,7 @@ def attend(
     if count > 0:
         start = tl.load(meta + tiles + 3 * tile)
         table = meta + tl.load(meta + tables + start)
-        keys, values = _tensor(meta, address, query), _tensor(meta, address + 1, query)
+        keys, values = cached(meta, address, query), cached(meta, address + 1, query)
         line = tl.arange(0, LINES)
         real = line // SHARING < count
         token = start + tl.minimum(line // SHARING, count - 1)
@@ -119,6 +125,7 @@ def attend(
 
         key_column, value_column = tl.arange(0, KEY_COLUMNS), tl.arange(0, VALUE_COLUMNS)
         at = (token * query_stride + own_head * KEY)[:, None] + key_column[None, :]
+        wait_for_inputs(EARLY)
         q = tl.load(query + at, mask=key_column[None, :] < KEY, other=0.0)
         # Not -inf, which would give NaN for a part with no keys.
         top = tl.full((LINES,), -1e30, tl.float32)
@@ -186,6 +193,8 @@ def attend(
             tl.store(begun + VALUE, top + tl.log2(total), mask=real)
         else:
             tl.store(out + output_row[:, None] * VALUE + value_column[None, :], found, mask=stored)
+    else:
+        wait_for_inputs(EARLY)
 
 
 @triton.jit(do_not_specialize=["split"])
@@ -198,10 +207,16 @@ def merge_parts(
     VALUE: tl.constexpr,
     COLUMNS: tl.constexpr,
     PARTS: tl.constexpr,
+    EARLY: tl.constexpr,
 ):
-    output_row = tl.program_id(0).to(tl.int64)
-    if tl.load(meta + split + output_row // HEADS) != 0:
-        at, column = (output_row * PARTS + tl.arange(0, PARTS)) * (VALUE + 4), tl.arange(0, COLUMNS)
+    """`split` has 1 for a token whose keys were split, and -1 for padding."""
+    output_row, column = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)
+    kind = tl.load(meta + split + output_row // HEADS)
+    wait_for_inputs(EARLY)
+    if kind < 0:
+        tl.store(out + output_row * VALUE + column, 0.0, mask=column < VALUE)
+    elif kind > 0:
+        at = (output_row * PARTS + tl.arange(0, PARTS)) * (VALUE + 4)
         weight = tl.load(partial + at + VALUE)
         weight = tl.exp2(weight - tl.max(weight))
         parts = tl.load(partial + at[:, None] + column[None, :], mask=column[None, :] < VALUE)
@@ -215,7 +230,7 @@ def copy_state(
 ):
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    stored = _tensor(meta, address, rows) + tl.load(slots + row) * SIZE + column
+    stored = cached(meta, address, rows) + tl.load(slots + row) * SIZE + column
     given, inside = rows + row * SIZE + column, column < SIZE
     if WRITE:
         tl.store(stored, tl.load(given, mask=inside), mask=inside)

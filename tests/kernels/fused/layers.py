@@ -1,0 +1,107 @@
+"""Fused layers against the model's own. Run as a module, Triton interprets the kernels."""
+
+from array import array
+
+import torch
+from torch import nn
+from transformers import CONFIG_MAPPING
+
+from benchmarks.harness.architectures import randomised
+from constrained_gen.kernels import formulas
+from constrained_gen.kernels.attention.cache import ZERO_STATE, CacheSize, KVCache, Segment
+from constrained_gen.kernels.patching import distance
+from constrained_gen.models.adapter import ModelAdapter
+from constrained_gen.runtime.model_runner import ModelRunner
+from tests.kernels.models import tiny
+
+DELTA_NET = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+    "head_dim": 32,
+}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 64}
+FAMILIES = {
+    "llama": {"attention_bias": True, "mlp_bias": True},
+    "mistral": {},
+    "qwen2": {},
+    "qwen3": {},
+    "gemma": {},
+    "qwen3_moe": EXPERTS,
+    "qwen3_5_text": DELTA_NET,
+    "qwen3_5_moe_text": DELTA_NET | EXPERTS | {"shared_expert_intermediate_size": 64},
+}
+# The lengths that two sequences reach: chunks, one beside a decoding row, and decoding alone.
+PASSES = ((2, 21), (70, 22), (71, 25), (72, 26), (73, 27))
+
+
+def linear_error(device, dtype, tokens, depth, widths):
+    from constrained_gen.kernels.triton_linear import linear
+
+    def draw(*shape):
+        return torch.randn(shape).to(device, dtype)
+
+    def made(widths, bias):
+        return [nn.Linear(depth, width, bias, device, dtype) for width in widths]
+
+    torch.manual_seed(0)
+    x, residual = draw(1, tokens, depth), draw(1, tokens, widths[0])
+    several, (gate, up) = made(widths, True), made(widths[:1] * 2, False)
+    with torch.no_grad():
+        return max(
+            distance(linear(x, several), [one(x) for one in several]),
+            distance(linear(x, [up], residual=residual), [residual + up(x)]),
+            distance(linear(x, [gate, up], "silu"), [formulas.gated(gate(x), up(x), "silu")]),
+        )
+
+
+def experts_error(device, dtype, tokens):
+    from constrained_gen.kernels.triton_linear import experts
+
+    torch.manual_seed(0)
+    shapes = (tokens, 128), (7, 384, 128), (7, 128, 192), (tokens, 7)
+    x, gate_up, down, scores = (torch.randn(one).to(device, dtype) / 4 for one in shapes)
+    shares, choices = scores.topk(3)
+    gate, up = torch.einsum("tcnk,tk->tcn", gate_up[choices].float(), x.float()).chunk(2, -1)
+    each = torch.einsum("tcnk,tck->tcn", down[choices].float(), formulas.gated(gate, up, "silu"))
+    expected = (each * shares[..., None]).sum(1)
+    return distance(experts(x, gate_up, down, choices, shares, "silu"), expected)
+
+
+@torch.no_grad()
+def logits_error(family, device, dtype):
+    """Ours and that of the model's own forward pass, against the latter in float32."""
+    model = randomised(tiny(family, **FAMILIES[family])).to(device, dtype).float()
+    ids = torch.randint(model.config.vocab_size, (2, PASSES[-1][0]))
+    expected = model(ids.to(device)).logits
+    own = distance(model.to(dtype)(ids.to(device)).logits, expected)
+    runner = ModelRunner(ModelAdapter(model, fuses=True), uses_triton=True)
+    assert all("forward" in vars(layer) for layer in runner.adapter.decoder.layers)
+    assert not runner.adapter.needs_row_groups
+    groups, slots = len(runner.layout.windows), (ZERO_STATE + 2, ZERO_STATE + 1)
+    cache = KVCache(runner.layout, CacheSize((8,) * groups, ZERO_STATE + 3), runner.device)
+    cache.copy_states([(ZERO_STATE, slot) for slot in slots])
+    tables = [[array("q", blocks)] * groups for blocks in ((7, 3, 1, 5, 6), (2, 4))]
+    starts, errors = (0, 0), []
+    for ends in PASSES:
+        spans = list(enumerate(zip(starts, ends, strict=True)))
+        segments = [Segment(a, b - a, tables[n], slots[n]) for n, (a, b) in spans]
+        tokens = torch.cat([ids[n, a:b] for n, (a, b) in spans]).tolist()
+        with runner.running():
+            found = runner.forward(cache, tokens, segments, [*range(len(tokens))])
+        errors.append(distance(found, torch.cat([expected[n, a:b] for n, (a, b) in spans])))
+        starts = ends
+    return max(errors), own
+
+
+if __name__ == "__main__":
+    assert (error := linear_error("cpu", torch.float16, 9, 192, [32, 16, 48, 16])) < 3e-3, error
+    assert (error := experts_error("cpu", torch.float16, 5)) < 3e-3, error
+    for family in FAMILIES.keys() & CONFIG_MAPPING.keys():
+        assert (error := logits_error(family, "cpu", torch.float32)[0]) < 1e-4, (family, error)
+    for family in ("qwen2", "qwen3_moe"):
+        error, own = logits_error(family, "cpu", torch.float16)
+        assert error < 3 * own, (family, error, own)
+    print("all agree")
