@@ -15,6 +15,7 @@ from array import array
 from collections import Counter, OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import lru_cache
 from hashlib import blake2b
 
 from constrained_gen.kernels.attention.cache import (
@@ -29,6 +30,7 @@ from constrained_gen.runtime.config import blocks_for
 from constrained_gen.runtime.sequence import Sequence
 
 _SPARE_BLOCKS = 2  # per running row, which admission leaves for them to grow into
+_RUN, _KEPT_RUNS = 16, 4096  # blocks whose keys are remembered together, in 2 KB; and such runs
 
 
 class BlockPool:
@@ -118,6 +120,7 @@ class BlockManager:
         self._taken: list[tuple[Sequence, int, bytes, int]] = []
         self._forked: list[tuple[BlockPool, list[int]]] = []  # held for that batch only
         self._wanted: Counter[bytes] = Counter()  # waiting prompts by block key, if recurrent
+        self._chained = lru_cache(_KEPT_RUNS)(_chained)
 
     @property
     def held(self) -> int:
@@ -318,16 +321,16 @@ class BlockManager:
 
     def _keys(self, sequence: Sequence, count: int) -> list[bytes]:
         """The keys of at least its first `count` blocks."""
-        keys = sequence.block_keys
-        if len(keys) < count:
-            data = _as_bytes(sequence.tokens[len(keys) * BLOCK_SIZE : count * BLOCK_SIZE])
-            step = BLOCK_SIZE * struct.calcsize("i")
-            key, images = keys[-1] if keys else self._root(sequence), sequence.images
-            for start in range(0, len(data), step):
-                if images and len(keys) == images.first // BLOCK_SIZE:
-                    key += images.digest
-                key = blake2b(key + data[start : start + step], digest_size=16).digest()
-                keys.append(key)
+        keys, images = sequence.block_keys, sequence.images
+        while (start := len(keys)) < count:
+            key = keys[-1] if keys else self._root(sequence)
+            end = min(start - start % _RUN + _RUN, count)
+            if images and start == images.first // BLOCK_SIZE:
+                key += images.digest
+            elif images and start < images.first // BLOCK_SIZE:
+                end = min(end, images.first // BLOCK_SIZE)
+            data = _as_bytes(sequence.tokens[start * BLOCK_SIZE : end * BLOCK_SIZE])
+            keys += (self._chained if end - start == _RUN else _chained)(key, data)
         return keys
 
     def _key(self, sequence: Sequence, length: int) -> bytes:
@@ -340,6 +343,13 @@ class BlockManager:
 
     def _root(self, sequence: Sequence) -> bytes:
         return self.salt + sequence.cache_salt + b"%d;" % sequence.shift
+
+
+def _chained(key: bytes, data: bytes) -> tuple[bytes, ...]:
+    """The key of each block of `data`, which follows the block with that key."""
+    step = BLOCK_SIZE * struct.calcsize("i")
+    blocks = (data[start : start + step] for start in range(0, len(data), step))
+    return tuple([key := blake2b(key + block, digest_size=16).digest() for block in blocks])
 
 
 def _as_bytes(tokens: list[int]) -> bytes:
