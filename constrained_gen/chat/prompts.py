@@ -76,9 +76,11 @@ class Chat(NamedTuple):
     split_special_tokens: bool = True  # whether others' text stays text
 
 
-def token_ids(chats: list[Chat], tokenizer: Any) -> list[list[int]]:
+def token_ids(
+    chats: list[Chat], tokenizer: Any, vocabulary: Vocabulary | None = None
+) -> list[list[int]]:
     """The chats are those of one call, so they share their template."""
-    template = template_for(chats[0], tokenizer)
+    template = template_for(chats[0], tokenizer, vocabulary)
     if template.is_code:  # its text does not encode back
         encode = partial(template.owner.apply_chat_template, return_dict=True)
         given = (template_inputs(chat, template) for chat in chats)
@@ -90,8 +92,8 @@ def token_ids(chats: list[Chat], tokenizer: Any) -> list[list[int]]:
     return rows
 
 
-def template_for(chat: Chat, tokenizer: Any) -> ChatTemplate:
-    return ChatTemplate(tokenizer, chat.options.get("chat_template"))
+def template_for(chat: Chat, tokenizer: Any, vocabulary: Vocabulary | None = None) -> ChatTemplate:
+    return ChatTemplate(tokenizer, chat.options.get("chat_template"), vocabulary)
 
 
 def render(chat: Chat, template: ChatTemplate) -> str:

@@ -39,7 +39,10 @@ _SWITCHES = ("enable_thinking", "thinking")
 class ChatTemplate:
     """A tokenizer's or a processor's template, or the one `given` in its place. Cheap to make."""
 
-    def __init__(self, tokenizer: Any, given: str | None = None):
+    def __init__(
+        self, tokenizer: Any, given: str | None = None, vocabulary: Vocabulary | None = None
+    ):
+        """The tokenizer's `vocabulary`, if it is at hand, spares reading its added tokens again."""
         self.tokenizer = text_tokenizer(tokenizer)
         # The processor or tokenizer that has the template; None if there is none.
         self.owner: Any = next(filter(_has_template, (tokenizer, self.tokenizer)), None)
@@ -50,7 +53,8 @@ class ChatTemplate:
             given = own.get(given, given)
             own = "".join(own.values())
         self.source: str = given or own
-        self.facts = _facts(Vocabulary.of(tokenizer), self.source, type(self.owner).__name__)
+        vocabulary = vocabulary or Vocabulary.of(tokenizer)
+        self.facts = _facts(vocabulary, self.source, type(self.owner).__name__)
 
     def render(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> str:
         options = {**self._given, **options, "tokenize": False}

@@ -71,7 +71,7 @@ class EncodedCall:
                 chat, ids, continued(chat, ids, vocabulary), one.seed, images, one.source, failure
             )
             for one, chat, (ids, images), (_, failure) in zip(
-                requests, chats, self._encoded(chats), bound, strict=True
+                requests, chats, self._encoded(chats, vocabulary), bound, strict=True
             )
         ]
         self._set_budgets([one.most_tokens for one in requests])
@@ -92,10 +92,12 @@ class EncodedCall:
             return self._encode_media([one.chat for one in requests])
         return padded([one.ids for one in requests], self.pad, self._padding_side)
 
-    def _encoded(self, chats: list[Chat]) -> list[tuple[list[int], Images | None]]:
+    def _encoded(
+        self, chats: list[Chat], vocabulary: Vocabulary
+    ) -> list[tuple[list[int], Images | None]]:
         if self._has_media or not chats:
             return list(map(self._with_images, chats))
-        return [(ids, None) for ids in token_ids(chats, self.tokenizer)]
+        return [(ids, None) for ids in token_ids(chats, self.tokenizer, vocabulary)]
 
     def _with_images(self, chat: Chat) -> tuple[list[int], Images | None]:
         if self.settings.speech:

@@ -49,7 +49,8 @@ class EncodedScoring:
             )
         stop_ids = stops(tokenizer, settings.model, settings.given("eos_token_id"))
         ids = token_classes(Vocabulary.of(tokenizer), stop_ids, head_width(settings.model))
-        template = ChatTemplate(tokenizer, options.chat_template_kwargs.get("chat_template"))
+        given = options.chat_template_kwargs.get("chat_template")
+        template = ChatTemplate(tokenizer, given, ids.vocabulary)
         self._replies = ReplyStarts(template, ids, settings.encoder_decoder)
         self._chats = [chat_of(one, options) for one in prompts]
         self.eos = sorted(ids.eos) if ends else []
