@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Iterable, Iterator
+from functools import cached_property
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +15,7 @@ from numpy.typing import NDArray
 
 from constrained_gen.runtime.sequence import Branch, Scoring, Sequence
 
+_TOKEN_IDS = 2**32  # more than any vocabulary has
 _TOKENS_PER_JOB = 2**24  # limits host memory: a row may need its own copy of the prompt's ids
 _PROMPTS_PER_SEARCH = 256  # which must stay in the cache from round to round
 _FIRST_WIDTH = 3  # rows that a prompt's first round scores; each round doubles it
@@ -55,51 +58,63 @@ class _Trie:
 
     def __init__(self, rows: Rows, eos: list[int], with_siblings: bool):
         self.rows, self._eos, self._with_siblings = rows, eos, with_siblings
-        self._children: list[dict[int, int]] = [{}]
+        # Each node by its parent and its token, in one int: a container for each of them would
+        # keep the garbage collector busy.
+        self._nodes: dict[int, int] = {}
         self._paths = list(map(self._insert, rows))
         self._endings: dict[int, range] = {}
-        self.size = len(self._children)
+        self.size = len(self._nodes) + 1
         for node in dict.fromkeys(path[-1] for path in self._paths):
             self._endings[node] = range(self.size, self.size + len(eos))
             self.size += len(eos)
-        self.steps = np.concatenate(self._paths)
+        self.steps = np.fromiter(chain.from_iterable(self._paths), np.int64)
         self.starts = np.cumsum([0, *map(len, self._paths[:-1])])  # of each row in `steps`
         self.ends = np.array([self._endings[path[-1]] for path in self._paths], np.int64)
         self.lasts = self.ends[:, 0] if eos else np.array([path[-1] for path in self._paths])
-        self.root = np.array([(0, *pair) for pair in self._after(0)], np.int64).reshape(-1, 3).T
+        firsts = {row[0]: path[1] for row, path in zip(rows, self._paths, strict=True) if row}
+        self.root = _lookups((0, *pair) for pair in (*firsts.items(), *self._eos_after(0)))
         # Without EOS, a row that begins another is scored along with that one.
-        ended = (at for at, path in enumerate(self._paths) if eos or not self._children[path[-1]])
-        self.longest = list(ended)
+        parents = {node for path in self._paths for node in path[:-1]}
+        self.longest = [at for at, path in enumerate(self._paths) if eos or path[-1] not in parents]
         self._branches: dict[int, Branch] = {}
 
     def branch(self, number: int) -> Branch:
         """What to run to score a row. Its last token is an input only if EOS is scored after it."""
         if number not in self._branches:
             row, path = self.rows[number], self._paths[number]
-            tokens, lookups = row if self._eos else row[:-1], []
-            for at, node in enumerate(path[1 : len(tokens) + 1]):
-                if self._with_siblings:
-                    pairs = self._after(node)
-                elif at + 1 < len(row):
-                    pairs = [(row[at + 1], path[at + 2])]
-                else:
-                    pairs = list(zip(self._eos, self._endings[node], strict=True))
-                lookups += [(at, *pair) for pair in pairs]
-            self._branches[number] = Branch(tokens, np.array(lookups, np.int64).reshape(-1, 3).T)
+            tokens = row if self._eos else row[:-1]
+            nodes = path[1 : len(tokens) + 1]
+            if self._with_siblings:
+                found = [(at, *pair) for at, node in enumerate(nodes) for pair in self._after(node)]
+            else:
+                found = [*zip(range(len(row)), row[1:], path[2:], strict=False)]
+                found += [(len(row) - 1, *pair) for pair in self._eos_after(path[-1]) if row]
+            self._branches[number] = Branch(tokens, _lookups(found))
         return self._branches[number]
 
-    def _insert(self, row: list[int]) -> list[int]:
-        path, children = [0], self._children
-        for token in row:
-            path.append(children[path[-1]].setdefault(token, len(children)))
-            if path[-1] == len(children):
-                children.append({})
-        return path
+    def _insert(self, row: list[int]) -> tuple[int, ...]:
+        nodes, node = self._nodes, 0
+        return 0, *[
+            node := nodes.setdefault(node * _TOKEN_IDS + one, len(nodes) + 1) for one in row
+        ]
+
+    @cached_property
+    def _children(self) -> dict[int, list[tuple[int, int]]]:
+        children: dict[int, list[tuple[int, int]]] = {}
+        for key, node in self._nodes.items():
+            children.setdefault(key // _TOKEN_IDS, []).append((key % _TOKEN_IDS, node))
+        return children
 
     def _after(self, node: int) -> list[tuple[int, int]]:
         """Each token that may follow it, with the index of its value."""
-        endings = zip(self._eos, self._endings.get(node, ()), strict=False)
-        return [*self._children[node].items(), *endings]
+        return [*self._children.get(node, ()), *self._eos_after(node)]
+
+    def _eos_after(self, node: int) -> Iterator[tuple[int, int]]:
+        return zip(self._eos, self._endings.get(node, ()), strict=False)
+
+
+def _lookups(found: Iterable[tuple[int, int, int]]) -> NDArray[np.int64]:
+    return np.fromiter(chain.from_iterable(found), np.int64).reshape(-1, 3).T
 
 
 class Search:
