@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from constrained_gen.engine.result import Alternative, Field
@@ -13,9 +13,10 @@ from constrained_gen.tasks.extraction.conversion.spans import Span
 from constrained_gen.tasks.extraction.schemas import Keys, Target
 
 NULL = "null"
+_ENCODER = json.JSONEncoder(ensure_ascii=False)  # `json.dumps` would make one for each call
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Value:
     """A scalar, or an empty array or object."""
 
@@ -25,13 +26,14 @@ class Value:
     json: str = ""  # after conversion
     confidence: float = 0.0
     span: Span | None = None
-    alternatives: list[Alternative] = field(default_factory=list)
+    alternatives: tuple[Alternative, ...] = ()
     is_cut: bool = False  # by the budget
     is_from_passage: bool = False
 
     @property
     def literal(self) -> str:
-        return str(json.loads(self.written)) if self.written[0] == '"' else self.written
+        written = self.written
+        return str(json.loads(written)) if "\\" in written else written.strip('"')
 
     @property
     def is_empty(self) -> bool:
@@ -56,21 +58,21 @@ class _Number(str):
 
 
 def parse(text: str, fields: Mapping[str, Field]) -> Tree:
-    def tree(data: Any, keys: Keys, pointer: str) -> Tree:
-        if isinstance(data, dict) and data:
-            return {k: tree(one, (*keys, k), pointer + pointer_to(k)) for k, one in data.items()}
-        if isinstance(data, list) and data:
-            return [tree(one, (*keys, at), f"{pointer}/{at}") for at, one in enumerate(data)]
-        written = str(data) if isinstance(data, _Number) else dumps(data)
-        own = fields[pointer]
-        confidence = whatever_the_length(own.confidence, written)
-        return Value(keys, written, own.forced, written, confidence)
+    return _tree(json.loads(text, parse_float=_Number, parse_int=_Number), (), "", fields)
 
-    return tree(json.loads(text, parse_float=_Number, parse_int=_Number), (), "")
+
+def _tree(data: Any, keys: Keys, pointer: str, fields: Mapping[str, Field]) -> Tree:
+    if isinstance(data, dict) and data:
+        return {k: _tree(o, (*keys, k), pointer + pointer_to(k), fields) for k, o in data.items()}
+    if isinstance(data, list) and data:
+        return [_tree(one, (*keys, at), f"{pointer}/{at}", fields) for at, one in enumerate(data)]
+    written = str(data) if isinstance(data, _Number) else dumps(data)
+    own = fields[pointer]
+    return Value(keys, written, own.forced, written, whatever_the_length(own.confidence, written))
 
 
 def dumps(data: Any) -> str:
-    return json.dumps(data, ensure_ascii=False)
+    return _ENCODER.encode(data)
 
 
 def as_written(tree: Tree) -> str:
@@ -93,7 +95,10 @@ def values_of(tree: Tree) -> Iterator[Value]:
         yield tree
     else:
         for child in tree.values() if isinstance(tree, dict) else tree:
-            yield from values_of(child)
+            if isinstance(child, Value):  # spares a generator for each
+                yield child
+            else:
+                yield from values_of(child)
 
 
 def lists_of(tree: Tree) -> Iterator[list[Tree]]:
@@ -109,7 +114,9 @@ def shift(tree: Tree, start: int) -> None:
     """From the spans of a part to those of the whole text."""
     for value in values_of(tree) if start else ():
         value.span = _shifted(value.span, start)
-        value.alternatives = [replace(o, span=_shifted(o.span, start)) for o in value.alternatives]
+        value.alternatives = tuple(
+            replace(one, span=_shifted(one.span, start)) for one in value.alternatives
+        )
 
 
 def _shifted(span: Span | None, start: int) -> Span | None:

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from decimal import Decimal
 from functools import partial
-from itertools import filterfalse
+from itertools import filterfalse, islice
 from typing import NamedTuple
 
 from constrained_gen.tasks.extraction.answers import (
@@ -223,7 +223,9 @@ def _inflected(name: str, text: str) -> list[Span]:
     """Where a name stands with other endings, as "Janem Kowalskim" for "Jan Kowalski"."""
     if not (name.istitle() and all(word.isalpha() for word in name.split())):
         return []
-    stems = (word[: max(len(word) - 2, 3)] for word in name.split())
+    stems = [word[: max(len(word) - 2, 3)] for word in name.split()]
+    if not all(stem in text for stem in stems):  # spares compiling a pattern
+        return []
     pattern = r"\s+".join(rf"{stem}\w*" for stem in stems)
     found = (one.span() for one in re.finditer(pattern, text))
     return [span for span in found if not text[max(span[0] - 1, 0) : span[0]].isalnum()]
@@ -243,4 +245,4 @@ def _typed(text: str, kind: FieldType) -> Iterator[str]:
             forms = [str(int(size))]
         is_long = len(size.as_tuple().digits) > _EXACT_DIGITS
         forms.insert(0 if is_long else 1, json.dumps(forms[0]))  # as a `Decimal` may be written
-    yield from list(filter(kind.accepts, forms))[:1]
+    yield from islice(filter(kind.accepts, forms), 1)

@@ -76,7 +76,7 @@ def completed(tree: Tree, target: Target, keys: Keys = ()) -> Tree:
 
 def _null(keys: Keys, rivals: list[Value]) -> Value:
     confidence = 1 - max((one.confidence for one in rivals), default=0)
-    return Value(keys, NULL, False, NULL, confidence, None, [o.as_alternative() for o in rivals])
+    return Value(keys, NULL, False, NULL, confidence, None, (*map(Value.as_alternative, rivals),))
 
 
 def with_required(tree: Tree | None, other: Tree, target: Target, keys: Keys = ()) -> Tree:
@@ -104,18 +104,18 @@ def _with_rivals(best: Value, values: list[Value]) -> Value:
         return best
     others = (one for value in values for one in (value.as_alternative(), *value.alternatives))
     own = json.loads(best.json)
-    rivals = [one for one in _distinct(others) if one.value != own]
+    rivals = tuple(one for one in _distinct(others) if one.value != own)
     # The best of several answers is only as sure as its lead over the next.
     total = best.confidence + (rivals[0].confidence if rivals else 0)
     return replace(best, confidence=best.confidence**2 / max(total, 1e-12), alternatives=rivals)
 
 
-def _distinct(alternatives: Iterable[Alternative]) -> list[Alternative]:
+def _distinct(alternatives: Iterable[Alternative]) -> tuple[Alternative, ...]:
     """The best for each value, best first."""
     found: dict[object, Alternative] = {}
     for one in sorted(alternatives, key=lambda one: -one.confidence):
         found.setdefault(one.value, one)
-    return [*found.values()]
+    return (*found.values(),)
 
 
 def _joined(lists: list[list[Tree]], target: Target, keys: Keys) -> list[Tree]:

@@ -97,7 +97,7 @@ class Questions:
         denied = yield from self._denied({one.value: (one, one.passage) for one in optional})
         for some, winner in zip(fields, winners, strict=True):
             for _, value, _ in some if winner.value in denied else ():
-                value.alternatives.append(value.as_alternative())
+                value.alternatives += (value.as_alternative(),)
                 value.clear(denied[winner.value])
 
     def _among(self, rivals: list[Found]) -> Question | None:
@@ -160,10 +160,11 @@ class Questions:
         singles = [one for one in found if not one.value.is_in_list and one.value.written != '""']
         asked = {}
         for one in singles:
-            if (prompt := one.reply.prompt) and one.value is not next(values_of(one.reply.tree)):
-                asked[one.value, "again"] = Question(prompt, _alone(one.value))
+            prompt, alone = one.reply.prompt, _alone(one.value)
+            if prompt and one.value is not next(values_of(one.reply.tree)):
+                asked[one.value, "again"] = Question(prompt, alone)
             if prompt and (one.value.span is None or one.kind.is_choice):
-                asked[one.value, "blank"] = Question(one.reply.form.blank, _alone(one.value))
+                asked[one.value, "blank"] = Question(one.reply.form.blank, alone)
         scores = yield from self._scores([*asked.values()])
         pairs = zip(asked, scores, strict=True)
         read = {key: _read(before, after, key[0]) for key, (before, after) in pairs}
@@ -284,7 +285,8 @@ class Questions:
 def _alone(value: Value) -> tuple[str, str]:
     """A reply up to the value, and with it. Closing marks stay out, as they join the next token."""
     opening = "".join(f"{{{dumps(key)}: " for key in value.keys).rstrip()
-    end = max((at + 1 for at, char in enumerate(value.written) if char.isalnum()), default=None)
+    ends = range(len(value.written), 0, -1)
+    end = next((at for at in ends if value.written[at - 1].isalnum()), None)
     return opening, f"{opening} {value.written[:end]}".lstrip()
 
 

@@ -145,10 +145,10 @@ def take_best(one: Found, shares: list[float]) -> None:
     pairs = sorted(zip_longest(ranked, shares, fillvalue=0.0), key=lambda pair: -pair[1])
     (best, share), *others = cast(list[tuple[Option, float]], pairs)
     one.reply.literals.narrow(value, best.words)
-    value.alternatives = [
+    value.alternatives = tuple(
         Alternative(json.loads(option.json), value.confidence * own, value.span)
         for option, own in others
-    ]
+    )
     value.json, value.confidence = best.json, value.confidence * share
 
 
@@ -180,7 +180,7 @@ def without_denied(tree: Tree, denied: dict[Value, float], reply: Reply, keys: K
     if not isinstance(tree, list) and reply.may_lack(keys) and _is_denied(tree, denied, reply):
         confidence = min(denied[one] for one in values_of(tree) if one in denied)
         was = [tree.as_alternative()] if isinstance(tree, Value) and tree.written != '""' else []
-        return Value(keys, NULL, False, NULL, confidence, None, was)
+        return Value(keys, NULL, False, NULL, confidence, None, tuple(was))
     if isinstance(tree, dict):
         return {key: without_denied(one, denied, reply, (*keys, key)) for key, one in tree.items()}
     if isinstance(tree, list):

@@ -6,6 +6,7 @@ A mask that demands ISO dates or bare digits fights a model that wants to copy "
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from copy import deepcopy
@@ -31,6 +32,7 @@ _DATE_FORMATS = ("date-time", "date", "time")  # the fullest first, for a union 
 _NOTE = "The exact words of the text that give this {}, or else the result if it must be worked out"
 _CONVERSIONS = (*_DATE_FORMATS, "number")
 _NUMBERS = {"integer", "number"}
+_NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?")
 _BRANCHES = ("allOf", "anyOf", "oneOf", "$ref", "$defs")
 _NESTED = (*NARROWABLE, "allOf", "oneOf", "patternProperties")
 # What is left of a schema when only its shape counts. The rest is checked on the converted value.
@@ -89,6 +91,11 @@ class FieldType:
 
     def _accepts(self, text: str) -> bool:
         if self._is_free and text[0] == '"':
+            return True
+        if (number := _NUMBER.fullmatch(text)) and (
+            {"type": "number"} in self._scalars
+            or ({"type": "integer"} in self._scalars and not number[1])
+        ):
             return True
         try:
             self._spec.value(text)

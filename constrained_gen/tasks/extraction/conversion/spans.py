@@ -29,6 +29,7 @@ _INSIDE_A_WORD = regex.compile(rf"(?<={LETTER}|\d)(?:{LETTER}|\d)")
 _UNITS = regex.compile(r"(?P<skipped>(?<=[\p{L}\p{M}])[-‐](?=\s*\p{L})|[\s\xad\u200b]+)|\X")
 _HYPHEN = re.compile(r"-(?<=[a-z]-)(?=\s*[a-z])")
 _MARKS = dict(zip(map(ord, "‘’‚ʼ“”„‐"), "''''\"\"\"-", strict=True))
+_SKIPPED = b"-" + bytes(code for code in range(128) if chr(code).isspace())
 _BLOCK = re.compile(r"(?s).{1,64}\S*")
 _SIGN = regex.compile(r"\p{Sc}")
 _SIGN_BEFORE = regex.compile(r"(?r)(?:\b[A-Z]{1,3})?\p{Sc}")
@@ -176,8 +177,9 @@ def _normalised(text: str) -> tuple[str, list[int], list[int]]:
 
 def _bare(text: str) -> str:
     """As `_normalised`, but with no hyphens and no offsets."""
-    if not text.isascii():
-        text = unicodedata.normalize("NFKC", text)
-        for mark, plain in (*_MARKS.items(), (0xAD, ""), (0x200B, "")):
-            text = text.replace(chr(mark), plain)
+    if text.isascii():
+        return text.lower().encode().translate(None, _SKIPPED).decode()
+    text = unicodedata.normalize("NFKC", text)
+    for mark, plain in (*_MARKS.items(), (0xAD, ""), (0x200B, "")):
+        text = text.replace(chr(mark), plain)
     return "".join(text.casefold().replace("-", "").split())
