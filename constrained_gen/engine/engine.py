@@ -110,6 +110,20 @@ class Engine:
             return False
         return True
 
+    def cache_tokens(self, options: GenerationOptions) -> float | None:
+        """About how many tokens of a call stay cached for the next. None if no count tells."""
+        if not (self.driver and options.fast):
+            return None
+        if options.guard_kernels:
+            guard(self.model)
+        try:
+            check_settings_are_covered(options.settings)
+            runner = runner_for(inspect_model(self.model))
+        except Unsupported:
+            return None
+        # Recurrent states are kept for only a few prompts, however short those are.
+        return None if runner.layout.states else self.driver.cache_tokens(runner)
+
     def reset_cache(self) -> None:
         forget_runners(self.model)
         if self.driver and not self._is_closed:

@@ -55,6 +55,15 @@ def mapped(events: Events[T], change: Callable[[int, T], U]) -> Events[U]:
             yield Event({at: change(at, one) for at, one in event.outputs.items()}, event.job)
 
 
+def mapped_slowly(events: Events[T], change: Callable[[int, T], U]) -> Events[U]:
+    """As `mapped`, for a `change` that may take too long to run on an event loop."""
+    with closing(events):
+        for event in events:
+            if event.outputs:
+                yield Event({})
+            yield Event({at: change(at, one) for at, one in event.outputs.items()}, event.job)
+
+
 def collected(events: Events[T]) -> Generator[Event[Any], None, list[T]]:
     """For an earlier stage of a task: its outputs are returned in order, and not reported."""
     outputs: dict[int, T] = {}

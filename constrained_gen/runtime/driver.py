@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -10,6 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from constrained_gen.kernels.attention.cache import BLOCK_SIZE
+from constrained_gen.models.memory import default_memory
 from constrained_gen.runtime.model_runner import ModelRunner
 from constrained_gen.runtime.runtime import Limits, Runtime
 from constrained_gen.runtime.sequence import Sequence
@@ -112,6 +115,14 @@ class BackgroundDriver:
         if (runtime := self.runtime) is None:
             return False
         return any(not one.is_cancelled for one in list(runtime.scheduler.running))
+
+    def cache_tokens(self, runner: ModelRunner) -> float:
+        """About as many tokens as the cache holds, or will hold once it is made."""
+        if (runtime := self.runtime) and runtime.can_switch(runner):
+            return runtime.cache.size.blocks[0] * BLOCK_SIZE
+        memory = self._limits.max_memory or default_memory(runner.device)
+        most = math.inf if self._limits.max_memory else runner.config.cache_tokens
+        return min(memory // max(sum(runner.layout.block_bytes), 1) * BLOCK_SIZE, most)
 
     def release(self) -> None:
         """Free the cache, once the jobs under way are over."""

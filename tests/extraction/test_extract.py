@@ -11,6 +11,8 @@ import pydantic
 import pytest
 
 import constrained_gen as cg
+from constrained_gen.runtime.block_manager import BlockManager
+from constrained_gen.tasks.extraction import jobs, reading
 from tests import toys
 from tests.api.scripted import scripted
 from tests.cases import SCHEMA
@@ -402,3 +404,40 @@ def test_every_entry_point_gives_the_same(random_llm, model, tokenizer):
 def test_bad_arguments_are_named(random_llm, given, error, words):
     with pytest.raises(error, match=words):
         random_llm.extract(**{"texts": "text", "schema": Job} | given)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shared", [False, True])
+def test_texts_are_read_in_batches_that_stay_in_the_cache_for_the_questions(shared, monkeypatch):
+    tokenizer = toys.byte_level()
+    tokenizer.chat_template = templates.chatml()
+    model = toys.tiny_model(tokenizer)
+    model.config.max_position_embeddings = 4096
+    texts = [f"{'' if shared else n} {'words ' * 150}{n}" for n in range(24)]
+    schema = object_of(["a", "b"], a={"type": "boolean"}, b={"type": "boolean"})
+    schema["additionalProperties"] = False
+    sizes, missed, admit = [], [], BlockManager.admit
+
+    def noting_batches(all_jobs, _, most_cached):
+        for batch in jobs.batches(all_jobs, reading._GPU_BATCH, most_cached):
+            sizes.append(len(batch))
+            yield batch
+
+    def noting_misses(self, sequence, running):
+        if (is_admitted := admit(self, sequence, running)) and sequence.scoring:
+            missed.append(len(sequence.tokens) - sequence.computed)
+        return is_admitted
+
+    with cg.LLM(model, tokenizer) as llm:
+        expected = llm.extract(texts, schema)
+    monkeypatch.setattr(reading, "_CPU_BATCH", 1)
+    monkeypatch.setattr(reading, "batches", noting_batches)
+    monkeypatch.setattr(BlockManager, "admit", noting_misses)
+    with cg.LLM(model, tokenizer, max_memory=12_000 * 256) as llm:  # 256 bytes a token
+        results = llm.extract(texts, schema)
+    assert (len(sizes) == 1) == shared
+    assert len(missed) >= len(texts)
+    assert max(missed) < 64
+    for result, other in zip(results, expected, strict=True):
+        assert result.value == other.value
+        assert result.fields["/b"].confidence == pytest.approx(other.fields["/b"].confidence, 1e-3)

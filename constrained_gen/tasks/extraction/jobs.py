@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -55,16 +56,25 @@ class Job(NamedTuple):
         return self.answers[0].parts != [self.part]
 
 
-def batches(jobs: list[Job], most_characters: int) -> Iterator[list[Job]]:
-    """The jobs of one part stay together, as they share its prompt."""
-    batch, size = list[Job](), 0
+def batches(jobs: list[Job], most_characters: int, most_cached: float) -> Iterator[list[Job]]:
+    """The jobs of one part stay together, as they share its prompt.
+
+    `most_cached` counts characters too, but a prefix that neighbours share only once.
+    """
+    batch, size, shared = list[Job](), 0, 0
     for job in jobs:
         if not batch or job.part is not batch[-1].part:
-            if size >= most_characters:
+            if size >= most_characters or size - shared >= most_cached:
                 yield batch
-                batch, size = [], 0
+                batch, size, shared = [], 0, 0
+            if batch and job.form.prompt == batch[-1].form.prompt:
+                shared += _common_length(job.part.text, batch[-1].part.text)
             size += len(job.part.text) + job.answers[0].forms.own_characters
         batch.append(job)
         size += _ANSWER_SIZE
     if batch:
         yield batch
+
+
+def _common_length(text: str, other: str) -> int:
+    return bisect_left(range(len(text)), True, key=lambda at: not other.startswith(text[: at + 1]))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from statistics import harmonic_mean
 from typing import NamedTuple
 
 from semantic_text_splitter import TextSplitter
@@ -17,6 +18,7 @@ WHOLE_TOKENS = 4096  # about six pages; a longer text is read in parts
 PART_TOKENS = 512
 _PASSAGE_TOKENS = 64  # a sentence or two
 _LEAST_TOKENS = 16
+_SAMPLED_TEXTS = 16
 TURN_TOKENS = 32  # that a chat template may add
 
 
@@ -87,6 +89,11 @@ class Splitter:
         """Into parts of about so many tokens."""
         width = self._width(whole.text)
         return _chunks(whole, TextSplitter(math.ceil(tokens * width), int(overlap * width)))
+
+    def characters(self, tokens: float, texts: list[str]) -> float:
+        """About as many characters of these texts as make that many tokens."""
+        some = texts[:: len(texts) // _SAMPLED_TEXTS + 1]
+        return tokens * harmonic_mean([self._width(text) or 1 for text in some])
 
     def _width(self, text: str) -> float:
         """Characters for each token, from a sample."""

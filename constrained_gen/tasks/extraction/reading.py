@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Generator, Iterator
 from contextlib import suppress
@@ -13,7 +14,7 @@ from constrained_gen.chat import media
 from constrained_gen.chat.prompts import Prompt
 from constrained_gen.engine.encoding import EncodedRequest
 from constrained_gen.engine.engine import Engine
-from constrained_gen.engine.events import Event, Events, Generation, collected
+from constrained_gen.engine.events import Event, Events, Generation, collected, mapped_slowly
 from constrained_gen.engine.options import GenerationOptions
 from constrained_gen.engine.request import Request
 from constrained_gen.engine.result import Result, failed
@@ -37,11 +38,10 @@ from constrained_gen.tasks.extraction.parts import Document, Part, Splitter
 from constrained_gen.tasks.extraction.prompts import Task
 from constrained_gen.tasks.extraction.questions import Questions
 from constrained_gen.tasks.extraction.replies import Reply
-from constrained_gen.tasks.extraction.schemas import Target
 from constrained_gen.tasks.reasoning import Reasoning
 
-# Texts of so many characters are read together, and stay in the cache for the questions on them.
-_CPU_BATCH, _GPU_BATCH = 2**16, 2**23
+_CPU_BATCH, _GPU_BATCH = 2**16, 2**23  # the most characters that are read together
+_CACHE_SHARE = 0.8  # that a batch may fill; its answers may be longer than expected
 _ANSWER_TOKENS = 1024  # for a part, besides two for each of its characters
 _VALUE_TOKENS = 192  # for one value of a part
 _FIRST_ITEM_TOKENS = 32
@@ -81,8 +81,16 @@ class Reading:
 
     def events(self) -> Events[Result]:
         """What is wrong with the whole call raises here."""
-        found = list(batches(self._jobs, self._most))
+        found = list(self._batches(self._jobs))
         return self._events(found, self._start(found[0]) if found else None)
+
+    def _batches(self, jobs: list[Job]) -> Iterator[list[Job]]:
+        """A batch has to stay in the cache, or the questions on it prefill every text again."""
+        texts, most_cached = [job.part.text for job in jobs], math.inf
+        is_large = sum(map(len, texts)) > _CPU_BATCH and not self._options.reason_first
+        if is_large and (tokens := self._engine.cache_tokens(self._options)):
+            most_cached = max(self._splitter.characters(_CACHE_SHARE * tokens, texts), _CPU_BATCH)
+        return batches(jobs, self._most, most_cached)
 
     def _room_after(self, forms: Forms) -> int:
         return self._splitter.room(forms.loose(None, False).blank)
@@ -112,7 +120,7 @@ class Reading:
         rounds = {one: next(one, []) for one in readings}
         while rounds := {reading: jobs for reading, jobs in rounds.items() if jobs}:
             replies: dict[object, list[Reply]] = defaultdict(list)
-            for batch in batches([job for jobs in rounds.values() for job in jobs], self._most):
+            for batch in self._batches([job for jobs in rounds.values() for job in jobs]):
                 pairs = yield from self._read(batch, self._start(batch))
                 yield from self._questions.settle([reply for _, reply in pairs])
                 for job, reply in pairs:
@@ -144,21 +152,26 @@ class Reading:
 
     def _read(self, jobs: list[Job], generation: Generation) -> _Replies:
         """The replies that can be converted. Each is added to its answer."""
-        outputs, replies = (yield from collected(generation.events)), []
         each = [job._replace(answers=[one]) for job in jobs for one in job.answers]
-        for job, (request, result) in zip(each, outputs, strict=True):
+        # Each is located in its text as it comes, while the device works on the others.
+        outputs = yield from collected(
+            mapped_slowly(generation.events, lambda at, output: self._reply(each[at], *output))
+        )
+        replies = []
+        for job, (reply, result) in zip(each, outputs, strict=True):
             (answer,) = job.answers
-            if not result.error and (target := answer.forms.target):
-                reply, result = self._reply(job, target, request, result)
+            if reply:
                 answer.replies.append(reply)
                 replies.append((job, reply))
             answer.note(result)
         return replies
 
     def _reply(
-        self, job: Job, target: Target, request: EncodedRequest, result: Result
-    ) -> tuple[Reply, Result]:
+        self, job: Job, request: EncodedRequest, result: Result
+    ) -> tuple[Reply | None, Result]:
         (answer,), form = job.answers, job.form
+        if result.error or not (target := answer.forms.target):
+            return None, result
         tree, text = answers.parse(result.text, result.fields), request.source or ""
         if form.key is not None and isinstance(tree, dict):
             tree = {key: one for key, one in tree.items() if key == form.key}
@@ -182,6 +195,7 @@ class Reading:
         is_open = length < self._context and not (is_reasoned or request.images)
         prompt, part = request.chat.prompt if is_open else None, Part(job.part.start, text)
         has_looped = looping is not None
+        result = replace(result, value=None, fields={})  # the tree has both, in fewer objects
         return Reply(tree, literals, target, part, prompt, form, job.is_part, has_looped), result
 
     def _finish(self, done: list[Answer]) -> Events[Result]:
