@@ -143,9 +143,16 @@ def _gated_norm(x, gate, weight, EPS: tl.constexpr, WIDTH: tl.constexpr):
 
 
 def takes(layer: Any) -> bool:
-    sizes = layer.head_k_dim, layer.head_v_dim
-    is_usual = layer.activation == layer.norm.activation == "silu" and layer.conv1d.bias is None
-    return is_usual and layer.conv_kernel_size <= _TOKENS and all(n.bit_count() == 1 for n in sizes)
+    """The kernels read the weights of its convolution and its norm, so no adapter may wrap them."""
+    conv, norm, sizes = layer.conv1d, layer.norm, (layer.head_k_dim, layer.head_v_dim)
+    return (
+        type(conv) is torch.nn.Conv1d
+        and type(norm).__name__.endswith("RMSNormGated")
+        and layer.activation == getattr(norm, "activation", "silu") == "silu"
+        and conv.bias is None
+        and layer.conv_kernel_size <= _TOKENS
+        and all(size.bit_count() == 1 for size in sizes)
+    )
 
 
 def delta_net(layer: Any, projected: list[Tensor], paged: TritonAttention, index: int) -> Tensor:

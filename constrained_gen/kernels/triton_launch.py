@@ -1,8 +1,4 @@
-"""Programmatic dependent launch: a kernel starts while the one before it still runs.
-
-A pass over few tokens is a chain of kernels of microseconds each, and the gaps between them count.
-Importing this file needs Triton.
-"""
+"""What a launch may use of its GPU. Importing this file needs Triton."""
 
 # Triton reads the annotations of a kernel itself, and ships no types for mypy.
 # mypy: ignore-errors
@@ -18,8 +14,20 @@ from triton.language.extra import cuda
 
 
 @cache
+def shared_memory(device: torch.device) -> int:
+    """The bytes that one program may have."""
+    if device.type != "cuda":
+        return 2**16
+    return triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"]
+
+
+@cache
 def early_launch(device: torch.device) -> dict[str, bool]:
-    """The keywords of a launch, for a kernel that calls `wait_for_inputs`."""
+    """The keywords for programmatic dependent launch, of a kernel that calls `wait_for_inputs`.
+
+    It shortens the gaps in a chain of small kernels. None of ours lets the next start before it
+    ends: programs then crowd onto the multiprocessors that are free, and the pass takes longer.
+    """
     is_nvidia = device.type == "cuda" and not torch.version.hip and hasattr(cuda, "gdc_wait")
     if is_nvidia and torch.cuda.get_device_capability(device) >= (9, 0):
         return {"EARLY": True, "launch_pdl": True}
@@ -28,8 +36,6 @@ def early_launch(device: torch.device) -> dict[str, bool]:
 
 @triton.jit
 def wait_for_inputs(EARLY: tl.constexpr):
-    """Until every program has called this, it may write nothing, and read only what is constant
-    during a pass. From then on the next kernel may start."""
+    """Every program must call it. Before that it may only read what is constant during a pass."""
     if EARLY:
         cuda.gdc_wait()
-        cuda.gdc_launch_dependents()

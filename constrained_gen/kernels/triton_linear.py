@@ -17,7 +17,7 @@ import triton
 import triton.language as tl
 from torch import Tensor, nn
 
-from constrained_gen.kernels.triton_launch import early_launch, wait_for_inputs
+from constrained_gen.kernels.triton_launch import early_launch, shared_memory, wait_for_inputs
 from constrained_gen.kernels.triton_ops import activated
 
 MOST_EXPERT_TOKENS = 128  # since each expert that is used multiplies them all
@@ -29,6 +29,11 @@ class Tiles(NamedTuple):
     parts: int  # of the sum, that its warps take side by side
     depth: int  # of a part, in a turn of the loop
     stages: int  # of loads
+
+    def stages_on(self, device: torch.device, is_gated: bool) -> int:
+        """As many as fit."""
+        size = 2 * self.parts * self.depth * (self.tokens + self.features * (1 + is_gated))
+        return min(self.stages, shared_memory(device) // size)
 
 
 @triton.jit
@@ -181,14 +186,15 @@ def linear(
     """
     depth, widths = x.shape[-1], [one.out_features for one in layers[: 1 if activation else None]]
     tokens = x.numel() // depth
-    if (tiles := _tiles(tokens, widths, depth, len(layers))) is None:
+    tiles = _tiles(tokens, widths, depth, len(layers))
+    if tiles is None or not (stages := tiles.stages_on(x.device, bool(activation))):
         return None
     out, four = x.new_empty(tokens * sum(widths)), [*layers, *layers[:1] * 3][:4]
     _linear[(-(-tokens // tiles.tokens), sum(widths) // tiles.features)](
         *(x.contiguous(), out, residual, *(one.weight for one in four), *(o.bias for o in four)),
         *(tokens, *(*widths, 0, 0, 0)[:4], depth, activation, *tiles[:4]),
         num_warps=tiles.parts if tiles.parts > 1 else 4,
-        num_stages=tiles.stages,
+        num_stages=stages,
         enable_fp_fusion=True,
         **early_launch(x.device),
     )
@@ -201,14 +207,15 @@ def experts(
 ) -> Tensor:
     """The sum of each token's chosen experts, which all differ, weighted by its `shares`."""
     (tokens, chosen), x = choices.shape, x.contiguous()
+    tiles = Tiles(max(triton.next_power_of_2(tokens), 16), 64, 1, 64, 4)
     given = choices.contiguous(), shares.contiguous(), tokens
     for weights, own in ((gate_up, activation), (down, None)):
         width, depth = weights.shape[1] // (2 if own else 1), weights.shape[2]
         out = x.new_empty((tokens, chosen, width))
         _expert[(width // 64, len(weights))](
             *(x, out, weights, *given, width, depth, chosen, triton.next_power_of_2(chosen), own),
-            *(max(triton.next_power_of_2(tokens), 16), 64, 64),
-            num_stages=3 if tokens > 64 else 4,
+            *(tiles.tokens, tiles.features, tiles.depth),
+            num_stages=tiles.stages_on(x.device, True),
             enable_fp_fusion=True,
         )
         x = out
@@ -216,7 +223,18 @@ def experts(
 
 
 def _tiles(tokens: int, widths: list[int], depth: int, layers: int) -> Tiles | None:
-    if tokens > 16:
-        return None
+    """Tuned on an H200. The more layers share a launch, the more tokens it pays for."""
+    padded = max(triton.next_power_of_2(tokens), 16)
+    is_wide = sum(widths) >= 2048 and not (any(one % 64 for one in widths) or depth % 128)
+    if layers > 1 and is_wide:
+        if tokens <= 64:
+            return Tiles(padded, 64, 1, 128, 3 if layers == 2 else 6)
+        most = 128 if layers == 2 else 256
+        return Tiles(128, 64, 1, 64, 6 if tokens <= 128 else 4) if tokens <= most else None
+    # Few features need small tiles, for every multiprocessor to have one.
     step = next(one for one in (128, 64, 32, 16) if not depth % (4 * one))
-    return Tiles(16, 16, 4, step, 3)
+    return (
+        Tiles(16, 16, 4, step, 4 if layers == 1 else 3)
+        if tokens <= (64 if layers > 2 else 16)
+        else None
+    )

@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from constrained_gen.kernels import triton_delta_net, triton_linear, triton_ops
+from constrained_gen.kernels.libraries import library_of
 from constrained_gen.kernels.patching import activation_of, family_of
 from constrained_gen.kernels.rebinding import method_of, swap_of
 from constrained_gen.models.recurrent import RecurrentLayers
@@ -23,12 +24,17 @@ _DELTA_NET = ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "out_proj")
 def fuse_layers(decoder: nn.Module, recurrent: RecurrentLayers) -> None:
     """Call it after `patch`, whose kernels show which modules compute what we know them to."""
     layers = [one for one in decoder.modules() if type(one).__name__.endswith("DecoderLayer")]
-    for layer in layers:
-        family, delta_net = family_of(layer), layer._modules.get("linear_attn")
-        is_stock = getattr(method_of(layer), "__module__", None) == type(layer).__module__
-        has_kernels = delta_net is None or triton_delta_net.takes(delta_net)
-        if family and family.is_pre_norm and is_stock and has_kernels:
-            layer.forward = _FusedLayer(layer, recurrent, layer is layers[0])
+    for layer in filter(_is_known, layers):
+        layer.forward = _FusedLayer(layer, recurrent, layer is layers[0])
+
+
+def _is_known(layer: Any) -> bool:
+    family, is_stock = family_of(layer), method_of(layer) is type(layer).forward
+    if not (family and family.is_pre_norm and is_stock and not library_of(type(layer).forward)):
+        return False
+    if "self_attn" in layer._modules:
+        return family_of(layer.self_attn) is family
+    return family_of(layer.linear_attn) is family and triton_delta_net.takes(layer.linear_attn)
 
 
 class _FusedLayer:

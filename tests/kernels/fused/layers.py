@@ -12,7 +12,7 @@ from constrained_gen.kernels.attention.cache import ZERO_STATE, CacheSize, KVCac
 from constrained_gen.kernels.patching import distance
 from constrained_gen.models.adapter import ModelAdapter
 from constrained_gen.runtime.model_runner import ModelRunner
-from tests.kernels.models import tiny
+from tests.kernels.models import IDS, tiny
 
 DELTA_NET = {
     "layer_types": ["linear_attention", "full_attention"],
@@ -50,11 +50,12 @@ def linear_error(device, dtype, tokens, depth, widths):
     x, residual = draw(1, tokens, depth), draw(1, tokens, widths[0])
     several, (gate, up) = made(widths, True), made(widths[:1] * 2, False)
     with torch.no_grad():
-        return max(
-            distance(linear(x, several), [one(x) for one in several]),
-            distance(linear(x, [up], residual=residual), [residual + up(x)]),
-            distance(linear(x, [gate, up], "silu"), [formulas.gated(gate(x), up(x), "silu")]),
-        )
+        pairs = [
+            (linear(x, several), [one(x) for one in several]),
+            (linear(x, [up], residual=residual), [residual + up(x)]),
+            (linear(x, [gate, up], "silu"), [formulas.gated(gate(x), up(x), "silu")]),
+        ]
+    return max(distance(*pair) for pair in pairs if pair[0])  # the others are left to cuBLAS
 
 
 def experts_error(device, dtype, tokens):
@@ -96,12 +97,31 @@ def logits_error(family, device, dtype):
     return max(errors), own
 
 
+@torch.no_grad()
+def adapted_error(device):
+    """Adapters on layers whose weights a kernel would read."""
+    from peft import LoraConfig, inject_adapter_in_model
+
+    targets = ["in_proj_z", "k_proj", "o_proj", "up_proj", "down_proj"]
+    model = tiny("qwen3_5_text", **DELTA_NET)
+    config = LoraConfig(r=4, target_modules=targets, init_lora_weights=False)
+    model = inject_adapter_in_model(config, model).eval().to(device)
+    runner = ModelRunner(ModelAdapter(model, fuses=True), uses_triton=True)
+    assert all("forward" in vars(layer) for layer in runner.adapter.decoder.layers)
+    cache = KVCache(runner.layout, CacheSize((2,), ZERO_STATE + 1), runner.device)
+    segment = Segment(0, 7, [array("q", [1])])
+    found = runner.forward(cache, IDS[0].tolist(), [segment], [*range(7)])
+    return distance(found, model(IDS[:1].to(device)).logits[0])
+
+
 if __name__ == "__main__":
     assert (error := linear_error("cpu", torch.float16, 9, 192, [32, 16, 48, 16])) < 3e-3, error
+    assert (error := linear_error("cpu", torch.float16, 70, 128, [2048, 64, 64])) < 3e-3, error
     assert (error := experts_error("cpu", torch.float16, 5)) < 3e-3, error
     for family in FAMILIES.keys() & CONFIG_MAPPING.keys():
         assert (error := logits_error(family, "cpu", torch.float32)[0]) < 1e-4, (family, error)
     for family in ("qwen2", "qwen3_moe"):
         error, own = logits_error(family, "cpu", torch.float16)
         assert error < 3 * own, (family, error, own)
+    assert (error := adapted_error("cpu")) < 1e-4, error
     print("all agree")

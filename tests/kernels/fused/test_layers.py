@@ -17,6 +17,9 @@ def test_in_tritons_interpreter():
     [
         (torch.bfloat16, 1, 4096, [4096, 1024, 1024]),
         (torch.bfloat16, 16, 2048, [8192]),
+        (torch.bfloat16, 50, 1024, [6144, 2048, 16, 16]),
+        (torch.bfloat16, 100, 2048, [2048, 512, 512]),
+        (torch.bfloat16, 200, 2048, [2048, 512, 512]),
         (torch.float16, 9, 576, [576, 16, 192, 48]),
     ],
 )
