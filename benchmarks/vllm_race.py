@@ -278,7 +278,7 @@ def train(arguments):
     some_of(
         "--cases",
         [*CASES, *(f"{case}/free" for case in WITH_VLLM[:3])],
-        [one for one in CASES if one != "extract"],
+        [*CASES, "single/free"],
     ),
     option("--data", "schemas in MaskBench's layout", type=Path),
     option("--vllm", "the Python of an environment that has vLLM; without it, we run alone"),

@@ -84,7 +84,7 @@ def test_graphs_are_recorded_while_the_fallback_samples(tokenizer):
 
     def sample():
         for more in ({}, {"seed": 0}, {"num_beams": 2}, {"prompt_lookup_num_tokens": 3}):
-            assert cg.generate(model, tokenizer, "QWQW", None, **options, **more).error is None
+            assert cg.generate(model, tokenizer, "QWQW", None, **options, **more).path == "stock"
         list(cg.stream(model, tokenizer, "Q", None, **options))
 
     def keep_sampling():
