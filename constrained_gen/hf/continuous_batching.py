@@ -156,11 +156,14 @@ def _sample_after_the_graph(manager: Any, mask: _RequestMasks) -> None:
     logits = torch.empty((most, mask.width), dtype=torch.float32, device=device)
     reset = manager.batch_processor.reset
 
-    def reset_and_wait() -> None:
-        # transformers 5.17 zeroes its inputs on a stream that the first batch does not wait for.
-        reset()
+    def wait() -> None:
+        # transformers 5.17 fills its inputs on a stream that its first passes do not wait for.
         if device.type == "cuda":
             torch.cuda.synchronize(device)
+
+    def reset_and_wait() -> None:
+        reset()
+        wait()
 
     def keep_logits(scores: torch.Tensor, output_ids: torch.Tensor) -> None:
         rows = scores[0, :most]
@@ -183,6 +186,7 @@ def _sample_after_the_graph(manager: Any, mask: _RequestMasks) -> None:
                 raise
             sample(scores[None], io.get_cb_kwargs()[-1])
 
+    wait()
     manager.batch_processor.reset = reset_and_wait
     runner.logit_processor = copy.copy(processors)
     runner.logit_processor.do_processing = False

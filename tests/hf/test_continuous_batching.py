@@ -191,24 +191,27 @@ def test_cuda_graphs_and_async_batching(tokenizer, preemptions, graphs, is_async
 
 
 @pytest.mark.gpu
-def test_the_first_batch_waits_for_a_busy_gpu_to_reset_its_inputs(tokenizer, monkeypatch):
+@pytest.mark.parametrize(("step", "warms_up"), [("reset", False), ("__init__", True)])
+def test_the_first_pass_waits_for_a_busy_gpu_to_fill_its_inputs(
+    tokenizer, monkeypatch, step, warms_up
+):
     from transformers.generation.continuous_batching import input_outputs
 
-    buffers, were_reset = input_outputs.ContinuousBatchingAsyncIOs, []
-    reset, send = buffers.reset, buffers.get_model_kwargs
+    buffers, were_filled = input_outputs.ContinuousBatchingAsyncIOs, []
+    fill, send = getattr(buffers, step), buffers.get_model_kwargs
 
-    def late_reset(io):
+    def late_fill(io, *args, **kwargs):
+        fill(io, *args, **kwargs)
         torch.cuda._sleep(10**9)  # cycles
-        reset(io)
 
     def watched_send(io, *args, **kwargs):
-        were_reset.append(torch.cuda.default_stream().query())
+        were_filled.append(torch.cuda.default_stream().query())
         return send(io, *args, **kwargs)
 
-    monkeypatch.setattr(buffers, "reset", late_reset)
+    monkeypatch.setattr(buffers, step, late_fill)
     monkeypatch.setattr(buffers, "get_model_kwargs", watched_send)
     model, constraint = toys.tiny_model(tokenizer).cuda(), cg.json_schema(SCHEMA, tokenizer)
-    options = batching(use_cuda_graph=False, use_async_batching=True)
-    outputs = constraint.generate_batch(model, PROMPTS, BUDGET, warmup=False, **options)
-    assert were_reset[0]
+    options = batching(use_cuda_graph=warms_up, use_async_batching=True)
+    outputs = constraint.generate_batch(model, PROMPTS, BUDGET, warmup=warms_up, **options)
+    assert were_filled[0]
     assert valid_rows(outputs, tokenizer) == one_by_one(model, constraint)

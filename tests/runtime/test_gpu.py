@@ -123,7 +123,8 @@ def test_a_move_frees_the_graphs_and_a_call_its_cache(tokenizer):
         return torch.cuda.memory_allocated(), model
 
     first, kept = used_after_a_call()
-    assert used_after_a_call()[0] == first and kept is not None
+    # It may be less, once what an earlier test left has been collected.
+    assert used_after_a_call()[0] <= first and kept is not None
 
 
 def test_graphs_outlive_torch_compile_other_graphs_and_streams(tokenizer):
