@@ -37,10 +37,10 @@ def race(axes):
         bars = axes.barh(shifted, column(rows, name), 0.27, color=colour, label=name)
         axes.bar_label(bars, padding=3, fontsize=8)
     axes.set_yticks(positions, [row["Job"].replace(", ", ",\n") for row in rows])
-    axes.set(title="Whole jobs beside vLLM\nH100, 1B shape, sampling", xlabel="Seconds")
+    axes.set(title="Whole jobs beside vLLM\nH200, sampling", xlabel="Seconds")
     axes.margins(x=0.12)
     axes.invert_yaxis()
-    axes.legend(loc="center right")
+    axes.legend(loc="upper right")
 
 
 def processor(axes):
