@@ -27,7 +27,7 @@ from constrained_gen.runtime.cuda_graph import LARGEST_GRAPH, CudaGraphCache, pa
 from constrained_gen.vocabulary import head_width
 
 _FEWEST_TOKENS = 16  # that a graph is padded to; a smaller pass is no faster
-_NO_PASS = PassShape(0, 0)
+_NO_PASS = PassShape(0, 0)  # the key of the checksum's graph
 _ONE_TOKEN = 0.7  # the relative cost: a CPU multiplies by one vector much faster than by two
 
 
@@ -129,25 +129,20 @@ class ModelRunner:
                 shape, meta = self._encoder.encode(cache, known, segments, size)
                 given = _on_host(meta)
                 if picked is not None:
-                    given, at = (
-                        given.to(self.device, non_blocking=True),
-                        self._encoder.at("tokens", size),
-                    )
-                    given[at : at + count] = picked
+                    given = given.to(self.device, non_blocking=True)
+                    start = self._encoder.at("tokens", size)
+                    given[start : start + count] = picked
                 found = self._graphs.run(shape, given, partial(self._run_encoded, shape))
                 # The next pass writes over a graph's output.
                 head = Tensor.clone if size <= self._most_with_head else self._head
             else:
-                found, head = (
-                    self._hidden_states(cache, known, picked, segments, prompts),
-                    self._head,
-                )
+                found = self._hidden_states(cache, known, picked, segments, prompts)
+                head = self._head
             if not wanted:
                 return None
             is_leading = wanted[-1] == len(wanted) - 1
-            return head(
-                found[: len(wanted)] if is_leading else found[to_device(wanted, self.device)]
-            )
+            rows = found[: len(wanted)] if is_leading else found[to_device(wanted, self.device)]
+            return head(rows)
 
     def _hidden_states(
         self,

@@ -27,7 +27,7 @@ class RunAhead:
         return self._logits is not None
 
     def is_due(self, scheduler: Scheduler, runner: ModelRunner) -> bool:
-        """Whether it is likely to pay. A pass needs to be without drafts for the next to."""
+        """Whether running ahead is likely to pay. It can only follow a pass without drafts."""
         after = scheduler.config.run_ahead_after
         # A recurrent state cannot be written over, and LongRoPE may change at any token.
         if after is None or scheduler.waiting or runner.layout.states or runner.adapter.rope.switch:
