@@ -212,7 +212,7 @@ def experts(
     for weights, own in ((gate_up, activation), (down, None)):
         width, depth = weights.shape[1] // (2 if own else 1), weights.shape[2]
         out = x.new_empty((tokens, chosen, width))
-        _expert[(width // 64, len(weights))](
+        _expert[(width // tiles.features, len(weights))](
             *(x, out, weights, *given, width, depth, chosen, triton.next_power_of_2(chosen), own),
             *(tiles.tokens, tiles.features, tiles.depth),
             num_stages=tiles.stages_on(x.device, True),

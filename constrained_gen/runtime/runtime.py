@@ -157,7 +157,7 @@ class Runtime:
         is_prefilling = any(
             one.is_branching or not (one.in_flight or one.is_decoding) for one in running
         )
-        return is_prefilling or bool(self.scheduler.waiting and len(running) < config.max_rows)
+        return is_prefilling or self.scheduler.may_admit
 
     def _launch(self, batch: Batch) -> _Launched:
         cache, copies = self.cache, batch.copies

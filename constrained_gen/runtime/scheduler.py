@@ -66,6 +66,11 @@ class Scheduler:
         self._scoring: dict[Sequence, None] = {}  # those of them that are only scored
         self._proposer, self._rope_switch, self.embed = proposer, rope_switch, embed
 
+    @property
+    def may_admit(self) -> bool:
+        """Whether a sequence waits, and the limit on rows leaves room for it."""
+        return bool(self.waiting) and len(self.running) < self.config.max_rows
+
     def add(self, sequence: Sequence) -> None:
         self._set_shift(sequence)
         if sequence.scoring:
@@ -99,9 +104,7 @@ class Scheduler:
 
         if lacking := self._reserve_next(decoding + prefilling, is_idle):
             decoding = [one for one in decoding if one not in lacking]
-        has_prompts = bool(
-            prefilling or (self.waiting and len(self.running) < self.config.max_rows)
-        )
+        has_prompts = bool(prefilling) or self.may_admit
         self._add_decoding(batch, decoding, self.config.max_decoded * has_drafts, has_prompts)
         for sequence in [one for one in self._scoring if one.in_flight]:
             self._add_branches(batch, sequence)
@@ -244,9 +247,8 @@ class Scheduler:
         # Once a pass is full of branches to score, further prompts would only occupy the cache.
         branches = sum(len(one.scoring.branches) for one in self._scoring if one.scoring)
         while (
-            self.waiting
+            self.may_admit
             and not (branches > config.max_logits and self.waiting[0].scoring)
-            and len(self.running) < config.max_rows
             and len(batch.tokens) < config.max_tokens
             and len(batch.wanted) < config.max_logits
             and len(passed_over) < _MOST_PASSED_OVER

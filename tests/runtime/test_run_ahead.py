@@ -9,9 +9,8 @@ import constrained_gen as cg
 from constrained_gen.models.support import inspect_model
 from constrained_gen.runtime.loading import runner_for
 from constrained_gen.runtime.run_ahead import RunAhead
+from tests.masks.cases import DEVICES
 from tests.runtime.cases import NESTED, family_model, model_of_kind, one_by_one, text
-
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 @pytest.fixture

@@ -19,9 +19,8 @@ from constrained_gen.runtime.scheduler import Scheduler
 from constrained_gen.runtime.sequence import Sequence
 from tests import toys
 from tests.cases import PATTERN, PROMPTS, SCHEMA, new_rows
+from tests.masks.cases import DEVICES
 from tests.runtime.cases import KINDS, NESTED, model_of_kind, one_by_one, text
-
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 @pytest.fixture

@@ -251,14 +251,15 @@ class TritonAttention:
 
     def state(self, index: int) -> tuple[Tensor, StateSpec]:
         """For a kernel that updates states in place: a tensor that begins with their address."""
-        layout = self._encoder.layout
-        return self._meta[2 * len(layout.attention) + index :], layout.states[index]
+        return self._meta[self._address_of(index) :], self._encoder.layout.states[index]
+
+    def _address_of(self, state: int) -> int:
+        return 2 * len(self._encoder.layout.attention) + state
 
     def _copy_state(self, index: int, slots: Tensor, state: Tensor, write: bool) -> None:
         size = math.prod(state.shape[1:])
-        address = 2 * len(self._encoder.layout.attention) + index
         launch = self._kernels.copy_state[(len(slots), -(-size // 2048))]
-        launch(state, slots, self._meta, address, size, 2048, write)
+        launch(state, slots, self._meta, self._address_of(index), size, 2048, write)
 
 
 def _tuning(lines: int, spec: AttentionSpec, is_wide: bool) -> tuple[int, int, int]:
