@@ -32,7 +32,7 @@ _DATE_FORMATS = ("date-time", "date", "time")  # the fullest first, for a union 
 _NOTE = "The exact words of the text that give this {}, or else the result if it must be worked out"
 _CONVERSIONS = (*_DATE_FORMATS, "number")
 _NUMBERS = {"integer", "number"}
-_NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?")
+_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(\.[0-9]+)?")
 _BRANCHES = ("allOf", "anyOf", "oneOf", "$ref", "$defs")
 _NESTED = (*NARROWABLE, "allOf", "oneOf", "patternProperties")
 # What is left of a schema when only its shape counts. The rest is checked on the converted value.
