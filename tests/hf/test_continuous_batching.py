@@ -201,8 +201,9 @@ def test_the_first_pass_waits_for_a_busy_gpu_to_fill_its_inputs(
     fill, send = getattr(buffers, step), buffers.get_model_kwargs
 
     def late_fill(io, *args, **kwargs):
-        fill(io, *args, **kwargs)
         torch.cuda._sleep(10**9)  # cycles
+        fill(io, *args, **kwargs)
+        torch.cuda._sleep(10**9)  # since allocating may have waited for the first
 
     def watched_send(io, *args, **kwargs):
         were_filled.append(torch.cuda.default_stream().query())

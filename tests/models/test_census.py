@@ -30,6 +30,10 @@ def test_small_configs_keep_each_kind_of_layer():
         assert len(set(small_model(name).config.layer_types)) == 2
 
 
+def test_alibi_inside_a_mask():
+    assert examine("falcon", alibi=True).path == "fast"
+
+
 @pytest.mark.parametrize("name", ALIBI)
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.filterwarnings("error:This model")

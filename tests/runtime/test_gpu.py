@@ -122,9 +122,10 @@ def test_a_move_frees_the_graphs_and_a_call_its_cache(tokenizer):
         gc.collect()
         return torch.cuda.memory_allocated(), model
 
+    for _ in range(2):  # what an earlier test left may be freed only during these
+        used_after_a_call()
     first, kept = used_after_a_call()
-    # It may be less, once what an earlier test left has been collected.
-    assert used_after_a_call()[0] <= first and kept is not None
+    assert used_after_a_call()[0] == first and kept is not None
 
 
 def test_graphs_outlive_torch_compile_other_graphs_and_streams(tokenizer):

@@ -5,6 +5,7 @@ import math
 from collections import Counter
 
 import pytest
+import torch
 
 import constrained_gen as cg
 from constrained_gen.runtime.model_runner import ModelRunner
@@ -76,9 +77,11 @@ def test_the_constraint_wins_and_logprobs_stay_the_models(model, tokenizer):
     a, b = tokenizer.convert_tokens_to_ids(["a", "b"])
     constraint, options = cg.regex("a", tokenizer), {"logprobs": True, "max_new_tokens": 4}
     plain = cg.generate(model, tokenizer, "Q", constraint, **options)
+    # On a GPU the two paths have other kernels.
+    tolerance = {"atol": 1e-4, "rtol": 0} if model.device.type == "cuda" else {}
     for result in both(model, tokenizer, "Q", constraint, logit_bias={a: -100, b: 100}, **options):
         assert result.text == "a"
-        assert result.logprobs == pytest.approx(plain.logprobs, abs=1e-4)
+        torch.testing.assert_close(result.logprobs, plain.logprobs, **tolerance)
 
 
 def test_rows_of_one_pass_keep_their_own(model, tokenizer):
