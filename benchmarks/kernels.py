@@ -83,8 +83,8 @@ def paged_attention(rows, shared, own, new, width):
     )
     segments = [Segment(shared + own, new, [array("q", blocks)]) for blocks in tables]
     encoder, size = PassEncoder(layout), max(rows * new, 16)
-    shape, meta = encoder.encode(cache, [0] * (rows * new), segments, size)
-    paged = TritonAttention(encoder, shape, torch.tensor(meta, device=CUDA))
+    meta = encoder.encode(cache, [0] * (rows * new), segments, size)
+    paged = TritonAttention(encoder, size, torch.tensor(meta, device=CUDA))
     given = [normal(size, heads, width) for heads in (HEADS, KV_HEADS, KV_HEADS)]
     return do_bench_cudagraph(partial(paged.attend, 0, *given, width**-0.5, None, None), rep=5)
 

@@ -269,8 +269,13 @@ def _fused_rope(module: Any, launcher: Launcher) -> Fusion:
         cos, sin = draw(2, 3, width), draw(2, 3, width)
         return tested.rope(q, k, cos, sin), reference(q, k, cos, sin)
 
-    namespace = rebinding.private_globals(body) | {_ROPE: apply_rotary_pos_emb}
-    return Fusion("RoPE", rebinding.rebound(own, namespace), outputs)
+    return Fusion("RoPE", with_rope(own, apply_rotary_pos_emb), outputs)
+
+
+def with_rope(forward: Any, rope: Function) -> Function:
+    """A copy of an attention class's `forward`, which calls `rope` in place of its own."""
+    namespace = rebinding.private_globals(rebinding.body_of(forward)) | {_ROPE: rope}
+    return rebinding.rebound(forward, namespace)
 
 
 def activation_of(module: nn.Module) -> str | None:

@@ -88,10 +88,11 @@ class ModelAdapter:
             self._decode = self.decoder.forward
             self._recurrent = RecurrentLayers(self.decoder, self._cache)
             self.layout = self._probe_layout(implementation)
+        self.last_layer: Any = None  # if it can leave out tokens
         if fuses and not autocast:
             from constrained_gen.models.fused_layers import fuse_layers
 
-            fuse_layers(self.decoder, self._recurrent)
+            self.last_layer = fuse_layers(self.decoder, self._recurrent)
         self.needs_row_groups = bool(self._recurrent.by_rows)
         # From here on, the outer model computes only its head.
         output = self._output
@@ -101,8 +102,13 @@ class ModelAdapter:
         enabled = self._autocast is not None
         return torch.autocast(self.device.type, self._autocast, enabled, cache_enabled=False)
 
-    def hidden_states(self, inputs: PassInputs) -> Tensor:
-        """The decoder's output for the packed tokens, of shape (tokens, features)."""
+    def hidden_states(self, inputs: PassInputs, kept: Tensor | None = None) -> Tensor:
+        """The decoder's output for the packed tokens, of shape (tokens, features).
+
+        If it has a `last_layer`, `kept` may index the only tokens whose output is needed.
+        """
+        if self.last_layer:
+            self.last_layer.kept = kept
         if self._inline:
             inline = InlinePass(self._inline, inputs.paged, len(inputs.tokens))
             with self.casting():

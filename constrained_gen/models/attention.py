@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -88,8 +89,9 @@ class PagedPass(AttentionHandler):
         query, key, value = (one[0].transpose(0, 1).to(dtype) for one in (query, key, value))
         scale = given["scaling"] or query.shape[-1] ** -0.5
         softcap = given.get("softcap") if self.applies_softcap else None
+        attend = partial(self.paged.attend, index, query, key, value, scale, softcap)
         with torch.autocast(query.device.type, enabled=False):
-            return self.paged.attend(index, query, key, value, scale, softcap, given.get("s_aux"))
+            return attend(given.get("s_aux"), None, given.get("angles"))
 
 
 class LayoutProbe(AttentionHandler):

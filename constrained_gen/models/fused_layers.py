@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from constrained_gen.kernels import triton_delta_net, triton_linear, triton_ops
 from constrained_gen.kernels.libraries import library_of
-from constrained_gen.kernels.patching import activation_of, family_of
+from constrained_gen.kernels.patching import activation_of, family_of, with_rope
 from constrained_gen.kernels.rebinding import method_of, swap_of
 from constrained_gen.models.recurrent import RecurrentLayers
 
@@ -21,11 +21,17 @@ _ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
 _DELTA_NET = ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "out_proj")
 
 
-def fuse_layers(decoder: nn.Module, recurrent: RecurrentLayers) -> None:
-    """Call it after `patch`, whose kernels show which modules compute what we know them to."""
+def fuse_layers(decoder: Any, recurrent: RecurrentLayers) -> _FusedLayer | None:
+    """Call it after `patch`, whose kernels show which modules compute what we know them to.
+
+    Returns the last layer, if it is fused and only a norm follows it.
+    """
     layers = [one for one in decoder.modules() if type(one).__name__.endswith("DecoderLayer")]
     for layer in filter(_is_known, layers):
         layer.forward = _FusedLayer(layer, recurrent, layer is layers[0])
+    count = family_of(decoder) and decoder.config.get_text_config().num_hidden_layers
+    last = layers[-1].forward if len(layers) == count else None
+    return last if isinstance(last, _FusedLayer) else None
 
 
 def _is_known(layer: Any) -> bool:
@@ -41,6 +47,7 @@ class _FusedLayer:
     """`x += mixer(norm(x))` and then `x += mlp(norm(x))`, for the packed tokens of a pass."""
 
     def __init__(self, layer: Any, recurrent: RecurrentLayers, is_first: bool):
+        self.kept: Tensor | None = None  # the indices of the only tokens to finish
         self._norms = layer.input_layernorm, layer.post_attention_layernorm
         self._is_first, self._attention = is_first, layer._modules.get("self_attn")
         mixer, names = (
@@ -50,9 +57,12 @@ class _FusedLayer:
         self._inputs, self._output = _Linears(inputs), _Linears([output])
         if self._attention is None:
             self._recur = recurrent.replace(mixer, triton_delta_net.delta_net)
+        # The kernels of paged attention rotate queries and keys as they read them.
+        self._defers_rope = _is_patched(mixer)
+        if self._defers_rope:
+            mixer.forward = partial(with_rope(type(mixer).forward, lambda q, k, *_: (q, k)), mixer)
         self._mlp = mlp = layer.mlp
-        swap = swap_of(method_of(mlp))
-        self._activation = activation_of(mlp.act_fn) if swap and swap.author == "patch" else None
+        self._activation = activation_of(mlp.act_fn) if _is_patched(mlp) else None
         if self._activation:
             self._gate_up = _Linears([mlp.gate_proj, mlp.up_proj])
             self._down = _Linears([mlp.down_proj])
@@ -63,6 +73,8 @@ class _FusedLayer:
         x = hidden_states.clone() if self._is_first else hidden_states  # embeddings may be kept
         projected = self._inputs(self._norms[0](x))
         mixed = self._attend(x, projected, given) if self._attention else self._recur(projected)
+        if self.kept is not None:
+            x, mixed = x[:, self.kept], mixed[:, self.kept]
         x = self._output.added_to(x, mixed)
         normed = self._norms[1](x)
         if self._activation:
@@ -75,8 +87,9 @@ class _FusedLayer:
         state = vars(self._attention)
         state.update(zip(_ATTENTION, (partial(_first, one) for one in projected), strict=False))
         state["o_proj"] = _first
+        angles = given["position_embeddings"] if self._defers_rope else None
         try:
-            return self._attention(hidden_states=x, **given)[0]
+            return self._attention(hidden_states=x, angles=angles, **given)[0]
         finally:
             for name in _ATTENTION:
                 del state[name]
@@ -141,6 +154,11 @@ def _fuse_experts(experts: Any) -> None:
 
 def _first(*given: Tensor) -> Tensor:
     return given[0]
+
+
+def _is_patched(module: nn.Module) -> bool:
+    swap = swap_of(method_of(module))
+    return swap is not None and swap.author == "patch"
 
 
 def _is_ordinary(layer: nn.Module) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from constrained_gen.errors import first_line
-from constrained_gen.kernels.attention.triton_backend import PassShape
 from constrained_gen.models.capture_lock import capturing_on
 
 LARGEST_GRAPH = 2048  # tokens; a longer pass takes the GPU longer than launching it takes the host
@@ -36,11 +35,11 @@ class CudaGraphCache:
         self._device = device
         self._pool = torch.cuda.graph_pool_handle()
         self._input = torch.empty(_INPUT_SIZE, dtype=torch.int64, device=device)
-        self._graphs: dict[PassShape, tuple[Any, Tensor]] = {}
+        self._graphs: dict[Hashable, tuple[Any, Tensor]] = {}
         self._anchors: list[Any] = []
         self._is_broken = False
 
-    def run(self, shape: PassShape, given: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
+    def run(self, shape: Hashable, given: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
         """`function` of `given`, a tensor on the host. The first pass of a shape records it."""
         if self._is_broken or len(given) > _INPUT_SIZE:
             return function(given.to(self._device, non_blocking=True))
@@ -55,7 +54,7 @@ class CudaGraphCache:
                 self._record(shape, lambda: function(self._input))
         return output
 
-    def _record(self, shape: PassShape, function: Callable[[], Tensor]) -> None:
+    def _record(self, shape: Hashable, function: Callable[[], Tensor]) -> None:
         recorder = _recorder(self._device)
         try:
             self._anchors.append(recorder.anchor())

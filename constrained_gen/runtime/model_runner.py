@@ -15,7 +15,7 @@ from torch import Tensor
 
 from constrained_gen.kernels.attention.cache import KVCache, PagedAttention, Segment, position_ids
 from constrained_gen.kernels.attention.torch_backend import TorchAttention
-from constrained_gen.kernels.attention.triton_backend import PassEncoder, PassShape, TritonAttention
+from constrained_gen.kernels.attention.triton_backend import PassEncoder, TritonAttention
 from constrained_gen.kernels.libraries import is_current
 from constrained_gen.kernels.placement import pinned, to_device
 from constrained_gen.models.adapter import ModelAdapter, PassInputs
@@ -27,7 +27,9 @@ from constrained_gen.runtime.cuda_graph import LARGEST_GRAPH, CudaGraphCache, pa
 from constrained_gen.vocabulary import head_width
 
 _FEWEST_TOKENS = 16  # that a graph is padded to; a smaller pass is no faster
-_NO_PASS = PassShape(0, 0)  # the key of the checksum's graph
+# A pass of so many tokens is mostly prompts, and at most one in so many gets logits. The last layer
+# need not finish the others.
+_MOSTLY_PROMPTS, _ONE_WANTED_IN = 1024, 4
 _ONE_TOKEN = 0.7  # the relative cost: a CPU multiplies by one vector much faster than by two
 
 
@@ -98,7 +100,7 @@ class ModelRunner:
             return weights_checksum(state).cpu().numpy().tobytes()
         self._stream.wait_stream(torch.cuda.current_stream(self.device))
         with self.running(), self._lock:
-            sums = self._graphs.run(_NO_PASS, pinned([0]), lambda _: weights_checksum(state))
+            sums = self._graphs.run("checksum", pinned([0]), lambda _: weights_checksum(state))
             return sums.cpu().numpy().tobytes()
 
     def embed(self, inputs: Mapping[str, Any]) -> EmbeddedPrompt:
@@ -126,13 +128,16 @@ class ModelRunner:
         with self._lock:
             if self._graphs and not (is_ragged or prompts or count > LARGEST_GRAPH):
                 size = padded_size(count, self._fewest)
-                shape, meta = self._encoder.encode(cache, known, segments, size)
+                few = size // _ONE_WANTED_IN if size >= _MOSTLY_PROMPTS else 0
+                kept = few if self.adapter.last_layer and len(wanted) <= few else 0
+                meta = self._encoder.encode(cache, known, segments, size, wanted if kept else ())
                 given = _on_host(meta)
                 if picked is not None:
                     given = given.to(self.device, non_blocking=True)
                     start = self._encoder.at("tokens", size)
                     given[start : start + count] = picked
-                found = self._graphs.run(shape, given, partial(self._run_encoded, shape))
+                run = partial(self._run_encoded, size, kept)
+                found = self._graphs.run((size, kept), given, run)
                 # The next pass writes over a graph's output.
                 head = Tensor.clone if size <= self._most_with_head else self._head
             else:
@@ -140,7 +145,7 @@ class ModelRunner:
                 head = self._head
             if not wanted:
                 return None
-            is_leading = wanted[-1] == len(wanted) - 1
+            is_leading = len(found) < count or wanted[-1] == len(wanted) - 1
             rows = found[: len(wanted)] if is_leading else found[to_device(wanted, self.device)]
             return head(rows)
 
@@ -155,8 +160,8 @@ class ModelRunner:
         count, device = len(known), self.device
         paged: PagedAttention
         if self.uses_triton:
-            shape, meta = self._encoder.encode(cache, known, segments, count)
-            paged = TritonAttention(self._encoder, shape, to_device(meta, device))
+            meta = self._encoder.encode(cache, known, segments, count)
+            paged = TritonAttention(self._encoder, count, to_device(meta, device))
         else:
             paged = TorchAttention(cache, segments)
         ids = to_device(known, device) if picked is None else picked
@@ -167,12 +172,12 @@ class ModelRunner:
         )
         return self.adapter.hidden_states(PassInputs(ids, positions, paged, groups, embedded))
 
-    def _run_encoded(self, shape: PassShape, meta: Tensor) -> Tensor:
-        paged = TritonAttention(self._encoder, shape, meta)
+    def _run_encoded(self, size: int, kept: int, meta: Tensor) -> Tensor:
+        paged = TritonAttention(self._encoder, size, meta)
         groups = [RowGroup(paged.field("state_slots"), None)]
         inputs = PassInputs(paged.field("tokens"), paged.field("position_ids"), paged, groups)
-        hidden = self.adapter.hidden_states(inputs)
-        return self._head(hidden) if shape.size <= self._most_with_head else hidden
+        hidden = self.adapter.hidden_states(inputs, paged.field("wanted")[:kept] if kept else None)
+        return self._head(hidden) if size <= self._most_with_head else hidden
 
 
 def _on_host(numbers: array[int]) -> Tensor:

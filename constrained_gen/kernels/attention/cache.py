@@ -188,11 +188,13 @@ class PagedAttention(Protocol):
         softcap: float | None,
         sinks: Tensor | None,
         slopes: Tensor | None = None,
+        angles: tuple[Tensor, Tensor] | None = None,
     ) -> Tensor:
         """Stores the keys and values of attention call `index`, and attends.
 
         Queries, keys and values have the shape (tokens, heads, features).
         `sinks` and ALiBi's `slopes` have one number per head.
+        `angles` are RoPE's cosines and sines, if queries and keys are yet to be rotated.
         """
 
     def read_state(self, index: int, slots: Tensor) -> Tensor: ...

@@ -16,6 +16,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from constrained_gen.kernels import formulas
 from constrained_gen.kernels.attention.cache import BLOCK_SIZE, KVCache, Segment, Window
 from constrained_gen.kernels.placement import to_device
 
@@ -53,7 +54,11 @@ class TorchAttention:
         softcap: float | None,
         sinks: Tensor | None,
         slopes: Tensor | None = None,
+        angles: tuple[Tensor, Tensor] | None = None,
     ) -> Tensor:
+        if angles:
+            rotated = formulas.rope(query.transpose(0, 1)[None], key.transpose(0, 1)[None], *angles)
+            query, key = (one[0].transpose(0, 1) for one in rotated)
         cache = self._cache
         spec, group = cache.layout.attention[index], cache.layout.groups[index]
         if group not in self._plans:

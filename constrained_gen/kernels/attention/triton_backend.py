@@ -1,8 +1,8 @@
 """Paged attention by our Triton kernels.
 
 All that the kernels need to know of a pass is in one array of integers, whose layout depends only
-on the pass's `PassShape`. So a pass takes one copy to the device, and one CUDA graph serves every
-pass of a shape.
+on the pass's size: its tokens, padding included. So a pass takes one copy to the device, and one
+CUDA graph serves every pass of a size.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, chain
 from operator import add, mul
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,7 +29,8 @@ from constrained_gen.kernels.attention.cache import (
     last_seen,
 )
 
-Tile = tuple[int, int, int]  # its first token, its number of tokens, and their shared prefix
+# Its first token, its number of tokens, their shared prefix, and the part of the keys that it takes.
+Tile = tuple[int, int, int, int]
 _INTEGER = struct.Struct("q")
 
 # A tile, the work of one program, has a line for each of its tokens and each query head that
@@ -38,15 +39,12 @@ _INTEGER = struct.Struct("q")
 _NARROW_LINES, _WIDE_LINES = 16, 128
 _MOST_NARROW = 4  # tiles for one segment; a longer one gets wide tiles
 # Few tiles with long contexts would leave most of the GPU idle, so their keys are split into parts.
-_PROGRAMS, _LEAST_SPLIT = 1024, 512
-_LEAST_SHARING, _LEAST_SHARED = 8, 8  # sequences and blocks, for a shared prefix to pay
-_FIELDS = ("tokens", "position_ids", "positions", "lasts", "split", "state_slots", "ends")
-_OFFSETS = {name: at for at, name in enumerate(_FIELDS)} | {"narrow": 7, "wide": 10, "tables": 13}
-
-
-class PassShape(NamedTuple):
-    size: int  # tokens, padding included
-    parts: int
+_NARROW_PROGRAMS, _WIDE_PROGRAMS = 384, 256  # that run at once
+_LEAST_KEYS, _MOST_PARTS = 128, 32
+_MOST_PROGRAMS = 2048  # even an idle one takes time to start, so further tiles take turns
+_LEAST_SHARING, _LEAST_SHARED = 24, 8  # sequences and blocks, for a shared prefix to pay
+_FIELDS = ("tokens", "position_ids", "positions", "lasts", "split", "state_slots", "ends", "wanted")
+_OFFSETS = {name: at for at, name in enumerate((*_FIELDS, "tables"))}
 
 
 class PassEncoder:
@@ -63,27 +61,32 @@ class PassEncoder:
             (_WIDE_LINES if line_bytes <= 128 else 64 if line_bytes <= 512 else 32) // sharing,
             self.narrow,
         )
-        self._kv_heads = min((spec.kv_heads for spec in specs), default=1)
+        self.kv_heads = min((spec.kv_heads for spec in specs), default=1)
         addresses = 2 * len(specs) + len(layout.states)
-        self._start = addresses + addresses % 2  # of the fields, which torch wants aligned
+        self.tiles = addresses + addresses % 2  # where wide tiles begin, narrow ones, and their end
+        self._start = self.tiles + 4  # of the fields, which torch wants aligned
 
     def at(self, field: str, size: int, group: int = 0) -> int:
-        """Where a field begins. Tiles take three numbers each, and tables one field per group."""
+        """Where a field begins. Tables take one field per group."""
         return self._start + size * (_OFFSETS[field] + group)
 
-    def most_wide_tiles(self, size: int) -> int:
-        if size <= self._short:
-            return 0
-        return min(size // self.wide + size // min(self._short + 1, _LEAST_SHARING), size)
+    def has_wide_tiles(self, size: int) -> bool:
+        return size > self._short
 
     def encode(
-        self, cache: KVCache, tokens: list[int], segments: list[Segment], size: int
-    ) -> tuple[PassShape, array[int]]:
+        self,
+        cache: KVCache,
+        tokens: list[int],
+        segments: list[Segment],
+        size: int,
+        wanted: Sequence[int] = (),
+    ) -> array[int]:
         """Without numpy, each of whose calls takes as long as a small pass should."""
         groups, count, narrow = len(self.layout.windows), len(tokens), self.narrow
         starts, lengths = [one.start for one in segments], [one.length for one in segments]
         offsets, head = [*accumulate(lengths, initial=0)], self.at("tables", size, groups)
         # After the fields come the table of padding, which is `SCRATCH`, and those of the segments.
+        # The tiles come last.
         meta = array("q", bytes(8 * (head + 1)))
         meta[: len(cache.addresses)] = array("q", cache.addresses)
 
@@ -98,6 +101,7 @@ class PassEncoder:
             meta.frombytes(b"".join(tables))
         positions = _ranges(starts, lengths)
         put("tokens", array("q", tokens))
+        put("wanted", array("q", wanted))
         put("positions", positions)
         shifted = any(one.shift for one in segments) and [one.start + one.shift for one in segments]
         put("position_ids", _ranges(shifted, lengths) if shifted else positions)
@@ -111,7 +115,7 @@ class PassEncoder:
         for first, end, shared in self._runs(starts, lengths, by_group[0], size):
             for offset, length in zip(offsets[first:end], lengths[first:end], strict=True):
                 if length <= narrow:
-                    narrow_tiles.append((offset, length, shared))
+                    narrow_tiles.append((offset, length, shared, 0))
                 elif length <= self._short:
                     narrow_tiles += _tiles(offset, length, narrow, shared)
                 else:
@@ -120,20 +124,37 @@ class PassEncoder:
                 wide_tiles += _tiles(
                     offsets[first], offsets[end] - offsets[first], self.wide, shared
                 )
-        # Those that read the most keys go first, or the GPU would wait for them.
-        wide_tiles.sort(key=lambda tile: -(tile[2] or positions[tile[0]]))
-        narrow_tiles.sort(key=lambda tile: tile[2] - positions[tile[0]])
-        longest = sum(positions[at] - shared for at, _, shared in narrow_tiles[:1])
-        is_idle, parts = len(narrow_tiles) * self._kv_heads * 2 <= _PROGRAMS, 1
-        if is_idle and longest >= _LEAST_SPLIT and size <= 512:
-            parts = 16 if size <= 16 else 8
-            kinds = [*(int(one <= self._short) for one in lengths), -1]
-            put("split", _repeated(kinds, [*lengths, size - count]))
-        else:  # padding attends to the first slot of `SCRATCH`, so that its output is defined
-            narrow_tiles += _tiles(count, size - count, narrow, 0)
-        put("narrow", array("q", chain.from_iterable(narrow_tiles)))
-        put("wide", array("q", chain.from_iterable(wide_tiles)))
-        return PassShape(size, parts), meta
+        # Padding attends to the first slot of `SCRATCH`, so that its output is defined.
+        padding, split = _tiles(count, size - count, narrow, 0), array("q", [1]) * size
+        meta[self.tiles] = len(meta)
+        keys = [shared or positions[at] + length for at, length, shared, _ in wide_tiles]
+        meta.fromlist(self._in_parts(wide_tiles, keys, split, is_wide=True))
+        meta[self.tiles + 1] = len(meta)
+        keys = [positions[at] + length - shared for at, length, shared, _ in narrow_tiles]
+        meta.fromlist(self._in_parts(narrow_tiles, keys, split, is_wide=False))
+        meta.extend(chain.from_iterable(padding))
+        meta[self.tiles + 2] = len(meta)
+        put("split", split)
+        return meta
+
+    def _in_parts(
+        self, tiles: list[Tile], keys: list[int], split: array[int], is_wide: bool
+    ) -> list[int]:
+        """The numbers of the tiles, which read so many `keys`. `split` gets each token's parts.
+
+        Those that read the most go first, or the GPU would wait for them.
+        """
+        at_once = (_WIDE_PROGRAMS if is_wide else _NARROW_PROGRAMS) // self.kv_heads
+        total, most, numbers = sum(keys), _most_parts(len(split)), list[int]()
+        for count, tile in sorted(zip(keys, tiles, strict=True), reverse=True):
+            first, length, shared, _ = tile
+            numbers += tile
+            if (parts := count * at_once // total) > 1 and not (is_wide and shared):
+                parts = min(parts, most, -(-count // _LEAST_KEYS))
+                split[first : first + length] = array("q", [parts]) * length
+                for part in range(1, parts):
+                    numbers += first, length, shared, part
+        return numbers
 
     def _runs(
         self, starts: Sequence[int], lengths: Sequence[int], tables: list[array[int]], size: int
@@ -143,7 +164,7 @@ class PassEncoder:
         That is known as cascade attention. Tables with the same block have the same text up to it.
         """
         first, count, short = 0, len(starts), self._short
-        can_share = self.most_wide_tiles(size) and not self.layout.windows[0].size
+        can_share = self.has_wide_tiles(size) and not self.layout.windows[0].size
         while can_share and count - first >= _LEAST_SHARING:
             table, blocks, end = tables[first], starts[first] // BLOCK_SIZE, first
             while end < count and lengths[end] <= short and blocks >= _LEAST_SHARED:
@@ -165,18 +186,18 @@ class PassEncoder:
 class TritonAttention:
     """The device of `meta` must be the current one."""
 
-    def __init__(self, encoder: PassEncoder, shape: PassShape, meta: Tensor):
+    def __init__(self, encoder: PassEncoder, size: int, meta: Tensor):
         from constrained_gen.kernels.attention import triton_kernels
         from constrained_gen.kernels.triton_launch import early_launch
 
         self._kernels: Any = triton_kernels
         self._early = early_launch(meta.device)
-        self._encoder, self._shape, self._meta = encoder, shape, meta
+        self._encoder, self._size, self._meta = encoder, size, meta
 
     def field(self, name: str) -> Tensor:
-        """The tokens, their position ids, or the segments' state slots or ends; then zeros."""
-        start = self._encoder.at(name, self._shape.size)
-        return self._meta[start : start + self._shape.size]
+        """One of `_FIELDS`. Those that have less than a number for each token end in zeros."""
+        start = self._encoder.at(name, self._size)
+        return self._meta[start : start + self._size]
 
     def attend(
         self,
@@ -188,53 +209,50 @@ class TritonAttention:
         softcap: float | None,
         sinks: Tensor | None,
         slopes: Tensor | None = None,
+        angles: tuple[Tensor, Tensor] | None = None,
     ) -> Tensor:
-        encoder, meta, (size, parts) = self._encoder, self._meta, self._shape
+        encoder, meta, size = self._encoder, self._meta, self._size
         spec = encoder.layout.attention[index]
-        positions = encoder.at("positions", size)
+        positions, lasts, split = (encoder.at(one, size) for one in ("positions", "lasts", "split"))
         tables = encoder.at("tables", size, encoder.layout.groups[index])
+        cos, sin = (one.to(spec.dtype).contiguous() for one in angles) if angles else (None, None)
         if spec.source == index:
             key, value = _dense_heads(key), _dense_heads(value)
             widths = spec.kv_heads * spec.key_dim, spec.kv_heads * spec.value_dim
             self._kernels.store_kv[(size,)](
-                *(key, value, meta, 2 * index, positions, tables, key.stride(0), value.stride(0)),
-                *(*widths, _power_of_two(max(widths)), BLOCK_SIZE),
-                **self._early,
-            )
-        query = _dense_heads(query)
-        out = partial = query.new_empty((size, spec.heads, spec.value_dim))
-        if parts > 1:
-            partial = out.new_empty(
-                (size, spec.heads, parts, spec.value_dim + 4), dtype=torch.float
-            )
-        prefix = out.new_empty((size, spec.heads, spec.value_dim + 4), dtype=torch.float)
-        sharing, columns = spec.heads // spec.kv_heads, _power_of_two(spec.value_dim)
-        for name, tokens, tiles, split in (
-            ("wide", encoder.wide, encoder.most_wide_tiles(size), 1),
-            ("narrow", encoder.narrow, size, parts),
-        ):
-            if not tiles:
-                continue
-            lines = _power_of_two(tokens * sharing)
-            keys, warps, stages = _tuning(lines, spec, name == "wide")
-            self._kernels.attend[(tiles * spec.kv_heads * split,)](
-                *(query, out, partial if split > 1 else prefix, prefix),
-                *(out if sinks is None else sinks, out if slopes is None else slopes, meta),
-                *(2 * index, positions, encoder.at("lasts", size), tables, encoder.at(name, size)),
-                *(query.stride(0), float(scale), float(softcap or 0), sinks is not None),
-                slopes is not None,
-                *(*spec.window, spec.kv_heads, sharing, spec.key_dim, spec.value_dim),
-                *(_power_of_two(spec.key_dim), columns, BLOCK_SIZE, lines),
-                *(keys, split, name == "wide"),
-                num_warps=warps,
-                num_stages=stages,
+                *(key, value, cos, sin, meta, 2 * index, positions, tables),
+                *(key.stride(0), value.stride(0), spec.key_dim, *widths),
+                *(_power_of_two(max(widths)), BLOCK_SIZE),
                 enable_fp_fusion=True,  # Triton 3.9 warns unless told.
                 **self._early,
             )
+        query, parts = _dense_heads(query), _most_parts(size)
+        out = query.new_empty((size, spec.heads, spec.value_dim))
+        prefix = out.new_empty((size, spec.heads, spec.value_dim + 4), dtype=torch.float)
+        partial = prefix.new_empty((parts, *prefix.shape)) if parts > 1 else prefix
+        sharing, columns = spec.heads // spec.kv_heads, _power_of_two(spec.value_dim)
+        for is_wide in (True, False) if encoder.has_wide_tiles(size) else (False,):
+            tokens = encoder.wide if is_wide else encoder.narrow
+            lines = _power_of_two(tokens * sharing)
+            keys, warps, stages = _tuning(lines, spec, is_wide)
+            programs = spec.kv_heads * (size // tokens if is_wide else size)
+            programs = min(programs + _NARROW_PROGRAMS, _MOST_PROGRAMS)
+            self._kernels.attend[spec.kv_heads, -(-programs // spec.kv_heads)](
+                *(query, cos, sin, out, partial, prefix),
+                *(out if sinks is None else sinks, out if slopes is None else slopes, meta),
+                *(2 * index, positions, lasts, split, tables, encoder.tiles + (not is_wide), parts),
+                *(query.stride(0), float(scale), float(softcap or 0), sinks is not None),
+                slopes is not None,
+                *(*spec.window, spec.kv_heads, sharing, spec.key_dim, spec.value_dim),
+                *(_power_of_two(spec.key_dim), columns, BLOCK_SIZE, lines, keys, is_wide),
+                num_warps=warps,
+                num_stages=stages,
+                enable_fp_fusion=True,
+                **self._early,
+            )
         if parts > 1:
-            self._kernels.merge_parts[(size * spec.heads,)](
-                *(partial, out, meta, encoder.at("split", size)),
-                *(spec.heads, spec.value_dim, columns, parts),
+            self._kernels.merge_parts[size, min(spec.heads, -(-_MOST_PROGRAMS // size))](
+                *(partial, out, meta, split, spec.heads, spec.value_dim, columns, parts),
                 enable_fp_fusion=True,
                 **self._early,
             )
@@ -262,6 +280,11 @@ class TritonAttention:
         launch(state, slots, self._meta, self._address_of(index), size, 2048, write)
 
 
+def _most_parts(size: int) -> int:
+    """Their results take memory and a kernel to merge them, and a large pass needs none."""
+    return min(2048 // _power_of_two(size), _MOST_PARTS) if size <= 512 else 1
+
+
 def _tuning(lines: int, spec: AttentionSpec, is_wide: bool) -> tuple[int, int, int]:
     """The keys per turn of the loop, the warps, and the stages of loads."""
     line_bytes, warps = _line_bytes(spec), 8 if lines * _power_of_two(spec.value_dim) > 2**13 else 4
@@ -273,7 +296,7 @@ def _tuning(lines: int, spec: AttentionSpec, is_wide: bool) -> tuple[int, int, i
 
 
 def _tiles(first: int, count: int, most: int, shared: int) -> list[Tile]:
-    return [(first + at, min(count - at, most), shared) for at in range(0, count, most)]
+    return [(first + at, min(count - at, most), shared, 0) for at in range(0, count, most)]
 
 
 def _repeated(values: list[int], counts: list[int]) -> array[int]:

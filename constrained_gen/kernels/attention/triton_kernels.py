@@ -20,16 +20,31 @@ def cached(meta, at, like):
     return tl.multiple_of(tl.load(meta + at).to(tl.pointer_type(like.dtype.element_ty)), 16)
 
 
+@triton.jit
+def rotated(head, feature, mask, cos, sin, token, WIDTH: tl.constexpr):
+    """The features of heads that begin at `head`; after RoPE, if there are angles."""
+    found = tl.load(head + feature, mask=mask, other=0.0)
+    if cos is not None:
+        other = tl.load(head + (feature + WIDTH // 2) % WIDTH, mask=mask, other=0.0)
+        other = tl.where(feature < WIDTH // 2, -other, other)
+        found *= tl.load(cos + token * WIDTH + feature, mask=mask, other=0.0)
+        found += other * tl.load(sin + token * WIDTH + feature, mask=mask, other=0.0)
+    return found
+
+
 @triton.jit(do_not_specialize=["address", "positions", "tables"])
 def store_kv(
     key,
     value,
+    cos,
+    sin,
     meta,
     address,
     positions,
     tables,
     key_stride,
     value_stride,
+    HEAD: tl.constexpr,
     KEY: tl.constexpr,
     VALUE: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -41,16 +56,21 @@ def store_kv(
     block = tl.load(meta + tl.load(meta + tables + token) + position // PAGE)
     slot, column = block * PAGE + position % PAGE, tl.arange(0, COLUMNS)
     wait_for_inputs(EARLY)
-    new_key = tl.load(key + token * key_stride + column, mask=column < KEY)
+    heads = key + token * key_stride + column // HEAD * HEAD
+    new_key = rotated(heads, column % HEAD, column < KEY, cos, sin, token, HEAD)
     new_value = tl.load(value + token * value_stride + column, mask=column < VALUE)
     tl.store(cached(meta, address, key) + slot * KEY + column, new_key, mask=column < KEY)
     values = cached(meta, address + 1, value)
     tl.store(values + slot * VALUE + column, new_value, mask=column < VALUE)
 
 
-@triton.jit(do_not_specialize=["address", "positions", "lasts", "tables", "tiles"])
+@triton.jit(
+    do_not_specialize=["address", "positions", "lasts", "split", "tables", "tiles", "most_parts"]
+)
 def attend(
     query,
+    cos,
+    sin,
     out,
     partial,
     prefix,
@@ -60,8 +80,10 @@ def attend(
     address,
     positions,
     lasts,
+    split,
     tables,
     tiles,
+    most_parts,
     query_stride,
     scale,
     SOFTCAP: tl.constexpr,
@@ -78,25 +100,20 @@ def attend(
     PAGE: tl.constexpr,
     LINES: tl.constexpr,
     KEYS: tl.constexpr,
-    PARTS: tl.constexpr,
     WIDE: tl.constexpr,
     EARLY: tl.constexpr,
 ):
-    """A program takes a tile of tokens, with all heads that share a key head.
+    """A program takes a tile of tokens at a time, with all heads that share a key head.
 
     A wide tile with a shared prefix holds many sequences' tokens, and attends to that prefix alone.
     Their narrow tiles go on from its result, which is in `prefix`.
     """
-    head, rest = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS
-    tile, part = rest // PARTS, rest % PARTS  # so that unused tiles start last
-    count = tl.load(meta + tiles + 3 * tile + 1).to(tl.int32)
-    shared = tl.load(meta + tiles + 3 * tile + 2).to(tl.int32)
-    if WINDOW > 0:  # each sequence sees its own part of the prefix
-        if WIDE:
-            count = tl.where(shared > 0, 0, count)
-        shared *= 0
-    if count > 0:
-        start = tl.load(meta + tiles + 3 * tile)
+    head, step = tl.program_id(0), 4 * tl.num_programs(1)
+    own_tile = tl.load(meta + tiles).to(tl.int32) + 4 * tl.program_id(1)
+    for tile in range(own_tile, tl.load(meta + tiles + 1).to(tl.int32), step):
+        start, count = tl.load(meta + tile), tl.load(meta + tile + 1).to(tl.int32)
+        shared, part = tl.load(meta + tile + 2).to(tl.int32), tl.load(meta + tile + 3).to(tl.int32)
+        parts = tl.load(meta + split + start).to(tl.int32)
         table = meta + tl.load(meta + tables + start)
         keys, values = cached(meta, address, query), cached(meta, address + 1, query)
         line = tl.arange(0, LINES)
@@ -112,21 +129,22 @@ def attend(
         else:
             first = tl.maximum(position - WINDOW + 1, 0)
         lowest, end = tl.min(first), tl.max(last) + 1
+        # Under a window, each sequence sees its own part of the prefix.
         if WIDE:
-            end = tl.where(shared > 0, shared, end)
-            last = tl.minimum(last, end - 1)
+            end = tl.where(shared > 0, shared * (WINDOW == 0), end)
+            last, parts = tl.minimum(last, end - 1), tl.where(shared > 0, 1, parts)
         else:
+            shared *= WINDOW == 0
             lowest = tl.maximum(lowest, shared)
         begin = lowest - lowest % PAGE
-        if PARTS > 1:
-            share = tl.cdiv(tl.cdiv(end - begin, PARTS), KEYS) * KEYS
-            begin += part * share
-            end = tl.minimum(begin + share, end)
+        share = tl.cdiv(tl.cdiv(tl.maximum(end - begin, 0), parts), KEYS) * KEYS
+        begin += part * share
+        end = tl.minimum(begin + share, end)
 
         key_column, value_column = tl.arange(0, KEY_COLUMNS), tl.arange(0, VALUE_COLUMNS)
-        at = (token * query_stride + own_head * KEY)[:, None] + key_column[None, :]
+        heads, is_key = query + token * query_stride + own_head * KEY, key_column[None, :] < KEY
         wait_for_inputs(EARLY)
-        q = tl.load(query + at, mask=key_column[None, :] < KEY, other=0.0)
+        q = rotated(heads[:, None], key_column[None, :], is_key, cos, sin, token[:, None], KEY)
         # Not -inf, which would give NaN for a part with no keys.
         top = tl.full((LINES,), -1e30, tl.float32)
         total = tl.zeros((LINES,), tl.float32)
@@ -148,7 +166,7 @@ def attend(
         has_unmasked: tl.constexpr = WIDE and WINDOW == 0
         edge, to_log2 = begin, scale * LOG2_E
         if has_unmasked:
-            edge += (tl.min(last) + 1 - begin) // KEYS * KEYS
+            edge += tl.maximum(tl.minimum(tl.min(last) + 1, end) - begin, 0) // KEYS * KEYS
         for masked in tl.static_range(0 if has_unmasked else 1, 2):
             for base in range(edge if masked else begin, end if masked else edge, KEYS):
                 seen = tl.multiple_of(base, PAGE) + tl.arange(0, KEYS)
@@ -161,7 +179,7 @@ def attend(
                 if KEY == KEY_COLUMNS and VALUE == VALUE_COLUMNS:
                     k, v = tl.load(key_at), tl.load(value_at)
                 else:
-                    k = tl.load(key_at, mask=key_column[None, :] < KEY, other=0.0)
+                    k = tl.load(key_at, mask=is_key, other=0.0)
                     v = tl.load(value_at, mask=is_value, other=0.0)
                 # They are scaled last, in one multiply-add with the subtraction of `top`.
                 scores = tl.dot(q, tl.trans(k), input_precision="ieee")
@@ -184,17 +202,14 @@ def attend(
         total = tl.maximum(total, 1e-30)
         found = found / total[:, None]
         stored = real[:, None] & is_value
-        if PARTS > 1:
-            own = partial + (output_row * PARTS + part) * (VALUE + 4)
+        if (parts > 1) | ((shared > 0) & WIDE):
+            own = partial + (output_row * most_parts + part) * (VALUE + 4)
+            own = tl.where(parts > 1, own, begun)
             tl.store(own[:, None] + value_column[None, :], found, mask=stored)
             tl.store(own + VALUE, top + tl.log2(total), mask=real)
-        elif WIDE and shared > 0:
-            tl.store(begun[:, None] + value_column[None, :], found, mask=stored)
-            tl.store(begun + VALUE, top + tl.log2(total), mask=real)
         else:
             tl.store(out + output_row[:, None] * VALUE + value_column[None, :], found, mask=stored)
-    else:
-        wait_for_inputs(EARLY)
+    wait_for_inputs(EARLY)
 
 
 @triton.jit(do_not_specialize=["split"])
@@ -209,19 +224,19 @@ def merge_parts(
     PARTS: tl.constexpr,
     EARLY: tl.constexpr,
 ):
-    """`split` has 1 for a token whose keys were split, and -1 for padding."""
-    output_row, column = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)
-    kind = tl.load(meta + split + output_row // HEADS)
+    """`split` has the number of parts of each token. One that has a single part is in `out`."""
+    token, part, column = tl.program_id(0).to(tl.int64), tl.arange(0, PARTS), tl.arange(0, COLUMNS)
+    parts = tl.load(meta + split + token)
+    is_real, is_value = part < parts, column < VALUE
     wait_for_inputs(EARLY)
-    if kind < 0:
-        tl.store(out + output_row * VALUE + column, 0.0, mask=column < VALUE)
-    elif kind > 0:
-        at = (output_row * PARTS + tl.arange(0, PARTS)) * (VALUE + 4)
-        weight = tl.load(partial + at + VALUE)
+    for head in range(tl.program_id(1), tl.where(parts > 1, HEADS, 0), tl.num_programs(1)):
+        at = partial + ((token * HEADS + head) * PARTS + part) * (VALUE + 4)
+        weight = tl.load(at + VALUE, mask=is_real, other=-float("inf"))
+        mask = is_real[:, None] & is_value[None, :]
+        each = tl.load(at[:, None] + column[None, :], mask=mask, other=0.0)
         weight = tl.exp2(weight - tl.max(weight))
-        parts = tl.load(partial + at[:, None] + column[None, :], mask=column[None, :] < VALUE)
-        merged = tl.sum(parts * weight[:, None], axis=0) / tl.sum(weight)
-        tl.store(out + output_row * VALUE + column, merged, mask=column < VALUE)
+        merged = tl.sum(each * weight[:, None], axis=0) / tl.sum(weight)
+        tl.store(out + (token * HEADS + head) * VALUE + column, merged, mask=is_value)
 
 
 @triton.jit(do_not_specialize=["address"])

@@ -2,9 +2,11 @@
 
 import random
 from array import array
+from unittest import mock
 
 import torch
 
+from constrained_gen.kernels.attention import triton_backend
 from constrained_gen.kernels.attention.cache import (
     AttentionSpec,
     CacheLayout,
@@ -32,15 +34,15 @@ WIDE_CASES = {
     "gemma 4": (8, 1, 512, 512, Window(), None, False),
     "latent": (4, 4, 192, 128, Window(), None, False),
 }
-SHARED, ROWS = 128, 10
+SHARED, ROWS = 128, 26
 
 
-def error(case, backend, device="cpu", dtype=torch.float32, longest=660):
+def error(case, backend, device="cpu", dtype=torch.float32, longest=660, rotates=False):
     """The largest relative error over a few passes of sequences that share a prefix."""
     heads, kv_heads, key_dim, value_dim, window, softcap, has_sinks, *alibi = case
     torch.manual_seed(0)
     spec = AttentionSpec(heads, kv_heads, key_dim, value_dim, dtype, window, 0)
-    layout, each = CacheLayout((spec,), ()), longest // 16 + 2
+    layout, each = CacheLayout((spec,), ()), longest // 16 + 5
     cache = KVCache(layout, CacheSize((ROWS * each + 1,), 0), torch.device(device))
     cache.keys[0].fill_(torch.nan)
     cache.values[0].fill_(torch.nan)
@@ -49,14 +51,18 @@ def error(case, backend, device="cpu", dtype=torch.float32, longest=660):
         blocks[: SHARED // 16] + blocks[n * each + SHARED // 16 :][:each] for n in range(ROWS)
     ]
     shapes = (heads, key_dim), (kv_heads, key_dim), (kv_heads, value_dim)
-    texts = [torch.randn(ROWS, longest + 9, *shape).to(device, dtype) for shape in shapes]
+    texts = [torch.randn(ROWS, longest + 48, *shape).to(device, dtype) for shape in shapes]
     for part in texts:
         part[1:, :SHARED] = part[0, :SHARED]
+    turns = torch.randn(longest + 48, key_dim // 2).repeat(1, 2).to(device)
+    cos, sin = turns.cos().to(dtype), turns.sin().to(dtype)
+    rotated = [_rotated(part, cos, sin) if rotates else part for part in texts[:2]] + texts[2:]
     sinks = torch.randn(heads).to(device, dtype) if has_sinks else None
     slopes = torch.rand(heads).to(device) / 20 if alibi else None
     image = (138, 147)
     starts, errors = [0] + [SHARED] * (ROWS - 1), []
-    for ends in ([longest, 168, 129], [longest + 1, 173, 130], [longest + 8, 174, 131]):
+    for more, *others in ((0, 168, 129), (1, 173, 130), (8, 174, 131), (48, 175, 132)):
+        ends = [longest + more, *others]
         ends += ends[-1:] * (ROWS - 3)
         spans = list(enumerate(zip(starts, ends, strict=True)))
         segments = [
@@ -70,11 +76,13 @@ def error(case, backend, device="cpu", dtype=torch.float32, longest=660):
             for part in texts
         ]
         paged = _paged(backend, cache, segments, size)
-        found = paged.attend(0, *packed, 0.2, softcap, sinks, slopes)
+        positions = [at for _, span in spans for at in range(*span)] + [0] * (size - count)
+        angles = (cos[None, positions], sin[None, positions]) if rotates else None
+        found = paged.attend(0, *packed, 0.2, softcap, sinks, slopes, angles)
         expected = torch.cat(
             [
                 _reference(
-                    [part[n, :b] for part in texts], window, softcap, sinks, slopes, one.spans
+                    [part[n, :b] for part in rotated], window, softcap, sinks, slopes, one.spans
                 )[a:]
                 for (n, (a, b)), one in zip(spans, segments, strict=True)
             ]
@@ -83,6 +91,12 @@ def error(case, backend, device="cpu", dtype=torch.float32, longest=660):
         errors.append(((found[:count] - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
         starts = ends
     return float(max(errors))
+
+
+def error_with_few_programs(device="cpu", longest=170):
+    """Each program then takes many tiles in turn, as in a pass of hundreds of rows."""
+    with mock.patch.object(triton_backend, "_MOST_PROGRAMS", 6):
+        return error(CASES["odd sizes"], "triton", device, longest=longest, rotates=True)
 
 
 def states_come_back(backend, device="cpu"):
@@ -99,8 +113,15 @@ def _paged(backend, cache, segments, size):
     if backend == "torch":
         return TorchAttention(cache, segments)
     encoder, count = PassEncoder(cache.layout), sum(segment.length for segment in segments)
-    shape, meta = encoder.encode(cache, [0] * count, segments, size)
-    return TritonAttention(encoder, shape, torch.tensor(meta, device=cache.device))
+    meta = encoder.encode(cache, [0] * count, segments, size)
+    return TritonAttention(encoder, size, torch.tensor(meta, device=cache.device))
+
+
+def _rotated(part, cos, sin):
+    """RoPE as a product of complex numbers, whose parts are the halves of a head."""
+    turned = torch.complex(*part.double().chunk(2, -1))
+    turned *= torch.complex(cos.double(), sin.double()).chunk(2, -1)[0][:, None]
+    return torch.cat([turned.real, turned.imag], -1)
 
 
 def _reference(text, window, softcap, sinks, slopes, spans):
@@ -129,5 +150,6 @@ if __name__ == "__main__":
     for name, case in CASES.items():
         longest = 660 if name == "cap and sinks" else 170
         assert (found := error(case, "triton", longest=longest)) < 1e-4, (name, found)
+    assert (found := error_with_few_programs()) < 1e-4, found
     assert states_come_back("triton")
     print("all agree")

@@ -2,12 +2,22 @@ import pytest
 import torch
 
 from tests.interpreter import run_interpreted
-from tests.kernels.attention.cases import CASES, WIDE_CASES, error, states_come_back
+from tests.kernels.attention.cases import (
+    CASES,
+    WIDE_CASES,
+    error,
+    error_with_few_programs,
+    states_come_back,
+)
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_torch(name):
     assert error(CASES[name], "torch") < 1e-4
+
+
+def test_rope_in_torch():
+    assert error(CASES["odd sizes"], "torch", rotates=True) < 1e-4
 
 
 def test_states_in_torch():
@@ -28,6 +38,12 @@ def test_on_a_gpu(name, dtype, tolerance):
         pytest.skip("takes long to compile")
     for backend in ("triton", "torch"):
         assert error((CASES | WIDE_CASES)[name], backend, "cuda", dtype, 1500) < tolerance
+
+
+@pytest.mark.gpu
+def test_rope_and_programs_that_take_many_tiles_on_a_gpu():
+    assert error(WIDE_CASES["llama 8b"], "triton", "cuda", torch.bfloat16, 1500, True) < 3e-2
+    assert error_with_few_programs("cuda", 1500) < 1e-4
 
 
 @pytest.mark.gpu

@@ -1,6 +1,8 @@
 """Fused layers against the model's own. Run as a module, Triton interprets the kernels."""
 
 from array import array
+from types import SimpleNamespace
+from unittest import mock
 
 import torch
 from torch import nn
@@ -98,6 +100,27 @@ def logits_error(family, device, dtype):
 
 
 @torch.no_grad()
+def few_logits_error(family, device):
+    """Long passes, of which the last layer finishes only the tokens that get logits."""
+    model = randomised(tiny(family, **FAMILIES[family])).to(device)
+    ids = torch.randint(model.config.vocab_size, (1, 1000))
+    expected, finished = model(ids.to(device)).logits[0], []
+    runner = ModelRunner(ModelAdapter(model, fuses=True), uses_triton=True)
+    runner._graphs = runner._graphs or SimpleNamespace(run=lambda _, given, run: run(given))
+    runner.adapter.decoder.norm.register_forward_hook(lambda *all: finished.append(len(all[2][0])))
+    cache = KVCache(runner.layout, CacheSize((64,), ZERO_STATE + 2), runner.device)
+    segment, errors = Segment(0, 1000, [array("q", range(1, 64))], ZERO_STATE + 1), []
+    for wanted in ([0, 1, 517, 999], [3, 998]):
+        for state in cache.states:
+            state.zero_()
+        with runner.running():
+            found = runner.forward(cache, ids[0].tolist(), [segment], wanted)
+        errors.append(distance(found, expected[wanted]))
+    assert set(finished) == {256}
+    return max(errors)
+
+
+@torch.no_grad()
 def adapted_error(device):
     """Adapters on layers whose weights a kernel would read."""
     from peft import LoraConfig, inject_adapter_in_model
@@ -123,5 +146,7 @@ if __name__ == "__main__":
     for family in ("qwen2", "qwen3_moe"):
         error, own = logits_error(family, "cpu", torch.float16)
         assert error < 3 * own, (family, error, own)
+    with mock.patch("constrained_gen.runtime.model_runner.pinned", torch.tensor):
+        assert (error := few_logits_error("llama", "cpu")) < 1e-4, error
     assert (error := adapted_error("cpu")) < 1e-4, error
     print("all agree")

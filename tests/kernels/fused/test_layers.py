@@ -2,7 +2,13 @@ import pytest
 import torch
 
 from tests.interpreter import run_interpreted
-from tests.kernels.fused.layers import FAMILIES, experts_error, linear_error, logits_error
+from tests.kernels.fused.layers import (
+    FAMILIES,
+    experts_error,
+    few_logits_error,
+    linear_error,
+    logits_error,
+)
 
 
 @pytest.mark.extended
@@ -39,3 +45,9 @@ def test_experts_on_a_gpu(tokens):
 def test_each_family_rounds_no_worse_than_its_own_code(family, dtype):
     error, own = logits_error(family, "cuda", dtype)
     assert error < 3 * own + 5e-3  # in float32, its own convolutions take TF32
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
+def test_the_last_layer_finishes_only_tokens_that_get_logits(family):
+    assert few_logits_error(family, "cuda") < 5e-3
