@@ -14,6 +14,7 @@ from constrained_gen.engine.engine import Engine
 from constrained_gen.engine.options import GenerationOptions
 from constrained_gen.models.pretrained import load_model, load_processor
 from constrained_gen.tasks.call import Call, GenerationCall
+from constrained_gen.tasks.collector import rare_collections
 from constrained_gen.tasks.extraction.extract import extraction_options, start_extraction
 from constrained_gen.tasks.generation import start_generation
 from constrained_gen.tasks.learning.extraction import start_with_profile
@@ -49,8 +50,10 @@ def generate(
     `guard_kernels=False` skips `kernels.guard(model)`. `fast=False` always runs `model.generate`.
     `max_memory` limits the KV cache.
     """
+    engine = Engine(model, tokenizer, max_memory)
     keywords = dict(kwargs, guard_kernels=guard_kernels, fast=fast)
-    return _generation(Engine(model, tokenizer, max_memory), prompts, constraint, keywords).answer()
+    with rare_collections():
+        return _generation(engine, prompts, constraint, keywords).answer()
 
 
 def stream(
@@ -118,7 +121,7 @@ def extract(
     otherwise. A text is a `str` or a `Path`, of any length. One that is unreadable gets an `error`.
     `profile`, from `LLM.fit`, brings examples, calibrates each confidence and sets `review`.
     """
-    with closing(Engine(model, tokenizer, max_memory, persistent=True)) as engine:
+    with closing(Engine(model, tokenizer, max_memory, persistent=True)) as engine, rare_collections():
         return _extraction(engine, texts, schema, instructions, examples, profile, kwargs).answer()
 
 
@@ -157,7 +160,8 @@ class LLM:
 
     def generate(self, prompts: Prompts, constraint: Any = None, **kwargs: Any) -> Any:
         """As `constrained_gen.generate`. A constraint of None is free text."""
-        return _generation(self._engine, prompts, constraint, kwargs).answer()
+        with rare_collections():
+            return _generation(self._engine, prompts, constraint, kwargs).answer()
 
     def stream(
         self, prompts: Prompts, constraint: Any = None, **kwargs: Any
@@ -191,7 +195,8 @@ class LLM:
     ) -> Any:
         """As `constrained_gen.extract`."""
         given = texts, schema, instructions, examples, profile, kwargs
-        return _extraction(self._engine, *given).answer()
+        with rare_collections():
+            return _extraction(self._engine, *given).answer()
 
     def evaluate(
         self,

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterable
-from functools import partial
+from functools import cache, partial
 from hashlib import blake2b
 from typing import Any
 
 import pydantic
+import torch
 from torch import Tensor
 
 from constrained_gen.engine import runtime_path
@@ -22,11 +23,13 @@ from constrained_gen.engine.scoring import EncodedScoring
 from constrained_gen.engine.stock_path import StockRun
 from constrained_gen.hf.settings import Settings, check_can_generate
 from constrained_gen.kernels import guard
+from constrained_gen.kernels.placement import AsyncCopy
 from constrained_gen.models.attention import Unsupported
-from constrained_gen.models.support import inspect_model, weights_version
+from constrained_gen.models.support import ModelState, inspect_model, weights_version
 from constrained_gen.runtime.comparison import check_images
 from constrained_gen.runtime.driver import BackgroundDriver, Submit, run_inline
 from constrained_gen.runtime.loading import forget_runners, runner_for
+from constrained_gen.runtime.model_runner import ModelRunner
 from constrained_gen.runtime.runtime import Limits
 from constrained_gen.runtime.sequence import Images
 
@@ -48,22 +51,26 @@ class Engine:
         self.limits = Limits(_bytes(max_memory), max_rows)
         self.driver = BackgroundDriver(tokenizer, self.limits) if persistent else None
         self._is_closed = False
-        self._checking, self._checksum = threading.Lock(), b""
+        self._checking, self._checksum = threading.Lock(), AsyncCopy(torch.empty(0, device="cpu"))
 
     def generate(self, requests: list[Request], options: GenerationOptions) -> Generation:
         """What is wrong with the whole call raises here. A single request fails alone."""
         self._check_open()
-        call = EncodedCall(requests, options, self.tokenizer)
         if options.guard_kernels and requests:
             guard(self.model)
-        runnable = [one for one in call.requests if not one.failure]
-        longest = max((len(one.ids) + one.budget - 1 for one in runnable), default=0)
+        encode = cache(partial(EncodedCall, requests, options, self.tokenizer))
         try:
             if not (options.fast and requests):
                 raise Unsupported("fast=False")
             check_settings_are_covered(options.settings)
-            submit = self._submitter(longest, (one.images for one in call.requests if one.images))
+            loaded = self._load()  # first, so that a GPU sums the weights while the host encodes
+            call = encode()
+            runnable = [one for one in call.requests if not one.failure]
+            longest = max((len(one.ids) + one.budget - 1 for one in runnable), default=0)
+            images = (one.images for one in call.requests if one.images)
+            submit = self._submitter(*loaded, longest, images)
         except Unsupported as reason:
+            call = encode()
             outputs = OutputProcessor(call, str(reason))
             events = StockRun(call, outputs).events(self.limits)
         else:
@@ -91,7 +98,8 @@ class Engine:
         try:
             if call.has_media or not options.fast:
                 raise Unsupported("images, or fast=False")
-            events = runtime_path.score(call.work, call.eos, self._submitter(call.longest), margin)
+            submit = self._submitter(*self._load(), call.longest)
+            events = runtime_path.score(call.work, call.eos, submit, margin)
         except Unsupported:
             events = call.on_stock_model()
         return mapped(events, partial(call.by_reply, margin))
@@ -105,7 +113,7 @@ class Engine:
         """Whether a short text runs on the runtime, with one beam and the model's own settings."""
         try:
             check_settings_are_covered(Settings(self.model, {"num_beams": 1}))
-            self._submitter(1)
+            self._load()
         except Unsupported:
             return False
         return True
@@ -138,21 +146,27 @@ class Engine:
         if self._is_closed:
             raise RuntimeError("This LLM is closed. Make a new one.")
 
-    def _submitter(self, longest: int, images: Iterable[Images] = ()) -> Submit:
-        """A way to run sequences of up to that length on the runtime. Raises `Unsupported`."""
+    def _load(self) -> tuple[ModelRunner, ModelState]:
+        """For the model as it is now. Raises `Unsupported`."""
         state = inspect_model(self.model)
         runner = runner_for(state)
+        with self._checking:
+            # Reading every weight takes as long as a pass, and none may change while calls run.
+            if self.driver and not self.driver.is_serving:
+                self._checksum = runner.checksum(state)
+        return runner, state
+
+    def _submitter(
+        self, runner: ModelRunner, state: ModelState, longest: int, images: Iterable[Images] = ()
+    ) -> Submit:
+        """A way to run sequences of up to that length on the runtime. Raises `Unsupported`."""
         for one in images:
             check_images(runner, state.model, one)
         if longest > (runner.adapter.rope.longest or longest):
             raise Unsupported(runner.adapter.rope.reason)
         if self.driver is None:
             return partial(run_inline, runner=runner, tokenizer=self.tokenizer, limits=self.limits)
-        with self._checking:
-            # Reading every weight takes as long as a pass, and none may change while calls run.
-            if not self.driver.is_serving:
-                self._checksum = runner.checksum(state)
-            version = runner.identity + weights_version(state) + self._checksum
+        version = runner.identity + weights_version(state) + self._checksum.numpy().tobytes()
         salt = blake2b(version, digest_size=16).digest()
         return partial(self.driver.submit, runner=runner, salt=salt)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 
@@ -145,3 +146,18 @@ def pinned(values: Any, dtype: torch.dtype = torch.int64) -> Tensor:
     host = torch.empty(given.shape, dtype=dtype, device="cpu", pin_memory=True)
     host.numpy()[...] = given
     return host
+
+
+class AsyncCopy:
+    """A tensor on its way to the host. Reading it does not wait for work that was queued later."""
+
+    def __init__(self, tensor: Tensor):
+        self._host = tensor.to("cpu", non_blocking=True)
+        self._done: Any = None
+        if tensor.is_cuda:
+            self._done = torch.cuda.current_stream(tensor.get_device()).record_event()
+
+    def numpy(self) -> NDArray[Any]:
+        if self._done:
+            self._done.synchronize()
+        return self._host.numpy()

@@ -14,10 +14,9 @@ from torch import Tensor
 
 from constrained_gen.grammar import token_logprobs
 from constrained_gen.kernels.libraries import call_on
-from constrained_gen.kernels.placement import to_device
+from constrained_gen.kernels.placement import AsyncCopy, to_device
 from constrained_gen.runtime.scheduler import Row
 from constrained_gen.runtime.sequence import Scoring
-from constrained_gen.runtime.verifier import AsyncCopy
 
 
 class LogprobRecorder:

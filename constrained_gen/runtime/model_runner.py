@@ -17,7 +17,7 @@ from constrained_gen.kernels.attention.cache import KVCache, PagedAttention, Seg
 from constrained_gen.kernels.attention.torch_backend import TorchAttention
 from constrained_gen.kernels.attention.triton_backend import PassEncoder, TritonAttention
 from constrained_gen.kernels.libraries import is_current
-from constrained_gen.kernels.placement import pinned, to_device
+from constrained_gen.kernels.placement import AsyncCopy, pinned, to_device
 from constrained_gen.models.adapter import ModelAdapter, PassInputs
 from constrained_gen.models.recurrent import RowGroup, row_groups
 from constrained_gen.models.support import ModelState, weights_checksum
@@ -94,14 +94,14 @@ class ModelRunner:
         alone = tokens == 1 and self.device.type == "cpu" and free > 2
         return (1 + tokens / free) * (_ONE_TOKEN if alone else 1)
 
-    def checksum(self, state: ModelState) -> bytes:
+    def checksum(self, state: ModelState) -> AsyncCopy:
         """Of the weights as they are now. A graph spares the host a launch for each."""
         if self._graphs is None or self._stream is None:
-            return weights_checksum(state).cpu().numpy().tobytes()
+            return AsyncCopy(weights_checksum(state))
         self._stream.wait_stream(torch.cuda.current_stream(self.device))
         with self.running(), self._lock:
             sums = self._graphs.run("checksum", pinned([0]), lambda _: weights_checksum(state))
-            return sums.cpu().numpy().tobytes()
+            return AsyncCopy(sums)
 
     def embed(self, inputs: Mapping[str, Any]) -> EmbeddedPrompt:
         """The embeddings of a prompt with images, from the processor's output."""

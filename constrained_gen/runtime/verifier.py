@@ -11,11 +11,11 @@ from functools import partial
 from typing import Any
 
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from constrained_gen.errors import ConstraintError
 from constrained_gen.grammar import GrammarState, TokenBitmask, fill_bitmasks
+from constrained_gen.kernels.placement import AsyncCopy
 from constrained_gen.masks.apply import host_mask
 from constrained_gen.masks.bits import has
 from constrained_gen.runtime.sampler import UNSURE, Sampler
@@ -26,21 +26,6 @@ _NOT_FINITE = (
     "The model's logits hold NaN or infinity, so there is nothing to sample from. Load it in "
     "bfloat16 or float32, or run doctor(model, tokenizer)."
 )
-
-
-class AsyncCopy:
-    """A tensor on its way to the host. Reading it does not wait for work that was queued later."""
-
-    def __init__(self, tensor: Tensor):
-        self._host = tensor.to("cpu", non_blocking=True)
-        self._done: Any = None
-        if tensor.is_cuda:
-            self._done = torch.cuda.current_stream(tensor.get_device()).record_event()
-
-    def numpy(self) -> NDArray[Any]:
-        if self._done:
-            self._done.synchronize()
-        return self._host.numpy()
 
 
 class DraftVerifier:
