@@ -16,7 +16,7 @@ from constrained_gen.kernels.attention.cache import (
 
 _LOGITS_BYTES = 2**28
 # A GPU reads so many bytes of weights while the host works on one row, and on one whole pass.
-_BYTES_PER_ROW, _BYTES_PER_PASS = 7 * 10**7, 6 * 10**8
+BYTES_PER_ROW, _BYTES_PER_PASS = 10**8, 6 * 10**8
 _SNAPSHOTS = 32  # state slots for snapshots, beside those of running rows
 
 
@@ -44,10 +44,10 @@ class RuntimeConfig:
         if weight.is_cuda:
             # Short passes spread the prompts over the job, and the host's work on decoding rows
             # overlaps with them. Recurrent layers read prompts outside graphs, so need long ones.
-            most, rows = 8192 if is_recurrent else 2048, weight_bytes // _BYTES_PER_ROW
+            most, rows = 8192 if is_recurrent else 2048, weight_bytes // BYTES_PER_ROW
             # Halves read the weights twice, and a pass that ran ahead in vain once more. Either
             # must save the host that much. A row costs attention, and the host's work on it.
-            pipelined, after = min(max(rows, 64), 256), 2 + weight_bytes // _BYTES_PER_PASS
+            pipelined, after = min(max(rows, 64), 256), max(weight_bytes // _BYTES_PER_PASS, 2)
             return RuntimeConfig(most, logits, 512, 2**20, 256, pipelined, after, 192 / pipelined)
         native = getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
         emulated = weight.dtype.itemsize < 4 and not (native and weight.dtype == torch.bfloat16)

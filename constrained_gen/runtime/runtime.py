@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 from bisect import bisect_right
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -79,11 +80,12 @@ class Runtime:
         self._has_cancelled = False
         self._launched: _Launched | None = None
         self._ahead = RunAhead()
+        self._unreported: list[Callable[[], None]] = []  # each tells a caller of a finished row
 
     @property
     def is_idle(self) -> bool:
         scheduler = self.scheduler
-        return not (scheduler.waiting or scheduler.running or self._launched)
+        return not (scheduler.waiting or scheduler.running or self._launched or self._unreported)
 
     def can_switch(self, runner: ModelRunner) -> bool:
         ours, theirs = (
@@ -139,6 +141,16 @@ class Runtime:
                 picks = before.verifier.first_picks
                 self._ahead.launch(self.runner, self.cache, scheduler, before.batch, picks)
             self._accept(before)
+        if not (scheduler.running and scheduler.config.pipeline_rows):
+            self._report()
+
+    def _put_off(self, report: Callable[[Sequence], None], sequence: Sequence) -> None:
+        """Its caller will take the GIL to parse it, so a GPU should get its next pass first."""
+        self._unreported.append(partial(report, sequence))
+
+    def _report(self) -> None:
+        while self._unreported:
+            self._unreported.pop(0)()
 
     def _grow_if_full(self) -> None:
         if sum(len(one.tokens) for one in self.scheduler.running) > self._tokens:
@@ -179,13 +191,13 @@ class Runtime:
         rows = [
             row for row in batch.rows if row.sequence.grammar_state or self._start(row.sequence)
         ]
+        if not rows:
+            return _Launched(batch, None, scorer)
         if len(rows) < len(batch.rows):
             logits = logits[[row.offset + at for row in rows for at in range(row.count)]]
             offset = 0
             for row in rows:
                 row.offset, offset = offset, offset + row.count
-        if not rows:
-            return _Launched(batch, None, scorer)
         verifier = DraftVerifier(logits, rows, self.runner.uses_triton, self._stream)
         recorder = None
         if recording := [row for row in rows if row.sequence.top_logprobs]:
@@ -206,6 +218,7 @@ class Runtime:
 
     def _accept(self, launched: _Launched) -> None:
         batch, verifier, scorer, recorder = launched
+        self._report()
         try:
             if verifier:
                 verifier.accept()
@@ -228,6 +241,8 @@ class Runtime:
             if self._proposer and row.proposal.tokens and row.taken:
                 self._proposer.note(sequence, row.proposal, row.taken)
             if sequence in ended:
+                if report := sequence.on_progress:
+                    sequence.on_progress = partial(self._put_off, report)
                 error = ended[sequence]
                 self.scheduler.finish(sequence, Failure("decoding", error) if error else None)
             elif sequence.is_streamed and sequence.on_progress:
@@ -277,6 +292,7 @@ class Runtime:
     def fail(self, error: Exception) -> None:
         for sequence in self._restart(self.scheduler.config):
             sequence.fail(error)
+        self._report()
 
     def _restart(
         self, config: sizes.RuntimeConfig, size: CacheSize | None = None

@@ -15,6 +15,7 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from constrained_gen.grammar import Basis, Guess
+from constrained_gen.runtime.config import BYTES_PER_ROW
 from constrained_gen.runtime.sequence import Sequence
 from constrained_gen.vocabulary import Vocabulary
 
@@ -38,7 +39,6 @@ _MEMORY, _PRIOR_WEIGHT = 2000, 6  # in tries: when the counts are halved, and wh
 _BUSY_ROWS, _FEW_GRAMMARS, _ROWS_PER_GRAMMAR = 24, 20, 4
 # Nor does it get one after a bitmask, and only a few rows look for n-grams that mostly miss.
 _LEAST_CHANCE, _PROBED_ROWS = 0.25, 4
-_BYTES_PER_ROW = 10**8  # of weights: a larger model's slower passes raise `_BUSY_ROWS`
 
 Encoder = Callable[[str], list[int]]
 Cost = Callable[[int, int, bool], float]
@@ -60,7 +60,7 @@ class DraftProposer:
         self._tokenize = lru_cache(maxsize=4096)(partial(_tokenize, vocabulary, encode, width))
         self._cost, self._width = cost, width
         self._is_word = lru_cache(maxsize=2**16)(partial(_is_word, vocabulary))
-        self._busy_rows = max(_BUSY_ROWS, weight_bytes // _BYTES_PER_ROW)
+        self._busy_rows = max(_BUSY_ROWS, weight_bytes // BYTES_PER_ROW)  # slow passes raise it
         self._tries = dict.fromkeys(_PRIORS, float(_PRIOR_WEIGHT))
         self._hits = {source: prior * _PRIOR_WEIGHT for source, prior in _PRIORS.items()}
 

@@ -39,10 +39,10 @@ _INTEGER = struct.Struct("q")
 _NARROW_LINES, _WIDE_LINES = 16, 128
 _MOST_NARROW = 4  # tiles for one segment; a longer one gets wide tiles
 # Few tiles with long contexts would leave most of the GPU idle, so their keys are split into parts.
-_NARROW_PROGRAMS, _WIDE_PROGRAMS = 384, 256  # that run at once
-_LEAST_KEYS, _MOST_PARTS = 128, 32
-_MOST_PROGRAMS = 2048  # even an idle one takes time to start, so further tiles take turns
-_LEAST_SHARING, _LEAST_SHARED = 24, 8  # sequences and blocks, for a shared prefix to pay
+_NARROW_PROGRAMS, _WIDE_PROGRAMS = 512, 256  # that run at once
+_LEAST_KEYS = 128  # of a part
+_MERGING_PROGRAMS = 2048
+_LEAST_SHARING, _LEAST_SHARED = 64, 8  # sequences and blocks, for a shared prefix to pay
 _FIELDS = ("tokens", "position_ids", "positions", "lasts", "split", "state_slots", "ends", "wanted")
 _OFFSETS = {name: at for at, name in enumerate((*_FIELDS, "tables"))}
 
@@ -61,17 +61,28 @@ class PassEncoder:
             (_WIDE_LINES if line_bytes <= 128 else 64 if line_bytes <= 512 else 32) // sharing,
             self.narrow,
         )
-        self.kv_heads = min((spec.kv_heads for spec in specs), default=1)
+        self._kv_heads = min((spec.kv_heads for spec in specs), default=1)
         addresses = 2 * len(specs) + len(layout.states)
-        self.tiles = addresses + addresses % 2  # where wide tiles begin, narrow ones, and their end
-        self._start = self.tiles + 4  # of the fields, which torch wants aligned
+        self._start = addresses + addresses % 2  # of the fields, which torch wants aligned
 
     def at(self, field: str, size: int, group: int = 0) -> int:
         """Where a field begins. Tables take one field per group."""
         return self._start + size * (_OFFSETS[field] + group)
 
-    def has_wide_tiles(self, size: int) -> bool:
-        return size > self._short
+    def tiles(self, size: int, is_wide: bool) -> tuple[int, int]:
+        """Where those of that kind begin, and how many there is room for. Each has four numbers."""
+        start = self.at("tables", size, len(self.layout.windows))
+        is_split = _most_parts(size) > 1
+        narrow = size + is_split * self._at_once(is_wide=False)
+        if not is_wide:
+            return start, narrow
+        whole = size // self.wide + size // min(self._short + 1, _LEAST_SHARING)
+        wide = whole + is_split * self._at_once(is_wide=True) if size > self._short else 0
+        return start + 4 * narrow, wide
+
+    def _at_once(self, is_wide: bool) -> int:
+        """The tiles that a GPU works on at the same time."""
+        return (_WIDE_PROGRAMS if is_wide else _NARROW_PROGRAMS) // self._kv_heads
 
     def encode(
         self,
@@ -84,9 +95,9 @@ class PassEncoder:
         """Without numpy, each of whose calls takes as long as a small pass should."""
         groups, count, narrow = len(self.layout.windows), len(tokens), self.narrow
         starts, lengths = [one.start for one in segments], [one.length for one in segments]
-        offsets, head = [*accumulate(lengths, initial=0)], self.at("tables", size, groups)
-        # After the fields come the table of padding, which is `SCRATCH`, and those of the segments.
-        # The tiles come last.
+        (narrow_at, _), (wide_at, most_wide) = self.tiles(size, False), self.tiles(size, True)
+        offsets, head = [*accumulate(lengths, initial=0)], wide_at + 4 * most_wide
+        # After the tiles come the table of padding, which is `SCRATCH`, and those of the segments.
         meta = array("q", bytes(8 * (head + 1)))
         meta[: len(cache.addresses)] = array("q", cache.addresses)
 
@@ -112,7 +123,7 @@ class PassEncoder:
             put("ends", array("q", offsets[1:]))
 
         narrow_tiles, wide_tiles = list[Tile](), list[Tile]()
-        for first, end, shared in self._runs(starts, lengths, by_group[0], size):
+        for first, end, shared in self._runs(starts, lengths, by_group[0]):
             for offset, length in zip(offsets[first:end], lengths[first:end], strict=True):
                 if length <= narrow:
                     narrow_tiles.append((offset, length, shared, 0))
@@ -124,16 +135,15 @@ class PassEncoder:
                 wide_tiles += _tiles(
                     offsets[first], offsets[end] - offsets[first], self.wide, shared
                 )
-        # Padding attends to the first slot of `SCRATCH`, so that its output is defined.
-        padding, split = _tiles(count, size - count, narrow, 0), array("q", [1]) * size
-        meta[self.tiles] = len(meta)
+        split = array("q", [1]) * size
         keys = [shared or positions[at] + length for at, length, shared, _ in wide_tiles]
-        meta.fromlist(self._in_parts(wide_tiles, keys, split, is_wide=True))
-        meta[self.tiles + 1] = len(meta)
+        numbers = self._in_parts(wide_tiles, keys, split, is_wide=True)
+        meta[wide_at : wide_at + len(numbers)] = array("q", numbers)
         keys = [positions[at] + length - shared for at, length, shared, _ in narrow_tiles]
-        meta.fromlist(self._in_parts(narrow_tiles, keys, split, is_wide=False))
-        meta.extend(chain.from_iterable(padding))
-        meta[self.tiles + 2] = len(meta)
+        numbers = self._in_parts(narrow_tiles, keys, split, is_wide=False)
+        # Padding attends to the first slot of `SCRATCH`, so that its output is defined.
+        numbers += chain.from_iterable(_tiles(count, size - count, narrow, 0))
+        meta[narrow_at : narrow_at + len(numbers)] = array("q", numbers)
         put("split", split)
         return meta
 
@@ -144,8 +154,8 @@ class PassEncoder:
 
         Those that read the most go first, or the GPU would wait for them.
         """
-        at_once = (_WIDE_PROGRAMS if is_wide else _NARROW_PROGRAMS) // self.kv_heads
-        total, most, numbers = sum(keys), _most_parts(len(split)), list[int]()
+        at_once, most = self._at_once(is_wide), _most_parts(len(split))
+        total, numbers = sum(keys), list[int]()
         for count, tile in sorted(zip(keys, tiles, strict=True), reverse=True):
             first, length, shared, _ = tile
             numbers += tile
@@ -157,14 +167,14 @@ class PassEncoder:
         return numbers
 
     def _runs(
-        self, starts: Sequence[int], lengths: Sequence[int], tables: list[array[int]], size: int
+        self, starts: Sequence[int], lengths: Sequence[int], tables: list[array[int]]
     ) -> Iterator[tuple[int, int, int]]:
         """Ranges of segments, and the tokens that they share, if attending to those once would pay.
 
         That is known as cascade attention. Tables with the same block have the same text up to it.
         """
         first, count, short = 0, len(starts), self._short
-        can_share = self.has_wide_tiles(size) and not self.layout.windows[0].size
+        can_share = sum(lengths) > short and not self.layout.windows[0].size
         while can_share and count - first >= _LEAST_SHARING:
             table, blocks, end = tables[first], starts[first] // BLOCK_SIZE, first
             while end < count and lengths[end] <= short and blocks >= _LEAST_SHARED:
@@ -215,32 +225,33 @@ class TritonAttention:
         spec = encoder.layout.attention[index]
         positions, lasts, split = (encoder.at(one, size) for one in ("positions", "lasts", "split"))
         tables = encoder.at("tables", size, encoder.layout.groups[index])
-        cos, sin = (one.to(spec.dtype).contiguous() for one in angles) if angles else (None, None)
+        query, parts = _dense_heads(query), _most_parts(size)
+        sharing, columns = spec.heads // spec.kv_heads, _power_of_two(spec.value_dim)
         if spec.source == index:
+            cos, sin = [one.to(spec.dtype).contiguous() for one in angles or ()] or (None, None)
+            given, query = query, query.new_empty(query.shape) if angles else query
             key, value = _dense_heads(key), _dense_heads(value)
             widths = spec.kv_heads * spec.key_dim, spec.kv_heads * spec.value_dim
-            self._kernels.store_kv[(size,)](
-                *(key, value, cos, sin, meta, 2 * index, positions, tables),
-                *(key.stride(0), value.stride(0), spec.key_dim, *widths),
+            self._kernels.store_kv[size, 1 + (sharing if angles else 0)](
+                *(given, key, value, cos, sin, query, meta, 2 * index, positions, tables),
+                *(given.stride(0), key.stride(0), value.stride(0), spec.key_dim, *widths),
                 *(_power_of_two(max(widths)), BLOCK_SIZE),
                 enable_fp_fusion=True,  # Triton 3.9 warns unless told.
                 **self._early,
             )
-        query, parts = _dense_heads(query), _most_parts(size)
         out = query.new_empty((size, spec.heads, spec.value_dim))
         prefix = out.new_empty((size, spec.heads, spec.value_dim + 4), dtype=torch.float)
         partial = prefix.new_empty((parts, *prefix.shape)) if parts > 1 else prefix
-        sharing, columns = spec.heads // spec.kv_heads, _power_of_two(spec.value_dim)
-        for is_wide in (True, False) if encoder.has_wide_tiles(size) else (False,):
-            tokens = encoder.wide if is_wide else encoder.narrow
-            lines = _power_of_two(tokens * sharing)
+        for is_wide in (True, False):
+            tiles, count = encoder.tiles(size, is_wide)
+            if not count:
+                continue
+            lines = _power_of_two((encoder.wide if is_wide else encoder.narrow) * sharing)
             keys, warps, stages = _tuning(lines, spec, is_wide)
-            programs = spec.kv_heads * (size // tokens if is_wide else size)
-            programs = min(programs + _NARROW_PROGRAMS, _MOST_PROGRAMS)
-            self._kernels.attend[spec.kv_heads, -(-programs // spec.kv_heads)](
-                *(query, cos, sin, out, partial, prefix),
+            self._kernels.attend[(spec.kv_heads * count,)](
+                *(query, out, partial, prefix),
                 *(out if sinks is None else sinks, out if slopes is None else slopes, meta),
-                *(2 * index, positions, lasts, split, tables, encoder.tiles + (not is_wide), parts),
+                *(2 * index, positions, lasts, split, tables, tiles, parts),
                 *(query.stride(0), float(scale), float(softcap or 0), sinks is not None),
                 slopes is not None,
                 *(*spec.window, spec.kv_heads, sharing, spec.key_dim, spec.value_dim),
@@ -251,7 +262,7 @@ class TritonAttention:
                 **self._early,
             )
         if parts > 1:
-            self._kernels.merge_parts[size, min(spec.heads, -(-_MOST_PROGRAMS // size))](
+            self._kernels.merge_parts[size, min(spec.heads, -(-_MERGING_PROGRAMS // size))](
                 *(partial, out, meta, split, spec.heads, spec.value_dim, columns, parts),
                 enable_fp_fusion=True,
                 **self._early,
@@ -282,7 +293,7 @@ class TritonAttention:
 
 def _most_parts(size: int) -> int:
     """Their results take memory and a kernel to merge them, and a large pass needs none."""
-    return min(2048 // _power_of_two(size), _MOST_PARTS) if size <= 512 else 1
+    return max(1024 // _power_of_two(size), 4) if size <= 512 else 1
 
 
 def _tuning(lines: int, spec: AttentionSpec, is_wide: bool) -> tuple[int, int, int]:

@@ -21,27 +21,30 @@ def cached(meta, at, like):
 
 
 @triton.jit
-def rotated(head, feature, mask, cos, sin, token, WIDTH: tl.constexpr):
-    """The features of heads that begin at `head`; after RoPE, if there are angles."""
-    found = tl.load(head + feature, mask=mask, other=0.0)
-    if cos is not None:
-        other = tl.load(head + (feature + WIDTH // 2) % WIDTH, mask=mask, other=0.0)
-        other = tl.where(feature < WIDTH // 2, -other, other)
-        found *= tl.load(cos + token * WIDTH + feature, mask=mask, other=0.0)
-        found += other * tl.load(sin + token * WIDTH + feature, mask=mask, other=0.0)
-    return found
+def _rotated(heads, cos, sin, column, mask, HEAD: tl.constexpr):
+    """One token's heads after RoPE."""
+    feature = column % HEAD
+    other = column // HEAD * HEAD + (feature + HEAD // 2) % HEAD
+    run: tl.constexpr = (HEAD // 2) & -(HEAD // 2)  # features that can be read at once
+    other = tl.max_contiguous(tl.multiple_of(other, run), run)
+    own, other = tl.load(heads + column, mask=mask), tl.load(heads + other, mask=mask)
+    other = tl.where(feature < HEAD // 2, -other, other)
+    return own * tl.load(cos + feature) + other * tl.load(sin + feature)
 
 
 @triton.jit(do_not_specialize=["address", "positions", "tables"])
 def store_kv(
+    query,
     key,
     value,
     cos,
     sin,
+    new_query,
     meta,
     address,
     positions,
     tables,
+    query_stride,
     key_stride,
     value_stride,
     HEAD: tl.constexpr,
@@ -51,17 +54,29 @@ def store_kv(
     PAGE: tl.constexpr,
     EARLY: tl.constexpr,
 ):
-    token = tl.program_id(0).to(tl.int64)
-    position = tl.load(meta + positions + token)
-    block = tl.load(meta + tl.load(meta + tables + token) + position // PAGE)
-    slot, column = block * PAGE + position % PAGE, tl.arange(0, COLUMNS)
-    wait_for_inputs(EARLY)
-    heads = key + token * key_stride + column // HEAD * HEAD
-    new_key = rotated(heads, column % HEAD, column < KEY, cos, sin, token, HEAD)
-    new_value = tl.load(value + token * value_stride + column, mask=column < VALUE)
-    tl.store(cached(meta, address, key) + slot * KEY + column, new_key, mask=column < KEY)
-    values = cached(meta, address + 1, value)
-    tl.store(values + slot * VALUE + column, new_value, mask=column < VALUE)
+    """Given angles, it rotates a token's keys, and its further programs rotate the queries."""
+    token, part, column = tl.program_id(0).to(tl.int64), tl.program_id(1) - 1, tl.arange(0, COLUMNS)
+    is_key, is_value = column < KEY, column < VALUE
+    if cos is not None:
+        cos, sin = cos + token * HEAD, sin + token * HEAD
+    if part < 0:
+        position = tl.load(meta + positions + token)
+        block = tl.load(meta + tl.load(meta + tables + token) + position // PAGE)
+        slot = block * PAGE + position % PAGE
+        keys, values = cached(meta, address, key), cached(meta, address + 1, value)
+        wait_for_inputs(EARLY)
+        new_value = tl.load(value + token * value_stride + column, mask=is_value)
+        if cos is None:
+            new_key = tl.load(key + token * key_stride + column, mask=is_key)
+        else:
+            new_key = _rotated(key + token * key_stride, cos, sin, column, is_key, HEAD)
+        tl.store(keys + slot * KEY + column, new_key, mask=is_key)
+        tl.store(values + slot * VALUE + column, new_value, mask=is_value)
+    elif cos is not None:
+        wait_for_inputs(EARLY)
+        heads = _rotated(query + token * query_stride + part * KEY, cos, sin, column, is_key, HEAD)
+        at = (token * (tl.num_programs(1) - 1) + part) * KEY + column
+        tl.store(new_query + at, heads, mask=is_key)
 
 
 @triton.jit(
@@ -69,8 +84,6 @@ def store_kv(
 )
 def attend(
     query,
-    cos,
-    sin,
     out,
     partial,
     prefix,
@@ -103,16 +116,15 @@ def attend(
     WIDE: tl.constexpr,
     EARLY: tl.constexpr,
 ):
-    """A program takes a tile of tokens at a time, with all heads that share a key head.
+    """A program takes a tile of tokens, with all heads that share a key head.
 
     A wide tile with a shared prefix holds many sequences' tokens, and attends to that prefix alone.
     Their narrow tiles go on from its result, which is in `prefix`.
     """
-    head, step = tl.program_id(0), 4 * tl.num_programs(1)
-    own_tile = tl.load(meta + tiles).to(tl.int32) + 4 * tl.program_id(1)
-    for tile in range(own_tile, tl.load(meta + tiles + 1).to(tl.int32), step):
-        start, count = tl.load(meta + tile), tl.load(meta + tile + 1).to(tl.int32)
-        shared, part = tl.load(meta + tile + 2).to(tl.int32), tl.load(meta + tile + 3).to(tl.int32)
+    head, tile = tl.program_id(0) % KV_HEADS, meta + tiles + tl.program_id(0) // KV_HEADS * 4
+    start, count = tl.load(tile), tl.load(tile + 1).to(tl.int32)
+    shared, part = tl.load(tile + 2).to(tl.int32), tl.load(tile + 3).to(tl.int32)
+    if count > 0:
         parts = tl.load(meta + split + start).to(tl.int32)
         table = meta + tl.load(meta + tables + start)
         keys, values = cached(meta, address, query), cached(meta, address + 1, query)
@@ -142,9 +154,10 @@ def attend(
         end = tl.minimum(begin + share, end)
 
         key_column, value_column = tl.arange(0, KEY_COLUMNS), tl.arange(0, VALUE_COLUMNS)
-        heads, is_key = query + token * query_stride + own_head * KEY, key_column[None, :] < KEY
+        at = (token * query_stride + own_head * KEY)[:, None] + key_column[None, :]
+        is_key = key_column[None, :] < KEY
         wait_for_inputs(EARLY)
-        q = rotated(heads[:, None], key_column[None, :], is_key, cos, sin, token[:, None], KEY)
+        q = tl.load(query + at, mask=is_key, other=0.0)
         # Not -inf, which would give NaN for a part with no keys.
         top = tl.full((LINES,), -1e30, tl.float32)
         total = tl.zeros((LINES,), tl.float32)
@@ -209,7 +222,8 @@ def attend(
             tl.store(own + VALUE, top + tl.log2(total), mask=real)
         else:
             tl.store(out + output_row[:, None] * VALUE + value_column[None, :], found, mask=stored)
-    wait_for_inputs(EARLY)
+    else:
+        wait_for_inputs(EARLY)
 
 
 @triton.jit(do_not_specialize=["split"])

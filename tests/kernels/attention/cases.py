@@ -34,9 +34,10 @@ WIDE_CASES = {
     "gemma 4": (8, 1, 512, 512, Window(), None, False),
     "latent": (4, 4, 192, 128, Window(), None, False),
 }
-SHARED, ROWS = 128, 26
+SHARED, ROWS = 128, 10
 
 
+@mock.patch.object(triton_backend, "_LEAST_SHARING", 8)  # so that few rows share their prefix
 def error(case, backend, device="cpu", dtype=torch.float32, longest=660, rotates=False):
     """The largest relative error over a few passes of sequences that share a prefix."""
     heads, kv_heads, key_dim, value_dim, window, softcap, has_sinks, *alibi = case
@@ -93,12 +94,6 @@ def error(case, backend, device="cpu", dtype=torch.float32, longest=660, rotates
     return float(max(errors))
 
 
-def error_with_few_programs(device="cpu", longest=170):
-    """Each program then takes many tiles in turn, as in a pass of hundreds of rows."""
-    with mock.patch.object(triton_backend, "_MOST_PROGRAMS", 6):
-        return error(CASES["odd sizes"], "triton", device, longest=longest, rotates=True)
-
-
 def states_come_back(backend, device="cpu"):
     layout = CacheLayout((), (StateSpec((3, 900), torch.float32),))
     cache = KVCache(layout, CacheSize((2,), 6), torch.device(device))
@@ -150,6 +145,6 @@ if __name__ == "__main__":
     for name, case in CASES.items():
         longest = 660 if name == "cap and sinks" else 170
         assert (found := error(case, "triton", longest=longest)) < 1e-4, (name, found)
-    assert (found := error_with_few_programs()) < 1e-4, found
+    assert (found := error(CASES["odd sizes"], "triton", longest=170, rotates=True)) < 1e-4, found
     assert states_come_back("triton")
     print("all agree")

@@ -2,13 +2,7 @@ import pytest
 import torch
 
 from tests.interpreter import run_interpreted
-from tests.kernels.attention.cases import (
-    CASES,
-    WIDE_CASES,
-    error,
-    error_with_few_programs,
-    states_come_back,
-)
+from tests.kernels.attention.cases import CASES, WIDE_CASES, error, states_come_back
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -41,9 +35,9 @@ def test_on_a_gpu(name, dtype, tolerance):
 
 
 @pytest.mark.gpu
-def test_rope_and_programs_that_take_many_tiles_on_a_gpu():
+def test_rope_on_a_gpu():
     assert error(WIDE_CASES["llama 8b"], "triton", "cuda", torch.bfloat16, 1500, True) < 3e-2
-    assert error_with_few_programs("cuda", 1500) < 1e-4
+    assert error(CASES["odd sizes"], "triton", "cuda", rotates=True) < 1e-4
 
 
 @pytest.mark.gpu
