@@ -10,9 +10,8 @@ import json
 import re
 import secrets
 import threading
-from array import array
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import groupby
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -213,6 +212,8 @@ class PromptEncoder:
         self._cuts_at_words = _cuts_at_words(backend, everything)
         self._cache: LRUCache[Segment, _Entry] = LRUCache(_CACHED_CHARACTERS, _size)
         self._lock = threading.Lock()
+        # All prompts share one object for each id, which spares making and freeing millions.
+        self._shared = cache(int)
 
     def encode(self, texts: list[str], add_special_tokens: bool = False) -> list[list[int]]:
         if add_special_tokens and self._backend.num_special_tokens_to_add(False):
@@ -260,7 +261,7 @@ class PromptEncoder:
             begins = not before or ids[:1] == [self._controls[before]]
             ids = ids[bool(before) :]
             ends = not after or ids[-1:] == [self._controls[after]]
-            yield segment, array("i", ids) if begins and ends else None
+            yield segment, tuple(map(self._shared, ids)) if begins and ends else None
 
     def _encode_literally(self, segments: list[Segment]) -> Iterator[_Entry]:
         for segment in segments:

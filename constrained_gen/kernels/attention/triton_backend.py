@@ -159,8 +159,8 @@ class PassEncoder:
         for count, tile in sorted(zip(keys, tiles, strict=True), reverse=True):
             first, length, shared, _ = tile
             numbers += tile
-            if (parts := count * at_once // total) > 1 and not (is_wide and shared):
-                parts = min(parts, most, -(-count // _LEAST_KEYS))
+            if most > 1 and count * at_once >= 2 * total and not (is_wide and shared):
+                parts = min(count * at_once // total, most, -(-count // _LEAST_KEYS))
                 split[first : first + length] = array("q", [parts]) * length
                 for part in range(1, parts):
                     numbers += first, length, shared, part

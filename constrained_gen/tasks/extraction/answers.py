@@ -125,27 +125,31 @@ def _shifted(span: Span | None, start: int) -> Span | None:
 
 def serialize(tree: Tree, target: Target) -> tuple[str, dict[str, Field]]:
     """The JSON text, and its fields. A null that the schema does not allow is left out."""
-    comma, colon = (",", ":") if target.spec.whitespace == "compact" else (", ", ": ")
     fields: dict[str, Field] = {}
+    return _text(tree, "", target, fields), fields
+
+
+def _text(node: Tree, pointer: str, target: Target, fields: dict[str, Field]) -> str:
+    if isinstance(node, Value):
+        ranked = sorted(node.alternatives, key=lambda one: -one.confidence)
+        fields[pointer] = Field(node.confidence, node.forced, node.span, tuple(ranked))
+        return node.json
 
     def is_written(one: Tree) -> bool:
         return not (isinstance(one, Value) and one.json == NULL) or (
             target.type_at(one.keys).is_nullable
         )
 
-    def text(node: Tree, pointer: str) -> str:
-        if isinstance(node, Value):
-            ranked = sorted(node.alternatives, key=lambda one: -one.confidence)
-            fields[pointer] = Field(node.confidence, node.forced, node.span, tuple(ranked))
-            return node.json
-        if isinstance(node, dict):
-            brackets, kept = "{}", [(key, one) for key, one in node.items() if is_written(one)]
-            inner = [dumps(key) + colon + text(one, pointer + pointer_to(key)) for key, one in kept]
-        else:
-            brackets, items = "[]", enumerate(filter(is_written, node))
-            inner = [text(one, f"{pointer}/{at}") for at, one in items]
-        if not inner:
-            fields[pointer] = Field(min((one.confidence for one in values_of(node)), default=1.0))
-        return brackets[0] + comma.join(inner) + brackets[1]
-
-    return text(tree, ""), fields
+    comma, colon = (",", ":") if target.spec.whitespace == "compact" else (", ", ": ")
+    if isinstance(node, dict):
+        brackets, kept = "{}", [(key, one) for key, one in node.items() if is_written(one)]
+        inner = [
+            dumps(key) + colon + _text(one, pointer + pointer_to(key), target, fields)
+            for key, one in kept
+        ]
+    else:
+        brackets, items = "[]", enumerate(filter(is_written, node))
+        inner = [_text(one, f"{pointer}/{at}", target, fields) for at, one in items]
+    if not inner:
+        fields[pointer] = Field(min((one.confidence for one in values_of(node)), default=1.0))
+    return brackets[0] + comma.join(inner) + brackets[1]

@@ -57,7 +57,8 @@ class Reading:
         self._objects = AnswerObjects([one.constraint for one in documents], options, task.is_chat)
         self._engine, self._options = engine, self._objects.options.without_media()
         self._questions = Questions(engine, options, task.is_chat)
-        self._splitter, self._room = Splitter(engine), cache(self._room_after)
+        self._splitter = Splitter(engine)
+        room = cache(lambda forms: self._splitter.room(forms.loose(None, False).blank))
         self._positions = {one.number: at for at, one in enumerate(documents)}
         self._context, self._jobs = engine.context, list[Job]()
         self._most = _CPU_BATCH if engine.model.device.type == "cpu" else _GPU_BATCH
@@ -70,7 +71,7 @@ class Reading:
                 constraint.check_budget(budget)
             parts = [Part(0, document.text)]
             if forms.target:  # other answers cannot be merged
-                parts = self._splitter.parts(document, self._room(forms))
+                parts = self._splitter.parts(document, room(forms))
             notation, first = Notation(document.source, options.locale), document.number * copies
             own = [Answer(document, first + at, forms, notation, parts) for at in range(copies)]
             if len(parts) == 1:
@@ -91,9 +92,6 @@ class Reading:
         if is_large and (tokens := self._engine.cache_tokens(self._options)):
             most_cached = max(self._splitter.characters(_CACHE_SHARE * tokens, texts), _CPU_BATCH)
         return batches(jobs, self._most, most_cached)
-
-    def _room_after(self, forms: Forms) -> int:
-        return self._splitter.room(forms.loose(None, False).blank)
 
     def _events(self, found: list[list[Job]], first: Generation | None) -> Events[Result]:
         left = Counter(one for job in self._jobs for one in job.answers)
