@@ -121,7 +121,8 @@ def extract(
     otherwise. A text is a `str` or a `Path`, of any length. One that is unreadable gets an `error`.
     `profile`, from `LLM.fit`, brings examples, calibrates each confidence and sets `review`.
     """
-    with closing(Engine(model, tokenizer, max_memory, persistent=True)) as engine, rare_collections():
+    engine = Engine(model, tokenizer, max_memory, persistent=True)
+    with closing(engine), rare_collections():
         return _extraction(engine, texts, schema, instructions, examples, profile, kwargs).answer()
 
 

@@ -32,7 +32,10 @@ class RunAhead:
         # A recurrent state cannot be written over, and LongRoPE may change at any token.
         if after is None or scheduler.waiting or runner.layout.states or runner.adapter.rope.switch:
             return False
-        return self._streak >= after
+        if self._streak < after // 2:
+            return False
+        # Without a grammar no pick is refused, so less is at stake.
+        return self._streak >= after or not any(one.constraint for one in scheduler.running)
 
     def launch(
         self, runner: ModelRunner, cache: KVCache, scheduler: Scheduler, batch: Batch, picks: Tensor

@@ -73,3 +73,14 @@ def test_it_stops_for_a_row_that_copies(tokenizer, outcomes, passes):
     (token,) = tokenizer.encode("Q")
     cg.generate(model, tokenizer, "Q" * 30, None, max_new_tokens=90, logit_bias={token: 100})
     assert not outcomes and len(passes) < 60
+
+
+def test_free_text_runs_ahead_sooner_than_a_grammar(tokenizer, outcomes):
+    model = family_model("llama", tokenizer)
+    runner = runner_for(inspect_model(model))
+    runner.config = replace(runner.config, run_ahead_after=20)
+    options = {"max_new_tokens": 18, "do_sample": True, "seed": 1, "top_k": 0}
+    cg.generate(model, tokenizer, "a", cg.regex("(?s).*", tokenizer), **options)
+    assert not outcomes
+    cg.generate(model, tokenizer, "a", None, **options)
+    assert True in outcomes

@@ -118,6 +118,47 @@ def test_where_passes_overlap_a_jobs_last_rows_start_shortest_first(
     assert [one.number for one in scheduler.waiting] == order
 
 
+@pytest.mark.parametrize(
+    ("pipeline", "fails", "expected"),
+    [
+        (None, False, ["pass", 0, "pass", 1]),
+        (8, False, ["pass", "pass", 0, 1]),
+        (8, True, ["pass", "pass", 1, 0]),
+    ],
+)
+def test_where_passes_overlap_a_finished_row_is_reported_after_the_next_launch(
+    model, tokenizer, monkeypatch, pipeline, fails, expected
+):
+    runtime = Runtime(runner_for(inspect_model(model)), tokenizer, Limits())
+    runtime.scheduler.config = replace(runtime.scheduler.config, pipeline_rows=pipeline)
+    events, forward = [], ModelRunner.forward
+
+    def noted(*given):
+        events.append("pass")
+        if fails and len(events) > 1:
+            raise RuntimeError("The second pass fails.")
+        return forward(*given)
+
+    monkeypatch.setattr(ModelRunner, "forward", noted)
+    rows = [
+        Sequence([5, 6], 1 + at, number=at, on_progress=lambda one: events.append(one.number))
+        for at in range(2)
+    ]
+    runtime.add(rows)
+    while not runtime.is_idle:
+        runtime.step()
+    assert events == expected
+    assert [bool(one.exception) for one in rows] == [False, fails]
+
+
+@pytest.mark.gpu
+def test_rows_that_attend_to_their_prefix_together_agree_with_generate(tokenizer):
+    model = model_of_kind("full", tokenizer).cuda()
+    prompts = [text(0, 200) + text(n, 1 + n % 9) for n in range(1, 161)]
+    found = cg.generate(model, tokenizer, prompts, None, max_new_tokens=8)
+    assert found[::16] == one_by_one(model, tokenizer, prompts[::16], None, max_new_tokens=8)
+
+
 @pytest.mark.parametrize("options", [{}, {"do_sample": True, "seed": 3}])
 @pytest.mark.slow
 def test_a_small_cache_gives_the_same_answers(model, tokenizer, options, preempted):

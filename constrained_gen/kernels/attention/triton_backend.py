@@ -29,7 +29,7 @@ from constrained_gen.kernels.attention.cache import (
     last_seen,
 )
 
-# Its first token, its number of tokens, their shared prefix, and the part of the keys that it takes.
+# Its first token, its number of tokens, their shared prefix, and which part of the keys it takes.
 Tile = tuple[int, int, int, int]
 _INTEGER = struct.Struct("q")
 
@@ -242,16 +242,15 @@ class TritonAttention:
         out = query.new_empty((size, spec.heads, spec.value_dim))
         prefix = out.new_empty((size, spec.heads, spec.value_dim + 4), dtype=torch.float)
         partial = prefix.new_empty((parts, *prefix.shape)) if parts > 1 else prefix
-        for is_wide in (True, False):
+        kinds = (True, False) if encoder.tiles(size, is_wide=True)[1] else (False,)
+        for launch, is_wide in enumerate(kinds):
             tiles, count = encoder.tiles(size, is_wide)
-            if not count:
-                continue
             lines = _power_of_two((encoder.wide if is_wide else encoder.narrow) * sharing)
             keys, warps, stages = _tuning(lines, spec, is_wide)
             self._kernels.attend[(spec.kv_heads * count,)](
                 *(query, out, partial, prefix),
                 *(out if sinks is None else sinks, out if slopes is None else slopes, meta),
-                *(2 * index, positions, lasts, split, tables, tiles, parts),
+                *(2 * index, positions, lasts, split, tables, tiles, parts, launch),
                 *(query.stride(0), float(scale), float(softcap or 0), sinks is not None),
                 slopes is not None,
                 *(*spec.window, spec.kv_heads, sharing, spec.key_dim, spec.value_dim),

@@ -10,9 +10,10 @@ no address of the cache, and serves any cache of the same layout.
 import triton
 import triton.language as tl
 
-from constrained_gen.kernels.triton_launch import wait_for_inputs
+from constrained_gen.kernels.triton_launch import let_next_start, wait_for_inputs
 
 LOG2_E = tl.constexpr(1.4426950408889634)
+_PLACES = ("address", "positions", "lasts", "split", "tables", "tiles")  # in `meta`
 
 
 @triton.jit
@@ -79,9 +80,7 @@ def store_kv(
         tl.store(new_query + at, heads, mask=is_key)
 
 
-@triton.jit(
-    do_not_specialize=["address", "positions", "lasts", "split", "tables", "tiles", "most_parts"]
-)
+@triton.jit(do_not_specialize=[*_PLACES, "most_parts", "is_second"])
 def attend(
     query,
     out,
@@ -97,6 +96,7 @@ def attend(
     tables,
     tiles,
     most_parts,
+    is_second,
     query_stride,
     scale,
     SOFTCAP: tl.constexpr,
@@ -119,7 +119,8 @@ def attend(
     """A program takes a tile of tokens, with all heads that share a key head.
 
     A wide tile with a shared prefix holds many sequences' tokens, and attends to that prefix alone.
-    Their narrow tiles go on from its result, which is in `prefix`.
+    Their narrow tiles merge its result, which is in `prefix`, with their own. Only for that do they
+    wait, if their launch `is_second`. So they start while the last wide tiles are still running.
     """
     head, tile = tl.program_id(0) % KV_HEADS, meta + tiles + tl.program_id(0) // KV_HEADS * 4
     start, count = tl.load(tile), tl.load(tile + 1).to(tl.int32)
@@ -156,25 +157,20 @@ def attend(
         key_column, value_column = tl.arange(0, KEY_COLUMNS), tl.arange(0, VALUE_COLUMNS)
         at = (token * query_stride + own_head * KEY)[:, None] + key_column[None, :]
         is_key = key_column[None, :] < KEY
-        wait_for_inputs(EARLY)
-        q = tl.load(query + at, mask=is_key, other=0.0)
+        if is_second == 0:
+            wait_for_inputs(EARLY)
+        let_next_start(EARLY and WIDE)
+        q = tl.load(query + at, mask=is_key, other=0.0, cache_modifier=".cg")
         # Not -inf, which would give NaN for a part with no keys.
         top = tl.full((LINES,), -1e30, tl.float32)
         total = tl.zeros((LINES,), tl.float32)
         if SINKS:
-            top = tl.where(part == 0, tl.load(sinks + own_head).to(tl.float32) * LOG2_E, top)
-            total = tl.where(part == 0, total + 1.0, total)
+            has_sink = (part == 0) & ((shared == 0) | WIDE)
+            top = tl.where(has_sink, tl.load(sinks + own_head).to(tl.float32) * LOG2_E, top)
+            total = tl.where(has_sink, total + 1.0, total)
         found = tl.zeros((LINES, VALUE_COLUMNS), tl.float32)
-        output_row, is_value = (
-            token * (KV_HEADS * SHARING) + own_head,
-            value_column[None, :] < VALUE,
-        )
-        # Results are followed by the logarithm of their weight.
-        begun = prefix + output_row * (VALUE + 4)
-        if not WIDE:  # noqa: SIM102
-            if (shared > 0) & (part == 0):
-                top, total = tl.load(begun + VALUE), total * 0 + 1
-                found = tl.load(begun[:, None] + value_column[None, :], mask=is_value, other=0.0)
+        output_row = token * (KV_HEADS * SHARING) + own_head
+        is_value = value_column[None, :] < VALUE
         # A wide tile's keys up to `edge` are seen by all its tokens, and get a loop with no mask.
         has_unmasked: tl.constexpr = WIDE and WINDOW == 0
         edge, to_log2 = begin, scale * LOG2_E
@@ -212,6 +208,17 @@ def attend(
                 found = tl.dot(shares.to(v.dtype), v, found * kept[:, None], input_precision="ieee")
                 top = new_top
 
+        wait_for_inputs(EARLY and not WIDE)
+        # Results are followed by the logarithm of their weight.
+        begun = prefix + output_row * (VALUE + 4)
+        if not WIDE:  # noqa: SIM102
+            if (shared > 0) & (part == 0):
+                weight = tl.load(begun + VALUE)
+                other = tl.load(begun[:, None] + value_column[None, :], mask=is_value, other=0.0)
+                new_top = tl.maximum(top, weight)
+                kept, weight, top = tl.exp2(top - new_top), tl.exp2(weight - new_top), new_top
+                found = found * kept[:, None] + other * weight[:, None]
+                total = total * kept + weight
         total = tl.maximum(total, 1e-30)
         found = found / total[:, None]
         stored = real[:, None] & is_value
