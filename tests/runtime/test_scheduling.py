@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -30,11 +31,11 @@ def preempted(monkeypatch):
     return seen
 
 
-def parts_at_a_tie(model, sequence, expected):
+def parts_at_a_tie(model, prompt, output, expected):
     """fla multiplies float32 on tensor cores, with ten bits of precision."""
-    for index, (ours, theirs) in enumerate(zip(sequence.output, expected, strict=False)):
+    for index, (ours, theirs) in enumerate(zip(output, expected, strict=False)):
         if ours != theirs:
-            ids = torch.tensor([sequence.tokens[: sequence.prompt_length + index]])
+            ids = torch.tensor([prompt + output[:index]])
             logits = model(ids.to(model.device)).logits[0, -1]
             assert abs(logits[ours] - logits[theirs]) < 0.01 * logits.std()
             return True
@@ -92,9 +93,8 @@ def test_random_arrivals_cancellations_and_tiny_caches(tokenizer, kind, device, 
             runtime.step()
         for sequence, expected in added.items():
             assert sequence.is_finished and sequence.exception is None, sequence.exception
-            if (kind, device) == ("delta net", "cuda") and parts_at_a_tie(
-                model, sequence, expected
-            ):
+            given = sequence.tokens[: sequence.prompt_length], sequence.output, expected
+            if (kind, device) == ("delta net", "cuda") and parts_at_a_tie(model, *given):
                 continue
             if sequence.is_cancelled:
                 assert sequence.output == expected[: len(sequence.output)]
@@ -244,8 +244,12 @@ def test_the_cache_grows_with_the_outputs(tokenizer, kind, device, monkeypatch, 
     expected = one_by_one(model, tokenizer, prompts, None, **options)
     cg.generate(model, tokenizer, "a", bool)
     passes.clear()
-    assert cg.generate(model, tokenizer, prompts, None, **options) == expected
+    found = cg.generate(model, tokenizer, prompts, None, **options)
     assert max(map(max, passes)) <= 16  # none was preempted and read again
+    has_fla = (kind, device) == ("delta net", "cuda") and find_spec("fla")
+    for prompt, ours, theirs in zip(map(tokenizer.encode, prompts), found, expected, strict=True):
+        given = prompt, ours.token_ids, theirs.token_ids
+        assert ours == theirs or (has_fla and parts_at_a_tie(model, *given))
 
 
 def test_a_row_that_the_cache_cannot_hold_fails_alone(model, tokenizer):
