@@ -26,7 +26,8 @@ from constrained_gen.runtime.config import RuntimeConfig
 from constrained_gen.runtime.cuda_graph import LARGEST_GRAPH, CudaGraphCache, padded_size
 from constrained_gen.vocabulary import head_width
 
-_FEWEST_TOKENS = 16  # that a graph is padded to; a smaller pass is no faster
+_FEWEST_TOKENS = 8  # that a graph is padded to
+_CHEAP_TOKENS = 16  # a pass of so many takes only a few percent longer than one of a single token
 # A pass of so many tokens is mostly prompts, and at most one in so many gets logits. The last layer
 # need not finish the others.
 _MOSTLY_PROMPTS, _ONE_WANTED_IN = 1024, 4
@@ -55,12 +56,13 @@ class ModelRunner:
         linear = adapter.linear_head()
         self._head: Callable[[Tensor], Tensor] = linear or adapter.logits
         # For so few tokens, the logits of all cost no more, and their graph takes the head too.
-        self._most_with_head = _FEWEST_TOKENS if linear else 0
+        self._most_with_head = _CHEAP_TOKENS if linear else 0
         self.image_faults: dict[frozenset[str], str | None] = {}  # see `check_images`
         self._lock = threading.Lock()
         # Padding is not free where each token updates a state, or may load further experts.
         has_experts = any(one.ndim == 3 and one.shape[1] > 1 for one in weights)
-        self._fewest = 1 if adapter.needs_row_groups or has_experts else _FEWEST_TOKENS
+        pads = not (adapter.needs_row_groups or has_experts)
+        self._fewest, self._cheap = (_FEWEST_TOKENS, _CHEAP_TOKENS) if pads else (1, 1)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -90,7 +92,7 @@ class ModelRunner:
         if self._graphs and has_prompts:
             return (tokens + own) / free
         if self._graphs:
-            return 1 + (padded_size(tokens, self._fewest) + own) / free
+            return 1 + (padded_size(tokens, self._cheap) + own) / free
         alone = tokens == 1 and self.device.type == "cpu" and free > 2
         return (1 + tokens / free) * (_ONE_TOKEN if alone else 1)
 
