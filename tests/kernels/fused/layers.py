@@ -1,6 +1,7 @@
 """Fused layers against the model's own. Run as a module, Triton interprets the kernels."""
 
 from array import array
+from copy import deepcopy
 from types import SimpleNamespace
 from unittest import mock
 
@@ -9,7 +10,7 @@ from torch import nn
 from transformers import CONFIG_MAPPING
 
 from benchmarks.harness.architectures import randomised
-from constrained_gen.kernels import formulas
+from constrained_gen.kernels import formulas, guard
 from constrained_gen.kernels.attention.cache import ZERO_STATE, CacheSize, KVCache, Segment
 from constrained_gen.kernels.patching import distance
 from constrained_gen.models.adapter import ModelAdapter
@@ -78,7 +79,8 @@ def logits_error(family, device, dtype):
     """Ours and that of the model's own forward pass, against the latter in float32."""
     model = randomised(tiny(family, **FAMILIES[family])).to(device, dtype).float()
     ids = torch.randint(model.config.vocab_size, (2, PASSES[-1][0]))
-    expected = model(ids.to(device)).logits
+    # On the CPU, since on a GPU fla multiplies float32 with ten bits of precision.
+    expected = guard(deepcopy(model).cpu())(ids).logits.to(device)
     own = distance(model.to(dtype)(ids.to(device)).logits, expected)
     runner = ModelRunner(ModelAdapter(model, fuses=True), uses_triton=True)
     assert all("forward" in vars(layer) for layer in runner.adapter.decoder.layers)
