@@ -127,6 +127,8 @@ class EncodedCall:
                 budget = max(min(default, limits[number] or default), least)
                 request.ends_repetition = True
             check(constraint, budget)
+            if budget < 1:
+                raise ValueError(f"max_new_tokens must be at least 1, got {budget}.")
             request.budget = budget
             _fit(request, context, settings.decoder_length(length))
             if not request.images and (cause := unknown_token(settings, request.ids)):

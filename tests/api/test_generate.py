@@ -181,3 +181,10 @@ def test_bad_input(model, tokenizer, prompts, constraint, keywords, error, words
 def test_a_constraint_from_another_tokenizer(model, tokenizer):
     with pytest.raises(cg.ConstraintError, match="another tokenizer"):
         cg.generate(model, tokenizer, "a", cg.regex("a", toys.unigram()))
+
+
+@pytest.mark.parametrize("fast", [True, False])
+@pytest.mark.parametrize("budget", [0, -1])
+def test_free_text_needs_a_budget_of_a_token(model, tokenizer, budget, fast):
+    with pytest.raises(ValueError, match=f"max_new_tokens must be at least 1, got {budget}"):
+        cg.generate(model, tokenizer, "a", None, max_new_tokens=budget, fast=fast)
