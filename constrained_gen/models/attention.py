@@ -16,7 +16,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -89,9 +88,9 @@ class PagedPass(AttentionHandler):
         query, key, value = (one[0].transpose(0, 1).to(dtype) for one in (query, key, value))
         scale = given["scaling"] or query.shape[-1] ** -0.5
         softcap = given.get("softcap") if self.applies_softcap else None
-        attend = partial(self.paged.attend, index, query, key, value, scale, softcap)
+        sinks, angles = given.get("s_aux"), given.get("angles")
         with torch.autocast(query.device.type, enabled=False):
-            return attend(given.get("s_aux"), None, given.get("angles"))
+            return self.paged.attend(index, query, key, value, scale, softcap, sinks, None, angles)
 
 
 class LayoutProbe(AttentionHandler):

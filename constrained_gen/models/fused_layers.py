@@ -57,7 +57,7 @@ class _FusedLayer:
         self._inputs, self._output = _Linears(inputs), _Linears([output])
         if self._attention is None:
             self._recur = recurrent.replace(mixer, triton_delta_net.delta_net)
-        # The kernels of paged attention rotate queries and keys as they read them.
+        # Paged attention rotates queries and keys, in the kernel that stores the keys.
         self._defers_rope = _is_patched(mixer)
         if self._defers_rope:
             mixer.forward = partial(with_rope(type(mixer).forward, lambda q, k, *_: (q, k)), mixer)
