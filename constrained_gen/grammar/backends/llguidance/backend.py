@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 
 from constrained_gen.automata.context_free.lark_reader import read_ambiguous
 from constrained_gen.automata.json.language import Language
+from constrained_gen.container import usable_cores
 from constrained_gen.errors import ConstraintError, UnsupportedSchema
 from constrained_gen.grammar.backends import base
 from constrained_gen.grammar.backends.base import Grammar, Matcher, TokenBitmask
@@ -362,6 +363,5 @@ class _Threads(NamedTuple):
 @per_vocabulary(4)
 def _threads(vocabulary: Vocabulary, process: int) -> _Threads | None:
     """For each process, since a fork does not take threads along. None on few cores."""
-    affinity = getattr(os, "sched_getaffinity", None)
-    count = min((len(affinity(0)) if affinity else os.cpu_count() or 1) // 2, _MOST_THREADS)
+    count = min(usable_cores() // 2, _MOST_THREADS)
     return _Threads(LLExecutor(count), ThreadPoolExecutor(count)) if count > 1 else None
