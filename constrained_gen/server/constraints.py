@@ -26,7 +26,7 @@ from constrained_gen.schema.specs import ChoiceSpec, GbnfSpec, LarkSpec, RegexSp
 from constrained_gen.schema.text import distinct_options
 from constrained_gen.server.prompts import THINKING_SWITCHES
 from constrained_gen.server.protocol import ApiError, ChatRequest, overloaded, refusing
-from constrained_gen.server.sandbox import Sandbox, Target
+from constrained_gen.server.sandbox import Target, create_sandbox
 from constrained_gen.vocabulary import Vocabulary, head_width, stops
 
 _KEPT = 64  # constraints, and refusals
@@ -67,7 +67,7 @@ class ConstraintCompiler:
         self._tags = shape_of(self._template).thinking
         ends = stops(tokenizer, model, None)
         self._target = Target(Vocabulary.of(tokenizer), ends, head_width(model))
-        self.sandbox = Sandbox(self._target, seconds)
+        self.sandbox = create_sandbox(self._target, seconds)
         self._most_waiting, self._is_busy = most_waiting, is_busy
         self._threads = ThreadPoolExecutor(_AT_ONCE, thread_name_prefix="constrained_gen_compile")
         self._known: LRUCache[bytes, Future[_Outcome]] = LRUCache(_KEPT)

@@ -6,6 +6,7 @@ import threading
 import time
 
 import openai
+import psutil
 import uvicorn
 from starlette.testclient import TestClient
 
@@ -17,6 +18,13 @@ from tests.test_docs import ROOT, blocks
 
 HELLO = [{"role": "user", "content": "Hello"}]
 PATH = "/v1/chat/completions"
+SLOW = {
+    "type": "object",
+    "properties": {
+        f"k{n}": {"type": "number", "minimum": n + 0.123, "maximum": n * 999_983 + 0.456}
+        for n in range(1, 20_000)
+    },
+}
 
 
 def formatted(schema):
@@ -88,6 +96,13 @@ def wait_until(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.01)
+
+
+def has_ended(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def say(monkeypatch, tokenizer, text, pause=0.0):

@@ -14,7 +14,8 @@ import pytest
 from constrained_gen.cli.main import main
 from tests import toys
 from tests.cases import SCHEMA, judge
-from tests.server.serving import HELLO, formatted, wait_until
+from tests.server import windows
+from tests.server.serving import HELLO, SLOW, formatted, has_ended, wait_until
 
 
 def saved(folder, tokenizer):
@@ -54,6 +55,49 @@ def test_it_serves_on_loopback_and_sigterm_lets_requests_end(tmp_path, chat_toke
             wait_until(lambda: not any(one.is_running() for one in helpers))
         finally:
             process.kill()
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("end", ["ctrl-c", "kill"])
+def test_it_serves_on_simulated_windows(tmp_path, chat_tokenizer, end):
+    script = tmp_path / "unguarded.py"
+    script.write_text(
+        "import sys; from constrained_gen.cli.main import main; print('main', flush=True); "
+        "sys.exit(main())"
+    )
+    command = [sys.executable, script, "serve", "--port", "0", "--max-compile-seconds", "0.5"]
+    command += ["--model", saved(tmp_path, chat_tokenizer), "--max-memory", "20MB"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, env=windows.ENVIRONMENT, start_new_session=True, **pipes) as run:
+        try:
+            url = re.search(r"http://127\.0\.0\.1:\d+/v1", run.stderr.readline())[0]
+            client = openai.OpenAI(base_url=url, api_key="none", max_retries=0)
+
+            def create(schema, **more):
+                options = {"model": "any", "messages": HELLO, "max_tokens": 40} | more
+                return client.chat.completions.create(response_format=formatted(schema), **options)
+
+            judge(SCHEMA, create(SCHEMA).choices[0].message.content)
+            server = psutil.Process(run.pid)
+            first = server.children(recursive=True)
+            assert len(first) == 4  # two workers, each with its launcher
+            with pytest.raises(openai.BadRequestError, match=r"limit of 0\.5 s"):
+                create(SLOW)
+            wait_until(lambda: sum(map(has_ended, first)) == 2)
+            judge(SCHEMA, create(SCHEMA | {"title": "new"}).choices[0].message.content)
+
+            helpers = server.children(recursive=True)
+            if end == "kill":
+                run.kill()
+            else:
+                assert run.pid not in {os.getpgid(one.pid) for one in helpers}
+                os.killpg(run.pid, signal.SIGINT)
+                assert run.wait(120) == 130
+                assert all(line.startswith("INFO") for line in run.stderr)
+            wait_until(lambda: all(map(has_ended, helpers)))
+            assert run.stdout.read().split().count("main") == 1
+        finally:
+            run.kill()
 
 
 def test_a_port_in_use(capsys):

@@ -20,17 +20,9 @@ from constrained_gen.server.protocol import ChatRequest
 from constrained_gen.server.sandbox import CompileReport, Sandbox
 from tests import toys
 from tests.cases import SCHEMA, judge
-from tests.server.serving import HELLO, PATH, formatted, on_loopback, serving, wait_until
+from tests.server.serving import HELLO, PATH, SLOW, formatted, on_loopback, serving, wait_until
 
 pytestmark = pytest.mark.extended
-
-SLOW = {
-    "type": "object",
-    "properties": {
-        f"k{n}": {"type": "number", "minimum": n + 0.123, "maximum": n * 999_983 + 0.456}
-        for n in range(1, 20_000)
-    },
-}
 
 
 def test_clients_share_passes_and_get_their_own_answers(chat_tokenizer, monkeypatch, passes):

@@ -1,0 +1,22 @@
+"""Compiling a client's schemas first in a process that can be killed.
+
+A thread cannot be stopped, and takes the GIL from the model while it runs. A process ends even
+inside native code, and all its memory goes with it.
+"""
+
+import os
+import sys
+
+from constrained_gen.server.sandbox.base import CompileReport, Sandbox, Target
+from constrained_gen.server.sandbox.spawning import SpawnSandbox
+
+__all__ = ["CompileReport", "Sandbox", "Target", "create_sandbox"]
+
+
+def create_sandbox(target: Target, seconds: float) -> Sandbox:
+    """Forked children share the vocabulary's tables, which each spawned worker must build."""
+    if sys.platform != "win32" and hasattr(os, "fork"):
+        from constrained_gen.server.sandbox.forking import ForkSandbox
+
+        return ForkSandbox(target, seconds)
+    return SpawnSandbox(target, seconds)
