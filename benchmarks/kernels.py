@@ -82,7 +82,7 @@ def paged_attention(rows, shared, own, new, width):
         [*range(1, first), *range(first + n * each, first + (n + 1) * each)] for n in range(rows)
     )
     segments = [Segment(shared + own, new, [array("q", blocks)]) for blocks in tables]
-    encoder, size = PassEncoder(layout), max(rows * new, 16)
+    encoder, size = PassEncoder(layout, CUDA), max(rows * new, 16)
     meta = encoder.encode(cache, [0] * (rows * new), segments, size)
     paged = TritonAttention(encoder, size, torch.tensor(meta, device=CUDA))
     given = [normal(size, heads, width) for heads in (HEADS, KV_HEADS, KV_HEADS)]

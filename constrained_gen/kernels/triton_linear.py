@@ -17,7 +17,7 @@ import triton
 import triton.language as tl
 from torch import Tensor, nn
 
-from constrained_gen.kernels.triton_launch import early_launch, shared_memory, wait_for_inputs
+from constrained_gen.kernels.triton_launch import early_launch, limits_of, wait_for_inputs
 from constrained_gen.kernels.triton_ops import activated
 
 MOST_EXPERT_TOKENS = 128  # since each expert that is used multiplies them all
@@ -33,7 +33,8 @@ class Tiles(NamedTuple):
     def stages_on(self, device: torch.device, is_gated: bool) -> int:
         """As many as fit."""
         size = 2 * self.parts * self.depth * (self.tokens + self.features * (1 + is_gated))
-        return min(self.stages, shared_memory(device) // size)
+        limits = limits_of(device)
+        return min(limits.stages(self.stages), limits.shared_memory // size)
 
 
 @triton.jit
@@ -164,7 +165,7 @@ def _expert(
 def takes(weights: Sequence[Tensor]) -> bool:
     """Whether they are in half precision, and the kernels' tiles divide them."""
     first = weights[0]
-    if first.is_cuda and torch.cuda.get_device_capability(first.device) < (8, 0):
+    if not limits_of(first.device).has_matrix_units:
         return False
     return first.dtype in (torch.bfloat16, torch.float16) and all(
         type(one) is nn.Parameter

@@ -103,6 +103,20 @@ def gated(gate: Tensor, up: Tensor, activation: str) -> Tensor:
     return out
 
 
+@triton.jit
+def _rotate(source, target, angles, token, head, column, HEADS: tl.constexpr, HALF: tl.constexpr):
+    cos_low, cos_high, sin_low, sin_high = angles
+    source, target = source + token * (HEADS * 2 * HALF), target + token * (HEADS * 2 * HALF)
+    at, inside = head * (2 * HALF) + column, (head < HEADS) & (column < HALF)
+    low = tl.load(source + at, mask=inside, other=0.0).to(tl.float32)
+    high = tl.load(source + at + HALF, mask=inside, other=0.0).to(tl.float32)
+    dtype: tl.constexpr = target.dtype.element_ty
+    new_low = (low * cos_low).to(dtype).to(tl.float32) - (high * sin_low).to(dtype)
+    new_high = (high * cos_high).to(dtype).to(tl.float32) + (low * sin_high).to(dtype)
+    tl.store(target + at, new_low, mask=inside)
+    tl.store(target + at + HALF, new_high, mask=inside)
+
+
 @triton.jit(do_not_specialize=["positions"])
 def _rope(
     q_ptr,
@@ -128,29 +142,16 @@ def _rope(
     cos_high = tl.load(cos_ptr + angle + HALF, mask=column < HALF).to(tl.float32)
     sin_low = tl.load(sin_ptr + angle, mask=column < HALF).to(tl.float32)
     sin_high = tl.load(sin_ptr + angle + HALF, mask=column < HALF).to(tl.float32)
+    angles = cos_low, cos_high, sin_low, sin_high
 
-    # The first programs of a token rotate its query heads, the others its key heads.
+    # The first programs of a token rotate its query heads, the others its key heads. Each branch
+    # does its own work, since AMD's compiler fails on a choice between two pointers.
     q_programs: tl.constexpr = (Q_HEADS + HEADS - 1) // HEADS
+    head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
     if tl.program_id(1) < q_programs:
-        source = q_ptr + token * (Q_HEADS * 2 * HALF)
-        target = q_out_ptr + token * (Q_HEADS * 2 * HALF)
-        first = tl.program_id(1) * HEADS
-        left = Q_HEADS - first
+        _rotate(q_ptr, q_out_ptr, angles, token, head, column, Q_HEADS, HALF)
     else:
-        source = k_ptr + token * (K_HEADS * 2 * HALF)
-        target = k_out_ptr + token * (K_HEADS * 2 * HALF)
-        first = (tl.program_id(1) - q_programs) * HEADS
-        left = K_HEADS - first
-    head = tl.arange(0, HEADS)[:, None]
-    at = (first + head) * (2 * HALF) + column
-    inside = (head < left) & (column < HALF)
-    low = tl.load(source + at, mask=inside, other=0.0).to(tl.float32)
-    high = tl.load(source + at + HALF, mask=inside, other=0.0).to(tl.float32)
-    dtype: tl.constexpr = q_out_ptr.dtype.element_ty
-    new_low = (low * cos_low).to(dtype).to(tl.float32) - (high * sin_low).to(dtype)
-    new_high = (high * cos_high).to(dtype).to(tl.float32) + (low * sin_high).to(dtype)
-    tl.store(target + at, new_low, mask=inside)
-    tl.store(target + at + HALF, new_high, mask=inside)
+        _rotate(k_ptr, k_out_ptr, angles, token, head - q_programs * HEADS, column, K_HEADS, HALF)
 
 
 def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
@@ -228,7 +229,7 @@ def _ordered(score):
     return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits).to(tl.int64)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["stride"])
 def _gumbel_max(
     scores, temperatures, noise, picks, stride, WIDTH: tl.constexpr, COLUMNS: tl.constexpr
 ):

@@ -7,7 +7,7 @@ import threading
 from array import array
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -49,7 +49,6 @@ class ModelRunner:
             embeddings, self.width, self.weight_bytes, adapter.needs_row_groups
         )
         self._last_token = len(embeddings) - 1
-        self._encoder = PassEncoder(self.layout)
         on_gpu = self.device.type == "cuda"
         self._graphs = CudaGraphCache(self.device) if uses_triton and on_gpu else None
         self._stream = torch.cuda.default_stream(self.device) if on_gpu else None
@@ -63,6 +62,11 @@ class ModelRunner:
         has_experts = any(one.ndim == 3 and one.shape[1] > 1 for one in weights)
         pads = not (adapter.needs_row_groups or has_experts)
         self._fewest, self._cheap = (_FEWEST_TOKENS, _CHEAP_TOKENS) if pads else (1, 1)
+
+    @cached_property
+    def _encoder(self) -> PassEncoder:
+        """Made on first use, since it needs Triton."""
+        return PassEncoder(self.layout, self.device)
 
     @contextmanager
     def running(self) -> Iterator[None]:

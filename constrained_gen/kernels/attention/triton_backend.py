@@ -21,27 +21,30 @@ from torch import Tensor
 
 from constrained_gen.kernels.attention.cache import (
     BLOCK_SIZE,
-    AttentionSpec,
     CacheLayout,
     KVCache,
     Segment,
     StateSpec,
     last_seen,
 )
+from constrained_gen.kernels.attention.triton_tiles import (
+    NARROW_LINES,
+    power_of_two,
+    tile_tokens,
+    tiles_for,
+)
 
 # Its first token, its number of tokens, their shared prefix, and which part of the keys it takes.
 Tile = tuple[int, int, int, int]
 _INTEGER = struct.Struct("q")
 
-# A tile, the work of one program, has a line for each of its tokens and each query head that
-# shares its key head. Decoding is bound by memory, and gets narrow tiles; prompts are bound by
-# arithmetic, and get wide ones.
-_NARROW_LINES, _WIDE_LINES = 16, 128
 _MOST_NARROW = 4  # tiles for one segment; a longer one gets wide tiles
+ALWAYS_WIDE = _MOST_NARROW * NARROW_LINES + 1  # tokens in a segment, for any model
 # Few tiles with long contexts would leave most of the GPU idle, so their keys are split into parts.
 _NARROW_PROGRAMS, _WIDE_PROGRAMS = 512, 256  # that run at once
 _LEAST_KEYS = 128  # of a part
 _MERGING_PROGRAMS = 2048
+_MULTIPROCESSORS = 132  # that those numbers of programs are for
 _LEAST_SHARING, _LEAST_SHARED = 64, 8  # sequences and blocks, for a shared prefix to pay
 _FIELDS = ("tokens", "position_ids", "positions", "lasts", "split", "state_slots", "ends", "wanted")
 _OFFSETS = {name: at for at, name in enumerate((*_FIELDS, "tables"))}
@@ -50,17 +53,18 @@ _OFFSETS = {name: at for at, name in enumerate((*_FIELDS, "tables"))}
 class PassEncoder:
     """Writes the array of integers that describes a pass to the kernels."""
 
-    def __init__(self, layout: CacheLayout):
-        self.layout = layout
-        specs = layout.attention
-        sharing = max((spec.heads // spec.kv_heads for spec in specs), default=1)
-        line_bytes = max((_line_bytes(spec) for spec in specs), default=1)
-        self.narrow = max(_NARROW_LINES // sharing, 1)  # tokens in a tile
+    def __init__(self, layout: CacheLayout, device: torch.device):
+        from constrained_gen.kernels.triton_launch import limits_of
+
+        self.layout, specs, limits = layout, layout.attention, limits_of(device)
+        self._multiprocessors = limits.multiprocessors
+        self.narrow, self.wide = (tile_tokens(specs, limits, one) for one in (False, True))
         self._short = _MOST_NARROW * self.narrow
-        self.wide = max(
-            (_WIDE_LINES if line_bytes <= 128 else 64 if line_bytes <= 512 else 32) // sharing,
-            self.narrow,
-        )
+        self.tile_sizes = {
+            (spec, is_wide): tiles_for(spec, limits, tokens, is_wide)
+            for spec in specs
+            for is_wide, tokens in ((False, self.narrow), (True, self.wide))
+        }
         self._kv_heads = min((spec.kv_heads for spec in specs), default=1)
         addresses = 2 * len(specs) + len(layout.states)
         self._start = addresses + addresses % 2  # of the fields, which torch wants aligned
@@ -82,7 +86,11 @@ class PassEncoder:
 
     def _at_once(self, is_wide: bool) -> int:
         """The tiles that a GPU works on at the same time."""
-        return (_WIDE_PROGRAMS if is_wide else _NARROW_PROGRAMS) // self._kv_heads
+        return self.programs(_WIDE_PROGRAMS if is_wide else _NARROW_PROGRAMS) // self._kv_heads
+
+    def programs(self, tuned: int) -> int:
+        """As many for each multiprocessor of this GPU."""
+        return tuned * self._multiprocessors // _MULTIPROCESSORS
 
     def encode(
         self,
@@ -226,7 +234,7 @@ class TritonAttention:
         positions, lasts, split = (encoder.at(one, size) for one in ("positions", "lasts", "split"))
         tables = encoder.at("tables", size, encoder.layout.groups[index])
         query, parts = _dense_heads(query), _most_parts(size)
-        sharing, columns = spec.heads // spec.kv_heads, _power_of_two(spec.value_dim)
+        sharing, columns = spec.heads // spec.kv_heads, power_of_two(spec.value_dim)
         if spec.source == index:
             cos, sin = [one.to(spec.dtype).contiguous() for one in angles or ()] or (None, None)
             given, query = query, query.new_empty(query.shape) if angles else query
@@ -235,33 +243,34 @@ class TritonAttention:
             self._kernels.store_kv[size, 1 + (sharing if angles else 0)](
                 *(given, key, value, cos, sin, query, meta, 2 * index, positions, tables),
                 *(given.stride(0), key.stride(0), value.stride(0), spec.key_dim, *widths),
-                *(_power_of_two(max(widths)), BLOCK_SIZE),
+                *(power_of_two(max(widths)), BLOCK_SIZE),
                 enable_fp_fusion=True,  # Triton 3.9 warns unless told.
                 **self._early,
             )
         out = query.new_empty((size, spec.heads, spec.value_dim))
-        prefix = out.new_empty((size, spec.heads, spec.value_dim + 4), dtype=torch.float)
-        partial = prefix.new_empty((parts, *prefix.shape)) if parts > 1 else prefix
+        results = 1 + parts if parts > 1 else 1
+        partial = out.new_empty((size, spec.heads, results, spec.value_dim + 4), dtype=torch.float)
         kinds = (True, False) if encoder.tiles(size, is_wide=True)[1] else (False,)
+        window, is_chunked = spec.window
         for launch, is_wide in enumerate(kinds):
             tiles, count = encoder.tiles(size, is_wide)
-            lines = _power_of_two((encoder.wide if is_wide else encoder.narrow) * sharing)
-            keys, warps, stages = _tuning(lines, spec, is_wide)
-            self._kernels.attend[(spec.kv_heads * count,)](
-                *(query, out, partial, prefix),
+            heads, lines, keys, warps, stages = encoder.tile_sizes[spec, is_wide]
+            self._kernels.attend[spec.kv_heads * count, -(-sharing // heads)](
+                *(query, out, partial),
                 *(out if sinks is None else sinks, out if slopes is None else slopes, meta),
-                *(2 * index, positions, lasts, split, tables, tiles, parts, launch),
+                *(2 * index, positions, lasts, split, tables, tiles, results, launch, window),
                 *(query.stride(0), float(scale), float(softcap or 0), sinks is not None),
-                slopes is not None,
-                *(*spec.window, spec.kv_heads, sharing, spec.key_dim, spec.value_dim),
-                *(_power_of_two(spec.key_dim), columns, BLOCK_SIZE, lines, keys, is_wide),
+                *(slopes is not None, window > 0, is_chunked),
+                *(spec.kv_heads, sharing, spec.key_dim, spec.value_dim),
+                *(power_of_two(spec.key_dim), columns, BLOCK_SIZE, heads, lines, keys, is_wide),
                 num_warps=warps,
                 num_stages=stages,
                 enable_fp_fusion=True,
                 **self._early,
             )
         if parts > 1:
-            self._kernels.merge_parts[size, min(spec.heads, -(-_MERGING_PROGRAMS // size))](
+            each = min(spec.heads, -(-encoder.programs(_MERGING_PROGRAMS) // size))
+            self._kernels.merge_parts[size, each](
                 *(partial, out, meta, split, spec.heads, spec.value_dim, columns, parts),
                 enable_fp_fusion=True,
                 **self._early,
@@ -292,17 +301,7 @@ class TritonAttention:
 
 def _most_parts(size: int) -> int:
     """Their results take memory and a kernel to merge them, and a large pass needs none."""
-    return max(1024 // _power_of_two(size), 4) if size <= 512 else 1
-
-
-def _tuning(lines: int, spec: AttentionSpec, is_wide: bool) -> tuple[int, int, int]:
-    """The keys per turn of the loop, the warps, and the stages of loads."""
-    line_bytes, warps = _line_bytes(spec), 8 if lines * _power_of_two(spec.value_dim) > 2**13 else 4
-    if is_wide and line_bytes <= 128:
-        return 64, warps, 5
-    if not is_wide and line_bytes <= 256:
-        return 128, warps, 2
-    return max(2**14 // line_bytes, 16), warps, 3
+    return max(1024 // power_of_two(size), 4) if size <= 512 else 1
 
 
 def _tiles(first: int, count: int, most: int, shared: int) -> list[Tile]:
@@ -324,12 +323,3 @@ def _common(one: array[int], other: array[int], most: int) -> int:
 def _dense_heads(tensor: Tensor) -> Tensor:
     """With no gaps inside a token. Fused projections leave some between tokens."""
     return tensor if tensor.stride()[1:] == (tensor.shape[2], 1) else tensor.contiguous()
-
-
-def _line_bytes(spec: AttentionSpec) -> int:
-    return _power_of_two(max(spec.key_dim, spec.value_dim)) * spec.dtype.itemsize
-
-
-def _power_of_two(least: int) -> int:
-    """At least 16, the fewest that the matrix units take."""
-    return max(1 << (least - 1).bit_length(), 16)

@@ -80,12 +80,11 @@ def store_kv(
         tl.store(new_query + at, heads, mask=is_key)
 
 
-@triton.jit(do_not_specialize=[*_PLACES, "most_parts", "is_second"])
+@triton.jit(do_not_specialize=[*_PLACES, "results", "is_second", "window"])
 def attend(
     query,
     out,
     partial,
-    prefix,
     sinks,
     slopes,
     meta,
@@ -95,14 +94,15 @@ def attend(
     split,
     tables,
     tiles,
-    most_parts,
+    results,
     is_second,
+    window,
     query_stride,
     scale,
     SOFTCAP: tl.constexpr,
     SINKS: tl.constexpr,
     ALIBI: tl.constexpr,
-    WINDOW: tl.constexpr,
+    WINDOWED: tl.constexpr,
     CHUNKED: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SHARING: tl.constexpr,
@@ -111,16 +111,19 @@ def attend(
     KEY_COLUMNS: tl.constexpr,
     VALUE_COLUMNS: tl.constexpr,
     PAGE: tl.constexpr,
+    HEADS: tl.constexpr,
     LINES: tl.constexpr,
     KEYS: tl.constexpr,
     WIDE: tl.constexpr,
     EARLY: tl.constexpr,
 ):
-    """A program takes a tile of tokens, with all heads that share a key head.
+    """A program takes a tile of tokens, with `HEADS` of the heads that share a key head.
 
     A wide tile with a shared prefix holds many sequences' tokens, and attends to that prefix alone.
-    Their narrow tiles merge its result, which is in `prefix`, with their own. Only for that do they
-    wait, if their launch `is_second`. So they start while the last wide tiles are still running.
+    Their narrow tiles merge its result with their own. Only for that do they wait, if their launch
+    `is_second`. So they start while the last wide tiles are still running.
+
+    `partial` has so many `results` for each token and head: the prefix's, and then each part's.
     """
     head, tile = tl.program_id(0) % KV_HEADS, meta + tiles + tl.program_id(0) // KV_HEADS * 4
     start, count = tl.load(tile), tl.load(tile + 1).to(tl.int32)
@@ -130,24 +133,27 @@ def attend(
         table = meta + tl.load(meta + tables + start)
         keys, values = cached(meta, address, query), cached(meta, address + 1, query)
         line = tl.arange(0, LINES)
-        real = line // SHARING < count
-        token = start + tl.minimum(line // SHARING, count - 1)
-        own_head = head * SHARING + line % SHARING
+        real, member = line // HEADS < count, line % HEADS
+        if HEADS < SHARING:
+            member += tl.program_id(1) * HEADS
+            real, member = real & (member < SHARING), tl.minimum(member, SHARING - 1)
+        token = start + tl.minimum(line // HEADS, count - 1)
+        own_head = head * SHARING + member
         position = tl.load(meta + positions + token).to(tl.int32)
         last = tl.load(meta + lasts + token).to(tl.int32)
-        if WINDOW == 0:
+        if not WINDOWED:
             first = position * 0
         elif CHUNKED:
-            first = position - position % WINDOW
+            first = position - position % window
         else:
-            first = tl.maximum(position - WINDOW + 1, 0)
+            first = tl.maximum(position - window + 1, 0)
         lowest, end = tl.min(first), tl.max(last) + 1
         # Under a window, each sequence sees its own part of the prefix.
         if WIDE:
-            end = tl.where(shared > 0, shared * (WINDOW == 0), end)
+            end = tl.where(shared > 0, shared * (not WINDOWED), end)
             last, parts = tl.minimum(last, end - 1), tl.where(shared > 0, 1, parts)
         else:
-            shared *= WINDOW == 0
+            shared *= not WINDOWED
             lowest = tl.maximum(lowest, shared)
         begin = lowest - lowest % PAGE
         share = tl.cdiv(tl.cdiv(tl.maximum(end - begin, 0), parts), KEYS) * KEYS
@@ -171,8 +177,9 @@ def attend(
         found = tl.zeros((LINES, VALUE_COLUMNS), tl.float32)
         output_row = token * (KV_HEADS * SHARING) + own_head
         is_value = value_column[None, :] < VALUE
+        is_whole: tl.constexpr = KEY == KEY_COLUMNS and VALUE == VALUE_COLUMNS
         # A wide tile's keys up to `edge` are seen by all its tokens, and get a loop with no mask.
-        has_unmasked: tl.constexpr = WIDE and WINDOW == 0
+        has_unmasked: tl.constexpr = WIDE and not WINDOWED
         edge, to_log2 = begin, scale * LOG2_E
         if has_unmasked:
             edge += tl.maximum(tl.minimum(tl.min(last) + 1, end) - begin, 0) // KEYS * KEYS
@@ -185,11 +192,7 @@ def attend(
                 slot = (page * PAGE + inside % PAGE).to(tl.int64) * KV_HEADS + head
                 key_at = keys + slot[:, None] * KEY + key_column[None, :]
                 value_at = values + slot[:, None] * VALUE + value_column[None, :]
-                if KEY == KEY_COLUMNS and VALUE == VALUE_COLUMNS:
-                    k, v = tl.load(key_at), tl.load(value_at)
-                else:
-                    k = tl.load(key_at, mask=is_key, other=0.0)
-                    v = tl.load(value_at, mask=is_value, other=0.0)
+                k = tl.load(key_at) if is_whole else tl.load(key_at, mask=is_key, other=0.0)
                 # They are scaled last, in one multiply-add with the subtraction of `top`.
                 scores = tl.dot(q, tl.trans(k), input_precision="ieee")
                 if SOFTCAP > 0:
@@ -200,17 +203,19 @@ def attend(
                     scores += slope[:, None] * (seen[None, :] - position[:, None])
                 if masked:
                     scores = tl.where(seen[None, :] <= last[:, None], scores, -float("inf"))
-                if WINDOW > 0:
+                if WINDOWED:
                     scores = tl.where(seen[None, :] >= first[:, None], scores, -float("inf"))
                 new_top = tl.maximum(top, tl.max(scores, axis=1) * to_log2)
                 shares, kept = tl.exp2(scores * to_log2 - new_top[:, None]), tl.exp2(top - new_top)
                 total = total * kept + tl.sum(shares, axis=1)
+                # Loaded only now, so that with one stage they can take the keys' shared memory.
+                v = tl.load(value_at) if is_whole else tl.load(value_at, mask=is_value, other=0.0)
                 found = tl.dot(shares.to(v.dtype), v, found * kept[:, None], input_precision="ieee")
                 top = new_top
 
         wait_for_inputs(EARLY and not WIDE)
         # Results are followed by the logarithm of their weight.
-        begun = prefix + output_row * (VALUE + 4)
+        begun = partial + output_row * results * (VALUE + 4)
         if not WIDE:  # noqa: SIM102
             if (shared > 0) & (part == 0):
                 weight = tl.load(begun + VALUE)
@@ -223,8 +228,8 @@ def attend(
         found = found / total[:, None]
         stored = real[:, None] & is_value
         if (parts > 1) | ((shared > 0) & WIDE):
-            own = partial + (output_row * most_parts + part) * (VALUE + 4)
-            own = tl.where(parts > 1, own, begun)
+            # One tensor holds both, since AMD's compiler aborts on a choice between two pointers.
+            own = begun + tl.where(parts > 1, 1 + part, 0) * (VALUE + 4)
             tl.store(own[:, None] + value_column[None, :], found, mask=stored)
             tl.store(own + VALUE, top + tl.log2(total), mask=real)
         else:
@@ -251,7 +256,7 @@ def merge_parts(
     is_real, is_value = part < parts, column < VALUE
     wait_for_inputs(EARLY)
     for head in range(tl.program_id(1), tl.where(parts > 1, HEADS, 0), tl.num_programs(1)):
-        at = partial + ((token * HEADS + head) * PARTS + part) * (VALUE + 4)
+        at = partial + ((token * HEADS + head) * (1 + PARTS) + 1 + part) * (VALUE + 4)
         weight = tl.load(at + VALUE, mask=is_real, other=-float("inf"))
         mask = is_real[:, None] & is_value[None, :]
         each = tl.load(at[:, None] + column[None, :], mask=mask, other=0.0)

@@ -6,7 +6,7 @@ from unittest import mock
 
 import torch
 
-from constrained_gen.kernels.attention import triton_backend
+from constrained_gen.kernels.attention import triton_backend, triton_tiles
 from constrained_gen.kernels.attention.cache import (
     AttentionSpec,
     CacheLayout,
@@ -107,7 +107,7 @@ def states_come_back(backend, device="cpu"):
 def _paged(backend, cache, segments, size):
     if backend == "torch":
         return TorchAttention(cache, segments)
-    encoder, count = PassEncoder(cache.layout), sum(segment.length for segment in segments)
+    encoder, count = PassEncoder(cache.layout, cache.device), sum(one.length for one in segments)
     meta = encoder.encode(cache, [0] * count, segments, size)
     return TritonAttention(encoder, size, torch.tensor(meta, device=cache.device))
 
@@ -146,5 +146,8 @@ if __name__ == "__main__":
         longest = 660 if name == "cap and sinks" else 170
         assert (found := error(case, "triton", longest=longest)) < 1e-4, (name, found)
     assert (found := error(CASES["odd sizes"], "triton", longest=170, rotates=True)) < 1e-4, found
+    with mock.patch.object(triton_tiles, "_MOST_LINES", 16):  # so that two programs share the heads
+        found = error((19, 1, *CASES["cap and sinks"][2:]), "triton", longest=170)
+    assert found < 1e-4, found
     assert states_come_back("triton")
     print("all agree")
