@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Mapping
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from transformers import GenerationConfig, LogitsProcessorList
 
 from constrained_gen.errors import first_line
 from constrained_gen.kernels.attention.cache import ZERO_STATE, CacheSize, KVCache, Segment
+from constrained_gen.kernels.attention.triton_backend import ALWAYS_WIDE
 from constrained_gen.kernels.placement import on_device
 from constrained_gen.models.adapter import module_copy, probing
 from constrained_gen.models.attention import Unsupported
@@ -20,22 +22,19 @@ from constrained_gen.runtime.config import blocks_for
 from constrained_gen.runtime.model_runner import ModelRunner
 from constrained_gen.runtime.sequence import Images
 
-# The lengths that two sequences reach in each pass of the check: chunks, a prompt beside a decoding
-# row, and decoding alone, twice so that a CUDA graph is replayed.
-_PASSES = ((19, 5), (28, 6), (29, 7), (30, 8))
-# How those passes' logits divide by kind of work: two first chunks, a later one, and decoding.
-_KINDS_OF_ROWS = (19, 5, 9, 5)
-LENGTH = max(_PASSES[-1])
+LENGTH = 30  # of the text, at least
+_FIRST_CHUNKS = (19, 5)
 _DECODED = 2  # tokens that stock `generate` decodes one by one, after the prompt
 _EIGHT_BITS = (torch.int8, torch.float8_e4m3fn)
+WIDE_LENGTH = _FIRST_CHUNKS[0] + ALWAYS_WIDE + _DECODED  # a text whose later chunk gets wide tiles
 _CHECKED = 8  # tokens at the end of a prompt with images
 
 
-def compare(runner: ModelRunner, reference: Any) -> None:
+def compare(runner: ModelRunner, reference: Any, length: int) -> None:
     """Raises `Unsupported` if they differ. `reference` is a copy of the model, and gets hooks."""
     generator = torch.Generator().manual_seed(0)
     # From the middle of the vocabulary, since special ids sit at its ends.
-    ids = torch.randint(runner.width // 4, runner.width * 3 // 4, (LENGTH,), generator=generator)
+    ids = torch.randint(runner.width // 4, runner.width * 3 // 4, (length,), generator=generator)
     with runner.adapter.casting(), probing(reference):
         logits = _stock_logits(reference, ids.to(runner.device))
     with runner.running():
@@ -57,7 +56,9 @@ def compare(runner: ModelRunner, reference: Any) -> None:
         has_8_bits = any(one.dtype in _EIGHT_BITS for one in reference.parameters())
         allowed = 0.6 if has_8_bits else 0.15
         is_close = errors <= allowed * spread + torch.finfo(torch.bfloat16).eps * size
-        kinds = is_close.split_with_sizes(_KINDS_OF_ROWS)
+        # The kinds of work: two first chunks, a later one, and decoding.
+        later = length - _FIRST_CHUNKS[0] - _DECODED
+        kinds = is_close.tensor_split([*accumulate((*_FIRST_CHUNKS, later))])
         agrees = all(2 * int(rows.sum()) >= len(rows) - 1 for rows in kinds)
     if not agrees:
         raise Unsupported("logits that differ from those of the model's own forward pass")
@@ -91,13 +92,17 @@ def _stock_logits(model: Any, ids: Tensor) -> Tensor:
 
 def _paged_logits(runner: ModelRunner, tokens: list[int]) -> tuple[list[int], Tensor]:
     groups, slots = len(runner.layout.windows), (ZERO_STATE + 1, ZERO_STATE + 2)
-    cache = KVCache(runner.layout, CacheSize((5,) * groups, slots[-1] + 1), runner.device)
+    blocks = blocks_for(len(tokens)) + 2
+    cache = KVCache(runner.layout, CacheSize((blocks + 1,) * groups, slots[-1] + 1), runner.device)
     cache.copy_states([(ZERO_STATE, slot) for slot in slots])
-    tables = [[array("q", blocks)] * groups for blocks in ((3, 1), (2, 4))]
+    tables = [[array("q", own)] * groups for own in ((3, 1, *range(5, blocks + 1)), (2, 4))]
     switch = runner.adapter.rope.switch or len(tokens)
     shift = switch if len(tokens) > switch else 0
     positions, found, starts = [], [], (0, 0)
-    for ends in _PASSES:
+    # The lengths that two sequences reach in each pass: chunks, a prompt beside a decoding row, and
+    # decoding alone, twice so that a CUDA graph is replayed.
+    later = ((len(tokens) - _DECODED + n, _FIRST_CHUNKS[1] + 1 + n) for n in range(_DECODED + 1))
+    for ends in (_FIRST_CHUNKS, *later):
         spans = list(zip(starts, ends, strict=True))
         segments = [
             Segment(start, end - start, table, slot, shift)

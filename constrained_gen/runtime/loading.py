@@ -18,8 +18,9 @@ from constrained_gen.kernels.patching import Launcher
 from constrained_gen.models.adapter import ModelAdapter, has_thresholds, module_copy
 from constrained_gen.models.attention import Unsupported
 from constrained_gen.models.support import ModelState
-from constrained_gen.runtime.comparison import LENGTH, compare
+from constrained_gen.runtime.comparison import LENGTH, WIDE_LENGTH, compare
 from constrained_gen.runtime.model_runner import ModelRunner
+from constrained_gen.runtime.warm_up import warm_up
 
 _KEPT = 4  # runners per model, as for several adapters
 _SHORT_WINDOW = 8
@@ -109,11 +110,16 @@ def _checked_runner(state: ModelState, uses_triton: bool) -> ModelRunner:
         return ModelRunner(adapter, uses_triton)
 
     config = state.model.config.get_text_config()
-    if 0 < (getattr(config, "max_position_embeddings", None) or LENGTH) < LENGTH:
+    context = getattr(config, "max_position_embeddings", None) or 0
+    if 0 < context < LENGTH:
         raise Unsupported(f"a context of under {LENGTH} tokens")
     runner = build(None)
     if (runner.adapter.rope.longest or LENGTH) < LENGTH:
         raise Unsupported(runner.adapter.rope.reason)
+    limits = WIDE_LENGTH if uses_triton else LENGTH, context, runner.adapter.rope.longest or 0
+    length = min(one for one in limits if one > 0)
     shortened = _SHORT_WINDOW if has_thresholds(state.model) else None
-    compare(build(shortened) if shortened else runner, module_copy(state.model, shortened))
+    compare(build(shortened) if shortened else runner, module_copy(state.model, shortened), length)
+    if uses_triton:
+        warm_up(runner, length)
     return runner
