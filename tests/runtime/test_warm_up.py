@@ -28,11 +28,11 @@ WIDE = {"hidden_size": 128, "intermediate_size": 2048, "num_attention_heads": 32
 MODELS = {
     "llama": WIDE | {"num_key_value_heads": 32, "num_hidden_layers": 1},
     "gemma2": WINDOW,
-    "gpt2": {"n_positions": 4096},
+    "gpt_neox": {"num_key_value_heads": 4},
     "qwen3_moe": EXPERTS | {"hidden_size": 64},
     "qwen3_5_text": DELTA_NET | {"hidden_size": 64},
 }
-RARER = ("gpt2", "qwen3_5_text")
+RARER = ("gpt_neox", "qwen3_5_text")
 OPTIONS = (
     {"do_sample": True, "top_k": 5, "top_logprobs": 2},
     {"do_sample": True, "top_p": 0.5, "seed": 0},
