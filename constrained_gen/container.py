@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
-import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
+from cachetools.func import ttl_cache
 
 _MEMBERSHIP, _MOUNT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
+@ttl_cache(1, ttl=1)  # each pass on the CPU asks
 def usable_cores() -> int:
-    """A quota is rounded up, as OpenMP's threads spend part of their time waiting."""
+    """A quota is rounded down, since a thread that is throttled holds up the others."""
     affinity = getattr(os, "sched_getaffinity", None)
     counts = [len(affinity(0)) if affinity else os.cpu_count() or 1]
     for group in _groups("cpu"):
         match _words(group, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"):
             case [quota, period] if quota.isdigit():  # "max" and -1 mean no limit
-                counts.append(math.ceil(int(quota) / int(period)))
+                counts.append(max(int(quota) // int(period), 1))
     return min(counts)
 
 

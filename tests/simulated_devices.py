@@ -13,8 +13,9 @@ the same without the devices. The first such test pays for importing torch and t
 more; later ones start in a fraction of a second.
 
 As on CUDA, operands must share a device, except for CPU scalars, CPU indices and `copy_`, and
-`.numpy()` is refused. `torch.sim` has `current_device()`, `set_device()` and `device()`. There are
-no streams, events or pinned memory, and no backward pass.
+`.numpy()` is refused. `torch.sim` has `current_device()`, `set_device()`, `device()` and a random
+generator of its own. There are no streams, events or pinned memory, and no backward pass.
+`imitate_mps()` adds the limits of Apple's GPUs.
 """
 
 from __future__ import annotations
@@ -25,9 +26,13 @@ import gc
 import importlib
 import inspect
 import multiprocessing
+import re
+import threading
+import time
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
+from pathlib import Path
 
 import pytest
 import torch
@@ -42,6 +47,7 @@ _TAKE_CPU_INDICES = {_aten.index, _aten.index_put, _aten.index_put_, _aten._inde
 #: Imported once for all test processes; a test module may add what is slow to import.
 PRELOADED = [__name__, "transformers.modeling_utils", "transformers.generation.utils"]
 _kept_alive = []
+_checks = []  # each sees every operation on a simulated device
 
 
 class SimulatedTensor(torch.Tensor):
@@ -131,7 +137,11 @@ def _run(op, *args, **kwargs):
             return _reshaped_like(given[id(leaf)], leaf)
         return SimulatedTensor(leaf, device) if device.type == "sim" else leaf
 
-    return tree_map(wrap, op(*tree_map(unwrap, args), **tree_map(unwrap, kwargs)))
+    for check in _checks:
+        check(op, tensors, kwargs)
+    is_random = device.type == "sim" and torch.Tag.nondeterministic_seeded in op.tags
+    with torch.sim.drawing() if is_random else contextlib.nullcontext():
+        return tree_map(wrap, op(*tree_map(unwrap, args), **tree_map(unwrap, kwargs)))
 
 
 def _reshaped_like(tensor, host):
@@ -170,6 +180,7 @@ class _Backend:
     """What `torch.sim` offers."""
 
     current = 0
+    generator = torch.Generator()
 
     def is_available(self):
         return True
@@ -181,7 +192,22 @@ class _Backend:
         return False
 
     def manual_seed_all(self, seed):
-        """Random values come from the CPU's generator."""
+        self.generator.manual_seed(seed)
+
+    def get_rng_state(self, device=None):
+        return self.generator.get_state()
+
+    def set_rng_state(self, state, device=None):
+        self.generator.set_state(state)
+
+    @contextlib.contextmanager
+    def drawing(self):
+        """Lends the CPU's generator the state of ours."""
+        host = torch.get_rng_state()
+        torch.set_rng_state(self.get_rng_state())
+        yield
+        self.set_rng_state(torch.get_rng_state())
+        torch.set_rng_state(host)
 
     def device_count(self):
         return 2
@@ -226,6 +252,56 @@ def install() -> None:
     # accelerate calls this, and it asserts on a backend that has no allocator.
     torch.accelerator.empty_cache = lambda: None
     _kept_alive.extend([library, _FromData().__enter__()])
+    threading.Thread.run = _with_mode(threading.Thread.run)
+
+
+def _with_mode(run):
+    """A mode holds only for the thread that entered it."""
+
+    def wrapped(thread):
+        with _FromData():
+            run(thread)
+
+    return wrapped
+
+
+def imitate_mps() -> None:
+    """Refuses what fails on MPS: float64, an operator for which this torch lists no MPS kernel, a
+    copy to the host that nothing waits for, and use by two threads at once."""
+    from constrained_gen.models import threads
+
+    threads._ONE_AT_A_TIME += ("sim",)
+    missing, busy = _missing_on_mps(), threading.Lock()
+
+    def check(op, tensors, kwargs):
+        assert op.name() not in missing, f"MPS has no {op}"
+        dtypes = [kwargs.get("dtype"), *(one.dtype for one in tensors if one.is_sim)]
+        assert torch.float64 not in dtypes, f"{op} in float64"
+        assert not (kwargs.get("non_blocking") and kwargs.get("device") == _CPU), "a late copy"
+        if threading.active_count() > 1:
+            assert busy.acquire(blocking=False), f"{op} beside another thread's operation"
+            time.sleep(0)  # lets the other thread in, if nothing keeps it out
+            busy.release()
+
+    _checks.append(check)
+
+
+def _missing_on_mps():
+    import torchgen
+    import yaml
+
+    path = Path(torchgen.__file__).parent / "packaged/ATen/native/native_functions.yaml"
+    listed = yaml.load(path.read_text(encoding="utf-8"), yaml.CSafeLoader)
+    entries = {one["func"].partition("(")[0]: one for one in listed}
+
+    def runs(entry):
+        keys = " ".join([*entry.get("dispatch", ()), *entry.get("ufunc_inner_loop", ())])
+        if re.search(r"\b(MPS|Composite)", keys):
+            return True
+        delegate = entry.get("structured_delegate")
+        return runs(entries[delegate]) if delegate else not keys
+
+    return {f"aten::{name}" for name, entry in entries.items() if not runs(entry)}
 
 
 def _child(pipe: Connection, module: str, name: str, kwargs: dict, simulate: bool) -> None:

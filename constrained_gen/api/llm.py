@@ -130,8 +130,9 @@ class LLM:
     """Calls from any thread or task share forward passes, and what was read once is remembered.
 
     `model` is a loaded model, whose weights are not copied; or a Hub name, a folder or a LoRA
-    folder, which is loaded onto `device`. `max_memory` limits the KV cache: bytes, or text such as
-    "2GB". By default it takes a quarter of the memory that is free at the first call.
+    folder, which is loaded onto `device` in `dtype`. "auto" takes CUDA, else MPS, else the CPU, and
+    a type that it is fast in; "int8" rounds the weights. `max_memory` limits the KV cache: bytes, or
+    text such as "2GB". By default it takes a quarter of the memory that is free at the first call.
     """
 
     def __init__(
@@ -140,14 +141,17 @@ class LLM:
         tokenizer: Any = None,
         *,
         max_memory: int | str | None = None,
-        device: Any = None,
+        device: Any = "auto",
+        dtype: Any = "auto",
     ):
         if isinstance(model, str | os.PathLike):
             name = os.fspath(model)
             tokenizer = load_processor(name) if tokenizer is None else tokenizer
-            model = load_model(name, device)
-        elif device is not None:
+            model = load_model(name, device, dtype)
+        elif device not in (None, "auto"):
             raise TypeError("device applies to a model's name. Move a loaded one with model.to().")
+        elif dtype not in (None, "auto"):
+            raise TypeError("dtype applies to a model's name. Give it to from_pretrained instead.")
         self._engine = Engine(model, tokenizer, max_memory, persistent=True)
         text_tokenizer(tokenizer)  # refuses what is no tokenizer
 

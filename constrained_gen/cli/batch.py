@@ -159,7 +159,8 @@ def _answers(
         yield job.in_process(rows(), worker, args.batch_size)
     else:
         checkpoint = Checkpoint(args.model, args.revision)
-        pool = Pool(checkpoint, args.workers, args.device, args.batch_size, args.dtype)
+        device = None if args.device == "auto" else args.device
+        pool = Pool(checkpoint, args.workers, device, args.batch_size, args.dtype)
         with connected(args.ray, args.workers):
             yield on_ray(rows, count, task, pool, loading.own_modules, args.ray == "local")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import math
 import os
 import re
@@ -14,6 +15,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
+from constrained_gen.models.pretrained import DTYPES
 from constrained_gen.server import limits
 
 _DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -30,6 +32,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         _check_task(args)
     if args.command == "extract":
         _check_extract(args)
+    if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
+        sys.stdout.reconfigure(encoding="utf-8")  # Windows would write a pipe in its ANSI code page
     try:
         from constrained_gen.cli import commands, printing  # not before, so that --help is quick
 
@@ -192,10 +196,10 @@ def _add_model(parser: _Parser, is_positional: bool = False) -> None:
     add("--revision", metavar="REF", help="a branch, tag or commit on the Hub")
     add(
         "--dtype",
-        choices=("auto", "float32", "bfloat16", "float16"),
-        help="default: float32 on a CPU, else auto, which is the checkpoint's own",
+        choices=DTYPES,
+        help="default: auto, which is the checkpoint's own unless the device is slow in it",
     )
-    add("--device", help="default: cuda when there is one, else cpu")
+    add("--device", help="default: auto, which is cuda, else mps, else cpu")
 
 
 def _add_batch(parser: _Parser) -> None:

@@ -26,6 +26,7 @@ from constrained_gen.kernels import guard
 from constrained_gen.kernels.placement import AsyncCopy
 from constrained_gen.models.attention import Unsupported
 from constrained_gen.models.support import ModelState, inspect_model, weights_version
+from constrained_gen.models.threads import end_openmp_team
 from constrained_gen.runtime.comparison import check_images
 from constrained_gen.runtime.driver import BackgroundDriver, Submit, run_inline
 from constrained_gen.runtime.loading import forget_runners, runner_for
@@ -50,6 +51,8 @@ class Engine:
         self.model, self.tokenizer = model, tokenizer
         self.limits = Limits(_bytes(max_memory), max_rows)
         self.driver = BackgroundDriver(tokenizer, self.limits) if persistent else None
+        if persistent:
+            end_openmp_team()  # that of loading, since calls may come from other threads
         self._is_closed = False
         self._checking, self._checksum = threading.Lock(), AsyncCopy(torch.empty(0, device="cpu"))
 
@@ -152,7 +155,7 @@ class Engine:
         runner = runner_for(state)
         with self._checking:
             # Reading every weight takes as long as a pass, and none may change while calls run.
-            if self.driver and not self.driver.is_serving:
+            if not self.driver.is_serving if self.driver else runner.adapter.packed:
                 self._checksum = runner.checksum(state)
         return runner, state
 

@@ -7,6 +7,8 @@ The keywords of `generate` become the runtime's `SamplingParams`, each output ge
 from __future__ import annotations
 
 import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
 from hashlib import blake2b
 from typing import Any
 
@@ -128,6 +130,18 @@ def mixed_seed(seed: int, row: EncodedRequest, copy: int = 0) -> int:
     """Mixed with the prompt, or all prompts under one seed would make the same choices."""
     data = b"%d %d " % (seed, copy) + struct.pack(f"{len(row.ids)}i", *row.ids)
     return int.from_bytes(blake2b(data, digest_size=7).digest(), "little")
+
+
+@contextmanager
+def seeded(device: torch.device, seed: int) -> Iterator[None]:
+    """Seeds torch's generators on the CPU and on that kind of device, and restores them."""
+    backend: Any = None if device.type == "cpu" else getattr(torch, device.type)
+    indices = range(backend.device_count() if backend else 0)
+    with torch.random.fork_rng(indices, device_type=device.type if backend else "cuda"):
+        torch.default_generator.manual_seed(seed)
+        if backend:  # MPS is one device, and has only the second
+            (getattr(backend, "manual_seed_all", None) or backend.manual_seed)(seed)
+        yield
 
 
 def _can_sample(settings: Settings) -> bool:

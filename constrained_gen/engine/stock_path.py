@@ -7,17 +7,21 @@ from collections import deque
 from functools import partial
 from typing import Any
 
-import torch
-
 from constrained_gen.engine.encoding import EncodedCall
 from constrained_gen.engine.events import Event, Events, Output
 from constrained_gen.engine.output_processor import OutputProcessor, RawOutput
-from constrained_gen.engine.sampling import SeededSampler, mixed_seed, sampling_params, seeds_of
+from constrained_gen.engine.sampling import (
+    SeededSampler,
+    mixed_seed,
+    sampling_params,
+    seeded,
+    seeds_of,
+)
 from constrained_gen.errors import ConstraintError, Failure
 from constrained_gen.hf.batching import BatchPlan, must_stay_together, plan_batches
 from constrained_gen.hf.fallback import StockBatch, TurnTakingStreamer
 from constrained_gen.kernels.placement import input_device
-from constrained_gen.models.memory import EXPECTED_TOKENS, default_memory, is_out_of_memory
+from constrained_gen.models.memory import EXPECTED_TOKENS, cache_memory, is_out_of_memory
 from constrained_gen.runtime.runtime import Limits
 
 _GROWTH = 4  # of the steps, for a row that runs again
@@ -95,12 +99,7 @@ class StockRun:
         row = self._rows[plan.numbers[0]]
         if row.seed is None and not self._seeds:
             return batch.run(**more)
-        on_gpu = input_device(self._settings.model).type == "cuda"
-        gpus = list(range(torch.cuda.device_count())) if on_gpu else []
-        with torch.random.fork_rng(gpus):
-            of_gpus = [torch.cuda.default_generators[gpu] for gpu in gpus]
-            for generator in (torch.default_generator, *of_gpus):
-                generator.manual_seed(mixed_seed(row.seed or 0, row))
+        with seeded(input_device(self._settings.model), mixed_seed(row.seed or 0, row)):
             return batch.run(**more)
 
     def collect(
@@ -135,7 +134,7 @@ class StockRun:
         if not rows or (has_seed and settings.value("do_sample") and not self._seeds):
             # The rows of a batch would share one generator.
             return [BatchPlan([number], row.budget) for number, row in rows.items()]
-        memory = limits.max_memory or default_memory(input_device(settings.model))
+        memory = cache_memory(input_device(settings.model), limits.max_memory)
         keeps_logits = bool(self._call.options.alternatives)
         return plan_batches(settings, rows, expected, memory, limits.max_rows, keeps_logits)
 

@@ -32,7 +32,7 @@ from constrained_gen.hf.processor import ConstraintProcessor, session_of
 from constrained_gen.hf.session import GenerateSession, Tokens
 from constrained_gen.hf.settings import Settings
 from constrained_gen.kernels.placement import input_device, on_device
-from constrained_gen.models.capture_lock import drawing_on, paused
+from constrained_gen.models.threads import paused, running_on
 from constrained_gen.vocabulary import text_tokenizer
 
 T = TypeVar("T")
@@ -166,16 +166,16 @@ class StockBatch:
             more["force_unique_generate_call"] = True  # which returns start tokens and EOS too
         settings.reset_rope(longest)
         ordered = _Processors(one for one in processors if one is not None)
-        with drawing_on(device):
+        with running_on(device):
             output = settings.model.generate(
                 **on_device(self._inputs, device),
                 **({"tokenizer": self._tokenizer} if settings.needs_tokenizer else {}),
                 **settings.for_generate(ordered, **ours) | more,
             )
-        sequences = output["sequences"] if self._top_logprobs else output
-        new: list[list[int]] = sequences[:, self.session().prompt.shape[1] :].tolist()
-        if self._top_logprobs:
-            self._add_logprobs(output["logits"], new, output.get("beam_indices"))
+            sequences = output["sequences"] if self._top_logprobs else output
+            new: list[list[int]] = sequences[:, self.session().prompt.shape[1] :].tolist()
+            if self._top_logprobs:
+                self._add_logprobs(output["logits"], new, output.get("beam_indices"))
         return new
 
     def streamed(self, rows: list[list[int]]) -> list[list[int]]:

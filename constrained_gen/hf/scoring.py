@@ -14,8 +14,9 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from constrained_gen.hf.adapters import adapter_kind, virtual_tokens
 from constrained_gen.kernels.placement import input_device, on_device
-from constrained_gen.models.capture_lock import drawing_on, paused
+from constrained_gen.models.memory import is_out_of_memory
 from constrained_gen.models.support import cache_keyword, takes
+from constrained_gen.models.threads import paused, running_on
 from constrained_gen.vocabulary import head_width
 
 # Limits of one forward pass: bytes of logits and of copies of the prompt's cache, and input tokens.
@@ -35,7 +36,7 @@ def log_probabilities(
 
     `inputs` are the processor's output, for a prompt with images.
     """
-    with torch.no_grad(), drawing_on(input_device(model)):  # dropout draws in training mode
+    with torch.no_grad(), running_on(input_device(model)):
         prepared = _ImagePrompt(model, inputs) if inputs else _prepare(model, prompt)
         totals = torch.empty(len(rows), dtype=torch.float64)
         # Longest first: little padding, and a lack of memory shows at once.
@@ -48,8 +49,8 @@ def log_probabilities(
                 batch = [index for index in batch if len(rows[index]) == len(rows[batch[0]])]
             try:
                 totals[batch] = _score(prepared, [rows[index] for index in batch], list(eos))
-            except torch.cuda.OutOfMemoryError:
-                if len(batch) == 1:
+            except RuntimeError as error:
+                if len(batch) == 1 or not is_out_of_memory(error):
                     raise
                 most = len(batch) // 2
             else:

@@ -152,7 +152,7 @@ class AsyncCopy:
     """A tensor on its way to the host. Reading it does not wait for work that was queued later."""
 
     def __init__(self, tensor: Tensor):
-        self._host = tensor.to("cpu", non_blocking=True)
+        self._host = tensor.to("cpu", non_blocking=tensor.is_cuda)  # others get no event to wait on
         self._done: Any = None
         if tensor.is_cuda:
             self._done = torch.cuda.current_stream(tensor.get_device()).record_event()

@@ -22,6 +22,7 @@ from constrained_gen.kernels.rebinding import copy_modules
 from constrained_gen.models import attention
 from constrained_gen.models.attention import InlinePass, Unsupported
 from constrained_gen.models.length_limits import bypass_indexers, tabulate_rope
+from constrained_gen.models.packing import PackedWeights, replace_linears
 from constrained_gen.models.recurrent import RecurrentLayers, RowGroup
 from constrained_gen.models.support import CACHE_KEYWORDS, cache_keyword, takes
 
@@ -93,6 +94,9 @@ class ModelAdapter:
             from constrained_gen.models.fused_layers import fuse_layers
 
             self.last_layer = fuse_layers(self.decoder, self._recurrent)
+        self.packed: PackedWeights | None = None
+        if self.device.type == "cpu" and not autocast:
+            self.packed = replace_linears(self.model, model)
         self.needs_row_groups = bool(self._recurrent.by_rows)
         # From here on, the outer model computes only its head.
         output = self._output

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import copy
+import gc
 import hashlib
 import json
+import logging
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from constrained_gen.errors import first_line
+
+DTYPES = ("auto", "float32", "bfloat16", "float16", "int8")
 
 
 class Checkpoint(NamedTuple):
@@ -42,33 +47,85 @@ def load_processor(name: str, revision: str | None = None) -> Any:
 
 
 def load_model(
-    name: str, device: str | None = None, dtype: str | None = None, revision: str | None = None
+    name: str, device: Any = None, dtype: Any = None, revision: str | None = None
 ) -> Any:
+    """None is the same as "auto", for `device` and for `dtype`."""
     import torch
     import transformers
 
-    from constrained_gen.models.quantization import load_quantized, quantization_of
+    from constrained_gen.models import devices, quantization
+    from constrained_gen.models.packing import allow_packing
 
-    target = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    if target.type == "cuda" and (target.index or 0) >= torch.cuda.device_count():
-        raise ValueError(f"There is no device {target} here. Pass --device cpu.")
+    target = None if device in (None, "auto") else devices.named_device(device)
+    asked = str(dtype or "auto").removeprefix("torch.")
+    if asked not in DTYPES:
+        raise ValueError(f"dtype must be one of {', '.join(DTYPES)}; got {dtype!r}.")
     with _loading(name, revision) as whole:
         config = transformers.AutoConfig.from_pretrained(whole.name, revision=whole.revision)
-        loader: Any = transformers.AutoModelForCausalLM
-        if type(config) in transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING:
-            loader = transformers.AutoModelForSpeechSeq2Seq
-        elif config.is_encoder_decoder:
-            loader = transformers.AutoModelForSeq2SeqLM
-        elif type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-            loader = transformers.AutoModelForImageTextToText
-        # Half precision is slower than float32 on most CPUs.
-        dtype = dtype or ("float32" if target.type == "cpu" else "auto")
+    quantized = quantization.quantization_of(config)
+    int8 = quantization.int8_keywords(config) if asked == "int8" else {}
+    with _loading(name, revision) as whole:
+        loader = _auto_class(config)
         load = partial(loader.from_pretrained, whole.name, revision=whole.revision)
-        quantized = quantization_of(config)
-        model = load_quantized(load, config, target, dtype) if quantized else load(dtype=dtype)
+        count = cache(partial(_count_parameters, loader, config))
+        stored = devices.stored_dtype(config) or torch.float32
+        target = target or devices.best_device(
+            None if quantized or int8 else count() * stored.itemsize
+        )
+
+        def load_in(kind: Any) -> Any:
+            if quantized:
+                return quantization.load_quantized(load, config, target, kind or "auto")
+            return load(dtype=kind or "auto", **int8).to(target)
+
+        if asked in ("auto", "int8"):
+            model = load_in(devices.best_dtype(config, target, 0 if quantized or int8 else count()))
+            if stored == torch.bfloat16 and _overflows(model):
+                del model
+                gc.collect()
+                model = load_in(devices.wide_dtype(target))
+        else:
+            model = load_in(getattr(torch, asked))
         if whole != Checkpoint(name, revision):
             model = _with_adapter(model, name, revision)
-    return model if quantized else model.to(target)
+    if int8:
+        quantization.check_has_int8(model)
+    allow_packing(model)
+    return model
+
+
+def _auto_class(config: Any) -> Any:
+    import transformers
+
+    if type(config) in transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING:
+        return transformers.AutoModelForSpeechSeq2Seq
+    if config.is_encoder_decoder:
+        return transformers.AutoModelForSeq2SeqLM
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForCausalLM
+    return transformers.AutoModelForImageTextToText
+
+
+def _count_parameters(loader: Any, config: Any) -> int:
+    import torch
+
+    with torch.device("meta"):
+        return int(loader.from_config(copy.deepcopy(config)).num_parameters())
+
+
+def _overflows(model: Any) -> bool:
+    """In float16. The largest activations are those of the first token, so a short text shows it."""
+    import torch
+
+    if model.dtype != torch.float16 or model.main_input_name != "input_ids":
+        return False
+    width = model.get_input_embeddings().weight.shape[0]
+    ids = torch.arange(width // 4, width // 2, width // 128 or 1, device=model.device)[None]
+    if isinstance(start := model.generation_config.bos_token_id, int) and 0 <= start < width:
+        ids[0, 0] = start
+    more = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
+    with torch.no_grad():
+        return bool(model(input_ids=ids, **more).logits.isnan().any())
 
 
 def base_of_adapter(name: str, revision: str | None = None) -> Checkpoint | None:
@@ -136,6 +193,8 @@ def quieten() -> None:
     import huggingface_hub
     import transformers
 
+    for name in ("torchao", "torch.utils._pytree"):  # transformers imports torchao if it is there
+        logging.getLogger(name).setLevel(logging.ERROR)
     transformers.logging.set_verbosity_error()
     huggingface_hub.logging.set_verbosity_error()
     if not sys.stderr.isatty():

@@ -1,4 +1,4 @@
-"""What a quantized checkpoint needs, to load onto one device and take the fast path."""
+"""Loading quantized weights so that they take the fast path: a checkpoint's own, or int8."""
 
 from __future__ import annotations
 
@@ -8,6 +8,9 @@ from importlib.util import find_spec
 from typing import Any
 
 import torch
+import transformers
+
+from constrained_gen.kernels.cpu_linear import is_int8
 
 # By `quant_method`, the packages that transformers needs besides accelerate.
 _PACKAGES = {
@@ -24,7 +27,7 @@ def quantization_of(config: Any) -> dict[str, Any] | None:
     return next(filter(None, (getattr(one, "quantization_config", None) for one in configs)), None)
 
 
-def load_quantized(load: Callable[..., Any], config: Any, device: torch.device, dtype: str) -> Any:
+def load_quantized(load: Callable[..., Any], config: Any, device: torch.device, dtype: Any) -> Any:
     """`load` is a `from_pretrained` with its checkpoint. Raises if a package is missing."""
     if device.type == "cuda" and device.index is None:
         device = torch.device("cuda", torch.cuda.current_device())
@@ -53,6 +56,28 @@ def load_quantized(load: Callable[..., Any], config: Any, device: torch.device, 
     if method == "compressed-tensors":
         _remove_wrappers(model)
     return model
+
+
+def int8_keywords(config: Any) -> dict[str, Any]:
+    """For `from_pretrained`, which then rounds each linear layer but the head as it reads it."""
+    if settings := quantization_of(config):
+        raise ValueError(
+            f"{config.name_or_path!r} is quantized with {settings.get('quant_method')} already, "
+            "so it cannot be loaded in int8. Leave dtype out."
+        )
+    if find_spec("torchao") is None:
+        raise ImportError('int8 weights need torchao. Run pip install "constrained_gen[int8]".')
+    from torchao.quantization import Int8WeightOnlyConfig
+
+    return {"quantization_config": transformers.TorchAoConfig(Int8WeightOnlyConfig(version=2))}
+
+
+def check_has_int8(model: Any) -> None:
+    if not any(map(is_int8, model.parameters())):
+        raise ValueError(
+            f"{model.config.name_or_path!r} has no nn.Linear layers for torchao to round, so it "
+            "cannot be loaded in int8. Leave dtype out."
+        )
 
 
 def _is_rowwise_fp8(settings: dict[str, Any]) -> bool:

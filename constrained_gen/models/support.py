@@ -93,7 +93,7 @@ def weights_checksum(state: ModelState) -> Tensor:
             is_aligned = len(data) % 8 == data.storage_offset() % 8 == 0
             sums.append((data.view(torch.int64) if is_aligned else data).sum())
     device = state.tensors[0].device
-    return torch.stack([one.to(device) for one in sums])
+    return torch.stack([one.to(device) for one in sums]) if sums else torch.zeros(0, device=device)
 
 
 def _unwrapped(model: Any) -> Any:
@@ -160,8 +160,8 @@ def _device_of(weights: list[nn.Parameter]) -> torch.device:
     device, *others = {one.device for one in weights}
     if others or device.type == "meta":
         raise Unsupported("offloading or several devices")
-    if device.type not in ("cpu", "cuda"):
-        raise Unsupported(f"the device {device.type}")
+    if not torch.amp.is_autocast_available(device.type):
+        raise Unsupported(f"the device {device.type}, for which this torch has no autocast")
     return device
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from constrained_gen.errors import first_line
-from constrained_gen.models.capture_lock import capturing_on
+from constrained_gen.models.threads import capturing_on
 
 LARGEST_GRAPH = 2048  # tokens; a longer pass takes the GPU longer than launching it takes the host
 _INPUT_SIZE = 2**20

@@ -12,7 +12,8 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from constrained_gen.kernels.attention.cache import BLOCK_SIZE
-from constrained_gen.models.memory import default_memory
+from constrained_gen.models.memory import cache_memory
+from constrained_gen.models.threads import end_openmp_team
 from constrained_gen.runtime.model_runner import ModelRunner
 from constrained_gen.runtime.runtime import Limits, Runtime
 from constrained_gen.runtime.sequence import Sequence
@@ -106,6 +107,8 @@ class BackgroundDriver:
         self._is_closed = False
 
     def submit(self, job: Job, runner: ModelRunner, salt: bytes) -> None:
+        if runner.device.type == "cpu":
+            end_openmp_team()
         self._pending.append(_Submission(job, runner, salt))
         self._thread.submit(self._work)
 
@@ -120,7 +123,7 @@ class BackgroundDriver:
         """About as many tokens as the cache holds, or will hold once it is made."""
         if (runtime := self.runtime) and runtime.can_switch(runner):
             return runtime.cache.size.blocks[0] * BLOCK_SIZE
-        memory = self._limits.max_memory or default_memory(runner.device)
+        memory = cache_memory(runner.device, self._limits.max_memory)
         most = math.inf if self._limits.max_memory else runner.config.cache_tokens
         return min(memory // max(sum(runner.layout.block_bytes), 1) * BLOCK_SIZE, most)
 
@@ -142,6 +145,8 @@ class BackgroundDriver:
                 self.runtime.fail(RuntimeError("The LLM was closed during this request."))
             elif self.runtime:
                 self.runtime.step()
+        if self.runtime and self.runtime.runner.device.type == "cpu":
+            end_openmp_team()
 
     def _can_join(self, new: _Submission) -> bool:
         runtime = self.runtime

@@ -6,7 +6,7 @@ import threading
 import warnings
 import weakref
 from collections import OrderedDict
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,7 +17,9 @@ from constrained_gen.errors import first_line
 from constrained_gen.kernels.patching import Launcher
 from constrained_gen.models.adapter import ModelAdapter, has_thresholds, module_copy
 from constrained_gen.models.attention import Unsupported
+from constrained_gen.models.memory import is_out_of_memory
 from constrained_gen.models.support import ModelState
+from constrained_gen.models.threads import running_on
 from constrained_gen.runtime.comparison import LENGTH, WIDE_LENGTH, compare
 from constrained_gen.runtime.model_runner import ModelRunner
 from constrained_gen.runtime.warm_up import warm_up
@@ -74,14 +76,19 @@ def _forget(entries: weakref.ref[OrderedDict[Any, _Entry]], _: object) -> None:
 def _load(state: ModelState) -> ModelRunner | str:
     device = state.tensors[0].device
     try:
-        with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng([]):
+        with (
+            running_on(device) if device.type != "cuda" else nullcontext(),
+            torch.inference_mode(False),
+            torch.no_grad(),
+            torch.random.fork_rng([]),
+        ):
             if Launcher.for_this_machine().device_type != device.type:
                 return _checked_runner(state, uses_triton=False)
             try:
                 return _checked_runner(state, uses_triton=True)
-            except torch.cuda.OutOfMemoryError:
-                raise
             except Exception as error:  # Triton's compiler has errors of many kinds.
+                if is_out_of_memory(error):
+                    raise
                 runner = _checked_runner(state, uses_triton=False)
                 warnings.warn(
                     f"This model runs without our kernels and CUDA graphs, and so more slowly: "
@@ -89,9 +96,9 @@ def _load(state: ModelState) -> ModelRunner | str:
                     stacklevel=2,
                 )
                 return runner
-    except torch.cuda.OutOfMemoryError:
-        raise
     except Exception as error:  # a model's own code may raise anything on packed tokens
+        if is_out_of_memory(error):
+            raise
         return _describe(error)
 
 

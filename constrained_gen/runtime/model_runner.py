@@ -21,6 +21,7 @@ from constrained_gen.kernels.placement import AsyncCopy, pinned, to_device
 from constrained_gen.models.adapter import ModelAdapter, PassInputs
 from constrained_gen.models.recurrent import RowGroup, row_groups
 from constrained_gen.models.support import ModelState, weights_checksum
+from constrained_gen.models.threads import running_on
 from constrained_gen.models.vision import EmbeddedPrompt, decoder_inputs, embed_prompt
 from constrained_gen.runtime.config import RuntimeConfig
 from constrained_gen.runtime.cuda_graph import LARGEST_GRAPH, CudaGraphCache, padded_size
@@ -75,7 +76,9 @@ class ModelRunner:
         device = self.device
         with ExitStack() as stack:
             stack.enter_context(torch.inference_mode() if device.type == "cpu" else torch.no_grad())
-            if device.type == "cuda" and torch.is_inference_mode_enabled():
+            if device.type != "cuda":
+                stack.enter_context(running_on(device))
+            if device.type != "cpu" and torch.is_inference_mode_enabled():
                 stack.enter_context(torch.inference_mode(False))
                 stack.enter_context(torch.no_grad())
             if torch.is_autocast_enabled(device.type):
@@ -101,9 +104,16 @@ class ModelRunner:
         return (1 + tokens / free) * (_ONE_TOKEN if alone else 1)
 
     def checksum(self, state: ModelState) -> AsyncCopy:
-        """Of the weights as they are now. A graph spares the host a launch for each."""
+        """Of the weights as they are now, which packed copies then follow.
+
+        A graph spares the host a launch for each weight.
+        """
         if self._graphs is None or self._stream is None:
-            return AsyncCopy(weights_checksum(state))
+            with running_on(self.device):
+                sums = weights_checksum(state)
+                if self.adapter.packed:
+                    self.adapter.packed.verify(state, sums)
+                return AsyncCopy(sums)
         self._stream.wait_stream(torch.cuda.current_stream(self.device))
         with self.running(), self._lock:
             sums = self._graphs.run("checksum", pinned([0]), lambda _: weights_checksum(state))

@@ -15,9 +15,9 @@ from constrained_gen.errors import ConstraintError, Failure
 from constrained_gen.kernels.attention.cache import BLOCK_SIZE, CacheSize, KVCache
 from constrained_gen.models.memory import (
     EXPECTED_TOKENS,
-    default_memory,
-    free_memory,
+    cache_memory,
     is_out_of_memory,
+    largest_cache,
 )
 from constrained_gen.runtime import config as sizes
 from constrained_gen.runtime.block_manager import BlockManager
@@ -30,7 +30,6 @@ from constrained_gen.runtime.spec_decode import DraftProposer
 from constrained_gen.runtime.verifier import DraftVerifier
 from constrained_gen.vocabulary import Vocabulary, encoder
 
-_LARGEST_SHARE = 0.8  # of free memory, that a default cache may grow by for one long row
 _FEWEST_TOKENS = 16  # that a pass is cut down to when memory runs out
 
 
@@ -68,7 +67,7 @@ class Runtime:
             forks = (fork for one in job[:rows] if one.scoring for fork in one.scoring.branches)
             lengths = sorted([*lengths, *(len(fork.tokens) + BLOCK_SIZE for fork in forks)])[-rows:]
             tokens, rows = min(tokens, sum(lengths)), len(lengths)
-        memory = limits.max_memory or default_memory(runner.device)
+        memory = cache_memory(runner.device, limits.max_memory)
         self._size_for = partial(sizes.cache_size, runner.layout, memory, rows=rows)
         self._tokens, size = tokens, self._size_for(tokens)
         with runner.running():
@@ -256,9 +255,10 @@ class Runtime:
             return
         sequence = next(iter(scheduler.running or scheduler.waiting))
         size, length = self.cache.size, len(sequence.tokens)
-        room = self._limits.max_memory or size.bytes(layout) + int(
-            _LARGEST_SHARE * free_memory(self.runner.device)
-        )
+        room = largest_cache(self.runner.device, size.bytes(layout))
+        remedy = "free some memory"
+        if (limit := self._limits.max_memory) and limit <= room:
+            room, remedy = limit, "raise max_memory"
         # Room for its output to double, and not for its budget, which may be the whole context.
         more = min(sequence.tokens_left, max(length - sequence.prompt_length, EXPECTED_TOKENS))
         row_size = partial(sizes.size_for_row, layout)
@@ -272,7 +272,7 @@ class Runtime:
         failure = Failure(
             "out_of_memory",
             f"The row needs more than the {room:,} bytes of cache that there are, at {length:,} "
-            "tokens. Shorten it, or raise max_memory.",
+            f"tokens. Shorten it, or {remedy}.",
         )
         if scheduler.running:
             scheduler.finish(sequence, failure)

@@ -20,7 +20,7 @@ from constrained_gen.kernels.libraries import call_on
 from constrained_gen.kernels.placement import to_device
 from constrained_gen.masks.apply import apply_mask
 from constrained_gen.masks.scores import best_allowed
-from constrained_gen.models.capture_lock import exclusive
+from constrained_gen.models.threads import exclusive
 from constrained_gen.runtime.scheduler import Row
 from constrained_gen.runtime.sequence import SamplingParams, Sequence
 

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import constrained_gen as cg
-from constrained_gen.models import capture_lock
-from constrained_gen.models.capture_lock import capturing_on
+from constrained_gen.models import threads
+from constrained_gen.models.threads import capturing_on
 from tests import toys
 
 CPU = torch.device("cpu")  # stands in for a GPU
@@ -36,7 +36,7 @@ def test_no_capture_starts_during_a_draw(model, tokenizer, monkeypatch, more):
         answers.append(on_another_thread(may_capture))
         return multinomial(*args, **kwargs)
 
-    monkeypatch.setattr(capture_lock, "_LONGEST_WAIT", 0)
+    monkeypatch.setattr(threads, "_LONGEST_WAIT", 0)
     monkeypatch.setattr(torch, "multinomial", draw)
     cg.generate(model, tokenizer, "Q", None, **OPTIONS, **more)
     for _ in cg.stream(model, tokenizer, "Q", None, **OPTIONS):
@@ -47,7 +47,7 @@ def test_no_capture_starts_during_a_draw(model, tokenizer, monkeypatch, more):
 def test_nor_during_a_pass_with_dropout(tokenizer, monkeypatch):
     model, answers = toys.tiny_model(tokenizer).train(), []
     model.register_forward_hook(lambda *_: answers.append(on_another_thread(may_capture)))
-    monkeypatch.setattr(capture_lock, "_LONGEST_WAIT", 0)
+    monkeypatch.setattr(threads, "_LONGEST_WAIT", 0)
     cg.rank(model, tokenizer, "Q", ["yes", "no"])
     cg.generate(model, tokenizer, "Q", None, max_new_tokens=2)
     assert answers and not any(answers)
@@ -65,11 +65,11 @@ def test_a_capture_runs_between_two_steps(model, tokenizer, monkeypatch):
         events.append("step")
         if len(events) == 2:
             thread.start()
-            while not capture_lock.exclusive.locked():
+            while not threads.exclusive.locked():
                 time.sleep(0.001)
         return scores
 
-    monkeypatch.setattr(capture_lock, "_LONGEST_WAIT", 30)
+    monkeypatch.setattr(threads, "_LONGEST_WAIT", 30)
     thread = threading.Thread(target=capture)
     cg.generate(model, tokenizer, "Q", None, logits_processor=[step], **OPTIONS)
     thread.join()

@@ -264,7 +264,7 @@ def test_a_row_that_the_cache_cannot_hold_fails_alone(model, tokenizer):
 
 def test_the_default_cache_grows_for_a_long_row(model, tokenizer, monkeypatch):
     expected = cg.generate(model, tokenizer, ["a", text(0, 500)], SCHEMA)
-    monkeypatch.setattr("constrained_gen.runtime.runtime.default_memory", lambda device: 30_000)
+    monkeypatch.setattr("constrained_gen.runtime.runtime.cache_memory", lambda *_: 30_000)
     assert cg.generate(model, tokenizer, ["a", text(0, 500)], SCHEMA) == expected
 
 

@@ -1,4 +1,4 @@
-"""Paged attention in torch: for the CPU, and for a GPU without Triton.
+"""Paged attention in torch: for the CPU, and for any device without Triton.
 
 Keys have to be gathered from their blocks. Decoding rows that share a prefix gather it once and
 attend to it in one matrix product, which is known as cascade attention.
@@ -36,6 +36,9 @@ class _Rows(NamedTuple):
     mask: Tensor  # rows, 1, 1, queries, slots: those that a query sees
     firsts: Ints  # by row: the position of its first slot
     positions: Ints  # rows by queries
+    unpadded: (
+        Tensor | None
+    )  # with `shared`: the indices into `tokens.flatten()` that are no padding
 
 
 class TorchAttention:
@@ -69,11 +72,16 @@ class TorchAttention:
             keys.index_copy_(0, written, key)
             values.index_copy_(0, written, value)
         output = query.new_empty((len(query), spec.heads, spec.value_dim))
+        is_simple = softcap is None and sinks is None and slopes is None
+        has_weights = query.is_cpu and spec.key_dim == spec.value_dim  # see `_with_weights`
         for rows in plan:
             # Rows, key heads, the heads that share those, queries, features.
             grouped = torch.unflatten(query[rows.tokens], 2, (spec.kv_heads, -1))
             folded = grouped.permute(0, 2, 3, 1, 4)
-            if rows.shared is None and softcap is None and sinks is None and slopes is None:
+            if is_simple and rows.shared is not None and has_weights:
+                _cascade(output, query, folded, keys, values, rows, scale)
+                continue
+            if is_simple and rows.shared is None:
                 found = _fused(folded, keys, values, rows, scale)
             else:
                 found = _unfused(folded * scale, keys, values, rows, softcap, sinks, slopes)
@@ -161,6 +169,7 @@ class TorchAttention:
             to_device(mask[:, None, None], device, torch.bool),
             first[:, 0],
             positions,
+            to_device(np.unique(tokens, return_index=True)[1], device) if shared else None,
         )
 
 
@@ -194,6 +203,56 @@ def _fused(query: Tensor, keys: Tensor, values: Tensor, rows: _Rows, scale: floa
         scale=scale,
     )
     return torch.unflatten(found, 2, (sharing, queries))
+
+
+def _cascade(
+    output: Tensor,
+    query: Tensor,
+    folded: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    rows: _Rows,
+    scale: float,
+) -> None:
+    """Attends to the shared slots and to each row's own apart, and merges the two results."""
+    assert rows.shared is not None
+    tokens, count = rows.tokens.flatten()[rows.unpadded], len(folded)
+    own, own_weight = _with_weights(
+        folded,
+        _gather(keys, rows.slots, count),
+        _gather(values, rows.slots, count),
+        rows.mask,
+        scale,
+    )
+    common, weight = _with_weights(
+        torch.unflatten(query[tokens], 1, folded.shape[1:3]).permute(1, 2, 0, 3)[None],
+        _gather(keys, rows.shared, 1),
+        _gather(values, rows.shared, 1),
+        None,
+        scale,
+    )
+    share = (weight - own_weight[rows.unpadded]).sigmoid()
+    output[tokens] = own[rows.unpadded].float().lerp_(common.float(), share).to(output.dtype)
+
+
+def _with_weights(
+    query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float
+) -> tuple[Tensor, Tensor]:
+    """By token and head, the result and the logarithm of its weight. Only the CPU gives that."""
+    _, _, sharing, queries, _ = query.shape
+    if mask is not None:
+        mask = mask.to(query.dtype).log_().expand(-1, -1, sharing, -1, -1).flatten(2, 3)
+    found, weights = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+        query.flatten(2, 3), keys, values, attn_mask=mask, scale=scale
+    )
+    found, weights = (
+        torch.unflatten(one, 2, (sharing, queries))
+        .permute(0, 3, 1, 2, 4)
+        .flatten(2, 3)
+        .flatten(0, 1)
+        for one in (found, weights[..., None])
+    )
+    return found, weights
 
 
 def _unfused(

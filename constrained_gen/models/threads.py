@@ -1,0 +1,113 @@
+"""What a thread must observe while it runs a model, on each kind of device.
+
+CPU: torch starts a thread for each core of the host, and under a container's quota they stall each
+other. So a thread's OpenMP limit is lowered while it runs a model. And each thread that computes
+gets a team of its own; with more members in all than cores, GNU's OpenMP puts them to sleep after
+every operator, which nearly doubles a small pass. So a thread that hands work on ends its team.
+
+MPS: two threads that use it at once can crash the process, so they take turns.
+
+CUDA: torch 2.11 marks the default generator for the length of a graph's capture, and a draw on any
+other thread then raises. Reading, setting and seeding that generator are safe. Our sampler takes
+`exclusive` for each draw. Stock `generate` may draw anywhere in a step: in sampling, beams, drafts,
+dropout or a caller's processor. So captures happen between its steps.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
+from typing import Any
+
+import torch
+from threadpoolctl import ThreadpoolController
+
+from constrained_gen.container import usable_cores
+
+_LONGEST_WAIT = 0.2  # seconds; a step may be long, or may itself be waiting for our runtime
+
+_ONE_AT_A_TIME = ("mps",)
+_OMP_PAUSE_SOFT = 1
+
+exclusive = threading.Lock()
+_turn, _next_in_line = threading.Lock(), threading.Lock()
+_running: dict[int, str] = {}  # by thread, the type of device that it is using
+
+
+@contextmanager
+def running_on(device: torch.device) -> Iterator[None]:
+    """While this thread may use the device at any time, except inside `paused`."""
+    # A caller's processor may make a call of its own.
+    with paused(), _within_quota() if device.type == "cpu" else nullcontext():
+        _resume(device.type)
+        try:
+            yield
+        finally:
+            _leave()
+
+
+@contextmanager
+def paused() -> Iterator[None]:
+    """Lets captures and other threads run, and at its end waits for the one under way.
+
+    An exception does not wait: the garbage collector may close a stream during a capture.
+    """
+    kind = _leave()
+    yield
+    if kind:
+        _resume(kind)
+
+
+@contextmanager
+def capturing_on(device: torch.device) -> Iterator[bool]:
+    """Gives False if another thread stays inside a step; the capture must then be put off."""
+
+    def is_free() -> bool:
+        others = _running | {threading.get_ident(): ""}
+        return device.type not in others.values()
+
+    with exclusive:
+        deadline = time.monotonic() + _LONGEST_WAIT
+        while not is_free() and time.monotonic() < deadline:
+            time.sleep(0.0005)
+        yield is_free()
+
+
+def _resume(kind: str) -> None:
+    if kind in _ONE_AT_A_TIME:
+        with _next_in_line:  # or a thread that has just had its turn could take the next too
+            _turn.acquire()
+    with exclusive:
+        _running[threading.get_ident()] = kind
+
+
+def _leave() -> str | None:
+    if (kind := _running.pop(threading.get_ident(), None)) in _ONE_AT_A_TIME:
+        _turn.release()
+    return kind
+
+
+def cpu_threads() -> int:
+    """How many compute a pass on the CPU."""
+    return min(torch.get_num_threads(), usable_cores())
+
+
+def end_openmp_team() -> None:
+    """This thread's own. Its next parallel operator starts a new one."""
+    for library in _openmp().select(prefix="libgomp").lib_controllers:
+        if pause := getattr(library.dynlib, "omp_pause_resource_all", None):
+            pause(_OMP_PAUSE_SOFT)
+
+
+def _within_quota() -> AbstractContextManager[Any]:
+    """`torch.set_num_threads` would act on the whole process, and rebuild a pool at each call."""
+    threads = cpu_threads()
+    return _openmp().limit(limits=threads) if threads < torch.get_num_threads() else nullcontext()
+
+
+@cache
+def _openmp() -> Any:
+    return ThreadpoolController().select(user_api="openmp")
