@@ -2,6 +2,7 @@
 
     python -m benchmarks.extraction run results.jsonl extraction.jsonl.xz tasks.jsonl.xz
     python -m benchmarks.extraction report results.jsonl
+    python -m benchmarks.extraction precision extraction.jsonl.xz
     python -m benchmarks.extraction joined extraction.jsonl.xz
     python -m benchmarks.extraction pages extraction.jsonl.xz --pages 30 300
     python -m benchmarks.extraction steered
@@ -18,6 +19,7 @@ import sys
 import tempfile
 from collections import defaultdict
 from functools import partial
+from operator import eq
 from pathlib import Path
 
 import numpy as np
@@ -28,7 +30,7 @@ from benchmarks.harness.clocks import cpu_timed, timed
 from benchmarks.harness.judge import read_cases
 from benchmarks.harness.models import SHAPES, load_model, load_tokenizer, output_ids, random_model
 from benchmarks.harness.options import DEVICE, Script, count, option, shape, some_of
-from benchmarks.harness.report import print_environment, print_table
+from benchmarks.harness.report import logged, print_environment, print_table
 from constrained_gen.api.result import Field
 
 SIX = ("restaurants", "dates", "intents", "requests", "entities", "numbers")
@@ -225,6 +227,38 @@ def _line(task, items, figures, interval=""):
     line |= {"Earlier": f"{earlier[0]:.2f}", "Plain": f"{one_call[0]:.2f}"}
     line["AUROC, and earlier"] = f"{auroc:.2f}, {earlier[1]:.2f}"
     return line | {"Cost": f"{seconds / one_call[2]:.1f}"}
+
+
+@script.command(
+    DATA,
+    MODEL[0],
+    *MODEL[2:],
+    some_of(
+        "--dtypes", ("float32", "bfloat16", "float16", "int8"), ["float32", "bfloat16", "int8"]
+    ),
+    count("--items", None, "at most this many of each task"),
+)
+def precision(arguments):
+    """What narrower weights do to the scores. Answers are compared with the first dtype's."""
+    print_environment(arguments.device, "transformers", "torchao")
+    lines, first = [], None
+    for dtype in arguments.dtypes:
+        llm, reports = cg.LLM(arguments.model, device=arguments.device, dtype=dtype), {}
+        llm.model.generation_config.max_new_tokens = arguments.budget
+        for task in SIX:
+            groups = []
+            for schema, _, items in groups_of([arguments.data], task, False, arguments.items):
+                results = llm.extract([one["text"] for one in items], schema)
+                groups.append({"schema": schema, "items": list(map(stored, items, results))})
+            reports[task] = _scored({"groups": groups})
+        values = [result.value for one in reports.values() for result in one.results]
+        first = first or values
+        line = {"dtype": dtype} | {task.title(): f"{one.f1:.2f}" for task, one in reports.items()}
+        means = np.mean([(one.f1, one.auroc) for one in reports.values()], axis=0)
+        line |= {"Mean F1": f"{means[0]:.3f}", "Mean AUROC": f"{means[1]:.3f}"}
+        line["Same answers"] = f"{sum(map(eq, values, first))} of {len(first)}"
+        lines.append(logged(line))
+    print_table(lines, arguments.model)
 
 
 def sentences(path, count):

@@ -10,6 +10,7 @@ import shlex
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -43,7 +44,9 @@ def with_fresh_outputs(page):
         shown = f"\n```text output\n{printed.getvalue()}```\n" if match["output"] else ""
         return match["example"] + shown
 
-    return EXAMPLE.sub(run, page.read_text())
+    # In bfloat16, which some CPUs get, a near tie could fall either way.
+    with mock.patch("constrained_gen.models.devices._cpu_has_bfloat16", return_value=False):
+        return EXAMPLE.sub(run, page.read_text())
 
 
 def check_examples(page):

@@ -131,8 +131,8 @@ class LLM:
 
     `model` is a loaded model, whose weights are not copied; or a Hub name, a folder or a LoRA
     folder, which is loaded onto `device` in `dtype`. "auto" takes CUDA, else MPS, else the CPU, and
-    a type that it is fast in; "int8" rounds the weights. `max_memory` limits the KV cache: bytes, or
-    text such as "2GB". By default it takes a quarter of the memory that is free at the first call.
+    a type that it is fast in; "int8" rounds the weights. `max_memory` limits the KV cache: bytes,
+    or text such as "2GB". By default it takes a quarter of the memory free at the first call.
     """
 
     def __init__(

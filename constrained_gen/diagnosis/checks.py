@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from constrained_gen.diagnosis.hardware import check_hardware, describe_path
 from constrained_gen.diagnosis.patches import PatchInventory, check_agreement
 from constrained_gen.diagnosis.placement import Placement
 from constrained_gen.diagnosis.report import Finding, Report, Topic
@@ -27,7 +28,7 @@ _PATH = Topic("path")
 
 
 def doctor(model: nn.Module, tokenizer: Any) -> Report:
-    """Checks vocabulary sizes, EOS ids, placement, fused kernels and the path. Print the result.
+    """Checks vocabulary sizes, EOS ids, placement, fused kernels, path and speed. Print it.
 
     `report.ok` is false if anything would crash or corrupt generation. The model is not changed,
     and no kernel is launched where it could fail.
@@ -49,7 +50,7 @@ def doctor(model: nn.Module, tokenizer: Any) -> Report:
             *inventory.findings(placement),
             *check_agreement(core, inventory, placement, can_run),
             *check_weights(core, inventory),
-            *_check_path(model, inventory, can_run),
+            *_check_path(model, core, inventory, can_run),
         )
     )
 
@@ -121,19 +122,23 @@ def _eos_of(config: Any) -> list[int]:
     return list(as_ids(getattr(config, "eos_token_id", None)))
 
 
-def _check_path(model: nn.Module, inventory: PatchInventory, can_run: bool) -> Iterator[Finding]:
+def _check_path(
+    model: nn.Module, core: Any, inventory: PatchInventory, can_run: bool
+) -> Iterator[Finding]:
+    runner = None
     try:
         state = inspect_model(model)
         if not can_run or inventory.out_of_reach:
             yield _PATH.skipped("The fast path was not tried")
-            return
-        if inventory.third_party:  # as `cg.generate` would guard the model itself
-            state = inspect_model(guard(copy_modules(state.model)))
-        runner_for(state)
+        else:
+            if inventory.third_party:  # as `cg.generate` would guard the model itself
+                state = inspect_model(guard(copy_modules(state.model)))
+            runner = runner_for(state)
+            yield _PATH.ok(f"The model takes the fast path. It runs on {describe_path(runner)}.")
     except Unsupported as reason:
         yield _PATH.warning(
             f"The model takes stock generate, which is slower. Reason: {reason}.",
             "None is needed for valid results. docs/models.md says what the fast path needs.",
         )
-    else:
-        yield _PATH.ok("The model takes the fast path.")
+    if can_run:
+        yield from check_hardware(core, runner)

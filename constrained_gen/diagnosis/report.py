@@ -6,7 +6,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-TopicName = Literal["vocabulary", "eos", "placement", "kernels", "agreement", "weights", "path"]
+TopicName = Literal[
+    "vocabulary", "eos", "placement", "kernels", "agreement", "weights", "path", "hardware", "speed"
+]
 
 
 @dataclass(frozen=True)

@@ -133,13 +133,19 @@ def mixed_seed(seed: int, row: EncodedRequest, copy: int = 0) -> int:
 
 
 @contextmanager
-def seeded(device: torch.device, seed: int) -> Iterator[None]:
+def seeded(device: torch.device, seed: int, is_needed: bool) -> Iterator[None]:
     """Seeds torch's generators on the CPU and on that kind of device, and restores them."""
-    backend: Any = None if device.type == "cpu" else getattr(torch, device.type)
-    indices = range(backend.device_count() if backend else 0)
-    with torch.random.fork_rng(indices, device_type=device.type if backend else "cuda"):
+    backend: Any = getattr(torch, device.type, None)
+    has_own = hasattr(backend, "get_rng_state")
+    if is_needed and not has_own and device.type != "cpu":
+        raise ValueError(
+            f"With these settings transformers samples on {device.type}, where we cannot set a "
+            "seed. Leave seed out, or sample with one beam."
+        )
+    indices = range(backend.device_count() if has_own else 0)
+    with torch.random.fork_rng(indices, device_type=device.type if has_own else "cuda"):
         torch.default_generator.manual_seed(seed)
-        if backend:  # MPS is one device, and has only the second
+        if has_own:  # MPS is one device, and has only the second
             (getattr(backend, "manual_seed_all", None) or backend.manual_seed)(seed)
         yield
 

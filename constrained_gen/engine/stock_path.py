@@ -99,7 +99,8 @@ class StockRun:
         row = self._rows[plan.numbers[0]]
         if row.seed is None and not self._seeds:
             return batch.run(**more)
-        with seeded(input_device(self._settings.model), mixed_seed(row.seed or 0, row)):
+        device, seed = input_device(self._settings.model), mixed_seed(row.seed or 0, row)
+        with seeded(device, seed, bool(self._settings.value("do_sample")) and not self._seeds):
             return batch.run(**more)
 
     def collect(

@@ -11,15 +11,18 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 Linear = Callable[[Tensor], Tensor]
 
 _USUAL_TOKENS = 16  # oneDNN chooses a layout for so many
 _FEW_TOKENS = 48  # up to which converting int8 weights as they are read beats converting them first
+_CHUNK_TOKENS = 256  # at once, so that their sums stay in the CPU's cache
 # Without VNNI, pairs of products are added in 16 bits, which digits of 8 bits could overflow.
-_BASE, _ZERO = 128, 64
+_BASE, _ZERO, _TOP = 128, 64, 63  # the digit that means 0, and the most that one means
 
 
 def has_instructions(name: str) -> bool:
@@ -61,13 +64,13 @@ def unpacked_int8(weight: Any, bias: Tensor | None) -> Linear | None:
     # torch's kernel reads whole vectors, and would run past the end of other rows.
     if not is_int8(weight) or weight.shape[1] % 32:
         return None
-    return partial(_int8_linear, weight.qdata, weight.scale.flatten(), bias)
+    return partial(_int8_linear, weight.qdata, weight.scale.flatten().bfloat16(), bias)
 
 
 def _int8_linear(weight: Tensor, scale: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
     rows = x.reshape(-1, x.shape[-1])
     if 0 < len(rows) <= _FEW_TOKENS:  # x86 has vector code for bfloat16 alone
-        found = torch._weight_int8pack_mm(rows.bfloat16().contiguous(), weight, scale.bfloat16())
+        found = torch._weight_int8pack_mm(rows.bfloat16().contiguous(), weight, scale)
     else:
         found = (rows.float() @ weight.float().T).mul_(scale)
     return _as_output(found, bias, x)
@@ -82,20 +85,34 @@ class _PackedInt8:
 
     def __init__(self, weight: Tensor, scale: Tensor, bias: Tensor | None):
         copy = torch.ops.onednn.qlinear_prepack(weight, [2 * _USUAL_TOKENS, weight.shape[1]])
-        top = _ZERO - 1  # the high digit of a row's largest input
-        self._operands = 1 / top, _ZERO, copy, scale, torch.zeros_like(scale).long(), None
-        self._places = scale.new_tensor([top, top * _BASE]).view(2, 1, 1)
-        self._zeros = self._places / top * (_ZERO + (_ZERO + 0.5) / _BASE)  # the half is to round
-        self._bias = bias
+        self._operands = 1 / _TOP, _ZERO, copy, scale, torch.zeros_like(scale).long(), None
+        self._bias, self._width = bias, len(weight)
 
     def __call__(self, x: Tensor) -> Tensor:
-        rows = x.reshape(-1, x.shape[-1]).float()
-        largest = rows.abs().amax(1, keepdim=True)  # if 0, any digits give 0 in the end
-        digits = (rows * (self._places / largest)).add_(self._zeros).int().byte()
+        rows = x.reshape(-1, x.shape[-1])
+        if not len(rows):  # as an expert may get
+            return x.new_empty((*x.shape[:-1], self._width))
+        if len(rows) > _CHUNK_TOKENS:
+            return _as_output(
+                torch.cat([self(part) for part in rows.split(_CHUNK_TOKENS)]), None, x
+            )
+        digits, largest = map(torch.from_numpy, _digits(rows.float().numpy()))
         high, low = torch.ops.onednn.qlinear_pointwise.default(
-            digits.bitwise_and_(_BASE - 1), *self._operands, 1.0, 0, torch.float32, "none", [], ""
-        )
+            digits, *self._operands, 1.0, 0, torch.float32, "none", [], ""
+        ).unbind()
         return _as_output(high.add_(low, alpha=1 / _BASE).mul_(largest), self._bias, x)
+
+
+def _digits(rows: NDArray[np.float32]) -> tuple[NDArray[np.uint8], NDArray[np.float32]]:
+    """High and low, and each row's largest magnitude. For so few, NumPy takes half torch's time."""
+    largest = np.abs(rows).max(1, keepdims=True, initial=1e-30)
+    with np.errstate(invalid="ignore"):  # such a row comes out as NaN, by its `largest`
+        scaled = rows * (_TOP * _BASE / largest)
+        scaled += _ZERO * _BASE + _ZERO + 0.5
+        whole = scaled.astype(np.uint16)
+    digits = np.empty((2, *rows.shape), np.uint8)
+    digits[0], digits[1] = whole // _BASE, whole & (_BASE - 1)
+    return digits, largest
 
 
 def _as_output(rows: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:

@@ -79,7 +79,7 @@ def library_of_forward(module: nn.Module, forward: Any) -> Library | None:
 def device_type_for(library: Library) -> str | None:
     """The kind of device on which the library's kernels run; None if they cannot run here."""
     if library is HUB:
-        return _accelerator_type()
+        return accelerator_type()
     # If its driver probe failed at import, fla stays bound to the CPU and fails on a GPU too.
     if library is FLA and getattr(sys.modules.get("fla.utils"), "device_platform", "") == "cpu":
         return None
@@ -100,7 +100,7 @@ def triton_device_type() -> str | None:
     return {"hip": "cuda", "cpu": None}.get(backend, backend)
 
 
-def _accelerator_type() -> str | None:
+def accelerator_type() -> str | None:
     for name in ("cuda", "xpu", "npu", "mlu", "mps"):
         is_available = getattr(getattr(torch, name, None), "is_available", None)
         if is_available is not None and is_available():

@@ -21,8 +21,8 @@ from constrained_gen.kernels.attention.cache import CacheLayout, PagedAttention
 from constrained_gen.kernels.rebinding import copy_modules
 from constrained_gen.models import attention
 from constrained_gen.models.attention import InlinePass, Unsupported
+from constrained_gen.models.cpu_layers import PackedWeights, replace_layers
 from constrained_gen.models.length_limits import bypass_indexers, tabulate_rope
-from constrained_gen.models.packing import PackedWeights, replace_linears
 from constrained_gen.models.recurrent import RecurrentLayers, RowGroup
 from constrained_gen.models.support import CACHE_KEYWORDS, cache_keyword, takes
 
@@ -96,7 +96,7 @@ class ModelAdapter:
             self.last_layer = fuse_layers(self.decoder, self._recurrent)
         self.packed: PackedWeights | None = None
         if self.device.type == "cpu" and not autocast:
-            self.packed = replace_linears(self.model, model)
+            self.packed = replace_layers(self.model, model)
         self.needs_row_groups = bool(self._recurrent.by_rows)
         # From here on, the outer model computes only its head.
         output = self._output

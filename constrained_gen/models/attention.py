@@ -187,6 +187,14 @@ def running(handler: AttentionHandler) -> Iterator[None]:
         _current.reset(token)
 
 
+def attend_paged(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    """For a layer of our own, in place of the model's next call. Tokens come first."""
+    current = _current.get()
+    assert isinstance(current, PagedPass)
+    current.calls += 1
+    return current.paged.attend(current.calls - 1, query, key, value, scale, None, None)
+
+
 def register() -> None:
     """Only models whose config names it call this implementation."""
     AttentionInterface.register(NAME, _attend)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import platform
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,29 +16,31 @@ _NEED_RANGE = ("gemma2", "gemma3", "glm4")
 _AMD_WITHOUT_BFLOAT16 = ("gfx900", "gfx906", "gfx10")
 _WEIGHTS_SHARE = 0.9  # of free memory, that weights can take and still leave room to run
 
+Count = Callable[[], int] | None
+"""Counts a model's parameters, which takes a moment. None for quantized weights."""
+
 
 def named_device(name: Any) -> torch.device:
     """Raises unless it is here."""
-    remedy = 'Give "auto", "cpu", "cuda", "mps" or another device of torch.'
     try:
         device = torch.device(name)
-    except (RuntimeError, TypeError):
-        raise ValueError(f"There is no device {name!r} here. {remedy}") from None
-    backend = getattr(torch, device.type, None)
-    if device.type != "cpu" and (device.index or 0) >= (backend.device_count() if backend else 0):
-        raise ValueError(f"There is no device {device} here. {remedy}")
-    return device
+        if device.type != "cuda" or (device.index or 0) < torch.cuda.device_count():
+            return device if device.type == "cuda" else torch.empty(0, device=device).device
+    except (RuntimeError, TypeError, AssertionError, ImportError):  # each backend has its own
+        pass
+    raise ValueError(f"There is no device {name} here. Give auto, or cpu.")
 
 
-def best_device(weight_bytes: int | None) -> torch.device:
-    """A quantized checkpoint has no `weight_bytes`, and its kernels may not exist on MPS."""
+def best_device(stored: torch.dtype, parameters: Count) -> torch.device:
+    """The kernels of quantized weights may not exist on MPS."""
     if torch.cuda.is_available():
         return torch.device("cuda")
-    mps = torch.device("mps")
     has_mps = torch.backends.mps.is_available() and torch.amp.is_autocast_available("mps")
-    # A CPU can go on with weights that are mapped from their file.
-    fits = has_mps and weight_bytes and weight_bytes <= torch.mps.recommended_max_memory()
-    return mps if fits else torch.device("cpu")
+    if has_mps and parameters:
+        room = _WEIGHTS_SHARE * torch.mps.recommended_max_memory()
+        if parameters() * stored.itemsize <= room:
+            return torch.device("mps")
+    return torch.device("cpu")
 
 
 def is_fast_in(device: torch.device, dtype: torch.dtype) -> bool:
@@ -54,14 +57,14 @@ def is_fast_in(device: torch.device, dtype: torch.dtype) -> bool:
     return device.type != "mps" or torch.backends.mps.is_macos_or_newer(14, 0)
 
 
-def best_dtype(config: Any, device: torch.device, parameters: int) -> torch.dtype | None:
+def best_dtype(config: Any, device: torch.device, parameters: Count) -> torch.dtype | None:
     """The checkpoint's own, unless the device is slow in it. None leaves it to transformers."""
     own = stored_dtype(config)
     if own is None or is_fast_in(device, own):
         return own or (torch.float32 if device.type == "cpu" else None)
     if device.type == "cpu":
-        fits = parameters * torch.float32.itemsize <= _WEIGHTS_SHARE * free_memory(device)
-        return torch.float32 if fits else own
+        needed = parameters() * torch.float32.itemsize if parameters else 0
+        return torch.float32 if needed <= _WEIGHTS_SHARE * free_memory(device) else own
     return wide_dtype(device) if needs_range(config) else torch.float16
 
 

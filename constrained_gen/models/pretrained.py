@@ -10,7 +10,7 @@ import logging
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cache, partial
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -54,7 +54,7 @@ def load_model(
     import transformers
 
     from constrained_gen.models import devices, quantization
-    from constrained_gen.models.packing import allow_packing
+    from constrained_gen.models.cpu_layers import allow_packing
 
     target = None if device in (None, "auto") else devices.named_device(device)
     asked = str(dtype or "auto").removeprefix("torch.")
@@ -64,14 +64,12 @@ def load_model(
         config = transformers.AutoConfig.from_pretrained(whole.name, revision=whole.revision)
     quantized = quantization.quantization_of(config)
     int8 = quantization.int8_keywords(config) if asked == "int8" else {}
-    with _loading(name, revision) as whole:
+    with _loading(name, revision):
         loader = _auto_class(config)
         load = partial(loader.from_pretrained, whole.name, revision=whole.revision)
-        count = cache(partial(_count_parameters, loader, config))
+        count = None if quantized or int8 else partial(_count_parameters, loader, config)
         stored = devices.stored_dtype(config) or torch.float32
-        target = target or devices.best_device(
-            None if quantized or int8 else count() * stored.itemsize
-        )
+        target = target or devices.best_device(stored, count)
 
         def load_in(kind: Any) -> Any:
             if quantized:
@@ -79,7 +77,7 @@ def load_model(
             return load(dtype=kind or "auto", **int8).to(target)
 
         if asked in ("auto", "int8"):
-            model = load_in(devices.best_dtype(config, target, 0 if quantized or int8 else count()))
+            model = load_in(devices.best_dtype(config, target, count))
             if stored == torch.bfloat16 and _overflows(model):
                 del model
                 gc.collect()
@@ -114,7 +112,7 @@ def _count_parameters(loader: Any, config: Any) -> int:
 
 
 def _overflows(model: Any) -> bool:
-    """In float16. The largest activations are those of the first token, so a short text shows it."""
+    """In float16. A text's first token has the largest activations, so a short one shows it."""
     import torch
 
     if model.dtype != torch.float16 or model.main_input_name != "input_ids":

@@ -13,6 +13,7 @@ from constrained_gen.kernels.attention.cache import (
     CacheLayout,
     CacheSize,
 )
+from constrained_gen.models.devices import is_fast_in
 
 _LOGITS_BYTES = 2**28
 # A GPU reads so many bytes of weights while the host works on one row, and on one whole pass.
@@ -49,8 +50,7 @@ class RuntimeConfig:
             # must save the host that much. A row costs attention, and the host's work on it.
             pipelined, after = min(max(rows, 64), 256), max(weight_bytes // _BYTES_PER_PASS, 2)
             return RuntimeConfig(most, logits, 512, 2**20, 256, pipelined, after, 192 / pipelined)
-        native = getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
-        emulated = weight.dtype.itemsize < 4 and not (native and weight.dtype == torch.bfloat16)
+        emulated = weight.is_cpu and not is_fast_in(weight.device, weight.dtype)
         return RuntimeConfig(1024, min(logits, 256), 64, 2**16, 2 if emulated else 24, None)
 
 

@@ -1,4 +1,5 @@
 import functools
+import re
 
 import accelerate
 import pytest
@@ -34,13 +35,15 @@ def test_a_healthy_model():
     model = healthy()
     report = cg.doctor(model, tokenizer())
     assert report.ok
-    assert [finding.message for finding in report.findings] == [
+    assert [finding.message for finding in report.findings[:5]] == [
         "The tokenizer has 300 ids and the head 300 logits.",
         "Generation stops at [1].",
         "On cpu: the whole model.",
         "No fused kernels are patched in.",
-        "The model takes the fast path.",
+        "The model takes the fast path. It runs on torch's kernels.",
     ]
+    assert report.findings[5].message.startswith("It computes in float32 on ")
+    assert {finding.topic for finding in report.findings[6:]} <= {"speed"}
     cg.kernels.patch(model)
     text = str(cg.doctor(model, tokenizer()))
     assert "Patched in by cg.kernels.patch: 2 × RoPE, 2 × SwiGLU, 5 × RMSNorm." in text
@@ -171,3 +174,22 @@ def test_swapped_arguments_are_refused():
         cg.doctor(tokenizer(), healthy())
     with pytest.raises(TypeError, match="Expected a transformers tokenizer"):
         cg.doctor(healthy(), "gpt2")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "is_native", "advice"),
+    [
+        (torch.float32, True, 'dtype="bfloat16" would be faster'),
+        (torch.float32, False, 'dtype="int8" would read'),
+        (torch.bfloat16, False, 'emulates bfloat16, which is slow.\n.*dtype="float32"'),
+        (torch.float16, True, 'emulates float16, which is slow.\n.*dtype="bfloat16"'),
+    ],
+)
+def test_it_names_a_faster_dtype(monkeypatch, dtype, is_native, advice):
+    monkeypatch.setattr("constrained_gen.models.devices._cpu_has_bfloat16", lambda: is_native)
+    assert re.search(advice, str(cg.doctor(healthy().to(dtype), tokenizer())))
+
+
+def test_it_names_a_faster_device(monkeypatch):
+    monkeypatch.setattr("constrained_gen.diagnosis.hardware.accelerator_type", lambda: "xpu")
+    assert 'Load the model with device="xpu"' in problems(healthy(), "speed")

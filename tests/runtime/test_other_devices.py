@@ -42,8 +42,8 @@ def test_each_kind_of_cache_gives_the_cpus_answers(kind):
 @with_simulated_devices
 def test_a_seed_gives_the_cpus_samples_on_both_paths():
     model, moved, tokenizer = on_both()
-    options = dict(max_new_tokens=6, do_sample=True, top_k=40, top_p=0.9, min_p=0.01)
-    options |= dict(repetition_penalty=1.2, logprobs=True)
+    options = {"max_new_tokens": 6, "do_sample": True, "top_k": 40, "top_p": 0.9, "min_p": 0.01}
+    options |= {"repetition_penalty": 1.2, "logprobs": True}
 
     def run(model, seed, **more):
         return cg.generate(model, tokenizer, ["a", "bc"], None, seed=seed, **options, **more)
@@ -56,7 +56,7 @@ def test_a_seed_gives_the_cpus_samples_on_both_paths():
 @with_simulated_devices
 def test_a_seed_reaches_the_devices_own_generator_and_leaves_it_as_it_was():
     _, moved, tokenizer = on_both()
-    options = dict(max_new_tokens=6, do_sample=True, temperature=3.0, num_beams=2)
+    options = {"max_new_tokens": 6, "do_sample": True, "temperature": 3.0, "num_beams": 2}
     found = []
     for before, seed in enumerate((1, 1, 2)):
         torch.manual_seed(before)

@@ -23,22 +23,22 @@ from constrained_gen.kernels.placement import to_device
 _SHORT = 16  # tokens; longer segments are worth a call of their own
 _LEAST_SHARED = 4  # blocks
 _MOST_SCORES = 2**19  # per head and call
+_FLASH_ON_CPU = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 
 Ints = NDArray[np.int64]
+Index = slice | Tensor
 
 
 class _Rows(NamedTuple):
     """Segments that are computed together, padded to the same number of queries and of keys."""
 
-    tokens: Tensor  # rows by queries: their indices in the pass
-    shared: slice | Tensor | None  # the slots that every query sees
-    slots: slice | Tensor  # the others, row after row
+    tokens: Index  # their indices in the pass, row after row
+    shared: Index | None  # the slots that every query sees
+    slots: Index  # the others, row after row
     mask: Tensor  # rows, 1, 1, queries, slots: those that a query sees
     firsts: Ints  # by row: the position of its first slot
     positions: Ints  # rows by queries
-    unpadded: (
-        Tensor | None
-    )  # with `shared`: the indices into `tokens.flatten()` that are no padding
+    unpadded: tuple[Index, ...]  # with `shared`: each token once, and where in `tokens`
 
 
 class TorchAttention:
@@ -73,19 +73,16 @@ class TorchAttention:
             values.index_copy_(0, written, value)
         output = query.new_empty((len(query), spec.heads, spec.value_dim))
         is_simple = softcap is None and sinks is None and slopes is None
-        has_weights = query.is_cpu and spec.key_dim == spec.value_dim  # see `_with_weights`
         for rows in plan:
-            # Rows, key heads, the heads that share those, queries, features.
-            grouped = torch.unflatten(query[rows.tokens], 2, (spec.kv_heads, -1))
-            folded = grouped.permute(0, 2, 3, 1, 4)
-            if is_simple and rows.shared is not None and has_weights:
-                _cascade(output, query, folded, keys, values, rows, scale)
+            if is_simple and rows.unpadded and query.is_cpu and spec.key_dim == spec.value_dim:
+                output[rows.unpadded[0]] = _cascade(query, keys, values, rows, scale)
                 continue
+            folded = _folded(query[rows.tokens], len(rows.firsts), spec.kv_heads)
             if is_simple and rows.shared is None:
                 found = _fused(folded, keys, values, rows, scale)
             else:
                 found = _unfused(folded * scale, keys, values, rows, softcap, sinks, slopes)
-            output[rows.tokens] = found.flatten(1, 2).transpose(1, 2)
+            output[rows.tokens] = _by_token(found)
         return output
 
     def read_state(self, index: int, slots: Tensor) -> Tensor:
@@ -163,13 +160,13 @@ class TorchAttention:
         tokens = np.array([self._offsets[number] for number in numbers])[:, None] + steps
         common = _slots(segments[0], group, np.arange(shared))
         return _Rows(
-            to_device(tokens, device),
+            _index(tokens.ravel(), device),
             _index(common, device) if shared else None,
             _index(np.concatenate(slots), device),
             to_device(mask[:, None, None], device, torch.bool),
             first[:, 0],
             positions,
-            to_device(np.unique(tokens, return_index=True)[1], device) if shared else None,
+            tuple(_index(one, device) for one in np.unique(tokens, True)) if shared else (),
         )
 
 
@@ -179,17 +176,28 @@ def _slots(segment: Segment, group: int, positions: Ints) -> Ints:
     return slots
 
 
-def _index(slots: Ints, device: torch.device) -> slice | Tensor:
-    """Slots that follow each other need no copy."""
+def _index(slots: Ints, device: torch.device) -> Index:
+    """Those that follow each other need no copy."""
     if (np.diff(slots) == 1).all():
         return slice(int(slots[0]), int(slots[-1]) + 1)
     return to_device(slots, device)
 
 
-def _gather(cache: Tensor, slots: slice | Tensor, rows: int) -> Tensor:
+def _gather(cache: Tensor, slots: Index, rows: int) -> Tensor:
     """Rows by heads by slots by features."""
     found = cache[slots] if isinstance(slots, slice) else cache.index_select(0, slots)
     return found.view(rows, -1, *cache.shape[1:]).transpose(1, 2)
+
+
+def _folded(query: Tensor, rows: int, kv_heads: int) -> Tensor:
+    """Rows, key heads, the heads that share those, queries, features."""
+    tokens, _, features = query.shape
+    return query.reshape(rows, tokens // rows, kv_heads, -1, features).permute(0, 2, 3, 1, 4)
+
+
+def _by_token(folded: Tensor) -> Tensor:
+    rows, kv_heads, sharing, queries, _ = folded.shape
+    return folded.permute(0, 3, 1, 2, 4).reshape(rows * queries, kv_heads * sharing, -1)
 
 
 def _fused(query: Tensor, keys: Tensor, values: Tensor, rows: _Rows, scale: float) -> Tensor:
@@ -205,54 +213,24 @@ def _fused(query: Tensor, keys: Tensor, values: Tensor, rows: _Rows, scale: floa
     return torch.unflatten(found, 2, (sharing, queries))
 
 
-def _cascade(
-    output: Tensor,
-    query: Tensor,
-    folded: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    rows: _Rows,
-    scale: float,
-) -> None:
-    """Attends to the shared slots and to each row's own apart, and merges the two results."""
+def _cascade(query: Tensor, keys: Tensor, values: Tensor, rows: _Rows, scale: float) -> Tensor:
+    """For the unpadded tokens. The CPU's kernel also gives the logarithm of a result's weight, by
+    which those for the shared slots and for a row's own can be merged."""
+
+    def attend(tokens: Index, slots: Index, count: int, mask: Tensor | None) -> list[Tensor]:
+        folded = _folded(query[tokens], count, keys.shape[1])
+        if mask is not None:
+            mask = mask.expand(-1, -1, folded.shape[2], -1, -1).flatten(2, 3)
+        given = folded.flatten(2, 3), _gather(keys, slots, count), _gather(values, slots, count)
+        found = _FLASH_ON_CPU(*given, attn_mask=mask, scale=scale)
+        return [_by_token(one.reshape(*folded.shape[:-1], -1)) for one in found]
+
     assert rows.shared is not None
-    tokens, count = rows.tokens.flatten()[rows.unpadded], len(folded)
-    own, own_weight = _with_weights(
-        folded,
-        _gather(keys, rows.slots, count),
-        _gather(values, rows.slots, count),
-        rows.mask,
-        scale,
-    )
-    common, weight = _with_weights(
-        torch.unflatten(query[tokens], 1, folded.shape[1:3]).permute(1, 2, 0, 3)[None],
-        _gather(keys, rows.shared, 1),
-        _gather(values, rows.shared, 1),
-        None,
-        scale,
-    )
-    share = (weight - own_weight[rows.unpadded]).sigmoid()
-    output[tokens] = own[rows.unpadded].float().lerp_(common.float(), share).to(output.dtype)
-
-
-def _with_weights(
-    query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float
-) -> tuple[Tensor, Tensor]:
-    """By token and head, the result and the logarithm of its weight. Only the CPU gives that."""
-    _, _, sharing, queries, _ = query.shape
-    if mask is not None:
-        mask = mask.to(query.dtype).log_().expand(-1, -1, sharing, -1, -1).flatten(2, 3)
-    found, weights = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-        query.flatten(2, 3), keys, values, attn_mask=mask, scale=scale
-    )
-    found, weights = (
-        torch.unflatten(one, 2, (sharing, queries))
-        .permute(0, 3, 1, 2, 4)
-        .flatten(2, 3)
-        .flatten(0, 1)
-        for one in (found, weights[..., None])
-    )
-    return found, weights
+    tokens, places = rows.unpadded
+    bias = torch.where(rows.mask, query.new_zeros(()), -torch.inf)
+    own, own_weight = (one[places] for one in attend(rows.tokens, rows.slots, len(bias), bias))
+    common, weight = attend(tokens, rows.shared, 1, None)
+    return own.float().lerp(common.float(), (weight - own_weight).sigmoid()).to(query.dtype)
 
 
 def _unfused(
