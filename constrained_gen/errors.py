@@ -16,6 +16,10 @@ ErrorCode = Literal[
     "closed_call",  # the budget closed a tool call
     "cancelled",  # its caller has stopped waiting, so no Result has this
 ]
+NOT_FINITE = (
+    "The model's logits hold NaN or infinity, so there is nothing to sample from. Load it in "
+    "bfloat16 or float32, or run doctor(model, tokenizer)."
+)
 
 
 class Failure(NamedTuple):

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
+from numpy.typing import NDArray
 from torch import Tensor
 from transformers import GenerationConfig
 
@@ -23,6 +24,7 @@ from constrained_gen.grammar import TokenBitmask
 from constrained_gen.hf.settings import Settings
 from constrained_gen.kernels.patching import Launcher
 from constrained_gen.models.attention import Unsupported
+from constrained_gen.models.memory import is_out_of_memory
 from constrained_gen.runtime.sampler import (
     UNSURE,
     Draws,
@@ -184,7 +186,18 @@ class SeededSampler:
         if self._drawn is None or self._drawn[0] != written:
             positions = [length + written - 1 for length in self._prompt_lengths]
             seeds = position_seeds(self._seeds, positions)
-            noise = noise_of(seeds, scores, scores.device.type == self._kernel_device)
+            noise = self._noise(seeds, scores)
             which = np.zeros(len(scores), np.intp)
             self._drawn = written, Draws.of([self._params], which, noise, scores.shape[1])
         return self._drawn[1]
+
+    def _noise(self, seeds: NDArray[np.int64], scores: Tensor) -> Tensor:
+        """As the runtime's, which does without Triton too on a card that it cannot compile for."""
+        if scores.device.type == self._kernel_device:
+            try:
+                return noise_of(seeds, scores, uses_triton=True)
+            except Exception as error:  # Triton's compiler has errors of many kinds.
+                if is_out_of_memory(error):
+                    raise
+                self._kernel_device = None
+        return noise_of(seeds, scores, uses_triton=False)

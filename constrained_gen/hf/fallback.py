@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from transformers import LogitsProcessorList, StoppingCriteria, StoppingCriteriaList
 
-from constrained_gen.errors import ConstraintError
+from constrained_gen.errors import NOT_FINITE, ConstraintError
 from constrained_gen.grammar import (
     CHECK_INTERVAL,
     SHORTEST_REPETITION,
@@ -59,6 +59,19 @@ class _Processors(LogitsProcessorList):
 def _between_steps(input_ids: Tensor, scores: Tensor) -> Tensor:
     """A processor, since no other hook is called in every decoding method, and for drafts too."""
     with paused():
+        return scores
+
+
+class _OverflowWatch:
+    """Greedy decoding would take NaN for the best score. Noted on the device, and read last."""
+
+    has_seen: Any = False
+
+    def __deepcopy__(self, memo: Any) -> _OverflowWatch:
+        return self
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        self.has_seen = self.has_seen | ~(scores.max() < torch.inf)
         return scores
 
 
@@ -133,8 +146,10 @@ class StockBatch:
         longest = max(len(row.ids) for row in rows)
         paddings = [0 if settings.encoder_decoder else longest - len(row.ids) for row in rows]
         unpadded = UnpaddedProcessors(settings, paddings, self._eos)
+        watch = _OverflowWatch() if settings.model.dtype == torch.float16 else None
         processors = [
             _between_steps,
+            watch,
             unpadded if unpadded.keywords else None,
             settings.penalties and PenaltyProcessor(settings.penalties),
             *(settings.kwargs.get("logits_processor") or ()),
@@ -172,6 +187,8 @@ class StockBatch:
                 **({"tokenizer": self._tokenizer} if settings.needs_tokenizer else {}),
                 **settings.for_generate(ordered, **ours) | more,
             )
+            if watch and watch.has_seen:
+                raise ConstraintError(NOT_FINITE)
             sequences = output["sequences"] if self._top_logprobs else output
             new: list[list[int]] = sequences[:, self.session().prompt.shape[1] :].tolist()
             if self._top_logprobs:

@@ -28,7 +28,7 @@ def named_device(name: Any) -> torch.device:
             return device if device.type == "cuda" else torch.empty(0, device=device).device
     except (RuntimeError, TypeError, AssertionError, ImportError):  # each backend has its own
         pass
-    raise ValueError(f"There is no device {name} here. Give auto, or cpu.")
+    raise ValueError(f"There is no device {name} here. Pass --device cpu, or device='cpu'.")
 
 
 def best_device(stored: torch.dtype, parameters: Count) -> torch.device:

@@ -200,7 +200,7 @@ class Sampler:
 
     def __init__(self, logits: Tensor, rows: list[Row], uses_triton: bool):
         params = list({id(row.sequence.params): row.sequence.params for row in rows}.values())
-        self.scores = logits
+        self.scores, self._may_overflow = logits, logits.dtype == torch.float16
         if any(one.repetition_penalty != 1 or one.penalties for one in params):
             self.scores = logits.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
         if any(one.repetition_penalty != 1 for one in params):
@@ -214,7 +214,7 @@ class Sampler:
         """The token that `masked` would give under any bitmask that allows it; or `UNSURE`."""
         scores, draws = self.scores, self._draws
         if draws is None:
-            return scores.argmax(-1)
+            return self._best(scores)
         winners = draws.winners(scores)
         if not any(one.has_filters for one in draws.params):
             return winners
@@ -242,7 +242,13 @@ class Sampler:
             scores, draws = scores.index_select(0, index), draws and draws.select(offsets, index)
         if bitmasks is not None:
             scores = apply_mask(scores, bitmasks)
-        return sample(scores, draws) if draws else scores.argmax(-1)
+        return sample(scores, draws) if draws else self._best(scores)
+
+    def _best(self, scores: Tensor) -> Tensor:
+        if not self._may_overflow:  # which spares the GPU two launches
+            return scores.argmax(-1)
+        values, picks = scores.max(-1)
+        return picks.where(values < torch.inf, UNSURE)
 
     def ranking(self, row: Row, bitmask: TokenBitmask, count: int) -> list[int]:
         """`likeliest`, for the next token that the row takes."""

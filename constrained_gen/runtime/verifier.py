@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from constrained_gen.errors import ConstraintError
+from constrained_gen.errors import NOT_FINITE, ConstraintError
 from constrained_gen.grammar import GrammarState, TokenBitmask, fill_bitmasks
 from constrained_gen.kernels.placement import AsyncCopy
 from constrained_gen.masks.apply import host_mask
@@ -21,11 +21,6 @@ from constrained_gen.masks.bits import has
 from constrained_gen.runtime.sampler import UNSURE, Sampler
 from constrained_gen.runtime.scheduler import Row
 from constrained_gen.runtime.sequence import Sequence
-
-_NOT_FINITE = (
-    "The model's logits hold NaN or infinity, so there is nothing to sample from. Load it in "
-    "bfloat16 or float32, or run doctor(model, tokenizer)."
-)
 
 
 class DraftVerifier:
@@ -65,7 +60,7 @@ class DraftVerifier:
                     token = picks[row.offset + row.taken]
                     if is_final:
                         if token == UNSURE:
-                            raise ConstraintError(_NOT_FINITE)
+                            raise ConstraintError(NOT_FINITE)
                         if state:
                             state.append(token)
                     elif token == UNSURE or (state and not state.accept_token(token)):

@@ -141,7 +141,7 @@ def test_int8_is_refused_where_it_would_change_nothing(saved, tokenizer, monkeyp
 def test_on_a_gpu(saved, monkeypatch, dtype, is_fast, computed):
     if dtype == "int8":
         pytest.importorskip("torchao")
-    monkeypatch.setattr(devices, "is_fast_in", lambda *_: is_fast)
+    monkeypatch.setattr(devices, "is_fast_in", lambda _, kind: is_fast or kind != BF16)
     llm = cg.LLM(saved(BF16), dtype=dtype)
     assert (llm.model.device.type, llm.model.dtype) == ("cuda", computed)
     result = llm.generate("a" * 200, SCHEMA, max_new_tokens=60)

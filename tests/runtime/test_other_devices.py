@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import constrained_gen as cg
+from constrained_gen.kernels.patching import Launcher
 from tests import toys
 from tests.cases import SCHEMA
 from tests.runtime.cases import KINDS, model_of_kind, text
@@ -85,3 +86,19 @@ def test_callers_on_both_paths_take_turns_on_the_device():
         with ThreadPoolExecutor(6) as pool:
             found = list(pool.map(ask, [second] * 6, range(6)))
         assert found == [ask(first, number) for number in range(6)]
+
+
+def test_a_seed_works_where_triton_cannot_compile(model, tokenizer, monkeypatch):
+    def fail(*args):
+        raise RuntimeError("ptxas does not know this card")
+
+    def run():
+        return cg.generate(
+            model, tokenizer, "a", None, max_new_tokens=6, do_sample=True, seed=1, fast=False
+        ).text
+
+    expected = run()
+    ops = pytest.importorskip("constrained_gen.kernels.triton_ops")
+    monkeypatch.setattr(ops, "exponential", fail)
+    monkeypatch.setattr(Launcher, "for_this_machine", lambda: Launcher(ops, "cpu"))
+    assert run() == expected

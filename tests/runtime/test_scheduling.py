@@ -304,6 +304,16 @@ def test_logits_that_are_not_numbers_fail_their_row_alone(tokenizer):
     assert "NaN" in bad.error and (bad.error_code, good.error) == ("decoding", None)
 
 
+@pytest.mark.parametrize("fast", [True, False])
+def test_greedy_decoding_notices_an_overflow_in_float16(tokenizer, fast):
+    model = toys.tiny_model(tokenizer).half()
+    model.model.embed_tokens.weight.data[tokenizer.encode("Q")] = torch.inf
+    bad, good = cg.generate(
+        model, tokenizer, ["aQa", "a"], cg.regex("[ab]{9}", tokenizer), fast=fast
+    )
+    assert "NaN" in bad.error and (bad.error_code, good.error) == ("decoding", None)
+
+
 def test_passes_shrink_when_memory_runs_out(model, tokenizer, monkeypatch):
     prompts = [text(n, 90) for n in range(4)]
     expected, forward, most = (
