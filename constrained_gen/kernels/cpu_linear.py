@@ -21,8 +21,8 @@ Linear = Callable[[Tensor], Tensor]
 _USUAL_TOKENS = 16  # oneDNN chooses a layout for so many
 _FEW_TOKENS = 48  # up to which converting int8 weights as they are read beats converting them first
 _CHUNK_TOKENS = 256  # at once, so that their sums stay in the CPU's cache
-# Without VNNI, pairs of products are added in 16 bits, which digits of 8 bits could overflow.
-_BASE, _ZERO, _TOP = 128, 64, 63  # the digit that means 0, and the most that one means
+_BASE = 128  # without VNNI, pairs of products are added in 16 bits, which 256 could overflow
+_ZERO, _TOP = 64, 63  # the digit that stands for 0, and the largest value of a digit
 
 
 def has_instructions(name: str) -> bool:
@@ -93,9 +93,8 @@ class _PackedInt8:
         if not len(rows):  # as an expert may get
             return x.new_empty((*x.shape[:-1], self._width))
         if len(rows) > _CHUNK_TOKENS:
-            return _as_output(
-                torch.cat([self(part) for part in rows.split(_CHUNK_TOKENS)]), None, x
-            )
+            parts = [self(part) for part in rows.split(_CHUNK_TOKENS)]
+            return _as_output(torch.cat(parts), None, x)
         digits, largest = map(torch.from_numpy, _digits(rows.float().numpy()))
         high, low = torch.ops.onednn.qlinear_pointwise.default(
             digits, *self._operands, 1.0, 0, torch.float32, "none", [], ""
@@ -104,7 +103,7 @@ class _PackedInt8:
 
 
 def _digits(rows: NDArray[np.float32]) -> tuple[NDArray[np.uint8], NDArray[np.float32]]:
-    """High and low, and each row's largest magnitude. For so few, NumPy takes half torch's time."""
+    """High and low, and each row's largest magnitude. NumPy has cheaper calls than torch."""
     largest = np.abs(rows).max(1, keepdims=True, initial=1e-30)
     with np.errstate(invalid="ignore"):  # such a row comes out as NaN, by its `largest`
         scaled = rows * (_TOP * _BASE / largest)

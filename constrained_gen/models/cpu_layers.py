@@ -112,7 +112,7 @@ def _is_like_llama(layer: Any) -> bool:
 
 
 class _LlamaLayer:
-    """Makes fewer calls than the layer's own code. Reading weights leaves each one's code cold."""
+    """The layer in fewer operators. In a small pass, calling them takes as long as the products."""
 
     def __init__(self, layer: Any, packed: PackedWeights):
         mixer, mlp = layer.self_attn, layer.mlp

@@ -58,16 +58,10 @@ def tiles_for(spec: AttentionSpec, limits: DeviceLimits, tokens: int, is_wide: b
 
 
 def _usual_lines(spec: AttentionSpec, is_wide: bool) -> int:
+    if not is_wide:
+        return NARROW_LINES
     line_bytes = _line_bytes(spec)
-    return (
-        NARROW_LINES
-        if not is_wide
-        else 128
-        if line_bytes <= 128
-        else 64
-        if line_bytes <= 512
-        else 32
-    )
+    return 128 if line_bytes <= 128 else 64 if line_bytes <= 512 else 32
 
 
 def _most_lines(spec: AttentionSpec, limits: DeviceLimits) -> int:
