@@ -31,7 +31,8 @@ test-transformers4: .venv-transformers4/.installed
 		tests/hf tests/runtime tests/grammar/test_backends.py tests/api/test_rank.py \
 		tests/api/test_stream.py tests/api/test_real_models.py tests/integrations/test_lmfe.py \
 		tests/integrations/test_outlines_samplers.py tests/schema/test_python_types.py \
-		tests/schema/test_random_models.py tests/schema/test_export.py tests/schema/test_tools.py
+		tests/schema/test_random_models.py tests/schema/test_export.py tests/schema/test_tools.py \
+		tests/models/test_loading.py tests/models/test_cpu_layers.py
 
 test-outlines0: .venv-outlines0/.installed
 	$(<D)/bin/python -c "import outlines.samplers"

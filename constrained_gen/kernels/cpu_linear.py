@@ -7,6 +7,7 @@ every call unless the model is compiled. With few tokens, either takes longer th
 from __future__ import annotations
 
 import platform
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -20,7 +21,9 @@ Linear = Callable[[Tensor], Tensor]
 
 _USUAL_TOKENS = 16  # oneDNN chooses a layout for so many
 _FEW_TOKENS = 48  # up to which converting int8 weights as they are read beats converting them first
-_CHUNK_TOKENS = 256  # at once, so that their sums stay in the CPU's cache
+# oneDNN keeps about a megabyte for each shape of product, up to 1,024 of them. So tokens are padded
+# to one of these counts, and more go in chunks.
+_COUNTS = (*range(1, 16), *range(16, 128, 4), *range(128, 257, 16))
 _BASE = 128  # without VNNI, pairs of products are added in 16 bits, which 256 could overflow
 _ZERO, _TOP = 64, 63  # the digit that stands for 0, and the largest value of a digit
 
@@ -53,27 +56,44 @@ def packed(layers: Sequence[Any]) -> Linear:
     bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
     if is_int8(weights[0]):
         scale = torch.cat([one.scale for one in weights]).flatten().float()
-        return _PackedInt8(torch.cat([one.qdata for one in weights]), scale, bias)
-    joined = torch.cat(weights) if weights[1:] else weights[0].detach()
-    copy = torch.ops.mkldnn._reorder_linear_weight(joined, _USUAL_TOKENS)
+        whole = torch.cat([one.qdata for one in weights])
+        return partial(_in_few_shapes, _PackedInt8(whole, scale, bias))
+    whole = torch.cat(weights) if weights[1:] else weights[0].detach()
+    copy = torch.ops.mkldnn._reorder_linear_weight(whole, _USUAL_TOKENS)
     product = torch.ops.mkldnn._linear_pointwise.default
-    return lambda x: product(x, copy, bias, "none", [], "")
+    return partial(_in_few_shapes, lambda rows: product(rows, copy, bias, "none", [], ""))
 
 
-def unpacked_int8(weight: Any, bias: Tensor | None) -> Linear | None:
+def unpacked(layer: Any) -> Linear | None:
+    """The layer over its weight where that lies; None if its own code is as good."""
+    weight, bias = layer.weight, layer.bias
     # torch's kernel reads whole vectors, and would run past the end of other rows.
-    if not is_int8(weight) or weight.shape[1] % 32:
-        return None
-    return partial(_int8_linear, weight.qdata, weight.scale.flatten().bfloat16(), bias)
+    if is_int8(weight) and weight.shape[1] % 32 == 0:
+        scale = weight.scale.flatten().bfloat16()
+        return partial(_in_few_shapes, partial(_int8_linear, weight.qdata, scale, bias))
+    if can_pack(weight) and weight.dtype == torch.bfloat16:  # which torch gives to oneDNN too
+        return partial(_in_few_shapes, lambda rows: nn.functional.linear(rows, weight, bias))
+    return None
 
 
-def _int8_linear(weight: Tensor, scale: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
-    rows = x.reshape(-1, x.shape[-1])
-    if 0 < len(rows) <= _FEW_TOKENS:  # x86 has vector code for bfloat16 alone
+def _in_few_shapes(product: Linear, x: Tensor) -> Tensor:
+    """`product` gets a matrix, whose height is one of `_COUNTS`."""
+    rows = x if x.ndim == 2 else x.reshape(-1, x.shape[-1])
+    if (count := len(rows)) > _COUNTS[-1]:
+        found = torch.cat([_in_few_shapes(product, part) for part in rows.split(_COUNTS[-1])])
+    elif missing := _COUNTS[bisect_left(_COUNTS, count)] - count:
+        found = product(nn.functional.pad(rows, (0, 0, 0, missing)))[:count]
+    else:
+        found = product(rows)
+    return found if x.ndim == 2 else found.view(*x.shape[:-1], found.shape[1])
+
+
+def _int8_linear(weight: Tensor, scale: Tensor, bias: Tensor | None, rows: Tensor) -> Tensor:
+    if len(rows) <= _FEW_TOKENS:  # x86 has vector code for bfloat16 alone
         found = torch._weight_int8pack_mm(rows.bfloat16().contiguous(), weight, scale)
     else:
         found = (rows.float() @ weight.float().T).mul_(scale)
-    return _as_output(found, bias, x)
+    return (found if bias is None else found.add_(bias)).to(rows.dtype)
 
 
 class _PackedInt8:
@@ -86,20 +106,15 @@ class _PackedInt8:
     def __init__(self, weight: Tensor, scale: Tensor, bias: Tensor | None):
         copy = torch.ops.onednn.qlinear_prepack(weight, [2 * _USUAL_TOKENS, weight.shape[1]])
         self._operands = 1 / _TOP, _ZERO, copy, scale, torch.zeros_like(scale).long(), None
-        self._bias, self._width = bias, len(weight)
+        self._bias = bias
 
-    def __call__(self, x: Tensor) -> Tensor:
-        rows = x.reshape(-1, x.shape[-1])
-        if not len(rows):  # as an expert may get
-            return x.new_empty((*x.shape[:-1], self._width))
-        if len(rows) > _CHUNK_TOKENS:
-            parts = [self(part) for part in rows.split(_CHUNK_TOKENS)]
-            return _as_output(torch.cat(parts), None, x)
+    def __call__(self, rows: Tensor) -> Tensor:
         digits, largest = map(torch.from_numpy, _digits(rows.float().numpy()))
         high, low = torch.ops.onednn.qlinear_pointwise.default(
             digits, *self._operands, 1.0, 0, torch.float32, "none", [], ""
         ).unbind()
-        return _as_output(high.add_(low, alpha=1 / _BASE).mul_(largest), self._bias, x)
+        found = high.add_(low, alpha=1 / _BASE).mul_(largest)
+        return (found if self._bias is None else found.add_(self._bias)).to(rows.dtype)
 
 
 def _digits(rows: NDArray[np.float32]) -> tuple[NDArray[np.uint8], NDArray[np.float32]]:
@@ -112,8 +127,3 @@ def _digits(rows: NDArray[np.float32]) -> tuple[NDArray[np.uint8], NDArray[np.fl
     digits = np.empty((2, *rows.shape), np.uint8)
     digits[0], digits[1] = whole // _BASE, whole & (_BASE - 1)
     return digits, largest
-
-
-def _as_output(rows: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
-    rows = rows if bias is None else rows.add_(bias)
-    return rows.to(x.dtype).view(*x.shape[:-1], rows.shape[1])

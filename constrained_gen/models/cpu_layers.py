@@ -79,7 +79,7 @@ def replace_layers(copy: Any, model: Any) -> PackedWeights | None:
     for layer in linears:
         if packed and cpu_linear.can_pack(layer.weight):
             layer.forward = packed.linear(layer)
-        elif forward := cpu_linear.unpacked_int8(layer.weight, layer.bias):
+        elif forward := cpu_linear.unpacked(layer):
             layer.forward = forward
     return packed
 

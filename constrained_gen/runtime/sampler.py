@@ -245,10 +245,10 @@ class Sampler:
         return sample(scores, draws) if draws else self._best(scores)
 
     def _best(self, scores: Tensor) -> Tensor:
-        if not self._may_overflow:  # which spares the GPU two launches
+        if not (self._may_overflow or scores.is_cpu):
             return scores.argmax(-1)
-        values, picks = scores.max(-1)
-        return picks.where(values < torch.inf, UNSURE)
+        values, picks = scores.max(-1)  # on a CPU, several times as fast in half precision
+        return picks.where(values < torch.inf, UNSURE) if self._may_overflow else picks
 
     def ranking(self, row: Row, bitmask: TokenBitmask, count: int) -> list[int]:
         """`likeliest`, for the next token that the row takes."""

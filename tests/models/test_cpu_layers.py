@@ -149,9 +149,21 @@ def test_int8_products_keep_small_inputs_beside_an_outlier(tokens, is_packed):
     x[..., 0], x[:, 3:4] = 60, 0  # one byte would leave the others five values
     with torch.no_grad():
         expected = x.double() @ layer.weight.dequantize().double().T + layer.bias
-        unpacked = cpu_linear.unpacked_int8(layer.weight, layer.bias)
-        found = (cpu_linear.packed([layer]) if is_packed else unpacked)(x)
+        found = (cpu_linear.packed([layer]) if is_packed else cpu_linear.unpacked(layer))(x)
     torch.testing.assert_close(found, expected.float(), atol=0.015, rtol=0)
+
+
+def test_products_come_in_few_shapes_since_onednn_keeps_memory_for_each():
+    heights = set()
+
+    def doubled(rows):
+        heights.add(len(rows))
+        return rows * 2
+
+    for count in range(1025):
+        x = torch.arange(count * 2.0).view(1, count, 2)
+        assert torch.equal(cpu_linear._in_few_shapes(doubled, x), x * 2)
+    assert len(heights) < 60
 
 
 @in_own_process
