@@ -134,7 +134,8 @@ def test_int8_gives_the_probabilities_of_torchaos_own_code(load, monkeypatch, ha
             for step, row in zip(steps, rows, strict=True)
         ]
         expected = dict(zip(options, torch.stack(scores).softmax(0).tolist(), strict=True))
-        assert dict(llm.rank(prompt, options)) == pytest.approx(expected, abs=2e-3)
+        allowed = 2e-3 if has_room else torch.finfo(torch.bfloat16).eps  # which that kernel takes
+        assert dict(llm.rank(prompt, options)) == pytest.approx(expected, abs=allowed)
 
 
 @pytest.mark.parametrize("tokens", [0, 1, 5, 49, 600])
