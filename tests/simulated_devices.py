@@ -268,8 +268,10 @@ def _with_mode(run):
 def imitate_mps() -> None:
     """Refuses what fails on MPS: float64, an operator for which this torch lists no MPS kernel, a
     copy to the host that nothing waits for, and use by two threads at once."""
+    from constrained_gen.kernels.attention import torch_backend
     from constrained_gen.models import threads
 
+    torch_backend._keeps_shapes = lambda device: device.type == "sim"
     threads._ONE_AT_A_TIME += ("sim",)
     missing, busy = _missing_on_mps(), threading.Lock()
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import constrained_gen as cg
+from constrained_gen.kernels.attention import torch_backend
 from constrained_gen.kernels.patching import Launcher
 from tests import toys
 from tests.cases import SCHEMA
@@ -102,3 +103,18 @@ def test_a_seed_works_where_triton_cannot_compile(model, tokenizer, monkeypatch)
     monkeypatch.setattr(ops, "exponential", fail)
     monkeypatch.setattr(Launcher, "for_this_machine", lambda: Launcher(ops, "cpu"))
     assert run() == expected
+
+
+def test_attention_comes_in_few_shapes_where_torch_keeps_each(model, tokenizer, monkeypatch):
+    prompts, shapes = [text(length, length) for length in range(17, 64)], set()
+    expected = texts(cg.generate(model, tokenizer, prompts, None, max_new_tokens=1))
+    attend = torch.nn.functional.scaled_dot_product_attention
+
+    def noting(query, key, *args, **kwargs):
+        shapes.add((query.shape[2], key.shape[2]))
+        return attend(query, key, *args, **kwargs)
+
+    monkeypatch.setattr(torch_backend, "_keeps_shapes", lambda device: True)
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", noting)
+    found = [cg.generate(model, tokenizer, one, None, max_new_tokens=1) for one in prompts]
+    assert texts(found) == expected and shapes == {(32, 32), (48, 48), (64, 64)}

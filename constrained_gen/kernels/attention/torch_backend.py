@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from constrained_gen.kernels import formulas
 from constrained_gen.kernels.attention.cache import BLOCK_SIZE, KVCache, Segment, Window
+from constrained_gen.kernels.cpu_linear import has_instructions
 from constrained_gen.kernels.placement import to_device
 
 _SHORT = 16  # tokens; longer segments are worth a call of their own
@@ -147,13 +148,15 @@ class TorchAttention:
         segments, device = [self._segments[number] for number in numbers], self._cache.device
         lengths = np.array([min(segment.length - skip, most) for segment in segments])
         # Padding repeats a row's last query, and its last key.
-        steps = skip + np.minimum(np.arange(lengths.max()), lengths[:, None] - 1)
+        steps = skip + np.minimum(
+            np.arange(_padded(int(lengths.max()), device)), lengths[:, None] - 1
+        )
         positions = np.array([segment.start for segment in segments])[:, None] + steps
         first, last = np.maximum(window.first(positions), shared), positions.copy()
         for row, segment in enumerate(segments):
             for low, high in segment.spans:
                 last[row, (positions[row] >= low) & (positions[row] < high)] = high - 1
-        seen = first[:, :1] + np.arange((last[:, -1] - first[:, 0]).max() + 1)
+        seen = first[:, :1] + np.arange(_padded(int((last[:, -1] - first[:, 0]).max()) + 1, device))
         mask = (seen[:, None] >= first[..., None]) & (seen[:, None] <= last[..., None])
         seen = np.minimum(seen, last[:, -1:])
         slots = [_slots(one, group, row) for one, row in zip(segments, seen, strict=True)]
@@ -168,6 +171,18 @@ class TorchAttention:
             positions,
             tuple(_index(one, device) for one in np.unique(tokens, True)) if shared else (),
         )
+
+
+def _padded(count: int, device: torch.device) -> int:
+    """On MPS and with AMX, torch compiles attention for each shape, and never frees that."""
+    if count <= _SHORT or not _keeps_shapes(device):
+        return count
+    step = max((1 << (count - 1).bit_length()) // 16, _SHORT)
+    return -(-count // step) * step
+
+
+def _keeps_shapes(device: torch.device) -> bool:
+    return device.type == "mps" or (device.type == "cpu" and has_instructions("amx_tile"))
 
 
 def _slots(segment: Segment, group: int, positions: Ints) -> Ints:
