@@ -1,6 +1,6 @@
 """Are we faster than llama.cpp on a CPU, with weights of the same width?
 
-    llama-server -m SmolLM2-360M-Instruct-F16.gguf -np 16 -c 16384 --port 8080
+    llama-server -m SmolLM2-360M-Instruct-F16.gguf -np 16 -kvu -c 16384 --port 8080
     python -m benchmarks.llama_race http://127.0.0.1:8080 --dtype bfloat16
 
 Start the server on this machine, with the same model and as many threads as torch has. Each row is

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from constrained_gen.diagnosis.report import Finding, Topic
-from constrained_gen.kernels.cpu_linear import can_pack, is_int8
+from constrained_gen.kernels.cpu_linear import can_pack, has_vnni, is_int8
 from constrained_gen.kernels.libraries import accelerator_type
 from constrained_gen.kernels.placement import input_device
 from constrained_gen.models.cpu_layers import may_pack
@@ -70,8 +70,8 @@ def _faster_dtype(model: Any, device: torch.device, has_int8: bool) -> Iterator[
         )
     elif best.itemsize < dtype.itemsize:
         yield _SPEED.ok(f'dtype="{_name(best)}" would be faster, and take half the memory.')
-    elif dtype == torch.float32 and device.type == "cpu" and not has_int8:
-        yield _SPEED.ok('dtype="int8" would read a quarter of the bytes for each token.')
+    elif dtype == torch.float32 and device.type == "cpu" and has_vnni() and not has_int8:
+        yield _SPEED.ok('dtype="int8" would be faster, and take less memory.')
     if has_int8 and device.type != "cpu":
         yield _SPEED.ok("On this device int8 saves memory, and costs time.")
 

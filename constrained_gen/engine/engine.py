@@ -157,6 +157,8 @@ class Engine:
             # Reading every weight takes as long as a pass, and none may change while calls run.
             if not self.driver.is_serving if self.driver else runner.adapter.packed:
                 self._checksum = runner.checksum(state)
+        if self.driver and runner.device.type == "cpu":
+            end_openmp_team()  # an async call submits from another thread than this
         return runner, state
 
     def _submitter(

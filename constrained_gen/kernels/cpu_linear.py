@@ -24,13 +24,19 @@ _FEW_TOKENS = 48  # up to which converting int8 weights as they are read beats c
 # oneDNN keeps about a megabyte for each shape of product, up to 1,024 of them. So tokens are padded
 # to one of these counts, and more go in chunks.
 _COUNTS = (*range(1, 16), *range(16, 128, 4), *range(128, 257, 16))
-_BASE = 128  # without VNNI, pairs of products are added in 16 bits, which 256 could overflow
+_BASE = 128  # if oneDNN is kept from VNNI, it adds products in 16 bits, which 256 would overflow
 _ZERO, _TOP = 64, 63  # the digit that stands for 0, and the largest value of a digit
 
 
 def has_instructions(name: str) -> bool:
     """Those of x86, such as "avx2"."""
     return bool(getattr(torch.cpu, f"_is_{name}_supported", bool)())
+
+
+def has_vnni() -> bool:
+    """Without these instructions, oneDNN multiplies integers more slowly than floats."""
+    capabilities = getattr(torch.cpu, "get_capabilities", dict)()
+    return has_instructions("vnni") or bool(capabilities.get("avx_vnni"))
 
 
 def is_int8(weight: Any) -> bool:
@@ -47,7 +53,7 @@ def can_pack(weight: Tensor) -> bool:
         return False
     is_native = weight.dtype == torch.bfloat16 and has_instructions("avx512_bf16")
     is_float = type(weight) is nn.Parameter and (is_native or weight.dtype == torch.float32)
-    return torch.backends.mkldnn.is_available() and (is_float or is_int8(weight))
+    return torch.backends.mkldnn.is_available() and (is_float or (is_int8(weight) and has_vnni()))
 
 
 def packed(layers: Sequence[Any]) -> Linear:

@@ -180,13 +180,14 @@ def test_swapped_arguments_are_refused():
     ("dtype", "is_native", "advice"),
     [
         (torch.float32, True, 'dtype="bfloat16" would be faster'),
-        (torch.float32, False, 'dtype="int8" would read'),
+        (torch.float32, False, 'dtype="int8" would be faster'),
         (torch.bfloat16, False, 'emulates bfloat16, which is slow.\n.*dtype="float32"'),
         (torch.float16, True, 'emulates float16, which is slow.\n.*dtype="bfloat16"'),
     ],
 )
 def test_it_names_a_faster_dtype(monkeypatch, dtype, is_native, advice):
     monkeypatch.setattr("constrained_gen.models.devices._cpu_has_bfloat16", lambda: is_native)
+    monkeypatch.setattr("constrained_gen.diagnosis.hardware.has_vnni", lambda: True)
     assert re.search(advice, str(cg.doctor(healthy().to(dtype), tokenizer())))
 
 

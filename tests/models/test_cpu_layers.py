@@ -1,6 +1,8 @@
 """Packed and int8 weights on the CPU, against the model's own forward pass."""
 
+import asyncio
 import gc
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,6 +11,7 @@ import pytest
 import torch
 
 import constrained_gen as cg
+from constrained_gen.engine import engine
 from constrained_gen.kernels import cpu_linear
 from constrained_gen.models import cpu_layers
 from constrained_gen.models.support import inspect_model
@@ -118,6 +121,7 @@ def test_the_copy_goes_with_the_cache(load):
 def test_int8_gives_the_probabilities_of_torchaos_own_code(load, monkeypatch, has_room):
     pytest.importorskip("torchao")
     monkeypatch.setattr(cpu_layers, "available_memory", lambda: 10**9 * has_room)
+    monkeypatch.setattr(cpu_linear, "has_vnni", lambda: True)
     llm = load(dtype="int8", initializer_range=0.1)
     assert cpu_linear.is_int8(llm.model.model.layers[0].mlp.up_proj.weight)
     assert bool(adapter_of(llm.model).packed) == has_room
@@ -186,3 +190,20 @@ def test_only_the_thread_that_computes_has_a_team_of_threads():
             llm._engine.driver._thread.submit(int).result()
             seen.append(with_team - psutil.Process().num_threads())
     assert min(seen) >= 2
+
+
+def test_the_thread_that_prepares_an_async_call_ends_its_team(model, tokenizer, monkeypatch):
+    events, inspect = [], engine.inspect_model
+
+    def noting(model):
+        events.append(("load", threading.get_ident()))
+        return inspect(model)
+
+    with cg.LLM(model, tokenizer) as llm:
+        monkeypatch.setattr(engine, "inspect_model", noting)
+        monkeypatch.setattr(
+            engine, "end_openmp_team", lambda: events.append(("end", threading.get_ident()))
+        )
+        asyncio.run(llm.agenerate("a", max_new_tokens=2))
+    thread = events[0][1]
+    assert events == [("load", thread), ("end", thread)] and thread != threading.get_ident()
