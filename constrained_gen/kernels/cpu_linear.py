@@ -35,7 +35,7 @@ def has_instructions(name: str) -> bool:
 
 def has_vnni() -> bool:
     """Without these instructions, oneDNN multiplies integers more slowly than floats."""
-    capabilities = getattr(torch.cpu, "get_capabilities", dict)()
+    capabilities: Any = getattr(torch.cpu, "get_capabilities", dict)()
     return has_instructions("vnni") or bool(capabilities.get("avx_vnni"))
 
 
@@ -119,7 +119,7 @@ class _PackedInt8:
         high, low = torch.ops.onednn.qlinear_pointwise.default(
             digits, *self._operands, 1.0, 0, torch.float32, "none", [], ""
         ).unbind()
-        found = high.add_(low, alpha=1 / _BASE).mul_(largest)
+        found: Tensor = high.add_(low, alpha=1 / _BASE).mul_(largest)
         return (found if self._bias is None else found.add_(self._bias)).to(rows.dtype)
 
 
