@@ -27,7 +27,7 @@ from threadpoolctl import ThreadpoolController
 
 from constrained_gen.container import usable_cores
 
-_LONGEST_WAIT = 0.2  # seconds; a step may be long, or may itself be waiting for our runtime
+_LONGEST_WAIT = 0.2  # seconds; a step may be long
 
 _ONE_AT_A_TIME = ("mps",)
 _OMP_PAUSE_SOFT = 1

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from constrained_gen.kernels.attention.cache import BLOCK_SIZE
 from constrained_gen.models.memory import cache_memory
-from constrained_gen.models.threads import end_openmp_team
+from constrained_gen.models.threads import end_openmp_team, paused
 from constrained_gen.runtime.model_runner import ModelRunner
 from constrained_gen.runtime.runtime import Limits, Runtime
 from constrained_gen.runtime.sequence import Sequence
@@ -37,7 +37,8 @@ class Job:
             return
         while self.step and not self._news.is_set():
             self.step()
-        self._news.wait()
+        with paused():  # a processor in stock `generate` may be the caller
+            self._news.wait()
         self._news.clear()
 
     async def await_news(self) -> None:

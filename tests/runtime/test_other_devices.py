@@ -1,6 +1,7 @@
 """The runtime on a simulated device with the limits of Apple's GPUs, against the CPU."""
 
 import copy
+import faulthandler
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -118,3 +119,18 @@ def test_attention_comes_in_few_shapes_where_torch_keeps_each(model, tokenizer, 
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", noting)
     found = [cg.generate(model, tokenizer, one, None, max_new_tokens=1) for one in prompts]
     assert texts(found) == expected and shapes == {(32, 32), (48, 48), (64, 64)}
+
+
+@with_simulated_devices
+def test_a_processor_may_ask_the_runtime_during_its_own_turn():
+    _, moved, tokenizer = on_both()
+    answers = []
+
+    def asking(input_ids, scores):
+        answers.append(llm.generate("b", max_new_tokens=2))
+        return scores
+
+    faulthandler.dump_traceback_later(60, exit=True)  # a deadlock would never end
+    with cg.LLM(moved, tokenizer) as llm:
+        llm.generate("a", max_new_tokens=2, logits_processor=[asking])
+    assert len(texts(answers)) == 2
