@@ -95,6 +95,7 @@ def serve(args: argparse.Namespace) -> int:
         import uvicorn
     except ImportError as error:
         raise ImportError("serve needs uvicorn. In a clone, run: pip install '.[serve]'") from error
+    pretrained.quieten()  # before the imports, which may log
     from constrained_gen.server import create_app
 
     # The address comes before the weights, so that a mistake in it shows at once.
@@ -191,7 +192,6 @@ def _bound(host: str, port: int) -> socket.socket:
 
 
 def _chat_llm(args: argparse.Namespace) -> cg.LLM:
-    pretrained.quieten()
     tokenizer = pretrained.load_processor(args.model, args.revision)
     if ChatTemplate(tokenizer).owner is None:
         raise ValueError(f"{args.model} has no chat template. Serve a model that is made for chat.")

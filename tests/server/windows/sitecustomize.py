@@ -21,6 +21,7 @@ for module, names in MISSING.items():
     for name in names.split():
         delattr(module, name)
 sys.modules["uvloop"] = None
+sys.modules["torchao"] = None  # it imports a part of torch that goes by `sys.platform`
 
 subprocess.CREATE_NEW_PROCESS_GROUP = NEW_GROUP = 0x200
 start = subprocess.Popen.__init__
