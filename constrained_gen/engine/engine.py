@@ -155,7 +155,9 @@ class Engine:
         runner = runner_for(state)
         with self._checking:
             # Reading every weight takes as long as a pass, and none may change while calls run.
-            if not self.driver.is_serving if self.driver else runner.adapter.packed:
+            # A single call keeps nothing that could go stale, except packed weights.
+            is_due = not self.driver.is_serving if self.driver else bool(runner.adapter.packed)
+            if is_due:
                 self._checksum = runner.checksum(state)
         if self.driver and runner.device.type == "cpu":
             end_openmp_team()  # an async call submits from another thread than this

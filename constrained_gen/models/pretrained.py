@@ -64,7 +64,7 @@ def load_model(
         config = transformers.AutoConfig.from_pretrained(whole.name, revision=whole.revision)
     quantized = quantization.quantization_of(config)
     int8 = quantization.int8_keywords(config) if asked == "int8" else {}
-    with _loading(name, revision):
+    with _explaining(name, revision):
         loader = _auto_class(config)
         load = partial(loader.from_pretrained, whole.name, revision=whole.revision)
         count = None if quantized or int8 else partial(_count_parameters, loader, config)
@@ -154,8 +154,14 @@ def _loading(name: str, revision: str | None) -> Iterator[Checkpoint]:
     """Gives the checkpoint with the whole weights, and explains an error in loading."""
     if revision is not None and Path(name).is_dir():
         raise ValueError(f"{name} is a folder, and only a Hub model has a revision. Leave it out.")
-    try:
+    with _explaining(name, revision):
         yield base_of_adapter(name, revision) or Checkpoint(name, revision)
+
+
+@contextmanager
+def _explaining(name: str, revision: str | None) -> Iterator[None]:
+    try:
+        yield
     except (OSError, ValueError) as error:
         at = f" at the revision {revision!r}" if revision else ""
         raise OSError(

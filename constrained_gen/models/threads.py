@@ -3,7 +3,7 @@
 CPU: torch starts a thread for each core of the host, and under a container's quota they stall each
 other. So a thread's OpenMP limit is lowered while it runs a model. And each thread that computes
 gets a team of its own; with more members in all than cores, GNU's OpenMP puts them to sleep after
-every operator, which nearly doubles a small pass. So a thread that hands work on ends its team.
+every operator, which slows a small pass down. So a thread that hands work on ends its team.
 
 MPS: two threads that use it at once can crash the process, so they take turns.
 
