@@ -53,7 +53,6 @@ lint: .venv/.installed-dev
 
 .venv/.installed-dev: .venv/.installed
 	$(BIN)/pip install -q -c constraints-dev.txt -e ".[dev,documents,fit,int8,kernels,liger,fla,outlines,lm-format-enforcer,ray,notebooks]"
-	$(BIN)/pip install -q --no-deps "trl==1.20.*"  # for its chat templates; it is never imported
 	touch $@
 
 # Older libraries, each in an install of its own.
