@@ -20,7 +20,7 @@ from constrained_gen.automata.regular.substrings import QuoteRule
 from constrained_gen.automata.regular.terms import ANY_TEXT, Not, Term, Words, both, negate
 from constrained_gen.errors import UnsupportedSchema
 from constrained_gen.schema.algebra import shapes
-from constrained_gen.schema.algebra.document import FALSE, Document, Note, Subschema
+from constrained_gen.schema.algebra.document import FALSE, Document, Note, Subschema, reason_of
 from constrained_gen.schema.algebra.shapes import NEVER, Demand, Object, Shape, String, join
 from constrained_gen.schema.algebra.solver import Solver
 from constrained_gen.schema.pointers import keys_of
@@ -342,8 +342,7 @@ def report(spec: JsonSpec) -> tuple[list[Note], str | None]:
             language, document = _lower(replace(spec, schema=json.dumps(schema)))
             language.check_quotes()
         except UnsupportedSchema as error:
-            heading = f"Cannot enforce {error.keyword!r} at {error.pointer}: "
-            refused.append(Note("refused", error.pointer or "", str(error).removeprefix(heading)))
+            refused.append(Note("refused", error.pointer or "", reason_of(error)))
             if not (error.keyword and error.pointer and _remove(schema, error.pointer)):
                 break
         else:

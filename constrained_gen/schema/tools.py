@@ -143,18 +143,23 @@ def _from_dict(source: Any, index: int, spec: Callable[[Any], JsonSpec]) -> Tool
     schema = {"type": "object", "properties": {}} if schema is None or schema == {} else schema
     if not isinstance(schema, Mapping):
         raise TypeError(f"Tool {name!r}: 'parameters' must be a JSON schema, as a dict.")
-    if all(
-        key != "properties" and isinstance(one, Mapping) and "type" in one
-        for key, one in schema.items()
-    ):
+    if lists_arguments(schema):
         raise ValueError(
             f"Tool {name!r}: 'parameters' lists the arguments directly. Wrap them as "
             "{'type': 'object', 'properties': {...}}."
         )
     with blaming(name):
-        arguments = spec(_closed(_as_object(schema)))
+        arguments = spec(without_other_keys(_as_object(schema)))
     shown = json.dumps(schema, default=dict)
     return Tool(name, arguments, source.get("description") or "", shown)
+
+
+def lists_arguments(schema: Mapping[str, Any]) -> bool:
+    """Whether it is what belongs under `properties`."""
+    return all(
+        key != "properties" and isinstance(one, Mapping) and "type" in one
+        for key, one in schema.items()
+    )
 
 
 def _as_object(schema: Mapping[str, Any]) -> dict[str, Any]:
@@ -172,7 +177,7 @@ def _as_object(schema: Mapping[str, Any]) -> dict[str, Any]:
     return found
 
 
-def _closed(schema: dict[str, Any]) -> dict[str, Any]:
+def without_other_keys(schema: dict[str, Any]) -> dict[str, Any]:
     """A function fails on an argument that it does not declare."""
     declared, required = schema.get("properties"), schema.get("required", [])
     if not isinstance(declared, Mapping) or not isinstance(required, list):

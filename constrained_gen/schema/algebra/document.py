@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import difflib
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from typing import Any
@@ -155,6 +157,12 @@ def dialect_of(named: str | None, ascii_classes: bool) -> Dialect:
     return Dialect(named) if named in ("python", "rust") else Dialect.ECMASCRIPT
 
 
+def reason_of(error: Exception) -> str:
+    """The message without the heading that `Document.refuse` gives it."""
+    keyword, pointer = getattr(error, "keyword", None), getattr(error, "pointer", None)
+    return str(error).rpartition(f"Cannot enforce {keyword!r} at {pointer}: ")[2]
+
+
 def subschemas(node: Any, keywords: tuple[str, ...]) -> Iterator[dict[str, Any]]:
     """The schema, and those that are nested in it under these keywords. It follows no reference."""
     if isinstance(node, list):
@@ -176,8 +184,12 @@ class Document:
         ascii_classes: bool = False,
         is_typed: bool = False,
         now: str = "",
+        crawls: bool = False,
     ):
-        """`ascii_classes`, `is_typed` and `now` are `JsonSpec`'s fields of those names."""
+        """`ascii_classes`, `is_typed` and `now` are `JsonSpec`'s fields of those names.
+
+        `crawls` finds all ids at once. Otherwise each reference that dangles searches for them.
+        """
         self._ascii_classes, self.is_typed, self.now = ascii_classes, is_typed, now
         self._roots = {"": root, **documents}
         self._subschemas: dict[int, Subschema] = {}
@@ -196,7 +208,7 @@ class Document:
             raise self.refuse(TRUE, "$schema", f"{uri!r} is not a draft from 4 to 2020-12")
         self.draft, self._specification = draft_of(uri)
         # Validators read a misspelt URI as the newest draft, in which `$ref` replaces nothing.
-        self._ref_replaces = self.draft < 2019 and uri.startswith("http://json-schema.org/draft-")
+        self.ref_replaces = self.draft < 2019 and uri.startswith("http://json-schema.org/draft-")
         # The registry has no `retrieve`, so nothing is ever fetched.
         registry: Registry[Any] = Registry().with_resources(
             (uri, self._specification.create_resource(contents))
@@ -208,13 +220,16 @@ class Document:
             # A root with an id answers to it, without a crawl of the whole document.
             resource = self._specification.create_resource(root)
             base = self._id(root).partition("#")[0]
-            self.root.resolver = registry.with_resource(base, resource).resolver(base)
+            registry = registry.with_resource(base, resource)
+            with suppress(AttributeError, TypeError, ValueError):  # from a malformed part
+                registry = registry.crawl() if crawls else registry
+            self.root.resolver = registry.resolver(base)
 
     def keywords(self, subschema: Subschema) -> dict[str, Any]:
         """The subschema's keywords that constrain values, checked for form."""
         contents, annotate = subschema.contents, partial(self.note, "annotation", subschema)
         # Before draft 2019, `$ref` replaces the whole subschema.
-        replaced = "$ref" in contents and self._ref_replaces
+        replaced = "$ref" in contents and self.ref_replaces
         found: dict[str, Any] = {}
         for name, value in contents.items():
             if name in _METADATA:
@@ -266,7 +281,8 @@ class Document:
     def resolver_for(self, contents: Any, parent: Subschema) -> Any:
         """A nested schema that has an id resolves its references against that id."""
         if isinstance(contents, dict) and self._id(contents):
-            return parent.resolver.in_subresource(self._specification.create_resource(contents))
+            with suppress(ValueError):  # an id that is no URI names nothing
+                return parent.resolver.in_subresource(self._specification.create_resource(contents))
         return parent.resolver
 
     def _shared(self, subschema: Subschema) -> Subschema:
@@ -289,7 +305,7 @@ class Document:
 
     def follow(self, subschema: Subschema, keyword: str) -> Subschema:
         reference = subschema.contents[keyword]
-        if keyword != "$ref" and self._anchors(reference.partition("#")[2]) > 1:
+        if keyword != "$ref" and self._anchors[reference.partition("#")[2]] > 1:
             raise self.refuse(subschema, keyword, "its target depends on the path taken; use $ref")
         try:
             found = subschema.resolver.lookup(reference)
@@ -350,9 +366,13 @@ class Document:
             return ""
         return self._specification.id_of(contents) or ""
 
-    def _anchors(self, name: str) -> int:
-        wanted = ("$dynamicAnchor", name) if name else ("$recursiveAnchor", True)
-        return sum(node.get(wanted[0]) == wanted[1] for _, node in self._objects())
+    @cached_property
+    def _anchors(self) -> Counter[str]:
+        """How often each dynamic anchor is set. A recursive one has no name."""
+        nodes = [node for _, node in self._objects()]
+        found = Counter(str(node["$dynamicAnchor"]) for node in nodes if "$dynamicAnchor" in node)
+        found[""] = sum(node.get("$recursiveAnchor") is True for node in nodes)
+        return found
 
     @cached_property
     def _pointers(self) -> dict[int, str]:

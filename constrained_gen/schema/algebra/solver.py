@@ -76,7 +76,8 @@ class Solver:
         if self._work > limits.SOLVER_STEPS:
             names = subschema.contents if isinstance(subschema.contents, dict) else ()
             reason = "the schema combines too many alternatives; simplify its allOf, oneOf and not"
-            raise self.document.refuse(subschema, next(iter(names), "allOf"), reason)
+            blamed = (name for name in (*_CHOOSING, "allOf", "anyOf", *names) if name in names)
+            raise self.document.refuse(subschema, next(blamed, "allOf"), reason)
 
     def _without(self, shape: Shape, subschema: Subschema, proof: bool) -> list[Shape]:
         """The part of `shape` that fails `subschema`: most often all of it, with no split."""
