@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from constrained_gen.engine.explain import Explanation, explain
 from constrained_gen.engine.options import GenerationOptions
 from constrained_gen.errors import ConstraintError
 from constrained_gen.grammar import CompiledConstraint
+from constrained_gen.hf.attachment import Attachment, attached_to, warn_of_replacement
 from constrained_gen.hf.continuous_batching import generate_batch
 from constrained_gen.hf.processor import ConstraintProcessor, PrefixFunction, generate_kwargs
 from constrained_gen.pickles import current, old
@@ -62,6 +64,15 @@ class Constraint:
         """Keywords for `model.generate` that wire in the constraint and its budget."""
         return generate_kwargs(self._compiled, max_new_tokens)
 
+    def attach(self, model: Any) -> AbstractContextManager[None]:
+        """A `with` block in which every `generate` of `model` is constrained, on any thread.
+
+        It is for frameworks that call the model themselves, and covers continuous batching too.
+        Each call's output is completed within its own budget, and ends with its own EOS id.
+        `model` may be wrapped, as by PEFT. Copies of it are not constrained.
+        """
+        return Attachment(self._compiled, model)
+
     def generate_batch(
         self, model: Any, inputs: list[list[int]], max_new_tokens: int, **kwargs: Any
     ) -> Any:
@@ -70,6 +81,7 @@ class Constraint:
         It takes that method's keywords, and generation settings such as `do_sample`.
         """
         self._compiled.check_source()
+        under_attachment(model, self._compiled)
         return generate_batch(self._compiled, model, inputs, max_new_tokens, kwargs)
 
     def prefix_allowed_tokens_fn(self) -> PrefixFunction:
@@ -102,6 +114,7 @@ class Constraint:
     def explain(self, model: Any, tokenizer: Any, prompt: Any, **kwargs: Any) -> Explanation:
         """Generate as `generate` does, with its keywords, and say what decided each token."""
         options = GenerationOptions.parse(model, {"fast": False, **kwargs})
+        under_attachment(model, self._compiled)
         return explain(self._compiled, tokenizer, prompt, options)
 
     def response_format(self, name: str | None = None) -> dict[str, Any]:
@@ -135,6 +148,17 @@ def compiled_all(given: Any) -> Any:
     if isinstance(given, list | tuple):
         return list(map(compiled_all, given))
     return given._compiled if isinstance(given, Constraint) else given
+
+
+def under_attachment(model: Any, given: Any) -> Any:
+    """What `compiled_all` gave, with the model's attached constraint for each that is None."""
+    if (attached := attached_to(model)) is None:
+        return given
+    entries = given if isinstance(given, list) else [given]
+    if any(one is not None and one is not attached for one in entries):
+        warn_of_replacement()
+    filled = [attached if one is None else one for one in entries]
+    return filled if isinstance(given, list) else filled[0]
 
 
 def logits_processor(

@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequen
 from contextlib import aclosing, closing
 from typing import TYPE_CHECKING, Any
 
-from constrained_gen.api.constraint import compiled_all
+from constrained_gen.api.constraint import compiled_all, under_attachment
 from constrained_gen.chat.prompts import Prompt
 from constrained_gen.engine.engine import Engine
 from constrained_gen.engine.options import GenerationOptions
@@ -300,7 +300,8 @@ def _generation(
     engine: Engine, prompts: Prompts, schemas: Any, keywords: dict[str, Any], stream: bool = False
 ) -> GenerationCall:
     options = GenerationOptions.parse(engine.model, keywords, stream)
-    return start_generation(engine, prompts, compiled_all(schemas), options)
+    constraints = under_attachment(engine.model, compiled_all(schemas))
+    return start_generation(engine, prompts, constraints, options)
 
 
 def _extraction(
@@ -312,10 +313,11 @@ def _extraction(
     profile: Any,
     keywords: dict[str, Any],
 ) -> Call:
+    schemas = under_attachment(engine.model, compiled_all(schemas))
     if profile is not None:
         profile = as_profile(profile)
         keywords = keywords_with(profile, instructions, examples, keywords)
         options = extraction_options(engine.model, keywords)
-        return start_with_profile(engine, texts, compiled_all(schemas), profile, options)
+        return start_with_profile(engine, texts, schemas, profile, options)
     options = extraction_options(engine.model, keywords)
-    return start_extraction(engine, texts, compiled_all(schemas), instructions, examples, options)
+    return start_extraction(engine, texts, schemas, instructions, examples, options)

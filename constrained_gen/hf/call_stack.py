@@ -42,6 +42,11 @@ def running_model() -> Any:
     return _variable("generate", "self")
 
 
+def is_healing_tokens() -> bool:
+    """Whether `generate` is calling itself to rewrite the last token of a prompt."""
+    return any(_frames("heal_tokens"))
+
+
 def sampling_criteria(prompt: Any) -> list[Any] | None:
     """The stopping criteria of the greedy or sampling loop under way, if it began with `prompt`.
 

@@ -9,8 +9,10 @@ from __future__ import annotations
 
 import copy
 import inspect
+from collections import deque
+from collections.abc import Callable
 from contextlib import nullcontext
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -19,49 +21,123 @@ import transformers
 from constrained_gen.errors import ConstraintError
 from constrained_gen.grammar import CompiledConstraint, GrammarState, fill_bitmasks
 from constrained_gen.hf.adapters import adapter_kind, virtual_tokens
+from constrained_gen.hf.eos import ConstraintByEos
 from constrained_gen.hf.processor import check_budget
+from constrained_gen.hf.settings import Settings
 from constrained_gen.masks.apply import apply_mask, host_mask
 from constrained_gen.masks.scores import best_allowed
 from constrained_gen.vocabulary import head_width
 
+_KEPT_MANAGER = "_cached_continuous_batching_manager"  # where a model has its persistent one
 _OLDEST = (5, 17)
+_DEFAULT_MAX_LENGTH = 20  # which `generate` puts into a config that has none
 
 
 def generate_batch(
     constraint: CompiledConstraint, model: Any, inputs: Any, budget: int, kwargs: dict[str, Any]
 ) -> Any:
-    if tuple(map(int, transformers.__version__.split(".")[:2])) < _OLDEST:
-        raise ConstraintError(
-            "Constraining generate_batch needs transformers 5.17 or later. Upgrade it, or use "
-            "constrained_gen.generate, which batches continuously too."
-        )
+    _check_version()
     check_budget([constraint], budget)
     owner = _owner(model)
     kwargs = _keywords(owner, kwargs, list(constraint.stops.eos))
-    mask = _RequestMasks(constraint, budget, head_width(owner))
-
-    def init_manager(**options: Any) -> Any:
-        manager = type(owner).init_continuous_batching(view, **options)
-        _sample_after_the_graph(manager, mask)
-        return manager
-
-    # A shallow copy takes our overrides, so that the caller's model stays as it is.
-    view = copy.copy(owner)
-    view._cached_continuous_batching_manager = None
-    view._get_logits_processor = partial(owner._get_logits_processor, logits_processor=[mask])
-    view.init_continuous_batching = init_manager
+    batching = ConstrainedBatching(owner, ConstraintByEos(constraint, owner))
     training = {module: module.training for module in owner.modules()}
     attention = owner.config._attn_implementation
     try:
-        outputs = view.generate_batch(inputs, max_new_tokens=budget, **kwargs)
+        return batching.generate_batch(inputs, max_new_tokens=budget, **kwargs)
     finally:
         for module, flag in training.items():
             module.training = flag
         if owner.config._attn_implementation != attention:
             owner.set_attn_implementation(attention)
-    if mask.error:  # transformers only logs what its thread raises
-        raise mask.error
-    return outputs
+
+
+class ConstrainedBatching:
+    """A model's methods for continuous batching, under a constraint.
+
+    They run on a shallow copy of the model, which takes our overrides and a persistent manager.
+    """
+
+    def __init__(self, model: Any, constraint: ConstraintByEos):
+        self._model, self._constraint = model, constraint
+        self._view: Any = None
+        self._errors: deque[Exception] = deque(maxlen=1)
+
+    def init_manager(self, *args: Any, **kwargs: Any) -> Any:
+        return self._current_view().init_continuous_batching(*args, **kwargs)
+
+    def generate_batch(self, *args: Any, **kwargs: Any) -> Any:
+        self._errors.clear()
+        outputs = self._current_view().generate_batch(*args, **kwargs)
+        if self._errors:  # transformers only logs them
+            raise self._errors.pop()
+        return outputs
+
+    def destroy_kept_manager(self) -> None:
+        view, self._view = self._view, None
+        if view is not None:
+            view.destroy_cached_continuous_batching_manager()
+
+    def _current_view(self) -> Any:
+        _check_version()
+        if getattr(self._view, _KEPT_MANAGER, None) is None:
+            view = self._view = copy.copy(self._model)
+            vars(view).pop(_KEPT_MANAGER, None)  # the model's own is not constrained
+            view.init_continuous_batching = partial(self._init_manager, view)
+        return self._view
+
+    def _init_manager(self, view: Any, /, *args: Any, **kwargs: Any) -> Any:
+        kept, kind = getattr(view, _KEPT_MANAGER, None), type(view)
+        masks = _RequestMasks(self._constraint, head_width(view), self._errors)
+        view._get_logits_processor = partial(
+            kind._get_logits_processor, view, logits_processor=[masks]
+        )
+        manager = kind.init_continuous_batching(view, *args, **kwargs)
+        if manager is not kept:
+            self._model.eval()  # as transformers has done to the copy, and so to all its layers
+            manager.add_request = self._checking(manager.add_request, manager.generation_config)
+            _mask_every_run(manager, masks)
+        return manager
+
+    def _checking(self, add_request: Callable[..., Any], config: Any) -> Callable[..., Any]:
+        """An error on the manager's thread would fail all requests, so each is checked first."""
+        signature = inspect.signature(add_request)
+
+        @wraps(add_request)
+        def add_checked_request(*args: Any, **kwargs: Any) -> Any:
+            call = signature.bind(*args, **kwargs)
+            given = call.arguments
+            eos, budget = (
+                getattr(config, name) if given.get(name) is None else given[name]
+                for name in ("eos_token_id", "max_new_tokens")
+            )
+            try:
+                constraint = self._constraint.get(eos)
+                if budget is None:
+                    budget = _budget(self._model, config, len(given["input_ids"]))
+                check_budget([constraint], budget)
+            except Exception as error:
+                self._errors.append(error)
+                raise
+            given |= {"eos_token_id": list(constraint.stops.halting), "max_new_tokens": budget}
+            return add_request(*call.args, **call.kwargs)
+
+        return add_checked_request
+
+
+def _check_version() -> None:
+    if tuple(map(int, transformers.__version__.split(".")[:2])) < _OLDEST:
+        raise ConstraintError(
+            "Constraining generate_batch needs transformers 5.17 or later. Upgrade it, or use "
+            "constrained_gen.generate, which batches continuously too."
+        )
+
+
+def _budget(model: Any, config: Any, prompt_length: int) -> int:
+    """For a request without `max_new_tokens`, to which transformers would set no limit at all."""
+    total = None if config.max_length == _DEFAULT_MAX_LENGTH else config.max_length
+    settings = Settings(model, {"max_length": total} if total else {})
+    return settings.given_budget(prompt_length) or settings.default_budget(prompt_length)
 
 
 def _owner(model: Any) -> Any:
@@ -99,22 +175,22 @@ class _RequestMasks:
 
     supports_continuous_batching = True
 
-    def __init__(self, constraint: CompiledConstraint, budget: int, width: int):
-        self._constraint, self._budget, self.width = constraint, budget, width
+    def __init__(self, constraint: ConstraintByEos, width: int, errors: deque[Exception]):
+        self._constraint, self.width, self.errors = constraint, width, errors
         self._states: dict[str, tuple[Any, GrammarState]] = {}
         self.requests: list[Any] = []
-        self.error: Exception | None = None
+
+    def forget_finished(self, scheduler: Any) -> None:
+        # Not by its status: a preempted request is marked as finished, and must keep its state.
+        self._states = {
+            name: known
+            for name, known in self._states.items()
+            if name in scheduler.active_requests or name in scheduler.waiting_requests
+        }
 
     def __call__(self, last_tokens: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         if not self.requests:  # transformers is measuring its memory
             return scores
-        # Not by its status: a preempted request is marked as finished, and must keep its state.
-        eos = set(self._constraint.stops.eos)
-        self._states = {
-            name: (request, state)
-            for name, (request, state) in self._states.items()
-            if eos.isdisjoint(request.generated_tokens[-1:]) and request.error is None
-        }
         # With async batching, a request does not yet hold the token that the model has just read.
         is_ahead = [
             one.position_offset > len(one.initial_tokens) + len(one.generated_tokens)
@@ -133,11 +209,14 @@ class _RequestMasks:
         # A preempted request comes back with its output as part of its prompt.
         start = request._true_initial_tokens or len(request.initial_tokens)
         tokens = request.initial_tokens[start:] + request.generated_tokens + pending
-        if known := self._states.get(request.request_id):
+        known = self._states.get(request.request_id)
+        if known and (known[0] is request or request._true_initial_tokens):  # ids can be reused
             state = known[1]
         else:
-            prompt = request.initial_tokens[:start]
-            (state,) = self._constraint.new_states([prompt], self._budget, self.width)
+            prompt, output = request.initial_tokens[:start], request.initial_tokens[start:]
+            constraint = self._constraint.get(request.eos_token_id)
+            budget = request.max_new_tokens + len(output)
+            (state,) = constraint.new_states([prompt], budget, self.width)
         self._states[request.request_id] = request, state
         while state.tokens != tokens[: len(state.tokens)]:
             state.rollback(1)
@@ -146,15 +225,29 @@ class _RequestMasks:
         return state
 
 
+def _mask_every_run(manager: Any, mask: _RequestMasks) -> None:
+    """A manager that is stopped and started again makes a new batch processor."""
+    is_new = hasattr(manager, "_get_batch_processor")
+    name = "_get_batch_processor" if is_new else "_create_batch_processor"
+    stock = getattr(manager, name)
+
+    def get_batch_processor() -> Any:
+        if (found := stock()) is not manager.batch_processor:
+            manager.batch_processor = found
+            _sample_after_the_graph(manager, mask)
+        return found
+
+    setattr(manager, name, get_batch_processor)
+    get_batch_processor()
+
+
 def _sample_after_the_graph(manager: Any, mask: _RequestMasks) -> None:
-    """Changes only objects of this manager, which ends with the call."""
-    create = getattr(manager, "_get_batch_processor", None) or manager._create_batch_processor
-    manager.batch_processor = create()
+    """Changes only objects of this manager."""
     runner, device = manager.batch_processor.model_runner, manager.model.device
     processors, sample, forward = runner.logit_processor, runner._sample, runner.compute_batch
     most = manager.continuous_batching_config.max_requests_per_batch
     logits = torch.empty((most, mask.width), dtype=torch.float32, device=device)
-    reset = manager.batch_processor.reset
+    reset, scheduler = manager.batch_processor.reset, manager.batch_processor.scheduler
 
     def wait() -> None:
         # transformers 5.17 fills its inputs on a stream that its first passes do not wait for.
@@ -176,14 +269,17 @@ def _sample_after_the_graph(manager: Any, mask: _RequestMasks) -> None:
         requests = [one.state for one in host.requests_in_batch if one.has_new_token]
         if not requests or not manager.is_running():  # a chunk of a prompt, or the warm-up
             return
+        mask.forget_finished(scheduler)
         mask.requests, rows, stream = requests, len(requests), io.compute_stream
         with torch.get_device_module(device).stream(stream) if stream else nullcontext():
             last = batch["input_ids"][0, batch["logits_indices"][:rows]]
             try:
                 scores = processors(last, logits[:rows], batch["logits_processor_args"][:, :rows])
             except Exception as error:
-                mask.error = error
+                mask.errors.append(error)
                 raise
+            finally:
+                mask.requests = []
             sample(scores[None], io.get_cb_kwargs()[-1])
 
     wait()

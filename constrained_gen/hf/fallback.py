@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import queue
 import threading
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from functools import partial
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -60,6 +60,11 @@ def _between_steps(input_ids: Tensor, scores: Tensor) -> Tensor:
     """A processor, since no other hook is called in every decoding method, and for drafts too."""
     with paused():
         return scores
+
+
+def is_fallback(processors: Iterable[Any]) -> bool:
+    """Whether a call of `generate` with these processors is a `StockBatch`."""
+    return any(one is _between_steps for one in processors)
 
 
 class _OverflowWatch:

@@ -103,6 +103,17 @@ def session_of(processor: ConstraintProcessor) -> GenerateSession | None:
     return processor._sessions.get()
 
 
+def constraints_in(hooks: Iterable[Any]) -> list[CompiledConstraint | None]:
+    """Of our processors and prefix functions among `hooks`. None is a prompt that is left free."""
+    found: list[CompiledConstraint | None] = []
+    for hook in hooks:
+        if isinstance(hook, ConstraintProcessor):
+            found += hook._constraints
+        elif isinstance(hook, PrefixFunction):
+            found.append(hook._constraint)
+    return found
+
+
 def check_budget(constraints: Iterable[CompiledConstraint | None], max_new_tokens: Any) -> None:
     if not is_whole_number(max_new_tokens):
         raise TypeError(f"max_new_tokens must be a whole number, got {max_new_tokens!r}.")
