@@ -1,4 +1,4 @@
-"""Past these, input is refused at once or output is narrowed. docs/json-schema.md lists them."""
+"""Past these, input is refused at once or output is narrowed. docs/json-schema.md has most."""
 
 SCHEMA_BYTES = 5_000_000
 SCHEMA_DEPTH = 200  # levels of JSON in the schema itself
