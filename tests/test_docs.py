@@ -3,6 +3,7 @@
 `python -m tests.test_docs PAGE...` stores fresh outputs in the pages.
 """
 
+import configparser
 import io
 import re
 import runpy
@@ -117,6 +118,24 @@ def test_every_page_and_public_name_is_listed():
     assert [page.name for page in PAGES if f"(docs/{page.name})" not in README.read_text()] == []
     reference = (ROOT / "docs/constraints.md").read_text()
     assert [name for name in cg.__all__ if not re.search(rf"`{name}\b", reference)] == []
+
+
+def test_every_flag_and_extra_is_named(capsys):
+    def help_of(*command):
+        with pytest.raises(SystemExit):
+            main([*command, "--help"])
+        return capsys.readouterr().out
+
+    commands = re.search(r"\{(.*?)\}", help_of())[1].split(",")
+    flags = {flag for one in commands for flag in re.findall(r"--\w[\w-]+", help_of(one))}
+    manual = "".join(page.read_text() for page in PAGES)
+    assert "--schema" in flags and flags - set(re.findall(r"--\w[\w-]+", manual)) == set()
+
+    setup = configparser.ConfigParser()
+    setup.read(ROOT / "setup.cfg")
+    extras = set(setup["options.extras_require"]) - {"dev", "benchmarks", "notebooks"}
+    reference = (ROOT / "docs/constraints.md").read_text()
+    assert [extra for extra in extras if f"`{extra}`" not in reference] == []
 
 
 if __name__ == "__main__":
