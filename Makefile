@@ -28,11 +28,14 @@ test-notebooks: .venv/.installed-dev
 
 test-transformers4: .venv-transformers4/.installed
 	OMP_NUM_THREADS=1 $(<D)/bin/python -m pytest $(TWO_WORKERS) \
-		tests/hf tests/runtime tests/grammar/test_backends.py tests/api/test_rank.py \
+		tests/hf tests/runtime tests/api/test_rank.py \
 		tests/api/test_stream.py tests/api/test_real_models.py tests/integrations/test_lmfe.py \
 		tests/integrations/test_outlines_samplers.py tests/schema/test_python_types.py \
 		tests/schema/test_random_models.py tests/schema/test_export.py tests/schema/test_tools.py \
-		tests/models/test_loading.py tests/models/test_cpu_layers.py
+		tests/models/test_loading.py tests/models/test_cpu_layers.py tests/grammar/test_backends.py
+	OMP_NUM_THREADS=1 $(<D)/bin/python -m pytest $(TWO_WORKERS) -m "not extended" \
+		tests/grammar --ignore tests/grammar/test_backends.py tests/structural \
+		tests/schema/test_ordinary_values.py tests/schema/test_structure.py
 
 test-outlines0: .venv-outlines0/.installed
 	$(<D)/bin/python -c "import outlines.samplers"
@@ -55,9 +58,10 @@ lint: .venv/.installed-dev
 	$(BIN)/pip install -q -c constraints-dev.txt -e ".[dev,documents,fit,int8,kernels,liger,fla,outlines,lm-format-enforcer,ray,notebooks]"
 	touch $@
 
-# Older libraries, each in an install of its own.
+# Older libraries, each in an install of its own. llguidance and lark are those that vLLM pins.
 WITH_transformers4 := "transformers==4.57.*" lm-format-enforcer outlines_core pillow pytest-xdist \
-	pydantic==2.12.0 email-validator "jsonschema[format-nongpl]"
+	pydantic==2.12.0 email-validator "jsonschema[format-nongpl]" llguidance==1.7.6 lark==1.2.2 \
+	fastapi openai uvicorn
 WITH_outlines0 := outlines==0.2.3
 
 .venv-%/.installed: setup.cfg constraints-dev.txt Makefile

@@ -228,10 +228,16 @@ def test_only_that_row_fails(model, tokenizer, little_work, fast):
 
 
 @pytest.mark.slow
+def test_a_count_inside_a_literal_is_text(tokenizer):
+    constraint = cg.lark(DIALECT + 'start: "~1..2"~1..2 /~3..4/', tokenizer)
+    texts = ["~1..2~3ab4", "~1..2~1..2~3..4", "{1,2}~3..4", "~3..4"]
+    assert list(filter(constraint.accepts, texts)) == texts[:2]
+
+
 def test_a_bare_processor_raises(model, tokenizer, little_work):
     options = cg.lark(TANGLED, tokenizer).generate_kwargs(80) | {"min_new_tokens": 79}
     with pytest.raises(cg.ConstraintError, match="too ambiguous: the rule `pair`"):
-        model.generate(**tokenizer("a", return_tensors="pt"), **options, do_sample=True)
+        model.generate(tokenizer("a", return_tensors="pt").input_ids, **options, do_sample=True)
 
 
 @pytest.mark.extended

@@ -46,6 +46,7 @@ _LIMITS = _limits(max_items_in_row=50_000, step_max_items=2_000_000)
 # llguidance cannot roll these back.
 _IRREVERSIBLE = re.compile(r"[\[,]\s*(stop|max_tokens)\s*=")
 _LITERAL = re.compile(r'"(?:[^"\\\n]|\\.)*"i?|/(?:[^/\\\n]|\\.)+/[a-z]*')
+_RANGE = re.compile(rf"{_LITERAL.pattern}|~ *(\d+)\.\.(\d+)")
 _GROUP = re.compile(r"\([^()\[\]]*\)|\[[^()\[\]]*\]")
 _OPTIONALS = re.compile(r"(?:\b\w+[?*] *)+")
 _OPTIONAL_PARTS = 1000
@@ -79,6 +80,8 @@ def compile_grammar(
 
 
 def _lark_grammar(text: str, vocabulary: Vocabulary) -> Grammar:
+    # llguidance 1.7 takes the `1.` of `~1..2` for a number.
+    text = _RANGE.sub(lambda one: f"{{{one[1]},{one[2]}}}" if one[1] else one[0], text)
     grammar = LarkGrammar(text, vocabulary)
     if (found := read_ambiguous(text)) is None:
         return grammar
