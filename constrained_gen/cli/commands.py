@@ -92,11 +92,12 @@ def review(args: argparse.Namespace) -> int:
 def serve(args: argparse.Namespace) -> int:
     """Runs until a signal comes."""
     try:
-        import uvicorn
+        import uvicorn  # noqa: F401
     except ImportError as error:
         raise ImportError("serve needs uvicorn. In a clone, run: pip install '.[serve]'") from error
     pretrained.quieten()  # before the imports, which may log
     from constrained_gen.server import create_app
+    from constrained_gen.server.shutdown import Server
 
     # The address comes before the weights, so that a mistake in it shows at once.
     with _bound(args.host, args.port) as listener, _chat_llm(args) as llm:
@@ -113,7 +114,7 @@ def serve(args: argparse.Namespace) -> int:
         host, port = listener.getsockname()[:2]
         address = f"[{host}]" if ":" in host else host
         print(f"Serving {args.model} at http://{address}:{port}/v1", file=sys.stderr, flush=True)
-        uvicorn.Server(uvicorn.Config(app)).run([listener])
+        Server(app).run([listener])
     return 0
 
 

@@ -1,4 +1,4 @@
-"""OpenAI's chat API over an `LLM`. It needs the `serve` extra."""
+"""OpenAI's Chat Completions and Responses APIs over an `LLM`. It needs the `serve` extra."""
 
 from typing import TYPE_CHECKING, Any
 

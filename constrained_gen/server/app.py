@@ -1,35 +1,38 @@
-"""The routes, and what belongs to HTTP: who may ask, the limits, events and clients that leave."""
+"""The routes, and what belongs to HTTP: the limits, events, and clients that leave or stall."""
 
 from __future__ import annotations
 
 import asyncio
-import hashlib
-import hmac
 import json
 import logging
 import math
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from contextlib import aclosing, asynccontextmanager
-from ipaddress import IPv4Address, IPv6Address, ip_address
+from functools import partial
 from typing import Any, Literal
-from urllib.parse import urlsplit
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from constrained_gen.api.llm import LLM
 from constrained_gen.server import limits
-from constrained_gen.server.completions import ChatService
-from constrained_gen.server.protocol import ApiError, ChatRequest, overloaded, read_request
+from constrained_gen.server.access import Access
+from constrained_gen.server.completions import ChatExchange, Exchange
+from constrained_gen.server.protocol import ApiError, overloaded
+from constrained_gen.server.responses.exchange import ResponseExchange
+from constrained_gen.server.responses.request import not_stored
+from constrained_gen.server.service import ChatService
 
 _logger = logging.getLogger(__name__)
-_LARGE_BODY = 100_000  # bytes, from which it is read on a thread
-# Nobody can register a domain under these.
-_PRIVATE_SUFFIXES = (".localhost", ".local", ".internal", ".home.arpa")
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_LARGE = 20_000  # bytes of a body, for all its choices, from which its work is throttled
+_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    408: {"Connection": "close"},
+    429: {"Retry-After": "1"},
+}
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -50,7 +53,7 @@ def create_app(
     max_requests: int = limits.REQUESTS,
     max_compile_seconds: float = limits.COMPILE_SECONDS,
 ) -> FastAPI:
-    """An ASGI app with OpenAI's routes for chat completions. Closing `llm` is left to the caller.
+    """An ASGI app with OpenAI's routes for chats and responses. The caller closes `llm`.
 
     Without `served_model_name`, a request may name any model. `max_new_tokens` is the budget of a
     request that gives none; by default, that is the room of the context. Without `api_key`, a
@@ -58,10 +61,7 @@ def create_app(
     """
     if not isinstance(llm, LLM):
         raise TypeError(f"create_app() takes a cg.LLM, got {type(llm).__name__}.")
-    if api_key is not None and not (api_key.strip() and api_key.isascii()):
-        raise ValueError("The API key is empty or not ASCII. Give another, or leave it out.")
-    if (hosts := _host_names(allowed_hosts)) and api_key:
-        raise ValueError("With an API key, every host is allowed. Leave the allowed hosts out.")
+    access = Access(api_key, allowed_hosts)
     _check_positive(
         max_new_tokens=max_new_tokens,
         max_body_bytes=max_body_bytes,
@@ -72,28 +72,32 @@ def create_app(
     name = served_model_name or getattr(llm.model, "name_or_path", None) or "model"
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "local"}
     service = ChatService(llm, name, max_new_tokens, max_compile_seconds, max_requests, tool_format)
-    under_way = 0
-
-    def check_access(request: Request) -> None:
-        if api_key is None:
-            _check_origin(request, hosts)
-        else:
-            _check_key(request, api_key)
 
     def check_model(asked: str | None) -> None:
         if served_model_name and asked not in (None, name):
             message = f"This server has {name!r}, and no {asked!r:.80}."
             raise ApiError(message, "model", "model_not_found", 404)
 
-    async def answer(chat: ChatRequest, send: Send) -> None:
-        nonlocal under_way
-        if under_way >= max_requests:
+    async def accept(request: Request, kind: type[Exchange]) -> Response:
+        access.check(request)
+        body = await _read_body(request, max_body_bytes)
+        return _WhileConnected(partial(answer, kind, body))
+
+    async def answer(kind: type[Exchange], body: bytes, send: Send) -> None:
+        if app.state.under_way >= max_requests:
             raise overloaded(f"{max_requests} requests")
-        under_way += 1
+        app.state.under_way += 1
         try:
-            await _send_completion(service, chat, send)
+            read = partial(kind, body)
+            exchange = await service.throttle.run(read, True) if len(body) > _LARGE else read()
+            check_model(exchange.request.model)
+            if (count := exchange.request.n) > max_n:
+                raise ApiError(f"The limit is {max_n}; got {count}.", "n", "invalid_value")
+            await _send_reply(service, exchange, len(body) * count > _LARGE, send)
+        except ApiError as error:
+            raise kind.renamed(error) from None
         finally:
-            under_way -= 1
+            app.state.under_way -= 1
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
@@ -103,6 +107,7 @@ def create_app(
 
     # FastAPI's own pages load scripts from elsewhere, and would show no schema of ours.
     app = FastAPI(title="constrained_gen", lifespan=lifespan, openapi_url=None)
+    app.state.under_way = 0
     for kind in (ApiError, HTTPException):
         app.add_exception_handler(kind, _on_error)
 
@@ -112,25 +117,29 @@ def create_app(
 
     @app.get("/v1/models")
     async def models(request: Request) -> Response:
-        check_access(request)
+        access.check(request)
         return _json_response({"object": "list", "data": [card]})
 
     @app.get("/v1/models/{asked:path}")
     async def model(request: Request, asked: str) -> Response:
-        check_access(request)
+        access.check(request)
         check_model(asked)
         return _json_response(card)
 
     @app.post("/v1/chat/completions")
     async def chat_completions(request: Request) -> Response:
-        check_access(request)
-        body = await _read_body(request, max_body_bytes)
-        is_large = len(body) > _LARGE_BODY
-        chat = await asyncio.to_thread(read_request, body) if is_large else read_request(body)
-        check_model(chat.model)
-        if chat.n > max_n:
-            raise ApiError(f"The limit is {max_n}; got {chat.n}.", "n", "invalid_value")
-        return _WhileConnected(lambda send: answer(chat, send))
+        return await accept(request, ChatExchange)
+
+    @app.post("/v1/responses")
+    async def responses(request: Request) -> Response:
+        return await accept(request, ResponseExchange)
+
+    @app.api_route("/v1/responses/resp_{rest:path}", methods=["GET", "POST", "DELETE"])
+    @app.api_route("/v1/conversations{rest:path}", methods=["GET", "POST", "DELETE"])
+    @app.api_route("/v1/chat/completions/{rest}", methods=["GET", "POST", "DELETE"])
+    async def stored(request: Request) -> Response:
+        access.check(request)
+        raise not_stored(None, "Keep each reply, and send it back with the next request.", 404)
 
     return app
 
@@ -141,106 +150,58 @@ def _check_positive(**values: float | None) -> None:
             raise ValueError(f"{name} must be a finite number above 0, got {value!r}.")
 
 
-def _check_key(request: Request, key: str) -> None:
-    scheme, _, given = request.headers.get("authorization", "").partition(" ")
-    # Digests have one length, so the time tells nothing of the key's either.
-    ours, theirs = (hashlib.sha256(text.strip().encode()).digest() for text in (key, given))
-    if not (hmac.compare_digest(ours, theirs) and scheme.lower() == "bearer"):
-        message = "The API key is missing or wrong. Send it as Authorization: Bearer KEY."
-        raise ApiError(message, None, "invalid_api_key", 401)
-
-
-def _host_names(given: Collection[str]) -> frozenset[str]:
-    if isinstance(given, str):
-        raise TypeError(f"allowed_hosts takes a list of names, such as [{given!r:.60}].")
-    for name in given:
-        if not name or "*" in name or _host_of(f"//{name}") != name.lower():
-            raise ValueError(
-                f"An allowed host is a bare name, such as llm.example.com; got {name!r:.60}."
-            )
-    return frozenset(map(str.lower, given))
-
-
-def _check_origin(request: Request, allowed: frozenset[str]) -> None:
-    """Keeps web pages away from a server that has no key.
-
-    A browser lets any page post to any address, and says in `Origin` which page does. A page can
-    also point its own domain at this machine, and then `Host` names that domain.
-    """
-    host, origin = request.headers.get("host", ""), request.headers.get("origin")
-    name = _host_of(f"//{host}")
-    is_private = "." not in name or name.endswith(_PRIVATE_SUFFIXES) or _address(name) is not None
-    if not (is_private or name in allowed):
-        raise _forbidden(f"for the host {host!r:.80}")
-    if origin is None or origin.lower() in (f"http://{host.lower()}", f"https://{host.lower()}"):
-        return
-    address = _address(name := _host_of(origin))
-    if not (name == "localhost" or (address and address.is_loopback) or name in allowed):
-        raise _forbidden(f"from the page {origin!r:.80}")
-
-
-def _host_of(url: str) -> str:
-    try:
-        return urlsplit(url).hostname or ""
-    except ValueError:
-        return "invalid."
-
-
-def _address(name: str) -> IPv4Address | IPv6Address | None:
-    try:
-        return ip_address(name)
-    except ValueError:
-        return None
-
-
-def _forbidden(what: str) -> ApiError:
-    message = (
-        f"This server has no API key, so it takes no request {what}. Start it with --api-key, or "
-        "with that name in --allowed-hosts."
-    )
-    return ApiError(message, None, "forbidden_origin", 403)
-
-
 async def _read_body(request: Request, most: int) -> bytes:
     message = f"The body is over the limit of {most:,} bytes. Send less."
     declared, body = request.headers.get("content-length", ""), bytearray()
     if declared.isdecimal() and int(declared) > most:
         raise ApiError(message, None, "request_too_large", 413)
     try:
-        async for piece in request.stream():
+        pieces = request.stream()
+        while piece := await asyncio.wait_for(anext(pieces, b""), limits.SENDING_PAUSE):
             body += piece
             if len(body) > most:
                 raise ApiError(message, None, "request_too_large", 413)
     except ClientDisconnect:
         raise ApiError("The body ends early.") from None
+    except asyncio.TimeoutError:
+        message = f"No more of the body came for {limits.SENDING_PAUSE} s. Send it again."
+        raise ApiError(message, None, "request_timeout", 408) from None
     return bytes(body)
 
 
-async def _send_completion(service: ChatService, chat: ChatRequest, send: Send) -> None:
-    completion = await service.prepare(chat)
-    if not chat.stream:
-        await _send_response(_json_response(await completion.whole()), send)
+async def _send_reply(service: ChatService, exchange: Exchange, is_large: bool, send: Send) -> None:
+    request = exchange.request
+    completion = await service.prepare(request, is_large)
+    if not request.stream:
+        await completion.finish()
+
+        def reply() -> Response:
+            return _json_response(exchange.whole(completion))
+
+        whole = await service.throttle.run(reply, True) if request.logprobs else reply()
+        await _send_response(whole, send)
         return
 
-    async def send_event(data: bytes, more: bool = True) -> None:
-        await send(
-            {"type": "http.response.body", "body": b"data: %b\n\n" % data, "more_body": more}
-        )
+    async def send_event(event: dict[str, Any]) -> None:
+        name = f"event: {event['type']}\n" if "type" in event else ""
+        body = f"{name}data: {_as_json(event)}\n\n".encode()
+        await send({"type": "http.response.body", "body": body, "more_body": True})
 
-    async with aclosing(completion.chunks(chat.stream_options.include_usage)) as chunks:
-        first = await anext(chunks)  # until then, a refusal can have its own status
+    async with aclosing(exchange.events(completion)) as events:
+        first = await anext(events)  # until then, a refusal can have its own status
         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
-        await send_event(_encoded(first))
+        await send_event(first)
         try:
-            async for chunk in chunks:
-                await send_event(_encoded(chunk))
+            async for event in events:
+                await send_event(event)
         except Exception as error:
-            await send_event(_encoded(_as_api_error(error).body()))
-    await send_event(b"[DONE]", more=False)
+            for event in exchange.failure(_as_api_error(error)):
+                await send_event(event)
+    await send({"type": "http.response.body", "body": exchange.end_of_stream})
 
 
 class _WhileConnected(Response):
-    """Runs `work`, which sends the response, and cancels it if the client leaves first."""
+    """Runs `work`, which sends the response, and cancels it if the client leaves or stalls."""
 
     def __init__(self, work: Callable[[Send], Awaitable[None]]):
         super().__init__()
@@ -251,7 +212,14 @@ class _WhileConnected(Response):
             while (await receive())["type"] != "http.disconnect":
                 pass
 
-        tasks = [asyncio.create_task(self._respond(send)), asyncio.create_task(listen())]
+        async def send_in_time(message: Message) -> None:
+            timer = asyncio.get_running_loop().call_later(limits.READING_PAUSE, tasks[0].cancel)
+            try:
+                await send(message)
+            finally:
+                timer.cancel()
+
+        tasks = [asyncio.create_task(self._respond(send_in_time)), asyncio.create_task(listen())]
         try:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -275,7 +243,7 @@ async def _send_response(response: Response, send: Send) -> None:
 async def _on_error(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         message = f"{error.detail}: {request.method} {request.url.path:.100}. This server has "
-        routes = "POST /v1/chat/completions, GET /v1/models and GET /health."
+        routes = "POST /v1/chat/completions, POST /v1/responses, GET /v1/models and GET /health."
         error = ApiError(message + routes, status=error.status_code)
     return _error_response(error)
 
@@ -292,10 +260,16 @@ def _error_response(error: Exception) -> Response:
     return _json_response(known.body(), known.status)
 
 
-def _json_response(data: Any, status: int = 200) -> Response:
-    return Response(_encoded(data), status, _HEADERS.get(status), "application/json")
+def _json_response(data: dict[str, Any], status: int = 200) -> Response:
+    # One call of `json.dumps` holds the GIL to its end, and choices with logprobs are large.
+    members = (
+        f"{_as_json(key)}:"
+        + (f"[{','.join(map(_as_json, value))}]" if key == "choices" else _as_json(value))
+        for key, value in data.items()
+    )
+    return Response(f"{{{','.join(members)}}}", status, _HEADERS.get(status), "application/json")
 
 
-def _encoded(data: Any) -> bytes:
+def _as_json(data: Any) -> str:
     """As ASCII: some clients split events at Unicode's own line breaks."""
-    return json.dumps(data, separators=(",", ":")).encode()
+    return json.dumps(data, separators=(",", ":"))

@@ -21,6 +21,8 @@ _UNSETTLED = '"]}0123456789.eE+-'  # what the JSON of partial arguments may end 
 _HALF_CHARACTER = 3  # bytes
 _IMPOSSIBLE = -9999.0  # OpenAI's logprob for minus infinity, which JSON lacks
 
+Entry = dict[str, Any]  # of a chunk's `choices`
+
 
 @dataclass(frozen=True)
 class ReplyRules:
@@ -48,16 +50,16 @@ class Choice:
     def __init__(self, index: int, rules: ReplyRules):
         self.index, self._rules = index, rules
         self.finish_reason: str | None = None
-        self.usage = Usage()
-        self._has_begun = self._is_closed = False
+        self.usage, self.reasoning_tokens = Usage(), 0
+        self._has_begun = self.is_closed = False
         self._content = self._reasoning = ""
         self._calls: list[dict[str, Any]] = []
         self._refusal: str | None = None
         self._logprobs: list[dict[str, Any]] | None = None
         self._scored = 0  # tokens that `_logprobs` covers
 
-    def update(self, result: Result) -> list[dict[str, Any]]:
-        """The `choices` entries of the chunks for what is new. Raises if the row has failed."""
+    def update(self, result: Result) -> list[Entry]:
+        """The entries for what is new. Raises if the row has failed."""
         calls = result.calls or result.closed_calls
         text, stop = self._settled_text(result, bool(calls))
         is_final = stop is not None or result.finish != "partial"
@@ -68,10 +70,12 @@ class Choice:
             self.finish_reason = "length" if self._rules.has_format else "stop"
         elif is_final:
             self.finish_reason = self._reason(result)
-            self._is_closed = result.finish == "closed" and bool(calls or self._rules.has_format)
+            self.is_closed = result.finish == "closed" and bool(calls or self._rules.has_format)
         elif self._rules.stop:
             shown = self._tokens_before(result, len(result.text[len(text) :].encode()))
         self.usage = Usage(result.usage.prompt_tokens, result.usage.cached_tokens, used)
+        if is_final and result.reasoning:
+            self.reasoning_tokens = min(self._tokens_of_reasoning(result, result.reasoning), used)
 
         delta = self._delta(text, result.reasoning or "", [] if stop else calls, is_final)
         if result.closed_calls and stop is None:
@@ -98,10 +102,16 @@ class Choice:
         logprobs = None if self._logprobs is None else {"content": self._logprobs, "refusal": None}
         return {"index": self.index, "message": message, "logprobs": logprobs} | self._ending()
 
-    def _ending(self) -> dict[str, Any]:
-        return {"finish_reason": self.finish_reason, "closed": self._is_closed}
+    def as_one_entry(self) -> Entry:
+        """All of its entries as one. Unlike `whole`, it has the words before the first call."""
+        calls = [{"index": index, **call} for index, call in enumerate(self._calls)]
+        texts = {"reasoning_content": self._reasoning, "content": self._content}
+        return self._entry(texts | {"tool_calls": calls, "refusal": self._refusal}, self._logprobs)
 
-    def _entry(self, delta: dict[str, Any], logprobs: list[Any] | None = None) -> dict[str, Any]:
+    def _ending(self) -> dict[str, Any]:
+        return {"finish_reason": self.finish_reason, "closed": self.is_closed}
+
+    def _entry(self, delta: dict[str, Any], logprobs: list[Any] | None = None) -> Entry:
         scores = {"content": logprobs, "refusal": None} if logprobs else None
         return {"index": self.index, "delta": delta, "logprobs": scores, "finish_reason": None}
 
@@ -128,8 +138,7 @@ class Choice:
 
     def _reason(self, result: Result) -> str:
         if result.error and not result.token_ids:
-            code = "context_length_exceeded" if result.error_code == "context_length" else None
-            raise ApiError(result.error, "messages", code)
+            raise ApiError(result.error, "messages")
         if result.error and not result.cut_by:
             raise ApiError(result.error, status=500)
         if result.finish != "complete":
@@ -168,10 +177,18 @@ class Choice:
         vocabulary = self._rules.vocabulary
         return vocabulary.spelling(token, is_first) if token < len(vocabulary) else b""
 
+    def _spelling(self, result: Result) -> tuple[bytes, list[int]]:
+        """The bytes of its tokens, and where each token begins."""
+        pieces = [self._piece(token, not at) for at, token in enumerate(result.token_ids)]
+        return b"".join(pieces), [0, *accumulate(map(len, pieces[:-1]))]
+
+    def _tokens_of_reasoning(self, result: Result, reasoning: str) -> int:
+        (data, starts), thought = self._spelling(result), reasoning.encode()
+        return bisect_left(starts, max(data.find(thought), 0) + len(thought))
+
     def _tokens_at_stop(self, result: Result, stop: str) -> tuple[int, int]:
         """How many begin before the stop string, and before its end. The model may have run on."""
-        pieces = [self._piece(token, not at) for at, token in enumerate(result.token_ids)]
-        data, starts = b"".join(pieces), [0, *accumulate(map(len, pieces[:-1]))]
+        data, starts = self._spelling(result)
         at = data.find(stop.encode(), max(data.rfind(result.text.encode()), 0))
         at = len(data) if at < 0 else at
         return bisect_left(starts, at), bisect_left(starts, at + len(stop.encode()))

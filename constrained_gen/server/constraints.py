@@ -6,9 +6,10 @@ import asyncio
 import json
 import re
 import threading
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from functools import partial
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
@@ -20,45 +21,53 @@ from constrained_gen.chat.building import build, calling_of
 from constrained_gen.chat.templates import ChatTemplate, shape_of
 from constrained_gen.chat.tool_formats import tool_format
 from constrained_gen.grammar import CompiledConstraint
-from constrained_gen.schema.replies import Calling, Thinking
+from constrained_gen.schema.relaxing import Unenforced
+from constrained_gen.schema.replies import Calling, Thinking, offered_tools
 from constrained_gen.schema.sources import json_spec
-from constrained_gen.schema.specs import ChoiceSpec, GbnfSpec, LarkSpec, RegexSpec, Spec
+from constrained_gen.schema.specs import ChoiceSpec, GbnfSpec, JsonSpec, LarkSpec, RegexSpec, Spec
 from constrained_gen.schema.text import distinct_options
+from constrained_gen.schema.view import SchemaView
 from constrained_gen.server.prompts import THINKING_SWITCHES
-from constrained_gen.server.protocol import ApiError, ChatRequest, overloaded, refusing
-from constrained_gen.server.sandbox import Target, create_sandbox
+from constrained_gen.server.protocol import ApiError, ChatRequest, Function, refusing
+from constrained_gen.server.sandbox import Passed, Source, Target, ToolSchema, create_sandbox
+from constrained_gen.server.throttle import Throttle
 from constrained_gen.vocabulary import Vocabulary, head_width, stops
 
 _KEPT = 64  # constraints, and refusals
-_AT_ONCE = 16  # requests in the sandbox
-_SLOW = 0.1  # seconds in the sandbox, from which a spec waits for the model to be idle
-_PATIENCE = 5  # the longest such wait, as a multiple of those seconds
+_SLOW = 0.1  # seconds in the sandbox, from which compiling is throttled
 _THINKING_TOKENS = {"minimal": 64, "low": 256, "medium": 1024, "high": 4096, "xhigh": 16384}
 _FIELDS = {"response_format", "structured_outputs", "tools", "tool_choice", "parallel_tool_calls"}
 # Any import but one of terminals from lark's own `common` would look for a file.
 _OTHER_IMPORT = re.compile(r"%import(?![ \t]+common(\.\w+[ \t]*(->|//|#|\r?$)|[ \t]*\())", re.M)
 
-_Outcome = CompiledConstraint | ApiError
+
+class Compiled(NamedTuple):
+    constraint: CompiledConstraint | None = None
+    schema: str = ""  # that of the `response_format`, as a prompt shows it
+    warnings: tuple[ApiError, ...] = ()
 
 
-class _Source(NamedTuple):
-    spec: Spec
-    param: str  # where the request has it
+@dataclass
+class _Job:
+    """Requests with the same format and tools share one. It is given up when all have left."""
+
+    outcome: Future[Compiled | ApiError] = field(init=False)
+    waiting: int = 0
+    is_wanted: bool = True
 
 
 class ConstraintCompiler:
     """Each new constraint is compiled in the sandbox first, and built here only if it passes.
 
-    `is_busy` tells whether the model has work.
+    The sandbox cannot hand its work over: a compiled grammar lives in its process's caches.
     """
 
     def __init__(
         self,
         llm: LLM,
         seconds: float,
-        most_waiting: int,
         format: Any,
-        is_busy: Callable[[], bool],
+        throttle: Throttle,
     ):
         self._model, self._tokenizer = model, tokenizer = llm.model, llm.tokenizer
         self._template, self._format = ChatTemplate(tokenizer), format
@@ -68,40 +77,48 @@ class ConstraintCompiler:
         ends = stops(tokenizer, model, None)
         self._target = Target(Vocabulary.of(tokenizer), ends, head_width(model))
         self.sandbox = create_sandbox(self._target, seconds)
-        self._most_waiting, self._is_busy = most_waiting, is_busy
-        self._threads = ThreadPoolExecutor(_AT_ONCE, thread_name_prefix="constrained_gen_compile")
-        self._known: LRUCache[bytes, Future[_Outcome]] = LRUCache(_KEPT)
-        self._waiting: set[Future[_Outcome]] = set()
-        self._one_slow_spec = threading.Lock()
+        self._throttle = throttle
+        self._threads = ThreadPoolExecutor(
+            self.sandbox.at_once, thread_name_prefix="constrained_gen_compile"
+        )
+        self._jobs: LRUCache[bytes, _Job] = LRUCache(_KEPT)
+        self._one_slow_job = threading.Lock()  # each takes memory
 
-    async def constraint(
-        self, request: ChatRequest, budget: int | None
-    ) -> CompiledConstraint | None:
-        thinking = self._thinking(request, budget)
-        if not (request.has_format or request.tools or thinking):
-            return None
-        text = json.dumps([request.model_dump(include=_FIELDS), repr(thinking)])
-        key = blake2b(text.encode(), digest_size=16).digest()
-        future = self._known.get(key)
-        if future is None or (future.done() and future.exception()):
-            if len(self._waiting) >= self._most_waiting:  # their clients may have left
-                raise overloaded(f"{self._most_waiting} schemas to compile")
-            future = self._known[key] = self._threads.submit(self._outcome, request, thinking)
-            self._waiting.add(future)
-            future.add_done_callback(self._waiting.discard)
-        # Others may wait for the same one, so a client that leaves does not cancel it.
-        if not future.done():
-            await asyncio.shield(asyncio.wrap_future(future))
-        if isinstance(found := future.result(), ApiError):
+    async def compiled(self, request: ChatRequest, budget: int | None, is_large: bool) -> Compiled:
+        thinking, found = self._thinking(request, budget), Compiled()
+        if request.has_format or request.tools or thinking:
+            found = await self._shared(request, thinking, is_large)
+        if self._tags is None and request.reasoning_effort not in (None, "none"):
+            message = "It has no effect, as the model's chat template has no tags for thinking."
+            warning = ApiError(message, "reasoning_effort", "no_effect")
+            return found._replace(warnings=(*found.warnings, warning))
+        return found
+
+    async def _shared(
+        self, request: ChatRequest, thinking: Thinking | None, is_large: bool
+    ) -> Compiled:
+        key_of = partial(_key, request, thinking)
+        key = await self._throttle.run(key_of, True) if is_large else key_of()
+        job = self._jobs.get(key)
+        if job is None or not job.is_wanted or (job.outcome.done() and job.outcome.exception()):
+            job = self._jobs[key] = _Job()
+            job.outcome = self._threads.submit(self._outcome, request, thinking, is_large, job)
+        if not job.outcome.done():
+            job.waiting += 1
+            try:
+                await asyncio.shield(asyncio.wrap_future(job.outcome))
+            finally:
+                job.waiting -= 1
+                if not (job.waiting or job.outcome.done()):
+                    job.is_wanted = False
+                    job.outcome.cancel()
+        if isinstance(found := job.outcome.result(), ApiError):
             raise ApiError(*found.args)
         return found
 
     def _thinking(self, request: ChatRequest, budget: int | None) -> Thinking | None:
         """Whether the model then thinks is up to its prompt. The answer keeps half of a budget."""
         effort = request.reasoning_effort
-        if self._tags is None and effort not in (None, "none"):
-            message = "The model's chat template has no tags for thinking. Leave it out."
-            raise ApiError(message, "reasoning_effort", "unsupported_parameter")
         if self._tags is None:
             return None
         switches = map(request.chat_template_kwargs.get, THINKING_SWITCHES)
@@ -110,94 +127,153 @@ class ConstraintCompiler:
         caps = _THINKING_TOKENS.get(effort or ""), budget and budget // 2
         return Thinking(*self._tags, min((cap for cap in caps if cap is not None), default=None))
 
-    def _outcome(self, request: ChatRequest, thinking: Thinking | None) -> _Outcome:
+    def _outcome(
+        self, request: ChatRequest, thinking: Thinking | None, is_large: bool, job: _Job
+    ) -> Compiled | ApiError:
         try:
-            return self._compile(request, thinking)
+            read = partial(self._sources, request)
+            answer, calling, sources = self._throttle.in_slices(read) if is_large else read()
+            passed = self._try_in_sandbox(sources, lambda: job.is_wanted)
+            build = partial(self._build, request, answer, thinking, calling, passed)
+            if sum(one.seconds for one in passed.values()) < _SLOW:
+                return self._throttle.in_slices(build) if is_large else build()
+            with self._one_slow_job:
+                if not job.is_wanted:
+                    return ApiError("Its clients have left.")
+                return self._throttle.in_slices(build)
         except ApiError as error:
             return ApiError(*error.args)  # without the traceback, which holds the request
 
-    def _compile(self, request: ChatRequest, thinking: Thinking | None) -> CompiledConstraint:
-        tools, choice = _offered(request)
+    def _sources(
+        self, request: ChatRequest
+    ) -> tuple[Spec | None, Calling | None, dict[str, Source]]:
+        """The answer, the tools without their parameters, and by `param` what is to be compiled."""
+        functions, choice = _offered(request)
         answer = _answer(request) if choice in ("auto", "none") else None
-        calling = None
-        if tools:
-            parallel = request.parallel_tool_calls and isinstance(choice, str)
-            with refusing("tools"):
-                format = tool_format(self._template, self._format)
-                calling = calling_of(tools, format, choice, parallel)
-        self._prepare(([answer] if answer else []) + _arguments(request, calling))
-        with refusing("tools" if tools else answer.param if answer else "reasoning_effort"):
-            spec, model = answer and answer.spec, self._model
-            return build(spec, self._tokenizer, model, thinking=thinking, calling=calling)
+        sources: dict[str, Source] = {_answer_param(request): answer} if answer else {}
+        if not functions:
+            return answer, None, sources
+        parallel = request.parallel_tool_calls and isinstance(choice, str)
+        with refusing("tools"):
+            format = tool_format(self._template, self._format)
+            bare = [one.model_dump(include={"name", "description"}) for one in functions]
+            calling = calling_of(bare, format, choice, parallel)
+        for param, one in _callable(request, calling):
+            sources[param] = ToolSchema(
+                one.name, json.dumps(one.parameters or {}), format, one.strict
+            )
+        return answer, calling, sources
 
-    def _prepare(self, sources: list[_Source]) -> None:
-        """Refuses what fails in the sandbox, and compiles what is slow into the library's cache.
-
-        A tool's grammar would otherwise be compiled by the model's thread, at its first call.
-        """
+    def _try_in_sandbox(
+        self, sources: dict[str, Source], is_wanted: Callable[[], bool]
+    ) -> dict[str, Passed]:
         if not sources:
-            return
-        report = self.sandbox.run([source.spec for source in sources])
+            return {}
+        report = self.sandbox.run(list(sources.values()), is_wanted)
         if report.error:
             code = "compile_timeout" if report.timed_out else "unsupported_schema"
-            raise ApiError(report.error, sources[len(report.seconds)].param, code)
-        for source, seconds in zip(sources, report.seconds, strict=True):
-            if seconds > _SLOW:
-                with self._one_slow_spec, refusing(source.param):
-                    self._wait_until_idle(_PATIENCE * seconds)
-                    self._target.compile(source.spec)
+            raise ApiError(report.error, list(sources)[len(report.passed)], code)
+        return dict(zip(sources, report.passed, strict=True))
 
-    def _wait_until_idle(self, seconds: float) -> None:
-        """Compiling holds the GIL, and so all but stops the model. The limit shares out the time.
+    def _build(
+        self,
+        request: ChatRequest,
+        answer: Spec | None,
+        thinking: Thinking | None,
+        calling: Calling | None,
+        passed: dict[str, Passed],
+    ) -> Compiled:
+        specs = {_answer_param(request): answer} if answer else {}
+        warnings: list[ApiError] = []
+        with refusing("tools" if calling else _answer_param(request)):
+            if calling:
+                calling = _with_parameters(request, calling, passed)
+                arguments = {tool.name: tool.arguments for tool in calling.tools}
+                for param, one in _callable(request, calling):
+                    specs[param] = arguments[one.name]
+                    warnings += (_warning(one, param, part) for part in passed[param].unenforced)
+            # A tool's grammar would otherwise be compiled by the model's thread, at its first call.
+            for param, spec in specs.items():
+                if passed[param].seconds > _SLOW:
+                    self._target.prepare(spec)
+            constraint = build(
+                answer, self._tokenizer, self._model, thinking=thinking, calling=calling
+            )
+            named = request.response_format.json_schema
+            schema = SchemaView(answer).text() if named and isinstance(answer, JsonSpec) else ""
+        return Compiled(constraint, schema, tuple(warnings))
 
-        The sandbox cannot hand its work over: a compiled grammar lives in its process's caches.
-        """
-        deadline = time.monotonic() + seconds
-        while self._is_busy() and time.monotonic() < deadline:
-            time.sleep(0.01)
+
+def _key(request: ChatRequest, thinking: Thinking | None) -> bytes:
+    text = request.model_dump_json(include=_FIELDS) + repr(thinking)
+    return blake2b(text.encode(), digest_size=16).digest()
 
 
-def _arguments(request: ChatRequest, calling: Calling | None) -> list[_Source]:
-    """Of the tools that may be called."""
-    indexes = {tool.function.name: at for at, tool in enumerate(request.tools)}
-    return [
-        _Source(tool.arguments, f"tools[{indexes[tool.name]}].function.parameters")
-        for tool in (calling.tools if calling else ())
-    ]
-
-
-def _offered(request: ChatRequest) -> tuple[list[dict[str, Any]], Any]:
-    """The tools and the choice among them, as `calling_of` takes those."""
-    choice, tools = request.tool_choice, {tool.function.name for tool in request.tools}
+def _offered(request: ChatRequest) -> tuple[list[Function], Any]:
+    """The tools that the prompt lists, and the choice among them as `calling_of` takes it."""
+    choice, functions = request.tool_choice, [tool.function for tool in request.tools]
     allowed = choice.allowed_tools
     named = [tool.function for tool in allowed.tools] if allowed else [choice.function]
     names = {function.name for function in named if function}
-    if unknown := names - tools:
+    if unknown := names - {function.name for function in functions}:
         raise ApiError(f"There is no tool named {min(unknown)!r} in tools.", "tool_choice")
-    listed = [
-        tool.function.model_dump(exclude={"strict"}, exclude_none=True)
-        for tool in request.tools
-        if not allowed or tool.function.name in names
+    if allowed:
+        return [function for function in functions if function.name in names], allowed.mode
+    return functions, {"name": choice.function.name} if choice.function else choice.type
+
+
+def _callable(request: ChatRequest, calling: Calling) -> Iterator[tuple[str, Function]]:
+    """The tools that may be called, each with the `param` of its parameters."""
+    names = {tool.name for tool in calling.tools}
+    for at, tool in enumerate(request.tools):
+        if tool.function.name in names:
+            yield f"tools[{at}].function.parameters", tool.function
+
+
+def _with_parameters(request: ChatRequest, calling: Calling, passed: dict[str, Passed]) -> Calling:
+    """The prompt shows a tool's own parameters, even where fewer of their rules are enforced."""
+    enforced = [
+        {"name": one.name, "parameters": passed[param].parameters or one.parameters}
+        for param, one in _callable(request, calling)
     ]
-    if choice.function:
-        return listed, {"name": choice.function.name}
-    return listed, allowed.mode if allowed else choice.type
+    read = offered_tools(enforced, calling.format) if enforced else ()
+    specs = {tool.name: tool.arguments for tool in read}
+    given = {tool.function.name: tool.function.parameters for tool in request.tools}
+    offered = tuple(
+        replace(
+            tool,
+            arguments=specs.get(tool.name, tool.arguments),
+            source=json.dumps(given[tool.name]) if given[tool.name] else tool.source,
+        )
+        for tool in calling.offered
+    )
+    tools = tuple(tool for tool in offered if tool.name in specs)
+    return replace(calling, tools=tools, offered=offered)
 
 
-def _answer(request: ChatRequest) -> _Source | None:
+def _warning(tool: Function, param: str, part: Unenforced) -> ApiError:
+    what = f"{part.keyword!r} at" if part.keyword else "what is at"
+    message = f"In {tool.name!r}, {what} {part.pointer or '/'} is not enforced: {part.reason}"
+    return ApiError(message, param, "not_enforced")
+
+
+def _answer_param(request: ChatRequest) -> str:
+    return "structured_outputs" if request.structured_outputs else "response_format"
+
+
+def _answer(request: ChatRequest) -> Spec | None:
     if not request.has_format:
         return None
     given, named = request.structured_outputs, request.response_format.json_schema
-    param = "structured_outputs" if given else "response_format"
-    with refusing(param):
+    with refusing(_answer_param(request)):
         if given and given.regex is not None:
-            return _Source(RegexSpec(given.regex), param)
+            return RegexSpec(given.regex)
         if given and given.choice is not None:
-            return _Source(ChoiceSpec(tuple(distinct_options(given.choice, "choice", ""))), param)
+            return ChoiceSpec(tuple(distinct_options(given.choice, "choice", "")))
         if given and given.grammar is not None:
-            return _Source(_grammar(given.grammar), param)
+            return _grammar(given.grammar)
         schema = given.json_ if given else named.schema_ if named else None
-        return _Source(json_spec({"type": "object"} if schema is None else schema), param)
+        return json_spec({"type": "object"} if schema is None else schema)
 
 
 def _grammar(text: str) -> Spec:

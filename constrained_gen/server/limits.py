@@ -12,3 +12,5 @@ STOP_LENGTH = 1000
 TOP_LOGPROBS = 20
 PIXELS = 50_000_000  # of all images in a request
 IMAGES = 32
+SENDING_PAUSE = 10  # seconds in which a client sends nothing more of its body
+READING_PAUSE = 30  # seconds in which it reads nothing more of its reply

@@ -5,12 +5,17 @@ from __future__ import annotations
 import base64
 import inspect
 import io
+import json
 import re
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import jinja2
 from PIL import Image, ImageOps
+from pydantic_core import from_json
 
+from constrained_gen.chat.messages import joined
 from constrained_gen.chat.templates import ChatTemplate, remembered
 from constrained_gen.server import limits
 from constrained_gen.server.protocol import ApiError, ChatRequest, Message
@@ -22,15 +27,67 @@ _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")  # for some others, Pillow runs an out
 _LOW_DETAIL = (512, 512)  # as OpenAI has it
 _RESERVED = re.compile(r"messages|text|images?|videos?|audios?|\w+_token")
 _GENERATION_TAG = re.compile(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}")  # transformers' own
-
-
-def has_images(request: ChatRequest) -> bool:
-    return any(part.type == "image_url" for one in request.messages for part in one.content)
+_USUAL_LEVELS = {"minimal": "low", "xhigh": "high", "max": "high"}
+_VERBOSITY = {"low": "Keep your answers brief.", "high": "Give thorough, detailed answers."}
+_QUOTE = re.compile(r"""["']""")
+# Clients add or drop these between the schema in their prompt and the one in their request.
+_UNTELLING = {"title", "$schema", "required", "additionalProperties"}
 
 
 def messages_of(request: ChatRequest) -> list[dict[str, Any]]:
     images = _ImageReader()
-    return [_message(one, f"messages[{at}]", images) for at, one in enumerate(request.messages)]
+    found = [_message(one, f"messages[{at}]", images) for at, one in enumerate(request.messages)]
+    return with_system_text(found, _VERBOSITY.get(request.verbosity, ""))
+
+
+def with_system_text(messages: list[dict[str, Any]], text: str) -> list[dict[str, Any]]:
+    """At the end of the first system message, so that later turns share their prefix."""
+    if not text:
+        return messages
+    first, *rest = messages
+    if first["role"] not in ("system", "developer"):
+        return [{"role": "system", "content": text}, *messages]
+    return [first | {"content": joined(first["content"], text)}, *rest]
+
+
+def format_instructions(request: ChatRequest, schema: str) -> str:
+    """What the messages do not yet say of the `response_format`, whose text `schema` is."""
+    must_call = request.tool_choice.mode not in ("auto", "none")
+    if request.response_format.type == "text" or must_call:
+        return ""
+    given = (one for one in request.messages if one.role in ("system", "developer", "user"))
+    text = "\n".join(part.text or "" for one in given for part in one.content)
+    named, when = request.response_format.json_schema, "final " * bool(request.tools)
+    lines = [named.description] if named and named.description not in text else []
+    if named and named.schema_:
+        if not _holds(text, named.schema_):
+            lines.append(f"Write your {when}answer as JSON that fits this schema:\n{schema}")
+    elif "json" not in text.lower():
+        lines.append(f"Write your {when}answer as a JSON object.")
+    return "\n".join(lines)
+
+
+def _holds(text: str, schema: dict[str, Any]) -> bool:
+    """Whether it quotes each string of the schema, in any order and layout, as JSON or Python."""
+    quoted, strings = set(_QUOTE.split(text.replace("\\", ""))), set(_strings(schema))
+    for is_ascii in (False, True):
+        written = (
+            json.dumps(one, ensure_ascii=is_ascii)[1:-1].replace("\\", "") for one in strings
+        )
+        if all(quoted.issuperset(_QUOTE.split(one)) for one in written):
+            return True
+    return False
+
+
+def _strings(value: Any, are_names: bool = False) -> Iterator[str]:
+    if isinstance(value, dict):
+        for key, inner in value.items():
+            if are_names or key not in _UNTELLING or isinstance(inner, dict):
+                yield from (key, *_strings(inner, key == "properties" and not are_names))
+    elif isinstance(value, list):
+        yield from (one for inner in value for one in _strings(inner))
+    elif isinstance(value, str) and value != "object":
+        yield value
 
 
 def _message(message: Message, path: str, images: _ImageReader) -> dict[str, Any]:
@@ -43,7 +100,21 @@ def _message(message: Message, path: str, images: _ImageReader) -> dict[str, Any
             parts.append({"type": "image", "image": image})
         else:
             parts.append({"type": "text", "text": getattr(part, part.type)})
-    return message.model_dump(exclude={"content"}, exclude_none=True) | {"content": parts or ""}
+    found = message.model_dump(exclude={"content"}, exclude_none=True)
+    functions = [call["function"] for call in found.get("tool_calls", ())]
+    for function in filter(None, [*functions, found.get("function_call")]):
+        function["arguments"] = _arguments(function["arguments"])
+    return found | {"content": parts or ""}
+
+
+def _arguments(given: str | dict[str, Any]) -> dict[str, Any]:
+    """Templates need an object. A client sends a broken call back so that the model can mend it."""
+    if isinstance(given, dict):
+        return given
+    with suppress(ValueError):
+        if isinstance(found := from_json(given.strip() or "{}"), dict):
+            return found
+    return {"malformed_arguments": given}
 
 
 class _ImageReader:
@@ -89,7 +160,10 @@ def template_kwargs(request: ChatRequest, template: ChatTemplate) -> dict[str, A
     if effort:
         found = {name: effort != "none" for name in THINKING_SWITCHES if name in own} | found
     if effort and effort != "none" and "reasoning_effort" in own:
-        found = {"reasoning_effort": effort} | found
+        # A model knows the levels that its template names, or else low, medium and high.
+        is_known = re.search(f"""['"]{effort}['"]""", template.source)
+        level = effort if is_known else _USUAL_LEVELS.get(effort, effort)
+        found = {"reasoning_effort": level} | found
     return found
 
 

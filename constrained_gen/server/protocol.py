@@ -8,7 +8,7 @@ from __future__ import annotations
 import secrets
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 import pydantic
 from jinja2 import TemplateError
@@ -32,6 +32,10 @@ _GREEDY_BELOW = 1e-5  # a logit divided by less could overflow
 Schema = dict[str, Any]
 StopString = Annotated[str, Field(min_length=1, max_length=limits.STOP_LENGTH)]
 StopStrings = Annotated[list[StopString], Field(max_length=limits.STOP_STRINGS)]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Verbosity = Literal["low", "medium", "high"]
+Detail = Literal["auto", "low", "high", "original"]
+M = TypeVar("M", bound=BaseModel)
 
 
 class ApiError(Exception):
@@ -44,9 +48,14 @@ class ApiError(Exception):
         self.message, self.param, self.code, self.status = message, param, code, status
 
     def body(self) -> dict[str, Any]:
-        kind = _TYPES.get(self.status, "invalid_request_error")
+        return {
+            "error": self.warning() | {"type": _TYPES.get(self.status, "invalid_request_error")}
+        }
+
+    def warning(self) -> dict[str, Any]:
+        """For the `warnings` of a reply that is given all the same."""
         message = f"{self.param}: {self.message}" if self.param else self.message
-        return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
+        return {"message": message, "param": self.param, "code": self.code}
 
 
 def overloaded(what: str) -> ApiError:
@@ -62,7 +71,7 @@ def refusing(param: str) -> Iterator[None]:
         raise ApiError(str(error), param) from None
 
 
-def _or_text(expand: Callable[[str], Any]) -> BeforeValidator:
+def or_text(expand: Callable[[str], Any]) -> BeforeValidator:
     """For a field that takes a string too, as a short form."""
     return BeforeValidator(lambda given: expand(given) if isinstance(given, str) else given)
 
@@ -74,7 +83,7 @@ def _schema_in(text: str) -> Any:
         raise ValueError("Give the schema as an object, or as the JSON text of one") from None
 
 
-class _Object(BaseModel):
+class Object(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     @model_validator(mode="before")
@@ -84,18 +93,18 @@ class _Object(BaseModel):
         return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
 
 
-class _Echoed(_Object):
+class Echoed(Object):
     """Clients send earlier replies back with notes of their own, such as `parsed`."""
 
     model_config = ConfigDict(extra="ignore")
 
 
-class ImageUrl(_Object):
+class ImageUrl(Object):
     url: str
-    detail: Literal["auto", "low", "high"] = "auto"
+    detail: Detail = "auto"
 
 
-class Part(_Echoed):
+class Part(Echoed):
     type: Literal["text", "refusal", "image_url"]
     text: str | None = None
     refusal: str | None = None
@@ -108,20 +117,20 @@ class Part(_Echoed):
         return self
 
 
-class CalledFunction(_Echoed):
+class CalledFunction(Echoed):
     name: str
     arguments: str | dict[str, Any] = ""
 
 
-class Call(_Echoed):
+class Call(Echoed):
     id: str | None = None
     type: Literal["function"] = "function"
     function: CalledFunction
 
 
-class Message(_Echoed):
+class Message(Echoed):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: Annotated[list[Part], _or_text(lambda text: [{"type": "text", "text": text}])] = []
+    content: Annotated[list[Part], or_text(lambda text: [{"type": "text", "text": text}])] = []
     name: str | None = None
     refusal: str | None = None
     reasoning_content: str | None = Field(
@@ -133,14 +142,14 @@ class Message(_Echoed):
     audio: None = None
 
 
-class JsonSchema(_Object):
+class JsonSchema(Object):
     name: str = ""
     description: str = ""
     strict: bool = True  # it is enforced either way
-    schema_: Schema = Field(alias="schema")
+    schema_: Schema | None = Field(default=None, alias="schema")  # None: any object
 
 
-class ResponseFormat(_Object):
+class ResponseFormat(Object):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 
@@ -151,10 +160,10 @@ class ResponseFormat(_Object):
         return self
 
 
-class StructuredOutputs(_Object):
+class StructuredOutputs(Object):
     """As vLLM has it."""
 
-    json_: Annotated[Schema | None, _or_text(_schema_in)] = Field(None, alias="json")
+    json_: Annotated[Schema | None, or_text(_schema_in)] = Field(None, alias="json")
     json_object: Literal[True] | None = None
     regex: str | None = None
     choice: list[str] | None = None
@@ -167,24 +176,24 @@ class StructuredOutputs(_Object):
         return self
 
 
-class Function(_Object):
+class Function(Object):
     name: str = Field(max_length=256)
     description: str = ""
     parameters: Schema | None = None
-    strict: bool = True
+    strict: bool = False  # whether to refuse parameters that cannot all be enforced
 
 
-class Tool(_Echoed):
+class Tool(Echoed):
     type: Literal["function"] = "function"
     function: Function
 
 
-class AllowedTools(_Object):
+class AllowedTools(Object):
     mode: Literal["auto", "required"]
     tools: list[Tool] = Field(min_length=1)
 
 
-class ToolChoice(_Object):
+class ToolChoice(Object):
     type: Literal["none", "auto", "required", "function", "allowed_tools"]
     function: Function | None = None
     allowed_tools: AllowedTools | None = None
@@ -195,35 +204,30 @@ class ToolChoice(_Object):
             raise ValueError('Name a tool as {"type": "function", "function": {"name": ...}}')
         return self
 
+    @property
+    def mode(self) -> str:
+        return self.allowed_tools.mode if self.allowed_tools else self.type
+
 
 _AUTO = ToolChoice(type="auto")
 
 
-class StreamOptions(_Object):
+class StreamOptions(Object):
     include_usage: bool = False
-    include_obfuscation: Literal[False] = False
+    include_obfuscation: bool = False  # padding, which no client reads
 
 
-class ChatRequest(_Object):
-    """The defaults are OpenAI's, whatever the model's generation config says."""
+class BaseRequest(Object):
+    """What both routes take. The defaults are OpenAI's, whatever the generation config says."""
 
     model: str | None = None
-    messages: list[Message] = Field(min_length=1, max_length=limits.MESSAGES)
-    chat_template_kwargs: dict[str, Any] = {}
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-
-    response_format: ResponseFormat = ResponseFormat(type="text")
+    chat_template_kwargs: dict[str, Any] = {}
     structured_outputs: StructuredOutputs | None = None
-    tools: list[Tool] = []
-    tool_choice: Annotated[ToolChoice, _or_text(lambda text: {"type": text})] = _AUTO
     parallel_tool_calls: bool = True
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
 
-    max_tokens: int | None = Field(None, ge=1, lt=2**31)
-    max_completion_tokens: int | None = Field(None, ge=1, lt=2**31)
-    stop: Annotated[StopStrings, _or_text(lambda text: [text])] = []
-    n: int = Field(1, ge=1)
+    stop: Annotated[StopStrings, or_text(lambda text: [text])] = []
     seed: int = Field(default_factory=lambda: secrets.randbits(62), ge=-(2**63), lt=2**64)
     temperature: float = Field(1.0, ge=0, le=2)
     top_p: float = Field(1.0, ge=0, le=1)
@@ -233,7 +237,6 @@ class ChatRequest(_Object):
     presence_penalty: float = Field(0.0, ge=-2, le=2)
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
-    logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=limits.TOP_LOGPROBS)
 
     # Requests share the prefix cache only if all three are the same.
@@ -243,9 +246,30 @@ class ChatRequest(_Object):
 
     # These ask for nothing that would change the reply.
     metadata: dict[str, Any] = {}
-    store: Literal[False] = False
-    service_tier: Literal["auto", "default"] = "auto"
+    store: bool = False
+    service_tier: str = "auto"
+    prompt_cache_retention: str = "in_memory"
+    prompt_cache_options: dict[str, Any] = {}
+
+
+class ChatRequest(BaseRequest):
+    messages: list[Message] = Field(min_length=1, max_length=limits.MESSAGES)
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    tools: list[Tool] = []
+    tool_choice: Annotated[ToolChoice, or_text(lambda text: {"type": text})] = _AUTO
+    reasoning_effort: Effort | None = None
+    verbosity: Verbosity = "medium"
+    max_tokens: int | None = Field(None, ge=1, lt=2**31)
+    max_completion_tokens: int | None = Field(None, ge=1, lt=2**31)
+    n: int = Field(1, ge=1)
+    logprobs: bool = False
+
     modalities: list[Literal["text"]] = []
+    prediction: dict[str, Any] = {}  # a hint for speed
+
+    @property
+    def has_images(self) -> bool:
+        return any(part.type == "image_url" for one in self.messages for part in one.content)
 
     @property
     def token_limit(self) -> int | None:
@@ -270,18 +294,25 @@ class ChatRequest(_Object):
         return found | {"repetition_penalty": self.repetition_penalty}
 
 
-def read_request(body: bytes) -> ChatRequest:
+def read_object(body: bytes) -> dict[str, Any]:
     try:
         data = from_json(body, allow_inf_nan=False)
     except ValueError as error:
         raise ApiError(f"The body is not valid JSON: {error}.") from None
     if not isinstance(data, dict):
-        raise ApiError("The body must be a JSON object, with `messages`.")
+        raise ApiError("The body must be a JSON object.")
+    return data
+
+
+def validated(kind: type[M], data: dict[str, Any]) -> M:
     try:
-        request = ChatRequest.model_validate(data)
+        return kind.model_validate(data)
     except pydantic.ValidationError as error:
         raise _named(error.errors(include_url=False, include_context=False)[0]) from None
-    _check_pairs(request)
+
+
+def chat_request(data: dict[str, Any]) -> ChatRequest:
+    _check_pairs(request := validated(ChatRequest, data))
     return request
 
 

@@ -95,7 +95,11 @@ def test_logit_bias_yields_to_the_format(served):
 
 
 def test_logprobs_are_the_models(served):
-    options = {"logprobs": True, "top_logprobs": 3, "response_format": formatted(SCHEMA)}
+    options = {
+        "logprobs": True,
+        "top_logprobs": 3,
+        "extra_body": {"structured_outputs": {"json": SCHEMA}},
+    }
     choice, chunks = (
         served.choice(temperature=0, **options),
         served.chunks(temperature=0, **options),

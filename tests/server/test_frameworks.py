@@ -1,4 +1,4 @@
-"""LangChain and pydantic-ai against a server on loopback."""
+"""LangChain and pydantic-ai on chat completions, against a server on loopback."""
 
 import asyncio
 from typing import Literal

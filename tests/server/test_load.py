@@ -1,23 +1,18 @@
 """Many clients on loopback: they share passes, and none holds up another."""
 
-import asyncio
 import json
 import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from unittest.mock import Mock
 from urllib.parse import urlsplit
 
 import openai
 import psutil
 import pytest
 
-import constrained_gen as cg
 from constrained_gen.runtime.model_runner import ModelRunner
-from constrained_gen.server.constraints import ConstraintCompiler
-from constrained_gen.server.protocol import ChatRequest
-from constrained_gen.server.sandbox import CompileReport, Sandbox
+from constrained_gen.server.sandbox import Sandbox
 from tests import toys
 from tests.cases import SCHEMA, judge
 from tests.server.serving import HELLO, PATH, SLOW, formatted, on_loopback, serving, wait_until
@@ -120,21 +115,6 @@ def test_a_slow_schema_is_refused_and_delays_no_other(chat_tokenizer, monkeypatc
 def test_a_schema_under_the_limit_is_served_however_slow(served):
     schema = SLOW | {"properties": dict(list(SLOW["properties"].items())[:150])}
     judge(schema, served.choice(response_format=formatted(schema)).message.content)
-
-
-@pytest.mark.parametrize("ends", [True, False])
-def test_a_slow_schema_waits_for_an_idle_model_but_not_for_ever(chat_tokenizer, monkeypatch, ends):
-    monkeypatch.setattr(Sandbox, "run", lambda *_: CompileReport([1000 if ends else 0.2]))
-    busy = Mock(return_value=True)
-    request = ChatRequest(messages=HELLO, response_format=formatted(SCHEMA))
-    with cg.LLM(toys.tiny_model(chat_tokenizer), chat_tokenizer) as llm:
-        compiler = ConstraintCompiler(llm, 5, 1, None, busy)
-        with ThreadPoolExecutor() as pool:
-            compiled = pool.submit(asyncio.run, compiler.constraint(request, None))
-            if ends:
-                wait_until(lambda: busy.call_count > 20 or compiled.done())
-                busy.return_value = False
-            assert compiled.result(timeout=120) and busy.call_count > (20 if ends else 0)
 
 
 def test_the_sandbox_is_replaced_and_ends_with_the_app(chat_tokenizer):

@@ -13,7 +13,7 @@ from PIL import Image
 import constrained_gen as cg
 from constrained_gen.runtime.model_runner import ModelRunner
 from constrained_gen.server import create_app, limits, prompts
-from constrained_gen.server.protocol import ApiError, read_request
+from constrained_gen.server.protocol import ApiError, chat_request
 from tests.cases import SCHEMA
 from tests.chat.templates import chatml, templated
 from tests.server.serving import HELLO, PATH, formatted, serving
@@ -38,15 +38,14 @@ def data_url(size=(3, 2), format="PNG"):
 
 
 def tool(parameters):
-    return {"type": "function", "function": {"name": "f", "parameters": parameters}}
+    return {"type": "function", "function": {"name": "f", "parameters": parameters, "strict": True}}
 
 
 @pytest.mark.parametrize(
     ("body", "param"),
     [
         ({"best_of": 2}, "best_of"),
-        ({"prediction": {"type": "content", "content": "a"}}, "prediction"),
-        ({"store": True}, "store"),
+        ({"web_search_options": {}}, "web_search_options"),
         ({"modalities": ["text", "audio"]}, "modalities[1]"),
         ({"temperature": -1}, "temperature"),
         ({"n": limits.CHOICES + 1}, "n"),
@@ -57,7 +56,7 @@ def tool(parameters):
         ({"stop": ""}, "stop[0]"),
         ({"logit_bias": {"99999": 1}}, "logit_bias"),
         ({"logit_bias": {"5": 101}}, "logit_bias.5"),
-        ({"reasoning_effort": "high"}, "reasoning_effort"),
+        ({"reasoning_effort": "huge"}, "reasoning_effort"),
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "robot", "content": "a"}]}, "messages[0].role"),
         ({"messages": user({"type": "text"})}, "messages[0].content[0]"),
@@ -178,7 +177,7 @@ def test_nothing_is_fetched(served):
 
 
 def images_in(*parts):
-    (message,) = prompts.messages_of(read_request(json.dumps({"messages": user(*parts)}).encode()))
+    (message,) = prompts.messages_of(chat_request({"messages": user(*parts)}))
     return message["content"]
 
 

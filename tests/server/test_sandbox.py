@@ -39,11 +39,11 @@ def workers():
 def test_a_report_names_the_spec_that_fails_or_is_stuck(target, workers, kind):
     sandbox = kind(Stuck(*target), 0.3)  # less than a worker's start-up
     refused = sandbox.run([GOOD, RegexSpec("("), GOOD])
-    assert len(refused.seconds) == 1 and refused.error and not refused.timed_out
+    assert len(refused.passed) == 1 and refused.error and not refused.timed_out
     stuck = sandbox.run([GOOD, HOLDING_THE_GIL, GOOD])
-    assert len(stuck.seconds) == 1 and stuck.timed_out
+    assert len(stuck.passed) == 1 and stuck.timed_out
     passed = sandbox.run([GOOD, GOOD])
-    assert len(passed.seconds) == 2 and passed.error is None
+    assert len(passed.passed) == 2 and passed.error is None
     sandbox.close()
 
 
@@ -64,8 +64,8 @@ def test_slow_schemas_in_all_workers_leave_room_for_another(target, workers):
 
 def test_a_cached_spec_is_charged_its_first_time(target, workers):
     sandbox = SpawnSandbox(target, 60)
-    (first,) = sandbox.run([GOOD]).seconds
-    assert sandbox.run([GOOD]).seconds == [first] and len(workers()) == 1
+    (first,) = sandbox.run([GOOD]).passed
+    assert sandbox.run([GOOD]).passed == [first] and len(workers()) == 1
     sandbox.close()
 
 

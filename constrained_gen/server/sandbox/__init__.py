@@ -7,10 +7,17 @@ inside native code, and all its memory goes with it.
 import os
 import sys
 
-from constrained_gen.server.sandbox.base import CompileReport, Sandbox, Target
+from constrained_gen.server.sandbox.base import (
+    CompileReport,
+    Passed,
+    Sandbox,
+    Source,
+    Target,
+    ToolSchema,
+)
 from constrained_gen.server.sandbox.spawning import SpawnSandbox
 
-__all__ = ["CompileReport", "Sandbox", "Target", "create_sandbox"]
+__all__ = ["CompileReport", "Passed", "Sandbox", "Source", "Target", "ToolSchema", "create_sandbox"]
 
 
 def create_sandbox(target: Target, seconds: float) -> Sandbox:

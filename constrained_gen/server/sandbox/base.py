@@ -2,19 +2,38 @@
 
 from __future__ import annotations
 
+import json
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
 
 from constrained_gen.errors import ConstraintError
 from constrained_gen.grammar import CompiledConstraint
+from constrained_gen.schema.relaxing import Unenforced, relaxed
+from constrained_gen.schema.replies import CallFormat, offered_tools
 from constrained_gen.schema.specs import Spec
 from constrained_gen.structural.compiled import compile_constraint
 from constrained_gen.vocabulary import Stops, Vocabulary
 
-Outcome = float | str  # the CPU seconds that a spec took, or its error
+
+class ToolSchema(NamedTuple):
+    name: str
+    parameters: str  # as JSON
+    format: str | CallFormat
+    strict: bool  # whether to refuse what cannot be enforced, or else leave it out
+
+
+class Passed(NamedTuple):
+    seconds: float  # of CPU time
+    parameters: dict[str, Any] | None = None  # in place of a tool's own, if those did not compile
+    unenforced: Sequence[Unenforced] = ()
+
+
+Source = Spec | ToolSchema
+Outcome = Passed | str  # the second is an error
 
 
 class Target(NamedTuple):
@@ -27,29 +46,52 @@ class Target(NamedTuple):
     def compile(self, spec: Spec) -> CompiledConstraint:
         return compile_constraint(spec, self.vocabulary, "llguidance", self.stops, self.width)
 
-    def outcomes(self, specs: Sequence[Spec]) -> Iterator[Outcome]:
+    def prepare(self, spec: Spec) -> None:
+        """Does all the work that a spec needs before its first token."""
+        compiled = self.compile(spec)
+        compiled.check_quotes()
+        with suppress(ConstraintError):  # some grammars have no known shortest output
+            compiled.min_tokens()
+
+    def outcomes(self, sources: Sequence[Source]) -> Iterator[Outcome]:
         """Up to the first error."""
-        for spec in specs:
+        for source in sources:
             start = time.process_time()
             try:
-                compiled = self.compile(spec)
-                compiled.check_quotes()
-                with suppress(ConstraintError):  # some grammars have no known shortest output
-                    compiled.min_tokens()
+                changes = self._changes(source)
             except Exception as error:
                 yield str(error) or type(error).__name__
                 return
-            yield time.process_time() - start
+            yield Passed(time.process_time() - start, *changes)
+
+    def _changes(self, source: Source) -> tuple[dict[str, Any] | None, list[Unenforced]]:
+        if not isinstance(source, ToolSchema):
+            self.prepare(source)
+            return None, []
+        check, parameters = partial(self._prepare_tool, source), json.loads(source.parameters)
+        try:
+            check(parameters)
+        except Exception:
+            if source.strict:
+                raise
+            return relaxed(parameters, check)
+        return None, []
+
+    def _prepare_tool(self, tool: ToolSchema, parameters: Mapping[str, Any]) -> None:
+        (read,) = offered_tools([{"name": tool.name, "parameters": parameters}], tool.format)
+        self.prepare(read.arguments)
 
 
 class CompileReport(NamedTuple):
-    seconds: list[float]  # of each spec that compiled
-    error: str | None = None  # of the spec after those
+    passed: list[Passed]  # for each source that compiled
+    error: str | None = None  # of the source after those
     timed_out: bool = False
 
 
 class Sandbox(ABC):
     """Any thread may call it. Its processes start when needed, and end with this object."""
+
+    at_once: ClassVar[int]  # how many threads it serves well
 
     def __init__(self, target: Target, seconds: float):
         self._target, self._seconds = target, seconds
@@ -62,19 +104,22 @@ class Sandbox(ABC):
     def close(self) -> None: ...
 
     @abstractmethod
-    def _outcomes(self, specs: Sequence[Spec]) -> list[Outcome]:
-        """Those that came before the process was killed. Raises if it never began on `specs`."""
+    def _outcomes(self, sources: Sequence[Source], is_wanted: Callable[[], bool]) -> list[Outcome]:
+        """Those that came before the process was ended. Raises if it never began on `sources`."""
 
-    def run(self, specs: Sequence[Spec]) -> CompileReport:
-        seconds: list[float] = []
+    def run(
+        self, sources: Sequence[Source], is_wanted: Callable[[], bool] = lambda: True
+    ) -> CompileReport:
+        """Once the report is no longer wanted, the work soon ends as if it had timed out."""
+        passed: list[Passed] = []
         left = self._seconds
-        for outcome in self._outcomes(specs):
+        for outcome in self._outcomes(sources, is_wanted):
             if isinstance(outcome, str):
-                return CompileReport(seconds, outcome)
-            if (left := left - outcome) < 0:
+                return CompileReport(passed, outcome)
+            if (left := left - outcome.seconds) < 0:
                 break
-            seconds.append(outcome)
-        if len(seconds) == len(specs):
-            return CompileReport(seconds)
+            passed.append(outcome)
+        if len(passed) == len(sources):
+            return CompileReport(passed)
         limit = f"It did not compile within the limit of {self._seconds:g} s. Simplify it."
-        return CompileReport(seconds, limit, timed_out=True)
+        return CompileReport(passed, limit, timed_out=True)

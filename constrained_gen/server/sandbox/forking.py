@@ -1,4 +1,8 @@
-"""A fork server, with a child for each request. The kernel ends a child at the time limit."""
+"""A fork server, with a child for each request. The kernel ends a child at the time limit.
+
+A child pauses after each slice of CPU time. Its first slice begins at once, and later ones take
+turns. So slow schemas, however many, leave the cores to quick ones and to the model.
+"""
 
 from __future__ import annotations
 
@@ -9,24 +13,32 @@ import socket
 import sys
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import chain
 from multiprocessing.connection import Connection, Pipe
 
-from constrained_gen.schema.specs import Spec
-from constrained_gen.server.sandbox.base import Outcome, Sandbox, Target
+from constrained_gen.container import usable_cores
+from constrained_gen.server.sandbox.base import Outcome, Sandbox, Source, Target
 from constrained_gen.server.sandbox.process import end_process, receive_target, send, start_process
 
 assert sys.platform != "win32"  # for mypy
 
 _NICENESS = 5  # the model comes first, and yet a child finishes on a busy machine
+_SLICE = 0.1  # seconds of CPU time
+_PAUSE = b"pause"
 
 
 class ForkSandbox(Sandbox):
+    at_once = 64
+
     def __init__(self, target: Target, seconds: float):
         super().__init__(target, seconds)
         self._lock = threading.RLock()
         self._fork_server: _ForkServer | None = None
+        turns = max(usable_cores() // 2, 1)
+        self._turns = ThreadPoolExecutor(turns, thread_name_prefix="constrained_gen_turn")
 
     def start(self) -> _ForkServer:
         with self._lock:
@@ -38,17 +50,28 @@ class ForkSandbox(Sandbox):
         with self._lock:
             self._fork_server = None
 
-    def _outcomes(self, specs: Sequence[Spec]) -> list[Outcome]:
+    def _outcomes(self, sources: Sequence[Source], is_wanted: Callable[[], bool]) -> list[Outcome]:
         ours, theirs = Pipe()
         outcomes: list[Outcome] = []
+
+        def run_slice() -> bool:
+            """Whether the child has paused. It ends if `ours` is then closed."""
+            with suppress(EOFError, ConnectionError):
+                if is_wanted():
+                    ours.send(None)
+                    while isinstance(message := ours.recv(), Outcome):
+                        outcomes.append(message)
+                    return bool(message == _PAUSE)
+            return False
+
         with ours:
             with theirs, self._lock:
                 socket.send_fds(self.start().control, [b"."], [theirs.fileno()])
-            ours.send(specs)
-            ours.recv()  # it has begun, so from here on a silent end is the schema's doing
-            with suppress(EOFError):
-                while (outcome := ours.recv()) is not None:
-                    outcomes.append(outcome)
+            ours.send(sources)
+            ours.recv()  # it is ready, so from here on a silent end is the schema's doing
+            is_paused = run_slice()
+            while is_paused:
+                is_paused = self._turns.submit(run_slice).result()
         return outcomes
 
 
@@ -80,10 +103,20 @@ def _serve() -> None:
 
 
 def _compile_and_report(connection: Connection, target: Target, seconds: float) -> None:
-    specs = connection.recv()
-    connection.send(None)
+    def pause(*_: object) -> None:
+        try:
+            connection.send(_PAUSE)
+            connection.recv()
+        except (EOFError, OSError):
+            os._exit(0)
+        signal.setitimer(signal.ITIMER_VIRTUAL, _SLICE)
+
+    sources = connection.recv()
     signal.signal(signal.SIGPROF, signal.SIG_DFL)  # which ends the process
+    signal.signal(signal.SIGVTALRM, pause)
     signal.setitimer(signal.ITIMER_PROF, seconds)
-    for outcome in target.outcomes(specs):
+    pause()
+    for outcome in chain(target.outcomes(sources), [None]):  # sooner than the process's end
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGVTALRM])  # a pause would split it
         connection.send(outcome)
-    connection.send(None)  # sooner than the end of the process
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGVTALRM])

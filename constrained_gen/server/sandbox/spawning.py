@@ -12,15 +12,14 @@ import subprocess
 import sys
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from queue import Empty, Full, Queue
 
 import psutil
 
-from constrained_gen.schema.specs import Spec
-from constrained_gen.server.sandbox.base import Outcome, Sandbox, Target
+from constrained_gen.server.sandbox.base import Outcome, Passed, Sandbox, Source, Target
 from constrained_gen.server.sandbox.process import end_process, receive_target, send, start_process
 
 _IDLE_WORKERS = 2  # so that one slow schema delays no other
@@ -33,6 +32,8 @@ _READY = b"constrained_gen: ready\n"
 
 class SpawnSandbox(Sandbox):
     """A worker ends when the last reference to it is dropped."""
+
+    at_once = 16
 
     def __init__(self, target: Target, seconds: float):
         super().__init__(target, seconds)
@@ -47,15 +48,17 @@ class SpawnSandbox(Sandbox):
     def close(self) -> None:
         self._idle = Queue(_IDLE_WORKERS)  # busy workers go back to the old one
 
-    def _outcomes(self, specs: Sequence[Spec]) -> list[Outcome]:
+    def _outcomes(self, sources: Sequence[Source], is_wanted: Callable[[], bool]) -> list[Outcome]:
         idle = self._idle
         try:
             with self._next_in_line:
+                if not is_wanted():
+                    return []
                 while not (worker := idle.get(timeout=_WAIT_SECONDS)).is_reusable():
                     self._starter.submit(self._add_worker, idle)
         except Empty:
             worker = _Worker(self._target, self._seconds)
-        outcomes = worker.outcomes(specs)
+        outcomes = worker.outcomes(sources, is_wanted)
         if worker.is_reusable():
             with suppress(Full):
                 idle.put_nowait(worker)
@@ -90,11 +93,12 @@ class _Worker:
             return not self._has_ended and 0 < self._process.memory_info().rss < self._memory_limit
         return False
 
-    def outcomes(self, specs: Sequence[Spec]) -> list[Outcome]:
-        send(self._requests, specs)
+    def outcomes(self, sources: Sequence[Source], is_wanted: Callable[[], bool]) -> list[Outcome]:
+        send(self._requests, sources)
         start = pickle.load(self._replies)  # from here on, a silent end is the schema's doing
         is_done = threading.Event()
-        watchdog = threading.Thread(target=self._watch, args=(start + self._seconds, is_done))
+        limits = start + self._seconds, is_wanted, is_done
+        watchdog = threading.Thread(target=self._watch, args=limits)
         watchdog.start()
         outcomes: list[Outcome] = []
         try:
@@ -107,10 +111,12 @@ class _Worker:
             watchdog.join()
         return outcomes
 
-    def _watch(self, deadline: float, is_done: threading.Event) -> None:
+    def _watch(
+        self, deadline: float, is_wanted: Callable[[], bool], is_done: threading.Event
+    ) -> None:
         with suppress(psutil.Error):
             while not is_done.wait(_POLL_SECONDS):
-                if _cpu_seconds(self._process) > deadline:
+                if _cpu_seconds(self._process) > deadline or not is_wanted():
                     self._has_ended = True
                     self._process.kill()
                     return
@@ -130,19 +136,19 @@ def _serve() -> None:
         threading.Thread(target=_exit_after, args=(server,), daemon=True).start()
         replies.write(_READY)
         send(replies, os.getpid())
-        first: dict[Spec, Outcome] = {}
+        first: dict[Source, Outcome] = {}
         while True:
-            specs = pickle.load(sys.stdin.buffer)
+            sources = pickle.load(sys.stdin.buffer)
             # This timer needs no GIL, so it ends native code that has outlived the server.
             timeout = min(_WALL_TIME * seconds, threading.TIMEOUT_MAX / 2)
             faulthandler.dump_traceback_later(timeout, exit=True, file=null)
             send(replies, _cpu_seconds(psutil.Process()))
-            # A spec that an earlier request left in the caches is charged what it took then.
-            earlier = {spec: first[spec] for spec in specs if spec in first}
-            for spec, outcome in zip(specs, target.outcomes(specs), strict=False):
-                if isinstance(outcome, float):
-                    first.setdefault(spec, outcome)
-                send(replies, earlier.pop(spec, outcome))
+            # A schema that an earlier request left in the caches is charged what it took then.
+            earlier = {one: first[one] for one in sources if one in first}
+            for source, outcome in zip(sources, target.outcomes(sources), strict=False):
+                if isinstance(outcome, Passed):
+                    first.setdefault(source, outcome)
+                send(replies, earlier.pop(source, outcome))
             faulthandler.cancel_dump_traceback_later()
             send(replies, None)
 

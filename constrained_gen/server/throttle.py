@@ -1,0 +1,61 @@
+"""Running a large request's Python work on a thread, without starving the model's thread.
+
+Each torch operation gives up the GIL, and beside a thread that computes, it waits 5 ms to get it
+back. A pass then takes seconds. So such a thread must sleep for most of the time.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import sys
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+T = TypeVar("T")
+
+_SLICE = 0.02  # seconds
+_SHARE = 0.25  # of the time, for all large requests together, while the model has work
+
+
+class Throttle:
+    """`is_busy` tells whether the model has work."""
+
+    def __init__(self, threads: int, is_busy: Callable[[], bool]):
+        self._threads = ThreadPoolExecutor(threads, thread_name_prefix="constrained_gen_large")
+        self._is_busy, self._lock = is_busy, threading.Lock()
+        self._next_slice = 0.0  # when it may begin
+
+    async def run(self, work: Callable[[], T], is_large: bool) -> T:
+        if not is_large:
+            return await asyncio.to_thread(work)
+        return await asyncio.wrap_future(self._threads.submit(self.in_slices, work))
+
+    def in_slices(self, work: Callable[[], T]) -> T:
+        """On the caller's thread, which may sleep as it enters any Python function."""
+        end, used = time.monotonic() + _SLICE, time.thread_time()
+
+        def on_call(*_: object) -> None:
+            nonlocal end, used
+            if time.monotonic() < end:
+                return
+            if time.thread_time() - used > _SLICE / 2:  # or else it has mostly waited
+                self._wait_for_slice()
+                used = time.thread_time()
+            end = time.monotonic() + _SLICE
+
+        before = sys.gettrace()
+        sys.settrace(on_call)  # for this thread alone
+        try:
+            return work()
+        finally:
+            sys.settrace(before)
+
+    def _wait_for_slice(self) -> None:
+        with self._lock:
+            now, pause = time.monotonic(), _SLICE * (1 / _SHARE - 1) * self._is_busy()
+            start = max(now, self._next_slice) + pause
+            self._next_slice = start + _SLICE
+        time.sleep(start - now)
