@@ -9,10 +9,12 @@ from contextlib import aclosing, closing
 from typing import TYPE_CHECKING, Any
 
 from constrained_gen.api.constraint import compiled_all, under_attachment
+from constrained_gen.api.engine_source import EngineSource
+from constrained_gen.api.loaded import LoadedModel
 from constrained_gen.chat.prompts import Prompt
 from constrained_gen.engine.engine import Engine
 from constrained_gen.engine.options import GenerationOptions
-from constrained_gen.models.pretrained import load_model, load_processor
+from constrained_gen.pickles.llm import from_data, to_data
 from constrained_gen.tasks.call import Call, GenerationCall
 from constrained_gen.tasks.collector import rare_collections
 from constrained_gen.tasks.extraction.extract import extraction_options, start_extraction
@@ -133,6 +135,8 @@ class LLM:
     folder, which is loaded onto `device` in `dtype`. "auto" takes CUDA, else MPS, else the CPU, and
     a type that it is fast in; "int8" rounds the weights. `max_memory` limits the KV cache: bytes,
     or text such as "2GB". By default it takes a quarter of the memory free at the first call.
+
+    One that was loaded by name pickles as that name, and its copy loads the model at first use.
     """
 
     def __init__(
@@ -144,16 +148,31 @@ class LLM:
         device: Any = "auto",
         dtype: Any = "auto",
     ):
+        origin: LoadedModel | tuple[Any, Any] = model, tokenizer
         if isinstance(model, str | os.PathLike):
-            name = os.fspath(model)
-            tokenizer = load_processor(name) if tokenizer is None else tokenizer
-            model = load_model(name, device, dtype)
+            origin = LoadedModel.load(os.fspath(model), tokenizer, device, dtype)
         elif device not in (None, "auto"):
             raise TypeError("device applies to a model's name. Move a loaded one with model.to().")
         elif dtype not in (None, "auto"):
             raise TypeError("dtype applies to a model's name. Give it to from_pretrained instead.")
-        self._engine = Engine(model, tokenizer, max_memory, persistent=True)
-        text_tokenizer(tokenizer)  # refuses what is no tokenizer
+        self._source = EngineSource(origin, max_memory)
+        text_tokenizer(self.tokenizer)  # refuses what is no tokenizer
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_source": to_data(self._source.stored())}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        stored = from_data(state["_source"])
+        vars(self).update(state, _source=EngineSource(stored, stored.max_memory))
+
+    def __copy__(self) -> LLM:
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
+        return other
+
+    @property
+    def _engine(self) -> Engine:
+        return self._source.get()
 
     @property
     def model(self) -> Any:
@@ -282,7 +301,7 @@ class LLM:
 
     def close(self) -> None:
         """Free the cache. Calls under way raise. The model stays as it is."""
-        self._engine.close()
+        self._source.close()
 
     def __enter__(self) -> LLM:
         return self

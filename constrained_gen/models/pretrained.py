@@ -25,31 +25,35 @@ class Checkpoint(NamedTuple):
     revision: str | None = None
 
 
-def load_tokenizer(name: str, revision: str | None = None) -> Any:
+def load_tokenizer(name: str, revision: str | None = None, base: Checkpoint | None = None) -> Any:
     import transformers
 
     own = Checkpoint(name, revision)
-    with _loading(name, revision) as whole:
+    with _loading(name, revision, base) as whole:
         # An adapter may have a tokenizer of its own.
         source = own if whole == own or _has_file(own, "tokenizer_config.json") else whole
         return transformers.AutoTokenizer.from_pretrained(source.name, revision=source.revision)
 
 
-def load_processor(name: str, revision: str | None = None) -> Any:
+def load_processor(name: str, revision: str | None = None, base: Checkpoint | None = None) -> Any:
     """For a model that takes images or audio, if their libraries are there; else the tokenizer."""
     import transformers
 
-    with suppress(OSError, ImportError), _loading(name, revision) as whole:
+    with suppress(OSError, ImportError), _loading(name, revision, base) as whole:
         config = transformers.AutoConfig.from_pretrained(whole.name, revision=whole.revision)
         if type(config) in transformers.PROCESSOR_MAPPING:
             return transformers.AutoProcessor.from_pretrained(whole.name, revision=whole.revision)
-    return load_tokenizer(name, revision)
+    return load_tokenizer(name, revision, base)
 
 
 def load_model(
-    name: str, device: Any = None, dtype: Any = None, revision: str | None = None
+    name: str,
+    device: Any = None,
+    dtype: Any = None,
+    revision: str | None = None,
+    base: Checkpoint | None = None,
 ) -> Any:
-    """None is the same as "auto", for `device` and for `dtype`."""
+    """None is the same as "auto", for `device` and for `dtype`. `base` replaces an adapter's."""
     import torch
     import transformers
 
@@ -60,7 +64,7 @@ def load_model(
     asked = str(dtype or "auto").removeprefix("torch.")
     if asked not in DTYPES:
         raise ValueError(f"dtype must be one of {', '.join(DTYPES)}; got {dtype!r}.")
-    with _loading(name, revision) as whole:
+    with _loading(name, revision, base) as whole:
         config = transformers.AutoConfig.from_pretrained(whole.name, revision=whole.revision)
     quantized = quantization.quantization_of(config)
     int8 = quantization.int8_keywords(config) if asked == "int8" else {}
@@ -150,12 +154,12 @@ def _has_file(checkpoint: Checkpoint, file: str) -> bool:
 
 
 @contextmanager
-def _loading(name: str, revision: str | None) -> Iterator[Checkpoint]:
+def _loading(name: str, revision: str | None, base: Checkpoint | None) -> Iterator[Checkpoint]:
     """Gives the checkpoint with the whole weights, and explains an error in loading."""
     if revision is not None and Path(name).is_dir():
         raise ValueError(f"{name} is a folder, and only a Hub model has a revision. Leave it out.")
     with _explaining(name, revision):
-        yield base_of_adapter(name, revision) or Checkpoint(name, revision)
+        yield base or base_of_adapter(name, revision) or Checkpoint(name, revision)
 
 
 @contextmanager

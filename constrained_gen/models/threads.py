@@ -4,6 +4,8 @@ CPU: torch starts a thread for each core of the host, and under a container's qu
 other. So a thread's OpenMP limit is lowered while it runs a model. And each thread that computes
 gets a team of its own; with more members in all than cores, GNU's OpenMP puts them to sleep after
 every operator, which slows a small pass down. So a thread that hands work on ends its team.
+So does one that forks: the child would wait forever for members that it does not have. The workers
+of a pool stall each other too, so each keeps to its share of the cores.
 
 MPS: two threads that use it at once can crash the process, so they take turns.
 
@@ -15,13 +17,16 @@ dropout or a caller's processor. So captures happen between its steps.
 
 from __future__ import annotations
 
+import os
+import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache
 from typing import Any
 
+import psutil
 import torch
 from threadpoolctl import ThreadpoolController
 
@@ -35,6 +40,7 @@ _OMP_PAUSE_SOFT = 1
 exclusive = threading.Lock()
 _turn, _next_in_line = threading.Lock(), threading.Lock()
 _running: dict[int, str] = {}  # by thread, the type of device that it is using
+_shares: dict[int, int] = {}  # by process, its cores if it is a worker
 
 
 @contextmanager
@@ -92,7 +98,19 @@ def _leave() -> str | None:
 
 def cpu_threads() -> int:
     """How many compute a pass on the CPU."""
-    return min(torch.get_num_threads(), usable_cores())
+    cores = usable_cores()
+    return min(torch.get_num_threads(), cores, _shares.get(os.getpid(), cores))
+
+
+def share_cores_if_worker() -> None:
+    """A pool starts all its workers first, so this one's siblings tell how many there are."""
+    modules = (sys.modules.get(name) for name in ("multiprocessing", "multiprocess"))
+    if os.getpid() in _shares or not any(one and one.parent_process() for one in modules):
+        return
+    with suppress(psutil.Error):
+        workers = len(psutil.Process(os.getppid()).children())
+        cores = min(usable_cores(), psutil.cpu_count(logical=False) or usable_cores())
+        _shares[os.getpid()] = max(cores // max(workers, 1), 1)
 
 
 def end_openmp_team() -> None:
@@ -100,6 +118,22 @@ def end_openmp_team() -> None:
     for library in _openmp().select(prefix="libgomp").lib_controllers:
         if pause := getattr(library.dynlib, "omp_pause_resource_all", None):
             pause(_OMP_PAUSE_SOFT)
+
+
+@cache
+def prepare_for_forks() -> None:
+    """Once for the process, as Python cannot take the hook back."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=end_openmp_team)
+
+
+def check_usable_after_fork(model: Any) -> None:
+    """For a model that this process has inherited."""
+    if found := {weight.device.type for weight in model.parameters()} - {"cpu"}:
+        raise RuntimeError(
+            f"A forked process cannot use its parent's model on {min(found)}. Use one process, or "
+            'start the others with "spawn": for datasets, multiprocess.set_start_method("spawn").'
+        )
 
 
 def _within_quota() -> AbstractContextManager[Any]:

@@ -1,4 +1,5 @@
 """Stored constraints: today's format in `current`, and those of earlier releases in `old`.
+A stored `LLM` is in `llm`.
 
 Old pickles also name modules that are gone. Importing this package registers a stand-in for each,
 which imports a name from its present home when a pickle asks for it.
