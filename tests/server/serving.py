@@ -1,9 +1,11 @@
 """Apps over tiny models, with the official client, and a model that says what a test tells it."""
 
 import contextlib
+import json
 import socket
 import threading
 import time
+from urllib.parse import urlsplit
 
 import openai
 import psutil
@@ -32,8 +34,8 @@ def formatted(schema):
 
 
 class Served:
-    def __init__(self, llm, http=None, key="none", url="http://testserver/v1"):
-        self.llm, self.http = llm, http
+    def __init__(self, llm, http=None, key="none", url="http://testserver/v1", app=None):
+        self.llm, self.http, self.app = llm, http, app
         self.client = openai.OpenAI(base_url=url, api_key=key, http_client=http, max_retries=0)
 
     def create(self, messages=HELLO, **options):
@@ -75,14 +77,24 @@ def on_loopback(tokenizer, model=None, **options):
         cg.LLM(model or toys.tiny_model(tokenizer), tokenizer, max_memory="20MB") as llm,
         socket.create_server(("127.0.0.1", 0)) as listener,
     ):
-        server = uvicorn.Server(uvicorn.Config(create_app(llm, **options), log_level="warning"))
+        app = create_app(llm, **options)
+        server = uvicorn.Server(uvicorn.Config(app, log_level="warning"))
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:
-            yield Served(llm, url=f"http://127.0.0.1:{listener.getsockname()[1]}/v1")
+            yield Served(llm, url=f"http://127.0.0.1:{listener.getsockname()[1]}/v1", app=app)
         finally:
             server.should_exit = True
             thread.join()
+
+
+def connected(client, body, sent=None):
+    """A connection that has sent a request, or that many bytes of its body."""
+    address, data = urlsplit(str(client.base_url)), json.dumps(body).encode()
+    connection = socket.create_connection((address.hostname, address.port))
+    head = f"POST {PATH} HTTP/1.1\r\nHost: a\r\nContent-Length: {len(data)}\r\n\r\n"
+    connection.sendall(head.encode() + data[:sent])
+    return connection
 
 
 def example(word):

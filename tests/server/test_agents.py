@@ -1,6 +1,7 @@
 """The OpenAI Agents SDK, pydantic-ai and DSPy on /v1/responses, each with its own defaults."""
 
 import asyncio
+import contextlib
 import json
 
 import pydantic
@@ -30,6 +31,13 @@ def served(chat_tokenizer):
     model.config.max_position_embeddings = 8192
     with on_loopback(chat_tokenizer, model) as one:
         yield one
+
+
+@pytest.fixture(scope="module")
+def wait():
+    """One loop for all tests, since the Agents SDK keeps its connections."""
+    with contextlib.closing(asyncio.new_event_loop()) as loop:
+        yield loop.run_until_complete
 
 
 @pytest.fixture
@@ -111,9 +119,9 @@ async def with_pydantic_ai(functions, streams, max_tokens=None):
     [(with_agents_sdk, json.dumps(ANSWER)), (with_pydantic_ai, call("final_result", **ANSWER))],
     ids=["agents", "pydantic-ai"],
 )
-def test_two_calls_and_a_typed_answer(script, tools, run, answer, streams):
+def test_two_calls_and_a_typed_answer(script, tools, wait, run, answer, streams):
     bodies, (functions, used) = script(*CALLS, answer), tools
-    assert asyncio.run(run(functions, streams)) == Report(**ANSWER)
+    assert wait(run(functions, streams)) == Report(**ANSWER)
     assert used == ["Norway", "Oslo"] and len(bodies) == 3
     results = [one for one in bodies[2]["input"] if one.get("type") == "function_call_output"]
     assert [one["output"] for one in results] == ["Oslo", "7"]
@@ -121,13 +129,13 @@ def test_two_calls_and_a_typed_answer(script, tools, run, answer, streams):
 
 @pytest.mark.parametrize("streams", [False, True])
 @pytest.mark.parametrize("run", [with_agents_sdk, with_pydantic_ai])
-def test_no_call_that_the_budget_closed_is_run(script, tools, run, streams):
+def test_no_call_that_the_budget_closed_is_run(script, tools, wait, run, streams):
     from agents.exceptions import AgentsException
     from pydantic_ai.exceptions import AgentRunError
 
     bodies, (functions, used) = script(call("capital", country="Q" * 200)), tools
     with pytest.raises((AgentsException, AgentRunError)):
-        asyncio.run(run(functions, streams, max_tokens=90))
+        wait(run(functions, streams, max_tokens=90))
     assert bodies and used == []
 
 

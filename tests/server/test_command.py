@@ -1,5 +1,6 @@
 """`constrained-gen serve`, in a process of its own."""
 
+import contextlib
 import os
 import re
 import signal
@@ -15,7 +16,7 @@ from constrained_gen.cli.main import main
 from tests import toys
 from tests.cases import SCHEMA, judge
 from tests.server import windows
-from tests.server.serving import HELLO, SLOW, formatted, has_ended, wait_until
+from tests.server.serving import HELLO, SLOW, connected, formatted, has_ended, wait_until
 
 
 def saved(folder, tokenizer):
@@ -53,6 +54,34 @@ def test_it_serves_on_loopback_and_sigterm_lets_requests_end(tmp_path, chat_toke
             assert process.wait(120) == 0
             assert all(line.startswith("INFO") for line in process.stderr)
             wait_until(lambda: not any(one.is_running() for one in helpers))
+        finally:
+            process.kill()
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("signals", [1, 2])
+def test_no_client_blocks_the_shutdown(tmp_path, chat_tokenizer, signals):
+    """One signal is enough for a half-sent body, and two for a request that runs."""
+    code = "from constrained_gen.server import limits; limits.SENDING_PAUSE = limits.READING_PAUSE"
+    code += " = 1000; import sys; from constrained_gen.cli.main import main; sys.exit(main())"
+    command = [sys.executable, "-c", code, "serve", "--port", "0", "--max-compile-seconds", "1000"]
+    command += ["--model", saved(tmp_path, chat_tokenizer), "--max-memory", "20MB"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            lines = (re.search(r"http://127\.0\.0\.1:\d+/v1", line) for line in process.stderr)
+            client = openai.OpenAI(base_url=next(filter(None, lines))[0], api_key="none")
+            body = {"messages": HELLO, "response_format": formatted(SLOW)}
+            with connected(client, body, sent=5 if signals == 1 else None) as connection:
+                assert client.models.list().data
+                wait_until(lambda: len(psutil.Process(process.pid).children(True)) == signals)
+                process.send_signal(signal.SIGTERM)
+                if signals == 2:
+                    next(line for line in process.stderr if "Shutting down" in line)
+                    process.send_signal(signal.SIGTERM)
+                assert process.wait(120) == 0
+                with contextlib.suppress(ConnectionResetError):
+                    assert connection.recv(1) == b""
+            assert "Traceback" not in process.stderr.read()
         finally:
             process.kill()
 

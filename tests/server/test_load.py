@@ -1,21 +1,22 @@
 """Many clients on loopback: they share passes, and none holds up another."""
 
-import json
-import socket
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from urllib.parse import urlsplit
+from functools import partial
+from types import SimpleNamespace
 
 import openai
 import psutil
 import pytest
 
 from constrained_gen.runtime.model_runner import ModelRunner
+from constrained_gen.server import limits, throttle
 from constrained_gen.server.sandbox import Sandbox
 from tests import toys
 from tests.cases import SCHEMA, judge
-from tests.server.serving import HELLO, PATH, SLOW, formatted, on_loopback, serving, wait_until
+from tests.server.serving import HELLO, SLOW, connected, formatted, on_loopback, serving, wait_until
 
 pytestmark = pytest.mark.extended
 
@@ -73,12 +74,10 @@ def test_a_client_that_leaves_frees_its_rows(chat_tokenizer, monkeypatch, stream
     model.lm_head.forward = counting
     bias = {chat_tokenizer.eos_token_id: -100}
     body = {"messages": HELLO, "stream": stream, "n": 2, "max_tokens": 2000, "logit_bias": bias}
-    request = f"POST {PATH} HTTP/1.1\r\nHost: a\r\nContent-Length: {len(json.dumps(body))}\r\n\r\n"
     with on_loopback(chat_tokenizer, model, max_requests=1) as served:
         served.create(max_tokens=1)
-        address, before = urlsplit(str(served.client.base_url)), len(steps)
-        with socket.create_connection((address.hostname, address.port)) as connection:
-            connection.sendall((request + json.dumps(body)).encode())
+        before = len(steps)
+        with connected(served.client, body):
             wait_until(lambda: len(steps) > before + 5)
 
         def is_still():
@@ -115,6 +114,76 @@ def test_a_slow_schema_is_refused_and_delays_no_other(chat_tokenizer, monkeypatc
 def test_a_schema_under_the_limit_is_served_however_slow(served):
     schema = SLOW | {"properties": dict(list(SLOW["properties"].items())[:150])}
     judge(schema, served.choice(response_format=formatted(schema)).message.content)
+
+
+def test_slow_schemas_leave_room_and_end_when_their_clients_leave(chat_tokenizer):
+    schema = SLOW | {"properties": dict(list(SLOW["properties"].items())[:5000])}
+    others = set(psutil.Process().children())
+    with on_loopback(chat_tokenizer, max_compile_seconds=1000) as served:
+        served.create(response_format={"type": "json_object"})
+        (fork_server,) = set(psutil.Process().children()) - others
+        bodies = (formatted(schema | {"title": str(n)}) for n in range(17))
+        slow = [
+            connected(served.client, {"messages": HELLO, "response_format": one}) for one in bodies
+        ]
+        wait_until(lambda: len(fork_server.children()) >= 17)
+        judge(SCHEMA, served.choice(response_format=formatted(SCHEMA)).message.content)
+        assert len(fork_server.children()) >= 17
+        for connection in slow:
+            connection.close()
+        wait_until(lambda: not fork_server.children())
+
+
+def test_a_schema_is_compiled_for_the_client_that_stays(chat_tokenizer, monkeypatch):
+    run, in_sandbox, may_go = Sandbox.run, threading.Event(), threading.Event()
+    monkeypatch.setattr(Sandbox, "run", lambda *a: (in_sandbox.set(), may_go.wait(), run(*a))[2])
+    body = {"messages": HELLO, "response_format": formatted(SCHEMA)}
+    with on_loopback(chat_tokenizer) as served, ThreadPoolExecutor() as pool:
+        state = served.app.state
+        with connected(
+            served.client, body
+        ):  # its work is given up, which is no verdict on the schema
+            assert in_sandbox.wait(120)
+        wait_until(lambda: state.under_way == 0)
+        with connected(served.client, body):
+            staying = pool.submit(served.choice, **body)
+            wait_until(lambda: state.under_way == 2)
+        wait_until(lambda: state.under_way == 1)
+        may_go.set()
+        judge(SCHEMA, staying.result().message.content)
+
+
+def test_a_client_that_stalls_is_dropped(chat_tokenizer, monkeypatch):
+    monkeypatch.setattr(limits, "SENDING_PAUSE", 0.2)
+    monkeypatch.setattr(limits, "READING_PAUSE", 0.2)
+    with on_loopback(chat_tokenizer, max_requests=1) as served:
+        with connected(served.client, {"messages": HELLO}, sent=5) as connection:
+            assert connection.recv(12) == b"HTTP/1.1 408"
+        bias = {chat_tokenizer.eos_token_id: -100}
+        body = {"messages": HELLO, "stream": True, "n": 16, "max_tokens": 2000, "logit_bias": bias}
+        with connected(served.client, body | {"logprobs": True, "top_logprobs": 20}):
+            wait_until(lambda: served.app.state.under_way == 1)
+            wait_until(lambda: served.app.state.under_way == 0)
+            assert served.create(max_tokens=1).choices
+
+
+@pytest.mark.parametrize("is_busy", [False, True])
+def test_large_requests_share_a_quarter_of_a_busy_models_time(monkeypatch, is_busy):
+    clock = SimpleNamespace(now=0.0, used=0.0)
+    clock.monotonic, clock.thread_time = (
+        partial(getattr, clock, "now"),
+        partial(getattr, clock, "used"),
+    )
+    clock.sleep = lambda seconds: setattr(clock, "now", clock.now + seconds)
+    monkeypatch.setattr(throttle, "time", clock)
+
+    def step():
+        clock.now, clock.used = clock.now + 0.001, clock.used + 0.001
+
+    before = sys.gettrace()
+    throttle.Throttle(1, lambda: is_busy).in_slices(lambda: [step() for _ in range(2000)])
+    assert clock.used / clock.now == pytest.approx(0.25 if is_busy else 1, abs=0.02)
+    assert sys.gettrace() is before
 
 
 def test_the_sandbox_is_replaced_and_ends_with_the_app(chat_tokenizer):

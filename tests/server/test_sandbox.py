@@ -1,5 +1,6 @@
 """Both sandboxes, and what reusing a spawned worker must not change."""
 
+import itertools
 import json
 import os
 import pickle
@@ -44,6 +45,14 @@ def test_a_report_names_the_spec_that_fails_or_is_stuck(target, workers, kind):
     assert len(stuck.passed) == 1 and stuck.timed_out
     passed = sandbox.run([GOOD, GOOD])
     assert len(passed.passed) == 2 and passed.error is None
+    sandbox.close()
+
+
+@pytest.mark.parametrize("kind", [create_sandbox, SpawnSandbox])
+def test_work_that_nobody_wants_ends(target, workers, kind):
+    sandbox, asked = kind(Stuck(*target), 1000), itertools.count()
+    assert sandbox.run([GOOD, IN_PYTHON], lambda: next(asked) < 5).error
+    assert sandbox.run([GOOD]).error is None
     sandbox.close()
 
 
