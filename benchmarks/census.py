@@ -8,7 +8,9 @@ It exits with 1 on a wrong token, or if under 80% of the architectures that run 
 
 import io
 import random
+import textwrap
 import warnings
+from collections import defaultdict
 from contextlib import redirect_stdout
 from functools import cache
 from pathlib import Path
@@ -94,17 +96,26 @@ def _describe(error):
 
 def write_page(entries, summary):
     """The text above the heading is written by hand."""
-    rows = [f"| `{one.name}` | {one.path} | {one.reason} |" for one in entries if _ran(one)]
-    missing = ", ".join(f"`{one.name}`" for one in entries if not _ran(one))
+    fast = [one for one in entries if one.path == "fast"]
+    by_reason = defaultdict(list)
+    for one in entries:
+        if _ran(one) and one.path != "fast":
+            by_reason[one.reason if one.path == "stock" else f"WRONG: {one.reason}"].append(one)
+    missing = _names(one for one in entries if not _ran(one))
     lines = [
         PAGE.read_text().partition(HEADING)[0] + HEADING,
         f"\n{summary}\n",
-        "| Architecture | Path | Reason for the fallback |",
-        "|---|---|---|",
-        *rows,
+        "| Falls back | Reason |",
+        "|---|---|",
+        *(f"| {_names(some)} | {reason} |" for reason, some in by_reason.items()),
+        "\n" + textwrap.fill(f"On the fast path: {_names(fast)}.", 120, break_on_hyphens=False),
         f"\nNot built from a small config, or not run by stock `generate`: {missing}.",
     ]
     PAGE.write_text("\n".join(lines) + "\n")
+
+
+def _names(entries):
+    return ", ".join(f"`{one.name}`" for one in entries)
 
 
 def _ran(entry):
