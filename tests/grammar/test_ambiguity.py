@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import constrained_gen as cg
+from constrained_gen.automata.context_free import earley
 from constrained_gen.automata.context_free.earley import Stacks
 from constrained_gen.automata.context_free.lark_reader import read_lark
 from constrained_gen.grammar.backends import earley as backend
@@ -25,6 +26,7 @@ ORDINARY = {
     "nested repeats": ('start: item+\nitem: word+ ","?\nword: /[ab]/+', "ab,", "ab,b"),
     "pairs": ("start: s\ns: s s | /[ab]/", "ab", "ba"),
     "triples": ('start: s\ns: s s s | s s | "a" |', "ab", "aa"),
+    "odd counts": ('start: s\ns: s s s | s s s s s | "b" s s s | "a"', "ab", "aa"),
     "sums": ('start: e\ne: e "+" e | "-" e | "(" e ")" | "a"', "a+-()", "+-(a+a)+a"),
     "named sums": ('start: e\ne: s | p | "a"\ns: e "+" e\np: e "*" e', "a+*", "+a*a"),
     "two levels": ('start: e\ne: e "+" e | t\nt: t "*" t | "-" e | "a"', "a+*-", "+a*-a"),
@@ -156,6 +158,25 @@ def test_what_only_llguidance_matches_fails_by_name(tokenizer, rule):
 
 def tangled_text(length):
     return "".join(random.Random(0).choices("ab", k=length))
+
+
+@pytest.mark.parametrize("rule", ["s s | s s s", "s s | s s s s", 's "," s | s "," s "," s | s s'])
+def test_a_production_that_repeats_a_loop_takes_no_stack(tokenizer, work, rule):
+    (state,) = cg.lark(f"start: s\ns: {rule} | /[ab]/", tokenizer)._compiled.new_states([[0]], None)
+    tokens = tokenizer.convert_tokens_to_ids([*("a,ab" if "," in rule else "ab") * 20])
+    for _ in range(2):
+        work.clear()
+        assert all(map(state.accept_token, tokens)) and state.matcher.accepting
+    assert not any(work)
+
+
+def test_only_an_ambiguous_grammar_has_a_limit_on_depth(tokenizer, monkeypatch):
+    monkeypatch.setattr(earley, "_MOST_DEPTH", 50)
+    assert cg.lark('start: "<" start ">" | "a"', tokenizer).accepts("<" * 99 + "a" + ">" * 99)
+    constraint = cg.lark('start: s\ns: "<" s ">" | "<" s | "a"', tokenizer)
+    assert constraint.accepts("<" * 40 + "a>")
+    with pytest.raises(cg.ConstraintError, match="too ambiguous: the rule `s`"):
+        constraint.accepts("<" * 99 + "a>")
 
 
 @pytest.mark.slow

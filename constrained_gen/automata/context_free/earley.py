@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import heapq
 import math
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cache, cached_property
@@ -31,6 +32,8 @@ Entry = tuple[Frame, "Column"]  # with the column once the goal is complete
 K = TypeVar("K")
 
 _COLUMN_WORK = 10  # a unit of work is one entry that is read, which takes about a microsecond
+# Of an ambiguous grammar's stacks. `forget` and the garbage collector walk them whole, in one go.
+_MOST_DEPTH = 20_000
 Lexeme = tuple[Symbol, Term, Term]  # a terminal, what may follow in it, and what is banned
 
 
@@ -91,6 +94,8 @@ class Stacks:
         if (found := self._columns.get(key := (frozenset(kernel.items()), accepting))) is None:
             self.size += 3 + len(kernel)
             found = self._columns[key] = Column(self, kernel, accepting)
+        if found.depth > _MOST_DEPTH:
+            self.spend(sys.maxsize)
         return found
 
     def merged(self, readings: Iterable[tuple[K, Column]]) -> dict[K, Column]:
@@ -177,9 +182,10 @@ class Stacks:
         return frames, goal in complete
 
     def _loops(self, goal: Symbol) -> set[Frame]:
-        """The frames by which a complete goal may go on, through left recursion."""
+        """The frames by which a complete goal may go on, through left recursion, once or more."""
         items = self.predictions(goal).get(goal, ())
-        return {frame for item in items for frame in self.move(item, goal)[0]}
+        once = {frame for item in items for frame in self.move(item, goal)[0]}
+        return once | {(item, goal) for item in self.rules.repeating_items(goal)} if once else once
 
     def _climbs(self, goal: Symbol) -> dict[Symbol, tuple[int, int]]:
         """By rule that begins the goal: the fewest bytes from its end to the goal's, and the item
@@ -208,6 +214,7 @@ class Column:
         self.following: dict[Symbol | tuple[Symbol, ...], Column] = {}  # the cache of `after`
         self._waiting: dict[Symbol, list[Entry]] = {}  # by what they expect
         self._goals: dict[Symbol, list[Symbol]] | None = None
+        self.depth: int = 1 + max([below.depth for below in kernel.values()], default=0)
         remaining, defined, climbs = stacks.rules.remaining, stacks.rules.defined, stacks.climbs
         ways = (
             (remaining[item] + climbs(goal)[defined[item]][0] + below._length, (item, goal))

@@ -19,6 +19,7 @@ V = TypeVar("V")
 START = 0
 REPEATS = {"?": (0, 1), "*": (0, None), "+": (1, None)}  # the least and the most times
 _MOST_SYMBOLS = 500_000  # in all rules, once repeats are written out
+_LONGEST_LOOP = 8  # symbols, for `repeating_items`; so that its time is linear
 _LONG_REPEAT = 10_000
 
 
@@ -189,6 +190,27 @@ class Rules:
         """As `through_nullables`, from the start of each production of the symbol."""
         for first in self.first_items[symbol]:
             yield from self.through_nullables(first)
+
+    def repeating_items(self, symbol: Symbol) -> Iterator[int]:
+        """Its items whose rest only repeats what its left recursion adds.
+
+        In `s: s s | s s s`, that is so after each `s`, since two more are the same as one, twice.
+        """
+        firsts, expected = self.first_items[symbol], self.expected
+        ends = [expected.index(None, first) for first in firsts]
+        tails = {
+            tuple(expected[first + 1 : end])
+            for first, end in zip(firsts, ends, strict=True)
+            if expected[first] == symbol and 1 < end - first <= _LONGEST_LOOP
+        }
+        sizes = set(map(len, tails))
+        for first, end in zip(firsts, ends, strict=True):
+            found = {end}
+            for item in range(end - 1, first, -1):
+                stops = (item + size for size in sizes if item + size in found)
+                if any(tuple(expected[item:stop]) in tails for stop in stops):
+                    found.add(item)
+                    yield item
 
     def unwrapped(self, symbol: Symbol) -> Symbol:
         """The innermost nonterminal with the same texts, the empty one aside. It must have some."""
