@@ -274,10 +274,12 @@ def fill_bitmasks(
     bitmasks: NDArray[np.int32],
     ranking: RowRanking | None = None,
     numbers: Sequence[int] | None = None,
+    is_wanted: Callable[[int], bool] | None = None,
 ) -> None:
     """Write each row's allowed ids; None allows all. Without `ranking`, budgets are left out.
 
-    Raises `DeadEnd` for a row with no token, and names it by `numbers`.
+    Raises `DeadEnd` for a row with no token, and names it by `numbers`. `is_wanted` is asked just
+    before each row's work, and a row that it turns down is left undefined.
     """
     groups: dict[TokenClasses, dict[int, GrammarState]] = {}
     for index, state in enumerate(states):
@@ -286,7 +288,7 @@ def fill_bitmasks(
         else:
             groups.setdefault(state.ids, {})[index] = state
     for ids, group in groups.items():
-        _fill_group(group, bitmasks, ids)
+        _fill_group(group, bitmasks, ids, is_wanted)
     allowed = np.bitwise_or.reduce(bitmasks, axis=1).tolist()
     if 0 in allowed:
         index = allowed.index(0)
@@ -297,7 +299,10 @@ def fill_bitmasks(
 
 
 def _fill_group(
-    states: dict[int, GrammarState], bitmasks: NDArray[np.int32], ids: TokenClasses
+    states: dict[int, GrammarState],
+    bitmasks: NDArray[np.int32],
+    ids: TokenClasses,
+    is_wanted: Callable[[int], bool] | None,
 ) -> None:
     # NumPy's overhead per call is as large as the backend's work, so rows share the calls.
     backend_rows = bitmasks[:, : ids.vocabulary.words]
@@ -305,7 +310,7 @@ def _fill_group(
     running = (one.matcher for one in states.values() if one.tokens and not one.is_finished)
     precompute_masks(running, len(states), ids.vocabulary)
     for index, state in states.items():
-        if state.is_finished:
+        if state.is_finished or (is_wanted and not is_wanted(index)):
             finished.append(index)
             continue
         if state.tokens:

@@ -148,6 +148,9 @@ class BlockManager:
             self._prompt_keys(sequence)[: sequence.most_cached // BLOCK_SIZE]
         )
 
+    def cached_length(self, sequence: Sequence) -> int:
+        return self._longest_prefix(sequence)[0]
+
     def admit(self, sequence: Sequence, running: int) -> bool:
         """Give it the longest cached prefix, if there is room for the rest of its tokens too."""
         length, seen = self._longest_prefix(sequence)

@@ -98,10 +98,12 @@ class BackgroundDriver:
     """Steps one runtime on a thread of its own, for the jobs of any number of callers.
 
     A `salt` identifies the model's weights. Only jobs with the same one share passes and prefixes.
+    With `expects_others`, steps are kept short also for a lone job, as another may come any time.
     """
 
     def __init__(self, tokenizer: Any, limits: Limits):
         self.runtime: Runtime | None = None
+        self.expects_others = False
         self._tokenizer, self._limits = tokenizer, limits
         self._pending: deque[_Submission] = deque()
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="constrained_gen")
@@ -167,4 +169,4 @@ class BackgroundDriver:
             return
         self.runtime.switch(runner, salt)
         job.runtime = self.runtime
-        self.runtime.add(job.sequences)
+        self.runtime.add(job.sequences, self.expects_others)

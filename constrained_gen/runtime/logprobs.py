@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import nullcontext
-from itertools import groupby, pairwise
+from itertools import accumulate, groupby, pairwise
 from operator import attrgetter
 from typing import Any
 
@@ -25,7 +25,9 @@ class LogprobRecorder:
     def __init__(
         self, logits: Tensor, rows: list[Row], picks: Tensor, uses_triton: bool, stream: Any
     ):
-        self._rows, self._stream = rows, stream
+        self._stream = stream
+        starts = accumulate((row.count for row in rows), initial=0)
+        self._starts = dict(zip(rows, starts, strict=False))  # of the rows still to record
         if sum(row.count for row in rows) < len(logits):
             offsets = [row.offset + at for row in rows for at in range(row.count)]
             index = to_device(offsets, logits.device)
@@ -42,14 +44,15 @@ class LogprobRecorder:
         self._totals: Tensor = totals
         self._ids, self._values = AsyncCopy(ids), AsyncCopy(logits.gather(1, ids) - totals)
 
-    def accept(self) -> None:
+    def accept(self, deferred: list[Row]) -> None:
         """Call it after the verifier. Few tokens need a read from the device."""
-        offsets, tokens, stops, start = list[int](), list[int](), [0], 0
-        for row in self._rows:
+        starts = self._starts
+        self._starts = {row: starts.pop(row) for row in deferred if row in starts}
+        offsets, tokens, stops = list[int](), list[int](), [0]
+        for row, start in starts.items():
             tokens += (taken := row.sequence.tokens[row.position + 1 :])
             offsets += range(start, start + len(taken))
             stops.append(len(tokens))
-            start += row.count
         cells = np.array([offsets, tokens], np.int64)
         ids, values = self._ids.numpy()[cells[0]], self._values.numpy()[cells[0]]
         is_chosen = ids == cells[1, :, None]
@@ -57,7 +60,7 @@ class LogprobRecorder:
         if (is_rare := ~is_chosen.any(1)).any():
             chosen[is_rare] = self._look_up(cells[:, is_rare])
         steps = token_logprobs(chosen, ids[:, :-1], values[:, :-1])
-        for row, (start, stop) in zip(self._rows, pairwise(stops), strict=True):
+        for row, (start, stop) in zip(starts, pairwise(stops), strict=True):
             row.sequence.token_logprobs += steps[start:stop]
 
     def _look_up(self, cells: NDArray[np.int64]) -> list[float]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import sys
 from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import replace
@@ -21,11 +22,12 @@ from constrained_gen.models.memory import (
 )
 from constrained_gen.runtime import config as sizes
 from constrained_gen.runtime.block_manager import BlockManager
+from constrained_gen.runtime.fair_share import FairShare
 from constrained_gen.runtime.logprobs import LogprobRecorder, Scorer
 from constrained_gen.runtime.model_runner import ModelRunner
 from constrained_gen.runtime.run_ahead import RunAhead
-from constrained_gen.runtime.scheduler import Batch, Scheduler
-from constrained_gen.runtime.sequence import Sequence
+from constrained_gen.runtime.scheduler import Batch, Row, Scheduler
+from constrained_gen.runtime.sequence import JobSize, Sequence
 from constrained_gen.runtime.spec_decode import DraftProposer
 from constrained_gen.runtime.verifier import DraftVerifier
 from constrained_gen.vocabulary import Vocabulary, encoder
@@ -42,6 +44,7 @@ class _Launched(NamedTuple):
     """A pass that the device may still be working on."""
 
     batch: Batch
+    rows: list[Row]  # those that have yet to take their tokens or scores
     verifier: DraftVerifier | None
     scorer: Scorer | None
     recorder: LogprobRecorder | None = None
@@ -78,13 +81,15 @@ class Runtime:
         self._stream: Any = torch.cuda.Stream(runner.device, priority=-1) if on_gpu else None
         self._has_cancelled = False
         self._launched: _Launched | None = None
+        self._deferred: list[_Launched] = []  # passes from which some rows have yet to take tokens
+        self._share: FairShare | None = None
         self._ahead = RunAhead()
         self._unreported: list[Callable[[], None]] = []  # each tells a caller of a finished row
 
     @property
     def is_idle(self) -> bool:
-        scheduler = self.scheduler
-        return not (scheduler.waiting or scheduler.running or self._launched or self._unreported)
+        scheduler, passes = self.scheduler, self._launched or self._deferred
+        return not (scheduler.waiting or scheduler.running or passes or self._unreported)
 
     def can_switch(self, runner: ModelRunner) -> bool:
         ours, theirs = (
@@ -96,7 +101,20 @@ class Runtime:
         """While idle, change the adapter or the weights. A new `salt` hides the old prefixes."""
         self.runner, self.scheduler.embed, self.scheduler.blocks.salt = runner, runner.embed, salt
 
-    def add(self, sequences: list[Sequence]) -> None:
+    def add(self, sequences: list[Sequence], expects_others: bool = False) -> None:
+        """One job. Time is shared out from when two overlap, or at once if it `expects_others`."""
+        if expects_others or not self.is_idle:
+            self._share = self._share or FairShare()
+        else:
+            self._share, self.scheduler.paused, self.scheduler.chunk = None, set(), sys.maxsize
+        job = JobSize(sum(len(one.tokens) for one in sequences))
+        for sequence in sequences:
+            sequence.job = job
+        self._enqueue(sequences)
+        if self._share and sequences:
+            job.tokens -= self.scheduler.blocks.cached_length(sequences[0])
+
+    def _enqueue(self, sequences: list[Sequence]) -> None:
         for sequence in self.scheduler.in_order(sequences):
             self.scheduler.add(sequence)
             self._has_cancelled |= sequence.is_cancelled
@@ -125,23 +143,45 @@ class Runtime:
             scheduler.drop_cancelled()
         if self._tokens < self._most_tokens:
             self._grow_if_full()
+        if (share := self._share) is None:
+            self._run_pass()
+        else:
+            share.begin(scheduler)
+            # A GPU's pass takes its time in the step after its launch.
+            is_light = self._launched.batch.is_light if self._launched else bool(scheduler.paused)
+            share.end(is_light, 0 if self._resume() else self._run_pass())
+        if not (scheduler.running and scheduler.config.pipeline_rows):
+            self._report()
+
+    def _resume(self) -> bool:
+        """Goes on with the oldest deferred rows that are not paused, if there are any."""
+        for index, launched in enumerate(self._deferred):
+            if any(row.sequence.job not in self.scheduler.paused for row in launched.rows):
+                self._accept(self._deferred.pop(index))
+                return True
+        return False
+
+    def _run_pass(self) -> int | None:
+        """Returns how many tokens of prompts it launched; None if there was nothing to do."""
+        scheduler = self.scheduler
         before, runs_ahead = self._launched, self._ahead.is_due(scheduler, self.runner)
         batch = scheduler.schedule(
-            before is None, has_drafts=not (runs_ahead or self._ahead.has_pass)
+            not (before or self._deferred), has_drafts=not (runs_ahead or self._ahead.has_pass)
         )
         self._launched = self._launch(batch) if batch.tokens else None
         if before:
             self._accept(before)
-        elif not batch.tokens and (scheduler.running or scheduler.waiting):
-            self._make_room()
+        elif not batch.tokens:
+            if (scheduler.running or scheduler.waiting) and not scheduler.paused:
+                self._make_room()
+            return None
         if self._launched and not self._can_overlap():
             before, self._launched = self._launched, None
             if before.verifier and runs_ahead:
                 picks = before.verifier.first_picks
                 self._ahead.launch(self.runner, self.cache, scheduler, before.batch, picks)
             self._accept(before)
-        if not (scheduler.running and scheduler.config.pipeline_rows):
-            self._report()
+        return batch.prompt_tokens
 
     def _put_off(self, report: Callable[[Sequence], None], sequence: Sequence) -> None:
         """Its caller will take the GIL to parse it, so a GPU should get its next pass first."""
@@ -183,7 +223,7 @@ class Runtime:
         if copies.snapshots:
             cache.copy_states(copies.snapshots)
         if logits is None:
-            return _Launched(batch, None, None)
+            return _Launched(batch, batch.rows, None, None)
         scoring = [row for row in batch.rows if row.sequence.scoring]
         scorer = Scorer(logits, scoring) if scoring else None
         # Grammar states are made here, while the device works on the prompts.
@@ -191,7 +231,7 @@ class Runtime:
             row for row in batch.rows if row.sequence.grammar_state or self._start(row.sequence)
         ]
         if not rows:
-            return _Launched(batch, None, scorer)
+            return _Launched(batch, batch.rows, None, scorer)
         if len(rows) < len(batch.rows):
             logits = logits[[row.offset + at for row in rows for at in range(row.count)]]
             offset = 0
@@ -202,7 +242,7 @@ class Runtime:
         if recording := [row for row in rows if row.sequence.top_logprobs]:
             picks, uses_triton = verifier.first_picks, self.runner.uses_triton
             recorder = LogprobRecorder(logits, recording, picks, uses_triton, self._stream)
-        return _Launched(batch, verifier, scorer, recorder)
+        return _Launched(batch, batch.rows, verifier, scorer, recorder)
 
     def _start(self, sequence: Sequence) -> bool:
         """Prepares it for its first token. False if it is only scored, or has failed."""
@@ -216,18 +256,22 @@ class Runtime:
         return not sequence.is_finished
 
     def _accept(self, launched: _Launched) -> None:
-        batch, verifier, scorer, recorder = launched
+        _, rows, verifier, scorer, recorder = launched
         self._report()
         try:
             if verifier:
-                verifier.accept()
+                verifier.accept(self._share.timer if self._share else None)
         finally:  # rows that run out of memory here go on with the tokens that they have taken
+            deferred = [row for row in verifier.deferred if not row.taken] if verifier else []
             if recorder:
-                recorder.accept()
+                recorder.accept(deferred)
         if scorer:
             scorer.accept()
         ended = verifier.ended if verifier else {}
-        for row in batch.rows:
+        if deferred:
+            self._deferred.append(launched._replace(rows=deferred, scorer=None))
+            rows = [row for row in rows if row not in deferred]
+        for row in rows:
             sequence = row.sequence
             if sequence.is_finished:
                 continue
@@ -246,7 +290,7 @@ class Runtime:
                 self.scheduler.finish(sequence, Failure("decoding", error) if error else None)
             elif sequence.is_streamed and sequence.on_progress:
                 sequence.on_progress(sequence)
-        self._ahead.note(batch.rows, self.scheduler.config.run_ahead_after or 0)
+        self._ahead.note(rows, self.scheduler.config.run_ahead_after or 0)
 
     def _make_room(self) -> None:
         """The first sequence does not fit the cache even alone: enlarge the cache, or fail it."""
@@ -267,7 +311,7 @@ class Runtime:
         needed = row_size(lengths[max(fitting - 1, 0)])
         resized = sizes.resized(layout, size, needed, room)
         if resized not in (None, size):
-            self.add(self._restart(scheduler.config, resized))
+            self._enqueue(self._restart(scheduler.config, resized))
             return
         failure = Failure(
             "out_of_memory",
@@ -299,6 +343,7 @@ class Runtime:
     ) -> list[Sequence]:
         """Empties the cache, which may be half written, and returns the unfinished sequences."""
         old, self._launched, self._ahead = self.scheduler, None, RunAhead()
+        self._deferred = []
         if size:
             layout, device = self.cache.layout, self.cache.device
             self.cache = KVCache(layout, CacheSize((1,) * len(size.blocks), 0), device)  # frees it

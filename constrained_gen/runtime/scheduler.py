@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,10 +14,11 @@ from constrained_gen.models.attention import Unsupported
 from constrained_gen.models.vision import EmbeddedPrompt
 from constrained_gen.runtime.block_manager import BlockManager, CacheCopies
 from constrained_gen.runtime.config import RuntimeConfig
-from constrained_gen.runtime.sequence import Branch, Sequence
+from constrained_gen.runtime.sequence import Branch, JobSize, Sequence
 from constrained_gen.runtime.spec_decode import NO_DRAFT, Draft, DraftProposer, Source
 
-_MOST_PASSED_OVER = 512  # waiting sequences that one step skips, at most
+MOST_PASSED_OVER = 512  # waiting sequences that one step skips, at most
+_MOST_OVERTAKING = 4  # rows that run ahead of one that lacks cache; more could keep it out for good
 _LENGTH_STEP = 128  # tokens; sorting by less would part neighbours, which often share a prefix
 _CANCELLED = Failure("cancelled", "The request was cancelled.")
 
@@ -42,12 +44,15 @@ class Batch:
     rows: list[Row] = field(default_factory=list)
     prompts: dict[int, EmbeddedPrompt] = field(default_factory=dict)  # by segment
     copies: CacheCopies = field(default_factory=CacheCopies)
+    prompt_tokens: int = 0
+    is_light: bool = False  # whether some jobs were paused
 
 
 class Scheduler:
     """First come, first served. Decoding goes first, and prompts fill up the pass in chunks.
 
     When the cache is full, the newest sequence is preempted, and prefilled again later.
+    `FairShare` sets `paused` and `chunk`.
     """
 
     def __init__(
@@ -65,6 +70,9 @@ class Scheduler:
         self.running: dict[Sequence, tuple[Row, Segment]] = {}
         self._scoring: dict[Sequence, None] = {}  # those of them that are only scored
         self._proposer, self._rope_switch, self.embed = proposer, rope_switch, embed
+        self.paused: set[JobSize] = set()  # jobs that sit the next pass out
+        self.chunk = sys.maxsize  # the most tokens of prompts in a pass
+        self._lacks_room: Sequence | None = None  # the last one that the cache could not admit
 
     @property
     def may_admit(self) -> bool:
@@ -91,8 +99,10 @@ class Scheduler:
 
     def schedule(self, is_idle: bool, has_drafts: bool = True) -> Batch:
         """`is_idle` says that no pass is under way. Only then may a sequence be preempted."""
-        batch = Batch()
+        batch, paused = Batch(is_light=bool(self.paused)), self.paused
         ready = [one for one in self.running if not one.in_flight]
+        if paused:
+            ready = [one for one in ready if one.job not in paused]
         if self._rope_switch:
             ready = [one for one in ready if not self._restart_if_long(one)]
         decoding = [one for one in ready if one.is_decoding]
@@ -106,7 +116,7 @@ class Scheduler:
             decoding = [one for one in decoding if one not in lacking]
         has_prompts = bool(prefilling) or self.may_admit
         self._add_decoding(batch, decoding, self.config.max_decoded * has_drafts, has_prompts)
-        for sequence in [one for one in self._scoring if one.in_flight]:
+        for sequence in [one for one in self._scoring if one.in_flight and one.job not in paused]:
             self._add_branches(batch, sequence)
         batch.wanted += range(len(batch.tokens))
         for sequence in prefilling:
@@ -218,6 +228,8 @@ class Scheduler:
         logits_left = self.config.max_logits - len(batch.wanted)
         end = min(len(sequence.tokens), first + logits_left)
         count = min(end - start, self.config.max_tokens - len(batch.tokens))
+        if not (sequence.embedded and sequence.embedded.spans):  # one may be longer than a chunk
+            count = min(count, self.chunk - batch.prompt_tokens)
         if count <= 0 or not (count := self._reserve_chunk(sequence, count, not batch.tokens)):
             return
         end = start + count
@@ -228,6 +240,7 @@ class Scheduler:
             batch.wanted += range(len(batch.tokens) + first - start, len(batch.tokens) + count)
             sequence.unscored += bool(sequence.scoring)
         batch.tokens += sequence.tokens[start:end]
+        batch.prompt_tokens += count
         batch.segments.append(_segment(sequence, count))
         sequence.computed, sequence.in_flight = end, end == len(sequence.tokens)
         self.blocks.note_prefill(sequence)
@@ -243,17 +256,21 @@ class Scheduler:
 
     def _admit(self, batch: Batch, passed_over: list[Sequence]) -> None:
         """Starts waiting sequences while there is room. Those that must wait go to the list."""
-        config = self.config
+        config, paused, most_rows = self.config, self.paused, self.config.max_rows
+        if paused and self.waiting and self.waiting[0] is self._lacks_room:
+            most_rows = _MOST_OVERTAKING + sum(one.job in paused for one in self.running)
         # Once a pass is full of branches to score, further prompts would only occupy the cache.
         branches = sum(len(one.scoring.branches) for one in self._scoring if one.scoring)
         while (
             self.may_admit
+            and len(self.running) < most_rows
             and not (branches > config.max_logits and self.waiting[0].scoring)
             and len(batch.tokens) < config.max_tokens
+            and batch.prompt_tokens < self.chunk
             and len(batch.wanted) < config.max_logits
-            and len(passed_over) < _MOST_PASSED_OVER
+            and len(passed_over) < MOST_PASSED_OVER
         ):
-            if self.blocks.must_wait(self.waiting[0]):
+            if self.waiting[0].job in paused or self.blocks.must_wait(self.waiting[0]):
                 passed_over.append(self.waiting.popleft())
                 continue
             if not self._embed_first():
@@ -263,6 +280,7 @@ class Scheduler:
             if not self.blocks.admit(sequence, len(self.running)):
                 self.blocks.expect(sequence)
                 passed_over.append(sequence)
+                self._lacks_room = self._lacks_room if paused else sequence
                 break
             self.running[sequence] = Row(sequence, 0, 0, 0), _segment(sequence, 0)
             if sequence.scoring:

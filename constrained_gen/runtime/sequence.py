@@ -73,6 +73,13 @@ class Images(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
+class JobSize:
+    """The sequences of one call share one, which so also identifies their job."""
+
+    tokens: int = 0  # of its prompts, less a prefix that was cached when it came
+
+
+@dataclass(eq=False, slots=True)
 class Sequence:
     tokens: list[int]  # the prompt, and then the output
     max_new_tokens: int = 0
@@ -92,6 +99,7 @@ class Sequence:
     is_streamed: bool = False  # whether `on_progress` is called after new tokens too
 
     # How far it has come.
+    job: JobSize = field(init=False)  # once it has been added
     prompt_length: int = field(init=False)
     has_ended: bool = False  # whether it has its last token
     is_finished: bool = False  # whether the runtime is done with it

@@ -18,6 +18,7 @@ from constrained_gen.grammar import GrammarState, TokenBitmask, fill_bitmasks
 from constrained_gen.kernels.placement import AsyncCopy
 from constrained_gen.masks.apply import host_mask
 from constrained_gen.masks.bits import has
+from constrained_gen.runtime.fair_share import GrammarTimer
 from constrained_gen.runtime.sampler import UNSURE, Sampler
 from constrained_gen.runtime.scheduler import Row
 from constrained_gen.runtime.sequence import Sequence
@@ -31,32 +32,64 @@ class DraftVerifier:
 
     def __init__(self, logits: Tensor, rows: list[Row], uses_triton: bool, stream: Any):
         self.ended: dict[Sequence, str | None] = {}  # with the error, if there was one
+        self.deferred: list[Row] = []  # rows that have taken nothing yet, for the next `accept`
         self._rows, self._stream, self._device = rows, stream, logits.device
         self._sampler = sampler = Sampler(logits, rows, uses_triton)
         is_free = not any(row.sequence.grammar_state for row in rows)
         self.first_picks = sampler.masked(None, None) if is_free else sampler.unmasked()
         self._copy = AsyncCopy(self.first_picks)
 
-    def accept(self) -> None:
-        """Append the tokens to their sequences."""
+    def accept(self, timer: GrammarTimer | None = None) -> None:
+        """Append the tokens to their sequences, as far as the `timer` has time for them."""
         self._picks: list[int] = self._copy.numpy().tolist()
-        rows = [row for row in self._rows if not row.sequence.is_finished]  # or cancelled meanwhile
+        self._timer, self._stopped = timer, set[Row]()
+        rows = self.deferred or self._rows
+        rows = [row for row in rows if not row.sequence.is_finished]  # or cancelled meanwhile
+        if timer and self.deferred:  # one by one, so that no work is done twice again
+            for row in rows:
+                if timer.switch(row.sequence.constraint):
+                    self._verify([row])
+                else:
+                    self._stopped.add(row)
+        else:
+            self._verify(rows)
+        # A row that has a token just drops the rest of its draft.
+        stopped = self._stopped
+        self.deferred = [row for row in rows if row in stopped and not row.taken] if stopped else []
+
+    def _verify(self, rows: list[Row]) -> None:
         refused = self._take(rows, is_masked=False)
         while refused:
             with torch.cuda.stream(self._stream) if self._stream else nullcontext():
                 refused = self._take(self._pick_again(refused), is_masked=True)
+
+    def _may_run(self, row: Row) -> bool:
+        """Starts its timing. Out of time, it stops, unless it was deferred and has no token yet."""
+        timer = self._timer
+        if not timer or timer.switch(row.sequence.constraint) or (self.deferred and not row.taken):
+            return True
+        self._stopped.add(row)
+        return False
+
+    def _stop_timing(self) -> None:
+        """A wait for the device is no grammar's work."""
+        if self._timer:
+            self._timer.switch(None)
 
     def _take(self, rows: list[Row], is_masked: bool) -> list[Row]:
         """Each row takes its picks. Returns those that stopped at one that needs a bitmask.
 
         `is_masked` says that each row's next pick was made under one.
         """
-        picks, ended, refused = self._picks, self.ended, []
+        picks, ended, refused, timer = self._picks, self.ended, [], self._timer
         for row in rows:
             sequence, draft, is_final = row.sequence, row.proposal.tokens, is_masked
             state = sequence.grammar_state
             try:
                 while True:
+                    is_late = timer and not timer.switch(sequence.constraint)
+                    if is_late and not (is_final or self._may_run(row)):
+                        break
                     token = picks[row.offset + row.taken]
                     if is_final:
                         if token == UNSURE:
@@ -76,6 +109,7 @@ class DraftVerifier:
                     is_final = False
             except ConstraintError as error:
                 ended[sequence] = str(error)
+        self._stop_timing()
         return refused
 
     def _pick_again(self, rows: list[Row]) -> list[Row]:
@@ -90,7 +124,7 @@ class DraftVerifier:
                     self._pick_masked([row])
                 except ConstraintError as error:
                     self.ended[row.sequence] = str(error)
-        return [row for row in rows if row.sequence not in self.ended]
+        return [row for row in rows if row.sequence not in self.ended and row not in self._stopped]
 
     def _pick_masked(self, rows: list[Row]) -> None:
         """Under the grammar's bitmask, and once more if the budget then has to narrow that."""
@@ -99,15 +133,20 @@ class DraftVerifier:
             return
         bitmasks = host_mask(len(rows), max(state.bitmask_words for state in states), self._device)
         array = bitmasks.numpy()
-        fill_bitmasks(states, array, numbers=[row.sequence.number for row in rows])
+        is_wanted = (lambda index: self._may_run(rows[index])) if self._timer else None
+        numbers = [row.sequence.number for row in rows]
+        fill_bitmasks(states, array, numbers=numbers, is_wanted=is_wanted)
+        self._stop_timing()
         self._pick(rows, bitmasks)
         narrowed = [
             index
             for index, (row, state) in enumerate(zip(rows, states, strict=True))
-            if state.is_near_budget
+            if self._may_run(row)
+            and state.is_near_budget
             and not self._is_admitted(row, state)
             and state.restrict(array[index], partial(self._ranking, row))
         ]
+        self._stop_timing()
         if narrowed:
             array[: len(narrowed)] = array[narrowed]
             self._pick([rows[index] for index in narrowed], bitmasks[: len(narrowed)])

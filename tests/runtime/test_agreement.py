@@ -181,8 +181,8 @@ def test_dynamic_rope_keeps_the_fast_path_without_a_budget(tokenizer):
 def test_a_failing_grammar_fails_its_row_alone(model, tokenizer, monkeypatch):
     fill = state._fill_group
 
-    def with_dead_end(states, bitmasks, ids):
-        fill(states, bitmasks, ids)
+    def with_dead_end(states, bitmasks, ids, is_wanted):
+        fill(states, bitmasks, ids, is_wanted)
         for index, one in states.items():
             bitmasks[index] *= tokenizer.decode(one.tokens) != "QQ"
 

@@ -277,7 +277,7 @@ def test_a_dead_end_and_a_backends_error_fail_alone(tokenizer, monkeypatch):
         GrammarState.accept_token,
     )
 
-    def fill_bitmasks(states, bitmasks, numbers):
+    def fill_bitmasks(states, bitmasks, numbers, is_wanted):
         if 0 in numbers:
             raise cg.DeadEnd("No token.")
         fill(states, bitmasks, numbers=numbers)
