@@ -118,6 +118,7 @@ def hub(tmp_path, tokenizer, monkeypatch):
         save(repo / "snapshots" / commit, tokenizer, seed)
     (repo / "refs").mkdir()
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(repo.parent))
+    monkeypatch.setattr("transformers.utils.hub.TRANSFORMERS_CACHE", repo.parent, raising=False)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     return (repo / "refs" / "main").write_text
 
