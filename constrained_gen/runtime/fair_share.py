@@ -13,7 +13,6 @@ from time import perf_counter as clock
 
 from constrained_gen.grammar import CompiledConstraint
 from constrained_gen.runtime.scheduler import MOST_PASSED_OVER, Scheduler
-from constrained_gen.runtime.sequence import JobSize
 
 # In seconds.
 _QUICK_STEP = 0.05  # only the time beyond this is made up for
@@ -22,7 +21,7 @@ GRAMMAR_SLICE = 0.1  # of a step, for the rows of one constraint
 PREFILL_SLICE = 0.25  # what a step with prompts should take
 _HALF_LIFE = 5.0  # of the grammar time that counts against a job
 
-# A job's weight is in tokens: its prompts, its longest output, and its grammar's time at this rate.
+# A job weighs as much as its rows' tokens that were not cached, and its grammar time at this rate.
 _TOKENS_PER_SECOND = 1000
 # Jobs are paused only beside one that is so many times lighter. Like jobs gain from one batch.
 _LIGHTER, _LEAST_HEAVY = 4, 256
@@ -80,13 +79,15 @@ class FairShare:
             totals[constraint] += kept * earlier
         self._grammar_seconds = {key: one for key, one in totals.items() if one > _QUICK_STEP}
 
-    def _heavy_jobs(self, scheduler: Scheduler) -> set[JobSize]:
+    def _heavy_jobs(self, scheduler: Scheduler) -> set[int]:
         """Empty unless there is a light one."""
-        weights: dict[JobSize, float] = {}
+        weights: defaultdict[int, float] = defaultdict(float)
+        constraints = set()
         for one in chain(scheduler.running, islice(scheduler.waiting, MOST_PASSED_OVER)):
-            weight = _TOKENS_PER_SECOND * self._grammar_seconds.get(one.constraint, 0)
-            weight += len(one.tokens) - one.prompt_length + one.job.tokens
-            weights[one.job] = max(weight, weights.get(one.job, 0))
+            weights[one.job] += max(len(one.tokens) - one.reused, 1)
+            constraints.add((one.job, one.constraint))
+        for job, constraint in constraints:
+            weights[job] += _TOKENS_PER_SECOND * self._grammar_seconds.get(constraint, 0)
         most = max(weights.values(), default=0)
         heavy = {job for job, weight in weights.items() if _LIGHTER * weight > most}
         return heavy if most > _LEAST_HEAVY and len(heavy) < len(weights) else set()

@@ -27,7 +27,7 @@ from constrained_gen.runtime.logprobs import LogprobRecorder, Scorer
 from constrained_gen.runtime.model_runner import ModelRunner
 from constrained_gen.runtime.run_ahead import RunAhead
 from constrained_gen.runtime.scheduler import Batch, Row, Scheduler
-from constrained_gen.runtime.sequence import JobSize, Sequence
+from constrained_gen.runtime.sequence import Sequence
 from constrained_gen.runtime.spec_decode import DraftProposer
 from constrained_gen.runtime.verifier import DraftVerifier
 from constrained_gen.vocabulary import Vocabulary, encoder
@@ -107,12 +107,14 @@ class Runtime:
             self._share = self._share or FairShare()
         else:
             self._share, self.scheduler.paused, self.scheduler.chunk = None, set(), sys.maxsize
-        job = JobSize(sum(len(one.tokens) for one in sequences))
-        for sequence in sequences:
-            sequence.job = job
         self._enqueue(sequences)
-        if self._share and sequences:
-            job.tokens -= self.scheduler.blocks.cached_length(sequences[0])
+        if sequences:
+            first = sequences[0]
+            # Like calls count as one job, since the server makes one for each choice.
+            job = hash((*first.tokens, first.constraint, first.max_new_tokens, len(sequences)))
+            reused = self.scheduler.blocks.cached_length(first) if self._share else 0
+            for sequence in sequences:
+                sequence.job, sequence.reused = job, reused
 
     def _enqueue(self, sequences: list[Sequence]) -> None:
         for sequence in self.scheduler.in_order(sequences):

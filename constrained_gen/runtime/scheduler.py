@@ -14,7 +14,7 @@ from constrained_gen.models.attention import Unsupported
 from constrained_gen.models.vision import EmbeddedPrompt
 from constrained_gen.runtime.block_manager import BlockManager, CacheCopies
 from constrained_gen.runtime.config import RuntimeConfig
-from constrained_gen.runtime.sequence import Branch, JobSize, Sequence
+from constrained_gen.runtime.sequence import Branch, Sequence
 from constrained_gen.runtime.spec_decode import NO_DRAFT, Draft, DraftProposer, Source
 
 MOST_PASSED_OVER = 512  # waiting sequences that one step skips, at most
@@ -70,7 +70,7 @@ class Scheduler:
         self.running: dict[Sequence, tuple[Row, Segment]] = {}
         self._scoring: dict[Sequence, None] = {}  # those of them that are only scored
         self._proposer, self._rope_switch, self.embed = proposer, rope_switch, embed
-        self.paused: set[JobSize] = set()  # jobs that sit the next pass out
+        self.paused: set[int] = set()  # jobs that sit the next pass out
         self.chunk = sys.maxsize  # the most tokens of prompts in a pass
         self._lacks_room: Sequence | None = None  # the last one that the cache could not admit
 

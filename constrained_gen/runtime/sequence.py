@@ -73,13 +73,6 @@ class Images(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class JobSize:
-    """The sequences of one call share one, which so also identifies their job."""
-
-    tokens: int = 0  # of its prompts, less a prefix that was cached when it came
-
-
-@dataclass(eq=False, slots=True)
 class Sequence:
     tokens: list[int]  # the prompt, and then the output
     max_new_tokens: int = 0
@@ -99,7 +92,6 @@ class Sequence:
     is_streamed: bool = False  # whether `on_progress` is called after new tokens too
 
     # How far it has come.
-    job: JobSize = field(init=False)  # once it has been added
     prompt_length: int = field(init=False)
     has_ended: bool = False  # whether it has its last token
     is_finished: bool = False  # whether the runtime is done with it
@@ -109,6 +101,10 @@ class Sequence:
     cached_tokens: int | None = None  # of the prompt, once it has been admitted
     was_shaped: bool = False  # whether the budget changed its output
     token_logprobs: list[TokenLogprobs] = field(default_factory=list)  # may be one pass late
+
+    # For `FairShare`.
+    job: int = 0  # the same for the sequences of one call
+    reused: int = 0  # the length of the prefix that was cached when its job came
 
     # While it runs.
     grammar_state: GrammarState | None = None

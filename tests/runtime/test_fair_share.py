@@ -148,6 +148,18 @@ def test_a_long_prompt_is_read_once_and_between_a_small_requests_passes(
     assert_as_alone(model, tokenizer, clock, heavy + light)
 
 
+def test_the_choices_of_a_request_weigh_together(model, tokenizer, clock, passes):
+    runtime, clock.per_pass = new_runtime(model, tokenizer), 0.1
+    for one in (heavy := rows(tokenizer, text(0, 30), 50, count=16)):
+        runtime.add([one], expects_others=True)
+    while not all(one.output for one in heavy):
+        runtime.step()
+    runtime.add(light := rows(tokenizer, "b", 8))
+    passes.clear()
+    run(runtime, clock, light)
+    assert {len(lengths) for lengths in passes} == {1, 17}
+
+
 def test_a_cached_prefix_does_not_make_a_job_heavy(model, tokenizer, clock):
     runtime = new_runtime(model, tokenizer)
     runtime.add(rows(tokenizer, text(1, 1000), 1))
