@@ -11,6 +11,7 @@ import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from hashlib import blake2b
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from constrained_gen.chat.templates import (
@@ -24,6 +25,7 @@ from constrained_gen.chat.templates import (
     remembered,
 )
 from constrained_gen.chat.tool_formats import NAMES, TOOLS, VALUE, CallShape, call_shape, own_format
+from constrained_gen.concurrency import checkpoint
 from constrained_gen.schema.replies import CallFormat, Calling
 from constrained_gen.structural.formats import write_calls
 
@@ -41,6 +43,7 @@ def standardized(messages: str | Sequence[Mapping[str, Any]]) -> list[Message]:
     found: list[Message] = []
     unanswered: dict[str, str] = {}  # names by id
     for index, given in enumerate(messages):
+        checkpoint()
         one = {key: value for key, value in given.items() if value is not None}
         if not isinstance(one.get("role"), str):
             raise ValueError(f"Message {index} has no role. Give it one, such as 'user'.")
@@ -81,18 +84,21 @@ def _content(content: Any, one: Message) -> Any:
         return json.dumps(content, ensure_ascii=False, default=str)
     parts: list[dict[str, Any]] = []
     for part in [content] if isinstance(content, Mapping) else content:
+        checkpoint()
         part = dict(part) if isinstance(part, Mapping) else {"type": "text", "text": str(part)}
         kind = part.get("type") or ("text" if "text" in part else None)
         if kind in REASONING_FIELDS and isinstance(text := part.get(kind, part.get("text")), str):
             one["reasoning_content"] = one.get("reasoning_content", "") + text
         elif kind not in _TEXT_PARTS:
             parts.append(part)
-        elif parts and parts[-1].get("type") == "text":
-            parts[-1]["text"] += part.get(_TEXT_PARTS[kind]) or ""
         else:
             parts.append({"type": "text", "text": part.get(_TEXT_PARTS[kind]) or ""})
-    is_text = all(part.get("type") == "text" for part in parts)
-    return "".join(part["text"] for part in parts) if is_text else parts
+    merged: list[dict[str, Any]] = []
+    for is_text, group in groupby(parts, lambda part: part.get("type") == "text"):
+        some = list(group)
+        merged += [{"type": "text", "text": "".join(p["text"] for p in some)}] if is_text else some
+    is_text = all(part.get("type") == "text" for part in merged)
+    return "".join(part["text"] for part in merged) if is_text else merged
 
 
 def _are_parts(content: Any) -> bool:
@@ -106,6 +112,7 @@ def _are_parts(content: Any) -> bool:
 
 
 def _call(given: Any, index: int, at: int) -> dict[str, Any]:
+    checkpoint()
     function = (given.get("function") or given) if isinstance(given, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise ValueError(

@@ -11,7 +11,7 @@ import re
 import secrets
 import threading
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from functools import cache, cached_property
+from functools import cache
 from itertools import groupby
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -28,6 +28,7 @@ from constrained_gen.chat.templates import (
     shape_of,
 )
 from constrained_gen.chat.tool_formats import call_shape, written_calls
+from constrained_gen.concurrency import cached_property, checkpoint
 
 _BARRED = re.compile(r"<[|\uff5c].+[|\uff5c]>")  # as in <|user|>, with either width of bar
 _BRACKETED = re.compile(r"\s*[<\[\u25c1].+[>\]\u25b7]\s*")
@@ -152,6 +153,7 @@ class Escaper:
 
     def _escape(self, value: Any, tokens: re.Pattern[str]) -> Any:
         """A copy of text, or of lists and dicts of it, without those tokens."""
+        checkpoint()
         if isinstance(value, str):
             return tokens.sub(lambda match: self._numbers[match[0]], value)
         if isinstance(value, Mapping):

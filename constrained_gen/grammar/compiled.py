@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable, Iterator
-from functools import cached_property
 from typing import Any
 
 from constrained_gen.automata.regular.substrings import Source
+from constrained_gen.concurrency import cached_property
 from constrained_gen.errors import ConstraintError, UnsupportedSchema
 from constrained_gen.grammar.backends import compile_grammar
 from constrained_gen.grammar.backends.base import Grammar

@@ -6,12 +6,12 @@ import copy
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
-from functools import cached_property
 
 import numpy as np
 
 from constrained_gen.automata.json.guessing import Guess, Guesser
 from constrained_gen.automata.json.language import Language
+from constrained_gen.concurrency import cached_property
 from constrained_gen.errors import ConstraintError
 from constrained_gen.grammar.backends.base import Grammar, TokenBitmask
 from constrained_gen.masks.bits import pack, words

@@ -6,7 +6,6 @@ import copy
 import inspect
 import math
 from collections.abc import Container, Mapping
-from functools import cached_property
 from types import MappingProxyType
 from typing import Any
 
@@ -14,6 +13,7 @@ import torch
 import transformers
 from transformers import GenerationConfig, GenerationMixin
 
+from constrained_gen.concurrency import cached_property
 from constrained_gen.errors import BudgetTooSmall
 from constrained_gen.hf import whisper
 from constrained_gen.hf.adapters import virtual_tokens

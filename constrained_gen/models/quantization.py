@@ -66,7 +66,7 @@ def int8_keywords(config: Any) -> dict[str, Any]:
             "so it cannot be loaded in int8. Leave dtype out."
         )
     if find_spec("torchao") is None:
-        raise ImportError('int8 weights need torchao. Run pip install "constrained_gen[int8]".')
+        raise ImportError("int8 weights need torchao. In a clone, run: pip install '.[int8]'")
     from torchao.quantization import Int8WeightOnlyConfig
 
     return {"quantization_config": transformers.TorchAoConfig(Int8WeightOnlyConfig(version=2))}

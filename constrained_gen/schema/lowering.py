@@ -18,6 +18,7 @@ from constrained_gen.automata.regular.patterns import SchemaPattern
 from constrained_gen.automata.regular.shortest import is_empty, shortest
 from constrained_gen.automata.regular.substrings import QuoteRule
 from constrained_gen.automata.regular.terms import ANY_TEXT, Not, Term, Words, both, negate
+from constrained_gen.concurrency import checkpoint
 from constrained_gen.errors import UnsupportedSchema
 from constrained_gen.schema.algebra import shapes
 from constrained_gen.schema.algebra.document import FALSE, Document, Note, Subschema, reason_of
@@ -132,6 +133,7 @@ class Lowering:
         self, shape: Shape, wanted: Demand, compared: bool, optional: set[str]
     ) -> Term | Rule | None:
         """`optional` has the keys that some alternative of the value declares and does not need."""
+        checkpoint()
         if isinstance(shape, shapes.Array):
             return self._array(shape, wanted, compared)
         if isinstance(shape, Object):

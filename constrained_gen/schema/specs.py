@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, fields
-from functools import cached_property
 from typing import Any
 
 from constrained_gen.automata.regular.charsets import Ranges
+from constrained_gen.concurrency import cached_property
 from constrained_gen.schema.validation import JsonSchemaValidator, TypeValidator
 
 

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, is_dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, get_type_hints
 
@@ -18,6 +18,7 @@ import pydantic
 from pydantic.fields import FieldInfo
 
 from constrained_gen import limits
+from constrained_gen.concurrency import cached_property
 from constrained_gen.errors import ConstraintError, UnsupportedSchema, first_line
 from constrained_gen.schema.sources import json_spec
 from constrained_gen.schema.specs import JsonSpec

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterator
 from enum import Enum
 from fractions import Fraction
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from typing import Any
 
 import pydantic
@@ -20,6 +20,7 @@ from referencing.exceptions import Unresolvable
 from constrained_gen.automata.regular import formats
 from constrained_gen.automata.regular.dialects import Dialect
 from constrained_gen.automata.regular.patterns import PatternError, SchemaPattern
+from constrained_gen.concurrency import cached_property
 from constrained_gen.errors import ConstraintError
 from constrained_gen.schema.algebra.document import BY_NAME, dialect_of, draft_of
 from constrained_gen.schema.python.keys import is_pure_member, refusal

@@ -6,7 +6,7 @@ CHOICES = 16  # `n`
 REQUESTS = 256  # running or waiting
 COMPILE_SECONDS = 5.0  # of CPU time; the slowest schema in MaskBench takes nearly that
 
-MESSAGES = 10_000
+MESSAGES = 10_000  # and as many calls in them
 STOP_STRINGS = 16
 STOP_LENGTH = 1000
 TOP_LOGPROBS = 20

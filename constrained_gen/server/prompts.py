@@ -17,6 +17,7 @@ from pydantic_core import from_json
 
 from constrained_gen.chat.messages import joined
 from constrained_gen.chat.templates import ChatTemplate, remembered
+from constrained_gen.concurrency import checkpoint
 from constrained_gen.server import limits
 from constrained_gen.server.protocol import ApiError, ChatRequest, Message
 
@@ -93,6 +94,7 @@ def _strings(value: Any, are_names: bool = False) -> Iterator[str]:
 def _message(message: Message, path: str, images: _ImageReader) -> dict[str, Any]:
     parts: list[dict[str, Any]] = []
     for at, part in enumerate(message.content):
+        checkpoint()
         if part.type == "image_url" and part.image_url:
             image = images.read(part.image_url.url, f"{path}.content[{at}].image_url")
             if part.image_url.detail == "low":

@@ -15,6 +15,7 @@ from jinja2 import TemplateError
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic_core import from_json
 
+from constrained_gen.concurrency import checkpoint
 from constrained_gen.errors import ConstraintError
 from constrained_gen.server import limits
 
@@ -26,6 +27,7 @@ _TYPES = {
     429: "rate_limit_error",
     500: "server_error",
 }
+_MOST_ERRORS = 100_000  # listing more would hold the GIL for long
 _GREEDY_BELOW = 1e-5  # a logit divided by less could overflow
 
 # Never a string, which the library would read as a path.
@@ -90,6 +92,7 @@ class Object(BaseModel):
     @classmethod
     def _without_nulls(cls, data: Any) -> Any:
         """Clients write null for what they leave unset."""
+        checkpoint()
         return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
 
 
@@ -308,11 +311,13 @@ def validated(kind: type[M], data: dict[str, Any]) -> M:
     try:
         return kind.model_validate(data)
     except pydantic.ValidationError as error:
+        if (count := error.error_count()) > _MOST_ERRORS:
+            raise ApiError(f"The body has {count:,} invalid values. Try a part of it.") from None
         raise _named(error.errors(include_url=False, include_context=False)[0]) from None
 
 
 def chat_request(data: dict[str, Any]) -> ChatRequest:
-    _check_pairs(request := validated(ChatRequest, data))
+    _check_together(request := validated(ChatRequest, data))
     return request
 
 
@@ -326,7 +331,9 @@ def _named(error: Any) -> ApiError:
     return ApiError(f"{error['msg'].removeprefix('Value error, ')}{shown}.", path, "invalid_value")
 
 
-def _check_pairs(request: ChatRequest) -> None:
+def _check_together(request: ChatRequest) -> None:
+    if sum(len(one.tool_calls or ()) for one in request.messages) > limits.MESSAGES:
+        raise ApiError(f"The limit is {limits.MESSAGES:,} calls in all. Send fewer.", "messages")
     if request.max_tokens not in (None, request.token_limit):
         raise ApiError("It differs from max_completion_tokens. Give one of them.", "max_tokens")
     if request.top_logprobs and not request.logprobs:

@@ -7,12 +7,13 @@ back. A pass then takes seconds. So such a thread must sleep for most of the tim
 from __future__ import annotations
 
 import asyncio
-import sys
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
+
+from constrained_gen.concurrency import on_checkpoint
 
 T = TypeVar("T")
 
@@ -34,10 +35,10 @@ class Throttle:
         return await asyncio.wrap_future(self._threads.submit(self.in_slices, work))
 
     def in_slices(self, work: Callable[[], T]) -> T:
-        """On the caller's thread, which may sleep as it enters any Python function."""
+        """On the caller's thread, which may sleep at each `checkpoint`."""
         end, used = time.monotonic() + _SLICE, time.thread_time()
 
-        def on_call(*_: object) -> None:
+        def pause() -> None:
             nonlocal end, used
             if time.monotonic() < end:
                 return
@@ -46,12 +47,11 @@ class Throttle:
                 used = time.thread_time()
             end = time.monotonic() + _SLICE
 
-        before = sys.gettrace()
-        sys.settrace(on_call)  # for this thread alone
+        token = on_checkpoint.set(pause)
         try:
             return work()
         finally:
-            sys.settrace(before)
+            on_checkpoint.reset(token)
 
     def _wait_for_slice(self) -> None:
         with self._lock:

@@ -15,7 +15,6 @@ import string
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from functools import cached_property
 from itertools import takewhile
 from typing import Any, NamedTuple
 
@@ -28,6 +27,7 @@ from constrained_gen.automata.memo import memoized
 from constrained_gen.automata.regular.strings import canonical, remainders
 from constrained_gen.automata.regular.substrings import Substring
 from constrained_gen.automata.regular.terms import Words
+from constrained_gen.concurrency import cached_property
 from constrained_gen.grammar.outputs import encoded
 from constrained_gen.schema.replies import ArgumentStyle, Frame, leading_tag
 

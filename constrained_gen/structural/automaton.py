@@ -9,11 +9,11 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from constrained_gen.automata.regular.shortest import shortest
 from constrained_gen.automata.regular.terms import EMPTY, NOTHING, Term
+from constrained_gen.concurrency import cached_property
 from constrained_gen.grammar.state import GrammarState
 from constrained_gen.grammar.tokens import TokenCounter
 from constrained_gen.structural.arguments import ANY_BYTE, Cursor

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 from dataclasses import replace
-from functools import cached_property
 
 from constrained_gen.automata.regular.substrings import Source
+from constrained_gen.concurrency import cached_property
 from constrained_gen.errors import ConstraintError
 from constrained_gen.grammar import CompiledConstraint
 from constrained_gen.grammar.outputs import Outputs, encoded

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 
 from constrained_gen.automata.regular.substrings import Source
+from constrained_gen.concurrency import cached_property
 from constrained_gen.errors import ConstraintError
 from constrained_gen.grammar.backends.base import TokenBitmask
 from constrained_gen.grammar.budget.endings import ExactBudget

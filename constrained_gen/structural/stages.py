@@ -7,12 +7,12 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
-from functools import cached_property
 from itertools import groupby
 from operator import itemgetter
 
 from constrained_gen.automata.regular.substrings import Source
 from constrained_gen.automata.regular.terms import Term, literal, words
+from constrained_gen.concurrency import cached_property
 from constrained_gen.errors import ConstraintError
 from constrained_gen.grammar.backends import compile_grammar
 from constrained_gen.grammar.backends.languages import has_quotes

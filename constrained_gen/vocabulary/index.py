@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from bisect import bisect, bisect_left
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from constrained_gen.concurrency import cached_property
 from constrained_gen.vocabulary.table import Vocabulary, per_vocabulary
 
 Ids = NDArray[np.intp]

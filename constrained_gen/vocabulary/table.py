@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property, lru_cache, partial, wraps
+from functools import lru_cache, partial, wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
 from weakref import WeakKeyDictionary, WeakSet
 
+from constrained_gen.concurrency import cached_property
 from constrained_gen.vocabulary.reading import read_openings, read_tokens
 from constrained_gen.vocabulary.tokenizer import added_tokens, special_ids, text_tokenizer
 

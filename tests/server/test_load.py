@@ -1,6 +1,5 @@
 """Many clients on loopback: they share passes, and none holds up another."""
 
-import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +10,7 @@ import openai
 import psutil
 import pytest
 
+from constrained_gen.concurrency import checkpoint
 from constrained_gen.runtime.model_runner import ModelRunner
 from constrained_gen.server import limits, throttle
 from constrained_gen.server.sandbox import Sandbox
@@ -179,11 +179,14 @@ def test_large_requests_share_a_quarter_of_a_busy_models_time(monkeypatch, is_bu
 
     def step():
         clock.now, clock.used = clock.now + 0.001, clock.used + 0.001
+        checkpoint()
 
-    before = sys.gettrace()
     throttle.Throttle(1, lambda: is_busy).in_slices(lambda: [step() for _ in range(2000)])
     assert clock.used / clock.now == pytest.approx(0.25 if is_busy else 1, abs=0.02)
-    assert sys.gettrace() is before
+    before = clock.now - clock.used
+    for _ in range(100):
+        step()
+    assert clock.now - clock.used == pytest.approx(before)
 
 
 def test_the_sandbox_is_replaced_and_ends_with_the_app(chat_tokenizer):

@@ -58,6 +58,7 @@ def tool(parameters):
         ({"logit_bias": {"5": 101}}, "logit_bias.5"),
         ({"reasoning_effort": "huge"}, "reasoning_effort"),
         ({"messages": []}, "messages"),
+        ({"messages": [{"role": "assistant", "tool_calls": [tool(None)] * 5001}] * 2}, "messages"),
         ({"messages": [{"role": "robot", "content": "a"}]}, "messages[0].role"),
         ({"messages": user({"type": "text"})}, "messages[0].content[0]"),
         ({"messages": user(image_part(data_url()))}, "messages"),
@@ -79,6 +80,10 @@ def tool(parameters):
 def test_a_400_names_the_setting(served, body, param):
     error = served.refusal(**body)
     assert error["param"] == param and param in error["message"]
+
+
+def test_a_body_of_nothing_but_errors(served):
+    assert "200,000 invalid" in served.refusal(modalities=["smell"] * 200_000)["message"]
 
 
 def test_null_and_harmless_settings_pass(served):

@@ -14,7 +14,7 @@ import math
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from functools import cache, cached_property
+from functools import cache
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
@@ -23,6 +23,7 @@ from constrained_gen.automata.context_free.boundaries import Boundaries, banned_
 from constrained_gen.automata.context_free.first_match import LongestMatch, longest_match
 from constrained_gen.automata.context_free.rules import START, Rules, Symbol, grouped, members
 from constrained_gen.automata.regular.terms import EMPTY, NOTHING, Repeat, Term
+from constrained_gen.concurrency import cached_property
 from constrained_gen.errors import ConstraintError
 
 # An item, and its goal: the nonterminal that was expected where its production began. That may be

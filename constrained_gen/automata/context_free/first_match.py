@@ -11,13 +11,13 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Sequence
-from functools import cached_property
 
 from constrained_gen.automata.memo import memoized_by_key
 from constrained_gen.automata.regular import terms
 from constrained_gen.automata.regular.patterns import Choice, Item, Loop, lark_items, term_of, walk
 from constrained_gen.automata.regular.shortest import byte_classes, shortest
 from constrained_gen.automata.regular.terms import EMPTY, NOTHING, Term
+from constrained_gen.concurrency import cached_property
 
 _HIDDEN_STATES = 300
 

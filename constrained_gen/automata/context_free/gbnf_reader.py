@@ -17,6 +17,7 @@ from constrained_gen.automata.regular import charsets, terms
 from constrained_gen.automata.regular.patterns import Choice, Item, Loop, walk
 from constrained_gen.automata.regular.shortest import is_prefix_free
 from constrained_gen.automata.regular.terms import Term
+from constrained_gen.concurrency import checkpoint
 from constrained_gen.errors import ConstraintError
 
 _PIECE = re.compile(
@@ -172,6 +173,7 @@ class _Lowering:
 
     def _term(self, node: Item) -> tuple[Term, int] | None:
         """As one terminal, with its depth; None if it is recursive or too large."""
+        checkpoint()
         if isinstance(node, Term):
             return self._by_name.get(node.name) if isinstance(node, _Reference) else (node, 0)
         if isinstance(node, Choice | Loop) and id(node) not in self._regular:

@@ -10,7 +10,6 @@ import copy
 import json
 import math
 from collections.abc import Callable, Mapping
-from functools import cached_property
 from typing import NamedTuple
 
 from constrained_gen import limits
@@ -40,6 +39,7 @@ from constrained_gen.automata.regular.patterns import PatternError
 from constrained_gen.automata.regular.shortest import shortest
 from constrained_gen.automata.regular.substrings import QuoteRule, Source
 from constrained_gen.automata.regular.terms import EMPTY, NOTHING, Term, cat
+from constrained_gen.concurrency import cached_property
 from constrained_gen.errors import UnsupportedSchema
 
 _STATES = 5000  # past this many, new texts start on a fresh machine

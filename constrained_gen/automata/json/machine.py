@@ -7,7 +7,6 @@ takes any whitespace between tokens, and leaves repeated keys and items to the s
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from functools import cached_property
 from typing import Any
 
 from constrained_gen.automata.json import graph
@@ -15,6 +14,7 @@ from constrained_gen.automata.json.graph import ArrayRule, Layout, Node, ObjectR
 from constrained_gen.automata.regular.counted import tabulated_string
 from constrained_gen.automata.regular.shortest import shortest, without_maximum
 from constrained_gen.automata.regular.terms import EMPTY, NOTHING, Term, words
+from constrained_gen.concurrency import cached_property
 
 # What the top of a stack waits for. A frame is a tuple of one of these and its arguments.
 END = 0  # nothing

@@ -22,6 +22,7 @@ from constrained_gen.automata.regular import terms
 from constrained_gen.automata.regular.shortest import byte_classes, is_prefix_free
 from constrained_gen.automata.regular.strings import KEY_TEXT, QUOTE
 from constrained_gen.automata.regular.terms import ANY_TEXT, NOTHING, Both, Cat, Repeat, Term
+from constrained_gen.concurrency import checkpoint
 
 _POSITIONS = 50_000
 _HARD = 12  # matches that may be under way at once; from here llguidance's masks get slow
@@ -314,6 +315,7 @@ class _Glushkov:
         targets: dict[int, int] = {}
         for state in states:
             row = []
+            checkpoint()
             for read in (state & positions for positions in reading):
                 if read not in targets:
                     after = 0

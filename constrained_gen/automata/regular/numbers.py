@@ -14,12 +14,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from decimal import Decimal
 from fractions import Fraction
-from functools import cached_property
 from typing import NamedTuple
 
 from constrained_gen.automata.regular import terms
 from constrained_gen.automata.regular.patterns import parse
 from constrained_gen.automata.regular.terms import NOTHING, Term, alt, cat, literal, repeat
+from constrained_gen.concurrency import cached_property
 from constrained_gen.limits import DIGITS
 
 _PLACES = 24  # bounds are rounded inwards to this many decimal places

@@ -8,7 +8,6 @@ import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -20,6 +19,7 @@ from constrained_gen.automata.regular.charsets import EVERY, Ranges
 from constrained_gen.automata.regular.dialects import Dialect
 from constrained_gen.automata.regular.dialects import PatternError as PatternError
 from constrained_gen.automata.regular.terms import ANY_TEXT, NOTHING, Cat, Term, alt, cat
+from constrained_gen.concurrency import cached_property, checkpoint
 
 # Python's own parser, so that a pattern means here what it means to `re`.
 _parser = import_module("re._parser" if sys.version_info >= (3, 11) else "sre_parse")
@@ -254,6 +254,7 @@ def _refusal(construct: str) -> PatternError:
 
 
 def _character(op: str, value: Any, flags: int, wide: bool, dialect: Dialect) -> Term:
+    checkpoint()
     if op == "ANY":
         return terms.ANY_CHAR if flags & re.DOTALL else terms.chars(dialects.dot(wide, dialect))
     if op == "FAILURE":

@@ -9,7 +9,6 @@ from __future__ import annotations
 import itertools
 import json
 import re
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +19,7 @@ from constrained_gen.automata.memo import memoized_by_key
 from constrained_gen.automata.regular.patterns import PatternError
 from constrained_gen.automata.regular.strings import QUOTE, spell
 from constrained_gen.automata.regular.terms import EMPTY, NOTHING, Term, cat
+from constrained_gen.concurrency import cached_property
 
 Offsets = NDArray[np.int32]
 

@@ -9,13 +9,14 @@ from __future__ import annotations
 
 from bisect import bisect, bisect_left
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from functools import cache, cached_property, reduce
+from functools import cache, reduce
 from operator import itemgetter, or_
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 from constrained_gen.automata.regular import charsets
 from constrained_gen.automata.regular.charsets import Ranges
+from constrained_gen.concurrency import cached_property, checkpoint
 
 T = TypeVar("T")
 _FEW_WORDS = 64
@@ -48,6 +49,7 @@ class Term:
     def after(self, byte: int) -> Term:
         found = self._next.get(byte)
         if found is None:
+            checkpoint()
             found = self._next[byte] = self._derive(byte)
         return found
 
@@ -250,6 +252,7 @@ def shared(key: Hashable, kind: Callable[..., Term], *args: Any) -> Term:
     """`kind(*args)`, built once for as long as anything uses it."""
     found = _shared.get(key)
     if found is None:
+        checkpoint()
         found = _shared[key] = kind(*args)
     return found
 

@@ -11,7 +11,7 @@ import heapq
 import string
 import threading
 from collections.abc import Callable, Hashable
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import TypeVar
 
 import numpy as np
@@ -32,6 +32,7 @@ from constrained_gen.automata.json.position import Position
 from constrained_gen.automata.memo import memoized
 from constrained_gen.automata.regular.shortest import shortest
 from constrained_gen.automata.regular.terms import NOTHING, Term, alt, cat, chars, literal
+from constrained_gen.concurrency import cached_property
 from constrained_gen.errors import ConstraintError
 from constrained_gen.grammar.backends.base import Grammar, Matcher, StackMatcher, TokenBitmask
 from constrained_gen.grammar.backends.checked import checked

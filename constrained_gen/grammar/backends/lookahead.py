@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable, Hashable, Iterable
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +20,7 @@ from constrained_gen.automata.regular.shortest import shortest
 from constrained_gen.automata.regular.strings import canonical, remainders
 from constrained_gen.automata.regular.substrings import Substring
 from constrained_gen.automata.regular.terms import Cat, cat
+from constrained_gen.concurrency import cached_property
 from constrained_gen.grammar.backends.base import TokenBitmask
 from constrained_gen.grammar.backends.token_groups import DfaGroups, QuoteGroups, TokenGroups
 from constrained_gen.masks.bits import to_flags, unpack

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Hashable, Iterator
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ from constrained_gen.automata.regular.counted import Endings
 from constrained_gen.automata.regular.shortest import byte_classes, shortest_after
 from constrained_gen.automata.regular.substrings import Source, Substring
 from constrained_gen.automata.regular.terms import EMPTY, NOTHING, Term
+from constrained_gen.concurrency import cached_property
 from constrained_gen.vocabulary import TokenIndex
 from constrained_gen.vocabulary.index import Groups, Ids, Offsets
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Sequence
-from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
 from constrained_gen.automata.json.language import Language
 from constrained_gen.automata.regular.substrings import Source
+from constrained_gen.concurrency import cached_property
 from constrained_gen.errors import BudgetTooSmall, ConstraintError
 from constrained_gen.grammar.backends.base import Grammar
 from constrained_gen.grammar.backends.checked import with_source

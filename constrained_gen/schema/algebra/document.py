@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from typing import Any
 
 from referencing import Registry, Specification
@@ -16,6 +16,7 @@ from referencing.jsonschema import DRAFT4, DRAFT6, DRAFT7, DRAFT201909, DRAFT202
 
 from constrained_gen.automata.regular.dialects import Dialect
 from constrained_gen.automata.regular.patterns import SchemaPattern
+from constrained_gen.concurrency import cached_property
 from constrained_gen.errors import UnsupportedSchema
 from constrained_gen.schema.pointers import pointer_to
 

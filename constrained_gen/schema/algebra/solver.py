@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from constrained_gen import limits
+from constrained_gen.concurrency import checkpoint
 from constrained_gen.schema.algebra import shapes
 from constrained_gen.schema.algebra.document import DEPENDENCIES, FALSE, TRUE, Document, Subschema
 from constrained_gen.schema.algebra.keywords import failing, matching
@@ -73,6 +74,7 @@ class Solver:
 
     def _spend(self, steps: int, subschema: Subschema) -> None:
         self._work += steps
+        checkpoint()
         if self._work > limits.SOLVER_STEPS:
             names = subschema.contents if isinstance(subschema.contents, dict) else ()
             reason = "the schema combines too many alternatives; simplify its allOf, oneOf and not"

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import partial
 from types import SimpleNamespace
 from typing import NamedTuple, TypeVar
 
@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 
 from constrained_gen.automata.context_free.lark_reader import read_ambiguous
 from constrained_gen.automata.json.language import Language
+from constrained_gen.concurrency import cached_property
 from constrained_gen.container import usable_cores
 from constrained_gen.errors import ConstraintError, UnsupportedSchema
 from constrained_gen.grammar.backends import base

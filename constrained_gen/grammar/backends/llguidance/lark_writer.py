@@ -18,6 +18,7 @@ from constrained_gen.automata.regular.numbers import Multiple
 from constrained_gen.automata.regular.shortest import is_prefix_free
 from constrained_gen.automata.regular.strings import KEY_TEXT, any_spelling, excepted
 from constrained_gen.automata.regular.terms import ANY_TEXT, NOTHING, Term
+from constrained_gen.concurrency import checkpoint
 from constrained_gen.grammar.backends.whitespace import PUNCTUATION
 
 _NEEDS_ESCAPE = re.compile(r"[^a-zA-Z0-9_]")
@@ -88,6 +89,7 @@ class _Writer:
         return " | ".join(ways)
 
     def _rule(self, body: str) -> str:
+        checkpoint()
         if body not in self._rules:
             self._rules[body] = f"r{len(self._rules)}"
             self._lines.append(f"{self._rules[body]}: {body}")
@@ -171,6 +173,7 @@ class _Terminals:
         return self._names[term]
 
     def _define(self, body: str) -> str:
+        checkpoint()
         name = f"T{len(self.lines)}"
         self.lines.append(f"{name}: {body}")
         return name
