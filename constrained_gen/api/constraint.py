@@ -22,8 +22,8 @@ from constrained_gen.schema.replies import ReplySpec
 class Constraint:
     """Immutable, picklable and safe to share between threads.
 
-    Make one with `json_schema`, `regex`, `choice`, `lark` or `tool_call`; the constructor is not
-    public.
+    Make one with `json_schema`, `regex`, `choice`, `lark`, `gbnf` or `tool_call`; the constructor
+    is not public.
     """
 
     __slots__ = ("_compiled",)
