@@ -196,6 +196,18 @@ def test_a_row_fails_at_the_same_token_each_time(tokenizer, little_work):
         assert counts[1] == counts[2] and constraint.accepts("aaa")
 
 
+def test_one_mask_cannot_take_all_of_a_rows_work(tokenizer, work, monkeypatch):
+    monkeypatch.setattr(backend, "_STEP_WORK", 3000)
+    pairs, tangled = "s s | /[c-z]/", "s s | /[a-z]/ s /[b-m]/ | /[h-z]/ s /[a-t]/ | /[a-z]/"
+    (state,) = cg.lark(f"start: s\ns: {pairs}", tokenizer)._compiled.new_states([[0]], None)
+    state.fill_bitmask(row := np.zeros(state.bitmask_words, np.int32))
+    (state,) = cg.lark(f"start: s\ns: {tangled}", tokenizer)._compiled.new_states([[0]], None)
+    work.clear()
+    with pytest.raises(cg.ConstraintError, match="too ambiguous"):
+        state.fill_bitmask(row)
+    assert sum(work) < 2 * 3000
+
+
 def test_a_first_mask_that_is_too_costly_is_tried_once(tokenizer, little_work, work, monkeypatch):
     constraint = cg.lark("start: s\ns: s s | /[a-z]/ s /[a-m]/ | /[h-z]/", tokenizer)
     monkeypatch.setattr(backend, "_MOST_WORK", 10)

@@ -33,6 +33,8 @@ _TREE_BYTES = 128 << 20
 _MASKS = 512  # the most recently used are kept
 # A row's allowed work under an ambiguous grammar: per byte, per mask, and unused work carried over.
 _BYTE_WORK, _MASK_WORK, _MOST_WORK = 250, 10_000, 1_500_000
+# For one token or mask, which other rows must wait out. Ordinary grammars need under 100,000.
+_STEP_WORK = 500_000
 
 T = TypeVar("T")
 _DENSE = 1000  # from this many ids, a bitmask is the quicker form
@@ -107,7 +109,8 @@ class EarleyMatcher(StackMatcher[State]):
         with self._grammar.lock:
             if state.parser.size > _PARSER_SIZE:
                 state.parser.forget()
-            state.parser.credit = min(self._credit + allowance, _MOST_WORK)
+            credit = min(self._credit + allowance, _MOST_WORK)
+            state.parser.credit, saved = min(credit, _STEP_WORK), max(credit - _STEP_WORK, 0)
             try:
                 found = work(state)
             except ConstraintError:
@@ -115,7 +118,7 @@ class EarleyMatcher(StackMatcher[State]):
                 self._credit = -math.inf
                 self._grammar.renew()
                 raise
-            self._credit = state.parser.credit
+            self._credit = state.parser.credit + saved
             return found
 
 
