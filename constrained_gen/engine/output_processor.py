@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from hashlib import blake2b
 from itertools import cycle, islice
+from operator import itemgetter
 from typing import Any, Literal, NamedTuple
 
 from constrained_gen import grammar
@@ -46,6 +47,7 @@ class OutputProcessor:
     def __init__(self, call: EncodedCall, path_reason: str | None):
         self._call, self.path_reason = call, path_reason
         self._parsers: dict[int, IncrementalParser] = {}
+        self._top_logprobs: dict[int, list[dict[int, float]]] = {}  # so far, by output
         self._ended: set[int] = set()
         self._salt = secrets.token_hex(8)  # of the ids of calls, which stay as a stream goes on
 
@@ -71,6 +73,7 @@ class OutputProcessor:
                 if results[index].finish != "partial":
                     self._ended.add(index)
                     del self._parsers[index]
+                    self._top_logprobs.pop(index, None)
         if call.copies > 1 and call.settings.beams_run_to_the_end:
             for number in {index // call.copies for index in results}:
                 indices, constraint = call.outputs_of([number]), call.requests[number].constraint
@@ -100,7 +103,7 @@ class OutputProcessor:
             usage=Usage(len(row.ids), given.cached_tokens, len(ids)),
         )
         if given.logprobs is not None:
-            found = _with_logprobs(found, given.logprobs[: len(ids)], call.options.top_logprobs)
+            found = self._with_logprobs(index, found, given.logprobs[: len(ids)])
         if given.failure:
             return failed(found, *given.failure)
         if final and not ending:
@@ -130,6 +133,15 @@ class OutputProcessor:
             result = failed(result, "closed_call", _CLOSED_CALL.format(cause))
         return replace(result, finish="closed", cut_by="repetition" if repeats else "budget")
 
+    def _with_logprobs(self, index: int, result: Result, steps: list[TokenLogprobs]) -> Result:
+        """A stream unpacks each step once, since its time would otherwise grow with the square."""
+        result = replace(result, logprobs=list(map(itemgetter(0), steps)))
+        if not (count := self._call.options.top_logprobs):
+            return result
+        top = self._top_logprobs.setdefault(index, [])
+        top += [dict(grammar.top_logprobs(step, count)) for step in steps[len(top) :]]
+        return replace(result, top_logprobs=top[: len(steps)])
+
     def has_ended(self, index: int, output: RawOutput) -> bool:
         return self._trimmed(self._call.request_of(index), output, True)[1] is not None
 
@@ -150,7 +162,8 @@ class OutputProcessor:
             ids, end = ids[:repeated], None
         if final and call.stop_strings:
             whole, start = [*map(int, given.prompt), *ids], len(given.prompt)
-            for count in range(1, len(ids) + (end is None)):
+            first = 1 if self.path_reason else max(len(ids), 1)  # our runtime stops at once
+            for count in range(first, len(ids) + (end is None)):
                 if call.stop_strings.end_in_last(whole, start + count):
                     return ids[:count], "stop"
         if end is not None or repeated:
@@ -181,11 +194,6 @@ class OutputProcessor:
             return grammar.Output(text, lambda: text, lambda: whole, whole)
 
         return follow
-
-
-def _with_logprobs(result: Result, steps: list[TokenLogprobs], count: int | None) -> Result:
-    top = [dict(grammar.top_logprobs(step, count)) for step in steps] if count else None
-    return replace(result, logprobs=[chosen for chosen, _, _ in steps], top_logprobs=top)
 
 
 def _with_value(result: Result, value: Any, output: grammar.Output, salt: str) -> Result:

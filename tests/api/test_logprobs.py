@@ -9,6 +9,7 @@ import torch
 from transformers import T5Config, T5ForConditionalGeneration
 
 import constrained_gen as cg
+from constrained_gen import grammar
 from constrained_gen.api.constraint import compiled_of
 from constrained_gen.engine.encoding import EncodedRequest
 from constrained_gen.engine.fields import Spans, fields_of
@@ -67,6 +68,20 @@ def test_both_paths_give_the_same_fields_and_asking_changes_no_token(model, toke
         for ours, theirs in zip(fast.fields.values(), stock.fields.values(), strict=True):
             assert ours.forced == theirs.forced
             assert ours.confidence == pytest.approx(theirs.confidence, rel=1e-2)
+
+
+def test_a_stream_unpacks_each_steps_best_tokens_once(model, tokenizer, monkeypatch):
+    options = {"max_new_tokens": 60, "top_logprobs": 3}
+    whole, unpacked = cg.generate(model, tokenizer, "one", SCHEMA, **options), []
+    unpack = grammar.top_logprobs
+    monkeypatch.setattr(grammar, "top_logprobs", lambda *a: unpacked.append(a) or unpack(*a))
+    answers = list(cg.stream(model, tokenizer, "one", SCHEMA, **options))
+    assert len(answers) > 5 and len(unpacked) == len(whole.token_ids)
+    assert all(
+        one.top_logprobs == whole.top_logprobs[: len(one.token_ids)]
+        for one in answers
+        if one.token_ids
+    )
 
 
 def test_a_stream_has_a_logprob_for_every_token_so_far(model, tokenizer):
