@@ -1,10 +1,14 @@
 """`constrained-gen serve` as a process of its own on loopback, and OpenAI's clients for it."""
 
 import asyncio
+import json
 import re
 import subprocess
 import sys
-from contextlib import contextmanager
+import time
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection
+from urllib.parse import urlsplit
 
 import psutil
 
@@ -64,6 +68,38 @@ def ask(url, clients, jobs, stream=False, logit_bias=None):
 
     asyncio.run(together())
     return [found[number] for number in sorted(found)]
+
+
+def post(url, body, patience):
+    """The status and the reply, or None and b"" for a client that leaves after `patience` seconds.
+
+    `body` is JSON as bytes. A stream is not parsed, which would take the CPU from the server.
+    """
+    address, deadline, reply = urlsplit(url), time.monotonic() + patience, []
+    with closing(HTTPConnection(address.netloc, timeout=patience)) as connection:
+        try:
+            headers = {"Content-Type": "application/json"}
+            connection.request("POST", f"{address.path}/chat/completions", body, headers)
+            with connection.getresponse() as response:
+                while time.monotonic() < deadline:
+                    if not (piece := response.read1()):
+                        return response.status, b"".join(reply)
+                    reply.append(piece)
+        except TimeoutError:
+            pass
+    return None, b""
+
+
+def seconds_for(url, body, pattern=None):
+    """How long a request takes whose reply must be right. With a `pattern`, that is enforced."""
+    body = body | {"structured_outputs": {"regex": pattern}} if pattern else body
+    began = time.perf_counter()
+    status, reply = post(url, json.dumps(body).encode(), 600)
+    seconds = time.perf_counter() - began
+    text = json.loads(reply)["choices"][0]["message"]["content"] if status == 200 else None
+    if text is None or (pattern and not re.fullmatch(pattern, text)):
+        raise SystemExit(f"A small request got {status}: {reply[:300]!r}")
+    return seconds
 
 
 def check(jobs, replies):
