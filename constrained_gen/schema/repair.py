@@ -169,12 +169,31 @@ class Repair:
         self.faults[rule] = reason
 
 
+def for_prompt(parameters: dict[str, Any]) -> dict[str, Any]:
+    """Valid ones stay as they are. Others lose only the slips, on which chat templates fail."""
+
+    def mended(schema: Any) -> Any:
+        if isinstance(schema, list):
+            return list(map(mended, schema))
+        if not isinstance(schema, dict):
+            return schema if isinstance(schema, bool) else {}
+        found = _mended(schema, is_draft_3=False)
+        for name in found.keys() & {"items", "anyOf", "oneOf", "allOf"}:
+            found[name] = mended(found[name])
+        for name in found.keys() & {"properties", "$defs"}:
+            members = found[name] if isinstance(found[name], dict) else {}
+            found[name] = {key: mended(one) for key, one in members.items()}
+        return found
+
+    return dict(mended({"properties": parameters} if lists_arguments(parameters) else parameters))
+
+
 def _mended(contents: dict[str, Any], is_draft_3: bool) -> dict[str, Any]:
     """One subschema in JSON Schema's own words. A null means that the keyword is not set."""
     found = {
         name: _unquoted(name, value)
         for name, value in contents.items()
-        if value is not None or name == "const"
+        if value is not None or name in ("const", "default")
     }
     if "divisibleBy" in found and "multipleOf" not in found:
         found["multipleOf"] = found.pop("divisibleBy")

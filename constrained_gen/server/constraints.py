@@ -22,6 +22,7 @@ from constrained_gen.chat.templates import ChatTemplate, shape_of
 from constrained_gen.chat.tool_formats import tool_format
 from constrained_gen.grammar import CompiledConstraint
 from constrained_gen.schema.relaxing import Unenforced
+from constrained_gen.schema.repair import for_prompt
 from constrained_gen.schema.replies import Calling, Thinking, offered_tools
 from constrained_gen.schema.sources import json_spec
 from constrained_gen.schema.specs import ChoiceSpec, GbnfSpec, JsonSpec, LarkSpec, RegexSpec, Spec
@@ -243,7 +244,7 @@ def _with_parameters(request: ChatRequest, calling: Calling, passed: dict[str, P
         replace(
             tool,
             arguments=specs.get(tool.name, tool.arguments),
-            source=json.dumps(given[tool.name]) if given[tool.name] else tool.source,
+            source=json.dumps(for_prompt(own)) if (own := given[tool.name]) else tool.source,
         )
         for tool in calling.offered
     )

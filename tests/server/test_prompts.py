@@ -220,3 +220,24 @@ def test_a_messy_tool_in_other_formats(format):
     with serving(templated(CALLING[format])) as served:
         (call,) = served.choice(tools=messy(), tool_choice=NAMED, max_tokens=150).message.tool_calls
     assert json.loads(call.function.arguments)["page"] in (1, 2, 3)
+
+
+def test_a_template_that_walks_the_schema_gets_one_without_slips():
+    walk = "{% for t in tools or [] %}{% for k, p in t.function.parameters.properties.items() %}"
+    walk += "{{ k }}={{ p.keys() | list }}{{ p.required | join }};{% endfor %}{% endfor %}"
+    inner = {"b": {"type": "int", "required": True}}
+    slips = {"a": {"required": False, "properties": inner}, "c": "string", "d": None}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": {"properties": slips}}}]
+    with serving(templated(walk + CALLING["hermes"])) as served:
+        for choice in ("auto", "none"):
+            assert served.create(tools=tools, tool_choice=choice).choices
+
+
+def test_a_valid_schema_is_shown_as_it_was_sent(prompt):
+    class Search(pydantic.BaseModel, extra="forbid"):
+        orders: list[Order] | None = None
+        required: bool = False
+
+    parameters = Search.model_json_schema()
+    tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
+    assert json.dumps(parameters, ensure_ascii=False) in prompt(tools=tools)
