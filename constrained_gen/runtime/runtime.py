@@ -164,7 +164,7 @@ class Runtime:
         return False
 
     def _run_pass(self) -> int | None:
-        """Returns how many tokens of prompts it launched; None if there was nothing to do."""
+        """Returns the `prompt_tokens` of its batch; None if there was nothing to do."""
         scheduler = self.scheduler
         before, runs_ahead = self._launched, self._ahead.is_due(scheduler, self.runner)
         batch = scheduler.schedule(

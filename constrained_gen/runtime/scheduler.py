@@ -44,7 +44,8 @@ class Batch:
     rows: list[Row] = field(default_factory=list)
     prompts: dict[int, EmbeddedPrompt] = field(default_factory=dict)  # by segment
     copies: CacheCopies = field(default_factory=CacheCopies)
-    prompt_tokens: int = 0
+    last_job: int | None = None  # whose prompts were added last
+    prompt_tokens: int = 0  # of that job
     is_light: bool = False  # whether some jobs were paused
 
 
@@ -71,7 +72,7 @@ class Scheduler:
         self._scoring: dict[Sequence, None] = {}  # those of them that are only scored
         self._proposer, self._rope_switch, self.embed = proposer, rope_switch, embed
         self.paused: set[int] = set()  # jobs that sit the next pass out
-        self.chunk = sys.maxsize  # the most tokens of prompts in a pass
+        self.chunk = sys.maxsize  # once a job has so many prompt tokens in a pass, no more come
         self._lacks_room: Sequence | None = None  # the last one that the cache could not admit
 
     @property
@@ -228,6 +229,8 @@ class Scheduler:
         logits_left = self.config.max_logits - len(batch.wanted)
         end = min(len(sequence.tokens), first + logits_left)
         count = min(end - start, self.config.max_tokens - len(batch.tokens))
+        if sequence.job != batch.last_job and batch.prompt_tokens < self.chunk:
+            batch.last_job, batch.prompt_tokens = sequence.job, 0
         if not (sequence.embedded and sequence.embedded.spans):  # one may be longer than a chunk
             count = min(count, self.chunk - batch.prompt_tokens)
         if count <= 0 or not (count := self._reserve_chunk(sequence, count, not batch.tokens)):

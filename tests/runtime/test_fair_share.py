@@ -160,6 +160,14 @@ def test_the_choices_of_a_request_weigh_together(model, tokenizer, clock, passes
     assert {len(lengths) for lengths in passes} == {1, 17}
 
 
+def test_many_short_prompts_still_share_a_pass(model, tokenizer, clock, passes):
+    runtime = new_runtime(model, tokenizer)
+    for number in range(10):
+        runtime.add(rows(tokenizer, text(number, 50), 1), expects_others=True)
+    run(runtime, clock)
+    assert passes[-1] == [50] * 10
+
+
 def test_a_cached_prefix_does_not_make_a_job_heavy(model, tokenizer, clock):
     runtime = new_runtime(model, tokenizer)
     runtime.add(rows(tokenizer, text(1, 1000), 1))
