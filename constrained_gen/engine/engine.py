@@ -135,6 +135,11 @@ class Engine:
         # Recurrent states are kept for only a few prompts, however short those are.
         return None if runner.layout.states else self.driver.cache_tokens(runner)
 
+    def expect_others(self) -> None:
+        """From now on, a lone call takes short steps too, since another may come at any time."""
+        assert self.driver
+        self.driver.expects_others = True
+
     def reset_cache(self) -> None:
         forget_runners(self.model)
         if self.driver and not self._is_closed:

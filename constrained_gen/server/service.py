@@ -33,6 +33,7 @@ class ChatService:
         self._template, self._vocabulary = ChatTemplate(llm.tokenizer), Vocabulary.of(llm.tokenizer)
         self._tokenizer, self._width = text_tokenizer(llm.tokenizer), head_width(llm.model)
         self._context, self._is_stock = self._engine.context, not self._engine.takes_fast_path()
+        self._engine.expect_others()
         self._stock_turn = asyncio.Lock()  # stock `generate` may keep state in the model
         self._running: set[Choice] = set()
         self.throttle = Throttle(max_requests, partial(bool, self._running))
