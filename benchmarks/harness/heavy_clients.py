@@ -61,8 +61,9 @@ def large_body(_):
     return Client([chat(parts, max_tokens=8)], 60)
 
 
-def abandoned_schemas(_):
-    return Client([formatted(ranges(5000, salt), max_tokens=8) for salt in range(16)], 2, 10)
+def slow_schemas(_, patience):
+    bodies = [formatted(ranges(5000, 16 * patience + n), max_tokens=8) for n in range(16)]
+    return Client(bodies, patience, 10)
 
 
 def full_context(model):
@@ -100,7 +101,8 @@ CLIENTS = {
     "long-arguments": long_arguments,
     "long-text": long_text,
     "large-body": large_body,
-    "abandoned-schemas": abandoned_schemas,
+    "abandoned-schemas": lambda model: slow_schemas(model, patience=2),
+    "slow-schemas": lambda model: slow_schemas(model, patience=15),
     "slow-schema": lambda _: Client([formatted(ranges(1200, 16), max_tokens=8)], 60),
     "full-context": full_context,
     "ambiguous": lambda model: long_tokens(model, AMBIGUOUS),

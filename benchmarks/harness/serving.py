@@ -46,10 +46,8 @@ def ask(url, clients, jobs, stream=False, logit_bias=None):
             reply = await client.chat.completions.create(
                 model="any",
                 messages=[{"role": "user", "content": prompt}],
-                response_format={
-                    "type": "json_schema",
-                    "json_schema": {"name": "answer", "schema": schema},
-                },
+                # A response_format would add the schema to the prompt, which a call lacks.
+                extra_body={"structured_outputs": {"json": schema}},
                 max_tokens=BUDGET,
                 temperature=0,
                 logit_bias=logit_bias,

@@ -77,7 +77,9 @@ class ConstraintCompiler:
         self._tags = shape_of(self._template).thinking
         ends = stops(tokenizer, model, None)
         self._target = Target(Vocabulary.of(tokenizer), ends, head_width(model))
-        self.sandbox = create_sandbox(self._target, seconds)
+        # On a CPU the model needs every core: its threads wait for each other at each operator.
+        pause_for = throttle.pause_for if model.device.type == "cpu" else None
+        self.sandbox = create_sandbox(self._target, seconds, pause_for)
         self._throttle = throttle
         self._threads = ThreadPoolExecutor(
             self.sandbox.at_once, thread_name_prefix="constrained_gen_compile"

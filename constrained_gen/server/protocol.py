@@ -8,6 +8,7 @@ from __future__ import annotations
 import secrets
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Annotated, Any, Literal, TypeVar
 
 import pydantic
@@ -270,7 +271,7 @@ class ChatRequest(BaseRequest):
     modalities: list[Literal["text"]] = []
     prediction: dict[str, Any] = {}  # a hint for speed
 
-    @property
+    @cached_property
     def has_images(self) -> bool:
         return any(part.type == "image_url" for one in self.messages for part in one.content)
 

@@ -35,8 +35,7 @@ class ChatService:
         self._context, self._is_stock = self._engine.context, not self._engine.takes_fast_path()
         self._engine.expect_others()
         self._stock_turn = asyncio.Lock()  # stock `generate` may keep state in the model
-        self._running: set[Choice] = set()
-        self.throttle = Throttle(max_requests, partial(bool, self._running))
+        self.throttle = Throttle(max_requests)
         self.compiler = ConstraintCompiler(llm, compile_seconds, tool_format, self.throttle)
 
     async def prepare(self, request: ChatRequest, is_large: bool) -> Completion:
@@ -80,10 +79,8 @@ class ChatService:
                     )
                 if generation.initial(0).path == "stock":
                     await stack.enter_async_context(self._stock_turn)
-            self._running.add(choice)
-            stack.callback(self._running.discard, choice)
             call = GenerationCall(generation, single=True)
-            with refusing("messages"):
+            with self.throttle.urgent(), refusing("messages"):
                 if chat.is_streamed:
                     results = await stack.enter_async_context(aclosing(call.answers_async()))
                     while not choice.finish_reason:

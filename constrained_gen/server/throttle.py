@@ -9,29 +9,43 @@ from __future__ import annotations
 import asyncio
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import TypeVar
 
 from constrained_gen.concurrency import on_checkpoint
+from constrained_gen.tasks.collector import rare_collections
 
 T = TypeVar("T")
 
 _SLICE = 0.02  # seconds
-_SHARE = 0.25  # of the time, for all large requests together, while the model has work
+_SHARE = 0.25  # of the time, for all large requests together, while others have work
 
 
 class Throttle:
-    """`is_busy` tells whether the model has work."""
-
-    def __init__(self, threads: int, is_busy: Callable[[], bool]):
+    def __init__(self, threads: int):
         self._threads = ThreadPoolExecutor(threads, thread_name_prefix="constrained_gen_large")
-        self._is_busy, self._lock = is_busy, threading.Lock()
+        self._lock, self._urgent = threading.Lock(), 0
         self._next_slice = 0.0  # when it may begin
+
+    @contextmanager
+    def urgent(self) -> Iterator[None]:
+        """On the event loop, around work that throttled work must make way for."""
+        self._urgent += 1
+        try:
+            yield
+        finally:
+            self._urgent -= 1
+
+    def pause_for(self, seconds: float) -> float:
+        """How long to sleep before working for so long."""
+        return seconds * (1 / _SHARE - 1) if self._urgent else 0
 
     async def run(self, work: Callable[[], T], is_large: bool) -> T:
         if not is_large:
-            return await asyncio.to_thread(work)
+            with self.urgent():
+                return await asyncio.to_thread(work)
         return await asyncio.wrap_future(self._threads.submit(self.in_slices, work))
 
     def in_slices(self, work: Callable[[], T]) -> T:
@@ -49,13 +63,14 @@ class Throttle:
 
         token = on_checkpoint.set(pause)
         try:
-            return work()
+            with rare_collections():  # a full one stops all threads
+                return work()
         finally:
             on_checkpoint.reset(token)
 
     def _wait_for_slice(self) -> None:
         with self._lock:
-            now, pause = time.monotonic(), _SLICE * (1 / _SHARE - 1) * self._is_busy()
-            start = max(now, self._next_slice) + pause
+            now = time.monotonic()
+            start = max(now, self._next_slice) + self.pause_for(_SLICE)
             self._next_slice = start + _SLICE
         time.sleep(start - now)

@@ -1,5 +1,6 @@
 """Many clients on loopback: they share passes, and none holds up another."""
 
+import contextlib
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -181,7 +182,9 @@ def test_large_requests_share_a_quarter_of_a_busy_models_time(monkeypatch, is_bu
         clock.now, clock.used = clock.now + 0.001, clock.used + 0.001
         checkpoint()
 
-    throttle.Throttle(1, lambda: is_busy).in_slices(lambda: [step() for _ in range(2000)])
+    one = throttle.Throttle(1)
+    with one.urgent() if is_busy else contextlib.nullcontext():
+        one.in_slices(lambda: [step() for _ in range(2000)])
     assert clock.used / clock.now == pytest.approx(0.25 if is_busy else 1, abs=0.02)
     before = clock.now - clock.used
     for _ in range(100):

@@ -44,8 +44,7 @@ def compile_grammar(vocabulary: Vocabulary, spec: Spec, engine: str) -> Grammar:
     module, library = _ENGINES[engine]
     if find_spec(library) is None:
         raise ImportError(
-            f'engine="{engine}" needs {library}. In a clone, run: '
-            f"pip install '.[{engine}]'"
+            f"engine=\"{engine}\" needs {library}. In a clone, run: pip install '.[{engine}]'"
         )
     backend = import_module(f"{__name__}.{module}")
     grammar: Grammar = backend.compile_grammar(spec, vocabulary)

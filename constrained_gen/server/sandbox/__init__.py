@@ -6,6 +6,7 @@ inside native code, and all its memory goes with it.
 
 import os
 import sys
+from collections.abc import Callable
 
 from constrained_gen.server.sandbox.base import (
     CompileReport,
@@ -20,10 +21,15 @@ from constrained_gen.server.sandbox.spawning import SpawnSandbox
 __all__ = ["CompileReport", "Passed", "Sandbox", "Source", "Target", "ToolSchema", "create_sandbox"]
 
 
-def create_sandbox(target: Target, seconds: float) -> Sandbox:
-    """Forked children share the vocabulary's tables, which each spawned worker must build."""
+def create_sandbox(
+    target: Target, seconds: float, pause_for: Callable[[float], float] | None = None
+) -> Sandbox:
+    """Forked children share the vocabulary's tables, which each spawned worker must build.
+
+    `pause_for` tells how long a slow child waits before it runs for so many seconds.
+    """
     if sys.platform != "win32" and hasattr(os, "fork"):
         from constrained_gen.server.sandbox.forking import ForkSandbox
 
-        return ForkSandbox(target, seconds)
+        return ForkSandbox(target, seconds, pause_for)
     return SpawnSandbox(target, seconds)

@@ -1,7 +1,7 @@
 """A fork server, with a child for each request. The kernel ends a child at the time limit.
 
 A child pauses after each slice of CPU time. Its first slice begins at once, and later ones take
-turns. So slow schemas, however many, leave the cores to quick ones and to the model.
+turns, the child with the fewest first. So slow schemas leave the cores to quick ones and the model.
 """
 
 from __future__ import annotations
@@ -12,12 +12,14 @@ import signal
 import socket
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from itertools import chain
 from multiprocessing.connection import Connection, Pipe
+from queue import PriorityQueue
 
 from constrained_gen.container import usable_cores
 from constrained_gen.server.sandbox.base import Outcome, Sandbox, Source, Target
@@ -26,17 +28,19 @@ from constrained_gen.server.sandbox.process import end_process, receive_target, 
 assert sys.platform != "win32"  # for mypy
 
 _NICENESS = 5  # the model comes first, and yet a child finishes on a busy machine
-_SLICE = 0.1  # seconds of CPU time
+_SLICE = 0.03  # seconds of CPU time; most schemas need only one
 _PAUSE = b"pause"
 
 
 class ForkSandbox(Sandbox):
     at_once = 64
 
-    def __init__(self, target: Target, seconds: float):
+    def __init__(self, target: Target, seconds: float, pause_for: Callable[[float], float] | None):
         super().__init__(target, seconds)
-        self._lock = threading.RLock()
+        self._pause_for, self._lock = pause_for, threading.RLock()
         self._fork_server: _ForkServer | None = None
+        self._paused: PriorityQueue[tuple[int, int, Future[bool], Callable[[], bool]]]
+        self._paused = PriorityQueue()
         turns = max(usable_cores() // 2, 1)
         self._turns = ThreadPoolExecutor(turns, thread_name_prefix="constrained_gen_turn")
 
@@ -69,10 +73,21 @@ class ForkSandbox(Sandbox):
                 socket.send_fds(self.start().control, [b"."], [theirs.fileno()])
             ours.send(sources)
             ours.recv()  # it is ready, so from here on a silent end is the schema's doing
-            is_paused = run_slice()
-            while is_paused:
-                is_paused = self._turns.submit(run_slice).result()
+            is_paused, slices = run_slice(), 1
+            while is_paused and is_wanted():
+                turn: Future[bool] = Future()
+                self._paused.put((slices, id(turn), turn, run_slice))
+                self._turns.submit(self._give_turn)
+                is_paused, slices = turn.result(), slices + 1
         return outcomes
+
+    def _give_turn(self) -> None:
+        time.sleep(self._pause_for(_SLICE) if self._pause_for else 0)
+        *_, turn, run_slice = self._paused.get()
+        try:
+            turn.set_result(run_slice())
+        except Exception as error:
+            turn.set_exception(error)
 
 
 class _ForkServer:
