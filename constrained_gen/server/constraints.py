@@ -8,6 +8,7 @@ import re
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from hashlib import blake2b
@@ -36,6 +37,7 @@ from constrained_gen.vocabulary import Vocabulary, head_width, stops
 
 _KEPT = 64  # constraints, and refusals
 _SLOW = 0.1  # seconds in the sandbox, from which compiling is throttled
+_VERY_SLOW = 0.5  # from which jobs go one at a time, or many would crowd out the quicker ones
 _THINKING_TOKENS = {"minimal": 64, "low": 256, "medium": 1024, "high": 4096, "xhigh": 16384}
 _FIELDS = {"response_format", "structured_outputs", "tools", "tool_choice", "parallel_tool_calls"}
 # Any import but one of terminals from lark's own `common` would look for a file.
@@ -85,7 +87,7 @@ class ConstraintCompiler:
             self.sandbox.at_once, thread_name_prefix="constrained_gen_compile"
         )
         self._jobs: LRUCache[bytes, _Job] = LRUCache(_KEPT)
-        self._one_slow_job = threading.Lock()  # each takes memory
+        self._one_slow_job = threading.Lock()
 
     async def compiled(self, request: ChatRequest, budget: int | None, is_large: bool) -> Compiled:
         thinking, found = self._thinking(request, budget), Compiled()
@@ -138,9 +140,10 @@ class ConstraintCompiler:
             answer, calling, sources = self._throttle.in_slices(read) if is_large else read()
             passed = self._try_in_sandbox(sources, lambda: job.is_wanted)
             build = partial(self._build, request, answer, thinking, calling, passed)
-            if sum(one.seconds for one in passed.values()) < _SLOW:
-                return self._throttle.in_slices(build) if is_large else build()
-            with self._one_slow_job:
+            seconds = sum(one.seconds for one in passed.values())
+            if seconds < _SLOW and not is_large:
+                return build()
+            with self._one_slow_job if seconds > _VERY_SLOW else nullcontext():
                 if not job.is_wanted:
                     return ApiError("Its clients have left.")
                 return self._throttle.in_slices(build)

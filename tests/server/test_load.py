@@ -14,7 +14,7 @@ import pytest
 from constrained_gen.concurrency import checkpoint
 from constrained_gen.runtime.model_runner import ModelRunner
 from constrained_gen.server import limits, throttle
-from constrained_gen.server.sandbox import Sandbox
+from constrained_gen.server.sandbox import CompileReport, Passed, Sandbox, Target
 from tests import toys
 from tests.cases import SCHEMA, judge
 from tests.server.serving import HELLO, SLOW, connected, formatted, on_loopback, serving, wait_until
@@ -152,6 +152,30 @@ def test_a_schema_is_compiled_for_the_client_that_stays(chat_tokenizer, monkeypa
         wait_until(lambda: state.under_way == 1)
         may_go.set()
         judge(SCHEMA, staying.result().message.content)
+
+
+def test_a_slow_build_waits_for_no_much_slower_one(served, monkeypatch):
+    prepare, has_begun, may_end = Target.prepare, threading.Event(), threading.Event()
+
+    def run(_, sources, is_wanted):
+        return CompileReport([Passed(4 if sources[0].pattern == "slower" else 0.2)])
+
+    def held(target, spec):
+        if spec.pattern == "slower":
+            has_begun.set()
+            assert may_end.wait(120)
+        prepare(target, spec)
+
+    def ask(pattern):
+        return served.choice(extra_body={"structured_outputs": {"regex": pattern}}).message.content
+
+    monkeypatch.setattr(Sandbox, "run", run)
+    monkeypatch.setattr(Target, "prepare", held)
+    with ThreadPoolExecutor() as pool:
+        slower = pool.submit(ask, "slower")
+        assert has_begun.wait(120) and ask("slow") == "slow"
+        may_end.set()
+        assert slower.result() == "slower"
 
 
 def test_a_client_that_stalls_is_dropped(chat_tokenizer, monkeypatch):
