@@ -18,6 +18,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope, Send
 
 from constrained_gen.api.llm import LLM
+from constrained_gen.concurrency import checkpoint
 from constrained_gen.server import limits
 from constrained_gen.server.access import Access
 from constrained_gen.server.completions import ChatExchange, Exchange
@@ -272,4 +273,5 @@ def _json_response(data: dict[str, Any], status: int = 200) -> Response:
 
 def _as_json(data: Any) -> str:
     """As ASCII: some clients split events at Unicode's own line breaks."""
+    checkpoint()
     return json.dumps(data, separators=(",", ":"))

@@ -11,6 +11,7 @@ from typing import Any
 import regex
 
 from constrained_gen.api.result import Result, ToolCall, Usage
+from constrained_gen.concurrency import checkpoint
 from constrained_gen.schema.replies import Calling
 from constrained_gen.server.protocol import ApiError
 from constrained_gen.structural.formats import call_starts, required_texts
@@ -206,6 +207,7 @@ class Choice:
             return []
         new = []
         for at in range(self._scored, count):
+            checkpoint()
             if self._piece(token := result.token_ids[at]):
                 rivals = result.top_logprobs[at] if result.top_logprobs else {}
                 top = [self._scored_token(*pair, not at) for pair in rivals.items()]

@@ -6,10 +6,10 @@ import asyncio
 import json
 import re
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from hashlib import blake2b
 from typing import Any, NamedTuple
@@ -22,17 +22,16 @@ from constrained_gen.chat.building import build, calling_of
 from constrained_gen.chat.templates import ChatTemplate, shape_of
 from constrained_gen.chat.tool_formats import tool_format
 from constrained_gen.grammar import CompiledConstraint
-from constrained_gen.schema.relaxing import Unenforced
-from constrained_gen.schema.repair import for_prompt
-from constrained_gen.schema.replies import Calling, Thinking, offered_tools
+from constrained_gen.schema.replies import Calling, Thinking
 from constrained_gen.schema.sources import json_spec
 from constrained_gen.schema.specs import ChoiceSpec, GbnfSpec, JsonSpec, LarkSpec, RegexSpec, Spec
 from constrained_gen.schema.text import distinct_options
 from constrained_gen.schema.view import SchemaView
 from constrained_gen.server.prompts import THINKING_SWITCHES
-from constrained_gen.server.protocol import ApiError, ChatRequest, Function, refusing
+from constrained_gen.server.protocol import ApiError, ChatRequest, refusing
 from constrained_gen.server.sandbox import Passed, Source, Target, ToolSchema, create_sandbox
 from constrained_gen.server.throttle import Throttle
+from constrained_gen.server.tools import callable_tools, not_enforced, offered, with_parameters
 from constrained_gen.vocabulary import Vocabulary, head_width, stops
 
 _KEPT = 64  # constraints, and refusals
@@ -65,13 +64,7 @@ class ConstraintCompiler:
     The sandbox cannot hand its work over: a compiled grammar lives in its process's caches.
     """
 
-    def __init__(
-        self,
-        llm: LLM,
-        seconds: float,
-        format: Any,
-        throttle: Throttle,
-    ):
+    def __init__(self, llm: LLM, seconds: float, format: Any, throttle: Throttle):
         self._model, self._tokenizer = model, tokenizer = llm.model, llm.tokenizer
         self._template, self._format = ChatTemplate(tokenizer), format
         if format is not None:
@@ -154,7 +147,7 @@ class ConstraintCompiler:
         self, request: ChatRequest
     ) -> tuple[Spec | None, Calling | None, dict[str, Source]]:
         """The answer, the tools without their parameters, and by `param` what is to be compiled."""
-        functions, choice = _offered(request)
+        functions, choice = offered(request)
         answer = _answer(request) if choice in ("auto", "none") else None
         sources: dict[str, Source] = {_answer_param(request): answer} if answer else {}
         if not functions:
@@ -164,7 +157,7 @@ class ConstraintCompiler:
             format = tool_format(self._template, self._format)
             bare = [one.model_dump(include={"name", "description"}) for one in functions]
             calling = calling_of(bare, format, choice, parallel)
-        for param, one in _callable(request, calling):
+        for param, one in callable_tools(request, calling):
             sources[param] = ToolSchema(
                 one.name, json.dumps(one.parameters or {}), format, one.strict
             )
@@ -193,11 +186,13 @@ class ConstraintCompiler:
         warnings: list[ApiError] = []
         with refusing("tools" if calling else _answer_param(request)):
             if calling:
-                calling = _with_parameters(request, calling, passed)
+                calling = with_parameters(request, calling, passed)
                 arguments = {tool.name: tool.arguments for tool in calling.tools}
-                for param, one in _callable(request, calling):
+                for param, one in callable_tools(request, calling):
                     specs[param] = arguments[one.name]
-                    warnings += (_warning(one, param, part) for part in passed[param].unenforced)
+                    warnings += (
+                        not_enforced(one, param, part) for part in passed[param].unenforced
+                    )
             # A tool's grammar would otherwise be compiled by the model's thread, at its first call.
             for param, spec in specs.items():
                 if passed[param].seconds > _SLOW:
@@ -213,54 +208,6 @@ class ConstraintCompiler:
 def _key(request: ChatRequest, thinking: Thinking | None) -> bytes:
     text = request.model_dump_json(include=_FIELDS) + repr(thinking)
     return blake2b(text.encode(), digest_size=16).digest()
-
-
-def _offered(request: ChatRequest) -> tuple[list[Function], Any]:
-    """The tools that the prompt lists, and the choice among them as `calling_of` takes it."""
-    choice, functions = request.tool_choice, [tool.function for tool in request.tools]
-    allowed = choice.allowed_tools
-    named = [tool.function for tool in allowed.tools] if allowed else [choice.function]
-    names = {function.name for function in named if function}
-    if unknown := names - {function.name for function in functions}:
-        raise ApiError(f"There is no tool named {min(unknown)!r} in tools.", "tool_choice")
-    if allowed:
-        return [function for function in functions if function.name in names], allowed.mode
-    return functions, {"name": choice.function.name} if choice.function else choice.type
-
-
-def _callable(request: ChatRequest, calling: Calling) -> Iterator[tuple[str, Function]]:
-    """The tools that may be called, each with the `param` of its parameters."""
-    names = {tool.name for tool in calling.tools}
-    for at, tool in enumerate(request.tools):
-        if tool.function.name in names:
-            yield f"tools[{at}].function.parameters", tool.function
-
-
-def _with_parameters(request: ChatRequest, calling: Calling, passed: dict[str, Passed]) -> Calling:
-    """The prompt shows a tool's own parameters, even where fewer of their rules are enforced."""
-    enforced = [
-        {"name": one.name, "parameters": passed[param].parameters or one.parameters}
-        for param, one in _callable(request, calling)
-    ]
-    read = offered_tools(enforced, calling.format) if enforced else ()
-    specs = {tool.name: tool.arguments for tool in read}
-    given = {tool.function.name: tool.function.parameters for tool in request.tools}
-    offered = tuple(
-        replace(
-            tool,
-            arguments=specs.get(tool.name, tool.arguments),
-            source=json.dumps(for_prompt(own)) if (own := given[tool.name]) else tool.source,
-        )
-        for tool in calling.offered
-    )
-    tools = tuple(tool for tool in offered if tool.name in specs)
-    return replace(calling, tools=tools, offered=offered)
-
-
-def _warning(tool: Function, param: str, part: Unenforced) -> ApiError:
-    what = f"{part.keyword!r} at" if part.keyword else "what is at"
-    message = f"In {tool.name!r}, {what} {part.pointer or '/'} is not enforced: {part.reason}"
-    return ApiError(message, param, "not_enforced")
 
 
 def _answer_param(request: ChatRequest) -> str:

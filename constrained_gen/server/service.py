@@ -74,9 +74,8 @@ class ChatService:
             async with turn:
                 generation = chat.first
                 if choice.index:
-                    generation = await self.throttle.run(
-                        partial(chat.start, choice.index), is_large
-                    )
+                    start = partial(chat.start, choice.index)
+                    generation = await self.throttle.run(start, is_large)
                 if generation.initial(0).path == "stock":
                     await stack.enter_async_context(self._stock_turn)
             call = GenerationCall(generation, single=True)
@@ -88,7 +87,6 @@ class ChatService:
                             yield entry
                     return
                 update = partial(choice.update, await call.answer_async())
-            for entry in (
-                await self.throttle.run(update, True) if chat.request.logprobs else update()
-            ):
+            entries = await self.throttle.run(update, True) if chat.request.logprobs else update()
+            for entry in entries:
                 yield entry
