@@ -4,7 +4,8 @@ CPU: torch starts a thread for each core of the host, and under a container's qu
 other. So a thread's OpenMP limit is lowered while it runs a model. And each thread that computes
 gets a team of its own; with more members in all than cores, GNU's OpenMP puts them to sleep after
 every operator, which slows a small pass down. So a thread that hands work on ends its team.
-So does one that forks: the child would wait forever for members that it does not have. The workers
+So does one that forks: the child would wait forever for members that it does not have, or for a
+lock of MKL that another thread held. So a fork comes between others' steps and endings. The workers
 of a pool stall each other too, so each keeps to its share of the cores.
 
 MPS: two threads that use it at once can crash the process, so they take turns.
@@ -33,12 +34,14 @@ from threadpoolctl import ThreadpoolController
 from constrained_gen.container import usable_cores
 
 _LONGEST_WAIT = 0.2  # seconds; a step may be long
+_LONGEST_FORK_WAIT = 5
 
 _ONE_AT_A_TIME = ("mps",)
 _OMP_PAUSE_SOFT = 1
 
 exclusive = threading.Lock()
 _turn, _next_in_line = threading.Lock(), threading.Lock()
+_ending_team = threading.RLock()
 _running: dict[int, str] = {}  # by thread, the type of device that it is using
 _shares: dict[int, int] = {}  # by process, its cores if it is a worker
 
@@ -70,16 +73,18 @@ def paused() -> Iterator[None]:
 @contextmanager
 def capturing_on(device: torch.device) -> Iterator[bool]:
     """Gives False if another thread stays inside a step; the capture must then be put off."""
-
-    def is_free() -> bool:
-        others = _running | {threading.get_ident(): ""}
-        return device.type not in others.values()
-
     with exclusive:
-        deadline = time.monotonic() + _LONGEST_WAIT
-        while not is_free() and time.monotonic() < deadline:
-            time.sleep(0.0005)
-        yield is_free()
+        yield _wait_until_free(device.type, _LONGEST_WAIT)
+
+
+def _wait_until_free(kind: str, seconds: float) -> bool:
+    """Whether all other threads have left that type of device. The caller holds `exclusive`."""
+    deadline = time.monotonic() + seconds
+    while kind in (_running | {threading.get_ident(): ""}).values():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.0005)
+    return True
 
 
 def _resume(kind: str) -> None:
@@ -117,14 +122,29 @@ def end_openmp_team() -> None:
     """This thread's own. Its next parallel operator starts a new one."""
     for library in _openmp().select(prefix="libgomp").lib_controllers:
         if pause := getattr(library.dynlib, "omp_pause_resource_all", None):
-            pause(_OMP_PAUSE_SOFT)
+            with _ending_team:
+                pause(_OMP_PAUSE_SOFT)
 
 
 @cache
 def prepare_for_forks() -> None:
     """Once for the process, as Python cannot take the hook back."""
     if hasattr(os, "register_at_fork"):
-        os.register_at_fork(before=end_openmp_team)
+        os.register_at_fork(
+            before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork
+        )
+
+
+def _before_fork() -> None:
+    exclusive.acquire()
+    _wait_until_free("cpu", _LONGEST_FORK_WAIT)
+    _ending_team.acquire()
+    end_openmp_team()
+
+
+def _after_fork() -> None:
+    exclusive.release()
+    _ending_team.release()
 
 
 def check_usable_after_fork(model: Any) -> None:

@@ -10,6 +10,8 @@ import re
 import shutil
 import subprocess
 import sys
+import threading
+import time
 import weakref
 from types import SimpleNamespace
 
@@ -219,6 +221,25 @@ def test_a_stored_llm_loads_and_works():
     assert llm.model.name_or_path == SMOL and llm.model.dtype == torch.float32
     assert llm.generate("In which year did the Second World War end?", int).value == 1945
     assert llm.model.generation_config.max_new_tokens == 9
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.parametrize("work", ["a step", "ending a team"])
+def test_a_fork_waits_for_another_thread_that_may_hold_a_lock_of_mkl(work):
+    has_begun, done = threading.Event(), []
+
+    def hold():
+        with threads.running_on(torch.device("cpu")) if work == "a step" else threads._ending_team:
+            has_begun.set()
+            time.sleep(0.2)
+            done.append(work)
+
+    threads.prepare_for_forks()
+    threading.Thread(target=hold).start()
+    assert has_begun.wait(120)
+    if (child := os.fork()) == 0:
+        os._exit(not done or threads.exclusive.locked())
+    assert os.waitpid(child, 0)[1] == 0 and not threads.exclusive.locked()
 
 
 def test_an_inherited_model_on_a_gpu_is_refused():

@@ -206,7 +206,7 @@ def test_only_llguidance_runs_lark(tokenizer, engine):
 
 def test_a_missing_engine_names_its_extra(tokenizer, monkeypatch):
     monkeypatch.setattr("constrained_gen.grammar.backends.find_spec", lambda name: None)
-    with pytest.raises(ImportError, match=r"constrained_gen\[outlines\]"):
+    with pytest.raises(ImportError, match=r"pip install '\.\[outlines\]'"):
         cg.regex("not cached", tokenizer, engine="outlines")
 
 
