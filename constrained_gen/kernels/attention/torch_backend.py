@@ -23,11 +23,14 @@ from constrained_gen.kernels.placement import to_device
 
 _SHORT = 16  # tokens; longer segments are worth a call of their own
 _LEAST_SHARED = 4  # blocks
+_MOST_BRANCHINGS = 8  # of a tree of prefixes, that are looked into
 _MOST_SCORES = 2**19  # per head and call
 _FLASH_ON_CPU = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 
 Ints = NDArray[np.int64]
 Index = slice | Tensor
+
+_Sharing = tuple[list[int], int]  # segments, and the length of a prefix to read once for them, or 0
 
 
 class _Rows(NamedTuple):
@@ -94,35 +97,45 @@ class TorchAttention:
 
     def _plan(self, group: int, window: Window) -> tuple[Tensor, list[_Rows]]:
         """The slots that the pass writes, and its work. All layers of a group share both."""
-        written, plan = [], []
-        by_first_block = defaultdict(list)
+        written, plan, short = [], [], []
         for number, segment in enumerate(self._segments):
             end = segment.start + segment.length
             written.append(_slots(segment, group, np.arange(segment.start, end)))
             if segment.length <= _SHORT:
-                by_first_block[-1 if window.size else segment.tables[group][0]].append(number)
+                short.append(number)
                 continue
             step = max(_SHORT * 8, _MOST_SCORES // (end - window.first(segment.start)))
             for skip in range(0, segment.length, step):
                 plan.append(self._rows([number], group, window, 0, skip, step))
         alone = []
-        for numbers in by_first_block.values():
-            if not window.size and (shared := self._shared_length(numbers, group)):
+        for numbers, shared in [(short, 0)] if window.size else self._by_prefix(short, group):
+            if shared:
                 plan += self._batched(numbers, group, window, shared)
             else:
                 alone += numbers
         plan += self._batched(alone, group, window, 0)
         return to_device(np.concatenate(written), self._cache.device), plan
 
-    def _shared_length(self, numbers: list[int], group: int) -> int:
-        """The length of the prefix whose blocks all of them share; 0 if too short to pay."""
+    def _by_prefix(self, numbers: list[int], group: int, depth: int = 0) -> list[_Sharing]:
+        """Grouped so that the fewest slots are read twice. A chat template begins all prompts
+        alike, which must not hide a long prefix that only some of them share."""
+        if len(numbers) < 2:
+            return [(numbers, 0)]
         segments = [self._segments[number] for number in numbers]
         most = min(segment.start for segment in segments) // BLOCK_SIZE
-        if most < _LEAST_SHARED or len(numbers) == 1:
-            return 0
         tables = np.array([segment.tables[group][:most] for segment in segments])
         same = int(np.argmin(np.append((tables == tables[0]).all(axis=0), False)))
-        return same * BLOCK_SIZE if same >= _LEAST_SHARED else 0
+        whole = [(numbers, same * BLOCK_SIZE if same >= _LEAST_SHARED else 0)]
+        if depth == _MOST_BRANCHINGS:
+            return whole
+        branches = defaultdict(list)
+        for number, segment in zip(numbers, segments, strict=True):
+            goes_on = segment.start // BLOCK_SIZE > same
+            branches[segment.tables[group][same] if goes_on else -1 - number].append(number)
+        parts = [
+            one for some in branches.values() for one in self._by_prefix(some, group, depth + 1)
+        ]
+        return max(whole, parts, key=lambda found: sum((len(n) - 1) * size for n, size in found))
 
     def _batched(
         self, numbers: list[int], group: int, window: Window, shared: int
