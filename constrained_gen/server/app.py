@@ -22,7 +22,7 @@ from constrained_gen.concurrency import checkpoint
 from constrained_gen.server import limits
 from constrained_gen.server.access import Access
 from constrained_gen.server.completions import ChatExchange, Exchange
-from constrained_gen.server.protocol import ApiError, overloaded
+from constrained_gen.server.protocol import ApiError
 from constrained_gen.server.responses.exchange import ResponseExchange
 from constrained_gen.server.responses.request import not_stored
 from constrained_gen.server.service import ChatService
@@ -86,11 +86,11 @@ def create_app(
 
     async def answer(kind: type[Exchange], body: bytes, send: Send) -> None:
         if app.state.under_way >= max_requests:
-            raise overloaded(f"{max_requests} requests")
+            message = f"The server has {max_requests} requests already. Try again later."
+            raise ApiError(message, None, "queue_full", 429)
         app.state.under_way += 1
         try:
-            read = partial(kind, body)
-            exchange = await service.throttle.run(read, True) if len(body) > _LARGE else read()
+            exchange = await service.throttle.run(partial(kind, body), len(body) > _LARGE)
             check_model(exchange.request.model)
             if (count := exchange.request.n) > max_n:
                 raise ApiError(f"The limit is {max_n}; got {count}.", "n", "invalid_value")
@@ -179,8 +179,7 @@ async def _send_reply(service: ChatService, exchange: Exchange, is_large: bool, 
         def reply() -> Response:
             return _json_response(exchange.whole(completion))
 
-        whole = await service.throttle.run(reply, True) if request.logprobs else reply()
-        await _send_response(whole, send)
+        await _send_response(await service.throttle.run(reply, request.logprobs), send)
         return
 
     async def send_event(event: dict[str, Any]) -> None:

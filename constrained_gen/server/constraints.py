@@ -95,8 +95,7 @@ class ConstraintCompiler:
     async def _shared(
         self, request: ChatRequest, thinking: Thinking | None, is_large: bool
     ) -> Compiled:
-        key_of = partial(_key, request, thinking)
-        key = await self._throttle.run(key_of, True) if is_large else key_of()
+        key = await self._throttle.run(partial(_key, request, thinking), is_large)
         job = self._jobs.get(key)
         if job is None or not job.is_wanted or (job.outcome.done() and job.outcome.exception()):
             job = self._jobs[key] = _Job()

@@ -61,10 +61,6 @@ class ApiError(Exception):
         return {"message": message, "param": self.param, "code": self.code}
 
 
-def overloaded(what: str) -> ApiError:
-    return ApiError(f"The server has {what} already. Try again later.", None, "queue_full", 429)
-
-
 @contextmanager
 def refusing(param: str) -> Iterator[None]:
     """The library's errors for bad input become a 400."""

@@ -48,7 +48,7 @@ class ChatService:
         stream = bool(request.stream or request.stop or self._is_stock or request.has_images)
         given = self._engine, self._template, self._context, request, compiled, limit, stream
         is_large = is_large or request.has_images
-        chat = await self.throttle.run(partial(EncodedChat, *given), is_large)
+        chat = await self.throttle.run_on_thread(partial(EncodedChat, *given), is_large)
 
         calling = compiled.constraint.calling if compiled.constraint else None
         call_start = call_start_pattern(calling) if request.stream or request.stop else None
@@ -75,7 +75,7 @@ class ChatService:
                 generation = chat.first
                 if choice.index:
                     start = partial(chat.start, choice.index)
-                    generation = await self.throttle.run(start, is_large)
+                    generation = await self.throttle.run_on_thread(start, is_large)
                 if generation.initial(0).path == "stock":
                     await stack.enter_async_context(self._stock_turn)
             call = GenerationCall(generation, single=True)
@@ -87,6 +87,5 @@ class ChatService:
                             yield entry
                     return
                 update = partial(choice.update, await call.answer_async())
-            entries = await self.throttle.run(update, True) if chat.request.logprobs else update()
-            for entry in entries:
+            for entry in await self.throttle.run(update, chat.request.logprobs):
                 yield entry

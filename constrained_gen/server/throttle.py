@@ -42,10 +42,17 @@ class Throttle:
         """How long to sleep before working for so long."""
         return seconds * (1 / _SHARE - 1) if self._urgent else 0
 
+    async def run_on_thread(self, work: Callable[[], T], is_large: bool) -> T:
+        """As `run`, for work that may block even for a small request."""
+        if is_large:
+            return await self.run(work, is_large)
+        with self.urgent():
+            return await asyncio.to_thread(work)
+
     async def run(self, work: Callable[[], T], is_large: bool) -> T:
+        """In slices on a thread if it is large, or else at once on the event loop."""
         if not is_large:
-            with self.urgent():
-                return await asyncio.to_thread(work)
+            return work()
         return await asyncio.wrap_future(self._threads.submit(self.in_slices, work))
 
     def in_slices(self, work: Callable[[], T]) -> T:

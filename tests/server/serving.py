@@ -14,6 +14,7 @@ from starlette.testclient import TestClient
 
 import constrained_gen as cg
 from constrained_gen.runtime import sampler, verifier
+from constrained_gen.runtime.model_runner import ModelRunner
 from constrained_gen.server import create_app
 from tests import toys
 from tests.test_docs import ROOT, blocks
@@ -133,6 +134,18 @@ def say(monkeypatch, tokenizer, text, pause=0.0):
 
     monkeypatch.setattr(verifier, "Sampler", Steered)
     return ids
+
+
+def fail_after_three_passes(monkeypatch):
+    forward, count = ModelRunner.forward, iter(range(999))
+
+    def failing(*arguments):
+        if next(count) >= 3:
+            time.sleep(0.2)  # for the stream to begin
+            raise RuntimeError("secret")
+        return forward(*arguments)
+
+    monkeypatch.setattr(ModelRunner, "forward", failing)
 
 
 def joined(chunks, field="content", index=0):

@@ -4,19 +4,17 @@ import base64
 import io
 import json
 import socket
-import time
 
 import openai
 import pytest
 from PIL import Image
 
 import constrained_gen as cg
-from constrained_gen.runtime.model_runner import ModelRunner
 from constrained_gen.server import create_app, limits, prompts
 from constrained_gen.server.protocol import ApiError, chat_request
 from tests.cases import SCHEMA
 from tests.chat.templates import chatml, templated
-from tests.server.serving import HELLO, PATH, formatted, serving
+from tests.server.serving import HELLO, PATH, fail_after_three_passes, formatted, serving
 from tests.structural.cases import TOOLS
 
 pytestmark = pytest.mark.slow  # a process tries each schema
@@ -123,16 +121,8 @@ def test_an_unknown_route(served):
 
 
 def test_a_failure_of_the_model_costs_only_its_request(served, monkeypatch):
-    forward, count = ModelRunner.forward, iter(range(999))
-
-    def failing(*arguments):
-        if next(count) >= 3:
-            time.sleep(0.2)  # for the stream to begin
-            raise RuntimeError("secret")
-        return forward(*arguments)
-
     with monkeypatch.context() as patch:
-        patch.setattr(ModelRunner, "forward", failing)
+        fail_after_three_passes(patch)
         with pytest.raises(openai.APIError, match="failed with RuntimeError; see its log"):
             served.chunks()
         with pytest.raises(openai.InternalServerError):

@@ -2,7 +2,6 @@
 
 import json
 import re
-import time
 
 import jsonschema
 import openai
@@ -10,12 +9,11 @@ import pydantic
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
-from constrained_gen.runtime.model_runner import ModelRunner
 from constrained_gen.server import prompts
 from constrained_gen.server.responses.request import as_chat_request
 from tests.cases import SCHEMA, judge
 from tests.chat.templates import CALLING, chatml, templated
-from tests.server.serving import HELLO, formatted, say, serving
+from tests.server.serving import HELLO, fail_after_three_passes, formatted, say, serving
 from tests.server.test_refusals import IMPOSSIBLE, data_url
 from tests.server.test_tools import TWO
 from tests.structural.cases import PARAMETERS, TOOLS
@@ -280,15 +278,7 @@ def test_nothing_is_stored(served):
 
 
 def test_a_failure_ends_the_stream(served, monkeypatch):
-    forward, count = ModelRunner.forward, iter(range(999))
-
-    def failing(*arguments):
-        if next(count) >= 3:
-            time.sleep(0.2)  # for the stream to begin
-            raise RuntimeError("secret")
-        return forward(*arguments)
-
-    monkeypatch.setattr(ModelRunner, "forward", failing)
+    fail_after_three_passes(monkeypatch)
     *_, error, last = events_of(served)
     assert (error.type, last.type, last.response.status) == ("error", "response.failed", "failed")
     assert "RuntimeError" in error.message and "secret" not in error.message
